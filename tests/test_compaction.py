@@ -281,6 +281,10 @@ def test_recall_pages_through_a_long_message_in_a_session_that_is_not_saved(play
             window(8000, safetyReserveTokens=4000) | {"maxOutputTokens": 4000},
             "maxOutputTokens (4000) + safetyReserveTokens (4000) must be < contextWindow (8000)",
         ),
+        (
+            window(8000, safetyReserveTokens=4000) | {"maxCompletionTokens": 4000},
+            "maxCompletionTokens (4000) + safetyReserveTokens (4000)",
+        ),
     ],
 )
 def test_values_that_break_a_rule_disable_compaction(soba, overrides, rule):

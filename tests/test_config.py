@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import resource
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from hypothesis import strategies as st
 
 from soba.cli.main import main
 from soba.config.keys import DEFAULTS, OPTIONS, SECTIONS, SPELLINGS
-from support.command import cli, configure, write_json
+from support.command import cli, configure, full_disk, write_json
 
 ROOT = Path(__file__).parent.parent
 LAB = {"id": "lab", "baseUrl": "http://127.0.0.1:9/v1"}
@@ -361,7 +360,7 @@ def test_a_full_disk_leaves_the_file_whole(file):
     before = configure(future="x" * 9000).read_text()
     done = cli(
         *("config", "set", "theme", "paper"),
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
+        **full_disk(4096),
     )
     assert done.returncode == 1 and "It is unchanged" in done.stderr
     assert file.read_text() == before and list(file.parent.iterdir()) == [file]
@@ -387,3 +386,11 @@ def test_the_reference_lists_every_key_variable_and_flag():
     names = {*DEFAULTS, *SPELLINGS, "version", "$schema"}
     names |= {name for option in OPTIONS for name in (option.variable, *option.flags) if name}
     assert names - listed == set()
+
+
+def test_a_whole_number_may_have_a_point_or_an_exponent(config, tmp_path):
+    (file := tmp_path / "typed.json").write_text('{"maxTurns": 12.0, "contextWindow": 1e6}')
+    shown = config.show("--config", file)
+    assert (shown["maxTurns"][0], shown["contextWindow"][0]) == (12, 1_000_000)
+    file.write_text('{"maxTurns": 12.5}')
+    assert "whole number" in config.refusal("show", "--config", file)

@@ -1,11 +1,11 @@
 import re
-import resource
 from codecs import BOM_UTF8
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from support.command import full_disk
 from support.script import call
 
 
@@ -164,7 +164,7 @@ def test_a_full_disk_leaves_files_whole(soba, server, workspace, file):
     done = soba(
         "--no-session",
         "Change it",
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)),
+        **full_disk(4096),
     )
     assert done.returncode == 0, done.stderr
     assert ["Nothing was changed" in result for result in server.tool_results()] == [True] * 3

@@ -106,3 +106,19 @@ def test_a_bad_call_gets_its_reason(soba, workspace, arguments, message):
     (workspace / "file").touch()
     os.mkfifo(workspace / "pipe")
     assert message in soba.use(call("read", **arguments))[0]
+
+
+def test_a_guessed_name_is_answered_with_the_real_ones(soba, workspace):
+    for name in ("users.py", "src/app.py", *(f"many/{n}" for n in range(31))):
+        (workspace / name).parent.mkdir(exist_ok=True)
+        (workspace / name).touch()
+    top, inner, crowded, edit = soba.use(
+        read("user.py"),
+        read("src/lib/app.py"),
+        read("many/x"),
+        call("edit", path="src/main.py", old="a", new="b"),
+    )
+    assert top == "user.py does not exist. The workspace holds: many/, src/, users.py"
+    assert inner == "src/lib/app.py does not exist. src holds: app.py"
+    assert crowded == "many/x does not exist. Use search to find the right path."
+    assert edit == "src/main.py does not exist. src holds: app.py\nTo make a new file, use write."

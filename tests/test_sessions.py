@@ -1,6 +1,5 @@
 import asyncio
 import json
-import resource
 import subprocess
 
 import pytest
@@ -8,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import soba as api
-from support.command import events_of, notices
+from support.command import events_of, full_disk, notices
 from support.script import Turn, bash, call
 
 
@@ -111,9 +110,7 @@ def test_on_a_full_disk_the_answer_arrives_and_the_earlier_history_stays(soba, s
     first = soba.run("First.", prompt="one")
     size = log_of(first).stat().st_size + 40
     server.play("The answer.")
-    done = soba(
-        "-c", "two", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
-    )
+    done = soba("-c", "two", **full_disk(size))
     assert (done.returncode, done.stdout) == (0, "The answer.\n")
     assert done.stderr.count("Cannot save the session") == 1
     soba.run("Third.", prompt="three", session=first.session_id)

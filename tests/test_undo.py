@@ -1,7 +1,6 @@
 import asyncio
 import json
 import os
-import resource
 import stat
 import subprocess
 import time
@@ -14,7 +13,7 @@ from soba.config.layers import load
 from soba.session.tracking import Tracker, shadow_of
 from soba.store import changes, shadow
 from soba.tools.workspace import Workspace
-from support.command import cli, notices, write_json
+from support.command import cli, full_disk, notices, write_json
 from support.programs import need
 from support.script import bash, call
 
@@ -385,7 +384,7 @@ def test_an_undo_that_fails_changes_nothing(soba, project, home):
     before = state(project)
     soba.use(bash("echo x | tee big a.txt new; rm -r src"))
     after, paths = state(project), set(project.rglob("*"))
-    full = cli("undo", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**5,) * 2))
+    full = cli("undo", **full_disk(10**5))
     assert full.returncode == 1 and state(project) == after
     # With nowhere to keep the copies, it fails after the last file is in place.
     obstacle = next(home.glob(".soba/snapshots/*")) / "undone"

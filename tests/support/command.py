@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import subprocess
 from pathlib import Path
 
@@ -24,6 +25,15 @@ def cli(*arguments, stdin="", env=None, **options):
     )
     assert "\nTraceback" not in f"\n{done.stderr}" or "--debug" in arguments, done.stderr
     return done
+
+
+def full_disk(size):
+    """Keywords for `cli` with which no file can grow past `size` bytes."""
+    return {
+        "preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)),
+        # Python would leave a cut-off .pyc, which fails every later import.
+        "env": {"PYTHONDONTWRITEBYTECODE": "1"},
+    }
 
 
 def terminal(*arguments, size=(24, 100)):

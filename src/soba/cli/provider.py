@@ -69,12 +69,12 @@ def main(arguments: list[str]) -> int:
 
 def _add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--base-url", dest="baseUrl", metavar="URL")
+    add("--base-url", dest="baseUrl", metavar="URL", help="such as https://llm.example.com/v1")
     add("--api-key-env", dest="apiKeyEnv", metavar="VAR", help="the variable that holds its key")
     add("--name", help="a name to show")
     add("--adapter", choices=get_args(WireName), help="its wire; openai is Chat Completions")
     add("--model", action="append", default=[], metavar="MODEL", help=_MODEL_FORM)
-    add("--default-model", dest="defaultModel", metavar="ID")
+    add("--default-model", dest="defaultModel", metavar="ID", help="for a run that names none")
     add("--from-file", metavar="FILE", help="a whole definition, as JSON")
     add("--set-active", action="store_true", help="also make it the active provider")
 

@@ -1,4 +1,4 @@
-"""Starting a short-lived program that may be cancelled at any moment."""
+"""Starting a program from a task that may be cancelled at any moment."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,7 @@ async def start(*command: str | os.PathLike[str], **options: Any) -> asyncio.sub
         with contextlib.suppress(OSError):
             process = await starting
             if process.returncode is None:
-                os.kill(process.pid, signal.SIGKILL)
+                group = options.get("start_new_session")
+                (os.killpg if group else os.kill)(process.pid, signal.SIGKILL)
             await process.communicate()
         raise

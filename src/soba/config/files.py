@@ -26,7 +26,7 @@ def read_object(path: Path) -> dict[str, Any] | None:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, the limit for a configuration file.")
     try:
-        value = json.loads(data, object_pairs_hook=_without_conflicts)
+        value = json.loads(data, object_pairs_hook=_without_conflicts, parse_float=_number)
     except json.JSONDecodeError as error:
         if not error.doc.strip():
             return {}
@@ -43,6 +43,12 @@ def read_object(path: Path) -> dict[str, Any] | None:
     if not isinstance(value, dict):
         raise ConfigError(f"{path} must hold one JSON object, in braces.")
     return value
+
+
+def _number(text: str) -> float:
+    """As in JSON Schema, 12.0 and 1e6 are whole numbers."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from soba.config.endpoint import configured_id, find_endpoint
 from soba.config.layers import Config
 from soba.config.providers import VENDORS
 from soba.core.capsule import Capsule
-from soba.core.events import Event, Notice, ReasoningDelta, RunFinished, TextDelta, UsageReported
+from soba.core.events import Event, RunFinished, UsageReported
 from soba.core.link import Cancel, Down, Events, Reply, Start
 from soba.core.messages import Message, UserMessage
 from soba.core.models import FREE
@@ -30,6 +30,7 @@ from soba.loop.conversation import Conversation
 from soba.loop.job import Bounds, Ending, Job, stopped
 from soba.loop.remote import Inbox, Outbox, RemoteTool
 from soba.loop.run import Run
+from soba.loop.unreported import Unreported
 from soba.runtimes.completions import Tally
 from soba.runtimes.detection import detect
 from soba.runtimes.model import ModelRuntime
@@ -143,8 +144,9 @@ class _Attempt:
         self._over = False
         self._app_id = ""
         self._runtime: ModelRuntime | None = None
-        self._uncounted = Tally()
-        """The request under way. Its cost is guessed if it is cut short."""
+        self._sent_bytes = 0
+        """Of the request under way, if there is one."""
+        self._unreported = Unreported(self._charge_by_estimate)
         self.run = Run(self._hear, known_secrets(hub.config))
 
     def obey(self, order: Cancel | Reply) -> None:
@@ -185,11 +187,9 @@ class _Attempt:
         async def may_go_on() -> Ending | None:
             """All that the run has spent is stored first, so no request starts on a stale sum."""
             await asyncio.shield(self._store())
-            if self._over or not await hub.db.insist(_is_current, start):
-                return _ABANDONED
-            if await hub.db.insist(accounts.budget_left, self._app_id) <= 0:
-                return _SPENT
-            self._uncounted = Tally(len(msgspec.json.encode([history.messages, request.tools])))
+            if ending := _ABANDONED if self._over else await hub.db.insist(_why_stop, start):
+                return ending
+            self._sent_bytes = len(msgspec.json.encode([history.messages, request.tools]))
             return None
 
         async with contextlib.aclosing(runtime):
@@ -214,24 +214,17 @@ class _Attempt:
             try:
                 return await runtime.run(job)
             finally:
-                # Or an app could spend without limit, by cancelling each request before its end.
-                if run.stopping or self._uncounted.received_bytes:
-                    self._charge()
+                self._unreported.end(cut_short=bool(run.stopping))
 
-    def _charge(self) -> None:
-        if self._runtime and (dollars := self._uncounted.dollars(self._runtime)):
+    def _charge_by_estimate(self, received_bytes: int) -> None:
+        tally = Tally(self._sent_bytes, received_bytes)
+        if self._runtime and (dollars := tally.dollars(self._runtime)):
             self._hub.db.soon(accounts.spend, self._app_id, "hosted", dollars)
-        self._uncounted.received_bytes = 0
 
     def _hear(self, event: Event) -> None:
-        if isinstance(event, TextDelta | ReasoningDelta):
-            self._uncounted.received_bytes += len(event.text.encode())
-        elif isinstance(event, Notice) and event.code == "retry" and self._uncounted.received_bytes:
-            self._charge()
-        elif isinstance(event, UsageReported) and event.cost is None:
-            self._uncounted.received_bytes += 1  # it was answered, so the guess stands
-        elif isinstance(event, UsageReported):
-            self._uncounted = Tally()
+        self._unreported.hear(event)
+        if isinstance(event, UsageReported):
+            self._sent_bytes = 0
         self._outbox.add(event)
 
     async def _send(self) -> None:
@@ -259,14 +252,22 @@ def _load(db: sa.Connection, run_id: str) -> tuple[str, _History]:
     return run.app_id, msgspec.json.decode(stored, type=_History) if stored else _History()
 
 
-def _is_current(db: sa.Connection, start: Start) -> bool:
-    query = sa.select(tables.runs.c.id).filter_by(
+def _payer(db: sa.Connection, start: Start) -> str | None:
+    """The run's app, unless the attempt is stale."""
+    query = sa.select(tables.runs.c.app_id).filter_by(
         id=start.run, attempt=start.attempt, finished=None
     )
-    return db.scalar(query.with_for_update()) is not None
+    app_id: str | None = db.scalar(query.with_for_update())
+    return app_id
+
+
+def _why_stop(db: sa.Connection, start: Start) -> Ending | None:
+    if not (app_id := _payer(db, start)):
+        return _ABANDONED
+    return _SPENT if accounts.budget_left(db, app_id) <= 0 else None
 
 
 def _save(db: sa.Connection, start: Start, history: _History) -> None:
-    if _is_current(db, start):
+    if _payer(db, start):
         change = sessions.update().filter_by(id=start.session)
         db.execute(change.values(history=msgspec.json.encode(history)))

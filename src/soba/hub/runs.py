@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.events import Event, Notice, Routed, RunFinished, RunStarted
+from soba.core.events import Event, Routed, RunFinished, RunStarted
 from soba.core.link import Ack, Events, RunRequest
 from soba.core.models import CostClass
 from soba.core.offers import Choice, Report
@@ -22,6 +22,7 @@ from soba.hub.database import take_turn
 from soba.hub.machines import HOSTED
 from soba.hub.refusals import Refused, not_found
 from soba.hub.tables import events, runs, sessions, waits
+from soba.routing.match import going_on
 
 MAX_RUN_BYTES = 256 << 20
 
@@ -261,10 +262,8 @@ def conclude(db: sa.Connection, run: Run, result: Result, hosted: Report) -> Non
         for choice in route.choices:
             if f"{choice.machine}/{choice.runtime}" not in tried.split():
                 why = result.error.message if result.error else "It failed."
-                message = f"Going on with {choice.runtime}, as {run.runtime} failed: {why}"
-                notice = Notice(code="handoff", message=message, level="warning")
                 moved = {"attempt": run.attempt + 1, "tried": tried, **_placed(choice)}
-                _append(db, run, [notice, _routed(choice)], **moved)
+                _append(db, run, [going_on(choice, run.runtime, why), _routed(choice)], **moved)
                 return
     _finish(db, run, result)
 

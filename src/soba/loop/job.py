@@ -47,13 +47,15 @@ class Host(Protocol):
     """What no tool or command may read."""
     locked: tuple[Path, ...]
     """Files that no tool or command may write."""
-    environment: dict[str, str]
-    """All the variables that a command starts with."""
     instructions: str
     """The project's and the user's, as the agent does not load the workspace's own."""
 
     @property
     def mode(self) -> Mode: ...
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """All the variables that a command starts with."""
 
     @property
     def thread(self) -> Thread | None: ...

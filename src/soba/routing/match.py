@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from soba.core.events import Notice
 from soba.core.offers import METERED, Choice, Offer, OfferedModel, PassedOver, Report, Route, Wish
 
 _LISTED = 8
@@ -64,3 +65,9 @@ def _find(offer: Offer, name: str | None) -> OfferedModel | None:
     # To Ollama, a name with no tag is the one tagged `latest`.
     names = (name, f"{name}:latest") if offer.id == "ollama" else (name,)
     return next((model for model in offer.models if name and model.id in names), None)
+
+
+def going_on(choice: Choice, failed: str, why: str) -> Notice:
+    """What a run says when it moves from the runtime `failed` to the next match."""
+    message = f"Going on with {choice.runtime}, as {failed} failed: {why}"
+    return Notice(code="handoff", message=message, level="warning")

@@ -17,6 +17,7 @@ from soba.core.events import Event, ReasoningDelta, TextDelta
 from soba.core.link import Piece
 from soba.core.protocols import Reply
 from soba.core.results import Usage
+from soba.loop.unreported import BYTES_PER_TOKEN
 from soba.models.client import ModelClient
 from soba.models.failures import Refusal, refusal
 from soba.models.foreign import read_request
@@ -24,7 +25,6 @@ from soba.models.wires import chat
 from soba.runtimes.model import ModelRuntime
 
 _STATUSES = {"overflow": 400, "rejected": 400, "not_found": 404, "rate_limit": 429, "timeout": 504}
-_BYTES_PER_TOKEN = 3
 
 # Whatever else a request holds could have a provider spend more, or elsewhere, than was matched.
 _PASSED_ON = (
@@ -46,7 +46,7 @@ class Tally(Struct):
     cost: float | None = None
 
     def dollars(self, runtime: ModelRuntime) -> float:
-        guess = Usage(self.sent_bytes // _BYTES_PER_TOKEN, self.received_bytes // _BYTES_PER_TOKEN)
+        guess = Usage(self.sent_bytes // BYTES_PER_TOKEN, self.received_bytes // BYTES_PER_TOKEN)
         if self.cost is not None:
             return self.cost
         return runtime.info.pricing.cost(self.usage or guess) if runtime.info.pricing else 0

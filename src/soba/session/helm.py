@@ -8,9 +8,10 @@ from msgspec.structs import replace
 from soba.config.layers import Config
 from soba.config.providers import AGENTS, registered
 from soba.core.errors import ConfigError, NoRuntime
-from soba.core.events import Emit, Notice, Routed
+from soba.core.events import Emit, Routed
 from soba.core.models import CostClass, Reasoning
 from soba.core.offers import Choice, Report, Route, Wish
+from soba.routing.match import going_on, match
 from soba.runtimes.base import Runtime
 from soba.runtimes.choice import open_runtime
 
@@ -119,8 +120,7 @@ class Helm:
                 await self.switch(choice.runtime, choice.model)
             except ConfigError:
                 continue
-            message = f"Going on with {choice.runtime}, as {failed} failed: {why}"
-            self._notify(Notice(code="handoff", message=message, level="warning"))
+            self._notify(going_on(choice, failed, why))
             self._notify(self.routed())
             return True
         return False
@@ -136,7 +136,6 @@ class Helm:
         await self.runtime.aclose()
 
     async def _route(self, wish: Wish) -> Route:
-        from soba.routing.match import match
         from soba.runtimes.detection import detect
 
         report = self._offers() if self._offers else await detect(self._config, wish.runtimes)

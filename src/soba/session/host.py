@@ -18,7 +18,7 @@ class SessionHost:
         self.added = workspace.added
         self.hidden = workspace.hidden
         self.locked = workspace.locked
-        self.environment, self._planted = toolbox.shell.lent()
+        self._planted = toolbox.shell.planted
         self.instructions = instructions
         self.readable = toolbox.permissions.readable
         self.writable = toolbox.permissions.writable
@@ -29,6 +29,10 @@ class SessionHost:
     @property
     def mode(self) -> Mode:
         return self._toolbox.permissions.mode
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return self._toolbox.shell.lent_environment()
 
     @property
     def thread(self) -> Thread | None:

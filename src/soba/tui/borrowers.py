@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from prompt_toolkit.application import in_terminal
 from prompt_toolkit.document import Document
 
+from soba.config import children
 from soba.core.errors import ConfigError
 from soba.core.text import well_formed
 from soba.tui.language import _
@@ -65,7 +66,7 @@ async def edit_draft(ui: "Interface") -> None:
 
 async def _run(command: list[str], folder: Path | None) -> int:
     """Gives the exit code. If this is cancelled, the program is ended."""
-    process = await asyncio.create_subprocess_exec(*command, cwd=folder)
+    process = await children.start(*command, cwd=folder)
     try:
         return await process.wait()
     finally:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from soba.core.offers import METERED
 from soba.core.results import Result, RunError, Status, Usage
 from soba.loop.job import stopped
 from soba.loop.remote import ANSWER_SECONDS, Inbox, Outbox, RemoteTool
+from soba.loop.unreported import BYTES_PER_TOKEN, Unreported
 from soba.session.local import LocalSession, Options, open_local
 from soba.store.journal import Journal
 from soba.worker import terms
@@ -44,7 +46,6 @@ class Attempt:
         """A batch has been sent on this connection, and is not yet acknowledged."""
         self._journal = Journal(folder / f"{run}.{number}.jsonl")
         self._session: LocalSession | None = None
-        self._uncounted_bytes = 0
         self.ended = False
 
     @classmethod
@@ -134,38 +135,21 @@ class Attempt:
             allowed = set(request.accept) & set(terms.classes(grant, post.ledger.left))
             if session.runtime.cost_class not in allowed:
                 raise SobaError(f"{choice.runtime} is now paid for in a way that is not allowed.")
-            await session.run(request.prompt, lambda event: self._hear(post, session, event))
+            unreported = Unreported(partial(_charge_by_estimate, post, session))
+            await session.run(request.prompt, partial(self._hear, post, session, unreported))
 
-    def _charge_by_estimate(self, post: "Post", session: LocalSession) -> None:
-        """Or a hub could spend without limit, by cancelling each request before it is counted."""
-        offer = next((one for one in post.offers().offers if one.id == session.runtime.id), None)
-        models = (
-            (model for model in offer.models if model.id == session.runtime.model) if offer else ()
-        )
-        pricing = next((model.pricing for model in models), None) or (offer and offer.pricing)
-        guess = Usage(session.standing().tokens, self._uncounted_bytes // 3)
-        self._uncounted_bytes = 0
-        post.spend(pricing.cost(guess) if pricing else _UNPRICED_DOLLARS)
-
-    def _hear(self, post: "Post", session: LocalSession, event: events.Event) -> None:
+    def _hear(
+        self, post: "Post", session: LocalSession, unreported: Unreported, event: events.Event
+    ) -> None:
+        unreported.hear(event)
         if isinstance(event, events.ApprovalRequested):
             self.inbox.asking = event.call_id
-        elif isinstance(event, events.UsageReported) and session.runtime.cost_class in METERED:
-            if event.cost is None:
-                self._charge_by_estimate(post, session)
-            else:
-                self._uncounted_bytes = 0
+        elif isinstance(event, events.UsageReported):
+            if event.cost is not None and session.runtime.cost_class in METERED:
                 post.spend(event.cost)
-        elif isinstance(event, events.TextDelta | events.ReasoningDelta):
-            self._uncounted_bytes += len(event.text.encode())
-        elif isinstance(event, events.Notice) and event.code == "retry":
-            if self._uncounted_bytes and session.runtime.cost_class in METERED:
-                self._charge_by_estimate(post, session)
         elif isinstance(event, events.RunFinished):
             self.ended = True
-            cut = event.result.status == "cancelled" or self._uncounted_bytes
-            if cut and session.runtime.cost_class in METERED:
-                self._charge_by_estimate(post, session)
+            unreported.end(cut_short=event.result.status == "cancelled")
             post.learn_from(event.result)
             if post.closing and event.result.status == "cancelled":
                 error = RunError("machine_lost", "The worker was shut down.")
@@ -178,3 +162,13 @@ class Attempt:
         self._journal.append(msgspec.Raw(line))
         if self._journal.failure and self._session:
             self._session.cancel()
+
+
+def _charge_by_estimate(post: "Post", session: LocalSession, received_bytes: int) -> None:
+    if session.runtime.cost_class not in METERED:
+        return
+    offer = next((one for one in post.offers().offers if one.id == session.runtime.id), None)
+    models = (model for model in offer.models if model.id == session.runtime.model) if offer else ()
+    pricing = next((model.pricing for model in models), None) or (offer and offer.pricing)
+    guess = Usage(session.standing().tokens, received_bytes // BYTES_PER_TOKEN)
+    post.spend(pricing.cost(guess) if pricing else _UNPRICED_DOLLARS)

@@ -52,11 +52,12 @@ def limits_for(config: Config, window: int, output: int) -> Limits:
             ("maxOutputTokens", settings.max_output_tokens),
         )
     ]
+    named = "maxCompletionTokens" if settings.max_completion_tokens else "maxOutputTokens"
     rules += [
         (reserve >= 0, f"safetyReserveTokens ({reserve}) must be >= 0"),
         (
             hard > 0,
-            f"maxOutputTokens ({output}) + safetyReserveTokens ({reserve}) "
+            f"{named} ({output}) + safetyReserveTokens ({reserve}) "
             f"must be < contextWindow ({window})",
         ),
         (keep < hard, f"keepRecentTokens ({keep}) must be < hard limit ({hard})"),

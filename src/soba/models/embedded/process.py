@@ -13,6 +13,7 @@ from typing import cast
 import msgspec
 from msgspec import Struct
 
+from soba.config import children
 from soba.config.extras import require_extra
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Notice
@@ -76,7 +77,7 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
 
 async def _start(private: Path) -> asyncio.subprocess.Process:
     with (private / LOG).open("ab") as log:
-        return await asyncio.create_subprocess_exec(
+        return await children.start(
             *(sys.executable, "-P", "-m", "soba.models.embedded.child", private),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from soba.config import children
 from soba.core.errors import ModelError
 from soba.core.text import printable
 
@@ -73,7 +74,7 @@ async def started(
     name: str, command: Sequence[str], environment: Mapping[str, str], folder: Path
 ) -> AsyncIterator[Child]:
     try:
-        process = await asyncio.create_subprocess_exec(
+        process = await children.start(
             *command,
             cwd=folder,
             env=environment,

@@ -11,6 +11,7 @@ from soba.core.protocols import ToolContext, ToolResult
 from soba.core.secrets import MASK, Secrets
 from soba.tools.files import disk
 from soba.tools.files.diff import unified_diff
+from soba.tools.files.missing import explain_missing
 from soba.tools.permissions import Permissions
 
 LOADED_BYTES = 8 << 20
@@ -57,6 +58,13 @@ class Changes:
             except FileNotFoundError:
                 return Original(path, target)
         return Original(path, target, data, status, disk.Version.of(data, status))
+
+    def load_existing(self, path: str) -> Original:
+        original = self.load(path)
+        if original.status is None:
+            why = explain_missing(path, original.target, self._permissions)
+            raise ToolError(f"{why}\nTo make a new file, use write.")
+        return original
 
     def is_stale(self, original: Original) -> bool:
         """Whether the file has changed since the model read or wrote it."""

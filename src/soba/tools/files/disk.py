@@ -45,7 +45,7 @@ def explained(action: str, path: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise ToolError(f"{path} does not exist. Use search to find the right path.") from None
+        raise ToolError(f"{path} does not exist.") from None
     except NotADirectoryError:
         raise ToolError(f"Cannot {action} {path}: part of that path is not a folder.") from None
     except OSError as error:

@@ -49,7 +49,7 @@ class Edit:
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
         given = msgspec.convert(arguments, _Arguments, strict=False)
-        original = self._changes.load(given.path)
+        original = self._changes.load_existing(given.path)
         _require_editable(original)
         old, new = with_lf(given.old.encode()), with_lf(given.new.encode())
         if not old:
@@ -85,11 +85,6 @@ class Edit:
 
 
 def _require_editable(original: Original) -> None:
-    if original.status is None:
-        raise ToolError(
-            f"{original.path} does not exist. "
-            "To find the right file, search for the text. To make a new one, use write."
-        )
     if not original.whole:
         raise ToolError(
             f"{original.path} is over {LOADED_BYTES >> 20} MiB, too large for edit. Use bash."

@@ -16,6 +16,7 @@ from soba.core.messages import Effect
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.tools.files import disk
 from soba.tools.files.content import UNDECODED, is_binary, shown, split_bom
+from soba.tools.files.missing import explain_missing
 from soba.tools.permissions import Permissions
 
 _CHUNK_BYTES = 1 << 20
@@ -79,6 +80,8 @@ class Read:
                 text = await self._file(target, name, window)
             except IsADirectoryError:
                 return ToolResult(await _listing(target, name, window))
+            except FileNotFoundError:
+                raise ToolError(explain_missing(given.path, target, self._permissions)) from None
         return ToolResult(text, effect=Effect(read=name, version=self._seen[target]))
 
     async def _file(self, target: Path, name: str, window: _Window) -> str:

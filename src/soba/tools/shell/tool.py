@@ -92,7 +92,7 @@ class Shell:
         self._secrets = secrets
         self._rules = Rules(settings, self._workspace.root, confined=self._workspace.confined)
         hold_imports(self._workspace.folders)
-        self._planted = Planted(self._workspace)
+        self.planted = Planted(self._workspace)
         self._wanted = requested()
         self._choice: Choice | None = None
         self._bash: str | None = None
@@ -123,12 +123,12 @@ class Shell:
         except (OSError, UnicodeError, subprocess.SubprocessError) as error:
             raise ToolError(f"Cannot run the command: {error}.") from None
 
-    def lent(self) -> tuple[dict[str, str], Planted]:
-        """For an agent's commands: their environment, and the session's watch on PATH."""
+    def lent_environment(self) -> dict[str, str]:
+        """For an agent runtime's commands."""
         variables, _ = environment.inherited(
             self._settings.command_env, self._key_variables, self._secrets
         )
-        return variables | {"TMPDIR": str(self._workspace.temp)}, self._planted
+        return variables | {"TMPDIR": str(self._workspace.temp)}
 
     def restore(self) -> None:
         """Undo what background commands did to git's controls. Call before git may run outside."""
@@ -159,7 +159,7 @@ class Shell:
             leaving = f"The model wants to run it outside the sandbox: {reason}"
         elif mode != "full" and not (backend := await self._backend(context)):
             leaving = "There is no sandbox to run it in."
-        planted = self._planted.among(programs(given.command)) if reason and mode != "full" else []
+        planted = self.planted.among(programs(given.command)) if reason and mode != "full" else []
         if question := self._rules.question(given.command, mode, leaving, planted):
             where = "in the sandbox" if backend else "outside the sandbox"
             if planted:  # an answer that was remembered before they were there does not hold
@@ -175,7 +175,7 @@ class Shell:
             )
             await context.require(request)
             if planted:
-                self._planted.accept()
+                self.planted.accept()
         if backend is None:
             return None
         read_only = "read-only" in (mode, self._permissions.mode)
