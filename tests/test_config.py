@@ -347,6 +347,25 @@ def test_a_change_of_provider_does_not_take_the_files_key_along(config, change):
     assert config.show()["provider"][0] != "lab"
 
 
+@pytest.mark.parametrize("change", [("provider", "b"), ("model", "b/m"), ("runtime", "b")])
+def test_a_change_of_provider_does_not_send_its_key_to_the_earlier_address(config, file, change):
+    registry = {"customProviders": [LAB, LAB | {"id": "b"}]}
+    model = {"model": "lab/m"} if change[0] == "provider" else {}
+    configure(provider="lab", baseUrl="http://127.0.0.1:9/old", registry=registry, **model)
+    config("set", *change)
+    assert "baseUrl" not in saved(file) and "127.0.0.1:9/old" in config.errors
+    assert config.show()["provider"][0] == "b"
+
+
+def test_set_warns_of_a_typo_and_leaves_other_files_alone(config, file, tmp_path):
+    config("set", "limits", '{"readLine": 3}')
+    assert "Did you mean `readLines`?" in config.errors
+    config("set", "defaultModels.codex", "small")
+    assert saved(file)["defaultModels"] == {"codex": "small"}
+    assert "only your own file" in config.refusal("set", "theme", "paper", "--config", "other")
+    assert config.refusal("set", "contextWindow", "128k").endswith("a whole number, not text.\n")
+
+
 def test_concurrent_changes_all_survive(file):
     limits = dict.fromkeys(["readLines", "readBytes", "searchResults", "commandTimeoutMs"], 7)
     # A file that is slow to rewrite makes the changes overlap.

@@ -1,14 +1,12 @@
 """`soba config`: show the settings in force, and change the user's file."""
 
-import contextlib
 import json
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable
 
 from soba.cli.arguments import Parser, add_run_flags, add_settings, configuration
 from soba.cli.output import print_json
-from soba.config import keys, user_file
+from soba.config import keys, registry, user_file
 from soba.config.credentials import known_secrets
 from soba.config.display import shown_settings
 from soba.config.home import find_home
@@ -43,6 +41,8 @@ def main(arguments: list[str]) -> int:
         parser.error(f"there is no action `{action}`")
     if len(values) != len(_ACTIONS[action]):
         parser.error(f"expected: soba config {' '.join([action, *_ACTIONS[action]])}")
+    if parsed.config and action in ("set", "unset"):
+        parser.error(f"`{action}` changes only your own file. Edit {parsed.config} by hand")
     match action:
         case "show":
             _show(configuration(parsed), parsed.json)
@@ -58,9 +58,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _show(config: Config, as_json: bool) -> None:
-    secrets = known_secrets(config)
-    for warning in config.warnings:
-        print(f"Warning: {printable(secrets.scrub(warning))}", file=sys.stderr)
+    _warn(map(known_secrets(config).scrub, config.warnings))
     rows = shown_settings(config)
     if as_json:
         print_json(rows, indent=2)
@@ -71,29 +69,25 @@ def _show(config: Config, as_json: bool) -> None:
         print(f"{key:<{width}}  {row['source']:<9}  {value}")
 
 
-@contextlib.contextmanager
-def _editing() -> Iterator[dict[str, Any]]:
-    with (
-        user_file.editing_settings(find_home()) as content,
-        user_file.keeping_key_in_place(content),
-    ):
-        yield content
-
-
 def _set(key: str, text: str) -> None:
     _require_known(key)
     value = keys.from_text(keys.SPELLINGS.get(key, key), text)
-    with _editing() as content:
-        user_file.put(content, key, value, "soba config set")
+    _warn(registry.set_key(find_home(), key, value))
 
 
 def _unset(key: str) -> None:
-    with _editing() as content:
+    with registry.keeping_keys_in_place(find_home()) as (content, notes):
         if not user_file.drop(content, key):
             _require_known(key)
+    _warn(notes)
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"Warning: {printable(warning)}", file=sys.stderr)
 
 
 def _require_known(key: str) -> None:
     known = [*keys.DEFAULTS, *keys.SECTIONS, *keys.SPELLINGS]
-    if key not in known:
+    if key not in known and not key.startswith("defaultModels."):
         raise ConfigError(f"There is no setting `{key}`.{suggestion(key, known)}")

@@ -1,10 +1,14 @@
 """Changing the providers in the user's file."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
+from soba.config.endpoint import shown
 from soba.config.home import Home
+from soba.config.keys import SPELLINGS
 from soba.config.layers import named_provider
 from soba.config.providers import AD_HOC, AGENTS, EMBEDDED, built_in
 from soba.config.settings import ProviderDefinition
@@ -52,6 +56,53 @@ def remove(home: Home, provider_id: str) -> None:
             for key in ("provider", *_BOUND_KEYS):
                 drop(content, key)
         put(content, "registry.customProviders", kept, _PLACE)
+
+
+def set_key(home: Home, key: str, value: Any) -> list[str]:
+    """Set any key of the file. Return what the user should be told."""
+    with keeping_keys_in_place(home) as (content, notes):
+        notes += put(content, key, value, "soba config set")
+        if SPELLINGS.get(key, key) == "provider":
+            # Either of these can name a provider too, and would outrank the new one.
+            for other in ("model", "runtime"):
+                alone = {"provider": value, other: content.get(other)}
+                known = {"registry": content.get("registry", {})}
+                if _endpoint(home, alone | known)[0] not in (None, value) and drop(content, other):
+                    notes.append(f"`{other}` is removed, as it named another provider.")
+    return notes
+
+
+@contextlib.contextmanager
+def keeping_keys_in_place(home: Home) -> Iterator[tuple[dict[str, Any], list[str]]]:
+    """Edit the file, but never so that one endpoint gets the key that was given for another.
+
+    Yields its content, and a list for what the user should be told.
+    """
+    notes: list[str] = []
+    with editing_settings(home) as content:
+        key, (provider, address) = content.get("apiKey"), _endpoint(home, content)
+        yield content, notes
+        new_provider, new_address = _endpoint(home, content)
+        moved = (provider or address) not in (None, new_provider or new_address)
+        if key and moved and content.get("apiKey") == key:
+            raise ConfigError(
+                "Your configuration's `apiKey` was given for the provider or address that this "
+                "would leave, so nothing was changed. First run: soba config unset apiKey"
+            )
+        if new_provider and address and new_provider != provider:
+            if provider:
+                drop(content, "baseUrl")
+                notes.append(f"`baseUrl` is removed, as it was for {provider}: {shown(address)}")
+            else:
+                notes.append(f"{new_provider}'s key now goes to your `baseUrl`: {shown(address)}")
+
+
+def _endpoint(home: Home, content: dict[str, Any]) -> tuple[str | None, str | None]:
+    """The file's provider and address."""
+    try:
+        return _active(home, content), _values(home, content).get("baseUrl")
+    except ConfigError:  # a broken file sends nothing, and must stay open to repair
+        return None, None
 
 
 def _values(home: Home, content: dict[str, Any]) -> dict[str, Any]:

@@ -4,17 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
 from soba.config.files import editing, replace_file
 from soba.config.home import Home
 from soba.config.keys import SPELLINGS, assign, flatten
-from soba.config.layers import named_provider
-from soba.config.providers import registered
 from soba.config.schema import FILE_NAME, schema_text
-from soba.config.settings import Registry
 from soba.config.validation import checked, require_version
-from soba.core.errors import ConfigError
 
 
 @contextlib.contextmanager
@@ -30,39 +24,19 @@ def editing_settings(home: Home) -> Iterator[dict[str, Any]]:
             replace_file(home.config / FILE_NAME, schema_text())
 
 
-def put(content: dict[str, Any], key: str, value: Any, place: str) -> None:
-    """Set `key`, which replaces its other spelling, or raise if `value` is wrong for it."""
+def put(content: dict[str, Any], key: str, value: Any, place: str) -> list[str]:
+    """Set `key`, which replaces its other spelling. Return the warnings about `value`, or raise."""
     key = SPELLINGS.get(key, key)
     alone: dict[str, Any] = {}
     assign(alone, key, value)
-    checked(alone, place)
+    _, warnings = checked(alone, place)
     for second, first in SPELLINGS.items():
         if first == key:
             _remove(content, second)
         elif second in dict(flatten(alone)):
             _remove(content, first)
     assign(content, key, value)
-
-
-@contextlib.contextmanager
-def keeping_key_in_place(content: dict[str, Any]) -> Iterator[None]:
-    """Refuse a change to `content` that would hand the file's `apiKey` to another endpoint."""
-    key, owner = content.get("apiKey"), _endpoint_of(content)
-    yield
-    if key and owner and content.get("apiKey") == key and _endpoint_of(content) != owner:
-        raise ConfigError(
-            "Your configuration's `apiKey` was given for the provider or address that this would "
-            "leave, so nothing was changed. First run: soba config unset apiKey"
-        )
-
-
-def _endpoint_of(content: dict[str, Any]) -> str | None:
-    try:
-        values, _ = checked(content, "")
-    except ConfigError:  # a broken file sends nothing, and must stay open to repair
-        return None
-    known = registered(msgspec.convert(values.get("registry", {}), Registry))
-    return named_provider(values, known) or values.get("baseUrl")
+    return warnings
 
 
 def drop(content: dict[str, Any], key: str) -> bool:

@@ -164,6 +164,7 @@ def _wanted(kind: type, key: str, problem: str) -> str:
         case types.IntType() | types.FloatType():
             noun = "a whole number" if isinstance(info, types.IntType) else "a number"
             low = f" above {info.gt}" if info.gt is not None else f" from {info.ge}"
+            low = "" if info.ge and info.ge < -1e9 and ">=" not in problem else low
             high = f" to {info.le}" if info.le and (info.le < 1e9 or "<=" in problem) else ""
             return noun if info.gt is None and info.ge is None else f"{noun}{low}{high}"
         case types.BoolType():
