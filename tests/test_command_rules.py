@@ -55,6 +55,8 @@ def test_each_part_needs_its_own_allowance(verdicts, how):
         asks=[
             "cd . && touch x",
             "echo a\ntouch x",
+            "echo | echo | echo a\ntouch x 2>/dev/null",
+            "echo <<\\END-OF\na\nEND-OF\ntouch x",
             "echo a\n\\touch x",
             "echo a & touch x",
             "echo $(touch x)",
@@ -95,12 +97,14 @@ def test_one_denied_part_denies_the_whole(verdicts, workspace, mode):
             "A=1 /usr/bin/git -C . 'cl'ean",
             "\\git clean",
             "git 2>/dev/null clean",
+            "ls | sort | head -3\ngit clean 2>/dev/null",
+            'cat > f <<< "$(git clean)"',
             "true | git >/dev/null clean",
             "env A=1 timeout 5 git clean",
             "find . -exec git clean ';'",
             "bash -ec 'eval \"git clean\"'",
         ],
-        asks=["$a clean", "git {clean,x}", 'sh -c "$a"', "echo ("],
+        asks=["cat <<<\r\nclean", "$a clean", "git {clean,x}", 'sh -c "$a"', "echo ("],
         runs=["echo git clean", "git cleanup", "echo 'git clean'"],
     )
     rules = {"denyCommands": ["git clean"], "allowCommands": ["git"]}
@@ -132,6 +136,9 @@ def test_auto_mode_asks_only_before_work_is_discarded(verdicts, workspace):
             "git checkout v1.2",
             "git restore --staged a",
             "git stash",
+            "ls | sort | head -3\nls nope 2>/dev/null",
+            'cat > f <<< "x"; cat 2>&1 <<< 1',
+            "cat <<'END-OF'\n`\nEND-OF\ncat <<\\EOF\n$(\nEOF",
             "git commit -m 'git reset --hard'",
             'for f in *; do [[ -f $f ]] && echo "${f%.*}" $((1 + 2)); done > list',
             "cat <<'END' 2>&1 | tail -1; ls\n\\section{a}\nEND",
@@ -234,7 +241,8 @@ def test_an_escalation_asks_about_a_program_in_a_writable_folder(
 
 
 def test_with_nobody_to_ask_an_escalation_is_denied(soba, tmp_path):
-    assert "Denied" in soba.use(bash("touch ../beside", escalate="please"))[0]
+    escalated, unclear = soba.use(bash("touch ../beside", escalate="please"), bash("echo ("))
+    assert "Denied" in escalated and "cannot tell which commands" in unclear
     assert not (tmp_path / "beside").exists()
 
 
@@ -278,7 +286,7 @@ def test_any_text_can_be_parsed(text):
 PIECES = [
     *("a", "a", "z", "z", " z", " ", " ", "\n", "\t", "\r", "\\", "\\\n", "#", "=", "!", "$", "$v"),
     *(";", "&&", "|", "&", "'", '"', "`", "`z`", "$(", "$(z)", "(", ")", "{", "}", "${v:-", "$'"),
-    *("<<E\n", "<<'E'\n", "\nE\n", "<<<", "<(", "2>&1", " >/dev/null "),
+    *("<<E\n", "<<'E'\n", "\nE\n", "<<\\E\n", "|a|a", "<<<", "<(", "2>&1", " >/dev/null "),
 ]
 
 

@@ -441,13 +441,53 @@ def test_commit_works_when_the_git_folder_is_elsewhere(soba, tmp_path, layout):
 
 def test_a_new_repository_and_a_compiler_work(soba, home):
     need("cc")
-    (home / ".cache/pre-commit").mkdir(parents=True)
-    (home / ".cache/pre-commit/installed").write_text("there")
+    for name in ("pre-commit/db.db", "pypoetry/installed"):
+        (home / ".cache" / name).parent.mkdir(parents=True)
+        (home / ".cache" / name).write_text("there")
     assert soba.use(
         bash("echo 'int main(void) { return 0; }' > a.c && cc a.c && ./a.out && git init -qb main"),
         bash(COMMIT),
-        bash("cat $XDG_CACHE_HOME/pre-commit/installed"),
-    ) == ["[No output.]", "work\n", "there"]
+        bash("cd $XDG_CACHE_HOME; touch pre-commit/.lock; cat pre-commit/db.db pypoetry/*"),
+    ) == ["[No output.]", "work\n", "therethere"]
+
+
+def test_git_is_not_left_to_switch_half_of_a_repository(soba, workspace):
+    repository(workspace)
+    sh("mkdir app; git branch feat")
+    results = soba.use(
+        *map(
+            bash, ["git switch feat", "true && git stash", "git checkout -qb new; git stash list"]
+        ),
+        workspace=workspace / "app",
+    )
+    assert ["with `escalate`" in result for result in results] == [True, True, False]
+    assert sh("git branch --show-current") == "new\n"
+    assert soba.use(bash("git switch -q feat"))[-1] == "[No output.]"
+
+
+def test_a_moved_configuration_folder_gives_git_its_identity_and_no_credentials(
+    soba, workspace, home, elsewhere, monkeypatch
+):
+    repository(workspace)
+    for name in ("git", "gh"):
+        (elsewhere / name).mkdir()
+    (home / ".gitconfig").rename(elsewhere / "git/config")
+    (elsewhere / "gh/hosts.yml").write_text("the-secret")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(elsewhere))
+    name, token = soba.use(bash("git config user.name"), bash(f"cat {elsewhere}/gh/hosts.yml"))
+    assert name == "Test\n" and "the-secret" not in token
+
+
+def test_the_file_tools_share_the_temp_folder_by_its_name(soba, workspace):
+    _, ran, read, found, refused = soba.use(
+        call("write", path="$TMPDIR/s.sh", content="echo needle > $TMPDIR/out"),
+        bash("sh $TMPDIR/s.sh"),
+        call("read", path="${TMPDIR}/out"),
+        call("search", pattern="^needle", path="$TMPDIR"),
+        call("read", path="/tmp/out"),
+    )
+    assert (ran, read) == ("[No output.]", "needle\n") and found.endswith("/out:1:needle")
+    assert "use $TMPDIR" in refused and not any(workspace.iterdir())
 
 
 def test_the_sandbox_leaves_nothing_behind(soba, workspace, tmp_path):

@@ -51,9 +51,14 @@ def test_globs(soba, workspace):
         "!*.py": "b.md src/e.ts",
         "src/deep/": "src/deep/d.py",
         "*.go": "No files.",
+        "*.md, *.ts": "b.md src/e.ts",
+        "/src/*.py": "src/c.py",
+        f"{workspace}/src/*.ts": "src/e.ts",
+        "[^ac].py": "src/deep/d.py",
     }
     results = soba.use([search(glob=glob) for glob in expected])
     assert [result.replace("\n", " ") for result in results] == list(expected.values())
+    assert soba.use(search(path="src", glob="!src/deep/**"))[-1] == "src/c.py\nsrc/e.ts"
 
 
 def test_a_cut_result_is_the_first_in_order_and_says_so(soba, workspace):
@@ -96,6 +101,7 @@ def test_a_bad_call_gets_its_reason(soba):
     expected = {
         "Escape a literal": search(pattern="f("),
         "does not exist": search(path="*.py"),
+        "within one line": search(pattern="a\\nb"),
         "Cannot search": search(pattern="a\0"),
         "alternatives": search(glob="{a,b}" * 8),
     }

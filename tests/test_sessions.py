@@ -137,3 +137,8 @@ def test_a_file_that_changed_since_an_earlier_process_read_it_is_not_overwritten
     (workspace / "a").write_text("the user's")
     results = soba.use(call("write", path="a", content="new"), session=first.session_id)
     assert "has changed" in results[-1] and (workspace / "a").read_text() == "the user's"
+
+
+def test_the_workspace_cannot_be_the_session_folder(soba):
+    done = soba("task", env={"SOBA_SESSION_DIR": "."})
+    assert done.returncode == 2 and "Name a subfolder" in done.stderr

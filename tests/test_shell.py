@@ -275,3 +275,20 @@ def test_a_background_log_is_capped_and_ends_with_the_exit_code(soba):
     size, ending = result.split("\n", 1)
     assert int(size) <= 8 << 20
     assert ending == "2000000\n\n[Exit code 4.]\n"
+
+
+def test_only_keys_are_masked_and_not_the_words_around_them(soba, workspace, home, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:/opt/warehouse/bin")
+    server = {
+        "disabled": True,
+        "command": "server",
+        "args": ["--api-key", "given-as-flag", "--tokenizer=wordpiece"],
+        "env": {"PGPASSWORD": "postgres", "SSH_KEY_PATH": f"{home}/id", "A_SECRET": "warehouse"},
+    }
+    remote = {"disabled": True, "url": "http://127.0.0.1:9/?features=database&token=in-the-query"}
+    words = "database postgres wordpiece lm-studio"
+    (result,) = soba.use(
+        bash(f"echo {words} $HOME ${{PATH##*:}} given-as-flag in-the-query"),
+        overrides={"mcpServers": {"a": server, "b": remote}, "apiKey": "lm-studio"},
+    )
+    assert result == f"{words} {home} /opt/[key hidden]/bin [key hidden] [key hidden]\n"

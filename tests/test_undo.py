@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from soba import SobaError
+from soba import SobaError, open_session
 from soba.config.layers import load
 from soba.session.tracking import Tracker, shadow_of
 from soba.store import changes, shadow
@@ -122,6 +122,40 @@ def test_runs_are_undone_one_by_one_and_the_model_is_told(soba, server, project)
     assert (project / "a.txt").read_text().startswith("a.txt")
     soba.run("Ok.", session=first.session_id)
     assert "has undone" in server.last["messages"][-2]["content"]
+
+
+def test_an_open_session_is_told_once_and_a_run_at_work_is_not_undone(soba, server, project):
+    refused = []
+
+    def midway(event):
+        if event.type == "tool_finished":
+            refused.append(cli("undo").stderr)
+
+    async def converse():
+        async with open_session(**soba.options()) as session:
+            server.play(write("a.txt"), "Done.", "Ok.", "Ok.")
+            await session.run("Write", on_event=midway)
+            assert "a run is at work" in refused[0] and (project / "a.txt").read_text() == "new"
+            assert cli("undo").returncode == 0
+            await session.run("Next")
+            await session.run("Last")
+
+    asyncio.run(converse())
+    said = [one["content"] for one in server.last["messages"] if one["role"] == "user"]
+    note = "[The user has undone an earlier run's changes to: a.txt.]"
+    assert said == ["Write", note, "Next", "Last"]
+
+
+def test_a_subfolder_of_a_linked_work_tree_ignores_what_git_does(soba, project, tmp_path):
+    (project / ".gitignore").write_text("src/dist/\n/*/gen.*\n!/src/gen.kept\n/top\nsrc/**/*.o\n")
+    git("init", "-q")
+    git("add", ".")
+    git("commit", "-qm", "First")
+    git("worktree", "add", "-q", tmp_path / "linked")
+    (project / ".git/info/exclude").write_text("*.mine\n")
+    script = "mkdir dist; touch dist/a gen.c gen.kept top deep/a.o deep/gen.c a.mine"
+    result = soba.run(bash(script), "Done.", workspace=tmp_path / "linked/src")
+    assert sorted(result.changed) == ["deep/gen.c", "gen.kept", "top"]
 
 
 def test_a_later_edit_is_not_overwritten_and_force_keeps_a_copy(soba, project, home):

@@ -124,3 +124,12 @@ def test_a_path_that_cannot_be_a_file_gets_its_reason(soba, workspace, file):
     results = soba.use([write("x", path=path) for path in expected])
     for result, message in zip(results, expected.values(), strict=True):
         assert message in result
+
+
+def test_a_try_at_converting_crlf_is_told_how(soba, workspace):
+    (workspace / "run.sh").write_bytes(b"echo\r\n")
+    results = soba.use(
+        call("write", path="run.sh", content="echo\n"),
+        call("edit", path="run.sh", old="\r\n", new="\n"),
+    )
+    assert ["end in CRLF" in result for result in results] == [True, True]

@@ -1,13 +1,11 @@
 """`soba undo`: put back what a run changed."""
 
 import asyncio
-from contextlib import suppress
 
 from soba.cli.arguments import Parser, add_settings, configuration
-from soba.core.errors import SessionError
 from soba.core.text import escaped
-from soba.session.tracking import shadow_of, undo_note
-from soba.store import changes, sessions
+from soba.session.tracking import shadow_of
+from soba.store import changes
 
 
 def main(arguments: list[str]) -> int:
@@ -21,11 +19,6 @@ def main(arguments: list[str]) -> int:
     parsed = parser.parse_args(arguments)
     config = configuration(parsed)
     undone = asyncio.run(changes.undo(shadow_of(config), parsed.run, force=parsed.force))
-    # If the session goes on, its model must not believe in changes that are gone.
-    with suppress(SessionError):
-        journal = sessions.hold(sessions.find(config.session_folder, undone.run.session_id))
-        journal.append(undo_note(undone))
-        journal.close()
     for verb, names in (("Restored", undone.restored), ("Removed", undone.removed)):
         for name in names:
             print(verb, escaped(name))

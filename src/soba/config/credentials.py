@@ -1,6 +1,7 @@
 """Saved keys, and the set of all keys that must stay out of output."""
 
 import re
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -18,6 +19,10 @@ SERVICES = {"tavily": "TAVILY_API_KEY"}
 """What takes a key without being a provider, and that key's variable."""
 
 _SECRET_NAME = re.compile("key|token|secret|password|authorization|cookie", re.IGNORECASE)
+_SECRET_FLAG = r"--[\w-]*(key|token|secret|password)"
+_PLACE_NAME = re.compile("[-_](path|file|dir)$", re.IGNORECASE)
+# Long enough to be taken for a key, wherever it stands, if it also has a digit.
+_SHORTEST_UNNAMED = 16
 
 
 class _Credentials(Struct):
@@ -63,8 +68,10 @@ def known_secrets(config: Config) -> Secrets:
         *(part for address in filter(None, addresses) for part in _private_parts(address)),
     ]
     for server in config.settings.mcp_servers.values():
-        for name, value in (*server.env.items(), *server.headers.items()):
-            if _SECRET_NAME.search(name):
+        words = [part for word in server.args for part in word.split("=", 1)]
+        flags = (pair for pair in pairwise(words) if re.fullmatch(_SECRET_FLAG, pair[0]))
+        for name, value in (*server.env.items(), *server.headers.items(), *flags):
+            if _names_secret(name):
                 references = re.findall(r"\$\{(?:env:)?(\w+)", value)
                 found += map(variable, references) if references else [value.rpartition(" ")[2]]
         found += _private_parts(server.url or "")
@@ -72,8 +79,18 @@ def known_secrets(config: Config) -> Secrets:
 
 
 def _private_parts(address: str) -> list[str]:
-    """The password and the query values of a URL, where some gateways put their key."""
+    """The password of a URL, and the query values in which a gateway may put its key."""
     authority, _, query = address.partition("://")[2].partition("?")
     password = authority.rpartition("@")[0].rpartition(":")[2]
     pairs = (pair.partition("=") for pair in query.split("&"))
-    return [password, *(value for name, _, value in pairs if "version" not in name)]
+    return [password, *(value for name, _, value in pairs if _may_be_key(name, value))]
+
+
+def _names_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not _PLACE_NAME.search(name)
+
+
+def _may_be_key(name: str, value: str) -> bool:
+    """An ordinary word that is taken for a key is masked in every file that the model reads."""
+    random = len(value) >= _SHORTEST_UNNAMED and any(map(str.isdigit, value))
+    return _names_secret(name) or (random and "version" not in name)

@@ -6,6 +6,7 @@ MASK = "[key hidden]"
 
 # Local servers are given placeholders such as "x" or "ollama", which also occur in honest text.
 _SHORTEST_KEY = 8
+_PLACEHOLDERS = {"lm-studio", "lmstudio", "not-needed", "placeholder", "password", "postgres"}
 # Longer than the prefixes that all of a provider's keys share, such as "sk-ant-api03-".
 _SHORTEST_PART = 16
 
@@ -14,8 +15,9 @@ class Secrets:
     """The keys known to a session."""
 
     def __init__(self, keys: Iterable[str] = ()) -> None:
+        real = {key for key in keys if len(key) >= _SHORTEST_KEY} - _PLACEHOLDERS
         # Longest first, so that a key which contains another is hidden whole.
-        self._keys = sorted({k for k in keys if len(k) >= _SHORTEST_KEY}, key=len, reverse=True)
+        self._keys = sorted(real, key=len, reverse=True)
 
     def scrub(self, text: str) -> str:
         """Mask each key, and each long start or end of one, as a cut line leaves."""

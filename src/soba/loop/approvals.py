@@ -6,9 +6,10 @@ from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.events import ApprovalRequested, ApprovalResolved, Emit
 from soba.core.protocols import Approver
 
-_NOBODY = Decision(
-    False, reason="It needs approval, and nobody is there to ask. Do without it, or say so."
-)
+
+async def _nobody(request: ApprovalRequest) -> Decision:
+    reason = f"It needs approval, and nobody is there to ask. {request.reason}"
+    return Decision(False, reason=f"{reason} Do without it, or say so.")
 
 
 class Approvals:
@@ -24,7 +25,7 @@ class Approvals:
             emit(ApprovalRequested(call_id=call_id, request=request))
             decision = Decision(False, reason="The run ended first.")
             try:
-                decision = await self._approver(request) if self._approver else _NOBODY
+                decision = await (self._approver or _nobody)(request)
             except Exception as error:
                 decision = Decision(False, reason=f"The approver failed: {error!r}.")
             finally:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from soba.config.repository import up_to_top
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
 from soba.core.text import well_formed
@@ -55,7 +56,7 @@ class Instructions:
 
 
 def _project_files(workspace: Workspace, room: int, notify: Emit) -> list[tuple[str, str]]:
-    folders = [workspace.root] if workspace.confined else _up_to_repository(workspace.root)
+    folders = [workspace.root] if workspace.confined else up_to_top(workspace.root)
     repository = replace(workspace, root=folders[-1])
     found: list[tuple[str, str]] = []
     # The nearest file matters most, so it is the last to be cut.
@@ -81,12 +82,6 @@ def _project_files(workspace: Workspace, room: int, notify: Emit) -> list[tuple[
         if text.strip():
             found.insert(0, (name, text))
     return found
-
-
-def _up_to_repository(root: Path) -> list[Path]:
-    folders = [root, *root.parents]
-    top = next((n for n, folder in enumerate(folders) if os.path.exists(folder / ".git")), 0)
-    return folders[: top + 1]
 
 
 def _warning(message: str) -> Notice:

@@ -31,7 +31,7 @@ from soba.session.host import SessionHost
 from soba.session.instructions import Instructions
 from soba.session.receipt import Receipt
 from soba.session.toolbox import Toolbox
-from soba.session.tracking import shadow_of, undo_note
+from soba.session.tracking import shadow_of
 from soba.session.transcript import Transcript
 from soba.store import changes
 from soba.store.entries import RunBegan, RunEnded
@@ -216,10 +216,7 @@ class LocalSession:
         return await self._alone(listener, work)
 
     async def undo(self, *, force: bool = False) -> changes.Undone:
-        undone = await changes.undo(shadow_of(self.config, self.toolbox.workspace), force=force)
-        if self.conversation.messages:
-            self.conversation.add(undo_note(undone))
-        return undone
+        return await changes.undo(shadow_of(self.config, self.toolbox.workspace), force=force)
 
     async def diff(self) -> str:
         return self.secrets.scrub(
@@ -272,6 +269,8 @@ class LocalSession:
             run.emit(self._unsaid.pop(0))
         self.transcript.on_effect = receipt.note
         self.transcript.begin(task.text, RunBegan(run.id, now(), runtime.id, runtime.model))
+        for note in tracker.undo_notes(self.id) if self.conversation.messages else ():
+            self.conversation.add(note)
         self.conversation.add(task)
         tracker.begin(run.id, self.id)
 

@@ -27,7 +27,6 @@ from soba.tools.recall import Recall
 from soba.tools.search import Search
 from soba.tools.shell import Shell
 from soba.tools.shell.looking import only_looks
-from soba.tools.shell.rules import Rules
 from soba.tools.workspace import Workspace, credential_paths
 
 if TYPE_CHECKING:
@@ -50,6 +49,10 @@ class Toolbox:
             raise ConfigError(f"The name `{name}` is taken by another tool. Rename it.")
         settings, home = config.settings, config.home
         folders = tuple(existing_folder(folder, "The added folder") for folder in added)
+        if absolute(config.session_folder) == config.workspace:
+            raise ConfigError(
+                "`sessionDir` is closed to tools, so it cannot be the workspace. Name a subfolder."
+            )
         own = [home.config, home.state, home.credentials_file, config.session_folder]
         # Under Landlock nothing can be created beside a hidden file, so one with no secret is not.
         own += (
@@ -92,7 +95,7 @@ class Toolbox:
             from soba.tools import mcp
 
             self.mcp = mcp.McpServers(config, self.permissions, secrets, notify)
-        self.rules = Rules(settings, config.workspace, confined=access is not None)
+        self.rules = self.shell.rules
         self._app_tools = app_tools
         self._transcript = transcript
         self._recall = Recall(transcript.archive)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from soba.core.messages import Effect, UserMessage
 from soba.core.protocols import Tool, ToolContext, ToolResult
 from soba.core.text import head_and_tail, well_formed
 from soba.store import changes
-from soba.store.changes import RunChanges, Undone
+from soba.store.changes import RunChanges
 from soba.store.shadow import Shadow
 from soba.store.steps import Step, measure
 from soba.tools.workspace import Workspace, credential_paths
@@ -56,6 +56,7 @@ class Tracker:
         self._notify = notify
         self._has_background = has_background
         self._shadow: Shadow | None = None
+        self._mark: IO[str] | None = None
         self._off = False
         self._run = RunChanges(run_id="", session_id="")
         self._seen: set[str] = set()
@@ -70,6 +71,13 @@ class Tracker:
     def begin(self, run_id: str, session_id: str) -> None:
         self._run = RunChanges(run_id=run_id, session_id=session_id)
         self._seen, self._unreported, self.unattended = set(), [], False
+
+    def undo_notes(self, session_id: str) -> list[UserMessage]:
+        """What the model must be told, so as not to believe in changes that are gone."""
+        with contextlib.suppress(StorageError):
+            shadow = self._shadow or shadow_of(self._config, self._workspace)
+            return [*map(_undo_note, changes.newly_undone(shadow, session_id))]
+        return []
 
     def without_effect(self) -> set[str]:
         """The paths that the run has changed and changed back."""
@@ -87,6 +95,7 @@ class Tracker:
         try:
             self._shadow = shadow = self._shadow or shadow_of(self._config, self._workspace)
             async with shadow.held():
+                self._mark = self._mark or shadow.at_work()
                 self._accompanied = self._has_background()
                 self._run.pending = await shadow.snapshot()
                 changes.save(shadow, self._run)
@@ -111,8 +120,13 @@ class Tracker:
     async def end(self) -> tuple[str, ...]:
         """The changes that no finished step has reported, such as a cancelled command's."""
         self.unattended = False
-        await self._stop_watching()
-        await self._measure(None)
+        try:
+            await self._stop_watching()
+            await self._measure(None)
+        finally:
+            if self._mark:
+                self._mark.close()
+            self._mark = None
         if self._shadow and not self._run.empty:
             with contextlib.suppress(SobaError):
                 async with self._shadow.held():
@@ -229,7 +243,8 @@ class Tracked:
         return replace(result, effect=replace(effect, changed=changed))
 
 
-def undo_note(undone: Undone) -> UserMessage:
-    names = head_and_tail(", ".join([*undone.restored, *undone.removed]), 2000)
-    text = f"The user has undone an earlier run's changes to: {names}. {undone.caveat}"
+def _undo_note(run: RunChanges) -> UserMessage:
+    paths = [os.fsdecode(change.path) for change in run.changes] or sorted(run.folders)
+    names = head_and_tail(well_formed(", ".join(paths)), 2000)
+    text = f"The user has undone an earlier run's changes to: {names}. {run.caveat}"
     return UserMessage(f"[{text.strip()}]", author="soba")

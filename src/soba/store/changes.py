@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import msgspec
@@ -61,6 +61,11 @@ class RunChanges(Struct, kw_only=True):
     def empty(self) -> bool:
         return not (self.changes or self.folders or self.left or self.partial or self.pending)
 
+    @property
+    def caveat(self) -> str:
+        """What an undo cannot put back, in words for the user, if there is any such thing."""
+        return f"Not put back, as outside the snapshot: {left}." if (left := _left(self)) else ""
+
     def add(self, step: Step, *, shared: bool = False) -> None:
         """Take in what has happened since `pending`."""
         if step.changes and self.pending and step.after:
@@ -88,10 +93,7 @@ class Undone(Struct, frozen=True):
 
     @property
     def caveat(self) -> str:
-        """What the undo could not put back, in words for the user, if there is any such thing."""
-        return (
-            f"Not put back, as outside the snapshot: {left}." if (left := _left(self.run)) else ""
-        )
+        return self.run.caveat
 
 
 def _left(run: RunChanges) -> str:
@@ -171,6 +173,8 @@ async def undo(shadow: Shadow, run_id: str | None = None, *, force: bool = False
     A run with nothing that can be put back raises once, and is passed over from then on.
     """
     async with shadow.held():
+        if shadow.is_worked_on():
+            raise UndoError("Nothing was undone: a run is at work here. Let it end, or cancel it.")
         run = await load(shadow, run_id)
         if run.undone:
             raise UndoError(_only_outside(run) or f"The run {run.run_id} is undone already.")
@@ -187,9 +191,20 @@ async def undo(shadow: Shadow, run_id: str | None = None, *, force: bool = False
         except (OSError, StorageError) as error:
             raise UndoError(f"The undo failed, and can be tried again: {error}") from error
         emptied = _remove_empty(shadow.workspace, run.folders)
+        with contextlib.suppress(OSError):
+            make_private(untold := shadow.folder / "untold")
+            (untold / f"{run.session_id}.{run.run_id}").touch()
     restored = {name for name, (before, _) in changes.items() if before}
     removed = changes.keys() - restored if changes else emptied
     return Undone(run, sorted(restored), sorted(removed), kept_in)
+
+
+def newly_undone(shadow: Shadow, session_id: str) -> Iterator[RunChanges]:
+    """The session's runs that were undone, by whichever process, since this was last asked."""
+    for mark in sorted((shadow.folder / "untold").glob(f"{session_id}.*")):
+        with contextlib.suppress(OSError, UndoError):
+            mark.unlink()
+            yield _read(shadow.folder / "runs" / f"{mark.suffix[1:]}.json")
 
 
 def _remove_empty(workspace: Path, folders: set[str]) -> list[str]:

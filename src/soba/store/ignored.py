@@ -1,7 +1,11 @@
 """What a snapshot leaves out, besides what the workspace's own `.gitignore` files name."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
+
+from soba.config.repository import git_folder, up_to_top
 
 # Rebuilt by their tools, and so numerous that a folder with no ignore file would drown in them.
 _CACHES = (
@@ -20,24 +24,34 @@ def is_cache(path: str) -> bool:
 
 def exclusions(workspace: Path) -> str:
     """Patterns in git's form, with those of the repository that the workspace is in."""
-    folders = [workspace, *workspace.parents]
-    top = next((n for n, folder in enumerate(folders) if (folder / ".git").exists()), 0)
+    folders = up_to_top(workspace)
+    sources = [(folders[-1], git_folder(folders[-1], common=True) / "info/exclude")]
+    sources += [(folder, folder / ".gitignore") for folder in reversed(folders[1:])]
     lines = [*_CACHES, f"/{STAGE}*/"]
-    lines += _lines(folders[top] / ".git/info/exclude", anchored=top == 0)
-    for folder in reversed(folders[1 : top + 1]):
-        lines += _lines(folder / ".gitignore", anchored=False)
+    for folder, path in sources:
+        down = workspace.relative_to(folder).parts
+        lines += (_rebased(line, down) if down else line for line in _lines(path))
     return "\n".join(lines) + "\n"
 
 
-def _lines(path: Path, anchored: bool) -> list[str]:
-    """From a folder above, a pattern with a slash means another place, and `*` is a whitelist's."""
+def _lines(path: Path) -> list[str]:
     with suppress(OSError):
         if path.is_file():
-            with path.open(errors="replace") as file:
-                lines = file.read(_MAX_BYTES).splitlines()
-            return [
-                line
-                for line in lines
-                if anchored or (line != "*" and "/" not in line.removeprefix("**/").rstrip("/"))
-            ]
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                return file.read(_MAX_BYTES).splitlines()
     return []
+
+
+def _rebased(line: str, down: Sequence[str]) -> str:
+    """A pattern from a folder above as it reads in the workspace, or nothing.
+
+    One that takes in the whole workspace is a whitelist's, and would leave nothing to undo.
+    """
+    pattern = line.removeprefix("!")
+    if "/" not in pattern.rstrip("/"):
+        return "" if line == "*" else line
+    parts = pattern.lstrip("/").split("/")
+    for name in down:
+        if parts[0] != "**" and not (fnmatchcase(name, parts.pop(0)) and any(parts)):
+            return ""
+    return "" if parts in (["*"], ["**"]) else f"{'!' * (line != pattern)}/{'/'.join(parts)}"

@@ -10,6 +10,7 @@ import stat
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import IO
 
 from msgspec import Struct
 
@@ -97,6 +98,16 @@ class Shadow:
             raise StorageError(f"Cannot use {place}: {error.strerror or error}.") from error
         finally:
             self._lock = None
+
+    def at_work(self) -> IO[str]:
+        """Inside `held()`, mark that a run is changing the workspace, until this is closed."""
+        mark = (self.folder / "working").open("w")
+        fcntl.flock(mark, fcntl.LOCK_SH)
+        return mark
+
+    def is_worked_on(self) -> bool:
+        with (self.folder / "working").open("w") as mark:
+            return not _try_lock(mark.fileno())
 
     async def snapshot(self, hidden: Iterable[str] = (), *, new_files: bool = True) -> Snapshot:
         """Store the workspace as it is now, hiding these paths too."""

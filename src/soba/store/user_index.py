@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from soba.config.repository import git_folder, top_of
+
 
 class UserIndexes:
     """Each index is parsed again only once it has changed. A damaged one tracks nothing."""
@@ -32,14 +34,10 @@ class UserIndexes:
 
     def _nearest(self, folder: Path) -> tuple[bytes, list[bytes]]:
         """The folder's path in its repository, and that repository's paths, each with a slash."""
-        for top in (folder, *folder.parents):
-            if os.path.exists(git := top / ".git"):
-                prefix = b"".join(os.fsencode(f"{part}/") for part in folder.relative_to(top).parts)
-                with suppress(OSError, ValueError):
-                    if git.is_file():  # a linked work tree, or a submodule
-                        git = top / os.fsdecode(git.read_bytes().removeprefix(b"gitdir:").strip())
-                    return prefix, self._names(git / "index")
-                break
+        if top := top_of(folder):
+            prefix = b"".join(os.fsencode(f"{part}/") for part in folder.relative_to(top).parts)
+            with suppress(OSError, ValueError):
+                return prefix, self._names(git_folder(top) / "index")
         return b"", []
 
     def _names(self, index: Path) -> list[bytes]:

@@ -4,18 +4,19 @@ import asyncio
 import os
 import re
 import signal
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from soba.config import children
+from soba.config.repository import top_of
 from soba.config.settings import Limits
 from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
+from soba.tools import globs
 from soba.tools.permissions import Permissions
 from soba.tools.sandbox.ripgrep import ripgrep as ripgrep
 
@@ -23,7 +24,6 @@ _SECONDS = 60
 _COLUMNS = 300
 _RECORD_BYTES = 16384
 _NOTE_BYTES = 240
-_MOST_GLOBS = 100
 _SAFE_FILE_MIB = 4
 # All that ripgrep gets of the environment: it finds the user's global ignore file by these.
 _VARIABLES = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
@@ -115,7 +115,7 @@ class Search:
 
     def _query(self, given: _Arguments, max_bytes: int) -> _Query:
         workspace = self._permissions.workspace
-        target = self._permissions.readable(given.path or ".")
+        target = self._permissions.readable(workspace.expanded(given.path or "."))
         if not (target.is_dir() or target.is_file()):
             problem = "is not a regular file or a folder" if target.exists() else "does not exist"
             raise ToolError(f"{given.path} {problem}. To filter by name, use `glob`.")
@@ -126,7 +126,7 @@ class Search:
             file="" if target == folder else target.name,
             prefix="" if folder == workspace.root else os.path.join(workspace.display(folder), ""),
             pattern=given.pattern or "",
-            globs=_expand_braces(given.glob.removeprefix("./")) if given.glob else [],
+            globs=globs.alternatives(given.glob or "", workspace.root),
             closed=[str(path.relative_to(folder)) for path in hidden if folder in path.parents],
             most_results=self._limits.search_results,
             most_bytes=max_bytes - _NOTE_BYTES,
@@ -138,7 +138,7 @@ def _options(query: _Query) -> list[str]:
     options = ["--no-config", "--no-messages", "--null", "--hidden", "--glob=!.git"]
     options.append("--no-mmap")  # the pages of a mapped file would escape the bound on memory
     # Inside a repository this would also apply the ignore files of the folders above it.
-    if not any(os.path.exists(f / ".git") for f in (query.folder, *query.folder.parents)):
+    if not top_of(query.folder):
         options.append("--no-require-git")
     for path in query.closed:
         options.append("--glob=!/" + re.sub(r"[][*?{}\\ ]", r"\\\g<0>", path))
@@ -199,6 +199,8 @@ async def _scan(query: _Query, *command: str) -> _Found:
             raise _OutOfMemory
         found.unreadable = process.returncode not in (0, 1)
         if found.unreadable and (message := (await complaint).decode(errors="replace").strip()):
+            if "--multiline" in message:
+                raise ToolError("A pattern matches within one line, so it cannot hold \\n.")
             hint = "\nEscape a literal ( [ { . * + ? or | with \\." if "regex" in message else ""
             raise ToolError(message.removeprefix("rg: ") + hint)
         return found
@@ -214,13 +216,12 @@ async def _scan(query: _Query, *command: str) -> _Found:
 async def _collect(query: _Query, output: asyncio.StreamReader) -> _Found:
     found, room = _Found(), query.most_bytes
     closed = tuple(f"{path}/" for path in query.closed)
-    globs = [glob for glob in query.globs if not glob.startswith("!")]
     async for record in _records(output, b"\n" if query.pattern else b"\0"):
         name, _, match = record.removeprefix("./").partition("\0")
         if not record.startswith("./") or f"{name}/".startswith(closed):
             continue
         path = query.prefix + name
-        if globs and not any(_matches(glob, name) or _matches(glob, path) for glob in globs):
+        if query.globs and not globs.select(query.globs, name, path):
             continue
         line = f"{path}:{match}".removesuffix("\r") if match else path
         room -= len(line.encode()) + 1
@@ -238,34 +239,3 @@ async def _records(output: asyncio.StreamReader, end: bytes) -> AsyncIterator[st
         for record in records:
             yield record[:_RECORD_BYTES].decode(errors="replace")
         await asyncio.sleep(0)
-
-
-def _expand_braces(glob: str) -> list[str]:
-    finished, waiting = [], [glob]
-    while waiting:
-        glob = waiting.pop()
-        if braces := re.search(r"\{([^{}]*)\}", glob):
-            before, after = glob[: braces.start()], glob[braces.end() :]
-            waiting += [before + choice + after for choice in braces[1].split(",")]
-        else:
-            finished.append(glob)
-        if len(finished) > _MOST_GLOBS:
-            raise ToolError(f"`glob` has over {_MOST_GLOBS} alternatives. Use fewer.")
-    return finished
-
-
-def _matches(glob: str, path: str) -> bool:
-    """A glob with no slash is for the file's name, and one that ends in a slash for a folder."""
-    if "/" not in glob:
-        return fnmatchcase(path.rpartition("/")[2], glob)
-    return _matches_parts((glob + "**" * glob.endswith("/")).split("/"), path.split("/"))
-
-
-def _matches_parts(globs: Sequence[str], names: Sequence[str]) -> bool:
-    reached = {0}  # how many of the names the globs so far can stand for
-    for glob in globs:
-        if glob == "**":
-            reached = set(range(min(reached, default=len(names) + 1), len(names) + 1))
-        else:
-            reached = {n + 1 for n in reached if n < len(names) and fnmatchcase(names[n], glob)}
-    return len(names) in reached

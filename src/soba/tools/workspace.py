@@ -44,6 +44,11 @@ _CREDENTIALS = (
     ".ollama",
     ".local/share/opencode",
 )
+_MOVABLE = {
+    ".config": "XDG_CONFIG_HOME",
+    ".cache": "XDG_CACHE_HOME",
+    ".local/share": "XDG_DATA_HOME",
+}
 _CREDENTIAL_VARIABLES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GNUPGHOME")
 
 # Inside a git folder, whatever names a program for git to run, or another git folder to obey.
@@ -54,6 +59,9 @@ def credential_paths() -> tuple[Path, ...]:
     """The usual places of this user's credentials, resolved, whether they exist or not."""
     home = os.path.expanduser("~")
     paths = [os.path.join(home, name) for name in _CREDENTIALS]
+    for usual, variable in _MOVABLE.items():
+        if moved := os.environ.get(variable):
+            paths += (moved + name[len(usual) :] for name in _CREDENTIALS if name.startswith(usual))
     paths += filter(None, map(os.environ.get, _CREDENTIAL_VARIABLES))
     return tuple(Path(os.path.realpath(path)) for path in paths)
 
@@ -91,6 +99,11 @@ class Workspace(Struct, frozen=True):
         """What Soba itself runs from, where that is inside these folders. It is read-only."""
         return installed_in(self.folders)
 
+    def expanded(self, path: str) -> str:
+        """A path for one of Soba's tools, which may start with the name that commands know."""
+        start, slash, rest = path.partition("/")
+        return f"{self.temp}{slash}{rest}" if start in ("$TMPDIR", "${TMPDIR}") else path
+
     def locate(self, path: str) -> Path:
         """Where a path from the model really points, with no judgement on it."""
         if "\0" in path:
@@ -104,6 +117,8 @@ class Workspace(Struct, frozen=True):
             raise ToolError(
                 f"{path} is outside the workspace ({self.root}). "
                 "The user can add a folder with --add-dir."
+                + " For scratch files, use $TMPDIR in place of /tmp."
+                * path.startswith("/tmp/")
             )
         nearest = max(holders, key=lambda folder: len(folder.parts))
         if any(_within(target, h) and _within(h, nearest) for h in self.hidden):

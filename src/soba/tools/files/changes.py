@@ -10,6 +10,7 @@ from soba.core.messages import Effect
 from soba.core.protocols import ToolContext, ToolResult
 from soba.core.secrets import MASK, Secrets
 from soba.tools.files import disk
+from soba.tools.files.content import crlf_note
 from soba.tools.files.diff import unified_diff
 from soba.tools.files.missing import explain_missing
 from soba.tools.permissions import Permissions
@@ -49,7 +50,7 @@ class Changes:
         """The file at `path`, if the model may change it."""
         if self._permissions.mode == "read-only":
             raise ToolError("Files cannot be changed in read-only mode.")
-        target = self._permissions.writable(path)
+        target = self._permissions.writable(self._permissions.workspace.expanded(path))
         with disk.explained("change", path):
             try:
                 with disk.open_file(target) as file:
@@ -77,7 +78,7 @@ class Changes:
         """Replace the file with `data`, once that is approved and if it is still `original`."""
         name = self._permissions.workspace.display(original.target)
         if original.status and original.whole and data == original.data:
-            return ToolResult(f"{name} already has that content.")
+            return ToolResult(f"{name} already has that content.{crlf_note(data)}")
         before = original.data if original.status else None
         diff = self._secrets.scrub(unified_diff(name, before, data, whole=original.whole))
         await self._permissions.approve_edit(tool, name, diff, context)

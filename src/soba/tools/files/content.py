@@ -23,6 +23,11 @@ def shown(data: bytes) -> str:
     return with_lf(data).decode(errors="replace")
 
 
+def crlf_note(data: bytes) -> str:
+    """For a change that changes nothing, which may have been meant to convert the endings."""
+    return " Its lines end in CRLF, which is kept. To convert it, use bash." * (b"\r\n" in data)
+
+
 def in_style_of(original: bytes, data: bytes) -> bytes:
     """`data` with the byte order mark of `original`, and the line ending that it uses most."""
     if is_binary(original):

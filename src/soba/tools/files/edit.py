@@ -10,7 +10,7 @@ from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import MASK, Secrets
 from soba.tools.files.changes import LOADED_BYTES, MASK_REFUSAL, Changes, Original
-from soba.tools.files.content import common_ends, is_binary, shown, split_bom, with_lf
+from soba.tools.files.content import common_ends, crlf_note, is_binary, shown, split_bom, with_lf
 from soba.tools.files.nearest import explain_miss
 
 _MOST_MATCHES = 50_000
@@ -58,7 +58,8 @@ class Edit:
                 "To fill an empty file, use write."
             )
         if old == new:
-            raise ToolError("`old` and `new` are the same, so there is nothing to change.")
+            note = crlf_note(original.data)
+            raise ToolError(f"`old` and `new` are the same, so there is nothing to change.{note}")
 
         bom, body = split_bom(original.data)
         text = with_lf(body)

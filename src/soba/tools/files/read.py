@@ -63,7 +63,7 @@ class Read:
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
         given = msgspec.convert(arguments, _Arguments, strict=False)
-        target = self._permissions.readable(given.path)
+        target = self._permissions.readable(self._permissions.workspace.expanded(given.path))
         name = self._permissions.workspace.display(target)
         room = context.max_bytes - _NOTE_BYTES - len(os.fsencode(name))
         window = _Window(

@@ -40,6 +40,8 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     installed: tuple[Path, ...] = ()
     """Read-only too, but too large to put back where a back end cannot close it."""
     hidden: tuple[Path, ...] = ()
+    partial_tree: bool = False
+    """It can write the history of the workspace's repository, but not all of its files."""
 
     @cached_property
     def entries(self) -> dict[str, Access]:
@@ -75,6 +77,7 @@ def policy_for(workspace: Workspace, *, read_only: bool = False) -> Policy:
         hidden=(*workspace.hidden, *map(Path, _SYSTEM_SECRETS * workspace.confined)),
     )
     folders, controls = list(workspace.folders), list(workspace.locked)
+    top = workspace.root
     for folder in (workspace.root, *workspace.added):
         controls.append(folder / ".soba")
         if repository := repository_of(folder):
@@ -85,6 +88,7 @@ def policy_for(workspace: Workspace, *, read_only: bool = False) -> Policy:
                 and policy.access(repository.store) != "none"
             ):
                 folders.append(repository.store)
+                top = repository.top if folder == workspace.root else top
     if read_only:
         return structs.replace(policy, readable=(*outside, *folders))
 
@@ -94,4 +98,9 @@ def policy_for(workspace: Workspace, *, read_only: bool = False) -> Policy:
     # Listing a path that is not writable anyway could only open it up: a link can lead anywhere.
     protected = [path for path in dict.fromkeys(controls) if policy.access(path) == "write"]
     installed = [path for path in workspace.installed if policy.access(path) == "write"]
-    return structs.replace(policy, protected=tuple(protected), installed=tuple(installed))
+    return structs.replace(
+        policy,
+        protected=tuple(protected),
+        installed=tuple(installed),
+        partial_tree=policy.access(top) != "write",
+    )

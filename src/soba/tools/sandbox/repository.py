@@ -16,6 +16,7 @@ from soba.tools.workspace import GIT_CONTROLS
 
 
 class Repository(Struct, frozen=True):
+    top: Path
     store: Path | None
     """The git folder that a commit writes to, if it is known to belong to this work tree."""
     controls: tuple[Path, ...]
@@ -29,7 +30,7 @@ def repository_of(folder: Path) -> Repository | None:
             break
         entry = top / ".git"
         if os.path.isdir(entry) and not os.path.islink(entry):
-            return Repository(entry, tuple(_controls(entry)))
+            return Repository(top, entry, tuple(_controls(entry)))
         if os.path.lexists(entry):
             return _follow(entry)
     return None
@@ -46,7 +47,7 @@ def _follow(pointer: Path) -> Repository:
     # The other end proves nothing if a command could have written that too.
     if store and (target.is_relative_to(pointer.parent) or not os.path.isfile(store / "HEAD")):
         store = None
-    return Repository(store, (pointer, *_controls(store or target)))
+    return Repository(pointer.parent, store, (pointer, *_controls(store or target)))
 
 
 def _named(file: Path, pattern: str) -> Path | None:

@@ -10,6 +10,7 @@ from soba.tools.sandbox.policy import Policy
 _PLAIN = (
     r"Read-only file system|Network is unreachable|Could not resolve host"
     r"|Temporary failure in name resolution|Failed to establish a new connection"
+    r"|could not write config file|unable to unlink|PermissionError: \[Errno 13\]"
 )
 _LIKELY = (
     r"(?i)permission denied|operation not permitted|resource busy|cross-device link"

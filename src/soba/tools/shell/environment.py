@@ -1,13 +1,16 @@
 """The variables that a command starts with."""
 
 import os
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from soba.core.secrets import Secrets
 
-_INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "LANGUAGE", "TZ")
+# Nothing works without these, and a weak password can be a word in one.
+_PLACES = ("PATH", "HOME", "XDG_CONFIG_HOME")
+_INHERITED = (*_PLACES, "USER", "LOGNAME", "LANG", "LANGUAGE", "TZ")
 
 # Nobody is there to press a key. Git's editor succeeds, so that a prepared message is accepted.
 _UNATTENDED = {
@@ -35,7 +38,6 @@ _INSTALLED = (
     "huggingface",
     "ms-playwright",
     "node",
-    "pre-commit",
     "pypoetry",
     "torch",
 )
@@ -49,7 +51,7 @@ def inherited(
     for name in os.environ:
         if name in named or name in _INHERITED or name.startswith("LC_"):
             value = os.environ[name]
-            if name in key_variables or secrets.found_in(value):
+            if name in key_variables or (name not in _PLACES and secrets.found_in(value)):
                 withheld.append(name)
             else:
                 variables[name] = value
@@ -68,4 +70,7 @@ def private_caches(temp: Path) -> dict[str, str]:
         for name in _INSTALLED:
             if (users / name).is_dir():
                 (cache / name).symlink_to(users / name)
+        # pre-commit writes beside its index, which names the installed hooks by absolute path.
+        (cache / "pre-commit").mkdir()
+        shutil.copyfile(users / "pre-commit/db.db", cache / "pre-commit/db.db")
     return {"XDG_CACHE_HOME": str(cache)} | {v: str(cache / name) for v, name in _CACHES.items()}

@@ -1,4 +1,4 @@
-"""Recognising the git commands that throw work away, which the sandbox cannot tell from others."""
+"""Recognising the git commands that need more care than the sandbox can give."""
 
 import os
 from pathlib import Path
@@ -18,10 +18,12 @@ def without_git_options(words: Words) -> Words:
     return ("git", *words[start:])
 
 
-def discards_work(words: Words, folder: Path) -> bool:
+def _taken_apart(words: Words) -> tuple[str | None, set[str], list[str | None]]:
+    """The subcommand, its flags and its operands. Any other program has none."""
+    flags: set[str] = set()
+    operands: list[str | None] = []
     if words[:1] != ("git",) or len(words := without_git_options(words)) < 2:
-        return False
-    flags, operands = set(), []
+        return None, flags, operands
     for word in words[2:]:
         if word and word.startswith("--"):
             flags.add(word.partition("=")[0])
@@ -29,10 +31,38 @@ def discards_work(words: Words, folder: Path) -> bool:
             flags.update(f"-{letter}" for letter in word[1:])
         else:
             operands.append(word)
+    return words[1], flags, operands
+
+
+def moves_whole_tree(words: Words) -> bool:
+    """Whether it rewrites files anywhere in the work tree, wherever it is started."""
+    subcommand, flags, operands = _taken_apart(words)
+    match subcommand:
+        case "checkout" | "switch":
+            stays = len(operands) < 2 and flags & {"-b", "-c", "--create"}
+            return not (stays or "--" in flags or "." in operands)
+        case "stash":
+            return operands[:1] not in (["list"], ["show"], ["drop"], ["clear"])
+        case "reset":
+            return bool(flags & {"--hard", "--merge", "--keep"})
+        case _:
+            return subcommand in (
+                "merge",
+                "rebase",
+                "pull",
+                "cherry-pick",
+                "revert",
+                "am",
+                "bisect",
+            )
+
+
+def discards_work(words: Words, folder: Path) -> bool:
+    subcommand, flags, operands = _taken_apart(words)
     forced = bool(flags & {"-f", "--force"})
     action = operands[0] if operands else None
 
-    match words[1]:
+    match subcommand:
         case "reset":
             return bool(flags & {"--hard", "--merge"})
         case "clean":
@@ -62,7 +92,7 @@ def discards_work(words: Words, folder: Path) -> bool:
             return "-d" in flags
         case "gc":
             return "--prune" in flags
-        case subcommand:
+        case _:
             return subcommand in ("prune", "filter-branch", "filter-repo")
 
 

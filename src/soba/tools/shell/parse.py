@@ -29,10 +29,12 @@ _BETWEEN_WORDS = re.compile(rb"(?:\\\n)*[ \t](?:[ \t]|\\\n)*")
 
 # The rest of the line must be simple enough to be sure that the document starts on the next.
 _DOCUMENT = re.compile(
-    rb"""(?<![<\d])<<(?P<tabs>-?)[ \t]*(?P<quote>['"]?)(?P<name>\w+)(?P=quote)(?=[ \t\n;|&>])"""
+    rb"""(?<![<\d])<<(?P<tabs>-?)[ \t]*(?:(?P<escaped>\\)|(?P<quote>['"]))?"""
+    rb"""(?P<name>\w[\w-]*)(?(quote)(?P=quote))(?=[ \t\n;|&>])"""
     rb"""(?P<rest>(?:[^'"`\\(<{\[\n]|'[^'\\\n]*'|"[^"`\\({\[\n]*")*\n)"""
 )
 _MOST_DOCUMENTS = 50
+_MOST_MENDS = 20
 
 
 class Parsed(Struct):
@@ -55,7 +57,7 @@ def _parser() -> "Parser":
 
 
 def parse(line: str) -> Parsed:
-    source, root = _without_documents(line.encode(errors="replace") + b"\n")
+    source, root = _mended(*_without_documents(line.encode(errors="replace") + b"\n"))
     # The grammar takes these characters for white space, where bash makes them part of a word.
     parsed = Parsed(understood=not root.has_error, plain=not re.search(r"[\r\v\f]", line))
     waiting = [root]
@@ -93,10 +95,34 @@ def _without_documents(source: bytes) -> tuple[bytes, "Node"]:
         if b"<<" in source[source.rfind(b"\n", 0, start) + 1 : found.start()]:
             continue  # the next line starts an earlier document
         body = re.sub(rb"\\.", b"", source[found.end() : last.start()])
-        if found["quote"] or not re.search(rb"`|\$[(\[]|\$\{(?!\w+\})|\\\n", body):
+        if (
+            found["quote"]
+            or found["escaped"]
+            or not re.search(rb"`|\$[(\[]|\$\{(?!\w+\})|\\\n", body)
+        ):
             source = source[: found.start()] + b"</dev/null " + found["rest"] + source[last.end() :]
             root = _parser().parse(source).root_node
     return source, root
+
+
+def _mended(source: bytes, root: "Node") -> tuple[bytes, "Node"]:
+    """Where the grammar trips on an everyday line, another that runs the same commands."""
+    if root.has_error and b"<<<" in source:  # after another redirection
+        source = source.replace(b"<<<", b"<  ")
+        root = _parser().parse(source).root_node
+    for _ in range(_MOST_MENDS):
+        # After a long pipeline, it takes the next line for more arguments.
+        ends = (found.start() for found in re.finditer(rb"(?<!\\)\n(?=.)", source))
+        if (end := next((end for end in ends if _inside_command(root, end)), None)) is None:
+            break
+        source = source[:end] + b";" + source[end:]
+        root = _parser().parse(source).root_node
+    return source, root
+
+
+def _inside_command(root: "Node", place: int) -> bool:
+    node = root.descendant_for_byte_range(place, place + 1)
+    return node is not None and node.type == "command"
 
 
 def _text(node: "Node") -> str:
@@ -113,7 +139,7 @@ def _reaches_file(redirect: "Node") -> bool:
 def _misread(node: "Node", source: bytes) -> bool:
     """Whether this is one of the places where the grammar and bash disagree without an error."""
     children = node.children
-    if node.type in (*_COMMANDS, "file_redirect"):
+    if node.type in (*_COMMANDS, "file_redirect", "herestring_redirect"):
         # It can run on over a newline, and it splits a word at a line continuation.
         gaps = [source[a.end_byte : b.start_byte] for a, b in pairwise(children)]
         return any(gap and not _BETWEEN_WORDS.fullmatch(gap) for gap in gaps)

@@ -85,9 +85,14 @@ class Rules:
         return " ".join(doubts) or None
 
 
+def reached(command: str) -> list[Words]:
+    """Each form in which the line may run a command."""
+    return _reached(parse(command)).commands
+
+
 def programs(command: str) -> set[str]:
     """The names that the line may look up on PATH."""
-    return {words[0] for words in _reached(parse(command)).commands if words and words[0]}
+    return {words[0] for words in reached(command) if words and words[0]}
 
 
 def _prefixes(key: str, rules: Sequence[str]) -> list[tuple[str, ...]]:

@@ -28,10 +28,11 @@ from soba.tools.sandbox.installation import hold_imports
 from soba.tools.sandbox.policy import Policy, policy_for
 from soba.tools.shell import environment
 from soba.tools.shell.blame import sandbox_is_likely_cause
+from soba.tools.shell.git import moves_whole_tree
 from soba.tools.shell.output import Capture, Log, Scrubber
 from soba.tools.shell.planted import Planted
 from soba.tools.shell.process import Process
-from soba.tools.shell.rules import Rules, programs
+from soba.tools.shell.rules import Rules, programs, reached
 from soba.tools.shell.watcher import Watcher
 
 _SPILLS_KEPT = 16
@@ -90,7 +91,7 @@ class Shell:
         self._settings = settings
         self._key_variables = key_variables
         self._secrets = secrets
-        self._rules = Rules(settings, self._workspace.root, confined=self._workspace.confined)
+        self.rules = Rules(settings, self._workspace.root, confined=self._workspace.confined)
         hold_imports(self._workspace.folders)
         self.planted = Planted(self._workspace)
         self._wanted = requested()
@@ -125,10 +126,13 @@ class Shell:
 
     def lent_environment(self) -> dict[str, str]:
         """For an agent runtime's commands."""
-        variables, _ = environment.inherited(
+        return self._environment()[0]
+
+    def _environment(self) -> tuple[dict[str, str], list[str]]:
+        variables, withheld = environment.inherited(
             self._settings.command_env, self._key_variables, self._secrets
         )
-        return variables | {"TMPDIR": str(self._workspace.temp)}
+        return variables | {"TMPDIR": str(self._workspace.temp)}, withheld
 
     def restore(self) -> None:
         """Undo what background commands did to git's controls. Call before git may run outside."""
@@ -160,7 +164,7 @@ class Shell:
         elif mode != "full" and not (backend := await self._backend(context)):
             leaving = "There is no sandbox to run it in."
         planted = self.planted.among(programs(given.command)) if reason and mode != "full" else []
-        if question := self._rules.question(given.command, mode, leaving, planted):
+        if question := self.rules.question(given.command, mode, leaving, planted):
             where = "in the sandbox" if backend else "outside the sandbox"
             if planted:  # an answer that was remembered before they were there does not hold
                 where += (
@@ -179,7 +183,13 @@ class Shell:
         if backend is None:
             return None
         read_only = "read-only" in (mode, self._permissions.mode)
-        return _Sandbox(backend, policy_for(self._workspace, read_only=read_only))
+        policy = policy_for(self._workspace, read_only=read_only)
+        if policy.partial_tree and any(map(moves_whole_tree, reached(given.command))):
+            raise ToolError(
+                "Not run: the workspace is only part of its repository, and in the sandbox this "
+                "git command would update that part alone. Run it again with `escalate`."
+            )
+        return _Sandbox(backend, policy)
 
     async def _backend(self, context: ToolContext) -> Backend | None:
         if self._choice is None:
@@ -196,16 +206,16 @@ class Shell:
     def _start(
         self, given: _Arguments, sandbox: _Sandbox | None, output: Scrubber, context: ToolContext
     ) -> Process:
-        variables, withheld = environment.inherited(
-            self._settings.command_env, self._key_variables, self._secrets
-        )
+        variables, withheld = self._environment()
         if withheld and not self._told_of_keys:
             self._told_of_keys = True
             message = f"Commands do not get {', '.join(withheld)}: a key is never passed on."
             context.emit(Notice(code="key_withheld", message=message, level="warning"))
-        variables["TMPDIR"] = str(self._workspace.temp)
         if sandbox:
             variables = environment.private_caches(self._workspace.temp) | variables
+            if sandbox.backend.name != "bubblewrap":  # /tmp is read-only, and Java ignores TMPDIR
+                java = f'"-Djava.io.tmpdir={self._workspace.temp}"'
+                variables.setdefault("JAVA_TOOL_OPTIONS", java)
         if given.background:  # or the log of a Python server stays empty
             variables["PYTHONUNBUFFERED"] = "1"
 

@@ -1,0 +1,29 @@
+"""Where a folder's repository is, for reading its files. The sandbox trusts less than this."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+
+def top_of(folder: Path) -> Path | None:
+    return next((up for up in (folder, *folder.parents) if os.path.exists(up / ".git")), None)
+
+
+def up_to_top(folder: Path) -> list[Path]:
+    """The folder, and those above it in its repository, nearest first."""
+    folders = [folder, *folder.parents]
+    return folders[: folders.index(top_of(folder) or folder) + 1]
+
+
+def git_folder(top: Path, *, common: bool = False) -> Path:
+    """In a linked work tree or a submodule `.git` only points to it.
+
+    `common` gives the one that all the work trees share.
+    """
+    found = top / ".git"
+    for pointer in ("", "commondir")[: 1 + common]:
+        if os.path.isfile(found / pointer):
+            with suppress(OSError), (found / pointer).open("rb") as file:
+                named = os.fsdecode(file.read(4096).removeprefix(b"gitdir:").strip())
+                found = (found / pointer).parent / named.replace("\0", "")
+    return found
