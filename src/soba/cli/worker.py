@@ -54,9 +54,7 @@ def _parser() -> Parser:
     pair("hub", metavar="HUB_URL")
     pair("code", metavar="CODE", help="from the app")
     pair("--dir", help="the app's folder; by default a new one in ~/soba-apps")
-    pair(
-        "--access", choices=tuple(_ACCESS), default="write", help="to that folder; by default write"
-    )
+    pair("--access", choices=tuple(_ACCESS), help="to that folder; by default as before, or write")
     pair(
         "--runtime",
         action="append",
@@ -142,11 +140,10 @@ def _pair(home: Home, parsed: argparse.Namespace) -> None:
         app="",
         token="",
         folder=str(folder or ""),
-        access=parsed.access,
         runtimes=tuple(dict.fromkeys(parsed.runtime)),
         monthly_budget=parsed.monthly_budget,
     )
-    grant, replaced = pair(home, wanted, parsed.code, parsed.name)
+    grant, replaced = pair(home, wanted, parsed.code, parsed.name, parsed.access)
     budget = f", and up to ${grant.monthly_budget:g} a month" if grant.monthly_budget else ""
     print(escaped(f"Paired with {grant.app}, for {'all of its users' if grant.shared else 'you'}."))
     if replaced:

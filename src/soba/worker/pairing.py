@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from soba.config.home import Home, make_private
 from soba.config.providers import is_loopback
 from soba.core.errors import ConfigError, StorageError
-from soba.core.link import Id, Name
+from soba.core.link import Access, Id, Name
 from soba.core.text import printable
 from soba.worker import grants
 from soba.worker.grants import Grant
@@ -32,8 +32,13 @@ class _Paired(Struct):
     holder: str = ""
 
 
-def pair(home: Home, terms: Grant, code: str, name: str | None) -> tuple[Grant, bool]:
-    """`terms` is what the owner wants, less what the hub supplies. Also says if it replaced one."""
+def pair(
+    home: Home, terms: Grant, code: str, name: str | None, access: Access | None = None
+) -> tuple[Grant, bool]:
+    """`terms` is what the owner wants, less what the hub supplies. Also says if it replaced one.
+
+    With no `access`, an earlier grant's is kept, or its folder would be opened wider unasked.
+    """
     response = _post(
         terms.hub, "/v1/pair", json={"code": code, "name": name or socket.gethostname()}
     )
@@ -58,7 +63,8 @@ def pair(home: Home, terms: Grant, code: str, name: str | None) -> tuple[Grant, 
     except OSError as error:
         raise StorageError(f"Cannot create {folder}: {error.strerror}.") from error
     own = {"id": paired.machine, "token": paired.token, "app": app, "shared": paired.shared}
-    grant = replace(terms, folder=str(folder.resolve()), holder=paired.holder, **own)
+    access = access or (earlier or terms).access
+    grant = replace(terms, folder=str(folder.resolve()), access=access, holder=paired.holder, **own)
     if earlier:
         grants.Ledger(home, grant).add(grants.Ledger(home, earlier).spent)
         unpair(home, earlier)

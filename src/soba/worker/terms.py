@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -83,18 +85,22 @@ async def survey(grant: Grant, has_shell: bool) -> Report:
     wanted = grant.runtimes or [one.provider.id for one in endpoints if one.cost_class == "local"]
     found = await detect(config, wanted)
     present = [*AGENTS, *(one.provider.id for one in endpoints if not one.lacks_key)]
-    withheld = [
-        Withheld(name, "It is not granted to this app.", _pair_again(f"--runtime {name}"))
-        for name in present
-        if name not in wanted
-    ]
+    metered = {one.provider.id for one in endpoints if one.cost_class in METERED}
+    withheld = []
+    for name in present:
+        if name not in wanted:
+            budget = "USD" if name in metered and not grant.monthly_budget else ""
+            fix = _pair_again(grant, runtimes=[*wanted, name], budget=budget)
+            withheld.append(Withheld(name, "It is not granted to this app.", fix))
     offers = []
     for offer in found.offers:
         if not Path(grant.folder).is_dir():
-            withheld.append(Withheld(offer.id, "Its folder is gone.", _pair_again("--dir DIR")))
+            fix = f"{_pair_again(grant)} --dir DIR"
+            withheld.append(Withheld(offer.id, "Its folder is gone.", fix))
             continue
         if offer.family == "agent" and grant.access == "none":
-            withheld.append(Withheld(offer.id, "It needs a folder.", _pair_again("--access read")))
+            fix = _pair_again(replace(grant, access="read"))
+            withheld.append(Withheld(offer.id, "It needs a folder.", fix))
             continue
         # Claude Code's shell has no sandbox, and a routed run can never leave one.
         shell = has_shell if offer.family == "model" else offer.id != "claude-code"
@@ -120,7 +126,7 @@ def offered(report: Report, grant: Grant, budget_left: float) -> Report:
                 if grant.monthly_budget
                 else "It is metered, and the grant has no budget."
             )
-            withheld.append(Withheld(offer.id, reason, _pair_again("--monthly-budget USD")))
+            withheld.append(Withheld(offer.id, reason, _pair_again(grant, budget="USD")))
         else:
             reason = f"A `{offer.cost_class}` runtime cannot serve on this grant."
             withheld.append(Withheld(offer.id, reason, "pair this machine as one user's own"))
@@ -146,5 +152,11 @@ def confirm(choice: Choice, wish: Wish, report: Report) -> Choice:
     return route.choices[0]
 
 
-def _pair_again(flags: str) -> str:
-    return f"soba-worker pair HUB_URL CODE {flags}"
+def _pair_again(grant: Grant, runtimes: Sequence[str] = (), budget: str = "") -> str:
+    """Pairing replaces a grant, so this restates all of it but the folder, which no hub is told."""
+    words = ["soba-worker", "pair", "HUB_URL", "CODE", "--access", grant.access]
+    for name in runtimes or grant.runtimes:
+        words += ["--runtime", name]
+    if budget or grant.monthly_budget:
+        words += ["--monthly-budget", budget or f"{grant.monthly_budget:.12g}"]
+    return shlex.join(words)
