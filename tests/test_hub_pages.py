@@ -3,15 +3,19 @@
 import json
 import os
 import re
+import shlex
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import httpx2
+import msgspec
 import pytest
+import sqlalchemy as sa
 from playwright.sync_api import expect, sync_playwright
 
+from soba.hub import engines, tables
 from support.hub import Hub, Machine, Party, until
 from support.programs import need
 from support.script import Turn, bash, call
@@ -55,6 +59,19 @@ def look(page, name):
             page.screenshot(path=f"{PICTURES}/{name}-{width}.png")
 
 
+def lengthen(app, run, kind, count=2500):
+    last = app.state(run)["last_seq"]
+    rows = [
+        (run, seq, msgspec.json.encode({"type": kind, "text": "filler ", "seq": seq}))
+        for seq in range(last + 1, last + count + 1)
+    ]
+    engine = engines.open_engine(app.hub.database or str(app.hub.home / ".soba/hub.db"))
+    with engine.begin() as db:
+        db.execute(sa.insert(tables.events).values(rows))
+        db.execute(tables.runs.update().filter_by(id=run).values(last_seq=last + count))
+    engine.dispose()
+
+
 def test_an_owner_and_the_operator(page, hub, tmp_path, monkeypatch):
     app = hub.app()
     monkeypatch.setenv("SOBA_QUESTION_SECONDS", "12")
@@ -95,13 +112,16 @@ def test_an_owner_and_the_operator(page, hub, tmp_path, monkeypatch):
         expect(page.get_by_text("touch unanswered").last).to_be_visible()
         expect(page.get_by_text("All done.")).to_be_visible()
         expect(page.get_by_text(MARKUP)).to_be_visible()
+        expect(page.get_by_text("No command ran after the last change")).to_be_visible()
         look(page, "run")
         assert os.listdir(machine.folder) == ["allowed"] and machine.server.last["model"] == "other"
         assert "did not answer in time" in machine.server.tool_results()[1]
 
         page.goto(app.link("bob")["url"])
-        for path in (f"runs/{run}", f"machines/{machine.id}/runtimes/lab"):
+        for path in (f"runs/{run}", f"machines/{machine.id}/runtimes/lab", "sign-out", "nope"):
             assert page.goto(f"{hub.url}/{path}").status == 404
+            expect(page.locator("main")).to_contain_text("There is no such")
+        assert app.http.get("/nope").json()["error"]["code"] == "not_found"
 
         page.goto(re.search(r"http\S+/sign-in/\S+", hub.said)[0])
         expect(page.get_by_text("3 requests")).to_be_visible()
@@ -112,6 +132,57 @@ def test_an_owner_and_the_operator(page, hub, tmp_path, monkeypatch):
         assert app.start().status_code == 401
         page.get_by_role("button", name="Sign out").click()
         expect(page.get_by_text("not signed in")).to_be_visible()
+
+
+def test_nothing_on_the_pages_does_more_than_it_shows(page, hub, tmp_path):
+    app = hub.app()
+    with Machine(tmp_path / "machine", permissions="ask") as machine:
+        model = machine.pair(app, "--name", "Ann's laptop").server
+        page.goto(app.link()["url"])
+        model.play(bash("touch meant"), bash("touch other"))
+        first = app.start("First task").json()["id"]
+        cards = page.locator(".question")
+        expect(cards).to_contain_text(["On Ann's laptop, for First task"])
+        cards.get_by_label("If not, why").fill("half a reason")
+        second = app.start("Second task").json()["id"]
+        expect(cards).to_have_count(2)
+        expect(cards.first.get_by_label("If not, why")).to_have_value("half a reason")
+
+        allow = cards.first.get_by_role("button", name="Allow once")
+        expect(allow).to_be_enabled()
+        allow.hover()
+        app.http.post(f"/v1/runs/{first}/cancel")
+        expect(cards.first).to_have_attribute("inert", "")
+        page.mouse.down()
+        page.mouse.up()
+        look(page, "questions")
+        page.mouse.move(0, 0)
+        expect(cards).to_have_count(1)
+        assert os.listdir(machine.folder) == []
+
+        model.play(Turn("The start.", [bash("exit 1")]), "All tests pass.")
+        for subject in ("touch other", "exit 1"):
+            cards.filter(has_text=subject).get_by_role("button", name="Allow once").click()
+        expect(page.locator("dl")).to_contain_text("Checkedexit 1 exit 1")
+        look(page, "receipt")
+        lengthen(app, second, "text_delta")
+        expect(page.get_by_text("filler")).to_be_visible()
+        expect(page.get_by_text("The start.")).to_be_visible()
+        lengthen(app, second, "message")
+        expect(page.get_by_text("its first steps are left out")).to_be_visible()
+
+        machine.command("soba-worker", "pair", hub.url, app.link()["code"], "--access", "read")
+        machine.pair(app, "--name", "Ann's laptop")
+        page.goto(hub.url)
+        fix = shlex.split(page.locator("code", has_text="--runtime paid").text_content())
+        machine.pair(app, *(word.replace("USD", "5") for word in fix[4:]))
+        (now,) = app.machines()
+        assert (now["name"], now["grant"]["access"]) == ("Ann's laptop", "read")
+        assert {offer["id"] for offer in now["offers"]} == {"lab", "paid"}
+
+        hub.kill()
+        expect(page.get_by_role("alert")).to_contain_text("The hub does not answer")
+        look(page, "stale")
 
 
 def test_the_examples(page, hub, tmp_path, monkeypatch):

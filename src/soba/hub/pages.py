@@ -9,10 +9,12 @@ from urllib.parse import parse_qsl, quote
 import jinja2
 import msgspec
 import sqlalchemy as sa
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
-from starlette.routing import Mount, Route
+from starlette.routing import Match, Mount, Route
 from starlette.staticfiles import StaticFiles
+from starlette.types import Scope
 
 from soba.core import wording
 from soba.core.link import Count, Name, SetDefault
@@ -22,6 +24,7 @@ from soba.hub.accounts import Holder
 from soba.hub.api import revoke_machine
 from soba.hub.http import checked, hub_of, read
 from soba.hub.refusals import Refused, not_found
+from soba.loop.remote import ANSWER_SECONDS
 
 _COOKIE = "soba_session"
 _HEADERS = {
@@ -38,8 +41,13 @@ _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("soba.hub"), autoescape=True, undefined=jinja2.StrictUndefined
 )
 _templates.filters.update(
-    dollars=wording.dollars, tokens=wording.tokens, spelled=escaped, ago=views.ago
+    dollars=wording.dollars,
+    tokens=wording.tokens,
+    spelled=escaped,
+    ago=views.ago,
+    keeping_name=views.keeping_name,
 )
+_templates.globals["answer_minutes"] = ANSWER_SECONDS // 60
 
 Form = dict[str, str]
 Page = Callable[[Request, Holder, Form], Awaitable[Response]]
@@ -181,6 +189,20 @@ async def _answer(request: Request, holder: Holder, form: Form) -> Response:
     return _go(f"/runs/{run.id}")
 
 
+async def _no_page(request: Request) -> Response:
+    return _render(request, "message", None, 404, message="There is no such page.")
+
+
+class _ForBrowsers(Route):
+    """A program still gets its errors as JSON."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        wants_page = "text/html" in Headers(scope=scope).get("accept", "")
+        if wants_page and not scope["path"].startswith("/v1/"):
+            return super().matches(scope)
+        return Match.NONE, {}
+
+
 ROUTES = [
     Route("/sign-in/{token}", _sign_in),
     _route("POST", "/sign-out", _sign_out),
@@ -192,4 +214,5 @@ ROUTES = [
     _route("POST", "/runs/{id}/cancel", _cancel),
     _route("POST", "/runs/{id}/answer", _answer),
     Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
+    _ForBrowsers("/{rest:path}", _no_page),
 ]

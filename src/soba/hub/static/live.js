@@ -1,25 +1,51 @@
 // Keeps the parts marked data-live up to date, by fetching the page again. Without this script
 // the pages still work, by reloading.
 const parts = new Map([...document.querySelectorAll("[data-live]")].map((part) => [part, part.innerHTML]));
+const questions = document.querySelector('[data-live="questions"]');
+let guardTimer;
+
+// A click that was aimed at what was there before must not answer a question.
+function guard() {
+  const disable = (on) => questions.querySelectorAll("button").forEach((button) => (button.disabled = on));
+  disable(true);
+  clearTimeout(guardTimer);
+  guardTimer = setTimeout(disable, 1000, false);
+}
+
+// A card that stays keeps what was typed in it. One that is over keeps its place while the pointer
+// is on the list, so that no other slides under the pointer.
+function updateQuestions(page, fresh) {
+  const over = [...questions.children].filter((card) => (card.inert = !page.getElementById(card.id)));
+  const removed = questions.matches(":hover") ? [] : over;
+  const added = [...fresh.children].filter((card) => !document.getElementById(card.id));
+  removed.forEach((card) => card.remove());
+  questions.append(...added);
+  if (removed.length || added.length) guard();
+}
 
 async function refresh() {
-  const response = await fetch(location.href);
+  const response = await fetch(location.href, { signal: AbortSignal.timeout(10000) });
   if (response.status === 401 || response.status === 404) return location.reload();
+  if (!response.ok) throw new Error(response.statusText);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   for (const [part, shown] of parts) {
     const fresh = page.querySelector(`[data-live="${part.dataset.live}"]`);
-    if (!fresh || fresh.innerHTML === shown) continue;
-    parts.set(part, fresh.innerHTML);
-    for (const open of part.querySelectorAll("details[open]")) page.getElementById(open.id)?.setAttribute("open", "");
-    part.replaceChildren(...fresh.childNodes);
+    if (fresh && part === questions) {
+      updateQuestions(page, fresh);
+    } else if (fresh && fresh.innerHTML !== shown) {
+      parts.set(part, fresh.innerHTML);
+      for (const open of part.querySelectorAll("details[open]")) page.getElementById(open.id)?.setAttribute("open", "");
+      part.replaceChildren(...fresh.childNodes);
+    }
   }
 }
 
 async function keepUp() {
-  if (!document.hidden) await refresh().catch(() => {});
+  if (!document.hidden) document.getElementById("stale").hidden = await refresh().then(() => true, () => false);
   setTimeout(keepUp, 1000);
 }
 
+if (questions) guard();
 if (parts.size) setTimeout(keepUp, 300);
 
 document.addEventListener("submit", (event) => {
