@@ -66,6 +66,16 @@ def test_table_cells():
     assert first.index("second") == heading.index("Two") and second.split() == ["a|b", "c|d"]
 
 
+def test_a_table_needs_no_outer_bars_and_a_bar_makes_no_table():
+    prose, heading, _, row, item = shown("Run a | b\nOne | Two\n--- | ---\n1 | 2\n- c | d")
+    assert (prose, item) == ("Run a | b", "• c | d")
+    assert (heading.split(), row.split()) == (["One", "Two"], ["1", "2"])
+
+
+def test_headings_and_images():
+    assert shown("## In C# ##\n# C#\n![A plot](a.png)") == ["In C#", "C#", "A plot (a.png)"]
+
+
 def test_highlighting_is_linear_and_follows_a_string_across_lines(monkeypatch):
     lexed, get_tokens = [], PythonLexer.get_tokens
     monkeypatch.setattr(

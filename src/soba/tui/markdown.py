@@ -16,6 +16,7 @@ from soba.tui.writing import hanging, plain
 
 _FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*([\w+#.-]*)[^`]*")
 _HEADING = re.compile(r" {0,3}#{1,6}\s+(.*)")
+_CLOSING_MARKS = re.compile(r"\s#+\s*$")
 _ITEM = re.compile(r"(\s{0,24})([-*+]|\d{1,4}[.)])\s+(.*)")
 _QUOTE = re.compile(r" *>(?![>=]) ?")
 _RULE = re.compile(r"\s*([-*_])(\s*\1){2,}\s*")
@@ -45,6 +46,9 @@ def inline(source: str) -> Text:
                 address
             ):  # where it leads is never hidden
                 text.append(f" ({printable(address)})", "muted")
+        elif token.type == "image":
+            text.append(printable(token.content), " ".join(styles))
+            text.append(f" ({printable(str(token.attrs['src']))})", "muted")
         else:
             # An entity such as &#27; is a control character only once it is parsed.
             style = "code" if token.type == "code_inline" else " ".join(styles)
@@ -84,8 +88,13 @@ def _indent(line: str) -> int:
     return len(line[: len(line) - len(line.lstrip())].expandtabs(4))
 
 
+def _may_be_row(line: str) -> bool:
+    others = (_FENCE, _HEADING, _ITEM, _QUOTE)
+    return "|" in line and not any(other.match(line[:200]) for other in others)
+
+
 def _cells(row: str) -> list[Text]:
-    cells = re.split(r"(?<!\\)\|", row.strip())[1:]
+    cells = re.split(r"(?<!\\)\|", row.strip().removeprefix("|"))
     if len(cells) > 1 and not cells[-1]:
         cells.pop()
     return [inline(cell.strip().replace("\\|", "|")) for cell in cells]
@@ -150,7 +159,9 @@ class Stream:
 
     def _block(self, line: str) -> None:
         indented = self._is_indented(line)
-        if not indented and line.lstrip().startswith("|") and len(self._table) < _MOST_TABLE_ROWS:
+        if len(self._table) == 1 and not _TABLE_RULE.fullmatch(line[:2000]):
+            self._end_table()
+        if not indented and _may_be_row(line) and len(self._table) < _MOST_TABLE_ROWS:
             self._table.append(line)
             self._quotes = 0
             return
@@ -180,7 +191,8 @@ class Stream:
         if _RULE.fullmatch(line[:200]):
             line, style = "─" * min(40, self._terminal.width - 1), "muted"
         elif heading := _HEADING.fullmatch(line):
-            line, style = f"**{heading[1].strip('* ')}**", style or "accent"
+            title = _CLOSING_MARKS.sub("", heading[1]).strip("* ")
+            line, style = f"**{title}**", style or "accent"
         elif item := _ITEM.fullmatch(line):
             marker, line = f"{item[1]}{'•' if item[2] in '-*+' else item[2]} ", item[3]
         else:
@@ -200,7 +212,7 @@ class Stream:
 
     def _end_table(self) -> None:
         lines, self._table = self._table, []
-        if len(lines) < 2 or not _TABLE_RULE.fullmatch(lines[1][:2000]):
+        if len(lines) < 2:
             for line in lines:
                 self._prose(line)
             return
