@@ -107,12 +107,27 @@ def test_approvals(open_screen, server, workspace):
     )
     ui = open_screen("--permissions", "ask", "-i", "Work")
     ui.until(r"touch one\\x1b\[8m").until("Allow this").press("\r").answer("n").until("Why not")
-    ui.enter("too risky").until(r"\+new a[\s\S]*Allow this").answer("y")
+    ui.enter("too risky").until(r"\+new a[\s\S]*Allow this").answer("Yes")
     ui.until(r"\+new x[\s\S]*Allow this").enter("y").answer("actually stop")
     ui.until(r"\+new b[\s\S]*Allow this").answer("a").until("Done.")
     assert "The user said: actually stop" in server.tool_results()[2]
     assert "too risky" in server.tool_results()[0] and "\a" in ui.raw
     assert sorted(path.name for path in workspace.iterdir()) == ["a", "b", "c"]
+
+
+def test_backing_out_does_nothing(open_screen, server, workspace):
+    server.play(call("write", path="theirs", content=""))
+    server.play("Done.", [bash("touch one"), bash("touch two")])
+    api.run("Old task")
+    ui = open_screen("--permissions", "ask", "-r", "Work").until("Old task").press(ESC)
+    ui.until("› Work").idle()
+    assert len(server.requests) == 2
+    ui.press("\r").until("Allow this").enter("/config permissions").until(r'"ask" +\(flag\)')
+    ui.answer("no").until("Why not").press(ESC).until("Cancelled").idle()
+    ui.enter("/u").until("no command /u").press("\x03").enter("/undo").until("another session's")
+    ui.answer("n").until("Describe a task").idle()
+    assert [path.name for path in workspace.iterdir()] == ["theirs"]
+    ui.enter("/undo").answer("y").until(r"Removed: theirs\s+Undid run 2")
 
 
 def test_a_word_being_typed_does_not_answer_a_question(open_screen, server, workspace):
@@ -201,6 +216,7 @@ def test_completion_history_and_the_editor(open_screen, server, workspace, home,
     monkeypatch.setenv("EDITOR", "sed -i s/Read/Edited/")
     server.otherwise = lambda body: f"Answer {len(server.requests)}."
     ui = open_screen().idle().press("/the").until("choose the colours").press("\t ").until("paper")
+    ui.press("\x03").press("@s").until(r"(?m) src/ *$")
     ui.press("\x03").press("Read @pars").until("src/parser.py").press("\t\r").enter("now")
     ui.until("Answer 1.").idle().press("\x04").ended()
     again = open_screen().idle().press("\x12").until("History").press("parser").until("Read @src")
@@ -211,11 +227,9 @@ def test_completion_history_and_the_editor(open_screen, server, workspace, home,
 def test_a_direct_command_gets_the_terminal_and_the_model_does_not_hear_of_it(ui, server):
     ui.enter("!printf 'name? '; read name; printf \"hi $name\"; exit 3").until(r"(?m)^name\?")
     ui.enter("there").until(r"hi there\s+exit 3")
-    ui.enter("!echo nap$((1+1)); sleep 100").until("nap2").press("\x03").until(
-        "exit -2|exit 130"
-    ).idle()
+    ui.enter("!echo nap$((1+1)); sleep 100").until("nap2").press("\x03").until("exit 130").idle()
     ui.enter("!ulimit -c 0; echo nap$((1+2)); exec sleep 100").until("nap3").press("\x1c")
-    ui.until("exit -3|exit 131").idle().enter("!echo nap$((2+2)); exec sleep 100").until("nap4")
+    ui.until("exit 131").idle().enter("!echo nap$((2+2)); exec sleep 100").until("nap4")
     ui.process.kill(signal.SIGTERM)
     assert ui.ended() == 0 and not server.requests
 
@@ -249,7 +263,8 @@ def test_resume_compact_and_the_rest(open_screen, server):
     earlier = api.run("Old task")
     api.run("More", session=earlier.session_id)
     api.run("Unrelated")
-    ui = open_screen("-r").until("Old task").press("old").until("1/1").press("\r")
+    ui = open_screen("-r").until("Old task").press(f"old {earlier.session_id}")
+    ui.until("1/1").press("\r")
     ui.until("The end.").idle()
     ui.enter("/thme").until(r"Did you mean `theme`[\s\S]*› /thme").press("\x03")
     for command, shown in [
@@ -258,6 +273,10 @@ def test_resume_compact_and_the_rest(open_screen, server):
         ("/context", "Hard limit +184k"),
         ("/auto-compact off", "until the window is full"),
         ("/config maxTurns", r"maxTurns +40  \(default\)"),
+        ("/reasoning low", "· (reasoning )?low"),
+        ("/model lab/scripted", "Model: lab/scripted"),
+        ("/config", r'(?s)model +"scripted" +\(session.*"low"} +\(session.*auto +false +\(session'),
+        ("/capsule please", "/capsule takes no text"),
         ("/help", "Ctrl-G"),
         ("/theme nope", "Choose one of: graphite"),
         ("/undo", "No run has changes"),

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from soba.cli.debug import show_tracebacks
 from soba.cli.output import JsonOutput, PlainOutput
-from soba.cli.questions import ask_line, terminal_approver
+from soba.cli.questions import confirmed, terminal_approver
 from soba.cli.style import Style
 from soba.config.layers import Config
 from soba.core.results import Result
@@ -68,10 +68,7 @@ async def _moved_on(session: LocalSession, result: Result) -> bool:
     if not (choice := await session.helm.suggestion()):
         return False
     name = escaped(f"{choice.runtime}/{choice.model or 'auto'}")
-    if taken := (await ask_line(f"Go on with {name} ({choice.cost_class})? [y/N] ")).lower() in (
-        "y",
-        "yes",
-    ):
+    if taken := await confirmed(f"Go on with {name} ({choice.cost_class})?"):
         await session.switch(choice.runtime, choice.model)
     return taken
 

@@ -10,12 +10,6 @@ from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.protocols import Approver
 from soba.core.text import escaped
 
-_ANSWERS = {
-    **dict.fromkeys(("y", "yes"), Decision(True)),
-    **dict.fromkeys(("a", "always"), Decision(True, remember=True)),
-    **dict.fromkeys(("n", "no", ""), Decision(False)),
-}
-
 
 def terminal_approver(style: Style) -> Approver | None:
     """None if there is no terminal at which a person would see the question."""
@@ -27,10 +21,17 @@ def terminal_approver(style: Style) -> Approver | None:
         return None
 
     async def ask(request: ApprovalRequest) -> Decision:
-        answer = await ask_line(_question(request, style))
-        return _ANSWERS.get(answer.lower()) or Decision(False, reason=f"The user said: {answer}")
+        from soba.tui.answers import decision
+
+        return decision(await ask_line(_question(request, style)))
 
     return ask
+
+
+async def confirmed(question: str) -> bool:
+    from soba.tui.answers import letter
+
+    return letter(await ask_line(f"{question} [y/N] ")) == "y"
 
 
 def _question(request: ApprovalRequest, style: Style) -> str:

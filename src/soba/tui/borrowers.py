@@ -65,10 +65,11 @@ async def edit_draft(ui: "Interface") -> None:
 
 
 async def _run(command: list[str], folder: Path | None) -> int:
-    """Gives the exit code. If this is cancelled, the program is ended."""
+    """Gives the exit code, as a shell would. If this is cancelled, the program is ended."""
     process = await children.start(*command, cwd=folder)
     try:
-        return await process.wait()
+        code = await process.wait()
+        return code if code >= 0 else 128 - code
     finally:
         for end in (process.terminate, process.kill):
             if process.returncode is None:

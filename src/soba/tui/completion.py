@@ -50,17 +50,21 @@ class Completions(Completer):
                     word = f"/{command.name}"
                     yield Completion(word, -len(name) - 1, display_meta=_(command.summary))
         elif name in commands and self._interface.ready.is_set():
-            for word in commands[name].arguments(self._interface):
+            arguments = commands[name].arguments
+            for word in arguments(self._interface) if arguments else ():
                 if argument.casefold() in word.casefold():
                     yield Completion(word, -len(argument))
 
     def _paths(self, typed: str) -> Iterator[Completion]:
         if not self._files or time.monotonic() > self._files[0]:
             files = _list_files(self._interface.config.workspace)
+            parents = set(map(os.path.dirname, files))
+            files += {f"{up}/" for name in parents for up in Path(name, "_").parents[:-1]}
             self._files = (time.monotonic() + _FRESH_SECONDS, files)
         wanted = typed.casefold()
 
         def rank(path: str) -> tuple[bool, int, str]:
+            path = path.rstrip("/")
             starts = (path.casefold(), os.path.basename(path).casefold())
             return not any(start.startswith(wanted) for start in starts), path.count("/"), path
 

@@ -13,7 +13,7 @@ from soba.core.images import Image
 from soba.core.results import Result
 from soba.core.version import __version__
 from soba.session.local import LocalSession, Options, open_local
-from soba.tui import commands
+from soba.tui import answers, commands
 from soba.tui.dialogues import Line, Question
 from soba.tui.interface import Interface
 from soba.tui.language import _
@@ -46,6 +46,8 @@ class Conductor:
         self._stack = contextlib.AsyncExitStack()
         self._at_limit = False
         self.last: Result | None = None
+        self.switched = False
+        """The user has chosen a model here, over that of the settings."""
 
     async def start(self) -> None:
         await self._open(self._options)
@@ -70,6 +72,12 @@ class Conductor:
         self._at_limit, self.last, self._ui.live.plan = False, None, ()
         self._ui.view.say(_("Session {id}", id=self.session.id))
         self._welcome()
+
+    async def switch(self, runtime: str, model: str | None) -> None:
+        await self.session.switch(runtime, model)
+        self.switched = True
+        name = f"{self.session.runtime.id}/{self.session.runtime.model}"
+        self._ui.view.say(_("Model: {name}", name=name))
 
     async def close(self) -> None:
         await self._stack.aclose()
@@ -117,8 +125,14 @@ class Conductor:
     async def _resume_then_work(self) -> None:
         from soba.tui.commands.sessions import resume
 
-        await resume(self._ui, "")
-        await self.say(self._opening.task)
+        unpicked, task = self.session, self._opening.task
+        try:
+            await resume(self._ui, "")
+        finally:
+            if self.session is unpicked:
+                self._ui.put_back(commands.as_task(task))
+        if self.session is not unpicked:
+            await self.say(task)
 
     async def _run(self, text: str) -> None:
         ui = self._ui
@@ -163,7 +177,7 @@ class Conductor:
         )
         ui.terminal.bell()
         if await ui.ask(Question(title, {"y": _("yes"), "n": _("no")})) == "y":
-            await self.session.switch(choice.runtime, choice.model)
+            await self.switch(choice.runtime, choice.model)
             await self.say(_GO_ON)
 
     async def _approve(self, request: ApprovalRequest) -> Decision:
@@ -173,11 +187,9 @@ class Conductor:
         }.get(request.kind, _("yes, and this tool for the rest of the session"))
         options = {"y": _("yes, once"), "a": scope, "n": _("no, and tell the model why")}
         answer = await self._ui.ask(Question(_("Allow this?"), options))
-        if answer in ("y", "a"):
-            return Decision(True, remember=answer == "a")
-        reason = answer
-        if answer == "n":
-            reason = await self._ui.ask(Line(_("Why not? (Enter skips) ")))
-        if answer is None:
+        if answer not in ("n", None):
+            return answers.decision(answer)
+        reason = answer and await self._ui.ask(Line(_("Why not? (Enter skips) ")))
+        if reason is None:
             self._ui.cancel()
-        return Decision(False, reason=f"The user said: {reason}" if reason else "")
+        return answers.refusal(reason or "")

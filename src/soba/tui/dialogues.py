@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 from prompt_toolkit.utils import get_cwidth
 
+from soba.tui.answers import letter
 from soba.tui.language import _
 from soba.tui.live import Row, clip, pad, wrap
 
@@ -55,7 +56,7 @@ class Line(Dialogue):
 
 
 class Question(Dialogue):
-    """Its answer is a whole line: an option's letter, or else whatever the user wrote.
+    """Its answer is a whole line: the letter of the option that it names, or else the line.
 
     It can appear while the user types, so no single key answers, and nor does an early line.
     """
@@ -76,7 +77,8 @@ class Question(Dialogue):
     def accept(self, text: str) -> None:
         seen = self._shown is not None and time.monotonic() - self._shown >= _UNSEEN_SECONDS
         if seen and (text := text.strip()):
-            self.settle(text.lower() if text.lower() in self._options else text)
+            labels = {label.casefold(): key for key, label in self._options.items()}
+            self.settle(letter(text) or labels.get(text.casefold(), text))
 
 
 class Picker(Dialogue):
@@ -99,7 +101,9 @@ class Picker(Dialogue):
 
     def fill(self, choices: Sequence[Choice]) -> None:
         self._choices = choices
-        self._matches = [c for c in choices if all(w in c.label.casefold() for w in self._words)]
+        self._matches = [
+            c for c in choices if all(w in f"{c.label} {c.value}".casefold() for w in self._words)
+        ]
         columns = zip(self._heading[1:], *(choice.details for choice in choices), strict=False)
         self._widths = [min(24, max(map(get_cwidth, column))) for column in columns]
 

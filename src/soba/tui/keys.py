@@ -9,7 +9,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
 from soba.tui import borrowers, commands
-from soba.tui.dialogues import Question
+from soba.tui.dialogues import Picker, Question
 
 if TYPE_CHECKING:
     from soba.tui.interface import Interface
@@ -32,6 +32,7 @@ def bindings(ui: "Interface") -> KeyBindings:
     keys = KeyBindings()
     in_dialogue = Condition(lambda: ui.dialogue is not None)
     drafting = ~in_dialogue & ~is_searching
+    asked = Condition(lambda: isinstance(ui.dialogue, Question))
     _dialogue_keys(ui, keys, in_dialogue)
 
     @keys.add("enter", filter=drafting)
@@ -91,11 +92,11 @@ def bindings(ui: "Interface") -> KeyBindings:
     def model(event: KeyPressEvent) -> None:
         ui.command("/model")
 
-    @keys.add("f4", filter=drafting)
+    @keys.add("f4", filter=drafting | asked)
     def reasoning(event: KeyPressEvent) -> None:
         ui.command("/reasoning")
 
-    @keys.add("s-tab", filter=drafting & ~has_completions)
+    @keys.add("s-tab", filter=(drafting & ~has_completions) | asked)
     def permissions(event: KeyPressEvent) -> None:
         ui.command("/permissions")
 
@@ -105,7 +106,10 @@ def bindings(ui: "Interface") -> KeyBindings:
 def _dialogue_keys(ui: "Interface", keys: KeyBindings, in_dialogue: Condition) -> None:
     @keys.add("enter", filter=in_dialogue)
     def accept(event: KeyPressEvent) -> None:
-        if ui.dialogue:
+        if not isinstance(ui.dialogue, Picker) and commands.is_known(ui.line.text):
+            ui.submit(ui.line.text)
+            ui.line.reset()
+        elif ui.dialogue:
             ui.dialogue.accept(ui.line.text)
         if isinstance(ui.dialogue, Question) and len(ui.line.text.strip()) < 2:
             ui.line.reset()  # a letter that came too early must not wait for the next Enter

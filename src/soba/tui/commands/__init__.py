@@ -22,10 +22,12 @@ class Command(Struct, frozen=True):
     name: str
     summary: str
     run: Callable[["Interface", str], Awaitable[None]]
-    arguments: Callable[["Interface"], Iterable[str]] = lambda ui: ()
-    """What completion offers after the name."""
+    arguments: Callable[["Interface"], Iterable[str]] | None = None
+    """What completion offers after the name. With None, the command takes nothing there."""
     alone: bool = False
     """It needs the session to itself, and so is refused during a run."""
+    whole: bool = False
+    """It changes files, so the start of its name does not stand for it."""
 
 
 @functools.cache
@@ -39,6 +41,10 @@ def is_command(text: str) -> bool:
     return bool(re.match(r"/[\w-]*(\s|$)", text))
 
 
+def is_known(text: str) -> bool:
+    return text.startswith("/") and text[1:].partition(" ")[0] in all_commands()
+
+
 def as_task(text: str) -> str:
     """`text` for the input, where a leading space keeps it from being run, even from history."""
     return f" {text}" if text.startswith("!") or is_command(text) else text
@@ -49,15 +55,18 @@ async def execute(ui: "Interface", text: str, *, echo: bool) -> None:
     commands = all_commands()
     if echo:
         ui.view.user(text)
-    begun = [known for known in commands if known.startswith(name)]
+    begun = [one.name for one in commands.values() if one.name.startswith(name) and not one.whole]
     if name not in commands and len(begun) != 1:
         ui.put_back(text)
-        raise ConfigError(_("There is no command /{name}.", name=name) + suggestion(name, commands))
+        unknown = _("There is no command /{name}.", name=name) + suggestion(name, commands)
+        raise ConfigError(f"{unknown} " + _("To send it as a task, put a space before it."))
     command = commands[name if name in commands else begun[0]]
     if command.alone and ui.work and not ui.work.cancelling():
         raise ConfigError(
             _("/{name} cannot be used during a run. Wait, or press Esc.", name=command.name)
         )
+    if argument and not command.arguments:
+        ui.view.warn(_("/{name} takes no text, so that is left out.", name=command.name))
     await command.run(ui, "".join(argument))
     if echo:
         ui.terminal.gap()

@@ -1,7 +1,13 @@
 """What the last run changed."""
 
+import os
+
+from soba.core import wording
 from soba.core.text import escaped
+from soba.session.tracking import shadow_of
+from soba.store import changes
 from soba.tui.commands import Command, one_of
+from soba.tui.dialogues import Question
 from soba.tui.interface import Interface
 from soba.tui.language import N_, _
 
@@ -20,19 +26,46 @@ async def _diff(ui: Interface, argument: str) -> None:
 
 async def _undo(ui: Interface, word: str) -> None:
     force = bool(word and one_of(word, ["--force"]))
-    if undone := await ui.alone(_("Working"), lambda: ui.conductor.session.undo(force=force)):
+
+    async def work() -> changes.Undone | None:
+        return await ui.conductor.session.undo(force=force) if await _is_meant(ui) else None
+
+    if undone := await ui.alone(_("Working"), work):
         if undone.restored:
             ui.view.say(_("Restored: {paths}", paths=escaped(", ".join(undone.restored))), "good")
         if undone.removed:
             ui.view.say(_("Removed: {paths}", paths=escaped(", ".join(undone.removed))), "good")
         if undone.caveat:
             ui.view.warn(undone.caveat)
-        ui.view.say(_("What was replaced is in {folder}", folder=undone.kept_in))
+        facts = {"id": undone.run.run_id, "folder": undone.kept_in}
+        ui.view.say(_("Undid run {id}. What it replaced is in {folder}", **facts))
+
+
+async def _is_meant(ui: Interface) -> bool:
+    """Ask if the folder's latest run is another session's, and again if a later one has come."""
+    session, agreed = ui.conductor.session, None
+    shadow = shadow_of(ui.config, session.toolbox.workspace)
+    while True:
+        async with shadow.held():
+            run = await changes.load(shadow, None)
+        if run.session_id == session.id or run.run_id == agreed:
+            return True
+        paths = ", ".join(os.fsdecode(change.path) for change in run.changes)
+        ui.view.say(_("Changed: {paths}", paths=wording.one_line(paths, 500)), "accent")
+        title = _("The last run here, {id}, is another session's. Undo it?", id=run.run_id)
+        if await ui.ask(Question(title, {"y": _("yes"), "n": _("no")})) != "y":
+            return False
+        agreed = run.run_id
 
 
 COMMANDS = (
     Command("diff", N_("show what the last run changed"), _diff, alone=True),
     Command(
-        "undo", N_("put back what the last run changed"), _undo, lambda ui: ["--force"], alone=True
+        "undo",
+        N_("put back what the last run changed"),
+        _undo,
+        lambda ui: ["--force"],
+        alone=True,
+        whole=True,
     ),
 )

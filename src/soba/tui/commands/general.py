@@ -38,6 +38,6 @@ async def _exit(ui: Interface, argument: str) -> None:
 
 COMMANDS = (
     Command("help", N_("list the commands and keys"), _help),
-    Command("init", N_("draft AGENTS.md for this project"), _init),
+    Command("init", N_("draft AGENTS.md for this project"), _init, lambda ui: ()),
     Command("exit", N_("leave"), _exit),
 )

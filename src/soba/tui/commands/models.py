@@ -31,13 +31,7 @@ async def _model(ui: Interface, name: str) -> None:
 
 
 async def switch(ui: Interface, runtime: str, model: str | None) -> None:
-    async def work() -> None:
-        session = ui.conductor.session
-        await session.switch(runtime, model)
-        name = f"{session.runtime.id}/{session.runtime.model}"
-        ui.view.say(_("Model: {name}", name=name))
-
-    await ui.alone(_("Working"), work)
+    await ui.alone(_("Working"), lambda: ui.conductor.switch(runtime, model))
 
 
 async def _pick(ui: Interface) -> tuple[str, str]:

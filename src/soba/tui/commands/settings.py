@@ -1,9 +1,12 @@
 """Settings, changed for this sitting only."""
 
 import json
-from typing import cast, get_args
+from typing import Any, cast, get_args
+
+import msgspec
 
 from soba.config.display import shown_settings
+from soba.config.providers import AGENTS
 from soba.config.settings import Mode
 from soba.tui import language
 from soba.tui.commands import Command, one_of
@@ -30,10 +33,30 @@ async def _permissions(ui: Interface, word: str) -> None:
         ui.view.warn(_("Commands now run with no sandbox, and nothing asks."))
 
 
+def _in_force(ui: Interface) -> dict[str, dict[str, Any]]:
+    """The settings, under what has been chosen here."""
+    session, settings = ui.conductor.session, shown_settings(ui.config)
+    chosen: dict[str, object] = {
+        "theme": ui.terminal.theme,
+        "lang": language.current,
+        "permissions": session.permissions,
+    }
+    if session.runtime.id not in AGENTS:  # an agent compacts by itself
+        chosen["compaction.auto"] = session.runtime.auto_compact
+    if session.helm.reasoning:
+        chosen["reasoning"] = msgspec.to_builtins(session.helm.reasoning)
+    if ui.conductor.switched:
+        chosen |= {"runtime": session.runtime.id, "model": session.runtime.model}
+    for key, value in chosen.items():
+        if value != settings[key]["value"]:
+            settings[key] = {"value": value, "source": "session"}
+    return settings
+
+
 async def _config(ui: Interface, word: str) -> None:
     rows = [
         (key, f"{json.dumps(row['value'], ensure_ascii=False)}  ({row['source']})")
-        for key, row in shown_settings(ui.config).items()
+        for key, row in _in_force(ui).items()
         if (word.lower() in key.lower() if word else row["source"] != "default")
     ]
     ui.view.pairs([(_("File"), str(ui.config.home.config_file)), *rows])
