@@ -2,6 +2,10 @@
 
 import asyncio
 import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+from msgspec.structs import replace
 
 from soba.cli.login import ask_key, keep_key
 from soba.config import registry
@@ -11,13 +15,16 @@ from soba.config.settings import ProviderDefinition
 from soba.config.user_file import editing_settings, put
 from soba.config.validation import converted
 from soba.core.errors import ConfigError
+from soba.core.text import printable
 from soba.runtimes.detection import detect
 
+T = TypeVar("T")
+
 _OWN = "endpoint"
+_TRIES = 3
 
 
 def dialogue(config: Config) -> None:
-
     choices = {
         offer.id: f"{offer.name}, which is on this machine ({offer.cost_class})"
         for offer in asyncio.run(detect(config, AGENTS)).offers
@@ -39,20 +46,36 @@ def dialogue(config: Config) -> None:
             put(content, "runtime", chosen, "The set-up")
     else:
         if chosen in VENDORS:
-            keep_key(config.home, chosen, ask_key(f"Key for {chosen} (not shown): "))
+            prompt = f"Key for {chosen} (not shown): "
+            _insist(ask_key, prompt, lambda key: keep_key(config.home, chosen, key))
         registry.use(config.home, chosen)
     print(f"Saved your choice in {config.home.config_file}.\n", file=sys.stderr)
 
 
 def _own_endpoint(config: Config) -> None:
+    def define(address: str) -> ProviderDefinition:
+        return converted({"id": _OWN, "baseUrl": address}, ProviderDefinition, "The endpoint")
 
-    written = {"id": _OWN, "baseUrl": _ask("Address, such as http://localhost:8080/v1: ")}
+    def keep(key: str) -> None:
+        if key.strip():
+            keep_key(config.home, _OWN, key)
+
+    definition = _insist(_ask, "Address, such as http://localhost:8080/v1: ", define)
     if model := _ask("Model (Enter for the one that it lists): "):
-        written["defaultModel"] = model
-    definition = converted(written, ProviderDefinition, "The endpoint")
-    if (key := ask_key("Key (not shown; Enter for none): ")).strip():
-        keep_key(config.home, _OWN, key)
+        definition = replace(definition, default_model=model)
+    _insist(ask_key, "Key (not shown; Enter for none): ", keep)
     registry.add(config.home, definition, activate=True)
+
+
+def _insist(ask: Callable[[str], str], prompt: str, take: Callable[[str], T]) -> T:
+    """Ask again if `take` refuses, but not for ever, as an ended input gives an empty key."""
+    for _ in range(_TRIES - 1):
+        answer = ask(prompt)
+        try:
+            return take(answer)
+        except ConfigError as error:
+            print(printable(str(error)), file=sys.stderr)
+    return take(ask(prompt))
 
 
 def _ask(prompt: str) -> str:
