@@ -19,6 +19,7 @@ from acp import schema
 
 from soba.acp.view import View
 from soba.core import events
+from support import claude_code
 from support.command import cli, configure, defining, write_json
 from support.script import Fail, Turn, bash, call
 
@@ -244,8 +245,13 @@ async def test_from_bad_configuration_to_choices_limits_and_failures(server, wor
 
         configure()
         (method,) = editor.hello.auth_methods
-        cli("acp", *method.args, stdin=f"endpoint\n{server.url}\n\n\n")
-        assert await editor.open(workspace)
+        cli("acp", *method.args, stdin=f"endpoint\nlocalhost:8080\n{server.url}\n\n\n")
+        await editor.agent.authenticate(method.id)
+        empty = await editor.open(workspace)
+        await editor.agent.load_session(cwd=str(workspace), session_id=empty, mcp_servers=[])
+        server.play("Still here.")
+        assert await editor.ask(empty, "Hello") == "end_turn"
+        assert "Still here." in cli("sessions", "show", empty).stdout
         unknown = editor.agent.load_session(cwd=str(workspace), session_id="x", mcp_servers=[])
         assert "no session `x`" in (await refused(unknown))[1]
 
@@ -264,6 +270,7 @@ async def test_from_bad_configuration_to_choices_limits_and_failures(server, wor
         await choose(config_id="model", value="deep/scripted")
         options = (await choose(config_id="reasoning", value="high")).config_options
         assert [option.current_value for option in options] == ["auto", "deep/scripted", "high"]
+        assert (await refused(choose(config_id="model", value="nonesuch")))[0] == -32602
         assert "read-only" in (await refused(choose(config_id="mode", value="wild")))[1]
         assert await editor.ask(session, "Go") == "max_tokens"
         assert server.last["reasoning_effort"] == "high"
@@ -275,6 +282,24 @@ async def test_from_bad_configuration_to_choices_limits_and_failures(server, wor
         assert "not a PNG" in (await refused(editor.ask(session, "See", not_an_image)))[1]
         await editor.agent.close_session(session)
         assert "not open" in (await refused(editor.ask(session, "Go")))[1]
+
+
+@pytest.mark.slow
+@in_a_loop
+async def test_an_agent_is_among_the_models(server, workspace, monkeypatch):
+    with claude_code.Harness(monkeypatch) as agent:
+        configure(**defining(server.provider()))
+        agent.play("From the agent.")
+        async with started() as editor:
+            session = await editor.open(workspace)
+            while "claude-code/auto" not in str(editor.of("config_option_update")):
+                await asyncio.sleep(0.05)
+            await editor.agent.set_config_option(
+                session_id=session, config_id="model", value="claude-code/auto"
+            )
+            assert await editor.ask(session, "Hi") == "end_turn"
+            assert "From the agent." in editor.text()
+            await editor.open(workspace)  # whose look for agents is cut short by the exit
 
 
 def test_tools_and_events_of_other_runtimes(workspace):

@@ -62,6 +62,11 @@ class Agent:
             agent_info=schema.Implementation(name="soba", title="Soba", version=__version__),
         )
 
+    async def authenticate(self, method_id: str, **_: Any) -> None:
+        """The set-up has saved its choice already, and each session reads that as it opens."""
+        if method_id != _SET_UP.id:
+            raise failure("config", f"There is no method of authentication `{method_id}`.")
+
     async def new_session(self, **request: Any) -> schema.NewSessionResponse:
         thread = await self._open(None, **request)
         return schema.NewSessionResponse(session_id=thread.id, **await thread.choices.offer())
@@ -135,10 +140,14 @@ class Agent:
         with explained():
             config = with_servers(self._configure(cwd), mcp_servers or [])
             secrets = known_secrets(config)
-        if resume:  # an editor that reloads a thread does not close it first
-            await self.close_session(resume)
+        options = Options(resume=resume, added=added)
+        if resume in self._threads:  # an editor that reloads a thread does not close it first
+            earlier = self._threads.pop(resume)
+            await earlier.aclose()
+            if not earlier.log.exists():
+                options = Options(name=resume, added=added)
         thread = Thread(self._client)
         with explained(secrets):
-            await thread.open(config, Options(resume=resume, added=added), self._takes_notices)
+            await thread.open(config, options, self._takes_notices)
         self._threads[thread.id] = thread
         return thread

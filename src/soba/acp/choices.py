@@ -8,9 +8,12 @@ from acp import schema
 
 from soba.acp.outbox import Update
 from soba.config.endpoint import Endpoint
+from soba.config.providers import AGENTS
 from soba.config.settings import Mode
 from soba.core.errors import ConfigError
 from soba.core.models import Reasoning
+from soba.core.offers import Offer
+from soba.runtimes.agents.runtime import probe
 from soba.runtimes.inventory import inventory, ready_endpoints
 from soba.session.local import LocalSession
 
@@ -34,7 +37,7 @@ class Choices:
         self._listings: list[asyncio.Task[None]] = []
 
     async def offer(self) -> dict[str, Any]:
-        """The fields of a response that opens a session. Slow providers' models follow later."""
+        """The fields of a response that opens a session. Agents and slow providers follow later."""
         config = self._session.config
 
         async def look(endpoint: Endpoint) -> None:
@@ -43,12 +46,18 @@ class Choices:
             if self._offered:
                 self._announce()
 
+        async def look_for_agent(name: str) -> None:
+            if isinstance(found := await probe(name, config), Offer):
+                self._models[name] = [f"{name}/auto", *(f"{name}/{m.id}" for m in found.models)]
+                self._announce()
+
         for endpoint in ready_endpoints(config):
             self._models[endpoint.provider.id] = []
             self._listings.append(asyncio.create_task(look(endpoint)))
         if self._listings:
             await asyncio.wait(self._listings, timeout=_LISTING_SECONDS)
         self._offered = True
+        self._listings += [asyncio.create_task(look_for_agent(name)) for name in AGENTS]
         # Editors that predate configuration options know only `modes`.
         modes = [schema.SessionMode(id=m, name=m, description=text) for m, text in _MODES.items()]
         current = self._session.permissions

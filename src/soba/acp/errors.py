@@ -11,7 +11,9 @@ from soba.core.secrets import Secrets
 from soba.core.text import well_formed
 
 _AUTH_REQUIRED, _INVALID_PARAMS, _INTERNAL = -32000, -32602, -32603
-_NUMBERS = {"auth": _AUTH_REQUIRED, "config": _INVALID_PARAMS, "session": _INVALID_PARAMS}
+_NUMBERS = {"auth": _AUTH_REQUIRED} | dict.fromkeys(
+    ("config", "session", "no_runtime"), _INVALID_PARAMS
+)
 
 
 def failure(code: str, message: str) -> RequestError:

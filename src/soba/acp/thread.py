@@ -1,6 +1,7 @@
 """One session as an editor holds it: its prompts, its questions and its history."""
 
 import contextlib
+from pathlib import Path
 
 import acp
 from acp import schema
@@ -42,6 +43,11 @@ class Thread:
         self._view = View(self._outbox.put, config.workspace, takes_notices)
         self.choices = Choices(self.session, self._outbox.put)
 
+    @property
+    def log(self) -> Path:
+        """It is there only from the first prompt on."""
+        return self.session.config.session_folder / f"{self.session.id}.jsonl"
+
     async def aclose(self) -> None:
         self.choices.close()
         try:
@@ -52,8 +58,7 @@ class Thread:
     async def replay(self) -> None:
         """From the log, which also has what compaction has taken from the model."""
         with explained(self.session.secrets):
-            log = sessions.find(self.session.config.session_folder, self.session.id)
-            entries = sessions.all_entries(log)
+            entries = sessions.all_entries(self.log) if self.log.exists() else ()
             self._view.replay(paired(entry for entry in entries if isinstance(entry, Message)))
             self._report_usage()
         await self._outbox.flush()
