@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 from soba.cli.arguments import Parser
@@ -10,6 +11,7 @@ from soba.cli.table import print_table
 from soba.config.extras import require_extra
 from soba.config.home import find_home
 from soba.config.providers import variable
+from soba.core import wording
 from soba.core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -101,7 +103,7 @@ def _parser() -> Parser:
     leaf(keys, "revoke", "revoke a key", "KEY_ID")
     leaf(commands, "pair", "print a code for a machine that serves all of an app's users", "APP")
     leaf(commands, "link", "print a sign-in link for the operator").add_argument(
-        "--url", default=f"http://127.0.0.1:{DEFAULT_PORT}", help="the hub's address"
+        "--url", help="the hub's address; by default where its SQLite file was last served"
     )
     leaf(commands, "move", "copy a stopped hub's file into an empty database").add_argument(
         "--to", metavar="URL", help="postgresql://…; by default SOBA_HUB_DATABASE"
@@ -130,11 +132,15 @@ def main(arguments: list[str]) -> int:
     begins = parsed.command in ("serve", "link") or getattr(parsed, "name", None) is not None
     if file and not (begins or file.is_file()):
         raise ConfigError(f"There is no hub at {file}. Start one: soba hub serve")
+    served_at = file and file.with_name(f"{file.name}.url")
+    if parsed.command == "link" and not parsed.url:
+        known = served_at and served_at.is_file() and served_at.read_text().strip()
+        parsed.url = known or f"http://127.0.0.1:{DEFAULT_PORT}"
     with contextlib.closing(Database(address)) as database:
         if parsed.command == "serve":
             from soba.cli.hub_serve import serve
 
-            return serve(database, parsed)
+            return serve(database, parsed, served_at)
         try:
             moves = parsed.command == "move"
             found = moving.move(database, parsed.to) if moves else _manage(database, parsed)
@@ -186,5 +192,13 @@ def _show(found: dict[str, Any] | list[dict[str, Any]], as_json: bool) -> None:
         for name, value in found.items():
             print(f"{name}: {value}")
     elif found:
-        rows = [["-" if value is None else str(value) for value in row.values()] for row in found]
+        rows = [[_cell(name, value) for name, value in row.items()] for row in found]
         print_table([name.upper() for name in found[0]], rows)
+
+
+def _cell(name: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if name.endswith("_at"):
+        return wording.local_time(datetime.fromtimestamp(value, UTC).isoformat())
+    return wording.dollars(value) if name in ("monthly_budget", "spent") else str(value)

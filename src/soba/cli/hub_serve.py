@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import sqlalchemy as sa
 
@@ -22,7 +23,8 @@ from soba.hub.tables import apps, tickets
 _OWN_APP = "local"
 
 
-def serve(database: Database, parsed: argparse.Namespace) -> int:
+def serve(database: Database, parsed: argparse.Namespace, served_at: Path | None) -> int:
+    """`served_at` is a file in which to leave the hub's address, for `soba hub link`."""
     # From the home folder, so that no workspace has a say.
     config = load("~", parsed.config)
     nats = parsed.nats or variable("SOBA_HUB_NATS")
@@ -48,6 +50,8 @@ def serve(database: Database, parsed: argparse.Namespace) -> int:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(parsed.host, parsed.host)
     local = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
     url = (parsed.url or local).rstrip("/")
+    if served_at:
+        served_at.write_text(f"{url}\n")
     policy = Policy(
         url=url,
         retention=max(1, parsed.retention_days * 86_400),
@@ -87,6 +91,9 @@ async def _run(hub: Hub, listener: socket.socket, worker_at: str | None, nats: s
             # The first run may follow at once on the line below.
             while worker.returncode is None and not hub.draining.is_set():
                 if await hub.db.run(machines.connection_of, machine):
+                    row = await hub.db.run(machines.owned, machine, None)
+                    if not machines.described(row).offers:
+                        print("Warning: it has no model to offer yet. See: soba-worker --status")
                     break
                 await asyncio.sleep(0.05)
         print(f"The hub is at {hub.policy.url}", flush=True)
