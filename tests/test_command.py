@@ -9,6 +9,8 @@ import subprocess
 import pexpect
 import pytest
 
+from soba.cli.main import main
+from soba.cli.table import print_table
 from support.command import cli, events_of
 from support.script import Fail, Turn, bash, call
 
@@ -63,6 +65,35 @@ def test_bad_usage(soba, server, arguments, stdin, message):
     done = soba(*arguments, stdin=stdin)
     assert (done.returncode, done.stdout, server.requests) == (2, "", [])
     assert message in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("docter", "Did you mean `soba doctor`? For a task, write: soba -- docter"),
+        ("session list --json", "`soba sessions list`"),
+        ("help undo", "`soba undo --help`"),
+        ("update the readme", "For a task, write: soba -- update"),
+        ("sessions are slow", "For a task, write: soba -- sessions"),
+        ("sessions list -n -1", "-n"),
+        ("--no-color runs show", "There are no runs yet."),
+        ("doctor --apikey sk-0123456789abcdefghij", "--apikey …"),
+        *(
+            (task, "soba login")
+            for task in ("logic", "run tests", "help me", "-- docter", "-- help")
+        ),
+        ("-c run", "no session to continue"),
+    ],
+)
+def test_a_mistyped_command_is_no_task_but_a_short_task_is(words, message, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)
+    assert main(words.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_wide_characters_keep_a_table_aligned(capsys):
+    print_table(("A", "B"), [("汉字", "x"), ("abc", "y")])
+    assert capsys.readouterr().out == "A     B\n汉字  x\nabc   y\n"
 
 
 def test_debug_shows_the_traceback():
@@ -165,6 +196,9 @@ def test_the_first_run_creates_a_private_home_with_no_copy_of_the_defaults(soba,
 def test_version_and_help():
     assert cli("-v").stdout.startswith("soba 0.")
     assert "exit codes" in cli("--help").stdout
+    assert [cli(word).stdout for word in ("help", "version")] == [
+        cli(flag).stdout for flag in ("-h", "-v")
+    ]
 
 
 def test_a_plain_run_imports_nothing_that_it_does_not_use(soba, server):

@@ -20,6 +20,9 @@ printf '%s\\n' "${COMPREPLY[@]}"
         ("soba --debug provider a", "add"),
         ("soba config set limits.readL", "limits.readLines"),
         ("soba undo --f", "--force"),
+        ("soba doctor --js", "--json"),
+        ("soba login tav", "tavily"),
+        ("soba provider use oll", "ollama"),
     ],
 )
 def test_bash(line, word, home):

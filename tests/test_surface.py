@@ -68,7 +68,7 @@ def flags(name, parser):
 def commands(monkeypatch):
     parsers = []
     monkeypatch.setattr(argparse.ArgumentParser, "print_help", lambda self: parsers.append(self))
-    modules = {f"soba {word}": module for word, (module, _) in COMMANDS.items()}
+    modules = {f"soba {word}": word for word in COMMANDS}
     for name, module in {"soba": "run", "soba-worker": "worker", **modules}.items():
         found = importlib.import_module(f"soba.cli.{module}")
         with contextlib.suppress(SystemExit):

@@ -8,29 +8,29 @@ from typing import Any, NoReturn, get_args
 
 from soba.config.keys import OPTIONS, REASONING_WORDS, assign, from_text
 from soba.config.layers import Config, load
-from soba.config.providers import AGENTS, EMBEDDED, OLLAMA, VENDORS
+from soba.config.providers import AGENTS, EMBEDDED, OLLAMA, VENDORS, registered
 from soba.config.settings import Mode, Settings
 from soba.config.validation import checked
 from soba.core.errors import ConfigError
 
 COMMANDS = {
-    "config": ("config", "show and change settings"),
-    "provider": ("provider", "list, add, choose and remove providers"),
-    "models": ("models", "list models, with their limits and prices"),
-    "login": ("login", "save a provider's key"),
-    "logout": ("logout", "forget a saved key"),
-    "sessions": ("sessions", "list, show, export and delete sessions"),
-    "runs": ("runs", "list past runs, and show what one did or changed"),
-    "undo": ("undo", "put back what the last run changed"),
-    "route": ("route", "explain which runtime a request would get"),
-    "hub": ("hub", "serve a hub, through which apps reach their users' machines"),
-    "mcp": ("mcp", "add, list and remove MCP servers"),
-    "acp": ("acp", "serve an editor over the Agent Client Protocol"),
-    "update": ("update", "update Soba from the git URL that it came from"),
-    "completion": ("completion", "print the completion script for bash, zsh or fish"),
-    "doctor": ("doctor", "say which sandbox is in force, and what it cannot enforce"),
+    "config": "show and change settings",
+    "provider": "list, add, choose and remove providers",
+    "models": "list models, with their limits and prices",
+    "login": "save a provider's key",
+    "logout": "forget a saved key",
+    "sessions": "list, show, export and delete sessions",
+    "runs": "list past runs, and show what one did or changed",
+    "undo": "put back what the last run changed",
+    "route": "explain which runtime a request would get",
+    "hub": "serve a hub, through which apps reach their users' machines",
+    "mcp": "add, list and remove MCP servers",
+    "acp": "serve an editor over the Agent Client Protocol",
+    "update": "update Soba from the git URL that it came from",
+    "completion": "print the completion script for bash, zsh or fish",
+    "doctor": "say which sandbox is in force, and what it cannot enforce",
 }
-"""Each subcommand's module and summary."""
+"""Each subcommand, which is the module of that name, and its summary."""
 
 _WORDS = {
     "permissions": get_args(Mode),
@@ -45,6 +45,7 @@ _TAKE_A_VALUE = {
     *("--config", "--workspace", "--add-dir", "--image", "-s", "--session"),
     *(flag for option in OPTIONS if option.const is None for flag in option.flags),
 }
+_STRAY_WORDS = re.compile(r"unrecognized arguments: [^-]|argument [^-]\w*: invalid choice")
 
 
 def split_command(arguments: list[str]) -> tuple[str | None, list[str]]:
@@ -54,7 +55,9 @@ def split_command(arguments: list[str]) -> tuple[str | None, list[str]]:
         if is_value:
             is_value = False
         elif argument in COMMANDS:
-            return argument, arguments[:position] + arguments[position + 1 :]
+            # No subcommand prints colours, and an alias may give this flag to them all.
+            before = [word for word in arguments[:position] if word != "--no-color"]
+            return argument, before + arguments[position + 1 :]
         elif argument == "--" or not argument.startswith("-"):
             break
         else:
@@ -89,12 +92,26 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized"):  # a mistyped flag's value may be a key
             message = re.sub(r"(?<=[= ])(?!--?[a-z])\S{20,}", "…", message)
-        raise ConfigError(f"{message[0].upper()}{message[1:]}. See: {self.prog} --help")
+        advice = f"See: {self.prog} --help"
+        if self.prog.startswith("soba ") and _STRAY_WORDS.match(message):
+            advice = f"For a task, write: soba -- {self.prog.removeprefix('soba ')} … {advice}"
+        raise ConfigError(f"{message[0].upper()}{message[1:]}. {advice}")
+
+
+def count_or_all(text: str) -> int:
+    """How many to list, where 0 is all."""
+    if (value := int(text)) < 0:
+        raise ValueError(text)
+    return value
 
 
 def offer(action: argparse.Action, words: Iterable[str]) -> None:
     """Have a shell complete an argument with `words`, without holding it to them."""
     vars(action)["completer"] = lambda **_: words
+
+
+def offer_providers(action: argparse.Action, more: Iterable[str] = ()) -> None:
+    vars(action)["completer"] = lambda **_: [*registered(load().settings.registry), *more]
 
 
 def _adder(holder: argparse._ActionsContainer, hidden: bool) -> Callable[..., object]:

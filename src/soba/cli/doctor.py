@@ -1,14 +1,14 @@
 """`soba doctor`: which sandbox is in force, and what it cannot enforce."""
 
-import argparse
-import json
 import os
 import tempfile
 from pathlib import Path
 
 import msgspec
 
-from soba.config.layers import Config, load
+from soba.cli.arguments import Parser, add_settings, configuration
+from soba.cli.output import print_json
+from soba.config.layers import Config
 from soba.core.text import printable
 from soba.tools.sandbox.backend import PROMISES, Backend, Gap
 from soba.tools.sandbox.choice import choose, requested
@@ -34,15 +34,21 @@ class _Report(msgspec.Struct):
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="soba doctor", description="Say which sandbox is in force, and what it cannot enforce."
+    parser = Parser(
+        prog="soba doctor",
+        description="Say which sandbox is in force, and what it cannot enforce.",
+        conflict_handler="resolve",
     )
+    add_settings(parser, hidden=True)
     parser.add_argument("--workspace", default=".", metavar="DIR", help="the folder to try it in")
     parser.add_argument("--config", metavar="FILE", help="a further configuration file")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     given = parser.parse_args(arguments)
-    report = _examine(load(given.workspace, given.config))
-    print(json.dumps(msgspec.to_builtins(report), indent=2) if given.json else _describe(report))
+    report = _examine(configuration(given))
+    if given.json:
+        print_json(report, indent=2)
+    else:
+        print(_describe(report))
     return 0
 
 

@@ -4,7 +4,7 @@ import getpass
 import re
 import sys
 
-from soba.cli.arguments import Parser, add_settings, configuration
+from soba.cli.arguments import Parser, add_settings, configuration, offer_providers
 from soba.config.credentials import SERVICES, save_key
 from soba.config.home import Home
 from soba.config.providers import EMBEDDED, registered, variable
@@ -19,7 +19,8 @@ def main(arguments: list[str]) -> int:
         prog="soba login",
         description="Save a key, for you alone. It is typed unseen, or piped in.",
     )
-    parser.add_argument("name", metavar="PROVIDER", help="a provider's id, or tavily")
+    which = parser.add_argument("name", metavar="PROVIDER", help="a provider's id, or tavily")
+    offer_providers(which, SERVICES)
     add_settings(parser, hidden=True)
     parsed = parser.parse_args(arguments)
     given, parsed.apiKey = parsed.apiKey, None

@@ -1,7 +1,7 @@
 """`soba logout`: forget saved keys."""
 
-from soba.cli.arguments import Parser
-from soba.config.credentials import save_key, saved_keys
+from soba.cli.arguments import Parser, offer_providers
+from soba.config.credentials import SERVICES, save_key, saved_keys
 from soba.config.home import find_home
 from soba.core.errors import ConfigError
 from soba.core.text import printable
@@ -10,7 +10,10 @@ from soba.core.text import printable
 def main(arguments: list[str]) -> int:
     parser = Parser(prog="soba logout", description="Forget a key that `soba login` saved.")
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("name", metavar="PROVIDER", nargs="?", help="needed if there are several")
+    one = which.add_argument(
+        "name", metavar="PROVIDER", nargs="?", help="needed if there are several"
+    )
+    offer_providers(one, SERVICES)
     which.add_argument("--all", action="store_true", help="forget every key")
     parsed = parser.parse_args(arguments)
     home = find_home()

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from soba.cli.arguments import COMMANDS, split_command
+from soba.cli.arguments import split_command
 from soba.core.errors import ConfigError, SessionError, SobaError
 from soba.core.text import printable
 
@@ -22,7 +22,7 @@ def _dispatch(arguments: list[str]) -> int:
         from soba.cli.completion import command_being_completed
 
         command, rest = command_being_completed(), []
-    module = importlib.import_module(f"soba.cli.{COMMANDS[command][0] if command else 'run'}")
+    module = importlib.import_module(f"soba.cli.{command or 'run'}")
     code: int = module.main(rest)
     return code
 

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from soba.cli.arguments import Parser
+from soba.cli.arguments import Parser, offer_providers
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config import registry
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
     }.items():
         action = actions.add_parser(name, help=summary, description=summary.capitalize() + ".")
         if name != "list":
-            action.add_argument("id", metavar="ID")
+            offer_providers(action.add_argument("id", metavar="ID"))
         if name in ("list", "show"):
             action.add_argument("--json", action="store_true", help="print JSON")
             action.add_argument("--config", metavar="FILE", help="a file over your own")

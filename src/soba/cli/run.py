@@ -12,10 +12,12 @@ from soba.core.version import __version__
 
 MAX_PIPED_BYTES = 8 << 20
 _QUIET_SECONDS = 2
+_ONE_TYPO = 0.82
+"""`docter` is this like `doctor`, and `logic` is less like `login`."""
 
 
 def parser() -> Parser:
-    commands = "\n".join(f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items())
+    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     made = Parser(
         prog="soba",
         usage='soba [flags] ["task"]\n       soba COMMAND ...',
@@ -26,7 +28,7 @@ def parser() -> Parser:
         "            3 stopped by a limit or a stall, 130 cancelled",
     )
     task = made.add_argument("task", nargs="*", help="what to do")
-    offer(task, {name: summary for name, (_, summary) in COMMANDS.items()})
+    offer(task, COMMANDS)
     made.add_argument("-v", "--version", action="version", version=f"soba {__version__}")
     add_run_flags(made)
     add_settings(made)
@@ -40,6 +42,11 @@ def main(arguments: list[str]) -> int:
     config = configuration(parsed)
     task = " ".join([*parsed.task, *arguments[end + 1 :]]).strip()
     piped = _piped_input(has_task=bool(task))
+    goes_on = parsed.latest or parsed.session or parsed.resume
+    if not (piped or goes_on or parsed.interactive or "--" in arguments):
+        if parsed.task in (["help"], ["version"]):
+            parser().parse_args([f"--{task}"])
+        _refuse_mistyped(parsed.task)
     prompt = "\n\n".join(filter(None, [task, piped]))
     at_terminal = os.isatty(0) and sys.stdout.isatty() and not parsed.json
     interactive = parsed.interactive or parsed.resume or (not prompt and at_terminal)
@@ -62,6 +69,24 @@ def main(arguments: list[str]) -> int:
 
     dialogue(config)
     return work(configuration(parsed), prompt, parsed)
+
+
+def _refuse_mistyped(words: list[str]) -> None:
+    """A task can be short too, so this is only for words that are all but surely a command."""
+    match words:
+        case ["help", name] if name in COMMANDS:
+            meant = [name, "--help"]
+        case [word] | [word, "list" | "show"] if word.isalpha():
+            import difflib
+
+            if not (near := difflib.get_close_matches(word, COMMANDS, 1, _ONE_TYPO)):
+                return
+            meant = [*near, *words[1:]]
+        case _:
+            return
+    raise ConfigError(
+        f"Did you mean `soba {' '.join(meant)}`? For a task, write: soba -- {' '.join(words)}"
+    )
 
 
 def _piped_input(has_task: bool) -> str:

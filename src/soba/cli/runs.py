@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from soba.cli.arguments import Parser, add_settings, configuration
+from soba.cli.arguments import Parser, add_settings, configuration, count_or_all
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.credentials import known_secrets
 from soba.core import wording
+from soba.core.errors import SessionError
 from soba.core.text import escaped, printable
 from soba.store import changes, records, sessions
 
@@ -26,7 +27,9 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("action", nargs="?", choices=("list", "show", "diff"), default="list")
     parser.add_argument("run", metavar="RUN", nargs="?")
-    parser.add_argument("-n", dest="count", type=int, default=20, help="how many to list; 0 is all")
+    parser.add_argument(
+        "-n", dest="count", type=count_or_all, default=20, help="how many to list; 0 is all"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_settings(parser, hidden=True)
     parsed = parser.parse_intermixed_args(arguments)
@@ -43,6 +46,8 @@ def main(arguments: list[str]) -> int:
             sys.stdout.buffer.write(secrets.scrub(patch).encode(errors="surrogateescape"))
     elif parsed.action == "show":
         latest = next((path.stem for path in sessions.newest_first(folder)), "")
+        if not latest:
+            raise SessionError("There are no runs yet.")
         _show(sessions.find(folder, parsed.run or latest, "run"), parsed.json)
     else:
         _list(sessions.newest_first(folder)[: parsed.count or None], parsed.json)

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from soba.cli.arguments import Parser, add_settings, configuration
+from soba.cli.arguments import Parser, add_settings, configuration, count_or_all
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.core import wording
@@ -27,7 +27,9 @@ def main(arguments: list[str]) -> int:
     actions = ("list", "show", "export", "delete")
     parser.add_argument("action", nargs="?", choices=actions, default="list")
     parser.add_argument("id", metavar="ID", nargs="?")
-    parser.add_argument("-n", dest="count", type=int, default=20, help="how many to list; 0 is all")
+    parser.add_argument(
+        "-n", dest="count", type=count_or_all, default=20, help="how many to list; 0 is all"
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_settings(parser, hidden=True)
     parsed = parser.parse_intermixed_args(arguments)

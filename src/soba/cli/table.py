@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from rich.cells import cell_len, set_cell_size
+
 from soba.core.text import escaped
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     cells = [[" ".join(escaped(cell).split()) for cell in row] for row in (heading, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print("  ".join(map(set_cell_size, row, widths)).rstrip())
