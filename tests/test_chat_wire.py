@@ -122,6 +122,8 @@ RETRIED = {
     "Bedrock's throttle": Fail(400, error("Too many tokens, prompt is too long for now")),
     "an error under 200": Fail(200, {"error": {"code": 502, "message": "Upstream"}}),
     "broken JSON": Raw(["data: {not json\n\n"]),
+    "Gemini's bad call": Raw([delta("function_call_filter: MALFORMED_FUNCTION_CALL")]),
+    "vLLM's abort": Raw([delta("abort", content="Half")]),
 }
 FINAL = {
     "400": (Fail(400, error("Bad")), "rejected"),
@@ -137,6 +139,14 @@ FINAL = {
     "a redirect": (Fail(307, headers={"location": "http://127.0.0.1:9/v1"}), "rejected"),
     "a web page": (Fail(200, "<!doctype html><title>Hi</title>"), "not_found"),
     "a content filter": (Raw([delta("content_filter")]), "refused"),
+    "Gemini's filter": (Raw([delta("content_filter: RECITATION", content="Half")]), "refused"),
+    "Gemini's own word": (Raw([delta("SAFETY", content="Half")]), "refused"),
+    "Anthropic's cap": (
+        Fail(400, error("You have reached your specified API usage limits")),
+        "quota",
+    ),
+    "more than a minute allows": (Fail(429, error("Request too large for m on TPM")), "rate_limit"),
+    "a model not allowed": (Fail(403, error("No access", "model_not_found")), "not_found"),
 }
 
 
@@ -150,6 +160,33 @@ def test_retried(soba, failure):
 def test_final(soba, server, failure):
     step, code = FINAL[failure]
     assert (soba.run(step, "Never sent.").error.code, len(server.requests)) == (code, 1)
+
+
+def test_each_kind_of_failure_has_its_own_retries(soba):
+    assert soba.run(*[Fail(429)] * 5, *[Fail(503)] * 4, "Done.").text == "Done."
+
+
+def test_a_gateways_error_keeps_its_cause(soba):
+    said = {"message": "Provider returned error", "metadata": {"raw": "oneOf is not supported"}}
+    assert "oneOf is not supported" in soba.run(Fail(400, {"error": said})).error.message
+
+
+def test_a_stream_that_stays_open_after_done_is_left(soba):
+    assert soba.run(Raw([delta("stop", content="Hi."), "data: [DONE]\n\n", None])).text == "Hi."
+
+
+@pytest.mark.parametrize(("cached", "thought"), [(0, 93), (93, 0)])
+def test_tokens_that_are_only_in_the_total_are_thinking_unless_they_are_cached(
+    soba, cached, thought
+):
+    counts = {
+        "prompt_tokens": 9,
+        "completion_tokens": 3,
+        "total_tokens": 105,
+        "cached_tokens": cached,
+    }
+    usage = soba.run(Raw([delta("stop", content="Hi.") | {"usage": counts}])).usage
+    assert (usage.output_tokens, usage.reasoning_tokens) == (3 + thought, thought)
 
 
 def test_the_wait_that_a_server_asks_for_is_kept(soba):

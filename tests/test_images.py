@@ -65,3 +65,11 @@ def test_a_refused_image_does_not_spoil_the_session(soba, server):
     events = soba.events(refusal, "I cannot see it.", images=["given.png"])
     assert events[-1].result.status == "completed" and notices(events, "vision")
     assert encoded(PNG) not in json.dumps(server.last)
+
+
+@pytest.mark.parametrize(
+    ("status", "said"), [(500, "Provisioned capacity is busy"), (503, "The vision pool is busy")]
+)
+def test_a_busy_server_has_not_refused_an_image(soba, server, brisk, status, said):
+    soba.run(Fail(status, chat.error(said)), "I see it.", images=["given.png"])
+    assert len(server.requests) == 2 and encoded(PNG) in json.dumps(server.last)

@@ -104,7 +104,7 @@ def test_openrouter(as_vendor, server):
     joined, kept = replies(server)[0]["reasoning_details"]
     assert (joined["text"], joined["signature"], kept) == ("One two", "s", sealed)
     assert (server.last["reasoning"], server.last["max_tokens"]) == ({"effort": "xhigh"}, 4000)
-    assert events[-1].result.cost == pytest.approx(3.25)
+    assert events[-1].result.cost == pytest.approx(3.25) and "cache_control" not in server.last
     assert notices(as_vendor("openrouter", "vendor/x", "Hi.", reasoning="none"), "reasoning")
 
 
@@ -114,6 +114,7 @@ def test_a_gateways_model_may_be_named_after_another_provider(server):
     cli("--provider", "openrouter", "-m", "anthropic/x", *flags)
     cli("-m", "openrouter/anthropic/x", *flags)
     assert [body["model"] for body in server.requests] == ["anthropic/x"] * 2
+    assert server.last["cache_control"] == {"type": "ephemeral"}
 
 
 def test_openai_with_only_its_key(monkeypatch):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+from collections import Counter
 from collections.abc import AsyncGenerator
 
 import msgspec
@@ -56,7 +57,7 @@ class ModelClient:
         return self.target.max_output
 
     async def complete(self, request: Request, emit: Emit) -> Reply:
-        retries = 0
+        retries: Counter[tuple[int, float]] = Counter()
         has_images = any(getattr(message, "images", ()) for message in request.messages)
         if not self.target.tools:
             request = replace(request, tools=())
@@ -72,14 +73,15 @@ class ModelClient:
                     continue
                 if isinstance(error, Refusal) and error.window:
                     self._shrink(error.window, emit)
-                most, first_pause = _RETRIES.get(error.code, _OTHER_RETRIES)
+                most, first_pause = kind = _RETRIES.get(error.code, _OTHER_RETRIES)
                 pause = error.wait
                 if pause is None:
-                    pause = first_pause * 2**retries * random.uniform(*_JITTER)
-                if not error.retry or retries >= most or pause > _LONGEST_WAIT:
+                    pause = first_pause * 2 ** retries[kind] * random.uniform(*_JITTER)
+                if not error.retry or retries[kind] >= most or pause > _LONGEST_WAIT:
                     raise ModelError(error.code, self._final(error)) from error
-                retries += 1
-                message = f"{self._describe(error)} Retry {retries} of {most} in {pause:.1f} s."
+                retries[kind] += 1
+                count = f"{retries[kind]} of {most}"
+                message = f"{self._describe(error)} Retry {count} in {pause:.1f} s."
                 emit(Notice(code="retry", message=message, level="warning"))
             await asyncio.sleep(pause)
 

@@ -19,10 +19,10 @@ def concede(target: Target, refused: Refusal, has_images: bool) -> tuple[Target,
         message = "This endpoint has no Responses route, so Chat Completions is used."
         return replace(target, wire="openai", may_lack_responses=False), "wire", message
     # Servers without an image encoder variously answer 400, 404 and 500.
-    blind = re.search("image|vision|multimodal", said) and refused.code in (
-        "rejected",
-        "not_found",
-        "server",
+    blind = (
+        refused.code in ("rejected", "not_found", "server")
+        and refused.status <= 500
+        and re.search("(?<![a-z])(image|vision|multimodal)", said)
     )
     if has_images and target.vision and blind:
         message = f"{model} refused an image, so it gets none in this session ({refused})."

@@ -20,6 +20,7 @@ from soba.models.transfer import Transfer, transfer
 _MAX_ERROR_BYTES = 64 << 10
 _CONNECT_SECONDS = 15
 _KEEP_ALIVE_FACTOR = 3
+_AFTER_DONE_SECONDS = 1
 _KEPT_CONNECTIONS = 64
 
 _UNREACHED = (
@@ -72,9 +73,16 @@ class Connection:
         async with self._response(route, body, idle_seconds) as response:
             kind = response.headers.get("content-type", "").lower()
             if "event-stream" in kind:
-                async for events in _events(response, idle_seconds * _KEEP_ALIVE_FACTOR):
-                    for event in events:
-                        yield event, False
+                done = False
+                try:
+                    async for events in _events(response, idle_seconds * _KEEP_ALIVE_FACTOR):
+                        for event in events:
+                            yield event, False
+                        if event == "[DONE]":  # the stream's own end lets the connection be kept
+                            done, response.seconds = True, _AFTER_DONE_SECONDS
+                except TimeoutError:
+                    if not done:
+                        raise
             elif "ndjson" in kind:
                 async for lines in response.lines():
                     for line in filter(bytes.strip, lines):

@@ -10,6 +10,7 @@ import msgspec
 
 from soba.core.errors import ModelError
 from soba.core.text import printable
+from soba.models.listing import dig
 
 _OVERFLOW = re.compile(
     r"exceeds the (available )?context (window|length|size)|context_length_exceeded"
@@ -25,6 +26,7 @@ _WINDOW = re.compile(
 _SPENT = re.compile(
     r"insufficient_quota|exceeded_current_quota_error|enforced_spend_limit_reached|arrearage"
     r"|credit balance is too low|insufficient balance|perday"
+    r"|reached your specified (workspace )?api usage limits"
 )
 _THROTTLED = re.compile(r"rate.?limit|too many (requests|tokens)|throttl|resource_exhausted")
 _BAD_KEY = re.compile(r"authentication_error|invalid_api_key|api_key_invalid|api key not valid")
@@ -56,7 +58,9 @@ def refusal(status: int, body: Any, headers: Mapping[str, str] | None = None) ->
     code, retry = _meaning(status, said, wait)
     retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retry)
     detail = error.get("message") or error.get("detail") if isinstance(error, dict) else error
-    parts = (f"HTTP {status}" if status != 200 else "", _one_line(detail or error or ""))
+    # OpenRouter's own message says only that the model's provider failed.
+    cause = _one_line(dig(error, "metadata.raw") or "")
+    parts = (f"HTTP {status}" if status != 200 else "", _one_line(detail or error or ""), cause)
     found = Refusal(
         code,
         ": ".join(filter(None, parts)),
@@ -75,10 +79,12 @@ def _meaning(status: int, said: str, wait: float | None) -> tuple[str, bool]:
         return "rate_limit", True
     if status == 402 or _SPENT.search(said):
         return "quota", False
+    if status == 403 and "model_not_found" in said:  # the key is good, but not for this model
+        return "not_found", False
     if status in (401, 403) or _BAD_KEY.search(said):
         return "auth", False
     if status == 429 or _THROTTLED.search(said):
-        return "rate_limit", True
+        return "rate_limit", "request too large" not in said  # for a whole minute's allowance
     if status == 413 or _OVERFLOW.search(said):
         return "overflow", False
     if status in (408, 409) or (status >= 500 and status != 501):

@@ -20,7 +20,7 @@ class Transfer:
         self.errno = 0
         """The system's reason, once a transfer that could not connect is over."""
         self.headers: dict[str, str] = {}
-        self._seconds = seconds
+        self.seconds = seconds
         self._parts: list[bytes] = []
         self._room = MAX_RESPONSE_BYTES
         self._news = asyncio.Event()
@@ -77,7 +77,7 @@ class Transfer:
 
     async def _wait(self) -> None:
         self._news.clear()
-        async with asyncio.timeout(self._seconds):
+        async with asyncio.timeout(self.seconds):
             await self._news.wait()
 
     def _take_header(self, line: bytes) -> None:

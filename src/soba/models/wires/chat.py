@@ -28,6 +28,13 @@ ROUTE = "/chat/completions"
 # Gemini's documented stand-in for the signature of a call that another model made.
 _FOREIGN_CALL = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
+# Finish reasons that leave an answer unfinished. Gemini writes its own, alone or after a colon.
+_FILTERED = ("content_filter", "safety", "recitation", "blocklist", "prohibited_content", "spii")
+_BROKEN = (
+    *("error", "insufficient_system_resource", "abort", "repetition"),
+    *("function_call_filter", "malformed_function_call"),
+)
+
 
 def body(request: Request, target: Target) -> dict[str, Any]:
     fields: dict[str, Any] = {"model": target.model, "stream": target.stream}
@@ -38,6 +45,8 @@ def body(request: Request, target: Target) -> dict[str, Any]:
     if target.temperature is not None:
         fields["temperature"] = target.temperature
     fields |= _reasoning(target)
+    if target.dialect.transport == "openrouter" and "anthropic/" in target.model:
+        fields["cache_control"] = {"type": "ephemeral"}  # Claude caches nothing unasked
     if request.tools:
         fields["tools"] = [_tool(tool, target) for tool in request.tools]
     system = [{"role": "system", "content": request.system}] if request.system else []
@@ -165,6 +174,7 @@ class _Details(Struct):
 class _Usage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    total_tokens: int | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
     prompt_cache_hit_tokens: int | None = None
@@ -217,15 +227,17 @@ class Reader(Draft):
     def _choice(self, data: bytes | str) -> _Choice | None:
         chunk = _decode(data)
         choice = chunk.choices[0] if chunk.choices else None
-        if error := chunk.error or (choice and choice.error):
-            raise refusal(200, {"error": error})
         if usage := chunk.usage or (choice and choice.usage):
             self._count(usage)
+        if error := chunk.error or (choice and choice.error):
+            raise refusal(200, {"error": error})
         if choice and (reason := choice.finish_reason):
-            if reason in ("error", "insufficient_system_resource"):
-                raise ModelError("server", f"its answer ended with `{reason}`", retry=True)
-            if reason == "content_filter":
-                raise ModelError("refused", "its content filter stopped the answer")
+            kind = reason.partition(":")[0].lower()
+            if kind in _BROKEN:
+                raise ModelError("server", f"its answer ended with {reason!r:.80}", retry=True)
+            if kind in _FILTERED:
+                message = f"its content filter stopped the answer, with {reason!r:.80}"
+                raise ModelError("refused", message)
             self.finished = True
             self.truncated |= reason == "length"
         return choice
@@ -233,12 +245,16 @@ class Reader(Draft):
     def _count(self, usage: _Usage) -> None:
         given = usage.prompt_tokens_details or _Details()
         cached = given.cached_tokens or usage.prompt_cache_hit_tokens or usage.cached_tokens
+        read, written = usage.prompt_tokens or 0, usage.completion_tokens or 0
+        thought = (usage.completion_tokens_details or _Details()).reasoning_tokens or 0
+        # Gemini's thinking is only in the total. So is the cache, where the prompt leaves it out.
+        hidden = max(0, (usage.total_tokens or 0) - read - written) if read >= (cached or 1) else 0
         self.usage = Usage(
-            input_tokens=usage.prompt_tokens or 0,
-            output_tokens=usage.completion_tokens or 0,
+            input_tokens=read,
+            output_tokens=written + hidden,
             cached_tokens=cached or 0,
             cache_write_tokens=given.cache_write_tokens or 0,
-            reasoning_tokens=(usage.completion_tokens_details or _Details()).reasoning_tokens or 0,
+            reasoning_tokens=max(thought, hidden),
         )
         if isinstance(usage.cost, int | float):
             self.cost = usage.cost

@@ -195,6 +195,8 @@ class Reader(Draft):
         self._items.append({k: v for k, v in item.items() if k not in dropped and v is not None})
 
     def _end(self, response: _Response) -> None:
+        if response.usage:
+            self._count(response.usage)
         if response.error or response.status == "failed":
             raise refusal(200, {"error": response.error or "the response failed"})
         if (response.incomplete_details or {}).get("reason") == "content_filter":
@@ -202,12 +204,13 @@ class Reader(Draft):
         for item in (response.output or [])[len(self._items) :]:
             self._take(item)
         self.finished, self.truncated = True, response.status == "incomplete"
-        if usage := response.usage:
-            given = usage.input_tokens_details or _Details()
-            self.usage = Usage(
-                input_tokens=usage.input_tokens,
-                output_tokens=usage.output_tokens,
-                cached_tokens=given.cached_tokens or 0,
-                cache_write_tokens=given.cache_write_tokens or 0,
-                reasoning_tokens=(usage.output_tokens_details or _Details()).reasoning_tokens or 0,
-            )
+
+    def _count(self, usage: _Usage) -> None:
+        given = usage.input_tokens_details or _Details()
+        self.usage = Usage(
+            input_tokens=usage.input_tokens,
+            output_tokens=usage.output_tokens,
+            cached_tokens=given.cached_tokens or 0,
+            cache_write_tokens=given.cache_write_tokens or 0,
+            reasoning_tokens=(usage.output_tokens_details or _Details()).reasoning_tokens or 0,
+        )
