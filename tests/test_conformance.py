@@ -7,9 +7,10 @@ from itertools import pairwise, permutations
 import pytest
 
 import soba as api
+from soba.loop.unreported import Unreported
 from support import chat, messages, ollama_chat, responses
 from support.command import cli, configure, defining, notices, of_type
-from support.script import Fail, Turn, call
+from support.script import Fail, Raw, Turn, call
 from support.server import ModelServer
 
 WIRES = [chat, responses, messages, ollama_chat]
@@ -109,6 +110,22 @@ def test_retries_are_bounded_and_half_an_answer_is_no_answer(play, server, endin
     result = play()[-1].result
     assert (result.status, result.error.code, result.text) == ("failed", code, "")
     assert len(server.requests) == 5
+
+
+@pytest.mark.parametrize("server", [messages], indirect=True, ids=name)
+def test_a_reply_that_fails_is_paid_for_once(play):
+    content, end = messages.stream(Turn("No", input_tokens=5000, output_tokens=900))
+    end[0]["delta"]["stop_reason"] = "refusal"
+    events = play(Turn("word" * 100, input_tokens=1000, ending="cut"), Raw(content + end))
+    result, estimated = events[-1].result, []
+    assert result.error.code == "refused"
+    assert (result.usage.input_tokens, result.usage.output_tokens) == (6000, 1000)
+    assert result.cost == pytest.approx(0.022)
+    unreported = Unreported(estimated.append)
+    for event in events:
+        unreported.hear(event)
+    unreported.end(cut_short=False)
+    assert not estimated
 
 
 def test_a_call_in_a_reply_that_hit_the_output_limit_never_runs(play, server, workspace):

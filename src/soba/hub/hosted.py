@@ -15,7 +15,7 @@ from soba.config.endpoint import configured_id, find_endpoint
 from soba.config.layers import Config
 from soba.config.providers import VENDORS
 from soba.core.capsule import Capsule
-from soba.core.events import Event, RunFinished, UsageReported
+from soba.core.events import Event, Notice, RunFinished, UsageReported
 from soba.core.link import Cancel, Down, Events, Reply, Start
 from soba.core.messages import Message, UserMessage
 from soba.core.models import FREE
@@ -145,7 +145,9 @@ class _Attempt:
         self._app_id = ""
         self._runtime: ModelRuntime | None = None
         self._sent_bytes = 0
-        """Of the request under way, if there is one."""
+        """Of the latest request."""
+        self._asking = False
+        """Whether a try of it is under way, whose usage has not been reported."""
         self._unreported = Unreported(self._charge_by_estimate)
         self.run = Run(self._hear, known_secrets(hub.config))
 
@@ -190,6 +192,7 @@ class _Attempt:
             if ending := _ABANDONED if self._over else await hub.db.insist(_why_stop, start):
                 return ending
             self._sent_bytes = len(msgspec.json.encode([history.messages, request.tools]))
+            self._asking = True
             return None
 
         async with contextlib.aclosing(runtime):
@@ -217,14 +220,16 @@ class _Attempt:
                 self._unreported.end(cut_short=bool(run.stopping))
 
     def _charge_by_estimate(self, received_bytes: int) -> None:
-        tally = Tally(self._sent_bytes, received_bytes)
+        tally = Tally(self._sent_bytes * self._asking, received_bytes)
         if self._runtime and (dollars := tally.dollars(self._runtime)):
             self._hub.db.soon(accounts.spend, self._app_id, "hosted", dollars)
 
     def _hear(self, event: Event) -> None:
         self._unreported.hear(event)
         if isinstance(event, UsageReported):
-            self._sent_bytes = 0
+            self._asking = False
+        elif isinstance(event, Notice) and event.code == "retry":
+            self._asking = True
         self._outbox.add(event)
 
     async def _send(self) -> None:

@@ -11,15 +11,17 @@ from msgspec.structs import replace
 
 from soba.config.providers import EMBEDDED, is_loopback
 from soba.core.errors import ModelError
-from soba.core.events import Emit, Notice
+from soba.core.events import Emit, Notice, UsageReported
 from soba.core.messages import AssistantMessage, Message
 from soba.core.models import Pricing
 from soba.core.protocols import Reply, Request
+from soba.core.results import Usage
 from soba.models.concessions import concede
 from soba.models.connection import Connection
 from soba.models.failures import Refusal
 from soba.models.target import Target
 from soba.models.wires import wire
+from soba.models.wires.draft import Draft
 
 # For each kind of failure: how many times to try again, and the first pause, which then doubles.
 _RETRIES = {"rate_limit": (6, 1.0), "connection": (2, 0.5), "timeout": (2, 0.5)}
@@ -86,17 +88,26 @@ class ModelClient:
             await asyncio.sleep(pause)
 
     async def once(self, target: Target, request: Request, emit: Emit) -> Reply:
-        """One try for another `target`, with no retry and no concession."""
-        return self._priced(await self._attempt(target, request, emit))
+        """One try for another `target`, with no retry and no concession.
+
+        A try that fails is still paid for, so what the provider has counted of it is emitted.
+        """
+        reader = wire(target.wire).Reader(target, emit)
+        try:
+            reply = await self._attempt(target, request, reader)
+        except ModelError as error:
+            if usage := reader.usage_so_far() if error.retry else reader.usage:
+                emit(UsageReported(usage=usage, cost=self._cost(usage, reader.cost)))
+            raise
+        return replace(reply, cost=self._cost(reply.usage, reply.cost))
 
     def documents(self, route: str, body: object) -> AsyncGenerator[tuple[bytes | str, bool], None]:
         return self._connection.documents(route, body, idle_seconds=self._idle_seconds)
 
-    async def _attempt(self, target: Target, request: Request, emit: Emit) -> Reply:
+    async def _attempt(self, target: Target, request: Request, reader: Draft) -> Reply:
         if not target.vision:
             request = replace(request, messages=[_without_images(m) for m in request.messages])
         spoken = wire(target.wire)
-        reader = spoken.Reader(target, emit)
         documents = self.documents(spoken.ROUTE, spoken.body(request, target))
         try:
             async with contextlib.aclosing(documents):
@@ -123,12 +134,12 @@ class ModelClient:
             message = f"The provider says that the window is {window} tokens, so that is used."
             emit(Notice(code="window", message=message, level="warning"))
 
-    def _priced(self, reply: Reply) -> Reply:
-        if reply.cost is not None or not self._pricing:
-            return reply
-        if reply.usage:
-            return replace(reply, cost=self._pricing.cost(reply.usage))
-        return reply if self._pricing.input or self._pricing.output else replace(reply, cost=0.0)
+    def _cost(self, usage: Usage | None, reported: float | None) -> float | None:
+        if reported is not None or not self._pricing:
+            return reported
+        if usage:
+            return self._pricing.cost(usage)
+        return None if self._pricing.input or self._pricing.output else 0.0
 
     def _describe(self, error: ModelError) -> str:
         embedded = self.target.provider == EMBEDDED

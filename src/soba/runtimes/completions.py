@@ -13,7 +13,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core.errors import ModelError, SobaError
-from soba.core.events import Event, ReasoningDelta, TextDelta
+from soba.core.events import Event, ReasoningDelta, TextDelta, UsageReported
 from soba.core.link import Piece
 from soba.core.protocols import Reply
 from soba.core.results import Usage
@@ -173,6 +173,8 @@ async def _translated(
             if streamed and isinstance(event, TextDelta | ReasoningDelta):
                 field = "content" if isinstance(event, TextDelta) else "reasoning_content"
                 yield chunk({field: event.text})
+            elif isinstance(event, UsageReported):  # of a reply that failed
+                tally.usage, tally.cost = event.usage, event.cost
         reply = asking.result()
     finally:
         asking.cancel()

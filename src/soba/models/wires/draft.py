@@ -17,6 +17,8 @@ from soba.core.protocols import Reply
 from soba.core.results import Usage
 from soba.models.target import Target
 
+_CHARACTERS_PER_TOKEN = 4
+
 
 class PartialCall(msgspec.Struct):
     id: str = ""
@@ -61,6 +63,14 @@ class Draft(abc.ABC):
         if text:
             self._reasoning.append(text)
             self._emit(ReasoningDelta(text=text))
+
+    def usage_so_far(self) -> Usage | None:
+        """For a stream that broke off, whose counts can be older than the text that came."""
+        if not self.usage:
+            return None
+        parts = itertools.chain(self._text, self._reasoning)
+        written = max(self.usage.output_tokens, sum(map(len, parts)) // _CHARACTERS_PER_TOKEN)
+        return msgspec.structs.replace(self.usage, output_tokens=written)
 
     def reply(self, used_ids: set[str]) -> Reply:
         """The whole reply. Its calls get ids that are not among `used_ids`, which gains them."""
