@@ -142,6 +142,40 @@ def test_a_retired_default_gives_way_to_the_first_listed_model(as_vendor, server
     assert as_vendor("deepseek", None, "Hi.")[-1].result.model == "newer"
 
 
+def test_a_run_and_an_offer_both_prefer_a_model_with_a_profile(as_vendor, server):
+    server.routes["/v1/models"] = {"data": [{"id": "embedding"}, {"id": "deepseek-v4-pro"}]}
+    assert as_vendor("deepseek", None, "Hi.")[-1].result.model == "deepseek-v4-pro"
+    given = {"provider": "deepseek", "baseUrl": server.url, "apiKey": "key"}
+    server.play("Hi.")
+    routed = api.run("task", overrides=given, accept=["own-key"], runtimes=["deepseek"])
+    assert routed.model == "deepseek-v4-pro"
+
+
+def test_a_makers_prefix_with_only_openrouters_key_names_the_way(soba, server):
+    configure(provider="openrouter", baseUrl=server.url)
+    write_json("~/.soba/credentials.json", {"version": 1, "keys": {"openrouter": "saved"}})
+    with pytest.raises(api.ConfigError, match=r"(?s)No key for anthropic.* openrouter/anthropic/x"):
+        api.run("task", overrides={"model": "anthropic/x"})
+    server.play("Hi.")
+    assert api.run("task", overrides={"model": "openrouter/anthropic/x"}).model == "anthropic/x"
+
+
+@pytest.mark.parametrize(
+    ("budget", "sent", "limit"),
+    [(500, None, 32_000), (31_999, 31_999, 63_999), (64_000, None, 32_000)],
+)
+def test_a_budget_leaves_room_for_the_answer(budget, sent, limit):
+    with ModelServer(messages) as server:
+        server.play("Hi.")
+        given = {"provider": "anthropic", "baseUrl": server.url, "apiKey": "key"}
+        events = []
+        given |= {"model": "claude-haiku-4-5", "reasoning": budget}
+        api.run("task", overrides=given, on_event=events.append)
+    (body,) = server.requests
+    assert (body.get("thinking", {}).get("budget_tokens"), body["max_tokens"]) == (sent, limit)
+    assert bool(notices(events, "reasoning")) == (not sent)
+
+
 @pytest.mark.parametrize(
     ("adaptive", "request_", "sent"),
     [

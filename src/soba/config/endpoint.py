@@ -36,12 +36,12 @@ class Endpoint(Struct, frozen=True):
         local = not self.key and is_loopback(self.provider.base_url)
         return self.provider.cost_class or ("local" if local else "own-key")
 
-    def require_key(self) -> None:
+    def require_key(self, advice: str = "") -> None:
         provider = self.provider
         if self.lacks_key and provider.api_key_env:
             raise ConfigError(
                 f"No key for {provider.id}. "
-                f"Set {provider.api_key_env}, or run: soba login {provider.id}"
+                f"Set {provider.api_key_env}, or run: soba login {provider.id}{advice}"
             )
         if self.lacks_key:
             raise ConfigError(
@@ -117,3 +117,12 @@ def named_model(config: Config, provider: ProviderDefinition) -> str | None:
             f"a workspace cannot change the provider. To use it, pass: --provider {prefix}"
         )
     return settings.model
+
+
+def by_openrouter(config: Config, endpoint: Endpoint) -> str:
+    """Advice for a model whose prefix chose a provider with no key, and may be OpenRouter's id."""
+    model = config.settings.model or ""
+    prefixed = endpoint.lacks_key and model.startswith(f"{endpoint.provider.id}/")
+    if prefixed and find_endpoint(config, "openrouter").key:
+        return f"\nFor OpenRouter's model of that name, pass: --model openrouter/{model}"
+    return ""

@@ -15,7 +15,7 @@ from soba.config.endpoint import configured_id, find_endpoint
 from soba.config.layers import Config
 from soba.config.providers import VENDORS
 from soba.core.capsule import Capsule
-from soba.core.events import Event, Notice, RunFinished, UsageReported
+from soba.core.events import CompactionFinished, Event, Notice, RunFinished, UsageReported
 from soba.core.link import Cancel, Down, Events, Reply, Start
 from soba.core.messages import Message, UserMessage
 from soba.core.models import FREE
@@ -228,7 +228,9 @@ class _Attempt:
         self._unreported.hear(event)
         if isinstance(event, UsageReported):
             self._asking = False
-        elif isinstance(event, Notice) and event.code == "retry":
+        elif isinstance(event, CompactionFinished) or (
+            isinstance(event, Notice) and event.code == "retry"
+        ):
             self._asking = True
         self._outbox.add(event)
 

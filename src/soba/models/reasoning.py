@@ -1,6 +1,7 @@
 """From the reasoning that the user requested to what is sent."""
 
 from soba.config.settings import WireName
+from soba.core.events import Notice
 from soba.core.models import (
     Budget,
     EffortLevel,
@@ -19,6 +20,8 @@ _NOT_CARRIED: dict[str, tuple[type, ...]] = {
     "deepseek": (Budget,),
     "kimi": (Budget,),
 }
+_LEAST_BUDGET = 1024
+"""Anthropic's minimum. It is also the least that a budget must leave for the answer."""
 
 
 def declared(support: ReasoningSupport | None) -> list[Reasoning]:
@@ -40,16 +43,45 @@ def controls(support: ReasoningSupport | None) -> list[str]:
     return [*map(str, declared(support)[1:]), *["budget"] * takes_budget(support)]
 
 
+def undeclared(requested: Reasoning, support: ReasoningSupport | None) -> str:
+    """Why a model does not take a request, or nothing if it does."""
+    if requested in declared(support) or (isinstance(requested, Budget) and takes_budget(support)):
+        return ""
+    names = ", ".join(controls(support))
+    return f"the model declares {f'only {names}' if names else 'no reasoning control'}"
+
+
+def fallen_back(requested: Reasoning, reason: str) -> Notice:
+    message = f"Reasoning is the provider's default, not `{requested}`: {reason}."
+    return Notice(code="reasoning", message=message, level="warning")
+
+
 def effective(
     requested: Reasoning, support: ReasoningSupport | None, wire: WireName, dialect: Dialect
 ) -> tuple[Reasoning, str]:
     """What to send, and the reason if it is not what was requested. It is never a nearby level."""
-    choices = declared(support)
-    if requested in choices or (isinstance(requested, Budget) and takes_budget(support)):
-        carrier = dialect.transport if wire == "openai" else wire
-        if isinstance(requested, _NOT_CARRIED.get(carrier, ())):
-            return ProviderDefault(), f"`{carrier}` has no field for it"
-        return requested, ""
-    names = controls(support)
-    takes = f"only {', '.join(names)}" if names else "no reasoning control"
-    return ProviderDefault(), f"the model declares {takes}"
+    if reason := undeclared(requested, support):
+        return ProviderDefault(), reason
+    carrier = dialect.transport if wire == "openai" else wire
+    if isinstance(requested, _NOT_CARRIED.get(carrier, ())):
+        return ProviderDefault(), f"`{carrier}` has no field for it"
+    return requested, ""
+
+
+def crowds(budget: Budget, output: int) -> bool:
+    """Whether an output limit, which covers both, leaves too little for the answer."""
+    return output < budget.max_tokens + _LEAST_BUDGET
+
+
+def misfit(sent: Reasoning, output: int, wire: WireName) -> str:
+    """Why the wire would refuse a budget beside this output limit, if it would."""
+    if wire != "anthropic" or not isinstance(sent, Budget):
+        return ""
+    if sent.max_tokens < _LEAST_BUDGET or crowds(sent, output):
+        return f"a budget must be at least {_LEAST_BUDGET}, and that much under the limit, {output}"
+    return ""
+
+
+def refuses_temperature(sent: Reasoning, wire: WireName, dialect: Dialect) -> bool:
+    thinks = sent not in (ProviderDefault(), Toggle(False), EffortLevel("none"))
+    return dialect.fixed_sampling or (wire == "anthropic" and thinks)

@@ -13,6 +13,7 @@ from soba.core.errors import ConfigError, ModelError
 from soba.core.offers import METERED, Offer, OfferedModel, Report, Withheld
 from soba.models.catalog import ModelInfo
 from soba.models.connection import Connection
+from soba.models.defaults import listed_default, own_default
 from soba.models.listing import dig
 from soba.runtimes.agents.runtime import probe
 from soba.runtimes.inventory import inventory
@@ -97,12 +98,7 @@ def _default(config: Config, endpoint: Endpoint, models: list[ModelInfo]) -> str
     own_choice = provider.id == configured_id(config) and config.sources.get("model") != "workspace"
     if own_choice and (chosen := named_model(config, provider)):
         return chosen
-    ids = [model.id for model in models]
-    if provider.default_model and (provider.id not in VENDORS or provider.default_model in ids):
-        return provider.default_model
-    free_choice = provider.id in VENDORS or provider.models or endpoint.cost_class not in METERED
-    local = [model for model in models if not model.remote and (free_choice or len(models) == 1)]
-    return next((model.id for model in sorted(local, key=lambda model: model.tools is False)), None)
+    return own_default(provider) or listed_default(endpoint, models)
 
 
 def _offered(model: ModelInfo, endpoint: Endpoint) -> OfferedModel:

@@ -6,12 +6,12 @@ import functools
 from msgspec.structs import replace
 
 from soba.config.credentials import known_secrets
-from soba.config.endpoint import Endpoint, named_model
+from soba.config.endpoint import Endpoint, by_openrouter, named_model
 from soba.config.layers import Config
 from soba.config.providers import EMBEDDED, VENDORS
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Notice
-from soba.core.models import Budget, CostClass, EffortLevel, ProviderDefault, Reasoning, Toggle
+from soba.core.models import Budget, CostClass, EffortLevel, ProviderDefault, Reasoning
 from soba.core.protocols import Request
 from soba.core.secrets import Secrets
 from soba.loop.compaction.compactor import Compactor
@@ -91,7 +91,7 @@ class ModelRuntime:
         model: str | None = None,
     ) -> "ModelRuntime":
         """Settle the model and its limits, or raise ConfigError. No tokens are spent."""
-        endpoint.require_key()
+        endpoint.require_key(by_openrouter(config, endpoint))
         model = model or named_model(config, endpoint.provider)
         if endpoint.provider.id == EMBEDDED:
             return cls(config, endpoint, embedded_model(config, endpoint, model), notify, stream)
@@ -201,6 +201,14 @@ class ModelRuntime:
         # The socket is private, so a key that was given for another purpose stays out of it.
         self._use(Connection(Endpoint(self.endpoint.provider), served.socket))
 
+    def _output(self, sent: Reasoning) -> int:
+        settings, info = self._config.settings, self.info
+        output = settings.output or info.sensible_output
+        if isinstance(sent, Budget) and (not settings.output or reasoning.crowds(sent, output)):
+            half = info.context_window // 2
+            output = max(output, min(output + sent.max_tokens, info.max_output or half, half))
+        return settings.max_completion_tokens or output
+
     def _target(self) -> Target:
         settings, provider, info = self._config.settings, self.endpoint.provider, self.info
         dialect = dialect_of(provider)
@@ -209,17 +217,13 @@ class ModelRuntime:
         sent, reason = reasoning.effective(
             self.requested, info.reasoning, provider.adapter, dialect
         )
-        if reason:
-            message = f"Reasoning is the provider's default, not `{self.requested}`: {reason}."
-            self._notify(Notice(code="reasoning", message=message, level="warning"))
-
-        output = settings.output or info.sensible_output
-        if isinstance(sent, Budget) and output <= sent.max_tokens:  # the limit covers both
-            output = min(output + sent.max_tokens, info.max_output or info.context_window // 2)
+        output = self._output(sent)
+        if reason := reason or reasoning.misfit(sent, output, provider.adapter):
+            sent, output = ProviderDefault(), self._output(ProviderDefault())
+            self._notify(reasoning.fallen_back(self.requested, reason))
 
         temperature = settings.temperature
-        thinks = sent not in (ProviderDefault(), Toggle(False), EffortLevel("none"))
-        refused = dialect.fixed_sampling or (provider.adapter == "anthropic" and thinks)
+        refused = reasoning.refuses_temperature(sent, provider.adapter, dialect)
         if temperature is not None and refused:
             temperature = None
             message = f"{info.id} refuses a temperature, so it is left out."
@@ -230,7 +234,7 @@ class ModelRuntime:
             wire=provider.adapter,
             dialect=dialect,
             context_window=info.context_window,
-            max_output=settings.max_completion_tokens or output,
+            max_output=output,
             temperature=temperature,
             reasoning=sent,
             stream=self._stream,

@@ -8,6 +8,7 @@ from soba.core.events import Emit, Notice
 from soba.core.models import ProviderDefault
 from soba.models.catalog import ModelInfo, defined, describe
 from soba.models.connection import Connection
+from soba.models.defaults import listed_default, own_default, shipped_default
 from soba.models.discovery import discover
 from soba.models.listing import Listed
 
@@ -32,13 +33,11 @@ async def served_model(
 ) -> ModelInfo:
     settings, endpoint = config.settings, connection.endpoint
     provider = endpoint.provider
-    # A vendor can retire the default that Soba ships with. A user's own default is their choice.
-    vendor = VENDORS.get(provider.id)
-    shipped = vendor.default_model if vendor and not provider.models else None
-    if provider.default_model != shipped or not shipped:
-        model = model or provider.default_model or next((m.id for m in provider.models), None)
+    model = model or own_default(provider)
 
-    moved = vendor and endpoint.key and config.sources.get("baseUrl") in ("env", "flag")
+    moved = (
+        provider.id in VENDORS and endpoint.key and config.sources.get("baseUrl") in ("env", "flag")
+    )
     if moved and provider.base_url == settings.base_url and endpoint.key != settings.api_key:
         message = (
             f"The provider is {provider.id}, so its key goes to {connection.address}. "
@@ -52,7 +51,7 @@ async def served_model(
             listing = await discover(connection)
         except ModelError as error:
             problem = f"Cannot list the models of {connection.address}: {error}."
-            if not (model or shipped):
+            if not (model or shipped_default(provider)):
                 raise ConfigError(
                     f"{problem} Start the server, or name a model: --model ID"
                 ) from error
@@ -60,9 +59,7 @@ async def served_model(
             if error.code not in ("connection", "auth"):
                 notify(Notice(code="discovery", message=problem))
 
-    info = describe(
-        endpoint, model or _unnamed(connection, shipped, listing), listing, settings.window
-    )
+    info = describe(endpoint, model or _unnamed(connection, listing), listing, settings.window)
     if settings.max_cost and not info.pricing:
         raise ConfigError(
             f"`maxCost` cannot be kept, as the price of {info.id} is unknown. "
@@ -96,15 +93,8 @@ def _lacks_facts(config: Config, connection: Connection, model: str) -> bool:
     )
 
 
-def _unnamed(connection: Connection, shipped: str | None, listing: list[Listed]) -> str:
-    ids = [entry.id for entry in listing]
-    if shipped and (shipped in ids or not ids):
-        return shipped
-    able = [entry.id for entry in listing if entry.tools is not False and not entry.remote]
-    # Among several at an endpoint that may charge, the user chooses.
-    if able and (shipped or connection.endpoint.cost_class == "local"):
-        return able[0]
-    if len(ids) == 1 and not listing[0].remote:
-        return ids[0]
-    some = ", ".join(ids[:20]) or "none"
+def _unnamed(connection: Connection, listing: list[Listed]) -> str:
+    if model := listed_default(connection.endpoint, listing):
+        return model
+    some = ", ".join(entry.id for entry in listing[:20]) or "none"
     raise ConfigError(f"Name a model with --model. {connection.address} lists: {some}.")
