@@ -9,13 +9,18 @@ from soba.models.failures import Refusal
 from soba.models.target import Target
 
 
+def lacks_responses(target: Target, refused: Refusal) -> bool:
+    no_route = refused.status in (404, 405, 501) and "model" not in refused.said
+    return target.may_lack_responses and no_route
+
+
 def concede(target: Target, refused: Refusal, has_images: bool) -> tuple[Target, str, str] | None:
     """A target that avoids what was `refused`, with a notice's code and message, if there is one.
 
     Each concession removes its own precondition, so none can be made twice.
     """
     said, model = refused.said, target.model
-    if target.may_lack_responses and refused.status in (404, 405, 501) and "model" not in said:
+    if lacks_responses(target, refused):
         message = "This endpoint has no Responses route, so Chat Completions is used."
         return replace(target, wire="openai", may_lack_responses=False), "wire", message
     # Servers without an image encoder variously answer 400, 404 and 500.

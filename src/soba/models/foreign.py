@@ -10,8 +10,16 @@ from msgspec.structs import replace
 from soba.core.errors import ModelError
 from soba.core.images import Image, image_of
 from soba.core.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
-from soba.core.models import Effort, EffortLevel, ProviderDefault
+from soba.core.models import (
+    Effort,
+    EffortLevel,
+    ProviderDefault,
+    Reasoning,
+    ReasoningSupport,
+    Toggle,
+)
 from soba.core.protocols import Request, ToolSpec
+from soba.models import reasoning
 from soba.models.target import Target
 
 # What Soba's own requests cannot say. To drop one silently would change the answer.
@@ -65,7 +73,9 @@ class _Body(Struct):
     reasoning_effort: Effort | None = None
 
 
-def read_request(body: dict[str, Any], target: Target) -> tuple[Request, Target]:
+def read_request(
+    body: dict[str, Any], target: Target, support: ReasoningSupport | None
+) -> tuple[Request, Target]:
     """Raises ModelError for whatever is malformed, or cannot be put on the target's wire."""
     try:
         given = msgspec.convert(body, _Body)
@@ -80,15 +90,29 @@ def read_request(body: dict[str, Any], target: Target) -> tuple[Request, Target]
     tools = [
         ToolSpec(f.name, f.description or "", f.parameters or {"type": "object"}) for f in functions
     ]
-    effort = given.reasoning_effort
+    sent = _reasoning(given.reasoning_effort, target, support)
+    fixed = reasoning.refuses_temperature(sent, target.wire, target.dialect)
     return Request(system, messages, tools), replace(
         target,
         max_output=given.max_completion_tokens or given.max_tokens or target.max_output,
-        temperature=given.temperature,
-        reasoning=EffortLevel(effort) if effort else ProviderDefault(),
+        temperature=None if fixed else given.temperature,
+        reasoning=sent,
         compact_threshold=None,
         extra=extra,
     )
+
+
+def _reasoning(
+    effort: Effort | None, target: Target, support: ReasoningSupport | None
+) -> Reasoning:
+    if not effort:
+        return ProviderDefault()
+    # Where the levels are unknown, as in Ollama's listing, the app's word is taken.
+    if not support or (target.wire == "ollama" and support.control == "toggle"):
+        return EffortLevel(effort)
+    if effort == "none" and Toggle(False) in reasoning.declared(support):
+        return Toggle(False)
+    return reasoning.effective(EffortLevel(effort), support, target.wire, target.dialect)[0]
 
 
 def _messages(given: list[_Message]) -> list[Message]:
@@ -126,15 +150,23 @@ def _extra(body: dict[str, Any], target: Target) -> dict[str, Any]:
     if body.get("parallel_tool_calls") is False:
         asked["parallel_tool_calls"] = False
     extra: dict[str, Any] = {}
+    if isinstance(asked.get("stop"), str):
+        asked["stop"] = [asked["stop"]]
     if target.wire == "ollama":
-        if isinstance(asked.get("stop"), str):
-            asked["stop"] = [asked["stop"]]
+        asked |= {key: 0 for key in ("seed", "top_p") if body.get(key) == 0}
         extra["options"] = {key: asked.pop(key) for key in _OLLAMA_OPTIONS if key in asked}
         match asked.pop("response_format", None):
             case {"json_schema": {"schema": schema}}:
                 extra["format"] = schema
             case {"type": "json_object"}:
                 extra["format"] = "json"
+    elif target.wire == "anthropic":
+        if "stop" in asked:
+            extra["stop_sequences"] = asked.pop("stop")
+        match asked.get("response_format"):
+            case {"json_schema": {"schema": schema}}:
+                extra["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+                del asked["response_format"]
     if asked:
         raise ValueError(f"it has no {', '.join(asked)}")
     return extra

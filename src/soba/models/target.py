@@ -22,6 +22,8 @@ class Dialect(Struct, frozen=True):
     """Every property of a schema needs a `type`."""
     signed_calls: bool = False
     """Every past turn of tool calls needs a thought signature."""
+    beside_responses: bool = False
+    """It is served where the Responses wire is, and takes what cannot be said on that."""
 
 
 _BY_TRANSPORT = {
@@ -35,7 +37,7 @@ _BY_TRANSPORT = {
     ),
 }
 _BY_PROVIDER = {
-    "openai": Dialect("openai_chat", completion_limit=True),
+    "openai": Dialect("openai_chat", completion_limit=True, beside_responses=True),
     "gemini": Dialect("openai_chat", signed_calls=True),
 }
 

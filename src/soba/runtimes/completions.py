@@ -15,12 +15,14 @@ from msgspec.structs import replace
 from soba.core.errors import ModelError, SobaError
 from soba.core.events import Event, ReasoningDelta, TextDelta, UsageReported
 from soba.core.link import Piece
-from soba.core.protocols import Reply
+from soba.core.protocols import Reply, Request
 from soba.core.results import Usage
 from soba.loop.unreported import BYTES_PER_TOKEN
 from soba.models.client import ModelClient
+from soba.models.concessions import lacks_responses
 from soba.models.failures import Refusal, refusal
 from soba.models.foreign import read_request
+from soba.models.target import Target
 from soba.models.wires import chat
 from soba.runtimes.model import ModelRuntime
 
@@ -35,6 +37,10 @@ _PASSED_ON = (
 )
 NOT_SERVED = ("functions", "function_call", "audio", "prediction", "web_search_options")
 """To leave one of these out in silence would change the answer."""
+
+_Documents = AsyncGenerator[tuple[dict[str, Any], bool], None]
+"""Each document of an answer, and whether it is all of the answer."""
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 class Tally(Struct):
@@ -68,9 +74,8 @@ async def complete(
     """Never raises a SobaError: a failure is the last piece. Retrying is left to the app."""
     try:
         client = await runtime.client(lambda event: None)
-        answer = _passed_through if client.target.wire == "openai" else _translated
         tally.sent_bytes = len(msgspec.json.encode(body))
-        async with contextlib.aclosing(answer(client, body, tally)) as documents:
+        async with contextlib.aclosing(_answer(runtime, client, body, tally)) as documents:
             async for document, whole in documents:
                 data = [
                     msgspec.Raw(
@@ -83,6 +88,7 @@ async def complete(
                 yield Piece(completion_id, data)
         yield Piece(completion_id, last=True, cost=tally.dollars(runtime))
     except SobaError as error:
+        await runtime.recover(error)
         if not tally.received_bytes and error.code != "timeout":
             tally.sent_bytes = 0
         yield replace(_passed_back(completion_id, error, runtime), cost=tally.dollars(runtime))
@@ -101,10 +107,23 @@ def _passed_back(completion_id: str, error: SobaError, runtime: ModelRuntime) ->
     return replace(failure(completion_id, message, code, status), retry_after=wait)
 
 
-async def _passed_through(
-    client: ModelClient, body: dict[str, Any], tally: Tally
-) -> AsyncGenerator[tuple[dict[str, Any], bool], None]:
+def _answer(
+    runtime: ModelRuntime, client: ModelClient, body: dict[str, Any], tally: Tally
+) -> _Documents:
+    if client.target.wire != "openai":
+        try:
+            request, target = read_request(body, client.target, runtime.info.reasoning)
+            return _translated(client, request, target, body, tally)
+        except ModelError:
+            if not client.target.dialect.beside_responses:
+                raise
+    return _passed_through(client, body, tally)
+
+
+async def _passed_through(client: ModelClient, body: dict[str, Any], tally: Tally) -> _Documents:
     sent = {key: body[key] for key in _PASSED_ON if key in body} | {"model": client.target.model}
+    if client.target.dialect.completion_limit and (limit := sent.pop("max_tokens", None)):
+        sent["max_completion_tokens"] = sent.get("max_completion_tokens") or limit
     if streamed := bool(body.get("stream")):
         sent["stream_options"] = {"include_usage": True}
     wants_usage = (body.get("stream_options") or {}).get("include_usage")
@@ -128,7 +147,7 @@ async def _passed_through(
 
 def _read(reader: chat.Reader, data: bytes | str, whole: bool) -> dict[str, Any]:
     try:
-        document = msgspec.json.decode(data, type=dict[str, Any])
+        document = _decode(data)
         if document.get("error"):
             raise refusal(200, document)
         try:
@@ -153,9 +172,8 @@ def _count(event: Event, tally: Tally) -> None:
 
 
 async def _translated(
-    client: ModelClient, body: dict[str, Any], tally: Tally
-) -> AsyncGenerator[tuple[dict[str, Any], bool], None]:
-    request, target = read_request(body, client.target)
+    client: ModelClient, request: Request, target: Target, body: dict[str, Any], tally: Tally
+) -> _Documents:
     streamed = bool(body.get("stream"))
     frame = {"id": f"chatcmpl-{os.urandom(12).hex()}", "created": int(time.time())}
     frame["object"] = "chat.completion.chunk" if streamed else "chat.completion"
@@ -176,6 +194,14 @@ async def _translated(
             elif isinstance(event, UsageReported):  # of a reply that failed
                 tally.usage, tally.cost = event.usage, event.cost
         reply = asking.result()
+    except Refusal as refused:
+        if not lacks_responses(target, refused):
+            raise
+        client.target = replace(client.target, wire="openai", may_lack_responses=False)
+        async with contextlib.aclosing(_passed_through(client, body, tally)) as documents:
+            async for document in documents:
+                yield document
+        return
     finally:
         asking.cancel()
         await asyncio.wait([asking])

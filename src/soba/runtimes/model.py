@@ -9,7 +9,7 @@ from soba.config.credentials import known_secrets
 from soba.config.endpoint import Endpoint, by_openrouter, named_model
 from soba.config.layers import Config
 from soba.config.providers import EMBEDDED, VENDORS
-from soba.core.errors import ModelError
+from soba.core.errors import ModelError, SobaError
 from soba.core.events import Emit, Notice
 from soba.core.models import Budget, CostClass, EffortLevel, ProviderDefault, Reasoning
 from soba.core.protocols import Request
@@ -127,9 +127,13 @@ class ModelRuntime:
         try:
             return await run_loop(await self._compacting(job), job)
         except ModelError as error:
-            if self.id == EMBEDDED and error.code == "connection":
-                await self.aclose()  # its process has died, and the next run starts another
+            await self.recover(error)
             raise
+
+    async def recover(self, error: SobaError) -> None:
+        """If the embedded model's process has died, have the next request start another."""
+        if self.id == EMBEDDED and error.code == "connection":
+            await self.aclose()
 
     async def compact(self, job: Job) -> Ending:
         compactor = await self._compacting(job)

@@ -35,6 +35,7 @@ def body(request: Request, target: Target) -> dict[str, Any]:
         "model": target.model,
         "stream": target.stream,
         "max_tokens": target.max_output,
+        **target.extra,
     }
     if target.temperature is not None:
         fields["temperature"] = target.temperature
@@ -42,7 +43,8 @@ def body(request: Request, target: Target) -> dict[str, Any]:
         case EffortLevel("none") | Toggle(False):
             fields["thinking"] = {"type": "disabled"}
         case EffortLevel(effort):
-            fields |= {"thinking": _ADAPTIVE, "output_config": {"effort": effort}}
+            output = fields.get("output_config", {}) | {"effort": effort}
+            fields |= {"thinking": _ADAPTIVE, "output_config": output}
         case Toggle(True):
             fields["thinking"] = _ADAPTIVE
         case Budget(tokens):
@@ -80,10 +82,10 @@ def _with_images(message: UserMessage | ToolMessage) -> list[dict[str, Any]]:
     sources = (
         {"type": "base64", "media_type": i.media_type, "data": i.base64} for i in message.images
     )
-    return [
-        *({"type": "image", "source": s} for s in sources),
-        {"type": "text", "text": message.text},
-    ]
+    images = [{"type": "image", "source": source} for source in sources]
+    if images and not message.text.strip():  # a blank block is refused
+        return images
+    return [*images, {"type": "text", "text": message.text}]
 
 
 def _blocks(message: Message, target: Target) -> list[dict[str, Any]]:
