@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -236,6 +237,33 @@ def test_a_thread_is_steered_bounded_priced_by_the_run_and_survives_its_loss(cla
     asyncio.run(converse())
 
 
+def test_its_own_long_output_can_be_read_and_commands_and_efforts_follow_the_settings(claude, home):
+    def read_saved(body):
+        saved = Path(re.search(r"saved to: (\S+)", claude.server.wire.tool_results(body)[-1])[1])
+        others = saved.parents[2] / "another-thread/tool-results" / saved.name
+        others.parent.mkdir(parents=True)
+        others.write_text("PRIVATE-WORDS")
+        saved.with_name("link.txt").symlink_to(others)
+        return [
+            call("Read", file_path=str(saved), offset=9990),
+            call("Grep", pattern="^9999$", path=str(saved), output_mode="content"),
+            call("Read", file_path=str(others)),
+            call("Read", file_path=str(saved.with_name("link.txt"))),
+            write(saved),
+        ]
+
+    slow = call("Bash", command="tail -f /dev/null", timeout=500_000)
+    claude.play(slow, claude.shell("seq 1 10000"), read_saved, "Done.")
+    chosen = {"model": "claude-opus-5-5", "reasoning": "high", "bashMaxTimeoutSeconds": 2}
+
+    _, events = run(settings("auto", allowCommands=["seq", "tail"], maxCost=5, **chosen))
+
+    results = "\n".join(claude.server.tool_results())
+    assert "timed out after 2s" in results and "10000\t10000" in results and "9999:9999" in results
+    assert failed(events)[2:] == [False, False, True, True, True]
+    assert claude.server.last["output_config"]["effort"] == "high"
+
+
 def test_no_command_outlives_a_cancel(claude, workspace):
     os.mkfifo("pipe")
     pipe = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
@@ -279,7 +307,7 @@ def test_failures_are_typed_and_retries_are_bounded(claude, monkeypatch):
                 result = await session.run("Try", on_event=events.append)
                 assert (result.status, result.error.code, result.text) == ("failed", code, "")
                 assert len(notices(events, "retry")) == (code not in ("quota", "overflow"))
-                assert ("claude auth login" in result.error.message) == (code == "auth")
+                assert ("ANTHROPIC_API_KEY" in result.error.message) == (code == "auth")
 
     asyncio.run(fail())
 

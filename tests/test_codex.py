@@ -224,7 +224,8 @@ def test_a_killed_sandbox_leaves_nothing_in_a_home_that_holds_codex(codex, home,
     assert sorted(os.listdir(home)) == [".codex", ".soba"]
 
 
-def test_events_effort_images_and_a_retry(codex, workspace):
+def test_events_effort_images_and_a_retry(codex, workspace, monkeypatch):
+    monkeypatch.setenv("DEEPSEEK_API_KEY", "a-planted-key")
     codex.configure(retries=1)
     (workspace / "dot.gif").write_bytes(
         bytes.fromhex(
@@ -232,13 +233,13 @@ def test_events_effort_images_and_a_retry(codex, workspace):
         )
     )
     plan = call("update_plan", plan=[{"step": "Look", "status": "in_progress"}])
-    steps = Turn("Half", ending="error"), Turn("First a plan.", [plan], reasoning="Hmm.")
+    steps = Turn("Half", ending="error"), Turn("First a plan.", [plan], reasoning="a-planted-key")
     run = Run(codex, *steps, settings={"reasoning": "low"}, images=["dot.gif"])
     assert codex.server.last["reasoning"]["effort"] == "low"
     assert "data:image/" in json.dumps(codex.server.last)
     assert len(notices(run.events, "retry")) == 1
     said = [(e.text, e.reasoning, e.final) for e in of_type(run.events, "message")]
-    assert said[-2:] == [("First a plan.", "Hmm.", False), ("Done.", "", True)]
+    assert said[-2:] == [("First a plan.", "[key hidden]", False), ("Done.", "", True)]
     assert of_type(run.events, "plan")[0].steps[0].status == "active"
     assert of_type(run.events, "reasoning_delta") and of_type(run.events, "text_delta")
 
@@ -246,6 +247,12 @@ def test_events_effort_images_and_a_retry(codex, workspace):
 def test_a_bound_stops_the_next_command(codex, workspace):
     run = Run(codex, codex.shell("touch a"), codex.shell("touch b"), settings={"maxTurns": 1})
     assert (run.result.error.code, os.listdir(workspace)) == ("max_turns", ["a"])
+
+
+def test_a_limit_on_cost_needs_a_price_before_anything_is_done(codex):
+    with pytest.raises(soba.ConfigError, match="price of mine is unknown"):
+        soba.run("Go", **options(model="mine", maxCost=1))
+    assert not codex.server.completions
 
 
 def test_errors_are_typed(codex):

@@ -70,6 +70,15 @@ def test_a_match_keeps_to_what_was_asked_and_explains_the_rest(reports, wish):
     }
 
 
+def test_a_limit_on_cost_passes_over_an_agent_that_could_not_count_it():
+    agents = tuple(
+        Offer(id=name, name=name, family="agent", cost_class="own-key")
+        for name in ("codex", "claude-code")
+    )
+    route = match({"": Report(agents)}, Wish(accept=("own-key",), max_cost=1))
+    assert [choice.runtime for choice in route.choices] == ["claude-code"]
+
+
 @pytest.fixture(autouse=True)
 def no_agents(monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.defpath}")

@@ -80,11 +80,21 @@ class Agent(Struct, frozen=True):
     name: str
     program: str
     install: str
+    vendor: str
+    """Whose profiles describe its models."""
+    reports_cost: bool = False
+    """If not, a cost is known only for a model whose price is."""
 
 
 AGENTS = {
-    "claude-code": Agent("Claude Code", "claude", "npm install -g @anthropic-ai/claude-code"),
-    "codex": Agent("Codex", "codex", "npm install -g @openai/codex"),
+    "claude-code": Agent(
+        "Claude Code",
+        "claude",
+        "npm install -g @anthropic-ai/claude-code",
+        "anthropic",
+        reports_cost=True,
+    ),
+    "codex": Agent("Codex", "codex", "npm install -g @openai/codex", "openai"),
 }
 """The agent runtimes."""
 

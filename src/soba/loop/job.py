@@ -47,6 +47,8 @@ class Host(Protocol):
     """What no tool or command may read."""
     locked: tuple[Path, ...]
     """Files that no tool or command may write."""
+    confined: bool
+    """The run is routed, and gets nothing of the owner's beyond its grant."""
     instructions: str
     """The project's and the user's, as the agent does not load the workspace's own."""
 

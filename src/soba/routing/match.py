@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from soba.config.providers import AGENTS
 from soba.core.events import Notice
 from soba.core.offers import METERED, Choice, Offer, OfferedModel, PassedOver, Report, Route, Wish
 
@@ -46,7 +47,7 @@ def _judge(offer: Offer, wish: Wish, machine: str) -> Choice | str:
         more = ", ..." * (len(offer.models) > _LISTED)
         lack = f"It does not serve `{name}`" if name else "It has no default model"
         return f"{lack}. It has: {some or 'none'}{more}."
-    model = model or OfferedModel("")
+    model = model or OfferedModel("", pricing=offer.pricing)
     cost_class = model.cost_class or offer.cost_class
     if cost_class not in wish.accept:
         return f"Its cost class, {cost_class}, is not accepted."
@@ -56,8 +57,9 @@ def _judge(offer: Offer, wish: Wish, machine: str) -> Choice | str:
         return f"`{name}` cannot call tools."
     if wish.app_tools and not offer.app_tools:
         return "It cannot call an app's tools."
-    if wish.max_cost and cost_class in METERED and offer.family == "model" and not model.pricing:
-        return f"The price of `{name}` is unknown, so `max_cost` cannot be kept."
+    reports_cost = AGENTS[offer.id].reports_cost if offer.id in AGENTS else offer.family == "agent"
+    if wish.max_cost and cost_class in METERED and not (model.pricing or reports_cost):
+        return f"The price of `{name or 'auto'}` is unknown, so `max_cost` cannot be kept."
     return Choice(offer.id, name, cost_class, machine)
 
 

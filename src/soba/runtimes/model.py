@@ -209,8 +209,8 @@ class ModelRuntime:
         settings, info = self._config.settings, self.info
         output = settings.output or info.sensible_output
         if isinstance(sent, Budget) and (not settings.output or reasoning.crowds(sent, output)):
-            half = info.context_window // 2
-            output = max(output, min(output + sent.max_tokens, info.max_output or half, half))
+            most = info.max_output or info.context_window // 2
+            output = max(output, min(output + sent.max_tokens, most))
         return settings.max_completion_tokens or output
 
     def _target(self) -> Target:

@@ -18,6 +18,7 @@ class SessionHost:
         self.added = workspace.added
         self.hidden = workspace.hidden
         self.locked = workspace.locked
+        self.confined = workspace.confined
         self._planted = toolbox.shell.planted
         self.instructions = instructions
         self.readable = toolbox.permissions.readable

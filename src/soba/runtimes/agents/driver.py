@@ -43,6 +43,9 @@ class Task(Struct, frozen=True, kw_only=True):
     """None is Auto."""
     effort: Effort | None
     offer: Offer
+    command_ms: int
+    """How long a command may take, unless the model asks for up to `most_command_ms`."""
+    most_command_ms: int
 
 
 class Driver(Protocol):

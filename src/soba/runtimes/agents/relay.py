@@ -20,6 +20,8 @@ from soba.loop.conversation import INTERRUPTED
 from soba.loop.job import Ending, Job
 from soba.loop.loop import bound_met, take_steering
 
+SAID_NO = "The user said no. Do not try another way to do the same."
+
 _RESULT_BYTES = 100_000
 _LOGGED_BYTES = 16_000
 
@@ -46,10 +48,8 @@ class Relay:
 
     def message(self, text: str, reasoning: str = "", *, final: bool) -> None:
         if text.strip():
-            text = self._clean(text)
-            self._job.conversation.add(
-                AssistantMessage(text, self._clean(reasoning), interim=not final)
-            )
+            text, reasoning = self._clean(text), self._clean(reasoning)
+            self._job.conversation.add(AssistantMessage(text, reasoning, interim=not final))
             self.emit(events.MessageFinished(text=text, reasoning=reasoning, final=final))
 
     def tool_started(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
@@ -118,6 +118,20 @@ class Relay:
         if planted and decision.allow:
             self.host.accept_planted()
         return decision
+
+    async def ask_edit(
+        self, call_id: str, tool: str, paths: str, diff: str, protection: str | None = None
+    ) -> Decision:
+        """Ask mode's question, or with `protection`, the agent's own about just these paths."""
+        request = ApprovalRequest(
+            tool=tool,
+            kind="edit",
+            subject=paths,
+            reason=protection or "Edits ask first in ask mode.",
+            diff=diff,
+            scope=f"edits to {paths}" if protection else "every edit in the workspace",
+        )
+        return await self.ask(call_id, request)
 
     def usage(self, usage: Usage, cost: float | None) -> None:
         self.emit(events.UsageReported(usage=usage, cost=cost))

@@ -5,15 +5,17 @@ import itertools
 
 from soba.config.layers import Config
 from soba.config.providers import AGENTS
+from soba.config.settings import Settings
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit, Notice
 from soba.core.messages import Message, UserMessage
 from soba.core.models import CostClass, EffortLevel, ProviderDefault, Reasoning, ReasoningSupport
-from soba.core.offers import Offer, Withheld
+from soba.core.offers import METERED, Offer, OfferedModel, Withheld
 from soba.core.protocols import Request
 from soba.loop.compaction.handover import hand_over, is_long
 from soba.loop.job import Ending, Job, stopped
-from soba.models.reasoning import controls, declared
+from soba.models.profiles import profile
+from soba.models.reasoning import declared, fallen_back, undeclared
 from soba.runtimes.agents.driver import Program, Task, driver_of, find_program
 from soba.runtimes.agents.relay import Relay
 from soba.runtimes.base import Standing
@@ -41,8 +43,12 @@ class AgentRuntime:
     sees = True
     auto_compact = True
 
-    def __init__(self, offer: Offer, program: Program, model: str | None, notify: Emit) -> None:
+    def __init__(
+        self, offer: Offer, program: Program, model: str | None, settings: Settings, notify: Emit
+    ) -> None:
         self._offer = offer
+        self._settings = settings
+        self._facts = _described(offer, model)
         self._program = program
         self._model = model
         self._notify = notify
@@ -60,7 +66,13 @@ class AgentRuntime:
             )
         assert isinstance(program, Program)
         model = model or config.settings.default_models.get(runtime)
-        opened = cls(offer, program, None if model == "auto" else model, notify)
+        opened = cls(offer, program, None if model == "auto" else model, config.settings, notify)
+        priced = opened._facts.pricing or AGENTS[runtime].reports_cost
+        if config.settings.max_cost and offer.cost_class in METERED and not priced:
+            raise ConfigError(
+                f"`maxCost` cannot be kept, as the price of {opened._facts.id} is unknown. "
+                "Choose another model, or drop the limit."
+            )
         opened.request_reasoning(config.settings.reasoning or ProviderDefault())
         return opened
 
@@ -78,13 +90,11 @@ class AgentRuntime:
 
     def request_reasoning(self, requested: Reasoning) -> None:
         self._requested = requested
-        if self._effective != requested:
-            takes = ", ".join(controls(self._support)) or "no reasoning control"
-            message = f"Reasoning is the default, not `{requested}`: the model declares {takes}."
-            self._notify(Notice(code="reasoning", message=message, level="warning"))
+        if reason := undeclared(requested, self._facts.reasoning):
+            self._notify(fallen_back(requested, reason))
 
     def standing(self, request: Request) -> Standing:
-        choices = declared(self._support)
+        choices = declared(self._facts.reasoning)
         return Standing(
             requested=self._requested,
             effective=self._effective,
@@ -119,23 +129,20 @@ class AgentRuntime:
         """Nothing is left between runs."""
 
     @property
-    def _support(self) -> ReasoningSupport | None:
-        """For Auto, the first model's, as each program lists its default first."""
-        models = (m for m in self._offer.models if self._model in (None, m.id))
-        return next((model.reasoning for model in models), None)
-
-    @property
     def _effective(self) -> Reasoning:
-        return self._requested if self._requested in declared(self._support) else ProviderDefault()
+        refused = undeclared(self._requested, self._facts.reasoning)
+        return ProviderDefault() if refused else self._requested
 
     async def _drive(self, job: Job, relay: Relay, news: list[UserMessage]) -> Ending:
-        effective = self._effective
+        effective, ceiling = self._effective, 1000 * self._settings.bash_max_timeout_seconds
         task = Task(
             prompt="\n\n".join(message.text for message in news),
             images=tuple(image for message in news for image in message.images),
             model=self._model,
             effort=effective.effort if isinstance(effective, EffortLevel) else None,
             offer=self._offer,
+            command_ms=int(min(self._settings.limits.command_timeout_ms, ceiling)),
+            most_command_ms=int(ceiling),
         )
         await relay.host.watch()
         try:
@@ -143,6 +150,17 @@ class AgentRuntime:
         finally:
             relay.close_open_calls()
             self._tokens = relay.context_tokens or self._tokens
+
+
+def _described(offer: Offer, model: str | None) -> OfferedModel:
+    """Auto is the first model, as each program lists its default first. Both take unlisted ids."""
+    if listed := next((one for one in offer.models if model in (None, one.id)), None):
+        return listed
+    if not (model and (known := profile(AGENTS[offer.id].vendor, model))):
+        return OfferedModel(model or "auto")
+    efforts = known.reasoning and known.reasoning.supported_efforts
+    support = ReasoningSupport("effort", efforts) if efforts else None
+    return OfferedModel(model, reasoning=support, pricing=known.pricing)
 
 
 def _news(messages: list[Message]) -> list[UserMessage]:

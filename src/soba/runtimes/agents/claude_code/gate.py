@@ -16,7 +16,7 @@ from soba.core.errors import ToolError
 from soba.loop.job import Host
 from soba.runtimes.agents.claude_code import diffs
 from soba.runtimes.agents.claude_code.channel import Json
-from soba.runtimes.agents.relay import Relay
+from soba.runtimes.agents.relay import SAID_NO, Relay
 
 APP = "mcp__app__"
 PLAN = "TodoWrite"
@@ -31,7 +31,6 @@ TOOLS = (*_GATED, PLAN)
 SETTINGS = {"permissions": {"ask": _GATED}, "sandbox": {"autoAllowBashIfSandboxed": False}}
 
 _UNSANDBOXED = "Claude Code runs commands with no sandbox."
-_NO = "The user said no. Do not try another way to do the same."
 
 
 def offered(mode: Mode) -> list[str]:
@@ -56,7 +55,7 @@ async def permit(relay: Relay, request: Json) -> Json:
         decision = Decision(False, reason=str(error))
     if decision.allow:
         return {"behavior": "allow", "updatedInput": given}
-    return {"behavior": "deny", "message": decision.reason or _NO}
+    return {"behavior": "deny", "message": decision.reason or SAID_NO}
 
 
 async def _decide(relay: Relay, call_id: str, tool: str, given: Json) -> Decision:
@@ -66,7 +65,10 @@ async def _decide(relay: Relay, call_id: str, tool: str, given: Json) -> Decisio
     if tool == "Bash":
         leaving = None if host.mode == "full" else _UNSANDBOXED
         return await relay.allow_command(call_id, tool, given["command"], leaving)
-    if tool == "Read":
+    field = {"Read": "file_path", "Grep": "path"}.get(tool)
+    if field and (saved := _saved_output(relay, given.get(field) or "")):
+        given[field] = str(saved)
+    elif tool == "Read":
         host.readable(path_of(given))
     elif tool in _SEARCHES:
         # It is handed the folder that was checked, since it reads `..` and spaces differently.
@@ -79,15 +81,8 @@ async def _decide(relay: Relay, call_id: str, tool: str, given: Json) -> Decisio
         target = host.writable(path_of(given))
         if host.mode == "ask":
             name = shown(host, target)
-            request = ApprovalRequest(
-                tool=tool,
-                kind="edit",
-                subject=name,
-                reason="Edits ask first in ask mode.",
-                diff=await asyncio.to_thread(diffs.proposed, name, target, given),
-                scope="every edit in the workspace",
-            )
-            return await relay.ask(call_id, request)
+            diff = await asyncio.to_thread(diffs.proposed, name, target, given)
+            return await relay.ask_edit(call_id, tool, name, diff)
     elif not tool.startswith(APP) and host.mode != "full":  # an app's tool does its own asking
         request = ApprovalRequest(
             tool=tool,
@@ -98,6 +93,15 @@ async def _decide(relay: Relay, call_id: str, tool: str, given: Json) -> Decisio
         )
         return await relay.ask(call_id, request)
     return Decision(True)
+
+
+def _saved_output(relay: Relay, path: str) -> Path | None:
+    """The file, if it is a long output that Claude Code has saved in its home for this thread."""
+    if relay.host.confined or not relay.thread or not os.path.isabs(path) or "\0" in path:
+        return None
+    real = Path(os.path.realpath(path))
+    own = real.parent.match(f"projects/*/{relay.thread.id}/tool-results")
+    return real if own and os.path.isfile(real) else None
 
 
 def _searchable(host: Host, path: str) -> Path:

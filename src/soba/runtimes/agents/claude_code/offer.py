@@ -43,7 +43,7 @@ async def probe(program: Program) -> Offer | Withheld:
     if status.get("loggedIn") is False:
         return Withheld(_ID, "It is signed out.", SIGN_IN)
     flat = status.get("authMethod") == "claude.ai" and status.get("subscriptionType") in _FLAT_PLANS
-    flat = flat and not has_key(hello)
+    flat = flat and not key_source(hello)
     models = _models(hello.get("models") or [], priced=not flat)
     return Offer(
         id=_ID,
@@ -58,9 +58,10 @@ async def probe(program: Program) -> Offer | Withheld:
     )
 
 
-def has_key(hello: Json) -> bool:
-    """Whether, by the reply to `initialize`, an API key pays, as it does over any subscription."""
-    return (hello.get("account") or {}).get("apiKeySource") not in (None, "none")
+def key_source(hello: Json) -> str | None:
+    """By the reply to `initialize`, where an API key is from. One pays over any subscription."""
+    source = (hello.get("account") or {}).get("apiKeySource")
+    return None if source in (None, "none") else str(source)
 
 
 async def _output(program: Program, folder: Path, *arguments: str) -> str:

@@ -11,7 +11,7 @@ from soba.runtimes.agents.claude_code.channel import NAME, Channel, Json, connec
 from soba.runtimes.agents.claude_code.failures import failure
 from soba.runtimes.agents.claude_code.ledger import Ledger
 from soba.runtimes.agents.claude_code.narrator import Narrator
-from soba.runtimes.agents.claude_code.offer import has_key
+from soba.runtimes.agents.claude_code.offer import key_source
 from soba.runtimes.agents.claude_code.prelude import prelude
 from soba.runtimes.agents.driver import Program, Task
 from soba.runtimes.agents.relay import Relay
@@ -39,6 +39,8 @@ async def run(program: Program, task: Task, relay: Relay) -> Ending:
     with prelude(host.environment) as script:
         variables = _VARIABLES | {
             "CLAUDE_ENV_FILE": script,
+            "BASH_DEFAULT_TIMEOUT_MS": str(task.command_ms),
+            "BASH_MAX_TIMEOUT_MS": str(task.most_command_ms),
             "PATH": program.environment["PATH"],  # over one in the owner's settings
             _RETRIES: program.environment.get(_RETRIES, "4"),
         }
@@ -56,6 +58,7 @@ class _Session:
         self._ledger = Ledger(relay, channel, metered=self._metered)
         self._answering: dict[str, asyncio.Task[Json]] = {}
         self._thread = ""
+        self._key_source: str | None = None
         self._limit: Json = {}
         self._bound: Ending | None = None
 
@@ -83,7 +86,8 @@ class _Session:
     async def _begin(self, reply: Json) -> None:
         if reply.get("subtype") != "success":
             raise ModelError("runtime", f"{NAME} refused to start: {reply.get('error')}")
-        if not self._metered and has_key(reply["response"]):
+        self._key_source = key_source(reply["response"])
+        if not self._metered and self._key_source:
             message = f"{NAME} would now use an API key, not its subscription. Start Soba again."
             raise ModelError("auth", message)
         await self._ledger.open()
@@ -144,7 +148,7 @@ class _Session:
         self._narrator.flush(final=not failed)
         self._ledger.close(result)
         if failed and not self._bound:
-            raise failure(result, self._narrator.error, self._limit)
+            raise failure(result, self._narrator.error, self._limit, self._key_source)
         self._keep(result["session_id"])
         if self._bound:
             return self._bound

@@ -1,12 +1,11 @@
 """What the installed Codex can serve, and who pays."""
 
 import re
-from typing import get_args
 
 from soba.core.errors import ModelError
-from soba.core.models import Effort, Pricing, ReasoningSupport
+from soba.core.models import Pricing, ReasoningSupport
 from soba.core.offers import Offer, OfferedModel, Withheld
-from soba.models.listing import dig
+from soba.models.listing import dig, efforts
 from soba.models.profiles import profile
 from soba.runtimes.agents.codex.failures import SIGN_IN
 from soba.runtimes.agents.codex.rpc import Connection, Json, Refused, connected
@@ -73,12 +72,12 @@ async def _if_known(codex: Connection, method: str) -> Json:
 
 def _model(name: str, entry: Json, metered: bool) -> OfferedModel:
     named = [dig(level, "reasoningEffort") for level in entry.get("supportedReasoningEfforts", [])]
-    efforts = tuple(effort for effort in get_args(Effort) if effort in named)
+    levels = efforts(named)
     listed = profile("openai", name)
     return OfferedModel(
         name,
         name=entry.get("displayName"),
         context_window=listed.context_window if listed else None,
-        reasoning=ReasoningSupport("effort", efforts) if efforts else None,
+        reasoning=ReasoningSupport("effort", levels) if levels else None,
         pricing=price_of(name) if metered else None,
     )

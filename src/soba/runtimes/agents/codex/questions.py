@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 
-from soba.core.approvals import ApprovalRequest, Decision
+from soba.core.approvals import Decision
 from soba.core.errors import ToolError
 from soba.core.protocols import ToolResult
 from soba.runtimes.agents.codex.items import Items, script_of, unaliased
 from soba.runtimes.agents.codex.rpc import Json
 from soba.runtimes.agents.codex.settings import PROTECTED
-from soba.runtimes.agents.relay import Relay
+from soba.runtimes.agents.relay import SAID_NO, Relay
 
 HOOK = "soba/hook"
 """The method under which the hook's calls take their turn among Codex's own requests."""
@@ -74,20 +74,14 @@ class Questions:
         except ToolError as error:
             return await self._answer(call_id, Decision(False, reason=str(error)))
         if self._mode == "ask" and host.mode == "ask":
-            reason, scope = "Edits ask first in ask mode.", "every edit in the workspace"
+            protection = None
         elif host.mode == "full" or not any(set(PROTECTED) & set(p.split("/")) for p in paths):
             return {"decision": "accept"}
         else:
-            reason, scope = "Codex protects this path.", f"edits to {', '.join(paths)}"
-        request = ApprovalRequest(
-            tool="apply_patch",
-            kind="edit",
-            subject=", ".join(paths),
-            reason=reason,
-            diff=self._items.diff(item),
-            scope=scope,
-        )
-        return await self._answer(call_id, await self._relay.ask(call_id, request))
+            protection = "Codex protects this path."
+        named, diff = ", ".join(paths), self._items.diff(item)
+        decision = await self._relay.ask_edit(call_id, "apply_patch", named, diff, protection)
+        return await self._answer(call_id, decision)
 
     async def _answer(self, call_id: str, decision: Decision) -> Json:
         if decision.allow:
@@ -108,5 +102,5 @@ class Questions:
 
 
 def _denial(decision: Decision) -> ToolResult:
-    reason = decision.reason or "The user said no. Do not try another way to do the same."
+    reason = decision.reason or SAID_NO
     return ToolResult(f"{_DENIED} {reason.removeprefix(_DENIED).strip()}", is_error=True)
