@@ -226,6 +226,29 @@ def test_a_long_outage_of_nats_is_recovered_from(replicas, machine):
         assert "Served." in ask(app).text
 
 
+def test_a_machine_on_a_draining_replica_asks_for_a_wait(replicas, machine):
+    draining, healthy = through(
+        hubs := replicas(2, "--drain-seconds", "60"), "--rate-limit", 10_000
+    )
+    model = machine.pair(draining).server
+    model.play(Turn("Slowly", ending="hang"))
+    model.otherwise = "Served."
+    body = {"messages": [{"role": "user", "content": "Hi"}], "user": "ann", "stream": True}
+    with healthy.http.stream("POST", "/v1/chat/completions", json=body):
+        hubs[0].process.terminate()
+        refused = until(lambda: (answer := ask(healthy)).status_code == 503 and answer)
+    assert refused.headers["retry-after"] == "5"
+
+
+def test_replicas_with_no_nats_say_so(tmp_path, cluster, machine):
+    database = cluster[0].database()
+    with Hub(tmp_path / "one", database) as one, Hub(tmp_path / "two", database) as two:
+        app, beside = through([one.start(), two.start()])
+        machine.pair(beside)
+        assert "no way to the machine" in ask(app).text
+        assert "--nats" in (two.home / "log").read_text()
+
+
 def test_a_drain_finishes_hosted_work_and_hands_over_its_machines(replicas, server, machine):
     app, other = through((hubs := replicas(2, "--drain-seconds", "8")), "--monthly-budget", 1)
     cable, go = Cable(hubs[0].port), threading.Event()

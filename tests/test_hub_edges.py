@@ -8,10 +8,12 @@ import pytest
 from websockets.sync.client import connect
 
 import soba
+from support import messages
 from support.cable import Cable
 from support.chat import error
 from support.hub import Hub, Machine, until
 from support.script import Fail, Turn, bash, call
+from support.server import ModelServer
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +65,22 @@ def test_a_request_that_reports_no_usage_is_charged_by_estimate(hub, machine, se
     assert [(one["folder"], one["spent"]) for one in grants_of(machine)] == [(str(folder), before)]
     with pytest.raises(soba.NoRuntime, match="has no shell"):
         app.run(needs=["shell"])
+
+
+def test_the_retry_of_a_request_that_reported_its_usage_is_still_estimated(tmp_path):
+    with ModelServer(messages) as model, Hub(tmp_path / "hub") as hub:
+        house = model.provider("house", pricing={"input": 1, "output": 0})
+        hub.configure(registry={"customProviders": [house]})
+        app = hub.start().app("Shop", "--monthly-budget", 5)
+        model.play(Turn("Half", input_tokens=50_000, ending="cut"), Turn("Partly", ending="hang"))
+        run = app.start("word " * 6000, accept=["hosted"]).json()["id"]
+        until(lambda: len(model.requests) == 2)
+        app.http.post(f"/v1/runs/{run}/cancel")
+        app.events(run)
+        assert (
+            until(lambda: (spent := hub.manage("app", "list")[0]["spent"]) > 0.055 and spent)
+            < 0.062
+        )
 
 
 def test_a_hand_off_stays_within_the_grant(hub, machine):

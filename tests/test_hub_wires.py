@@ -1,10 +1,14 @@
-"""An app's completions on providers that do not speak Chat Completions, or not only that."""
+"""The hub's own providers: when they are offered, and an app's completions on each wire."""
+
+import asyncio
 
 import pytest
 
+from soba.config.layers import load
+from soba.runtimes.detection import detect
 from support import messages, ollama_chat, responses
 from support.chat import whole
-from support.hub import Hub
+from support.hub import Hub, until
 from support.script import Fail, Raw, Turn
 from support.server import ModelServer
 
@@ -61,3 +65,29 @@ def test_translation(tmp_path, monkeypatch):
         claude.play(Raw(content + end))
         assert ask(app, "claude").json()["error"]["code"] == "refused"
         assert hub.manage("app", "list")[0]["spent"] == pytest.approx(1, abs=0.01)
+
+
+def test_a_hosted_provider_that_fails_at_the_start_is_logged_and_offered_once_well(
+    tmp_path, server
+):
+    listing, server.routes["/v1/models"] = server.routes["/v1/models"], Fail(401)
+    server.otherwise = "Served."
+    with Hub(tmp_path / "hub") as hub:
+        hub.configure(registry={"customProviders": [server.provider("house")]})
+        hub.start()
+        assert "house is not offered. Its key was refused." in (hub.home / "log").read_text()
+        server.routes["/v1/models"] = listing
+        app = hub.app("Shop", "--monthly-budget", 5, "--rate-limit", 10_000)
+        until(lambda: "Served." in ask(app, "house").text)
+
+
+def test_an_offer_outlasts_a_busy_provider_but_not_a_refused_key(server):
+    config = load(overrides={"baseUrl": server.url})
+
+    def offers(*earlier):
+        return asyncio.run(detect(config, ["custom"], earlier)).offers
+
+    (offer,) = offers()
+    for status, kept in ((503, (offer,)), (401, ())):
+        server.routes["/v1/models"] = Fail(status)
+        assert offers(offer) == kept

@@ -77,6 +77,10 @@ class Bus:
         if not self.deliver(subject, message) and self.beyond:
             self.beyond.send(subject, message)
 
+    def reaches(self, subject: str) -> bool:
+        """False if a message to it is sure not to arrive now."""
+        return subject in self._subscribers or bool(self.beyond and self.beyond.connected)
+
     def deliver(self, subject: str, message: bytes = b"") -> bool:
         """To this replica's subscribers, if it has any."""
         for subscription in self._subscribers.get(subject, ()):

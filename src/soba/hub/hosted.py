@@ -8,18 +8,13 @@ import time
 import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
-from msgspec.structs import replace
 
 from soba.config.credentials import known_secrets
-from soba.config.endpoint import configured_id, find_endpoint
-from soba.config.layers import Config
-from soba.config.providers import VENDORS
+from soba.config.endpoint import find_endpoint
 from soba.core.capsule import Capsule
 from soba.core.events import CompactionFinished, Event, Notice, RunFinished, UsageReported
 from soba.core.link import Cancel, Down, Events, Reply, Start
 from soba.core.messages import Message, UserMessage
-from soba.core.models import FREE
-from soba.core.offers import METERED, Report
 from soba.core.results import Result
 from soba.hub import accounts, bus, runs, steering, tables
 from soba.hub.machines import HOSTED
@@ -32,7 +27,6 @@ from soba.loop.remote import Inbox, Outbox, RemoteTool
 from soba.loop.run import Run
 from soba.loop.unreported import Unreported
 from soba.runtimes.completions import Tally
-from soba.runtimes.detection import detect
 from soba.runtimes.model import ModelRuntime
 
 _SYSTEM = (
@@ -41,24 +35,6 @@ _SYSTEM = (
 )
 _SPENT = stopped("limit", "budget", "The app's monthly budget on this hub is spent.")
 _ABANDONED = stopped("failed", "hub_lost", "The hub that ran it stopped.")
-
-
-async def offers(config: Config) -> Report:
-    """Only what the operator has set up, and only models with a price, which a budget needs."""
-    settings = config.settings
-    own = [provider.id for provider in settings.registry.custom_providers]
-    found = await detect(config, list(filter(None, [*own, *VENDORS, configured_id(config)])))
-    hosted = []
-    for offer in found.offers:
-        usual = None if offer.cost_class in METERED else FREE
-        priced = (
-            replace(m, cost_class=None, pricing=m.pricing or (None if m.cost_class else usual))
-            for m in offer.models
-        )
-        models = tuple(model for model in priced if model.pricing)
-        changes = {"cost_class": "hosted", "capabilities": (), "pricing": offer.pricing or usual}
-        hosted.append(replace(offer, models=models, **changes))
-    return Report(tuple(hosted))
 
 
 class _History(Struct):

@@ -12,12 +12,14 @@ from collections.abc import AsyncGenerator
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from soba.core.link import Complete, Drop, Piece
 from soba.hub.bus import Bus, Overrun
 from soba.runtimes.completions import failure
 
 _SILENCE_SECONDS = 10
+_RECONNECT_SECONDS = 5
 _UNREAD_BYTES = 8 << 20
 _COUNT = struct.Struct("!I")
 """How many pieces came before. With nothing after it, this is only a sign of life."""
@@ -45,7 +47,8 @@ class Carrier:
         if order.type == "complete":
             self.counts[order.id] = 0
             if full:
-                self.pass_back(failure(order.id, "The machine is reconnecting.", "draining", 503))
+                refused = failure(order.id, "The machine is reconnecting.", "draining", 503)
+                self.pass_back(replace(refused, retry_after=_RECONNECT_SECONDS))
                 return False
         elif order.type == "drop":
             self.counts.pop(order.id, None)
@@ -75,6 +78,9 @@ def gone(name: str) -> Piece:
 async def relayed(bus: Bus, connection: str, order: Complete) -> AsyncGenerator[Piece, None]:
     """The app's end. While there is nothing new, an empty piece comes about once a second."""
     subject, count, heard, done = of_connection(connection), 0, time.monotonic(), False
+    if not bus.reaches(subject):
+        yield failure(order.id, "This replica has no way to the machine.", "machine_lost", 502)
+        return
     with bus.subscribe(f"piece.{order.id}", _UNREAD_BYTES) as news:
         bus.send(subject, msgspec.json.encode(order))
         try:

@@ -21,11 +21,11 @@ from soba.hub import hosted, pages, steering
 from soba.hub.database import Unavailable
 from soba.hub.http import answer, hub_of, refuse
 from soba.hub.links import Links
+from soba.hub.offers import HostedOffers
 from soba.hub.refusals import Refused
 from soba.hub.routes import OPERATIONS, Operation, openapi
 from soba.hub.state import Hub
 
-_OFFERS_SECONDS = 300
 _READY_SECONDS = 3
 _NOTICE_SECONDS = 5
 _LAST_WORDS_SECONDS = 3
@@ -99,7 +99,10 @@ class _Server(uvicorn.Server):
 async def serve(hub: Hub, listener: socket.socket, ready: Callable[[], Awaitable[None]]) -> None:
     """Until `hub.draining` is set, and the drain is over. Runs on machines go on without it."""
     links, own_runs = Links(hub), hosted.HostedRuns(hub)
-    hub.hosted = await hosted.offers(hub.config)
+    offers = HostedOffers(hub)
+    await offers.refresh()
+    if hub.db.shared and not hub.bus.beyond:
+        _log.warning("With no --nats, this must be the only replica, or completions will fail.")
     server = _Server(
         uvicorn.Config(
             application(hub, links),
@@ -127,16 +130,13 @@ async def serve(hub: Hub, listener: socket.socket, ready: Callable[[], Awaitable
         while await hub.db.run(steering.forget, hub.policy.retention):
             pass
 
-    async def refresh() -> None:
-        hub.hosted = await hosted.offers(hub.config)
-
     chores = [
         asyncio.create_task(_repeat(own_runs.serve, 1)),
         asyncio.create_task(_repeat(links.tend, 1)),
         asyncio.create_task(_repeat(links.beat, 1)),
         asyncio.create_task(_repeat(sweep, 1)),
         asyncio.create_task(_repeat(forget, min(60, hub.policy.retention))),
-        asyncio.create_task(_repeat(refresh, _OFFERS_SECONDS, at_once=False)),
+        asyncio.create_task(_repeat(offers.refresh_when_due, 0)),
     ]
     serving = asyncio.create_task(server.serve([listener]))
     try:
@@ -173,10 +173,7 @@ async def _while(condition: Callable[[], bool], seconds: float) -> None:
         await asyncio.sleep(0.05)
 
 
-async def _repeat(
-    chore: Callable[[], Awaitable[None]], seconds: float, at_once: bool = True
-) -> None:
-    await asyncio.sleep(0 if at_once else seconds)
+async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
         try:
             await chore()

@@ -19,22 +19,28 @@ from soba.runtimes.agents.runtime import probe
 from soba.runtimes.inventory import inventory
 
 
-async def detect(config: Config, only: Collection[str] | None = None) -> Report:
-    """Ask everything at once. No tokens are spent, and every question has a timeout."""
+async def detect(
+    config: Config, only: Collection[str] | None = None, earlier: Collection[Offer] = ()
+) -> Report:
+    """Ask everything at once. No tokens are spent, and every question has a timeout.
+
+    An `earlier` offer stands if its provider fails in a way that may pass.
+    """
+    last = {offer.id: offer for offer in earlier}
     providers = dict.fromkeys(
         filter(None, [configured_id(config), *registered(config.settings.registry)])
     )
     wanted = [name for name in (*AGENTS, *providers) if only is None or name in only]
-    found = await asyncio.gather(*(_detect(name, config) for name in wanted))
+    found = await asyncio.gather(*(_detect(name, config, last.get(name)) for name in wanted))
     return Report(
         tuple(one for one in found if isinstance(one, Offer)),
         tuple(one for one in found if isinstance(one, Withheld)),
     )
 
 
-async def _detect(name: str, config: Config) -> Offer | Withheld | None:
+async def _detect(name: str, config: Config, last: Offer | None) -> Offer | Withheld | None:
     if name not in AGENTS:
-        return await _provider(find_endpoint(config, name), config)
+        return await _provider(find_endpoint(config, name), config, last)
     found = await probe(name, config)
     chosen = config.settings.default_models.get(name)
     if isinstance(found, Offer) and chosen not in (None, "auto"):
@@ -42,7 +48,9 @@ async def _detect(name: str, config: Config) -> Offer | Withheld | None:
     return found
 
 
-async def _provider(endpoint: Endpoint, config: Config) -> Offer | Withheld | None:
+async def _provider(
+    endpoint: Endpoint, config: Config, last: Offer | None
+) -> Offer | Withheld | None:
     provider = endpoint.provider
     name, configured = provider.id, provider.id == configured_id(config)
     if endpoint.lacks_key:
@@ -52,6 +60,8 @@ async def _provider(endpoint: Endpoint, config: Config) -> Offer | Withheld | No
         inventory(config, endpoint, refresh=True), _version(endpoint)
     )
     models, problem = found.models, found.problem
+    if last and isinstance(problem, ModelError) and (problem.retry or problem.code == "timeout"):
+        return last
     if name == EMBEDDED:
         from soba.models import embedded
 
