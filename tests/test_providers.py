@@ -104,7 +104,7 @@ def test_openrouter(as_vendor, server):
     joined, kept = replies(server)[0]["reasoning_details"]
     assert (joined["text"], joined["signature"], kept) == ("One two", "s", sealed)
     assert (server.last["reasoning"], server.last["max_tokens"]) == ({"effort": "xhigh"}, 4000)
-    assert events[-1].result.cost == pytest.approx(3.25)
+    assert events[-1].result.cost == pytest.approx(3.25) and "cache_control" not in server.last
     assert notices(as_vendor("openrouter", "vendor/x", "Hi.", reasoning="none"), "reasoning")
 
 
@@ -114,6 +114,7 @@ def test_a_gateways_model_may_be_named_after_another_provider(server):
     cli("--provider", "openrouter", "-m", "anthropic/x", *flags)
     cli("-m", "openrouter/anthropic/x", *flags)
     assert [body["model"] for body in server.requests] == ["anthropic/x"] * 2
+    assert server.last["cache_control"] == {"type": "ephemeral"}
 
 
 def test_openai_with_only_its_key(monkeypatch):
@@ -139,6 +140,40 @@ def test_openai_at_a_host_with_no_responses_route(as_vendor, server):
 def test_a_retired_default_gives_way_to_the_first_listed_model(as_vendor, server):
     server.routes["/v1/models"] = {"data": [{"id": "newer"}, {"id": "newest"}]}
     assert as_vendor("deepseek", None, "Hi.")[-1].result.model == "newer"
+
+
+def test_a_run_and_an_offer_both_prefer_a_model_with_a_profile(as_vendor, server):
+    server.routes["/v1/models"] = {"data": [{"id": "embedding"}, {"id": "deepseek-v4-pro"}]}
+    assert as_vendor("deepseek", None, "Hi.")[-1].result.model == "deepseek-v4-pro"
+    given = {"provider": "deepseek", "baseUrl": server.url, "apiKey": "key"}
+    server.play("Hi.")
+    routed = api.run("task", overrides=given, accept=["own-key"], runtimes=["deepseek"])
+    assert routed.model == "deepseek-v4-pro"
+
+
+def test_a_makers_prefix_with_only_openrouters_key_names_the_way(soba, server):
+    configure(provider="openrouter", baseUrl=server.url)
+    write_json("~/.soba/credentials.json", {"version": 1, "keys": {"openrouter": "saved"}})
+    with pytest.raises(api.ConfigError, match=r"(?s)No key for anthropic.* openrouter/anthropic/x"):
+        api.run("task", overrides={"model": "anthropic/x"})
+    server.play("Hi.")
+    assert api.run("task", overrides={"model": "openrouter/anthropic/x"}).model == "anthropic/x"
+
+
+@pytest.mark.parametrize(
+    ("budget", "sent", "limit"),
+    [(500, None, 32_000), (31_999, 31_999, 63_999), (64_000, None, 32_000)],
+)
+def test_a_budget_leaves_room_for_the_answer(budget, sent, limit):
+    with ModelServer(messages) as server:
+        server.play("Hi.")
+        given = {"provider": "anthropic", "baseUrl": server.url, "apiKey": "key"}
+        events = []
+        given |= {"model": "claude-haiku-4-5", "reasoning": budget}
+        api.run("task", overrides=given, on_event=events.append)
+    (body,) = server.requests
+    assert (body.get("thinking", {}).get("budget_tokens"), body["max_tokens"]) == (sent, limit)
+    assert bool(notices(events, "reasoning")) == (not sent)
 
 
 @pytest.mark.parametrize(

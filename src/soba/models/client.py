@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import random
+from collections import Counter
 from collections.abc import AsyncGenerator
 
 import msgspec
@@ -10,15 +11,17 @@ from msgspec.structs import replace
 
 from soba.config.providers import EMBEDDED, is_loopback
 from soba.core.errors import ModelError
-from soba.core.events import Emit, Notice
+from soba.core.events import Emit, Notice, UsageReported
 from soba.core.messages import AssistantMessage, Message
 from soba.core.models import Pricing
 from soba.core.protocols import Reply, Request
+from soba.core.results import Usage
 from soba.models.concessions import concede
 from soba.models.connection import Connection
 from soba.models.failures import Refusal
 from soba.models.target import Target
 from soba.models.wires import wire
+from soba.models.wires.draft import Draft
 
 # For each kind of failure: how many times to try again, and the first pause, which then doubles.
 _RETRIES = {"rate_limit": (6, 1.0), "connection": (2, 0.5), "timeout": (2, 0.5)}
@@ -56,7 +59,7 @@ class ModelClient:
         return self.target.max_output
 
     async def complete(self, request: Request, emit: Emit) -> Reply:
-        retries = 0
+        retries: Counter[tuple[int, float]] = Counter()
         has_images = any(getattr(message, "images", ()) for message in request.messages)
         if not self.target.tools:
             request = replace(request, tools=())
@@ -72,29 +75,39 @@ class ModelClient:
                     continue
                 if isinstance(error, Refusal) and error.window:
                     self._shrink(error.window, emit)
-                most, first_pause = _RETRIES.get(error.code, _OTHER_RETRIES)
+                most, first_pause = kind = _RETRIES.get(error.code, _OTHER_RETRIES)
                 pause = error.wait
                 if pause is None:
-                    pause = first_pause * 2**retries * random.uniform(*_JITTER)
-                if not error.retry or retries >= most or pause > _LONGEST_WAIT:
+                    pause = first_pause * 2 ** retries[kind] * random.uniform(*_JITTER)
+                if not error.retry or retries[kind] >= most or pause > _LONGEST_WAIT:
                     raise ModelError(error.code, self._final(error)) from error
-                retries += 1
-                message = f"{self._describe(error)} Retry {retries} of {most} in {pause:.1f} s."
+                retries[kind] += 1
+                count = f"{retries[kind]} of {most}"
+                message = f"{self._describe(error)} Retry {count} in {pause:.1f} s."
                 emit(Notice(code="retry", message=message, level="warning"))
             await asyncio.sleep(pause)
 
     async def once(self, target: Target, request: Request, emit: Emit) -> Reply:
-        """One try for another `target`, with no retry and no concession."""
-        return self._priced(await self._attempt(target, request, emit))
+        """One try for another `target`, with no retry and no concession.
+
+        A try that fails is still paid for, so what the provider has counted of it is emitted.
+        """
+        reader = wire(target.wire).Reader(target, emit)
+        try:
+            reply = await self._attempt(target, request, reader)
+        except ModelError as error:
+            if usage := reader.usage_so_far() if error.retry else reader.usage:
+                emit(UsageReported(usage=usage, cost=self._cost(usage, reader.cost)))
+            raise
+        return replace(reply, cost=self._cost(reply.usage, reply.cost))
 
     def documents(self, route: str, body: object) -> AsyncGenerator[tuple[bytes | str, bool], None]:
         return self._connection.documents(route, body, idle_seconds=self._idle_seconds)
 
-    async def _attempt(self, target: Target, request: Request, emit: Emit) -> Reply:
+    async def _attempt(self, target: Target, request: Request, reader: Draft) -> Reply:
         if not target.vision:
             request = replace(request, messages=[_without_images(m) for m in request.messages])
         spoken = wire(target.wire)
-        reader = spoken.Reader(target, emit)
         documents = self.documents(spoken.ROUTE, spoken.body(request, target))
         try:
             async with contextlib.aclosing(documents):
@@ -121,12 +134,12 @@ class ModelClient:
             message = f"The provider says that the window is {window} tokens, so that is used."
             emit(Notice(code="window", message=message, level="warning"))
 
-    def _priced(self, reply: Reply) -> Reply:
-        if reply.cost is not None or not self._pricing:
-            return reply
-        if reply.usage:
-            return replace(reply, cost=self._pricing.cost(reply.usage))
-        return reply if self._pricing.input or self._pricing.output else replace(reply, cost=0.0)
+    def _cost(self, usage: Usage | None, reported: float | None) -> float | None:
+        if reported is not None or not self._pricing:
+            return reported
+        if usage:
+            return self._pricing.cost(usage)
+        return None if self._pricing.input or self._pricing.output else 0.0
 
     def _describe(self, error: ModelError) -> str:
         embedded = self.target.provider == EMBEDDED

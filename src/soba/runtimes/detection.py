@@ -13,27 +13,34 @@ from soba.core.errors import ConfigError, ModelError
 from soba.core.offers import METERED, Offer, OfferedModel, Report, Withheld
 from soba.models.catalog import ModelInfo
 from soba.models.connection import Connection
+from soba.models.defaults import listed_default, own_default
 from soba.models.listing import dig
 from soba.runtimes.agents.runtime import probe
 from soba.runtimes.inventory import inventory
 
 
-async def detect(config: Config, only: Collection[str] | None = None) -> Report:
-    """Ask everything at once. No tokens are spent, and every question has a timeout."""
+async def detect(
+    config: Config, only: Collection[str] | None = None, earlier: Collection[Offer] = ()
+) -> Report:
+    """Ask everything at once. No tokens are spent, and every question has a timeout.
+
+    An `earlier` offer stands if its provider fails in a way that may pass.
+    """
+    last = {offer.id: offer for offer in earlier}
     providers = dict.fromkeys(
         filter(None, [configured_id(config), *registered(config.settings.registry)])
     )
     wanted = [name for name in (*AGENTS, *providers) if only is None or name in only]
-    found = await asyncio.gather(*(_detect(name, config) for name in wanted))
+    found = await asyncio.gather(*(_detect(name, config, last.get(name)) for name in wanted))
     return Report(
         tuple(one for one in found if isinstance(one, Offer)),
         tuple(one for one in found if isinstance(one, Withheld)),
     )
 
 
-async def _detect(name: str, config: Config) -> Offer | Withheld | None:
+async def _detect(name: str, config: Config, last: Offer | None) -> Offer | Withheld | None:
     if name not in AGENTS:
-        return await _provider(find_endpoint(config, name), config)
+        return await _provider(find_endpoint(config, name), config, last)
     found = await probe(name, config)
     chosen = config.settings.default_models.get(name)
     if isinstance(found, Offer) and chosen not in (None, "auto"):
@@ -41,7 +48,9 @@ async def _detect(name: str, config: Config) -> Offer | Withheld | None:
     return found
 
 
-async def _provider(endpoint: Endpoint, config: Config) -> Offer | Withheld | None:
+async def _provider(
+    endpoint: Endpoint, config: Config, last: Offer | None
+) -> Offer | Withheld | None:
     provider = endpoint.provider
     name, configured = provider.id, provider.id == configured_id(config)
     if endpoint.lacks_key:
@@ -51,6 +60,8 @@ async def _provider(endpoint: Endpoint, config: Config) -> Offer | Withheld | No
         inventory(config, endpoint, refresh=True), _version(endpoint)
     )
     models, problem = found.models, found.problem
+    if last and isinstance(problem, ModelError) and (problem.retry or problem.code == "timeout"):
+        return last
     if name == EMBEDDED:
         from soba.models import embedded
 
@@ -97,12 +108,7 @@ def _default(config: Config, endpoint: Endpoint, models: list[ModelInfo]) -> str
     own_choice = provider.id == configured_id(config) and config.sources.get("model") != "workspace"
     if own_choice and (chosen := named_model(config, provider)):
         return chosen
-    ids = [model.id for model in models]
-    if provider.default_model and (provider.id not in VENDORS or provider.default_model in ids):
-        return provider.default_model
-    free_choice = provider.id in VENDORS or provider.models or endpoint.cost_class not in METERED
-    local = [model for model in models if not model.remote and (free_choice or len(models) == 1)]
-    return next((model.id for model in sorted(local, key=lambda model: model.tools is False)), None)
+    return own_default(provider) or listed_default(endpoint, models)
 
 
 def _offered(model: ModelInfo, endpoint: Endpoint) -> OfferedModel:
