@@ -2,10 +2,8 @@
 
 import re
 
+from soba.core import wording
 from soba.core.results import Result
-from soba.core.wording import one_line
-
-_MOST_PATHS = 20
 
 
 def fenced(text: str) -> str:
@@ -15,21 +13,10 @@ def fenced(text: str) -> str:
 
 def receipt(result: Result) -> str:
     """What changed and what was checked afterwards. Empty if nothing changed."""
-    if not result.changed:
-        return ""
-    more = len(result.changed) - _MOST_PATHS
-    paths = ", ".join(map(_code, result.changed[:_MOST_PATHS]))
-    lines = [f"Changed: {paths}" + f", and {more} more" * (more > 0)]
-    for check in result.checks:
-        how = "did not finish" if check.exit_code is None else f"exit {check.exit_code}"
-        lines.append(f"Checked: {_code(check.command)} ({how})")
-    if not result.checks:
-        lines.append("Not checked: no command ran after the last change.")
-    return "\n".join(f"- {line}" for line in lines)
+    return "\n".join(f"- {line}" for line, _ in wording.receipt(result, _code))
 
 
-def _code(text: str) -> str:
-    line = one_line(text, 200)
+def _code(line: str) -> str:
     ticks = _ticks(line, 1)
     return f"{ticks} {line} {ticks}" if "`" in line else f"`{line}`"
 

@@ -132,7 +132,7 @@ class PlainOutput:
 
     def _finish(self, result: Result) -> None:
         self._settle()
-        for text, colour in receipt_lines(result):
+        for text, colour in wording.receipt(result):
             self._say(text, colour)
         if result.error:
             self._say(f"soba: {result.error.message}", "red")
@@ -171,19 +171,3 @@ class PlainOutput:
             # With wrapping off, wide characters cannot push the line onto a second row.
             sys.stderr.write(f"\r\x1b[K\x1b[?7l{self._style(fitted, 'dim')}\x1b[?7h\r")
             sys.stderr.flush()
-
-
-def receipt_lines(result: Result) -> list[tuple[str, str]]:
-    """What changed and what was checked afterwards, each line with its colour."""
-    if not result.changed:
-        return []
-    more = f", and {len(result.changed) - 20} more" if len(result.changed) > 20 else ""
-    paths = ", ".join(wording.one_line(path, 200) for path in result.changed[:20])
-    lines = [(f"Changed: {paths}{more}", "bold")]
-    for check in result.checks:
-        how = "did not finish" if check.exit_code is None else f"exit {check.exit_code}"
-        text = f"Checked: {wording.one_line(check.command, 120)} ({how})"
-        lines.append((text, "green" if check.exit_code == 0 else "red"))
-    if not result.checks:
-        lines.append(("Not checked: no command ran after the last change.", "yellow"))
-    return lines

@@ -4,6 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+SAID_NO = "The user said no. Do not try another way to do the same."
+"""What the model is told of a denial that has no reason."""
+
 
 class ApprovalRequest(Struct, frozen=True, kw_only=True):
     tool: str
@@ -23,3 +26,15 @@ class Decision(Struct, frozen=True):
     """Allow the request's whole scope for the rest of the session."""
     reason: str = ""
     """Given to the model with a denial."""
+
+
+def edit_request(tool: str, paths: str, diff: str, protection: str = "") -> ApprovalRequest:
+    """Ask mode's question, or with `protection`, an agent's own about just these paths."""
+    return ApprovalRequest(
+        tool=tool,
+        kind="edit",
+        subject=paths,
+        reason=protection or "Edits ask first in ask mode.",
+        diff=diff,
+        scope=f"edits to {paths}" if protection else "every edit in the workspace",
+    )

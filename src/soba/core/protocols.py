@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from soba.core.approvals import ApprovalRequest, Decision
+from soba.core.approvals import SAID_NO, ApprovalRequest, Decision
 from soba.core.errors import ToolError
 from soba.core.events import Emit
 from soba.core.images import Image
@@ -72,8 +72,7 @@ class ToolContext(Struct, frozen=True):
         """Return if the request is allowed, else raise the denial for the model to read."""
         decision = await self.ask(request)
         if not decision.allow:
-            reason = decision.reason or "The user said no. Do not try another way to do the same."
-            raise ToolError(f"Denied, so nothing was done. {reason}")
+            raise ToolError(f"Denied, so nothing was done. {decision.reason or SAID_NO}")
 
 
 class Tool(Protocol):

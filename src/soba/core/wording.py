@@ -1,12 +1,15 @@
 """Short descriptions of calls and amounts, which every front end shows alike."""
 
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
 import msgspec
 
+from soba.core.results import Result
 from soba.core.text import escaped
 
+_MOST_PATHS = 20
 _SUBJECTS = {
     "read": ("path",),
     "write": ("path",),
@@ -31,6 +34,22 @@ def subject(tool: str, arguments: dict[str, Any]) -> str:
 def one_line(text: str, length: int) -> str:
     line = " ".join(escaped(text[: 4 * length]).split())
     return line if len(line) <= length and len(text) <= 4 * length else f"{line[: length - 1]}…"
+
+
+def receipt(result: Result, quote: Callable[[str], str] = str) -> list[tuple[str, str]]:
+    """What changed and what was checked afterwards: each line, and its colour in a terminal."""
+    if not result.changed:
+        return []
+    more = len(result.changed) - _MOST_PATHS
+    paths = ", ".join(quote(one_line(path, 200)) for path in result.changed[:_MOST_PATHS])
+    lines = [(f"Changed: {paths}" + f", and {more} more" * (more > 0), "bold")]
+    for check in result.checks:
+        how = "did not finish" if check.exit_code is None else f"exit {check.exit_code}"
+        text = f"Checked: {quote(one_line(check.command, 120))} ({how})"
+        lines.append((text, "green" if check.exit_code == 0 else "red"))
+    if not result.checks:
+        lines.append(("Not checked: no command ran after the last change.", "yellow"))
+    return lines
 
 
 def tokens(count: int) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from soba.config.settings import Mode
-from soba.core.approvals import ApprovalRequest
+from soba.core.approvals import edit_request
 from soba.core.protocols import ToolContext
 from soba.tools.workspace import Workspace
 
@@ -24,12 +24,4 @@ class Permissions:
 
     async def approve_edit(self, tool: str, path: str, diff: str, context: ToolContext) -> None:
         if self.mode == "ask":
-            request = ApprovalRequest(
-                tool=tool,
-                kind="edit",
-                subject=path,
-                reason="Edits ask first in ask mode.",
-                diff=diff,
-                scope="every edit in the workspace",
-            )
-            await context.require(request)
+            await context.require(edit_request(tool, path, diff))

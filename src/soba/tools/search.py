@@ -18,7 +18,7 @@ from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.tools import globs
 from soba.tools.permissions import Permissions
-from soba.tools.sandbox.ripgrep import ripgrep as ripgrep
+from soba.tools.sandbox.ripgrep import ripgrep
 
 _SECONDS = 60
 _COLUMNS = 300

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from soba.core.capsule import Capsule
 from soba.core.errors import ModelError
-from soba.core.events import Emit, UsageReported
+from soba.core.events import Emit, Event, UsageReported
 from soba.core.messages import Message, ToolMessage, UserMessage
 from soba.core.protocols import Model, Request
 from soba.core.results import Usage
@@ -37,9 +37,14 @@ async def write_notes(
     transcript = cut("\n".join(map(_entry, old)), size * 2 // 3)
     prompt = UserMessage(f"{context}\n\n<transcript>\n{transcript}\n</transcript>", author="soba")
     request = Request(_SYSTEM.format(words=max(60, min(400, size // 150))), [prompt])
+
+    def count_failed_tries(event: Event) -> None:
+        if isinstance(event, UsageReported):
+            emit(event)
+
     try:
         async with asyncio.timeout(seconds):
-            reply = await model.complete(request, lambda event: None)
+            reply = await model.complete(request, count_failed_tries)
     except TimeoutError:
         raise ModelError("timeout", f"The model took over {seconds:g} s.") from None
     emit(UsageReported(usage=reply.usage or Usage(), cost=reply.cost))

@@ -20,8 +20,6 @@ from soba.loop.conversation import INTERRUPTED
 from soba.loop.job import Ending, Job
 from soba.loop.loop import bound_met, take_steering
 
-SAID_NO = "The user said no. Do not try another way to do the same."
-
 _RESULT_BYTES = 100_000
 _LOGGED_BYTES = 16_000
 
@@ -118,20 +116,6 @@ class Relay:
         if planted and decision.allow:
             self.host.accept_planted()
         return decision
-
-    async def ask_edit(
-        self, call_id: str, tool: str, paths: str, diff: str, protection: str | None = None
-    ) -> Decision:
-        """Ask mode's question, or with `protection`, the agent's own about just these paths."""
-        request = ApprovalRequest(
-            tool=tool,
-            kind="edit",
-            subject=paths,
-            reason=protection or "Edits ask first in ask mode.",
-            diff=diff,
-            scope=f"edits to {paths}" if protection else "every edit in the workspace",
-        )
-        return await self.ask(call_id, request)
 
     def usage(self, usage: Usage, cost: float | None) -> None:
         self.emit(events.UsageReported(usage=usage, cost=cost))

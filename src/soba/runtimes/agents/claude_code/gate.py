@@ -11,12 +11,12 @@ from pathlib import Path
 import msgspec
 
 from soba.config.settings import Mode
-from soba.core.approvals import ApprovalRequest, Decision
+from soba.core.approvals import SAID_NO, ApprovalRequest, Decision, edit_request
 from soba.core.errors import ToolError
 from soba.loop.job import Host
 from soba.runtimes.agents.claude_code import diffs
 from soba.runtimes.agents.claude_code.channel import Json
-from soba.runtimes.agents.relay import SAID_NO, Relay
+from soba.runtimes.agents.relay import Relay
 
 APP = "mcp__app__"
 PLAN = "TodoWrite"
@@ -82,7 +82,7 @@ async def _decide(relay: Relay, call_id: str, tool: str, given: Json) -> Decisio
         if host.mode == "ask":
             name = shown(host, target)
             diff = await asyncio.to_thread(diffs.proposed, name, target, given)
-            return await relay.ask_edit(call_id, tool, name, diff)
+            return await relay.ask(call_id, edit_request(tool, name, diff))
     elif not tool.startswith(APP) and host.mode != "full":  # an app's tool does its own asking
         request = ApprovalRequest(
             tool=tool,

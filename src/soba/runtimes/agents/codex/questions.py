@@ -2,13 +2,13 @@
 
 from collections.abc import Awaitable, Callable
 
-from soba.core.approvals import Decision
+from soba.core.approvals import SAID_NO, Decision, edit_request
 from soba.core.errors import ToolError
 from soba.core.protocols import ToolResult
 from soba.runtimes.agents.codex.items import Items, script_of, unaliased
 from soba.runtimes.agents.codex.rpc import Json
 from soba.runtimes.agents.codex.settings import PROTECTED
-from soba.runtimes.agents.relay import SAID_NO, Relay
+from soba.runtimes.agents.relay import Relay
 
 HOOK = "soba/hook"
 """The method under which the hook's calls take their turn among Codex's own requests."""
@@ -74,14 +74,14 @@ class Questions:
         except ToolError as error:
             return await self._answer(call_id, Decision(False, reason=str(error)))
         if self._mode == "ask" and host.mode == "ask":
-            protection = None
+            protection = ""
         elif host.mode == "full" or not any(set(PROTECTED) & set(p.split("/")) for p in paths):
             return {"decision": "accept"}
         else:
             protection = "Codex protects this path."
         named, diff = ", ".join(paths), self._items.diff(item)
-        decision = await self._relay.ask_edit(call_id, "apply_patch", named, diff, protection)
-        return await self._answer(call_id, decision)
+        request = edit_request("apply_patch", named, diff, protection)
+        return await self._answer(call_id, await self._relay.ask(call_id, request))
 
     async def _answer(self, call_id: str, decision: Decision) -> Json:
         if decision.allow:
