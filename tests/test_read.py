@@ -121,4 +121,4 @@ def test_a_guessed_name_is_answered_with_the_real_ones(soba, workspace):
     assert top == "user.py does not exist. The workspace holds: many/, src/, users.py"
     assert inner == "src/lib/app.py does not exist. src holds: app.py"
     assert crowded == "many/x does not exist. Use search to find the right path."
-    assert edit == "src/main.py does not exist. src holds: app.py\nTo make a new file, use write."
+    assert edit.startswith("src/main.py does not exist. src holds: app.py\nTo find which file")

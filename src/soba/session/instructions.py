@@ -39,7 +39,8 @@ class Instructions:
         system = "macOS" if sys.platform == "darwin" else "Linux"
         self._facts = [
             f"Workspace: {workspace.root} ({system}, {datetime.date.today()}). "
-            "Paths and commands start there.",
+            "Give paths relative to it. You have not seen its files yet: before you edit one or "
+            "answer about one, read it, or search for it.",
             *(f"Also open to you: {folder}" for folder in workspace.added),
         ]
         own, local = find_skills(workspace, own_skills, min(MAX_BYTES, window // 2), notify)

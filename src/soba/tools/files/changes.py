@@ -64,7 +64,7 @@ class Changes:
         original = self.load(path)
         if original.status is None:
             why = explain_missing(path, original.target, self._permissions)
-            raise ToolError(f"{why}\nTo make a new file, use write.")
+            raise ToolError(f"{why}\nTo find which file has the text, use search.")
         return original
 
     def is_stale(self, original: Original) -> bool:
