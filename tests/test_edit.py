@@ -132,7 +132,7 @@ def test_what_cannot_be_edited_gets_its_reason(soba, workspace, file):
     expected = {
         "is empty": edit("", "b"),
         "are the same": edit("a", "a"),
-        "use write": edit("a", "b", path="missing"),
+        "use search": edit("a", "b", path="missing"),
         "UTF-16": edit("a", "b", path="wide"),
         "over 8 MiB": edit("a", "b", path="huge"),
         "too much": edit("a", "b", path="many", all=True),
