@@ -146,22 +146,23 @@ def steps(agent: Agent, calls: list[Call], outputs: list[str]) -> Trial:
     return trial
 
 
-def measure(agent: Agent) -> dict[str, float]:
+def measure(agent: Agent) -> dict[str, list[float]]:
     marks = [f"mark-{number}-end" for number in range(STEPS)]
     shell = steps(agent, [agent.shell(f"echo {mark}") for mark in marks], marks)
     text = "a word " * DELTAS  # the wires send seven characters at a time
     long = run(agent, [Turn(text)])
     assert text.strip() in long.output
     found = {
-        "start": 1000 * (shell.arrived[0] - shell.began),
-        "memory": shell.memory,
-        "size": len(shell.bodies[0]),
-        "shell": shell.step,
-        "deltas": 1000 * (long.ended - long.began),
+        "memory": [shell.memory],
+        "size": [len(shell.bodies[0])],
+        "shell": [shell.step],
+        "deltas": [1000 * (long.ended - long.began)],
     }
+    trials = [shell, long]
     if agent.read:
-        found["read"] = steps(agent, [agent.read(f"{n}.txt") for n in range(STEPS)], marks).step
-    return found
+        trials.append(steps(agent, [agent.read(f"{n}.txt") for n in range(STEPS)], marks))
+        found["read"] = [trials[-1].step]
+    return {"start": [1000 * (trial.arrived[0] - trial.began) for trial in trials], **found}
 
 
 def prepare(home: Path, origin: str) -> None:
@@ -216,8 +217,8 @@ def main() -> int:
             run(agent, [Turn("Hello.")])
         for _ in range(REPEATS):
             for name, agent in agents.items():
-                for key, value in measure(agent).items():
-                    samples[name][key].append(value)
+                for key, values in measure(agent).items():
+                    samples[name][key] += values
     found = {
         name: {k: statistics.median(v) for k, v in one.items()} for name, one in samples.items()
     }

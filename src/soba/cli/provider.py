@@ -96,7 +96,7 @@ def _definition(parsed: argparse.Namespace) -> ProviderDefinition:
     if "baseUrl" not in written:
         raise ConfigError("A provider needs an address. Add: --base-url URL")
     definition = converted(written, ProviderDefinition, place)
-    for warning in unknown_keys(written, ProviderDefinition, place):
+    for warning in unknown_keys(written, definition, place):
         print(f"Warning: {printable(warning)}", file=sys.stderr)
     return definition
 

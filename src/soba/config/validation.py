@@ -38,10 +38,10 @@ def checked(written: dict[str, Any], place: str) -> tuple[dict[str, Any], list[s
         values[first] = value
     if "reasoning" in values:
         values["reasoning"] = long_reasoning(values["reasoning"])
-    converted(values, Settings, place)
+    settings = converted(values, Settings, place)
     # An unknown key is unchecked, and one with a dot in it would be merged into a section.
     known = {key: value for key, value in values.items() if key in _TOP_KEYS}
-    return known, unknown_keys(values, Settings, place)
+    return known, unknown_keys(values, settings, place)
 
 
 def require_version(written: dict[str, Any], place: str) -> None:
@@ -104,10 +104,9 @@ def _steps(key: str) -> list[str]:
     return re.findall(r"\[[^]]*]|[^.[]+", key)
 
 
-def unknown_keys(value: Any, kind: type, place: str) -> list[str]:
-    if not value:
-        return []
-    return [f"{place}: {warning}" for warning in _unknown(value, msgspec.inspect.type_info(kind))]
+def unknown_keys(written: Any, result: msgspec.Struct, place: str) -> list[str]:
+    """A warning for each key that was left out when `written` was converted to `result`."""
+    return [f"{place}: {warning}" for warning in _unknown(written, result)]
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -119,24 +118,26 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean `{names[nearest[0]]}`?" if nearest else ""
 
 
-def _unknown(value: Any, info: Any, path: str = "") -> Iterator[str]:
-    info = _bare(info)
-    if isinstance(info, msgspec.inspect.StructType) and isinstance(value, dict):
-        fields = {field.encode_name: field.type for field in info.fields}
-        for key, inner in value.items():
-            if key in fields:
-                yield from _unknown(inner, fields[key], f"{path}{key}.")
+def _unknown(written: Any, result: Any, path: str = "") -> Iterator[str]:
+    """This follows the values, since looking into the types would slow every start."""
+    if isinstance(result, msgspec.Struct) and isinstance(written, dict):
+        fields = dict(
+            zip(result.__struct_encode_fields__, msgspec.structs.astuple(result), strict=True)
+        )
+        for key, inner in written.items():
+            if key in fields or key == result.__struct_config__.tag_field:
+                yield from _unknown(inner, fields.get(key), f"{path}{key}.")
             elif not path and str(key).partition(".")[0] in SECTIONS:
                 section, _, field = key.partition(".")
                 yield f'`{key}` is ignored. Nest it: "{section}": {{"{field}": ...}}'
             else:
                 yield f"unknown key `{path}{key}` is ignored.{suggestion(str(key), fields)}"
-    elif isinstance(info, msgspec.inspect.VarTupleType):
-        for index, inner in enumerate(value or ()):
-            yield from _unknown(inner, info.item_type, f"{path[:-1]}[{index}].")
-    elif isinstance(info, msgspec.inspect.DictType):
-        for key, inner in (value or {}).items():
-            yield from _unknown(inner, info.value_type, f"{path}{key}.")
+    elif isinstance(result, tuple):
+        for index, (inner, item) in enumerate(zip(written, result, strict=False)):
+            yield from _unknown(inner, item, f"{path[:-1]}[{index}].")
+    elif isinstance(result, dict):
+        for key, inner in written.items():
+            yield from _unknown(inner, result.get(key), f"{path}{key}.")
 
 
 def _bare(info: Any) -> Any:
