@@ -134,6 +134,7 @@ def test_an_owner_and_the_operator(page, hub, tmp_path, monkeypatch):
         expect(page.get_by_text("not signed in")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_nothing_on_the_pages_does_more_than_it_shows(page, hub, tmp_path):
     app = hub.app()
     with Machine(tmp_path / "machine", permissions="ask") as machine:
