@@ -49,7 +49,7 @@ AGENTS = {
     "Soba": Agent(chat, ["soba"], bash, lambda path: call("read", path=path)),
     "Claude Code": Agent(
         claude_code.WIRE,
-        ["claude", "--allowedTools", "Bash(echo:*),Read", "-p"],
+        ["claude", "--allowedTools", "Bash(echo:*),Bash(tee:*),Read,Edit", "-p"],
         lambda command: call("Bash", command=command),
         lambda path: call("Read", file_path=os.path.abspath(path)),
     ),
@@ -149,6 +149,7 @@ def steps(agent: Agent, calls: list[Call], outputs: list[str]) -> Trial:
 def measure(agent: Agent) -> dict[str, list[float]]:
     marks = [f"mark-{number}-end" for number in range(STEPS)]
     shell = steps(agent, [agent.shell(f"echo {mark}") for mark in marks], marks)
+    writes = steps(agent, [agent.shell(f"echo {mark} | tee out") for mark in marks], marks)
     text = "a word " * DELTAS  # the wires send seven characters at a time
     long = run(agent, [Turn(text)])
     assert text.strip() in long.output
@@ -156,9 +157,10 @@ def measure(agent: Agent) -> dict[str, list[float]]:
         "memory": [shell.memory],
         "size": [len(shell.bodies[0])],
         "shell": [shell.step],
+        "writing": [writes.step],
         "deltas": [1000 * (long.ended - long.began)],
     }
-    trials = [shell, long]
+    trials = [shell, writes, long]
     if agent.read:
         trials.append(steps(agent, [agent.read(f"{n}.txt") for n in range(STEPS)], marks))
         found["read"] = [trials[-1].step]

@@ -362,7 +362,8 @@ def test_set_warns_of_a_typo_and_leaves_other_files_alone(config, file, tmp_path
     assert "Did you mean `readLines`?" in config.errors
     config("set", "defaultModels.codex", "small")
     assert saved(file)["defaultModels"] == {"codex": "small"}
-    assert "only your own file" in config.refusal("set", "theme", "paper", "--config", "other")
+    config("set", "theme", "paper", "--config", "other")
+    assert "only your own file" in config.errors
     assert config.refusal("set", "contextWindow", "128k").endswith("a whole number, not text.\n")
 
 

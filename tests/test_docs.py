@@ -71,3 +71,21 @@ def test_the_example_of_rules_is_obeyed(server):
     server.play(bash("git push"), "Refused.")
     soba.run("Push")
     assert "denyCommands" in server.tool_results()[0]
+
+
+def test_the_editors_examples_start_a_real_command():
+    found = [json.loads(example) for example in examples("json", "docs/editors.md")]
+    servers = [server for one in found for server in one["agent_servers"].values()]
+    assert len(servers) == 2
+    for server in servers:
+        command = [Path(server["command"]).name, *server["args"]]
+        hello = {
+            "jsonrpc": "2.0",
+            "id": 1,
+            "method": "initialize",
+            "params": {"protocolVersion": 1},
+        }
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
+            agent.stdin.write(json.dumps(hello).encode() + b"\n")
+            agent.stdin.flush()
+            assert json.loads(agent.stdout.readline())["result"]["agentInfo"]["name"] == "soba"

@@ -454,13 +454,14 @@ def test_a_new_repository_and_a_compiler_work(soba, home):
 def test_git_is_not_left_to_switch_half_of_a_repository(soba, workspace):
     repository(workspace)
     sh("mkdir app; git branch feat")
-    results = soba.use(
-        *map(
-            bash, ["git switch feat", "true && git stash", "git checkout -qb new; git stash list"]
-        ),
-        workspace=workspace / "app",
-    )
-    assert ["with `escalate`" in result for result in results] == [True, True, False]
+    lines = {
+        "git switch feat": True,
+        "true && git stash": True,
+        "git checkout -qb new; git stash push -- .; git stash pop": False,
+        "cd $TMPDIR && git init -q r && cd r && git switch -q --orphan other": False,
+    }
+    results = soba.use(*map(bash, lines), workspace=workspace / "app")
+    assert [result.startswith("Not run") for result in results] == list(lines.values())
     assert sh("git branch --show-current") == "new\n"
     assert soba.use(bash("git switch -q feat"))[-1] == "[No output.]"
 

@@ -282,10 +282,10 @@ def test_only_keys_are_masked_and_not_the_words_around_them(soba, workspace, hom
     server = {
         "disabled": True,
         "command": "server",
-        "args": ["--api-key", "given-as-flag", "--tokenizer=wordpiece"],
+        "args": ["--api-key", "given-as-flag", "--sort-key=wordpiece"],
         "env": {"PGPASSWORD": "postgres", "SSH_KEY_PATH": f"{home}/id", "A_SECRET": "warehouse"},
     }
-    remote = {"disabled": True, "url": "http://127.0.0.1:9/?features=database&token=in-the-query"}
+    remote = {"disabled": True, "url": "http://127.0.0.1:9/?features=database&code=in-the-query"}
     words = "database postgres wordpiece lm-studio"
     (result,) = soba.use(
         bash(f"echo {words} $HOME ${{PATH##*:}} given-as-flag in-the-query"),

@@ -146,6 +146,14 @@ def test_an_open_session_is_told_once_and_a_run_at_work_is_not_undone(soba, serv
     assert said == ["Write", note, "Next", "Last"]
 
 
+def test_the_session_that_undoes_anothers_run_is_told_too(soba, server, project):
+    soba.run(write("a.txt"), "Done.")
+    other = soba.run("Seen.")
+    undo(by=other.session_id)
+    soba.run("Ok.", session=other.session_id)
+    assert "has undone" in server.last["messages"][-2]["content"]
+
+
 def test_a_subfolder_of_a_linked_work_tree_ignores_what_git_does(soba, project, tmp_path):
     (project / ".gitignore").write_text("src/dist/\n/*/gen.*\n!/src/gen.kept\n/top\nsrc/**/*.o\n")
     git("init", "-q")

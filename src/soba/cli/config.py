@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> int:
     if len(values) != len(_ACTIONS[action]):
         parser.error(f"expected: soba config {' '.join([action, *_ACTIONS[action]])}")
     if parsed.config and action in ("set", "unset"):
-        parser.error(f"`{action}` changes only your own file. Edit {parsed.config} by hand")
+        _warn([f"`{action}` changes only your own file, and not {parsed.config}."])
     match action:
         case "show":
             _show(configuration(parsed), parsed.json)

@@ -19,9 +19,10 @@ SERVICES = {"tavily": "TAVILY_API_KEY"}
 """What takes a key without being a provider, and that key's variable."""
 
 _SECRET_NAME = re.compile("key|token|secret|password|authorization|cookie", re.IGNORECASE)
-_SECRET_FLAG = r"--[\w-]*(key|token|secret|password)"
+_SECRET_FLAG = r"--(key|[\w-]*(api.?key|token|secret|password))"
+_SECRET_QUERY = re.compile("auth|sig|code|pass|credential", re.IGNORECASE)
 _PLACE_NAME = re.compile("[-_](path|file|dir)$", re.IGNORECASE)
-# Long enough to be taken for a key, wherever it stands, if it also has a digit.
+# Long enough to be taken for a key, whatever its name.
 _SHORTEST_UNNAMED = 16
 
 
@@ -92,5 +93,5 @@ def _names_secret(name: str) -> bool:
 
 def _may_be_key(name: str, value: str) -> bool:
     """An ordinary word that is taken for a key is masked in every file that the model reads."""
-    random = len(value) >= _SHORTEST_UNNAMED and any(map(str.isdigit, value))
-    return _names_secret(name) or (random and "version" not in name)
+    long = len(value) >= _SHORTEST_UNNAMED and "version" not in name
+    return long or _names_secret(name) or bool(_SECRET_QUERY.search(name))

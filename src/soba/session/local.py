@@ -216,7 +216,9 @@ class LocalSession:
         return await self._alone(listener, work)
 
     async def undo(self, *, force: bool = False) -> changes.Undone:
-        return await changes.undo(shadow_of(self.config, self.toolbox.workspace), force=force)
+        shadow = shadow_of(self.config, self.toolbox.workspace)
+        by = self.id if self.conversation.messages else None
+        return await changes.undo(shadow, force=force, by=by)
 
     async def diff(self) -> str:
         return self.secrets.scrub(

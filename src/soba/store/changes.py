@@ -167,10 +167,13 @@ async def diff(shadow: Shadow, run_id: str | None = None) -> str:
     return (await patch(shadow, run_id, binary=False)).decode(errors="replace")
 
 
-async def undo(shadow: Shadow, run_id: str | None = None, *, force: bool = False) -> Undone:
+async def undo(
+    shadow: Shadow, run_id: str | None = None, *, force: bool = False, by: str | None = None
+) -> Undone:
     """Put back all that a run changed, or raise with the workspace as it was.
 
-    A run with nothing that can be put back raises once, and is passed over from then on.
+    A run with nothing that can be put back raises once, and is passed over from then on. The
+    run's session is to be told, and so is the session `by`.
     """
     async with shadow.held():
         if shadow.is_worked_on():
@@ -193,7 +196,8 @@ async def undo(shadow: Shadow, run_id: str | None = None, *, force: bool = False
         emptied = _remove_empty(shadow.workspace, run.folders)
         with contextlib.suppress(OSError):
             make_private(untold := shadow.folder / "untold")
-            (untold / f"{run.session_id}.{run.run_id}").touch()
+            for session_id in filter(None, (run.session_id, by)):
+                (untold / f"{session_id}.{run.run_id}").touch()
     restored = {name for name, (before, _) in changes.items() if before}
     removed = changes.keys() - restored if changes else emptied
     return Undone(run, sorted(restored), sorted(removed), kept_in)

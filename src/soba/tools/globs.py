@@ -12,13 +12,14 @@ _TOO_MANY = f"`glob` has over {_MOST_GLOBS} alternatives. Use fewer."
 
 
 def alternatives(text: str, root: Path) -> list[str]:
-    """Relative globs with no braces. One that excludes starts with `!`."""
+    """Globs with no braces. One that excludes starts with `!`, and one from the top with `/`."""
     found = []
-    for whole in _expand_braces(text):
+    for whole in _expand_braces(text.removeprefix("./")):
         # A comma parts two globs, unless it is in a file's name.
-        for glob in dict.fromkeys([whole, *map(str.strip, whole.split(","))]):
-            bare = glob.removeprefix("!").removeprefix(f"{root}/").removeprefix("./").lstrip("/")
-            found += ["!" * glob.startswith("!") + bare.replace("[^", "[!")] * bool(bare)
+        for glob in dict.fromkeys([whole, *filter(None, map(str.strip, whole.split(",")))]):
+            bare = re.sub(rf"^({re.escape(str(root))}|\.)/", "/", glob.removeprefix("!"))
+            excludes = "!" in (whole[:1], glob[:1])
+            found += ["!" * excludes + bare.replace("[^", "[!")] * bool(bare)
     if len(found) > _MOST_GLOBS:
         raise ToolError(_TOO_MANY)
     return found
@@ -49,7 +50,8 @@ def _matches(glob: str, path: str) -> bool:
     """A glob with no slash is for the file's name, and one that ends in a slash for a folder."""
     if "/" not in glob:
         return fnmatchcase(path.rpartition("/")[2], glob)
-    return _matches_parts((glob + "**" * glob.endswith("/")).split("/"), path.split("/"))
+    whole = (glob + "**" * glob.endswith("/")).removeprefix("/")
+    return _matches_parts(whole.split("/"), path.split("/"))
 
 
 def _matches_parts(globs: Sequence[str], names: Sequence[str]) -> bool:

@@ -1,6 +1,7 @@
 """Recognising the git commands that need more care than the sandbox can give."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from soba.tools.shell.parse import Words
@@ -34,15 +35,26 @@ def _taken_apart(words: Words) -> tuple[str | None, set[str], list[str | None]]:
     return words[1], flags, operands
 
 
-def moves_whole_tree(words: Words) -> bool:
-    """Whether it rewrites files anywhere in the work tree, wherever it is started."""
+def moves_whole_tree(commands: Sequence[Words]) -> bool:
+    """Whether a line rewrites files anywhere in the work tree, wherever in it the line starts.
+
+    One that makes a repository, or goes to a folder such as $TMPDIR, is taken to mean another.
+    """
+    elsewhere = (("git", "init"), ("git", "clone"), ("cd", None))
+    if any(w[:2] in elsewhere or w[:3] == ("git", "-C", None) for w in commands):
+        return False
+    return any(map(_moves_tree, commands))
+
+
+def _moves_tree(words: Words) -> bool:
     subcommand, flags, operands = _taken_apart(words)
     match subcommand:
         case "checkout" | "switch":
             stays = len(operands) < 2 and flags & {"-b", "-c", "--create"}
             return not (stays or "--" in flags or "." in operands)
         case "stash":
-            return operands[:1] not in (["list"], ["show"], ["drop"], ["clear"])
+            others = ("list", "show", "drop", "clear", "pop", "apply")
+            return "--" not in flags and not (operands and operands[0] in others)
         case "reset":
             return bool(flags & {"--hard", "--merge", "--keep"})
         case _:

@@ -184,7 +184,7 @@ class Shell:
             return None
         read_only = "read-only" in (mode, self._permissions.mode)
         policy = policy_for(self._workspace, read_only=read_only)
-        if policy.partial_tree and any(map(moves_whole_tree, reached(given.command))):
+        if policy.partial_tree and moves_whole_tree(reached(given.command)):
             raise ToolError(
                 "Not run: the workspace is only part of its repository, and in the sandbox this "
                 "git command would update that part alone. Run it again with `escalate`."
