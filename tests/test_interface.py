@@ -217,7 +217,8 @@ def test_completion_history_and_the_editor(open_screen, server, workspace, home,
     server.otherwise = lambda body: f"Answer {len(server.requests)}."
     ui = open_screen().idle().press("/the").until("choose the colours").press("\t ").until("paper")
     ui.press("\x03").press("@s").until(r"(?m) src/ *$")
-    ui.press("\x03").press("Read @pars").until("src/parser.py").press("\t\r").enter("now")
+    ui.press("\x03").press("Read @pars").until(r"(?s)Read @pars.*src/parser.py")
+    ui.press("\t\r").enter("now")
     ui.until("Answer 1.").idle().press("\x04").ended()
     again = open_screen().idle().press("\x12").until("History").press("parser").until("Read @src")
     again.press("\r").press("\x07").until("› Edited").press("\r").until("Answer 2.")
