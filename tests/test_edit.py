@@ -51,6 +51,7 @@ def cases(draw):
 
 @settings(max_examples=15)
 @given(batch=st.lists(cases(), min_size=12, max_size=12))
+@pytest.mark.slow
 def test_an_edit_is_a_plain_replacement_that_keeps_every_other_byte(soba, workspace, batch):
     calls = []
     for index, (bom, units, old, new, everywhere) in enumerate(batch):

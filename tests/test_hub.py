@@ -239,6 +239,7 @@ def test_the_openai_client(hub, machine, server, runtime, monkeypatch):
     assert b"private question" not in hub.stored()
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_hub_and_is_never_begun_twice(hub, machine):
     app, model, results = hub.app(), machine.server, []
     machine.pair(app)

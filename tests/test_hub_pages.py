@@ -72,6 +72,7 @@ def lengthen(app, run, kind, count=2500):
     engine.dispose()
 
 
+@pytest.mark.slow
 def test_an_owner_and_the_operator(page, hub, tmp_path, monkeypatch):
     app = hub.app()
     monkeypatch.setenv("SOBA_QUESTION_SECONDS", "12")
@@ -186,6 +187,7 @@ def test_nothing_on_the_pages_does_more_than_it_shows(page, hub, tmp_path):
         look(page, "stale")
 
 
+@pytest.mark.slow
 def test_the_examples(page, hub, tmp_path, monkeypatch):
     app = hub.app()
     with socket.create_server(("127.0.0.1", 0)) as probe:

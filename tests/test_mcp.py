@@ -39,6 +39,7 @@ def assert_ended(*pids):
 
 
 @pytest.mark.parametrize("transport", ["stdio", "streamableHttp", "sse"])
+@pytest.mark.slow
 def test_the_reference_server(soba, server, transport):
     port = free_port()
     url = f"http://127.0.0.1:{port}/{'sse' if transport == 'sse' else 'mcp'}"

@@ -384,6 +384,7 @@ PLANTED = "sk-planted-0123456789abcdef"
 
 
 @pytest.mark.parametrize("wire", [chat, responses, messages, ollama_chat], ids=lambda w: w.ADAPTER)
+@pytest.mark.slow
 def test_a_planted_key_shows_nowhere(wire, home, workspace, tmp_path):
     (workspace / "AGENTS.md").write_text(f"Use {PLANTED}")
     (workspace / ".env").write_text(f"KEY={PLANTED}")

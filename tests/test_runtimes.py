@@ -171,6 +171,7 @@ def test_the_command_offers_the_next_runtime_and_the_session_stays_there(both):
     assert cli("-c", "More").stdout == "Still Codex.\n"
 
 
+@pytest.mark.slow
 def test_the_interface_moves_a_session_through_all_three(both, monkeypatch):
     with own_loop.Harness(monkeypatch) as own, Screen() as ui:
         own.play("From the loop.", "Back in the loop.")

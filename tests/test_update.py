@@ -22,6 +22,7 @@ def commit(source):
         subprocess.run([need("git"), *identity, *command], cwd=source, check=True)
 
 
+@pytest.mark.slow
 def test_an_update_is_found_and_applied(soba, server, tmp_path, home, monkeypatch):
     source, venv = tmp_path / "source", tmp_path / "venv"
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
