@@ -302,7 +302,7 @@ def test_after_a_kill_what_the_run_hid_stays_hidden(soba, home, monkeypatch):
     patch = cli("runs", "diff").stdout
     assert "+b" in patch and "PRIVATE" not in patch
     undone = undo(force=True)
-    assert (undone.restored, undone.removed, undone.caveat) == (["a"], [], "")
+    assert (undone.restored, undone.removed, undone.run.caveat) == (["a"], [], "")
 
 
 @pytest.mark.parametrize(
@@ -322,14 +322,14 @@ def test_what_was_there_before_is_never_removed(soba, project, command, stays, l
     undone = undo()
     assert set(undone.removed) - {"data/README"} == {"new"} and (project / stays).exists()
     assert not (project / "data/README").exists()
-    assert undone.caveat == (left and f"Not put back, as outside the snapshot: {left}.")
+    assert undone.run.caveat == (left and f"Not put back, as outside the snapshot: {left}.")
 
 
 def test_a_renamed_file_goes_back_with_its_mode_even_if_edited(soba, project):
     sh("true")
     before = state(project)
     soba.use(bash("mv private public; mv a.txt z.txt; echo more >> z.txt; ln b.txt hard"))
-    assert not undo().caveat and state(project) == before
+    assert not undo().run.caveat and state(project) == before
 
 
 @pytest.mark.parametrize("step", [write(".env"), bash("echo x > .env"), bash("rm .env")])
@@ -360,7 +360,7 @@ def test_a_file_that_git_tracks_is_not_ignored(soba, project, setup):
     before = state(project)
     result = soba.run(bash("rm src/deep/c.txt; echo 2 > src/deep/untracked"), "Done.")
     assert result.changed == ("src/deep/c.txt",)
-    assert "src/deep/untracked" in undo().caveat
+    assert "src/deep/untracked" in undo().run.caveat
     assert state(project)["src/deep/c.txt"] == before["src/deep/c.txt"]
 
 
@@ -379,7 +379,7 @@ def test_a_step_too_large_to_store_spoils_nothing_else(soba, project, killed):
             undo()
     assert "-b.txt" in asyncio.run(changes.diff(shadow_of(load(project))))
     undone = undo(force=killed)
-    assert "b.txt" in undone.restored and "no snapshot could be taken" in undone.caveat
+    assert "b.txt" in undone.restored and "no snapshot could be taken" in undone.run.caveat
     assert undo().restored == ["a.txt"]
 
 
@@ -418,7 +418,7 @@ def test_all_that_changes_under_an_outside_agent_is_the_runs(project, tmp_path):
 
     before = state(project)
     asyncio.run(run())
-    assert not undo().caveat and state(project) == before
+    assert not undo().run.caveat and state(project) == before
 
 
 def test_an_undo_that_fails_changes_nothing(soba, project, home):

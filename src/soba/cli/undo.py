@@ -22,7 +22,7 @@ def main(arguments: list[str]) -> int:
     for verb, names in (("Restored", undone.restored), ("Removed", undone.removed)):
         for name in names:
             print(verb, escaped(name))
-    if undone.caveat:
-        print(escaped(undone.caveat))
+    if undone.run.caveat:
+        print(escaped(undone.run.caveat))
     print(f"Undid run {undone.run.run_id}. What it replaced is in {undone.kept_in}")
     return 0

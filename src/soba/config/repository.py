@@ -20,10 +20,13 @@ def git_folder(top: Path, *, common: bool = False) -> Path:
 
     `common` gives the one that all the work trees share.
     """
-    found = top / ".git"
-    for pointer in ("", "commondir")[: 1 + common]:
-        if os.path.isfile(found / pointer):
-            with suppress(OSError), (found / pointer).open("rb") as file:
-                named = os.fsdecode(file.read(4096).removeprefix(b"gitdir:").strip())
-                found = (found / pointer).parent / named.replace("\0", "")
-    return found
+    own = _named_by(top / ".git") or top / ".git"
+    return (_named_by(own / "commondir") or own) if common else own
+
+
+def _named_by(pointer: Path) -> Path | None:
+    if os.path.isfile(pointer):
+        with suppress(OSError), pointer.open("rb") as file:
+            named = os.fsdecode(file.read(4096).removeprefix(b"gitdir:").strip())
+            return pointer.parent / named.replace("\0", "")
+    return None

@@ -44,7 +44,7 @@ class SessionHost:
 
     def question(self, command: str, leaving: str | None) -> str | None:
         planted = self.planted(command, leaving)
-        return self._toolbox.rules.question(command, self.mode, leaving, planted)
+        return self._toolbox.shell.rules.question(command, self.mode, leaving, planted)
 
     def planted(self, command: str, leaving: str | None) -> list[str]:
         return self._planted.among(programs(command)) if leaving and self.mode != "full" else []

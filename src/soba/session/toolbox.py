@@ -95,7 +95,6 @@ class Toolbox:
             from soba.tools import mcp
 
             self.mcp = mcp.McpServers(config, self.permissions, secrets, notify)
-        self.rules = self.shell.rules
         self._app_tools = app_tools
         self._transcript = transcript
         self._recall = Recall(transcript.archive)

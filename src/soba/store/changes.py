@@ -91,10 +91,6 @@ class Undone(Struct, frozen=True):
     kept_in: Path
     """Holds each file as it was just before the undo."""
 
-    @property
-    def caveat(self) -> str:
-        return self.run.caveat
-
 
 def _left(run: RunChanges) -> str:
     unknown = ["whatever else it did while no snapshot could be taken"] * run.partial

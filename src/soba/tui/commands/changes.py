@@ -35,8 +35,8 @@ async def _undo(ui: Interface, word: str) -> None:
             ui.view.say(_("Restored: {paths}", paths=escaped(", ".join(undone.restored))), "good")
         if undone.removed:
             ui.view.say(_("Removed: {paths}", paths=escaped(", ".join(undone.removed))), "good")
-        if undone.caveat:
-            ui.view.warn(undone.caveat)
+        if undone.run.caveat:
+            ui.view.warn(undone.run.caveat)
         facts = {"id": undone.run.run_id, "folder": undone.kept_in}
         ui.view.say(_("Undid run {id}. What it replaced is in {folder}", **facts))
 
