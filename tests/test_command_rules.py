@@ -104,8 +104,17 @@ def test_one_denied_part_denies_the_whole(verdicts, workspace, mode):
             "find . -exec git clean ';'",
             "bash -ec 'eval \"git clean\"'",
         ],
-        asks=["cat <<<\r\nclean", "$a clean", "git {clean,x}", 'sh -c "$a"', "echo ("],
-        runs=["echo git clean", "git cleanup", "echo 'git clean'"],
+        asks=[
+            *("cat <<<\r\nclean", "$a clean", "git {clean,x}", 'sh -c "$a"', "echo ("),
+            *('bash <<< "git clean"', "echo git clean | sh -e", "sh -s a <<'E'\ngit clean\nE"),
+        ],
+        runs=[
+            "bash --version",
+            "sh -e script",
+            "echo git clean",
+            "git cleanup",
+            "echo 'git clean'",
+        ],
     )
     rules = {"denyCommands": ["git clean"], "allowCommands": ["git"]}
     assert verdicts(expected, permissions=mode, **rules) == expected

@@ -23,6 +23,7 @@ from support.script import bash, call
 
 BLAME = "The sandbox may have caused"
 COMMIT = "git add -A && git commit -qm work && git log --format=%s -1"
+NEW_HOOKS = "rm -r .git/hooks && mkdir .git/hooks && touch .git/hooks/Other"
 
 
 @functools.cache
@@ -152,6 +153,99 @@ def test_other_programs_sockets_are_out_of_reach(soba, elsewhere):
     with tempfile.TemporaryDirectory(dir="/tmp") as shared:
         in_tmp = listener(socket.AF_UNIX, socket.SOCK_STREAM, f"{shared}/agent")
         assert_unreachable(soba, *unix_listeners(elsewhere), in_tmp)
+
+
+@only_bubblewrap
+def test_a_socket_that_closes_during_set_up_costs_neither_sandbox_nor_command(
+    soba, monkeypatch, elsewhere
+):
+    """Every other start of this bwrap loses one of the sockets that it was told to close."""
+    sockets = [listener(socket.AF_UNIX, socket.SOCK_STREAM, f"{elsewhere}/s{n}") for n in range(9)]
+    (elsewhere / "bwrap").write_text(
+        f"#!/bin/sh\nPATH=/usr/bin:/bin; cd {elsewhere}\n"
+        f'rmdir turn 2>/dev/null || {{ mkdir turn; rm "$(ls s? | head -1)"; }}\n'
+        f'exec {need("bwrap")} "$@"\n'
+    )
+    (elsewhere / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{elsewhere}:{os.environ['PATH']}")
+    results = soba.use(*[bash("echo once >> count; cat count; echo $$")] * 2)
+    assert results == ["once\n2\n", "once\nonce\n2\n"]
+    assert len(list(elsewhere.glob("s?"))) <= 7
+    for server in sockets:
+        server.close()
+
+
+@only_bubblewrap
+def test_a_sandbox_that_stops_working_says_why_and_runs_nothing(soba, monkeypatch, elsewhere):
+    def spoil(body):
+        (elsewhere / "broken").touch()
+        return bash("touch ran", background=True)
+
+    (elsewhere / "bwrap").write_text(
+        f"#!/bin/sh\n[ -e {elsewhere}/broken ] && echo 'bwrap: No room' && exit 1\n"
+        f'exec {need("bwrap")} "$@"\n'
+    )
+    (elsewhere / "bwrap").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{elsewhere}:{os.environ['PATH']}")
+    assert "Cannot run the command: bwrap: No room" in soba.use(bash("true"), spoil)[1]
+    assert not os.path.exists("ran")
+
+
+@only_bubblewrap
+def test_each_command_finds_closed_what_appeared_since_the_last(soba, workspace, home, elsewhere):
+    def after(change, attempt):
+        def step(body):
+            time.sleep(0.1)  # by when a sandbox that was started ahead has its mounts
+            change()
+            return attempt
+
+        return step
+
+    repository(workspace)
+    servers = []
+    address = f"{elsewhere}/new"
+    _, config, hooks, made, replaced, connection = soba.use(
+        bash("true"),
+        after(lambda: sh("git config user.name Other"), bash("echo >> .git/config")),
+        after(lambda: sh(NEW_HOOKS), bash("touch .git/hooks/pre-commit")),
+        after(lambda: sh("echo s3cret > ~/.netrc"), bash("cat ~/.netrc")),
+        after(lambda: sh("echo s3cret > ~/new; mv ~/new ~/.netrc"), bash("cat ~/.netrc")),
+        after(
+            lambda: servers.append(listener(socket.AF_UNIX, socket.SOCK_STREAM, address)),
+            python(f"import socket; socket.socket(socket.AF_UNIX).connect({address!r})"),
+        ),
+    )
+    servers[0].close()
+    assert "Read-only" in config and "Read-only" in hooks
+    assert "s3cret" not in made + replaced
+    assert "Exit code 1" in connection
+
+
+@only_bubblewrap
+def test_a_disk_that_was_mounted_since_the_last_command_is_read_only(soba, elsewhere):
+    def plug_in(body):
+        time.sleep(0.1)
+        sh(f"nsenter -U -m --preserve-credentials -t {process.pid} mount -t tmpfs disk {elsewhere}")
+        return bash(f"touch {elsewhere}/file")
+
+    soba.server.play(bash("true"), plug_in, "Done.")
+    apart = [need("unshare"), "-Urm", "--propagation", "shared"]
+    with subprocess.Popen([*apart, "soba", *soba.flags, "Go"], stdin=subprocess.DEVNULL) as process:
+        assert process.wait() == 0
+    assert "Read-only" in soba.server.tool_results()[1]
+
+
+def test_the_loaders_variables_reach_only_the_command(soba, monkeypatch, elsewhere):
+    variables = {"LD_DEBUG": "statistics", "LD_DEBUG_OUTPUT": f"{elsewhere}/log", "LD_X": "it's"}
+
+    def ask(body):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        return bash("printenv LD_X LD_DEBUG")
+
+    _, result = soba.use(bash("true"), ask, overrides={"commandEnv": list(variables)})
+    assert "it's\nstatistics\n" in result
+    assert not list(elsewhere.iterdir())
 
 
 @only_landlock
@@ -295,16 +389,17 @@ def test_a_change_is_undone_when_a_background_command_ends(soba, workspace):
 
 
 @only_bubblewrap
-def test_a_background_command_stops_when_a_control_is_replaced_under_it(soba, workspace):
+@pytest.mark.parametrize("change", ["git config user.name Other", NEW_HOOKS])
+def test_a_background_command_stops_when_a_control_is_replaced_under_it(soba, workspace, change):
     repository(workspace)
     wait = "timeout 30 sh -c 'until grep -q Stopped $TMPDIR/*.log; do sleep 0.02; done'"
     *_, log = soba.use(
         bash("sleep 600", background=True),
-        bash(f"git config user.name Other; {wait}; cat $TMPDIR/*.log", escalate="to configure"),
+        bash(f"{change}; {wait}; cat $TMPDIR/*.log", escalate="to configure"),
         approve=lambda request: True,
     )
     assert "no longer keep them read-only" in log
-    assert "Other" in (workspace / ".git/config").read_text()
+    assert "Other" in sh("cat .git/config; ls .git/hooks")
 
 
 def eventually(condition):

@@ -4,12 +4,15 @@ import asyncio
 import fcntl
 import json
 import os
+import random
 import re
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
+import psutil
 import pytest
 
 from soba import open_session
@@ -99,6 +102,28 @@ def test_bad_arguments_go_back_to_the_model(soba):
     )
     assert "blank" in results[0] and "NUL" in results[1] and "timeout" in results[2]
     assert "Argument list too long" in results[3]
+
+
+def test_a_command_reaches_bash_as_it_was_written(soba, anywhere):
+    chance = random.Random(7)
+    pieces = [*"'\"`$\\!#;{}()*~ \t\r\n\x01\x7f", "\\\n", "$(id)", "é", "\x81\x88", "日本", "😀"]
+    texts = ["".join(chance.choices(pieces, k=size)) for size in (3, 30, 300, 30_000)]
+    commands = [f'printf %s "$BASH_EXECUTION_STRING" > {n}; exit\n{t}' for n, t in enumerate(texts)]
+    soba.use(*map(bash, commands), **anywhere)
+    assert [Path(str(n)).read_bytes().decode() for n in range(len(texts))] == commands
+
+
+def test_a_closed_session_leaves_no_process_or_open_file(soba, anywhere):
+    def held():
+        return set(psutil.Process().children(recursive=True)), folders()
+
+    def folders():
+        return sum(os.path.isdir(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd"))
+
+    before = held()
+    soba.use(bash("true"), bash("true", escalate="to look"), *[bash("true")] * 2, **anywhere)
+    children, files = held()
+    assert children <= before[0] and files == before[1]
 
 
 def test_nothing_waits_for_a_key(soba, anywhere):

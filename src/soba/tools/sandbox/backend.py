@@ -1,6 +1,5 @@
 """What each back end provides, and the promises that it is held to."""
 
-import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -36,6 +35,10 @@ NEW_REPOSITORIES: Gap = (
 )
 
 
+ATTEMPTS = 10
+"""To set a sandbox up while other programs take its mount points away, as by closing a socket."""
+
+
 class Unavailable(Exception):
     """A back end does not work on this machine. The message says why."""
 
@@ -50,6 +53,12 @@ class Launch(Struct, frozen=True):
     """Confines the thread that calls it, for good, and whatever that then starts."""
     contained: bool = False
     """Killing the process group ends even the processes that have left it."""
+    exposed: Sequence[Path] = ()
+    """The protected paths that it cannot stop the command from changing."""
+    mounts: Sequence[str] = ()
+    """Its mount points. It fails if one goes away first, and lets go of one that is replaced."""
+    plan: object = None
+    """Set if it is worth starting ahead: all that it is made from, but the files at `mounts`."""
 
 
 class Backend(Protocol):
@@ -59,36 +68,12 @@ class Backend(Protocol):
     detail: str
     closes_inside: bool
     """Whether it can keep part of a writable folder read-only."""
+    has_tmp: bool
+    """Whether a command can write to /tmp."""
     limits: tuple[str, ...]
     """Harmless things that it stops too, as sentences for the user and the model."""
 
     def launch(self, policy: Policy, argv: Sequence[str]) -> AbstractContextManager[Launch]:
         """A way to run `argv` under `policy`, good until the context ends."""
 
-    def exposed(self, policy: Policy) -> Sequence[Path]:
-        """The protected paths that it cannot stop a command from changing."""
-
-    def mounted(self, policy: Policy) -> Sequence[Path]:
-        """The protected paths that open up to a running command if they are replaced outside it."""
-
     def gaps(self) -> list[Gap]: ...
-
-
-def try_out(backend: Backend, policy: Policy) -> None:
-    """Run a command, since being installed proves little: containers often forbid a back end."""
-    try:
-        with backend.launch(policy, ["/bin/sh", "-c", ":"]) as launch:
-            done = subprocess.run(
-                launch.argv,
-                pass_fds=launch.descriptors,
-                preexec_fn=launch.prepare,
-                env={},
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=10,
-            )
-    except (OSError, subprocess.SubprocessError) as error:
-        raise Unavailable(f"it cannot start a command: {error}") from error
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip() or f"exit code {done.returncode}"
-        raise Unavailable(f"it cannot start a command: {said}")

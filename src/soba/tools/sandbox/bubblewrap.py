@@ -23,6 +23,7 @@ _Mounts = dict[str, tuple[str, ...]]
 class Bubblewrap:
     name = "bubblewrap"
     closes_inside = True
+    has_tmp = True
     limits: tuple[str, ...] = (
         "/tmp is the session's own temp folder.",
         "Each command has its own localhost, so a server and its client go in one command.",
@@ -48,7 +49,7 @@ class Bubblewrap:
         mounts = _mounts(policy)
         for point in sorted(mounts):  # a folder sorts before what is in it
             options += [*mounts[point], point]
-        for point, option in mounts.items():  # last, as mount points may be made inside
+        for point, option in sorted(mounts.items()):  # last, as mount points may be made inside
             if option == ("--tmpfs",):
                 options += ["--remount-ro", point]
         options += ["--chdir", str(policy.folder)]
@@ -58,18 +59,22 @@ class Bubblewrap:
             with open(sink, "wb") as pipe:
                 pipe.write(self._filter)
             wrapped = [self._program, *options, "--seccomp", str(source), *argv]
-            yield Launch(wrapped, descriptors=(source,), contained=True)
+            yield Launch(
+                wrapped,
+                descriptors=(source,),
+                contained=True,
+                exposed=[path for path in policy.protected if not _closed(str(path), mounts)],
+                mounts=list(mounts),
+                # A file system that is mounted later shows in the sandbox, and is writable there.
+                plan=(options, Path("/proc/self/mountinfo").read_bytes()),
+            )
         finally:
             os.close(source)
 
-    def exposed(self, policy: Policy) -> Sequence[Path]:
-        return [path for path in policy.protected if not _mountable(path)]
-
-    def mounted(self, policy: Policy) -> Sequence[Path]:
-        return list(filter(_mountable, policy.protected))
-
     def gaps(self) -> list[Gap]:
         return [
+            ("writes", "A file system that is mounted while a command runs can be open to it."),
+            ("credentials", "One that is made or replaced while a command runs is open to it."),
             (
                 "sockets",
                 "Outside /run and /tmp, a socket is reachable if it was opened after the command "
@@ -84,7 +89,11 @@ class Bubblewrap:
         ]
 
 
-def _mountable(path: Path | str) -> bool:
+def _closed(path: str, mounts: _Mounts) -> bool:
+    return path in mounts and mounts[path][0] in ("--ro-bind", "--tmpfs")
+
+
+def _mountable(path: str) -> bool:
     """A missing path is not: its mount point would be left behind in the user's folder."""
     return os.access(path, os.F_OK) and not os.path.islink(path)
 

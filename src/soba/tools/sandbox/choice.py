@@ -1,12 +1,15 @@
 """Choosing the back end."""
 
 import os
+import subprocess
 import sys
+from contextlib import closing
 
 from msgspec import Struct
 
 from soba.core.errors import ConfigError
-from soba.tools.sandbox.backend import Backend, Unavailable, try_out
+from soba.tools.sandbox.anchors import Anchors
+from soba.tools.sandbox.backend import ATTEMPTS, Backend, Unavailable
 from soba.tools.sandbox.policy import Policy
 
 _PLATFORMS = {"bubblewrap": "linux", "landlock": "linux", "seatbelt": "darwin"}
@@ -39,7 +42,7 @@ def choose(policy: Policy, wanted: str | None) -> Choice:
         else:
             try:
                 backend = _load(name, policy)
-                try_out(backend, policy)
+                _try_out(backend, policy)
                 chosen = backend
             except Unavailable as reason:
                 others[name] = str(reason)
@@ -58,3 +61,30 @@ def _load(name: str, policy: Policy) -> Backend:
     from soba.tools.sandbox.seatbelt import Seatbelt
 
     return Seatbelt()
+
+
+def _try_out(backend: Backend, policy: Policy) -> None:
+    """Run a command, since being installed proves little: containers often forbid a back end."""
+    for _ in range(ATTEMPTS):
+        try:
+            with (
+                backend.launch(policy, ["/bin/sh", "-c", ":"]) as launch,
+                closing(Anchors(launch.mounts)) as anchors,
+            ):
+                done = subprocess.run(
+                    launch.argv,
+                    pass_fds=launch.descriptors,
+                    preexec_fn=launch.prepare,
+                    env={},
+                    stdin=subprocess.DEVNULL,
+                    capture_output=True,
+                    timeout=10,
+                )
+                if not done.returncode:
+                    return
+                if not anchors.moved():
+                    break
+        except (OSError, subprocess.SubprocessError) as error:
+            raise Unavailable(f"it cannot start a command: {error}") from error
+    said = done.stderr.decode(errors="replace").strip() or f"exit code {done.returncode}"
+    raise Unavailable(f"it cannot start a command: {said}")

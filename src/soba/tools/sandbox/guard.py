@@ -120,15 +120,3 @@ class Guard:
                     with open(path, "rb", buffering=0) as file:
                         entries[path] = _Entry(mode, file.read())
         return entries
-
-
-def identities(paths: Sequence[Path]) -> list[tuple[int, int] | None]:
-    """Differs once any of `paths` is replaced. An inode's number alone can be used again."""
-    found: list[tuple[int, int] | None] = []
-    for path in paths:
-        try:
-            status = os.lstat(path)
-            found.append((status.st_ino, 0 if stat.S_ISDIR(status.st_mode) else status.st_ctime_ns))
-        except OSError:
-            found.append(None)
-    return found

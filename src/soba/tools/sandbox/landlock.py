@@ -10,7 +10,6 @@ import stat
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from soba.tools.sandbox import seccomp
 from soba.tools.sandbox.backend import NEW_REPOSITORIES, Gap, Launch, Unavailable
@@ -54,6 +53,7 @@ def kernel_abi() -> int:
 class Landlock:
     name = "landlock"
     closes_inside = False
+    has_tmp = False
 
     def __init__(self) -> None:
         self._abi = kernel_abi()
@@ -93,15 +93,9 @@ class Landlock:
         try:
             for path, rights in _grants(policy):
                 _grant(ruleset, path, rights & self._rights)
-            yield Launch(argv, prepare=prepare)
+            yield Launch(argv, prepare=prepare, exposed=policy.protected)
         finally:
             os.close(ruleset)
-
-    def exposed(self, policy: Policy) -> Sequence[Path]:
-        return policy.protected
-
-    def mounted(self, policy: Policy) -> Sequence[Path]:
-        return ()
 
     def gaps(self) -> list[Gap]:
         gaps: list[Gap] = [

@@ -28,6 +28,7 @@ class Seatbelt:
     name = "seatbelt"
     detail = "untested"
     closes_inside = True
+    has_tmp = False
     limits: tuple[str, ...] = (
         "Write to $TMPDIR, as /tmp is read-only.",
         "There is no localhost, no Unix socket and no pseudo-terminal.",
@@ -50,12 +51,6 @@ class Seatbelt:
         for parent in {p for path in closed for p in path.parents}:
             rules.append(f"(deny file-write-unlink (literal {named(parent)}))")
         yield Launch(["/usr/bin/sandbox-exec", "-p", _BASE + "\n".join(rules), *parameters, *argv])
-
-    def exposed(self, policy: Policy) -> Sequence[Path]:
-        return ()
-
-    def mounted(self, policy: Policy) -> Sequence[Path]:
-        return ()
 
     def gaps(self) -> list[Gap]:
         return [

@@ -1,47 +1,39 @@
-"""One command's processes: starting them, reading them, and ending every one."""
+"""One command's processes: letting them start, reading them, and ending every one."""
 
 import asyncio
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 
-from soba.tools.sandbox.backend import Launch
-from soba.tools.shell.spawn import spawn
+from soba.tools.shell.gate import Gate
 from soba.tools.shell.watcher import Watcher
 
 _DRAIN_SECONDS = 0.1
 _GRACE_SECONDS = 0.08
 _CHUNK_BYTES = 65536
 
-_MARK = "SOBA_COMMAND"
-"""A variable by which a process is known after it has left its group, as `timeout` does."""
-
 
 class Process:
     """Starts at once, with no terminal and empty input. Its owner must call `end`."""
 
     def __init__(
-        self,
-        launch: Launch,
-        folder: Path,
-        variables: dict[str, str],
-        sink: Callable[[bytes], None],
-        watcher: Watcher,
+        self, gate: Gate, argv: Sequence[str], sink: Callable[[bytes], None], watcher: Watcher
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._sink = sink
         self._watcher = watcher
         self._exited, self._drained = asyncio.Event(), asyncio.Event()
-        self._older = None if launch.contained else _process_ids()
-        self._mark = f"{watcher.token}-{os.urandom(6).hex()}"
-        self._leader = spawn(launch, folder, variables | {_MARK: self._mark})
+        self._older = None if gate.launch.contained else _process_ids()
+        self._leader, self._pipe, self._mark = gate.leader, gate.output, gate.mark
+        self.anchors = gate.anchors
         watcher.watch(self._leader.pid)
-        assert self._leader.stdout
-        self._pipe = self._leader.stdout
-        os.set_blocking(self._pipe.fileno(), False)
+        try:
+            gate.open(argv)
+        except BaseException:
+            watcher.forget(self._leader.pid)
+            raise
         self._loop.add_reader(self._pipe, self._read)
         self._exit_file: int | None = None
         try:
@@ -72,6 +64,7 @@ class Process:
             self._read()
             self._loop.remove_reader(self._pipe)
             self._pipe.close()
+            self.anchors.close()
             self._watcher.forget(self._leader.pid)
             if self._exit_file is not None:  # the loop may close before the shell has died
                 self._close_exit_file()

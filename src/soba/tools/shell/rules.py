@@ -154,11 +154,14 @@ def _unwrapped(words: Words) -> Iterator[Words]:
 
 
 def _script(words: Words) -> Words:
-    """The words that `eval` or `sh -c` would run as a line of their own."""
+    """The words that `eval` or a shell would run as a line of their own."""
     if words[:1] == ("eval",):
         return words[1:]
     if words and words[0] in _SHELLS:
         for index, word in enumerate(words):
             if word and re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word):
                 return words[index + 1 : index + 2]
+        options = [word for word in words[1:] if word and word.startswith("-")]
+        if "-s" in options or (len(options) == len(words) - 1 and "--version" not in options):
+            return (None,)  # it reads them from its input
     return ()

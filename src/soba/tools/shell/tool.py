@@ -5,7 +5,7 @@ import os
 import subprocess
 import time
 from collections import deque
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,11 +21,11 @@ from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail
 from soba.tools.permissions import Permissions
-from soba.tools.sandbox.backend import Backend, Launch
+from soba.tools.sandbox.backend import Backend
 from soba.tools.sandbox.choice import Choice, choose, requested
-from soba.tools.sandbox.guard import Guard, identities
+from soba.tools.sandbox.guard import Guard
 from soba.tools.sandbox.installation import hold_imports
-from soba.tools.sandbox.policy import Policy, policy_for
+from soba.tools.sandbox.policy import policy_for
 from soba.tools.shell import environment
 from soba.tools.shell.blame import sandbox_is_likely_cause
 from soba.tools.shell.git import moves_whole_tree
@@ -33,7 +33,7 @@ from soba.tools.shell.output import Capture, Log, Scrubber
 from soba.tools.shell.planted import Planted
 from soba.tools.shell.process import Process
 from soba.tools.shell.rules import Rules, programs, reached
-from soba.tools.shell.watcher import Watcher
+from soba.tools.shell.starter import Sandbox, Starter
 
 _SPILLS_KEPT = 16
 _POLL_SECONDS = 0.1
@@ -48,11 +48,6 @@ class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
     timeout: Annotated[float, msgspec.Meta(ge=0)] | None = None
     background: bool | None = None
     escalate: str | None = None
-
-
-class _Sandbox(msgspec.Struct, frozen=True):
-    backend: Backend
-    policy: Policy
 
 
 class Shell:
@@ -97,11 +92,11 @@ class Shell:
         self._wanted = requested()
         self._choice: Choice | None = None
         self._bash: str | None = None
-        self._watcher: Watcher | None = None
         self._told_of_keys = False
         self._spills: deque[Path] = deque()
         self._background: set[asyncio.Task[None]] = set()
         self._guard = Guard(self._workspace)
+        self._starter = Starter(self._workspace.root, self._guard)
         self._emit: Emit = lambda event: None
         """Into the latest run: a background command can outlive the one that started it."""
 
@@ -148,10 +143,9 @@ class Shell:
         for task in self._background:
             task.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
-        if self._watcher:
-            self._watcher.close()
+        self._starter.close()
 
-    async def _admit(self, given: _Arguments, context: ToolContext) -> _Sandbox | None:
+    async def _admit(self, given: _Arguments, context: ToolContext) -> Sandbox | None:
         """Get any approval that the command needs, and say what it is to run in."""
         mode, reason = self._permissions.mode, (given.escalate or "").strip()
         if reason.lower() in ("false", "no", "none", "null"):  # a small model's way to say so
@@ -189,7 +183,7 @@ class Shell:
                 "Not run: the workspace is only part of its repository, and in the sandbox this "
                 "git command would update that part alone. Run it again with `escalate`."
             )
-        return _Sandbox(backend, policy)
+        return Sandbox(backend, policy)
 
     async def _backend(self, context: ToolContext) -> Backend | None:
         if self._choice is None:
@@ -203,8 +197,8 @@ class Shell:
                 context.emit(Notice(code="no_sandbox", message=message, level="warning"))
         return self._choice.backend
 
-    def _start(
-        self, given: _Arguments, sandbox: _Sandbox | None, output: Scrubber, context: ToolContext
+    async def _start(
+        self, given: _Arguments, sandbox: Sandbox | None, output: Scrubber, context: ToolContext
     ) -> Process:
         variables, withheld = self._environment()
         if withheld and not self._told_of_keys:
@@ -213,7 +207,7 @@ class Shell:
             context.emit(Notice(code="key_withheld", message=message, level="warning"))
         if sandbox:
             variables = environment.private_caches(self._workspace.temp) | variables
-            if sandbox.backend.name != "bubblewrap":  # /tmp is read-only, and Java ignores TMPDIR
+            if not sandbox.backend.has_tmp:  # Java ignores TMPDIR
                 java = f'"-Djava.io.tmpdir={self._workspace.temp}"'
                 variables.setdefault("JAVA_TOOL_OPTIONS", java)
         if given.background:  # or the log of a Python server stays empty
@@ -221,24 +215,14 @@ class Shell:
 
         self._bash = self._bash or trusted_program("bash", self._workspace.folders) or "/bin/bash"
         argv = [self._bash, "-c", given.command, "bash"]
-        way = sandbox.backend.launch(sandbox.policy, argv) if sandbox else nullcontext(Launch(argv))
-        if not (self._watcher and self._watcher.alive):
-            self._watcher = Watcher()
-        if sandbox:
-            self._guard.enter(sandbox.backend.exposed(sandbox.policy))
-        try:
-            with way as launch:
-                return Process(launch, self._workspace.root, variables, output.feed, self._watcher)
-        except BaseException:
-            self._leave(sandbox)
-            raise
+        return await self._starter.start(argv, sandbox, variables, output.feed)
 
-    def _leave(self, sandbox: _Sandbox | None) -> str:
+    def _leave(self, sandbox: Sandbox | None) -> str:
         """Follows the end of each process from `_start`, and says what was undone."""
         return self._warn(self._guard.leave() if sandbox else self._guard.restore())
 
     async def _in_foreground(
-        self, given: _Arguments, sandbox: _Sandbox | None, context: ToolContext
+        self, given: _Arguments, sandbox: Sandbox | None, context: ToolContext
     ) -> ToolResult:
         limits, ceiling = self._settings.limits, self._settings.bash_max_timeout_seconds
         seconds = min(given.timeout or limits.command_timeout_ms / 1000, ceiling)
@@ -256,7 +240,7 @@ class Shell:
                 )
 
         output = Scrubber(self._secrets, take)
-        process = self._start(given, sandbox, output, context)
+        process = await self._start(given, sandbox, output, context)
         try:
             try:
                 code = await process.wait(seconds)
@@ -291,7 +275,7 @@ class Shell:
             effect=Effect(command=given.command, exit_code=code),
         )
 
-    def _blame(self, sandbox: _Sandbox) -> str:
+    def _blame(self, sandbox: Sandbox) -> str:
         read_only = sandbox.policy.writable == (self._workspace.temp,)
         installed = sandbox.policy.installed if sandbox.backend.closes_inside else ()
         return " ".join(
@@ -316,12 +300,12 @@ class Shell:
                 self._spills.popleft().unlink()
 
     async def _in_background(
-        self, given: _Arguments, sandbox: _Sandbox | None, context: ToolContext
+        self, given: _Arguments, sandbox: Sandbox | None, context: ToolContext
     ) -> ToolResult:
         log = Log(self._workspace.temp, "background-")
         output = Scrubber(self._secrets, log.roll)
         try:
-            process = self._start(given, sandbox, output, context)
+            process = await self._start(given, sandbox, output, context)
         except BaseException:
             log.close()
             raise
@@ -338,7 +322,7 @@ class Shell:
         return ToolResult(text, effect=Effect(command=given.command))
 
     async def _attend(
-        self, process: Process, sandbox: _Sandbox | None, output: Scrubber, log: Log, seconds: float
+        self, process: Process, sandbox: Sandbox | None, output: Scrubber, log: Log, seconds: float
     ) -> None:
         """See a background command to its end.
 
@@ -346,10 +330,8 @@ class Shell:
         """
         deadline, code, notes = time.monotonic() + seconds, None, []
         try:
-            mounted = sandbox.backend.mounted(sandbox.policy) if sandbox else ()
-            held = identities(mounted)
             while code is None and not log.deleted and time.monotonic() < deadline:
-                if identities(mounted) != held:
+                if sandbox and process.anchors.moved(sandbox.policy.protected):
                     notes.append(_REPLACED)
                     self._emit(Notice(code="command_stopped", message=_REPLACED, level="warning"))
                     break
