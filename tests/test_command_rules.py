@@ -107,10 +107,12 @@ def test_one_denied_part_denies_the_whole(verdicts, workspace, mode):
         asks=[
             *("cat <<<\r\nclean", "$a clean", "git {clean,x}", 'sh -c "$a"', "echo ("),
             *('bash <<< "git clean"', "echo git clean | sh -e", "sh -s a <<'E'\ngit clean\nE"),
+            *(f"echo git clean | bash {a}" for a in ("-euo pipefail", "-es a", "+x", "/dev/stdin")),
         ],
         runs=[
             "bash --version",
-            "sh -e script",
+            "sh -e script -s",
+            "true | xargs -n1 bash -n",
             "echo git clean",
             "git cleanup",
             "echo 'git clean'",

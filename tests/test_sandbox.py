@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import resource
 import shlex
 import shutil
 import socket
@@ -223,16 +224,52 @@ def test_each_command_finds_closed_what_appeared_since_the_last(soba, workspace,
 
 @only_bubblewrap
 def test_a_disk_that_was_mounted_since_the_last_command_is_read_only(soba, elsewhere):
-    def plug_in(body):
-        time.sleep(0.1)
-        sh(f"nsenter -U -m --preserve-credentials -t {process.pid} mount -t tmpfs disk {elsewhere}")
-        return bash(f"touch {elsewhere}/file")
+    def after(command):
+        def step(body):
+            time.sleep(0.1)
+            sh(f"nsenter -U -m --preserve-credentials -t {process.pid} sh -c '{command}'")
+            return bash(f"touch {elsewhere}/file")
 
-    soba.server.play(bash("true"), plug_in, "Done.")
+        return step
+
+    mount = f"mount -t tmpfs disk {elsewhere}"
+    soba.server.play(bash("true"), after(mount), after(f"umount {elsewhere}; {mount}"), "Done.")
     apart = [need("unshare"), "-Urm", "--propagation", "shared"]
     with subprocess.Popen([*apart, "soba", *soba.flags, "Go"], stdin=subprocess.DEVNULL) as process:
         assert process.wait() == 0
-    assert "Read-only" in soba.server.tool_results()[1]
+    _, first, again = soba.server.tool_results()
+    assert "Read-only" in first and "Read-only" in again
+
+
+def test_a_command_gets_the_umask_of_now_and_a_temp_folder_that_was_emptied(soba):
+    def emptied(body):
+        time.sleep(0.1)
+        temp = Path(soba.server.tool_results()[0].strip())
+        assert temp.name.startswith("soba-")
+        for folder in temp.iterdir():
+            shutil.rmtree(folder)
+        return bash("touch $TMPDIR/file && pwd -P")
+
+    def masked(body):
+        os.umask(0o077)
+        return bash("umask")
+
+    usual = os.umask(0o022)
+    try:
+        _, folder, mask = soba.use(bash("echo $TMPDIR"), emptied, masked)
+    finally:
+        os.umask(usual)
+    assert (folder, mask) == (f"{os.getcwd()}\n", "0077\n")
+
+
+@only_bubblewrap
+def test_many_submodules_need_few_open_files(soba, workspace):
+    for number in range(70):
+        (module := workspace / f".git/modules/{number}").joinpath("hooks").mkdir(parents=True)
+        (module / "HEAD").touch()
+    soba.server.play(bash("sleep 600", background=True), bash("echo $$"), "Done.")
+    soba("Go", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64)))
+    assert soba.server.tool_results()[1] == "2\n"
 
 
 def test_the_loaders_variables_reach_only_the_command(soba, monkeypatch, elsewhere):

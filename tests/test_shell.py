@@ -115,10 +115,10 @@ def test_a_command_reaches_bash_as_it_was_written(soba, anywhere):
 
 def test_a_closed_session_leaves_no_process_or_open_file(soba, anywhere):
     def held():
-        return set(psutil.Process().children(recursive=True)), folders()
+        return set(psutil.Process().children(recursive=True)), tables()
 
-    def folders():
-        return sum(os.path.isdir(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd"))
+    def tables():
+        return [f for f in psutil.Process().open_files() if f.path.endswith("mountinfo")]
 
     before = held()
     soba.use(bash("true"), bash("true", escalate="to look"), *[bash("true")] * 2, **anywhere)

@@ -1,38 +1,47 @@
-"""Telling whether the paths that a sandbox is mounted on are still the same files."""
+"""Telling whether the paths that a sandbox is mounted on are still the same files.
+
+A mount holds on to a file, not to its name, and comes off when that file is replaced.
+"""
 
 import os
 import stat
 from collections.abc import Iterable
-from contextlib import suppress
+from functools import cache
+from typing import Any
+
+Anchors = dict[str, object]
+"""For each path, what differs once it is replaced. Take them before the mounts are made."""
+
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
 
 
-class Anchors:
-    """A mount holds on to a file, not to its name, and comes off when that file is replaced.
-
-    Take them before the mounts are made. Its owner must call `close`.
-    """
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._held: list[int] = []
-        self.found = {path: _identity(path) for path in paths}
-        for path in self.found:
-            # A folder is known by its inode's number alone, which is used again once it is free.
-            with suppress(OSError):
-                self._held.append(os.open(path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW))
-
-    def moved(self, among: Iterable[object] | None = None) -> bool:
-        """Whether any is missing or was replaced. A path that has no anchor is passed over."""
-        paths = self.found if among is None else self.found.keys() & map(str, among)
-        return any(not self.found[path] or _identity(path) != self.found[path] for path in paths)
-
-    def close(self) -> None:
-        while self._held:
-            os.close(self._held.pop())
+def anchors_of(paths: Iterable[str]) -> Anchors:
+    return {path: _identity(path) for path in paths}
 
 
-def _identity(path: str) -> tuple[int, int, int] | None:
+def _identity(path: str) -> object:
+    """An inode's number alone will not do, as it is used again once it is free."""
     try:
         status = os.lstat(path)
     except OSError:
         return None
-    return status.st_dev, status.st_ino, 0 if stat.S_ISDIR(status.st_mode) else status.st_ctime_ns
+    born = _birth(path) if stat.S_ISDIR(status.st_mode) else None
+    return status.st_dev, status.st_ino, born or status.st_ctime_ns
+
+
+def _birth(path: str) -> bytes | None:
+    """Unlike a folder's other times, this stays as its content changes. Python does not give it."""
+    import ctypes
+
+    found = (ctypes.c_uint32 * 64)()  # struct statx
+    statx = _statx()
+    if statx and not statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, found):
+        return bytes(found)[80:92] if found[0] & _STATX_BTIME else None
+    return None
+
+
+@cache
+def _statx() -> Any:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None), "statx", None)

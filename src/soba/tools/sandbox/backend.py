@@ -57,8 +57,8 @@ class Launch(Struct, frozen=True):
     """The protected paths that it cannot stop the command from changing."""
     mounts: Sequence[str] = ()
     """Its mount points. It fails if one goes away first, and lets go of one that is replaced."""
-    plan: object = None
-    """Set if it is worth starting ahead: all that it is made from, but the files at `mounts`."""
+    plan: Sequence[str] | None = None
+    """All that it does, to compare launches by. Only one that has a plan is started ahead."""
 
 
 class Backend(Protocol):

@@ -4,7 +4,6 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from soba.config.programs import trusted_program
 from soba.tools.sandbox import seccomp
@@ -64,9 +63,8 @@ class Bubblewrap:
                 descriptors=(source,),
                 contained=True,
                 exposed=[path for path in policy.protected if not _closed(str(path), mounts)],
-                mounts=list(mounts),
-                # A file system that is mounted later shows in the sandbox, and is writable there.
-                plan=(options, Path("/proc/self/mountinfo").read_bytes()),
+                mounts=[*mounts, *_made_in_temp(mounts, policy)],
+                plan=options,
             )
         finally:
             os.close(source)
@@ -87,6 +85,13 @@ class Bubblewrap:
             ),
             NEW_REPOSITORIES,
         ]
+
+
+def _made_in_temp(mounts: _Mounts, policy: Policy) -> list[str]:
+    """Where the mount points below a replaced /tmp really are."""
+    if mounts.get("/tmp") != ("--bind", str(policy.temp)):
+        return []
+    return [f"{policy.temp}{point[4:]}" for point in mounts if os.path.dirname(point) == "/tmp"]
 
 
 def _closed(path: str, mounts: _Mounts) -> bool:

@@ -3,12 +3,10 @@
 import os
 import subprocess
 import sys
-from contextlib import closing
 
 from msgspec import Struct
 
 from soba.core.errors import ConfigError
-from soba.tools.sandbox.anchors import Anchors
 from soba.tools.sandbox.backend import ATTEMPTS, Backend, Unavailable
 from soba.tools.sandbox.policy import Policy
 
@@ -65,12 +63,10 @@ def _load(name: str, policy: Policy) -> Backend:
 
 def _try_out(backend: Backend, policy: Policy) -> None:
     """Run a command, since being installed proves little: containers often forbid a back end."""
-    for _ in range(ATTEMPTS):
+    complaints: list[str] = []
+    while len(complaints) < ATTEMPTS:
         try:
-            with (
-                backend.launch(policy, ["/bin/sh", "-c", ":"]) as launch,
-                closing(Anchors(launch.mounts)) as anchors,
-            ):
+            with backend.launch(policy, ["/bin/sh", "-c", ":"]) as launch:
                 done = subprocess.run(
                     launch.argv,
                     pass_fds=launch.descriptors,
@@ -80,11 +76,12 @@ def _try_out(backend: Backend, policy: Policy) -> None:
                     capture_output=True,
                     timeout=10,
                 )
-                if not done.returncode:
-                    return
-                if not anchors.moved():
-                    break
         except (OSError, subprocess.SubprocessError) as error:
             raise Unavailable(f"it cannot start a command: {error}") from error
-    said = done.stderr.decode(errors="replace").strip() or f"exit code {done.returncode}"
+        if not done.returncode:
+            return
+        said = done.stderr.decode(errors="replace").strip() or f"exit code {done.returncode}"
+        if said in complaints:  # so it was no accident
+            break
+        complaints.append(said)
     raise Unavailable(f"it cannot start a command: {said}")

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import re
+import select
 import shlex
 import signal
 import subprocess
@@ -10,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from soba.tools.sandbox.anchors import Anchors
+from soba.tools.sandbox.anchors import anchors_of
 from soba.tools.sandbox.backend import Launch
 
 WAITER = ("/bin/sh", "-s")
@@ -27,9 +29,11 @@ class Gate:
         self._variables = variables
         self.mark = f"{token}-{os.urandom(6).hex()}"
         """In a variable, by which a process is known after it has left its group."""
-        self.anchors = Anchors(launch.mounts)
+        self.anchors = anchors_of(launch.mounts)
         self.complaint = b""
         """What it printed in place of getting ready."""
+        self._heritage = _heritage() if launch.plan else None
+        self._table = os.open("/proc/self/mountinfo", os.O_RDONLY) if launch.plan else None
 
         def start() -> subprocess.Popen[bytes]:
             early = {name: value for name, value in variables.items() if not _for_loader(name)}
@@ -47,7 +51,7 @@ class Gate:
         try:
             self.leader = _confined(launch.prepare, start) if launch.prepare else start()
         except BaseException:
-            self.anchors.close()
+            self._close_table()
             raise
         assert self.leader.stdin and self.leader.stdout
         self._input, self.output = self.leader.stdin, self.leader.stdout
@@ -55,14 +59,17 @@ class Gate:
         with suppress(BrokenPipeError):
             os.write(self._input.fileno(), b"printf '\\0'\n")
 
-    def like(self, other: "Gate") -> bool:
-        """Whether a command would find the same files, sockets and variables behind both."""
-        return (
-            self.launch.plan == other.launch.plan
-            and self.launch.exposed == other.launch.exposed
-            and self.anchors.found == other.anchors.found
-            and self._variables == other._variables
-        )
+    def can_replace(self, new: "Gate") -> bool:
+        """Whether a command would find the same behind both. Call it once."""
+        if self._table is None:
+            return False
+        # A file system that is mounted later shows in the sandbox, and is writable there.
+        changes = select.poll()
+        changes.register(self._table, select.POLLPRI)
+        return not changes.poll(0) and self._traits() == new._traits()
+
+    def _traits(self) -> tuple[object, ...]:
+        return self.launch.plan, self.launch.exposed, self.anchors, self._variables, self._heritage
 
     async def ready(self) -> bool:
         """Wait until the sandbox is set up, and say whether it was. Call it once."""
@@ -91,6 +98,7 @@ class Gate:
         exports = "".join(f"export {shlex.quote(pair)}; " for pair in late)
         # In braces, so that a line that was cut short runs no part of the command.
         line = os.fsencode(f"{{ {exports}exec {shlex.join(argv)} </dev/null; }}\n")
+        self._close_table()
         with self._input:
             self._input.write(line)
 
@@ -98,10 +106,21 @@ class Gate:
         if self.leader.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.leader.pid, signal.SIGKILL)
-        self.anchors.close()
+        self._close_table()
         self._input.close()
         self.output.close()
         self.leader.wait()
+
+    def _close_table(self) -> None:
+        if self._table is not None:
+            os.close(self._table)
+            self._table = None
+
+
+def _heritage() -> object:
+    """What a child gets from Soba's process, and an app that embeds Soba may change."""
+    status, limits = (Path("/proc/self", name).read_bytes() for name in ("status", "limits"))
+    return re.findall(rb"\n(?:Umask|Uid|Gid|Groups):.*", status), limits
 
 
 def _for_loader(name: str) -> bool:

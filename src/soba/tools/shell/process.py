@@ -64,7 +64,6 @@ class Process:
             self._read()
             self._loop.remove_reader(self._pipe)
             self._pipe.close()
-            self.anchors.close()
             self._watcher.forget(self._leader.pid)
             if self._exit_file is not None:  # the loop may close before the shell has died
                 self._close_exit_file()

@@ -161,7 +161,21 @@ def _script(words: Words) -> Words:
         for index, word in enumerate(words):
             if word and re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word):
                 return words[index + 1 : index + 2]
-        options = [word for word in words[1:] if word and word.startswith("-")]
-        if "-s" in options or (len(options) == len(words) - 1 and "--version" not in options):
-            return (None,)  # it reads them from its input
+        if _reads_input(words[1:]):
+            return (None,)
     return ()
+
+
+def _reads_input(arguments: Words) -> bool:
+    """Whether a shell with these arguments runs what comes on its input."""
+    rest = iter(arguments)
+    for word in rest:
+        if word is None or not word.startswith(("-", "+")):
+            return word in ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
+        if word in ("--help", "--version") or re.match(r"-[a-zA-Z]*n", word):
+            return False
+        if re.match(r"-[a-zA-Z]*s", word):
+            return True
+        if re.fullmatch(r"[-+][a-zA-Z]*[oO]|--rcfile|--init-file", word):
+            next(rest, None)
+    return True

@@ -1,7 +1,7 @@
 """Starting commands, each in a sandbox of its own.
 
 Setting bubblewrap up takes longer than a short command, so the next one's sandbox is made ahead.
-It is used only if it is still exactly what would be made now.
+It is used only if nothing that it was made from has changed.
 """
 
 import asyncio
@@ -66,7 +66,8 @@ class Starter:
         for _ in range(ATTEMPTS):
             gate = self._gate(sandbox, variables)
             if spare := self._take():
-                if spare.like(gate):  # they change places
+                # Only a new launch shows if the spare is current. It becomes the next spare.
+                if spare.can_replace(gate):
                     self._keep(gate)
                     gate = spare
                 else:

@@ -21,6 +21,7 @@ from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail
 from soba.tools.permissions import Permissions
+from soba.tools.sandbox.anchors import anchors_of
 from soba.tools.sandbox.backend import Backend
 from soba.tools.sandbox.choice import Choice, choose, requested
 from soba.tools.sandbox.guard import Guard
@@ -330,8 +331,10 @@ class Shell:
         """
         deadline, code, notes = time.monotonic() + seconds, None, []
         try:
+            controls = set(map(str, sandbox.policy.protected)) if sandbox else set()
+            held = {path: found for path, found in process.anchors.items() if path in controls}
             while code is None and not log.deleted and time.monotonic() < deadline:
-                if sandbox and process.anchors.moved(sandbox.policy.protected):
+                if anchors_of(held) != held:
                     notes.append(_REPLACED)
                     self._emit(Notice(code="command_stopped", message=_REPLACED, level="warning"))
                     break
