@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import soba as api
+from soba import Decision
 from support import chat, messages, ollama_chat, responses
 from support.command import defining, notices, of_type
 from support.long_session import CONSTRAINT, Driver, emit, is_summary
@@ -326,6 +327,20 @@ def test_the_task_in_progress_stays_whole(play, server):
     )
     events = play(*(talk(1000 + n) for n in range(12)), "Done.", prompt=task)
     assert len(triggers(events)) > 1 and task in capsule(server)
+
+
+def test_the_words_that_refused_a_call_outlast_it(play, server):
+    play(
+        call("bash", command="rm calc.py"),
+        *(talk(2001 + n) for n in range(4)),
+        "Done.",
+        prompt="Tidy up",
+        overrides={"permissions": "ask"},
+        approve=lambda request: (
+            request.tool != "bash" or Decision(False, reason="The user said: never delete calc.py")
+        ),
+    )
+    assert "never delete calc.py\n</user>\n<user>\nTidy up\n</user>" in capsule(server)
 
 
 def test_a_task_that_was_cut_short_is_not_marked_as_answered(play, server):

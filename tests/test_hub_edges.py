@@ -56,7 +56,8 @@ def test_a_request_that_reports_no_usage_is_charged_by_estimate(hub, machine, se
 
     machine.pair(app, "--runtime", "paid", "--monthly-budget", 5)
     machine.server.play(Turn("Half", ending="error"), Turn("Whole.", input_tokens=1))
-    assert app.run(prompt, accept=["own-key"]).text == "Whole."
+    earlier = app.run(prompt, accept=["own-key"])
+    assert earlier.text == "Whole."
     assert (before := grants_of(machine)[0]["spent"]) > 0.005
 
     # Pairing again replaces the grant, and forgets neither its folder nor its spending.
@@ -65,6 +66,8 @@ def test_a_request_that_reports_no_usage_is_charged_by_estimate(hub, machine, se
     assert [(one["folder"], one["spent"]) for one in grants_of(machine)] == [(str(folder), before)]
     with pytest.raises(soba.NoRuntime, match="has no shell"):
         app.run(needs=["shell"])
+    with pytest.raises(soba.NoRuntime, match="paired anew"):
+        app.run(session=earlier.session_id)
 
 
 def test_the_retry_of_a_request_that_reported_its_usage_is_still_estimated(tmp_path):
@@ -145,6 +148,8 @@ def test_what_is_refused(hub, machine, server):
         soba.run("Hi", key=app.key, user="ann")
     with pytest.raises(soba.ConfigError, match="not a URL"):
         soba.run("Hi", key=app.key, hub="http://127.0.0.1:port")
+    with pytest.raises(soba.SobaError, match="There is no hub at"):
+        soba.run("Hi", key=app.key, hub=f"{hub.url}/v1")
     for name in ("", "a\tb", "a" * 201):
         assert hub.command("soba", "hub", "app", "create", name, check=False).returncode == 2
 

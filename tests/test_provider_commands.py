@@ -28,7 +28,7 @@ def test_add_use_and_remove(server, home):
     cli("login", "lab", stdin="a-saved-key\n")
     assert cli("provider", "remove", "lab").returncode == 0
     assert stored(home) == {"mine": {"kept": True}, "registry": {"customProviders": []}}
-    assert stored(home, "credentials")["keys"] == {}
+    assert stored(home, "credentials")["keys"] == {"deepseek": "old-key"}
     cli("provider", "use", "ollama")
     assert stored(home)["provider"] == "ollama"
 

@@ -222,6 +222,14 @@ def test_a_session_stays_on_its_runtime(ollama, server):
         api.run("more", accept=["local"], session=session)
 
 
+def test_a_local_session_goes_on_with_a_metered_provider_only_if_that_is_named(ollama, server):
+    ollama.play("One.", "Two.")
+    session = api.run("task", accept=["local"]).session_id
+    assert api.run("more", session=session).runtime == "ollama" and not server.requests
+    server.play("Three.")
+    assert api.run("more", session=session, overrides={"provider": "paid"}).text == "Three."
+
+
 def test_a_hand_off_never_swaps_a_named_model(ollama, server):
     server.play(Fail(429, error("Spent", "insufficient_quota")))
     assert api.run("task", model="scripted", handoff=True).status == "failed"

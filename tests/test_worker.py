@@ -172,7 +172,7 @@ def test_commands(home, monkeypatch):
         ("pair http://127.0.0.1:9 CODE --runtime codx", "Did you mean `codex`"),
         ("pair http://127.0.0.1:9 CODE --dir ~/.soba/worker", "Soba's own folder"),
         ("pair http://127.0.0.1:9 CODE --dir ~/soba-apps", "every app's folder"),
-        ("unpair", "Name one grant"),
+        ("unpair", "There is no grant"),
     ]:
         done = owner.command("soba-worker", *words.split(), check=False)
         assert done.returncode == 2 and message in done.stderr

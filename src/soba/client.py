@@ -11,6 +11,7 @@ import httpx2
 import msgspec
 from msgspec.structs import replace
 
+from soba.config.endpoint import shown
 from soba.config.providers import is_loopback
 from soba.core import events
 from soba.core.approvals import Decision
@@ -187,7 +188,7 @@ class RemoteSession:
         self, route: str, body: object, patience: float, headers: dict[str, str] | None = None
     ) -> httpx2.Response:
         """Each of these is safe to send again."""
-        pauses = _Pauses(patience)
+        pauses = _Pauses(self._http, patience)
         while True:
             try:
                 response = await self._http.post(
@@ -213,7 +214,7 @@ class _Follower:
         self._http, self._route = http, f"{route}/events"
 
     async def read(self) -> AsyncGenerator[Event, None]:
-        pauses = _Pauses(self.patience)
+        pauses = _Pauses(self._http, self.patience)
         while True:
             pauses.patience = self.patience
             try:
@@ -234,7 +235,7 @@ class _Follower:
                                 event = msgspec.convert(fields, _KINDS[fields["type"]])
                                 yield event
                     finally:
-                        pauses = _Pauses(self.patience)
+                        pauses = _Pauses(self._http, self.patience)
                 await pauses.after_break(None)
             except httpx2.HTTPError as error:
                 await pauses.after_break(error)
@@ -243,14 +244,14 @@ class _Follower:
 class _Pauses:
     """Waits before the next try, or raises once that is of no use."""
 
-    def __init__(self, patience: float) -> None:
+    def __init__(self, http: httpx2.AsyncClient, patience: float) -> None:
+        self._hub = shown(str(http.base_url)).rstrip("/")
         self.patience = patience
         self._began, self._next = time.monotonic(), 0.05
 
     async def after_break(self, error: Exception | None) -> None:
-        await self._wait(
-            HubError("hub_lost", f"The hub cannot be reached: {error or 'it hung up'}."), None
-        )
+        message = f"The hub at {self._hub} cannot be reached: {error or 'it hung up'}."
+        await self._wait(HubError("hub_lost", message), None)
 
     async def after_refusal(self, response: httpx2.Response) -> None:
         said: dict[str, Any] = {}
@@ -263,6 +264,8 @@ class _Pauses:
             return await self._wait(
                 HubError(code, message), int(asked) if asked.isdecimal() else None
             )
+        if status == 404 and message == "Not Found.":  # the route, and nothing in it
+            message = f"There is no hub at {self._hub}. Give its address without /v1."
         if code == "no_runtime":
             raise NoRuntime(msgspec.convert(said.get("passed_over", ()), list[PassedOver]), message)
         raise (SessionError if code in ("session_busy", "not_found") else ConfigError)(message)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def run_interface(config: Config, prompt: str, parsed: argparse.Namespace) -> int:
     if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
-        raise ConfigError('The interface needs a terminal. Give a task instead: soba "task"')
+        raise ConfigError("The interface needs a terminal. Give a task, without -i or -r.")
     if not os.isatty(0):  # what was piped in has been read, and is in the task
         os.dup2(os.open(os.ttyname(sys.stdout.fileno()), os.O_RDWR), 0)
         sys.stdin = open(0, closefd=False)  # noqa: SIM115

@@ -147,13 +147,13 @@ def _pair(home: Home, parsed: argparse.Namespace) -> None:
     budget = f", and up to ${grant.monthly_budget:g} a month" if grant.monthly_budget else ""
     print(escaped(f"Paired with {grant.app}, for {'all of its users' if grant.shared else 'you'}."))
     if replaced:
-        print("This replaces its earlier grant.")
+        print("This replaces its earlier grant, whose sessions cannot go on.")
     print(_ACCESS[grant.access].format(folder=grant.folder))
     if grant.shared and grant.access == "write":
         print("Each user gets a folder of their own in there.")
     print(f"It may use {', '.join(grant.runtimes) or 'your local models'}{budget}.")
     if grant.runtimes and not grant.monthly_budget:
-        print("Whatever would use your API keys is withheld, as there is no --monthly-budget.")
+        print("With no --monthly-budget, any of those that uses your API keys is withheld.")
     print("To serve it, keep this running: soba-worker")
 
 
@@ -181,7 +181,10 @@ def _unpair(home: Home, wanted: str | None) -> None:
     from soba.worker.pairing import unpair
 
     found = [grant for grant in grants.read(home) if wanted in (None, grant.id, grant.app)]
-    if len(found) != 1:
+    if not found:
+        which = f"`{wanted}`" if wanted else "to end"
+        raise ConfigError(f"There is no grant {which}. See: soba-worker grants")
+    if len(found) > 1:
         raise ConfigError("Name one grant by its id. See: soba-worker grants")
     told = unpair(home, found[0])
     print(escaped(f"Unpaired from {found[0].app}. Its folder is kept: {found[0].folder}"))

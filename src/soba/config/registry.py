@@ -6,14 +6,16 @@ from typing import Any
 
 import msgspec
 
+from soba.config.credentials import save_key, saved_keys
 from soba.config.endpoint import shown
+from soba.config.files import read_object
 from soba.config.home import Home
 from soba.config.keys import SPELLINGS
 from soba.config.layers import named_provider
 from soba.config.providers import AD_HOC, AGENTS, EMBEDDED, built_in
 from soba.config.settings import ProviderDefinition
 from soba.config.user_file import drop, editing_settings, put
-from soba.config.validation import checked
+from soba.config.validation import checked, suggestion
 from soba.core.errors import ConfigError
 
 _RESERVED = (AD_HOC, EMBEDDED, *AGENTS, "tavily", "auto")
@@ -27,6 +29,8 @@ def add(home: Home, provider: ProviderDefinition, *, activate: bool) -> list[str
     """Define `provider`. Return the settings that were removed to activate it."""
     if provider.id in _RESERVED:
         raise ConfigError(f"The id `{provider.id}` is Soba's own. Choose another.")
+    if activate:
+        _save_outgoing_key(home, provider.id)
     with editing_settings(home) as content:
         own = _own(home, content)
         if any(entry["id"] == provider.id for entry in own):
@@ -41,6 +45,7 @@ def add(home: Home, provider: ProviderDefinition, *, activate: bool) -> list[str
 
 def use(home: Home, provider_id: str) -> list[str]:
     """Make a provider the active one. Return the settings that were removed with the last."""
+    _save_outgoing_key(home, provider_id)
     with editing_settings(home) as content:
         return _activate(home, content, provider_id)
 
@@ -61,7 +66,7 @@ def remove(home: Home, provider_id: str) -> None:
 def set_key(home: Home, key: str, value: Any) -> list[str]:
     """Set any key of the file. Return what the user should be told."""
     with keeping_keys_in_place(home) as (content, notes):
-        notes += put(content, key, value, "soba config set")
+        notes += put(content, key, value, "the new value")
         if SPELLINGS.get(key, key) == "provider":
             # Either of these can name a provider too, and would outrank the new one.
             for other in ("model", "runtime"):
@@ -69,6 +74,11 @@ def set_key(home: Home, key: str, value: Any) -> list[str]:
                 known = {"registry": content.get("registry", {})}
                 if _endpoint(home, alone | known)[0] not in (None, value) and drop(content, other):
                     notes.append(f"`{other}` is removed, as it named another provider.")
+        if SPELLINGS.get(key, key) in ("provider", "runtime") and isinstance(value, str):
+            with contextlib.suppress(ConfigError):  # a broken file must stay open to repair
+                ids = [*built_in(), *AGENTS, AD_HOC, *(one["id"] for one in _own(home, content))]
+                if value not in ids:
+                    notes.append(f"There is no {key} `{value}` yet.{suggestion(value, ids)}")
     return notes
 
 
@@ -116,6 +126,19 @@ def _own(home: Home, content: dict[str, Any]) -> list[dict[str, Any]]:
 def _active(home: Home, content: dict[str, Any]) -> str | None:
     own = {entry["id"]: entry for entry in _own(home, content)}
     return named_provider(_values(home, content), {**built_in(), **own})
+
+
+def _save_outgoing_key(home: Home, successor: str) -> None:
+    """The file's `apiKey` is about to go, and may be the only copy. Both files share one lock.
+
+    With a `baseUrl`, it was for that address, and must not reach the provider's own.
+    """
+    content = read_object(home.config_file) or {}
+    active, address = _endpoint(home, content)
+    if active and not address and active not in (successor, *AGENTS, *saved_keys(home)):
+        key = _values(home, content).get("apiKey")
+        if key:
+            save_key(home, active, key)
 
 
 def _activate(home: Home, content: dict[str, Any], provider_id: str) -> list[str]:

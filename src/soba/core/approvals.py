@@ -7,6 +7,9 @@ from msgspec import Struct
 SAID_NO = "The user said no. Do not try another way to do the same."
 """What the model is told of a denial that has no reason."""
 
+USER_SAID = "The user said: "
+"""Starts a reason that is the user's own words, which compaction keeps."""
+
 
 class ApprovalRequest(Struct, frozen=True, kw_only=True):
     tool: str

@@ -25,6 +25,8 @@ class Effect(Struct, frozen=True, omit_defaults=True):
     exit_code: int | None = None
     """None beside a `command` that timed out or was left running in the background."""
     plan: tuple[Step, ...] | None = None
+    said: str | None = None
+    """The words with which the user refused it."""
 
 
 class ToolCall(Struct, frozen=True):

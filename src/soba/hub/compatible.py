@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 import sqlalchemy as sa
@@ -41,7 +41,7 @@ class ChatRequest(Struct):
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
     tools: list[dict[str, Any]] | None = None
-    n: Literal[1] | None = None
+    n: Annotated[int, Meta(ge=1, le=1)] | None = None
 
 
 def _asked(request: Request, user: str | None) -> tuple[str, tuple[CostClass, ...]]:

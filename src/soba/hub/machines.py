@@ -126,7 +126,8 @@ def route(
         PassedOver("*", f"{one.name} is offline.", one.id) for one in candidates if not one.online
     ]
     if not candidates and only != HOSTED:
-        passed.append(PassedOver("*", "No machine is paired for this user."))
+        gone = "The session's machine was unpaired, or paired anew. Start a new session."
+        passed.append(PassedOver("*", gone if only else "No machine is paired for this user."))
     if hosted.offers and only in (None, HOSTED):
         if accounts.budget_left(db, app_id) <= 0:
             reason, fix = "The app has no budget left.", "ask the hub's operator"

@@ -2,9 +2,13 @@
 
 import asyncio
 
-from soba.core.approvals import ApprovalRequest, Decision
+from msgspec.structs import replace
+
+from soba.core.approvals import USER_SAID, ApprovalRequest, Decision
 from soba.core.events import ApprovalRequested, ApprovalResolved, Emit
+from soba.core.messages import Effect
 from soba.core.protocols import Approver
+from soba.core.secrets import Secrets
 
 
 async def _nobody(request: ApprovalRequest) -> Decision:
@@ -17,6 +21,13 @@ class Approvals:
         self._approver = approver
         self._remembered: set[tuple[str, str]] = set()
         self._turn = asyncio.Lock()
+        self._said: dict[str, str] = {}
+
+    def with_words(self, call_id: str, effect: Effect | None, secrets: Secrets) -> Effect | None:
+        """A finished call's effect, with what the user said in refusing it."""
+        if said := self._said.pop(call_id, None):
+            return replace(effect or Effect(), said=secrets.scrub(said))
+        return effect
 
     async def ask(self, call_id: str, emit: Emit, request: ApprovalRequest) -> Decision:
         async with self._turn:
@@ -36,4 +47,6 @@ class Approvals:
                 )
             if decision.allow and decision.remember:
                 self._remembered.add((request.kind, request.scope))
+            elif not decision.allow and decision.reason.startswith(USER_SAID):
+                self._said[call_id] = decision.reason.removeprefix(USER_SAID)
             return decision

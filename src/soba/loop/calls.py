@@ -115,9 +115,8 @@ class Turn:
         if call.id not in self._started:
             self._start(call)
         text = head_and_tail(self._job.secrets.scrub(result.text), self._share) or "(no output)"
-        message = ToolMessage(
-            call.id, call.name, text, result.is_error, result.effect, result.images
-        )
+        effect = self._job.approvals.with_words(call.id, result.effect, self._job.secrets)
+        message = ToolMessage(call.id, call.name, text, result.is_error, effect, result.images)
         self._results.append(message)
         self._job.conversation.add(message)
         self._job.emit(

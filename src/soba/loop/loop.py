@@ -62,7 +62,9 @@ def take_steering(job: Job) -> None:
 def bound_met(job: Job, turns: int) -> Ending | None:
     bounds, spent = job.bounds, job.meter.cost
     if bounds.turns and turns >= bounds.turns:
-        message = f"Stopped at the limit of {bounds.turns} turns (--max-turns)."
+        message = (
+            f"Stopped at the limit of {bounds.turns} turn{'s' * (bounds.turns != 1)} (--max-turns)."
+        )
         return stopped("limit", "max_turns", message)
     if bounds.cost and spent is None:
         message = "Stopped: the provider reports no usage, so the limit on cost cannot be kept."

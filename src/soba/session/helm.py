@@ -5,6 +5,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
+from soba.config.endpoint import configured_id, find_endpoint
 from soba.config.layers import Config
 from soba.config.providers import AGENTS, registered
 from soba.core.errors import ConfigError, NoRuntime
@@ -72,14 +73,26 @@ class Helm:
                 raise NoRuntime(route.passed_over)
             best = (staying or route.choices)[0]
             chosen = (best.runtime, best.model)
-        elif last and (last[0] in AGENTS or config.settings.runtime in AGENTS):
-            asked = any(config.sources.get(key) in ("env", "flag") for key in _CHOOSERS)
-            known = last[0] in (*AGENTS, *registered(config.settings.registry))
-            chosen = last if known and not asked else None
+        elif last and self._stays(last[0]):
+            chosen = last
         self.runtime = await open_runtime(config, self._notify, self._stream, chosen)
         if like:
             self.reasoning = like.reasoning
             self._carry_over(like.runtime)
+
+    def _stays(self, last: str) -> bool:
+        """Whether a session goes on with its own runtime, and not with the configured one."""
+        config = self._config
+        if any(config.sources.get(key) in ("env", "flag") for key in _CHOOSERS):
+            return False
+        if last not in (*AGENTS, *registered(config.settings.registry)):
+            return False
+        if last in AGENTS or config.settings.runtime in AGENTS:
+            return True
+        if (usual := configured_id(config)) == last:
+            return False
+        # What was kept on this machine, at no cost, leaves it only if someone says so.
+        return _is_local(config, last) and not (usual and _is_local(config, usual))
 
     def request_reasoning(self, requested: Reasoning) -> None:
         self.reasoning = requested
@@ -145,3 +158,7 @@ class Helm:
         self.runtime.auto_compact = earlier.auto_compact
         if self.reasoning:
             self.runtime.request_reasoning(self.reasoning)
+
+
+def _is_local(config: Config, provider: str) -> bool:
+    return find_endpoint(config, provider).cost_class == "local"

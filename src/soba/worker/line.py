@@ -75,7 +75,8 @@ async def _dial(post: Post) -> None:
             code = error.rcvd.code if isinstance(error, ConnectionClosed) and error.rcvd else None
             if code == link.REVOKED:
                 post.log(
-                    f"The hub has revoked this machine. To tidy up: soba-worker unpair {grant.id}"
+                    "The hub has revoked this grant. Unless you ended or replaced it here, "
+                    f"tidy up with: soba-worker unpair {grant.id}"
                 )
                 return
             if not failures:

@@ -55,6 +55,9 @@ def fold(capsule: Capsule, messages: Iterable[Message]) -> Capsule:
             if effect.command is not None:
                 command = head_and_tail(effect.command, _COMMAND_BYTES)
                 commands.append(Check(command, effect.exit_code))
+            if effect.said is not None:  # before the task, which must stay the latest
+                task = [said.popitem()] if said else []
+                said |= [(f"[On refusing a tool call] {effect.said}", False), *task]
             plan = plan if effect.plan is None else effect.plan
     return replace(
         capsule,

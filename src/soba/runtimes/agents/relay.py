@@ -139,7 +139,7 @@ class Relay:
         if not (call := self._open.pop(call_id, None)):
             return
         text = head_and_tail(self._clean(result.text), _LOGGED_BYTES) or "(no output)"
-        effect = result.effect
+        effect = self._job.approvals.with_words(call_id, result.effect, self._job.secrets)
         self._log(call, ToolMessage(call_id, call.name, text, result.is_error, effect))
         self.emit(
             events.ToolFinished(

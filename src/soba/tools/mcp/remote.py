@@ -76,7 +76,10 @@ def log_in(url: str, home: Home) -> None:
 def explained(error: OAuthError) -> str:
     """The SDK wraps what the token store raises, which says more than the wrapping."""
     cause = error.__cause__
-    return str(cause) if isinstance(cause, SobaError) else f"{str(error).rstrip('.')}."
+    if isinstance(cause, SobaError):
+        return str(cause)
+    why = f": {cause}" if isinstance(cause, httpx2.TransportError) and str(cause) else ""
+    return f"{str(error).rstrip('.')}{why.rstrip('.')}."
 
 
 def _auth(url: str, home: Home) -> UserAuth:

@@ -58,7 +58,8 @@ async def execute(ui: "Interface", text: str, *, echo: bool) -> None:
     begun = [one.name for one in commands.values() if one.name.startswith(name) and not one.whole]
     if name not in commands and len(begun) != 1:
         ui.put_back(text)
-        unknown = _("There is no command /{name}.", name=name) + suggestion(name, commands)
+        near = f" {', '.join(f'/{one}' for one in begun)}?" if begun else suggestion(name, commands)
+        unknown = _("There is no command /{name}.", name=name) + near
         raise ConfigError(f"{unknown} " + _("To send it as a task, put a space before it."))
     command = commands[name if name in commands else begun[0]]
     if command.alone and ui.work and not ui.work.cancelling():
