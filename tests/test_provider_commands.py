@@ -33,6 +33,25 @@ def test_add_use_and_remove(server, home):
     assert stored(home)["provider"] == "ollama"
 
 
+def test_use_keeps_the_key_that_was_in_force(home):
+    cli("login", "deepseek", stdin="a-revoked-key\n")
+    configure(provider="deepseek", apiKey="a-working-key")
+    assert "in place of the one before" in cli("provider", "use", "ollama").stdout
+    assert stored(home, "credentials")["keys"] == {"deepseek": "a-working-key"}
+
+
+@pytest.mark.parametrize(
+    ("address", "left"),
+    [("http://127.0.0.1:9/v1", {}), ("https://api.openai.com/v1", {"openai": "its-own-key"})],
+)
+def test_a_built_in_provider_inherits_a_key_only_at_the_same_address(home, address, left):
+    cli("provider", "add", "openai", "--base-url", address, "--set-active")
+    cli("config", "set", "apiKey", "its-own-key")
+    assert "saved key" in cli("provider", "use", "ollama").stdout
+    assert cli("provider", "remove", "openai").returncode == 0
+    assert stored(home, "credentials")["keys"] == left
+
+
 def test_add_from_a_file(server):
     definition = server.provider(pricing={"input": 0.5, "output": 1.5}, contxtWindow=1)
     done = cli("provider", "add", "mine", "--from-file", write_json("lab.json", definition))

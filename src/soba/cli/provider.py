@@ -11,12 +11,11 @@ from soba.cli.arguments import Parser, offer_providers
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config import registry
-from soba.config.credentials import save_key, saved_keys
 from soba.config.endpoint import Endpoint, configured_id, find_endpoint, shown
 from soba.config.files import read_object
 from soba.config.home import find_home
 from soba.config.layers import Config, load
-from soba.config.providers import EMBEDDED, built_in, registered
+from soba.config.providers import EMBEDDED, registered
 from soba.config.settings import ProviderDefinition, WireName
 from soba.config.validation import converted, unknown_keys
 from soba.core.errors import ConfigError
@@ -53,15 +52,12 @@ def main(arguments: list[str]) -> int:
             _say_active(parsed.id, registry.use(home, parsed.id))
         case "remove":
             registry.remove(home, parsed.id)
-            # Or a later provider of the same id, at another address, would be sent it.
-            if parsed.id in saved_keys(home) and parsed.id not in built_in():
-                save_key(home, parsed.id, None)
             print(f"Removed {parsed.id}.")
         case "add":
-            removed = registry.add(home, _definition(parsed), activate=parsed.set_active)
+            notes = registry.add(home, _definition(parsed), activate=parsed.set_active)
             print(f"Added {parsed.id}.")
             if parsed.set_active:
-                _say_active(parsed.id, removed)
+                _say_active(parsed.id, notes)
         case _:
             _list(load(".", getattr(parsed, "config", None)), getattr(parsed, "json", False))
     return 0
@@ -113,10 +109,8 @@ def _model(text: str) -> dict[str, Any]:
     return {"id": model.strip(), "name": name.strip() or None, **given}
 
 
-def _say_active(provider_id: str, removed: list[str]) -> None:
-    print(f"The active provider is {provider_id}.")
-    if removed:
-        print(f"Removed from your configuration, as they were for the last: {', '.join(removed)}.")
+def _say_active(provider_id: str, notes: list[str]) -> None:
+    print(f"The active provider is {provider_id}.", *notes, sep="\n")
 
 
 def _key_state(endpoint: Endpoint) -> str:

@@ -26,11 +26,9 @@ _BOUND_KEYS = ("model", "registry.activeModelId", "baseUrl", "apiKey", "runtime"
 
 
 def add(home: Home, provider: ProviderDefinition, *, activate: bool) -> list[str]:
-    """Define `provider`. Return the settings that were removed to activate it."""
+    """Define `provider`. Return what the user should be told of activating it."""
     if provider.id in _RESERVED:
         raise ConfigError(f"The id `{provider.id}` is Soba's own. Choose another.")
-    if activate:
-        _save_outgoing_key(home, provider.id)
     with editing_settings(home) as content:
         own = _own(home, content)
         if any(entry["id"] == provider.id for entry in own):
@@ -40,14 +38,16 @@ def add(home: Home, provider: ProviderDefinition, *, activate: bool) -> list[str
             )
         entry = msgspec.json.decode(msgspec.json.encode(provider))
         put(content, "registry.customProviders", [*own, entry], _PLACE)
-        return _activate(home, content, provider.id) if activate else []
+    return use(home, provider.id) if activate else []
 
 
 def use(home: Home, provider_id: str) -> list[str]:
-    """Make a provider the active one. Return the settings that were removed with the last."""
-    _save_outgoing_key(home, provider_id)
+    """Make a provider the active one. Return what the user should be told."""
+    saved = _save_outgoing_key(home, provider_id)
     with editing_settings(home) as content:
-        return _activate(home, content, provider_id)
+        removed = ", ".join(_activate(home, content, provider_id))
+    said = f"Removed from your configuration, as they were for the last: {removed}."
+    return [said, *saved] if removed else []
 
 
 def remove(home: Home, provider_id: str) -> None:
@@ -61,6 +61,11 @@ def remove(home: Home, provider_id: str) -> None:
             for key in ("provider", *_BOUND_KEYS):
                 drop(content, key)
         put(content, "registry.customProviders", kept, _PLACE)
+    # Or the built-in provider of that id, or a later one, would be sent it at another address.
+    address = next(entry for entry in own if entry not in kept)["baseUrl"]
+    heir = built_in().get(provider_id)
+    if provider_id in saved_keys(home) and not (heir and heir.base_url == address):
+        save_key(home, provider_id, None)
 
 
 def set_key(home: Home, key: str, value: Any) -> list[str]:
@@ -128,17 +133,21 @@ def _active(home: Home, content: dict[str, Any]) -> str | None:
     return named_provider(_values(home, content), {**built_in(), **own})
 
 
-def _save_outgoing_key(home: Home, successor: str) -> None:
+def _save_outgoing_key(home: Home, successor: str) -> list[str]:
     """The file's `apiKey` is about to go, and may be the only copy. Both files share one lock.
 
     With a `baseUrl`, it was for that address, and must not reach the provider's own.
     """
     content = read_object(home.config_file) or {}
     active, address = _endpoint(home, content)
-    if active and not address and active not in (successor, *AGENTS, *saved_keys(home)):
-        key = _values(home, content).get("apiKey")
-        if key:
-            save_key(home, active, key)
+    if not active or address or active in (successor, *AGENTS):
+        return []
+    key = _values(home, content).get("apiKey")
+    if not key or saved_keys(home).get(active) == key:
+        return []
+    # It outranked a saved key, so it is the one that is known to work.
+    replaced = ", in place of the one before" * save_key(home, active, key)
+    return [f"That `apiKey` is now {active}'s saved key{replaced}."]
 
 
 def _activate(home: Home, content: dict[str, Any], provider_id: str) -> list[str]:
