@@ -108,6 +108,8 @@ def test_one_denied_part_denies_the_whole(verdicts, workspace, mode):
             *("cat <<<\r\nclean", "$a clean", "git {clean,x}", 'sh -c "$a"', "echo ("),
             *('bash <<< "git clean"', "echo git clean | sh -e", "sh -s a <<'E'\ngit clean\nE"),
             *(f"echo git clean | bash {a}" for a in ("-euo pipefail", "-es a", "+x", "/dev/stdin")),
+            *(f"echo git clean | bash {a}" for a in ("$a -s", "-login", "-oe pipefail")),
+            "echo git clean | source /dev/stdin",
         ],
         runs=[
             "bash --version",

@@ -18,6 +18,12 @@ _WRAPPERS = (
     *("nice", "nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "watch", "xargs"),
 )
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_INPUT = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
+# Bash takes these with one dash too, so they must not be read as clusters of letters.
+_LONG_OPTIONS = (
+    *("debug", "debugger", "help", "init-file", "login", "noediting", "noprofile", "norc"),
+    *("posix", "rcfile", "restricted", "verbose", "version"),
+)
 _WRAPPER_WORDS = 32
 _MOST_SCRIPTS = 32
 _MOST_SHOWN = 5
@@ -157,6 +163,8 @@ def _script(words: Words) -> Words:
     """The words that `eval` or a shell would run as a line of their own."""
     if words[:1] == ("eval",):
         return words[1:]
+    if words[:1] in (("source",), (".",)) and any(word in _INPUT for word in words[1:3]):
+        return (None,)
     if words and words[0] in _SHELLS:
         for index, word in enumerate(words):
             if word and re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word):
@@ -168,14 +176,21 @@ def _script(words: Words) -> Words:
 
 def _reads_input(arguments: Words) -> bool:
     """Whether a shell with these arguments runs what comes on its input."""
-    rest = iter(arguments)
+    rest, unknown = iter(arguments), False
     for word in rest:
-        if word is None or not word.startswith(("-", "+")):
-            return word in ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
-        if word in ("--help", "--version") or re.match(r"-[a-zA-Z]*n", word):
+        if word is None:  # a script, an option or nothing at all
+            unknown = True
+        elif not word.startswith(("-", "+")):
+            return word in _INPUT
+        elif (long := word.lstrip("-")) in _LONG_OPTIONS:
+            if long in ("help", "version"):
+                return False
+            if long in ("rcfile", "init-file"):
+                next(rest, None)
+        elif re.match(r"-[a-zA-Z]*n", word):
             return False
-        if re.match(r"-[a-zA-Z]*s", word):
+        elif re.match(r"-[a-zA-Z]*s", word):
             return True
-        if re.fullmatch(r"[-+][a-zA-Z]*[oO]|--rcfile|--init-file", word):
+        elif re.match(r"[-+][a-zA-Z]*[oO]", word):
             next(rest, None)
-    return True
+    return not unknown
