@@ -343,6 +343,21 @@ def test_the_words_that_refused_a_call_outlast_it(play, server):
     assert "never delete calc.py\n</user>\n<user>\nTidy up\n</user>" in capsule(server)
 
 
+def test_refusals_do_not_push_the_first_task_out(play, server):
+    words = (f"The user said: not this, {n}. " + "Really. " * 40 for n in range(12))
+    session = play(
+        *(call("bash", command=f"rm {n}") for n in range(12)),
+        "Done.",
+        prompt="Port the parser. " + "Carefully. " * 30,
+        overrides={"permissions": "ask"},
+        approve=lambda request: Decision(False, reason=next(words)),
+    )[-1].result.session_id
+    for n in range(12):
+        play("Done.", prompt=f"Step {n}. " + "Quickly. " * 150, session=session)
+    play(*(talk(2001 + n) for n in range(4)), "Done.", prompt="Finish", session=session)
+    assert "(in part" in capsule(server) and "Port the parser." in capsule(server)
+
+
 def test_a_task_that_was_cut_short_is_not_marked_as_answered(play, server):
     session = play(talk(2000), prompt="Migrate", overrides={"maxTurns": 1})[-1].result.session_id
     play("Three.", prompt="How many?", session=session)

@@ -136,6 +136,20 @@ def test_an_owner_and_the_operator(page, hub, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_an_owners_reason_for_denying_is_kept_as_their_own_words(page, hub, tmp_path):
+    app = hub.app()
+    with Machine(tmp_path / "machine", permissions="ask") as machine:
+        machine.pair(app).server.play(bash("touch x"), "Left alone.")
+        page.goto(app.link()["url"])
+        app.start("Tidy up")
+        page.get_by_label("If not, why").fill("not that file")
+        page.get_by_role("button", name="Deny").click()
+        expect(page.get_by_text("Left alone.")).to_be_visible()
+        assert "The user said: not that file" in machine.server.tool_results()[0]
+        assert os.listdir(machine.folder) == []
+
+
+@pytest.mark.slow
 def test_nothing_on_the_pages_does_more_than_it_shows(page, hub, tmp_path):
     app = hub.app()
     with Machine(tmp_path / "machine", permissions="ask") as machine:

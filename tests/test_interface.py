@@ -257,6 +257,20 @@ def test_a_refused_task_comes_back_and_keeps_its_images(open_screen, server, wor
     assert "data:image/gif" in str(said(server))
 
 
+def test_a_local_session_stays_local_when_it_is_picked_and_after_compaction(open_screen, server):
+    with ModelServer() as metered:
+        paid = {**metered.provider("paid"), "costClass": "own-key"}
+        configure(provider="paid", registry={"customProviders": [server.provider("lab"), paid]})
+        server.otherwise = lambda body: "Notes." if is_summary(body) else "word " * 2000 + "\nEnd."
+        session = api.run("Old task", overrides={"provider": "lab"}).session_id
+        api.run("More", session=session)
+        ui = open_screen("-r").until("Old task").press("\r").until("End.").idle()
+        assert ui.status.startswith("lab/scripted ·")
+        ui.enter("/compact").until("Compacted from").idle()
+        ui.press("\x04").ended()
+        assert api.run("More", session=session).runtime == "lab" and not metered.completions
+
+
 def test_resume_compact_and_the_rest(open_screen, server):
     server.otherwise = lambda body: (
         "The notes." if is_summary(body) else "word " * 2000 + "\nThe end."

@@ -230,6 +230,36 @@ def test_a_local_session_goes_on_with_a_metered_provider_only_if_that_is_named(o
     assert api.run("more", session=session, overrides={"provider": "paid"}).text == "Three."
 
 
+def test_a_model_alone_moves_a_local_session_only_if_it_is_the_other_providers(ollama, server):
+    ollama.play("One.", "Two.")
+    session = api.run("task", accept=["local"]).session_id
+    result = api.run("more", session=session, model="chatty")
+    assert (result.runtime, result.model) == ("ollama", "chatty") and not server.requests
+    server.play("Three.")
+    assert api.run("more", session=session, model="scripted").runtime == "paid"
+
+
+def test_a_local_session_follows_the_configured_model(ollama, server):
+    configure(model="coder")
+    ollama.otherwise = lambda body: "Done."
+    session = api.run("task").session_id
+    configure(model="chatty")
+    assert api.run("more", session=session).model == "chatty"
+
+
+def test_a_session_begun_at_a_local_address_is_not_sent_to_a_metered_provider(ollama, server):
+    with ModelServer() as local:
+        local.play("One.", "Two.")
+        flags = ("--provider", "custom", "--base-url", local.url, "--model", "scripted")
+        assert cli(*flags, "task").stdout == "One.\n"
+        refused = cli("-c", "more")
+        assert refused.returncode == 2 and "--base-url again" in refused.stderr
+        assert not server.completions
+        assert cli(*flags, "-c", "more").stdout == "Two.\n"
+    server.play("Three.")
+    assert cli("-c", "--provider", "paid", "more").stdout == "Three.\n"
+
+
 def test_a_hand_off_never_swaps_a_named_model(ollama, server):
     server.play(Fail(429, error("Spent", "insufficient_quota")))
     assert api.run("task", model="scripted", handoff=True).status == "failed"

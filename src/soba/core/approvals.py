@@ -31,6 +31,11 @@ class Decision(Struct, frozen=True):
     """Given to the model with a denial."""
 
 
+def refusal(words: str) -> Decision:
+    """A person's no, with whatever they gave as the reason."""
+    return Decision(False, reason=words and USER_SAID + words)
+
+
 def edit_request(tool: str, paths: str, diff: str, protection: str = "") -> ApprovalRequest:
     """Ask mode's question, or with `protection`, an agent's own about just these paths."""
     return ApprovalRequest(

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from soba.core.approvals import Decision
+from soba.core.approvals import Decision, refusal
 from soba.core.errors import ToolError
 from soba.core.events import Event, ReasoningDelta, TextDelta, ToolOutput, ToolRequested
 from soba.core.link import AppTool, Reply
@@ -105,7 +105,7 @@ class Inbox:
         reply = await self.wait("question", self.asking, seconds)
         if not reply:
             return Decision(False, reason="The machine's owner did not answer in time.")
-        return Decision(reply.ok, reason=reply.text)
+        return Decision(True) if reply.ok else refusal(reply.text)
 
 
 class RemoteTool:

@@ -6,6 +6,7 @@ from typing import get_args
 from soba.config.endpoint import Endpoint, configured_id, find_endpoint
 from soba.config.layers import Config, Source
 from soba.config.providers import AGENTS, EMBEDDED, OLLAMA, VENDORS, registered
+from soba.config.settings import ProviderDefinition
 from soba.config.validation import suggestion
 from soba.core.errors import ConfigError, ModelError, NothingConfigured
 from soba.core.events import Emit, Notice
@@ -51,6 +52,12 @@ async def open_runtime(
     return runtime
 
 
+def is_known_to_serve(provider: ProviderDefinition, model: str) -> bool:
+    """Without asking it."""
+    defined = (entry.id for entry in provider.models)
+    return provider.id in profiles.vendors_of(model) or model in defined
+
+
 def _configured_agent(config: Config) -> tuple[str, str | None] | None:
     """A later layer's choice wins, and an earlier layer's model was not meant for the agent."""
     settings, layers = config.settings, get_args(Source)
@@ -81,10 +88,7 @@ async def _first_available(config: Config) -> tuple[Endpoint, str | None, str]:
     own = [find_endpoint(config, provider.id) for provider in settings.registry.custom_providers]
     keyed = [endpoint for name in VENDORS if (endpoint := find_endpoint(config, name)).key]
     for endpoint in [*own, *keyed] if named else ():
-        provider = endpoint.provider
-        if provider.id in profiles.vendors_of(named or "") or any(
-            model.id == named for model in provider.models
-        ):
+        if is_known_to_serve(endpoint.provider, named or ""):
             return endpoint, None, "it serves that model"
     if keyed:
         return keyed[0], None, f"there is a key in {keyed[0].key_source}"

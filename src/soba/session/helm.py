@@ -5,9 +5,8 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from soba.config.endpoint import configured_id, find_endpoint
 from soba.config.layers import Config
-from soba.config.providers import AGENTS, registered
+from soba.config.providers import AGENTS
 from soba.core.errors import ConfigError, NoRuntime
 from soba.core.events import Emit, Routed
 from soba.core.models import CostClass, Reasoning
@@ -15,11 +14,11 @@ from soba.core.offers import Choice, Report, Route, Wish
 from soba.routing.match import going_on, match
 from soba.runtimes.base import Runtime
 from soba.runtimes.choice import open_runtime
+from soba.session.resuming import own_runtime, unasked_move
+from soba.store.entries import ServedBy
 
 SPENT = ("plan_limit", "quota", "rate_limit")
 """The failures that another runtime does not share."""
-
-_CHOOSERS = ("runtime", "provider", "model", "baseUrl")
 
 
 class Helm:
@@ -39,6 +38,8 @@ class Helm:
         self._offers = offers
         self.reasoning: Reasoning | None = None
         """The user's choice inside the session, which goes along to each new runtime."""
+        self.switched = False
+        """The runtime was chosen inside the session, over that of the settings."""
         self._config = config
         self._stream = stream
         self._notify = notify
@@ -46,53 +47,42 @@ class Helm:
 
     async def start(
         self,
-        last: tuple[str, str] | None,
+        last: ServedBy | None,
         like: "Helm | None",
         may_move: bool,
         choice: Choice | None,
     ) -> None:
-        """`last` is the runtime and the model that a session which goes on was last served by."""
+        """`last` is given for a session that goes on."""
         config, wish = self._config, self.wish
         chosen: tuple[str, str | None] | None = None
-        if like:
+        unasked = None
+        if like and (like.switched or not last):
             chosen = (like.runtime.id, like.runtime.model)
         elif choice:
             chosen = (choice.runtime, choice.model)
         elif wish:
             route = await self._route(wish)
-            staying = [one for one in route.choices if last and one.runtime == last[0]]
+            staying = [one for one in route.choices if last and one.runtime == last.runtime]
             if last and not (staying or may_move):
-                route = await self._route(
-                    replace(wish, runtimes=tuple({last[0]} & set(wish.runtimes or last[:1])))
-                )
+                allowed = {last.runtime} & set(wish.runtimes or [last.runtime])
+                route = await self._route(replace(wish, runtimes=tuple(allowed)))
                 raise NoRuntime(
                     route.passed_over,
-                    f"The session is on {last[0]}, and stays there without `handoff`.",
+                    f"The session is on {last.runtime}, and stays there without `handoff`.",
                 )
             if not route.choices:
                 raise NoRuntime(route.passed_over)
             best = (staying or route.choices)[0]
             chosen = (best.runtime, best.model)
-        elif last and self._stays(last[0]):
-            chosen = last
+        elif last:
+            chosen, unasked = own_runtime(config, last), last
         self.runtime = await open_runtime(config, self._notify, self._stream, chosen)
+        if unasked and (refusal := unasked_move(config, unasked, self.runtime)):
+            await self.runtime.aclose()
+            raise ConfigError(refusal)
         if like:
-            self.reasoning = like.reasoning
+            self.reasoning, self.switched = like.reasoning, like.switched
             self._carry_over(like.runtime)
-
-    def _stays(self, last: str) -> bool:
-        """Whether a session goes on with its own runtime, and not with the configured one."""
-        config = self._config
-        if any(config.sources.get(key) in ("env", "flag") for key in _CHOOSERS):
-            return False
-        if last not in (*AGENTS, *registered(config.settings.registry)):
-            return False
-        if last in AGENTS or config.settings.runtime in AGENTS:
-            return True
-        if (usual := configured_id(config)) == last:
-            return False
-        # What was kept on this machine, at no cost, leaves it only if someone says so.
-        return _is_local(config, last) and not (usual and _is_local(config, usual))
 
     def request_reasoning(self, requested: Reasoning) -> None:
         self.reasoning = requested
@@ -109,6 +99,7 @@ class Helm:
         self.runtime = await open_runtime(
             self._config, self._notify, self._stream, (runtime, model)
         )
+        self.switched = True
         self._carry_over(earlier)
         await earlier.aclose()
 
@@ -158,7 +149,3 @@ class Helm:
         self.runtime.auto_compact = earlier.auto_compact
         if self.reasoning:
             self.runtime.request_reasoning(self.reasoning)
-
-
-def _is_local(config: Config, provider: str) -> bool:
-    return find_endpoint(config, provider).cost_class == "local"

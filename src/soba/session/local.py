@@ -63,7 +63,7 @@ class Options(Struct, frozen=True, kw_only=True):
     access: Access | None = None
     """For a routed run: it is confined to the workspace, and has this much of that."""
     like: "LocalSession | None" = None
-    """A session whose model, reasoning and permission mode this one starts with."""
+    """A session whose choices this one starts with: model, reasoning and permission mode."""
 
 
 @contextlib.asynccontextmanager
@@ -270,7 +270,8 @@ class LocalSession:
         while self._unsaid:
             run.emit(self._unsaid.pop(0))
         self.transcript.on_effect = receipt.note
-        self.transcript.begin(task.text, RunBegan(run.id, now(), runtime.id, runtime.model))
+        began = RunBegan(run.id, now(), runtime.id, runtime.model, runtime.cost_class)
+        self.transcript.begin(task.text, began)
         for note in tracker.undo_notes(self.id) if self.conversation.messages else ():
             self.conversation.add(note)
         self.conversation.add(task)

@@ -9,7 +9,7 @@ from soba.core.events import Emit, Notice
 from soba.core.messages import Effect, Message, Thread, ToolMessage
 from soba.loop.conversation import Conversation
 from soba.store import sessions
-from soba.store.entries import Checkpoint, Entry, RunBegan, RunEnded
+from soba.store.entries import Checkpoint, Entry, RunBegan, RunEnded, ServedBy, served_after
 from soba.store.journal import Journal
 
 
@@ -22,7 +22,7 @@ class Transcript:
         self._begun = resume is not None
         self._warned = False
         self.compacted = False
-        self.served_by: tuple[str, str] | None = None
+        self.served_by: ServedBy | None = None
         self.thread: Thread | None = None
         """The agent's session that holds the history since the last checkpoint, if one does."""
         self.on_effect: Callable[[Effect], None] = lambda effect: None
@@ -55,6 +55,7 @@ class Transcript:
 
     def begin(self, prompt: str, entry: RunBegan) -> None:
         self._warned = False
+        self.served_by = served_after(entry, self.served_by)
         if not self._begun:
             self._begun = True
             self.append(sessions.header_for(self.id, self._workspace, prompt))
@@ -68,7 +69,7 @@ class Transcript:
 
     def checkpoint(self, messages: list[Message], capsule: Capsule | None) -> None:
         self.compacted, self.thread = True, None
-        self.append(Checkpoint(messages, capsule))
+        self.append(Checkpoint(messages, capsule, served_by=self.served_by))
 
     def keep_thread(self, thread: Thread) -> None:
         self.thread = thread
@@ -87,6 +88,7 @@ class Transcript:
             held.clear()
 
     def end(self, entry: RunEnded) -> None:
+        self.served_by = served_after(entry, self.served_by)
         self._journal.append(entry)
         self._journal.flush(sync=True)
         self._report()

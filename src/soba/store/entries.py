@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from soba.core.capsule import Capsule
 from soba.core.messages import Message, Thread
+from soba.core.models import CostClass
 from soba.core.results import Result
 
 VERSION = 1
@@ -24,6 +25,15 @@ class RunBegan(Struct, frozen=True, tag_field="type", tag="run"):
     time: str
     runtime: str
     model: str
+    cost_class: CostClass | None = None
+
+
+class ServedBy(Struct, frozen=True):
+    """What served a session's last run."""
+
+    runtime: str
+    model: str
+    cost_class: CostClass | None = None
 
 
 class RunEnded(Struct, frozen=True, tag_field="type", tag="result"):
@@ -37,6 +47,15 @@ class Checkpoint(Struct, frozen=True, tag_field="type", tag="checkpoint"):
     messages: list[Message]
     capsule: Capsule | None = None
     """If there is one, the first message is made from it."""
+    served_by: ServedBy | None = None
 
 
 Entry = Header | RunBegan | RunEnded | Checkpoint | Thread | Message
+
+
+def served_after(entry: RunBegan | RunEnded, before: ServedBy | None) -> ServedBy:
+    if isinstance(entry, RunBegan):
+        return ServedBy(entry.runtime, entry.model, entry.cost_class)
+    if before and before.runtime == entry.result.runtime:
+        return ServedBy(before.runtime, entry.result.model, before.cost_class)
+    return ServedBy(entry.result.runtime, entry.result.model)

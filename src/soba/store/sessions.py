@@ -14,7 +14,16 @@ from msgspec import Struct
 from soba.core.errors import SessionError
 from soba.core.messages import Message, Thread
 from soba.core.text import printable, well_formed
-from soba.store.entries import VERSION, Checkpoint, Entry, Header, RunBegan, RunEnded
+from soba.store.entries import (
+    VERSION,
+    Checkpoint,
+    Entry,
+    Header,
+    RunBegan,
+    RunEnded,
+    ServedBy,
+    served_after,
+)
 from soba.store.journal import Journal
 
 CHECKPOINT_START = b'{"type":"checkpoint"'
@@ -118,8 +127,7 @@ class Resumed(Struct, frozen=True):
     """Those since the checkpoint."""
     damaged: int
     """How many lines were skipped."""
-    served_by: tuple[str, str] | None
-    """The runtime and the model of the last run."""
+    served_by: ServedBy | None
     thread: Thread | None
     """Set if the last run was an agent's."""
 
@@ -141,9 +149,10 @@ def resume(path: Path) -> Resumed:
     header = _require_known_format(path)
     journal = hold(path)
     messages: list[Message] = []
-    damaged, served_by, thread = 0, None, None
+    damaged, thread = 0, None
     with path.open("rb") as file:
         checkpoint = _seek_checkpoint(file)
+        served_by = checkpoint.served_by if checkpoint else None
         for line in file:
             entry = decoded(line)
             damaged += entry is None and not line.isspace()
@@ -152,8 +161,7 @@ def resume(path: Path) -> Resumed:
             elif isinstance(entry, Thread):
                 thread = entry
             elif isinstance(entry, RunBegan | RunEnded):
-                run = entry if isinstance(entry, RunBegan) else entry.result
-                served_by = (run.runtime, run.model)
+                served_by = served_after(entry, served_by)
     return Resumed(journal, header, checkpoint, messages, damaged, served_by, thread)
 
 

@@ -1,6 +1,6 @@
 """What a typed answer means, in the interface and at a one-shot run's questions alike."""
 
-from soba.core.approvals import USER_SAID, Decision
+from soba.core.approvals import Decision, refusal
 from soba.tui.language import N_, _
 
 _WORDS = {"y": N_("yes"), "a": N_("always"), "n": N_("no")}
@@ -17,7 +17,3 @@ def decision(text: str) -> Decision:
     if key := letter(text):
         return Decision(key != "n", remember=key == "a")
     return refusal(text)
-
-
-def refusal(reason: str) -> Decision:
-    return Decision(False, reason=reason and USER_SAID + reason)

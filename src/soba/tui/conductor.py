@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core import events
-from soba.core.approvals import ApprovalRequest, Decision
+from soba.core.approvals import ApprovalRequest, Decision, refusal
 from soba.core.errors import SobaError
 from soba.core.images import Image
 from soba.core.results import Result
@@ -46,8 +46,6 @@ class Conductor:
         self._stack = contextlib.AsyncExitStack()
         self._at_limit = False
         self.last: Result | None = None
-        self.switched = False
-        """The user has chosen a model here, over that of the settings."""
 
     async def start(self) -> None:
         await self._open(self._options)
@@ -75,7 +73,6 @@ class Conductor:
 
     async def switch(self, runtime: str, model: str | None) -> None:
         await self.session.switch(runtime, model)
-        self.switched = True
         name = f"{self.session.runtime.id}/{self.session.runtime.model}"
         self._ui.view.say(_("Model: {name}", name=name))
 
@@ -192,4 +189,4 @@ class Conductor:
         reason = answer and await self._ui.ask(Line(_("Why not? (Enter skips) ")))
         if reason is None:
             self._ui.cancel()
-        return answers.refusal(reason or "")
+        return refusal(reason or "")

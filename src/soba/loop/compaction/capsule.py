@@ -30,6 +30,7 @@ _MOST_COMMANDS = 30
 _MOST_READ = 60
 _COMMAND_BYTES = 400
 _SHORTEST_CUT = 200
+_REFUSAL = "[On refusing a tool call] "
 
 
 def fold(capsule: Capsule, messages: Iterable[Message]) -> Capsule:
@@ -57,7 +58,7 @@ def fold(capsule: Capsule, messages: Iterable[Message]) -> Capsule:
                 commands.append(Check(command, effect.exit_code))
             if effect.said is not None:  # before the task, which must stay the latest
                 task = [said.popitem()] if said else []
-                said |= [(f"[On refusing a tool call] {effect.said}", False), *task]
+                said |= [(_REFUSAL + effect.said, False), *task]
             plan = plan if effect.plan is None else effect.plan
     return replace(
         capsule,
@@ -150,10 +151,18 @@ def _share(wanted: dict[str, int], room: int) -> dict[str, int]:
     return shares
 
 
+def _is_refusal(entry: Any) -> bool:
+    return isinstance(entry, Said) and entry.text.startswith(_REFUSAL)
+
+
 def _ends(entries: Sequence[Any], room: int, oldest_too: bool) -> tuple[Any, ...]:
     """The newest entries that fit, or by turns the newest and the oldest, which set the task."""
     last = len(entries) - 1
-    order = sorted(range(last, -1, -1), key=lambda n: min(n, last - n) if oldest_too else 0)
+    # What was said in refusing the first task's calls stands before that task.
+    first = next((n for n, entry in enumerate(entries) if not _is_refusal(entry)), 0)
+    order = sorted(
+        range(last, -1, -1), key=lambda n: min(abs(n - first), last - n) if oldest_too else 0
+    )
     crowded = sum(map(_size, entries)) > room
     kept = {}
     for position, index in enumerate(order):

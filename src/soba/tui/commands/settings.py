@@ -45,7 +45,7 @@ def _in_force(ui: Interface) -> dict[str, dict[str, Any]]:
         chosen["compaction.auto"] = session.runtime.auto_compact
     if session.helm.reasoning:
         chosen["reasoning"] = msgspec.to_builtins(session.helm.reasoning)
-    if ui.conductor.switched:
+    if session.helm.switched:
         chosen |= {"runtime": session.runtime.id, "model": session.runtime.model}
     for key, value in chosen.items():
         if value != settings[key]["value"]:
