@@ -81,7 +81,7 @@ def set_key(home: Home, key: str, value: Any) -> list[str]:
                     notes.append(f"`{other}` is removed, as it named another provider.")
         if SPELLINGS.get(key, key) in ("provider", "runtime") and isinstance(value, str):
             with contextlib.suppress(ConfigError):  # a broken file must stay open to repair
-                ids = [*built_in(), *AGENTS, AD_HOC, *(one["id"] for one in _own(home, content))]
+                ids = [*_known(home, content), *AGENTS, AD_HOC]
                 if value not in ids:
                     notes.append(f"There is no {key} `{value}` yet.{suggestion(value, ids)}")
     return notes
@@ -128,9 +128,12 @@ def _own(home: Home, content: dict[str, Any]) -> list[dict[str, Any]]:
     return list(_values(home, content).get("registry", {}).get("customProviders", []))
 
 
+def _known(home: Home, content: dict[str, Any]) -> dict[str, object]:
+    return {**built_in(), **{entry["id"]: entry for entry in _own(home, content)}}
+
+
 def _active(home: Home, content: dict[str, Any]) -> str | None:
-    own = {entry["id"]: entry for entry in _own(home, content)}
-    return named_provider(_values(home, content), {**built_in(), **own})
+    return named_provider(_values(home, content), _known(home, content))
 
 
 def _save_outgoing_key(home: Home, successor: str) -> list[str]:

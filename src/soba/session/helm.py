@@ -53,33 +53,17 @@ class Helm:
         choice: Choice | None,
     ) -> None:
         """`last` is given for a session that goes on."""
-        config, wish = self._config, self.wish
-        chosen: tuple[str, str | None] | None = None
-        unasked = None
         if like and (like.switched or not last):
-            chosen = (like.runtime.id, like.runtime.model)
+            self.runtime = await self._open((like.runtime.id, like.runtime.model))
         elif choice:
-            chosen = (choice.runtime, choice.model)
-        elif wish:
-            route = await self._route(wish)
-            staying = [one for one in route.choices if last and one.runtime == last.runtime]
-            if last and not (staying or may_move):
-                allowed = {last.runtime} & set(wish.runtimes or [last.runtime])
-                route = await self._route(replace(wish, runtimes=tuple(allowed)))
-                raise NoRuntime(
-                    route.passed_over,
-                    f"The session is on {last.runtime}, and stays there without `handoff`.",
-                )
-            if not route.choices:
-                raise NoRuntime(route.passed_over)
-            best = (staying or route.choices)[0]
-            chosen = (best.runtime, best.model)
+            self.runtime = await self._open((choice.runtime, choice.model))
+        elif self.wish:
+            best = await self._best(self.wish, last, may_move)
+            self.runtime = await self._open((best.runtime, best.model))
         elif last:
-            chosen, unasked = own_runtime(config, last), last
-        self.runtime = await open_runtime(config, self._notify, self._stream, chosen)
-        if unasked and (refusal := unasked_move(config, unasked, self.runtime)):
-            await self.runtime.aclose()
-            raise ConfigError(refusal)
+            self.runtime = await self._resume(last)
+        else:
+            self.runtime = await self._open(None)
         if like:
             self.reasoning, self.switched = like.reasoning, like.switched
             self._carry_over(like.runtime)
@@ -96,9 +80,7 @@ class Helm:
             if not route.choices:
                 raise NoRuntime(route.passed_over)
             model = route.choices[0].model
-        self.runtime = await open_runtime(
-            self._config, self._notify, self._stream, (runtime, model)
-        )
+        self.runtime = await self._open((runtime, model))
         self.switched = True
         self._carry_over(earlier)
         await earlier.aclose()
@@ -138,6 +120,30 @@ class Helm:
 
     async def aclose(self) -> None:
         await self.runtime.aclose()
+
+    async def _open(self, chosen: tuple[str, str | None] | None) -> Runtime:
+        return await open_runtime(self._config, self._notify, self._stream, chosen)
+
+    async def _resume(self, last: ServedBy) -> Runtime:
+        runtime = await self._open(own_runtime(self._config, last))
+        if refusal := unasked_move(self._config, last, runtime):
+            await runtime.aclose()
+            raise ConfigError(refusal)
+        return runtime
+
+    async def _best(self, wish: Wish, last: ServedBy | None, may_move: bool) -> Choice:
+        route = await self._route(wish)
+        staying = [one for one in route.choices if last and one.runtime == last.runtime]
+        if last and not (staying or may_move):
+            allowed = {last.runtime} & set(wish.runtimes or [last.runtime])
+            route = await self._route(replace(wish, runtimes=tuple(allowed)))
+            raise NoRuntime(
+                route.passed_over,
+                f"The session is on {last.runtime}, and stays there without `handoff`.",
+            )
+        if not route.choices:
+            raise NoRuntime(route.passed_over)
+        return (staying or route.choices)[0]
 
     async def _route(self, wish: Wish) -> Route:
         from soba.runtimes.detection import detect
