@@ -102,6 +102,7 @@ def test_one_denied_part_denies_the_whole(verdicts, workspace, mode):
             "true | git >/dev/null clean",
             "env A=1 timeout 5 git clean",
             "find . -exec git clean ';'",
+            *(f"bash {a} 'git clean'" for a in ("-norc -c", "-c -e", "-c --", "-co pipefail")),
             "bash -ec 'eval \"git clean\"'",
         ],
         asks=[
@@ -110,6 +111,7 @@ def test_one_denied_part_denies_the_whole(verdicts, workspace, mode):
             *(f"echo git clean | bash {a}" for a in ("-euo pipefail", "-es a", "+x", "/dev/stdin")),
             *(f"echo git clean | bash {a}" for a in ("$a -s", "-login", "-oe pipefail")),
             "echo git clean | source /dev/stdin",
+            "echo git clean | bash -norc",
         ],
         runs=[
             "bash --version",

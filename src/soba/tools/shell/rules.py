@@ -167,8 +167,8 @@ def _script(words: Words) -> Words:
         return (None,)
     if words and words[0] in _SHELLS:
         for index, word in enumerate(words):
-            if word and re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word):
-                return words[index + 1 : index + 2]
+            if word and re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word) and not _is_long(word):
+                return _first_operand(words[index:])
         if _reads_input(words[1:]):
             return (None,)
     return ()
@@ -182,15 +182,36 @@ def _reads_input(arguments: Words) -> bool:
             unknown = True
         elif not word.startswith(("-", "+")):
             return word in _INPUT
-        elif (long := word.lstrip("-")) in _LONG_OPTIONS:
-            if long in ("help", "version"):
+        elif _is_long(word):
+            if word.lstrip("-") in ("help", "version"):
                 return False
-            if long in ("rcfile", "init-file"):
-                next(rest, None)
         elif re.match(r"-[a-zA-Z]*n", word):
             return False
         elif re.match(r"-[a-zA-Z]*s", word):
             return True
-        elif re.match(r"[-+][a-zA-Z]*[oO]", word):
+        if word and _takes_value(word):
             next(rest, None)
     return not unknown
+
+
+def _first_operand(arguments: Words) -> Words:
+    """A shell's options may go on after `-c`."""
+    rest = iter(arguments)
+    for word in rest:
+        if word in ("-", "--"):
+            return tuple(rest)[:1]
+        if word is None or not re.fullmatch(r"[-+][a-zA-Z]+", word):
+            return (word,)
+        if _takes_value(word):
+            next(rest, None)
+    return ()
+
+
+def _is_long(option: str) -> bool:
+    return option.startswith("-") and option.lstrip("-") in _LONG_OPTIONS
+
+
+def _takes_value(option: str) -> bool:
+    if _is_long(option):
+        return option.lstrip("-") in ("rcfile", "init-file")
+    return bool(re.match(r"[-+][a-zA-Z]*[oO]", option))
