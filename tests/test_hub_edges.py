@@ -125,6 +125,13 @@ def test_a_stuck_app_leaves_room_for_another(hub, machine):
     until(lambda: not other.machines()[0]["offers"])
 
 
+def test_unpairing_asks_which_grant_if_there_are_several(hub, machine):
+    machine.pair(hub.app("one")).pair(hub.app("other"))
+    done = machine.command("soba-worker", "unpair", check=False)
+    assert done.returncode == 2 and "Name one grant" in done.stderr
+    assert len(grants_of(machine)) == 2
+
+
 def test_what_is_refused(hub, machine, server):
     app = hub.app("Shop", "--monthly-budget", 5)
     machine.pair(app, "--runtime", "paid", "--monthly-budget", 5)
