@@ -1,7 +1,7 @@
 """Gives small coding tasks to an agent, and reports passes, turns, tokens and time.
 
-    python evals/run.py --runtime codex --model gpt-5.5
-    python evals/run.py --pi --model lab/coder
+    .venv/bin/python evals/run.py --runtime codex --model gpt-5.5
+    .venv/bin/python evals/run.py --pi --model lab/coder
 
 Flags that are not listed here go to `soba`, or to `pi`. The agent runs with your own configuration.
 A check runs the agent's code with no sandbox, and pi has none at all.
@@ -98,7 +98,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=240, help="for each task")
     parser.add_argument("--logs", type=Path, metavar="DIR", help="keep each task's events here")
     parsed, flags = parser.parse_known_args()
-    agent = ["pi", "--mode", "json", *flags, "-p"] if parsed.pi else ["soba", "--json", *flags]
+    soba = str(Path(sys.executable).with_name("soba"))
+    agent = ["pi", "--mode", "json", *flags, "-p"] if parsed.pi else [soba, "--json", *flags]
+    if not shutil.which(agent[0]):
+        parser.error(f"{agent[0]} is not installed.")
 
     print("| Task | Half | Passed | Turns | Tokens in | Tokens out | Seconds |")
     print("|---|---|---|--:|--:|--:|--:|")

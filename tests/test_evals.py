@@ -1,5 +1,6 @@
 """Each check in evals/ passes with its solution, and fails with no work."""
 
+import os
 import subprocess
 import sys
 import tomllib
@@ -21,5 +22,12 @@ def test_the_runner_and_the_checks(server, works, score):
     for task in TASKS:
         solving = [bash(task["solution"]), lambda body: body["messages"][-1]["content"]]
         server.play(*(solving if works else ["Done."]))
-    table = subprocess.check_output([sys.executable, EVALS / "run.py"], text=True)
+    bare = os.environ | {"PATH": os.defpath}  # as after bin/setup, which leaves PATH alone
+    table = subprocess.check_output([sys.executable, EVALS / "run.py"], text=True, env=bare)
     assert f"| All | tuning | {score} |" in table and f"| All | held-out | {score} |" in table
+
+
+def test_an_agent_that_is_not_installed_is_named():
+    command = [sys.executable, EVALS / "run.py", "--pi"]
+    done = subprocess.run(command, env=os.environ | {"PATH": ""}, capture_output=True, text=True)
+    assert done.returncode == 2 and "pi is not installed" in done.stderr
