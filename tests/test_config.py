@@ -401,7 +401,7 @@ def test_the_schema_takes_both_spellings_and_short_forms(config):
 
 
 def test_the_reference_lists_every_key_variable_and_flag():
-    rows = re.findall(r"^\|.*", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\|.*", (ROOT / "docs/using/configuration.md").read_text(), re.MULTILINE)
     listed = set(re.findall(r"`([^`]+)`", "\n".join(rows)))
     names = {*DEFAULTS, *SPELLINGS, "version", "$schema"}
     names |= {name for option in OPTIONS for name in (option.variable, *option.flags) if name}

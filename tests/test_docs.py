@@ -12,7 +12,7 @@ from support.hub import Hub
 from support.script import bash
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -24,7 +24,7 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-    assert page == PAGES[0] or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page == PAGES[0] or str(page.relative_to(ROOT)) in PAGES[0].read_text()
 
 
 def examples(language, *pages):
@@ -35,7 +35,7 @@ def examples(language, *pages):
 def test_the_python_examples_run(server, monkeypatch):
     monkeypatch.setenv("SOBA_BASE_URL", server.url)
     server.otherwise = "An answer."
-    for example in examples("python", "docs/python.md"):
+    for example in examples("python", "docs/apps/python.md"):
         assert "An answer." in subprocess.check_output([sys.executable, "-c", example], text=True)
 
 
@@ -47,7 +47,7 @@ def test_the_examples_of_matching_and_the_hub_run(server, tmp_path):
     configure(**defining(server.provider()))
     with Hub(Path.home()) as hub:
         key = re.search(r"SOBA_HUB_KEY=(\S+)", hub.start("--with-worker").said)[1]
-        for example in examples("python", "docs/runtimes.md", "docs/hub.md"):
+        for example in examples("python", "docs/models/runtimes.md", "docs/apps/hub.md"):
             names = {"soba": soba, "URL": hub.url, "KEY": key, "lookup_order": lookup_order}
             exec(example, names)
             assert names["result"].text == "An answer."
@@ -66,7 +66,7 @@ def test_the_shell_examples_use_real_commands_and_flags():
 
 
 def test_the_example_of_rules_is_obeyed(server):
-    (rules,) = examples("json", "docs/sandbox.md")
+    (rules,) = examples("json", "docs/using/sandbox.md")
     configure(**defining(server.provider()), **json.loads(rules))
     server.play(bash("git push"), "Refused.")
     soba.run("Push")
@@ -74,7 +74,7 @@ def test_the_example_of_rules_is_obeyed(server):
 
 
 def test_the_editors_examples_start_a_real_command():
-    found = [json.loads(example) for example in examples("json", "docs/editors.md")]
+    found = [json.loads(example) for example in examples("json", "docs/using/editors.md")]
     servers = [server for one in found for server in one["agent_servers"].values()]
     assert len(servers) == 2
     for server in servers:

@@ -16,7 +16,7 @@ from soba.config.keys import OPTIONS
 from soba.hub.routes import OPERATIONS
 
 HERE = Path(__file__).parent
-DOCS = "\n".join(page.read_text() for page in (HERE.parent / "docs").glob("*.md"))
+DOCS = "\n".join(page.read_text() for page in (HERE.parent / "docs").rglob("*.md"))
 
 
 def fields(kind):
