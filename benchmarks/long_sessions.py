@@ -16,7 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 import soba
-from soba.store.shadow import Shadow
+from soba.snapshots.repository import SnapshotRepository
 from support.long_session import Driver, emit
 from support.server import ModelServer
 
@@ -86,7 +86,9 @@ async def snapshots(home, workspace):
 
     async def snapshot():
         start = time.perf_counter()
-        shadow = Shadow(home / "snapshots", workspace, "git", [])  # afresh, as in a new process
+        shadow = SnapshotRepository(
+            home / "snapshots", workspace, "git", []
+        )  # afresh, as in a new process
         async with shadow.held():
             await shadow.snapshot()
         return 1000 * (time.perf_counter() - start)

@@ -15,7 +15,7 @@ import pytest
 import soba
 from soba.config.home import find_home
 from soba.core.secrets import Secrets
-from soba.models.embedded.shelf import Shelf
+from soba.models.embedded.model_cache import ModelCache
 from soba.tools.mcp.tokens import TokenStore
 from soba.tui.history import SavedHistory
 from support.command import cli
@@ -66,7 +66,7 @@ def test_the_agents_files(sample, home, workspace, server):
     history = SavedHistory(home / ".soba/history.jsonl", Secrets())
     assert list(history.load_history_strings()) == ["An earlier prompt"]
     assert TokenStore(find_home()).forget("https://mcp.example.com/mcp")
-    assert Shelf(home / ".soba/models", "sample").pin().repo == "owner/repo"
+    assert ModelCache(home / ".soba/models", "sample").pin().repo == "owner/repo"
 
 
 def test_the_hubs_and_the_workers(sample, home, server):

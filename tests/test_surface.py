@@ -12,7 +12,7 @@ import pytest
 
 import soba
 from soba.cli.arguments import COMMANDS
-from soba.config.keys import OPTIONS
+from soba.config.setting_names import OPTIONS
 from soba.hub.routes import OPERATIONS
 
 HERE = Path(__file__).parent

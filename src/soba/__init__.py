@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from soba.core.errors import ConfigError, NoRuntime, SessionError, SobaError, ToolError
     from soba.core.events import Event
     from soba.core.results import Result, Usage
-    from soba.loop.app_tools import Tool
+    from soba.engine.app_tools import Tool
 
 __all__ = [
     "ApprovalRequest",

@@ -17,21 +17,21 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from msgspec import Struct
 
-from soba.config.layers import StrPath, load
-from soba.config.providers import variable
+from soba.config.loader import StrPath, load
+from soba.config.providers import env_value
 from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.errors import ConfigError
 from soba.core.events import Event, RunFinished
 from soba.core.models import CostClass
-from soba.core.offers import Need, Wish
+from soba.core.offers import Need, RuntimeRequirements
 from soba.core.protocols import Approver
 from soba.core.results import Result, Usage
-from soba.loop.app_tools import Tool, app_tool, in_thread
+from soba.engine.app_tools import Tool, app_tool, in_thread
 from soba.session.attachments import load_images
-from soba.session.local import LocalSession, Options, open_local
+from soba.session.local import LocalSession, SessionOptions, open_local
 
 if TYPE_CHECKING:
-    from soba.client import RemoteSession
+    from soba.client.session import RemoteSession
 
 Approve = Callable[[ApprovalRequest], bool | Decision | Awaitable[bool | Decision]]
 Files = Iterable[StrPath]
@@ -198,16 +198,16 @@ async def open_session(
     if isinstance(add_dirs, str):
         raise ConfigError("`add_dirs` must be a list of folders, not one string.")
     own_tools = [app_tool(tool) for tool in tools]
-    if hub := hub or variable("SOBA_HUB_URL"):
-        from soba.client import open_remote
-        from soba.routing.wishes import request_of
+    if hub := hub or env_value("SOBA_HUB_URL"):
+        from soba.client.session import open_remote
+        from soba.routing.requests import parse_run_request
 
         if config_path or overrides or approve or add_dirs or not save or str(workspace) != ".":
             raise ConfigError(
                 "Through a hub, folders, settings and approvals are the machine owner's. Drop "
                 "`workspace`, `config_path`, `overrides`, `approve`, `add_dirs` and `save`."
             )
-        asked = request_of(
+        asked = parse_run_request(
             user=user,
             accept=accept,
             runtimes=runtimes,
@@ -218,7 +218,7 @@ async def open_session(
             session=session,
             handoff=handoff,
         )
-        async with open_remote(hub, key or variable("SOBA_HUB_KEY"), asked, own_tools) as remote:
+        async with open_remote(hub, key or env_value("SOBA_HUB_KEY"), asked, own_tools) as remote:
             yield Session(remote)
         return
 
@@ -230,9 +230,9 @@ async def open_session(
     config = load(workspace, config_path, settings)
     wish = None
     if matched or needs or handoff:
-        from soba.routing.wishes import wish_of
+        from soba.routing.requests import parse_requirements
 
-        wish = wish_of(
+        wish = parse_requirements(
             accept=accept,
             runtimes=runtimes,
             model=model,
@@ -240,15 +240,15 @@ async def open_session(
             app_tools=bool(own_tools),
             max_cost=config.settings.max_cost,
         )
-    options = Options(
+    options = SessionOptions(
         tools=own_tools,
         approve=_approver(approve) if approve else None,
         resume=session,
         added=list(add_dirs),
         save=save,
         record=save,
-        wish=wish if matched else None,
-        fallback=wish or Wish(),
+        requirements=wish if matched else None,
+        fallback=wish or RuntimeRequirements(),
         handoff=handoff,
     )
     async with open_local(config, options) as local:

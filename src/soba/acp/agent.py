@@ -13,9 +13,9 @@ from soba.acp.mcp_servers import Server, with_servers
 from soba.acp.prompts import Block
 from soba.acp.thread import Thread
 from soba.config.credentials import known_secrets
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.core.version import __version__
-from soba.session.local import Options
+from soba.session.local import SessionOptions
 from soba.store import sessions
 
 Configure = Callable[[str | None], Config]
@@ -140,12 +140,12 @@ class Agent:
         with explained():
             config = with_servers(self._configure(cwd), mcp_servers or [])
             secrets = known_secrets(config)
-        options = Options(resume=resume, added=added)
+        options = SessionOptions(resume=resume, added=added)
         if resume in self._threads:  # an editor that reloads a thread does not close it first
             earlier = self._threads.pop(resume)
             await earlier.aclose()
             if not earlier.log.exists():
-                options = Options(name=resume, added=added)
+                options = SessionOptions(name=resume, added=added)
         thread = Thread(self._client)
         with explained(secrets):
             await thread.open(config, options, self._takes_notices)

@@ -9,10 +9,10 @@ from acp import schema
 
 from soba.acp import diffs
 from soba.acp.markdown import fenced
-from soba.core import wording
+from soba.core import formatting
 from soba.core.approvals import ApprovalRequest
 from soba.core.events import ToolFinished
-from soba.core.text import escaped, printable
+from soba.core.text import escape_control_characters, strip_control_characters
 
 _KINDS: dict[str, schema.ToolKind] = {
     "read": "read",
@@ -37,9 +37,9 @@ class Call:
         self._kind = _KINDS.get(name.lower(), "other")
         self._path = arguments.get("path") or arguments.get("file_path")
         self._output = ""
-        about = wording.subject(name.lower(), arguments) or self._path or ""
+        about = formatting.call_subject(name.lower(), arguments) or self._path or ""
         plain = self._kind == "execute" and about
-        self._title = wording.one_line(f"{about}" if plain else f"{name} {about}", 200)
+        self._title = formatting.one_line(f"{about}" if plain else f"{name} {about}", 200)
 
     def started(self) -> schema.ToolCallStart:
         locations = None
@@ -61,8 +61,10 @@ class Call:
     def question(self, request: ApprovalRequest) -> schema.ToolCallUpdate:
         """The title may be cut short, so the content has all of what is to be allowed."""
         shown = self._change(request.diff)
-        subject = "" if shown["content"] else f"\n\n{fenced(escaped(request.subject))}"
-        shown["content"].insert(0, _text(escaped(request.reason) + subject))
+        subject = (
+            "" if shown["content"] else f"\n\n{fenced(escape_control_characters(request.subject))}"
+        )
+        shown["content"].insert(0, _text(escape_control_characters(request.reason) + subject))
         return schema.ToolCallUpdate(
             tool_call_id=self._id,
             title=self._title,
@@ -104,7 +106,7 @@ class Call:
 
 
 def _output(text: str) -> schema.ContentToolCallContent:
-    return _text(fenced(printable(text)))
+    return _text(fenced(strip_control_characters(text)))
 
 
 def _text(markdown: str) -> schema.ContentToolCallContent:

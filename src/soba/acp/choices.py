@@ -14,7 +14,7 @@ from soba.core.errors import ConfigError
 from soba.core.models import Reasoning
 from soba.core.offers import Offer
 from soba.runtimes.agents.runtime import probe
-from soba.runtimes.inventory import inventory, ready_endpoints
+from soba.runtimes.model_inventory import inventory, ready_endpoints
 from soba.session.local import LocalSession
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from acp import RequestError
 
 from soba.core.errors import NothingConfigured, SobaError
 from soba.core.secrets import Secrets
-from soba.core.text import well_formed
+from soba.core.text import replace_surrogates
 
 _AUTH_REQUIRED, _INVALID_PARAMS, _INTERNAL = -32000, -32602, -32603
 _NUMBERS = {"auth": _AUTH_REQUIRED} | dict.fromkeys(
@@ -17,7 +17,7 @@ _NUMBERS = {"auth": _AUTH_REQUIRED} | dict.fromkeys(
 
 
 def failure(code: str, message: str) -> RequestError:
-    return RequestError(_NUMBERS.get(code, _INTERNAL), well_formed(message), {"code": code})
+    return RequestError(_NUMBERS.get(code, _INTERNAL), replace_surrogates(message), {"code": code})
 
 
 @contextlib.contextmanager

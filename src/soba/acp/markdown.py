@@ -2,7 +2,7 @@
 
 import re
 
-from soba.core import wording
+from soba.core import formatting
 from soba.core.results import Result
 
 
@@ -13,7 +13,7 @@ def fenced(text: str) -> str:
 
 def receipt(result: Result) -> str:
     """What changed and what was checked afterwards. Empty if nothing changed."""
-    return "\n".join(f"- {line}" for line, _ in wording.receipt(result, _code))
+    return "\n".join(f"- {line}" for line, _ in formatting.receipt(result, _code))
 
 
 def _code(line: str) -> str:

@@ -5,9 +5,9 @@ from typing import Any
 from acp import schema
 from msgspec.structs import replace
 
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.config.settings import McpServer
-from soba.config.validation import converted
+from soba.config.validation import convert_or_raise
 from soba.core.errors import ConfigError
 
 Server = schema.HttpMcpServer | schema.SseMcpServer | schema.AcpMcpServer | schema.McpServerStdio
@@ -19,7 +19,7 @@ def with_servers(config: Config, given: list[Server]) -> Config:
     for server in given:
         place = f"The editor's MCP server `{server.name}` is left out"
         try:
-            servers[server.name] = converted(_entry(server, place), McpServer, place)
+            servers[server.name] = convert_or_raise(_entry(server, place), McpServer, place)
         except ConfigError as error:
             warnings.append(str(error))
     settings = replace(config.settings, mcp_servers=servers)

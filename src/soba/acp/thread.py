@@ -12,13 +12,13 @@ from soba.acp.errors import explained, failure
 from soba.acp.outbox import Outbox
 from soba.acp.prompts import Block, task_of
 from soba.acp.view import View
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.core import events
 from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.messages import Message
 from soba.core.results import Result
-from soba.loop.conversation import paired
-from soba.session.local import LocalSession, Options, open_local
+from soba.engine.conversation import pair_tool_results
+from soba.session.local import LocalSession, SessionOptions, open_local
 from soba.store import sessions
 
 _ALWAYS = {"edit": "every edit", "command": "this exact command", "tool": "this tool"}
@@ -35,7 +35,7 @@ class Thread:
         self._client = client
         self._stack = contextlib.AsyncExitStack()
 
-    async def open(self, config: Config, options: Options, takes_notices: bool) -> None:
+    async def open(self, config: Config, options: SessionOptions, takes_notices: bool) -> None:
         opening = open_local(config, replace(options, approve=self._approve))
         self.session = await self._stack.enter_async_context(opening)
         self.id = options.resume or self.session.id
@@ -59,7 +59,9 @@ class Thread:
         """From the log, which also has what compaction has taken from the model."""
         with explained(self.session.secrets):
             entries = sessions.all_entries(self.log) if self.log.exists() else ()
-            self._view.replay(paired(entry for entry in entries if isinstance(entry, Message)))
+            self._view.replay(
+                pair_tool_results(entry for entry in entries if isinstance(entry, Message))
+            )
             self._report_usage()
         await self._outbox.flush()
 

@@ -12,7 +12,7 @@ from acp import schema
 from soba.acp.calls import Call
 from soba.acp.markdown import receipt
 from soba.acp.outbox import Update
-from soba.core import events, wording
+from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
 
@@ -68,7 +68,7 @@ class View:
                 ]
                 self._send(schema.AgentPlanUpdate(entries=entries))
             case events.CompactionFinished() if event.method != "none":
-                sizes = f"{wording.tokens(event.before)} to {wording.tokens(event.after)}"
+                sizes = f"{formatting.tokens(event.before)} to {formatting.tokens(event.after)}"
                 self._notice("info", f"Compacted from {sizes} tokens.")
             case events.Notice(code="progress"):
                 if event.message != self._progress:

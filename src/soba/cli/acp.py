@@ -5,7 +5,7 @@ import asyncio
 
 from soba.cli.arguments import Parser, add_settings, configuration
 from soba.cli.debug import show_tracebacks
-from soba.config.layers import Config
+from soba.config.loader import Config
 
 
 def main(arguments: list[str]) -> int:

@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, get_args
 
-from soba.config.keys import OPTIONS, REASONING_WORDS, assign, from_text
-from soba.config.layers import Config, load
-from soba.config.providers import AGENTS, EMBEDDED, OLLAMA, VENDORS, registered
+from soba.config.loader import Config, load
+from soba.config.providers import AGENTS, EMBEDDED, OLLAMA, VENDORS, all_providers
+from soba.config.setting_names import OPTIONS, REASONING_WORDS, assign, from_text
 from soba.config.settings import Mode, Settings
-from soba.config.validation import checked
+from soba.config.validation import validate_settings
 from soba.core.errors import ConfigError
 
 COMMANDS = {
@@ -111,7 +111,7 @@ def offer(action: argparse.Action, words: Iterable[str]) -> None:
 
 
 def offer_providers(action: argparse.Action, more: Iterable[str] = ()) -> None:
-    vars(action)["completer"] = lambda **_: [*registered(load().settings.registry), *more]
+    vars(action)["completer"] = lambda **_: [*all_providers(load().settings.registry), *more]
 
 
 def _adder(holder: argparse._ActionsContainer, hidden: bool) -> Callable[..., object]:
@@ -148,7 +148,9 @@ def configuration(parsed: argparse.Namespace) -> Config:
         if (text := getattr(parsed, option.key, None)) is not None:
             one: dict[str, Any] = {}
             assign(one, option.key, from_text(option.key, text))
-            overrides |= checked(one, next(f for f in option.flags if f.startswith("--")))[0]
+            overrides |= validate_settings(
+                one, next(f for f in option.flags if f.startswith("--"))
+            )[0]
     return load(parsed.workspace, parsed.config, overrides)
 
 

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 
 from soba.cli.arguments import Parser, add_run_flags, add_settings, configuration
 from soba.cli.output import print_json
-from soba.config import keys, registry, user_file
+from soba.config import provider_editing, setting_names, user_file
 from soba.config.credentials import known_secrets
 from soba.config.display import shown_settings
 from soba.config.home import find_home
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.config.schema import schema_text
-from soba.config.validation import suggestion
+from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
 
 _ACTIONS = {"show": (), "set": ("KEY", "VALUE"), "unset": ("KEY",), "path": (), "schema": ()}
 
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     )
     words = parser.add_argument("words", nargs="*", metavar="ACTION", help="and its arguments")
     vars(words)["completer"] = lambda parsed_args, **_: (
-        keys.DEFAULTS if parsed_args.words else _ACTIONS
+        setting_names.DEFAULTS if parsed_args.words else _ACTIONS
     )
     add_run_flags(parser, hidden=True)
     add_settings(parser, hidden=True)
@@ -65,29 +65,29 @@ def _show(config: Config, as_json: bool) -> None:
         return
     width = max(map(len, rows))
     for key, row in rows.items():
-        value = printable(json.dumps(row["value"], ensure_ascii=False))
+        value = strip_control_characters(json.dumps(row["value"], ensure_ascii=False))
         print(f"{key:<{width}}  {row['source']:<9}  {value}")
 
 
 def _set(key: str, text: str) -> None:
     _require_known(key)
-    value = keys.from_text(keys.SPELLINGS.get(key, key), text)
-    _warn(registry.set_key(find_home(), key, value))
+    value = setting_names.from_text(setting_names.SPELLINGS.get(key, key), text)
+    _warn(provider_editing.set_key(find_home(), key, value))
 
 
 def _unset(key: str) -> None:
-    with registry.keeping_keys_in_place(find_home()) as (content, notes):
-        if not user_file.drop(content, key):
+    with provider_editing.keeping_keys_in_place(find_home()) as (content, notes):
+        if not user_file.remove_setting(content, key):
             _require_known(key)
     _warn(notes)
 
 
 def _warn(warnings: Iterable[str]) -> None:
     for warning in warnings:
-        print(f"Warning: {printable(warning)}", file=sys.stderr)
+        print(f"Warning: {strip_control_characters(warning)}", file=sys.stderr)
 
 
 def _require_known(key: str) -> None:
-    known = [*keys.DEFAULTS, *keys.SECTIONS, *keys.SPELLINGS]
+    known = [*setting_names.DEFAULTS, *setting_names.SECTIONS, *setting_names.SPELLINGS]
     if key not in known and not key.startswith("defaultModels."):
-        raise ConfigError(f"There is no setting `{key}`.{suggestion(key, known)}")
+        raise ConfigError(f"There is no setting `{key}`.{did_you_mean(key, known)}")

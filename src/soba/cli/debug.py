@@ -3,8 +3,8 @@
 import logging
 
 from soba.config.credentials import known_secrets
-from soba.config.layers import Config
-from soba.core.text import printable
+from soba.config.loader import Config
+from soba.core.text import strip_control_characters
 
 
 def show_tracebacks(config: Config) -> None:
@@ -12,7 +12,7 @@ def show_tracebacks(config: Config) -> None:
 
     class Scrubbed(logging.Formatter):
         def format(self, record: logging.LogRecord) -> str:
-            return printable(secrets.scrub(super().format(record)))
+            return strip_control_characters(secrets.scrub(super().format(record)))
 
     handler = logging.StreamHandler()
     handler.setFormatter(Scrubbed())

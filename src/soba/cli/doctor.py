@@ -8,13 +8,13 @@ import msgspec
 
 from soba.cli.arguments import Parser, add_settings, configuration
 from soba.cli.output import print_json
-from soba.config.layers import Config
-from soba.core.text import printable
-from soba.tools.sandbox.backend import PROMISES, Backend, Gap
-from soba.tools.sandbox.choice import choose, requested
-from soba.tools.sandbox.installation import source_in
-from soba.tools.sandbox.policy import policy_for
-from soba.tools.workspace import Workspace, credential_paths
+from soba.config.loader import Config
+from soba.core.text import strip_control_characters
+from soba.sandbox.backend import PROMISES, Gap, SandboxBackend
+from soba.sandbox.backend_selection import requested_backend, select_backend
+from soba.sandbox.installation import source_in
+from soba.sandbox.profile import profile_for
+from soba.sandbox.workspace import Workspace, credential_paths
 
 
 class _Promise(msgspec.Struct):
@@ -56,7 +56,7 @@ def _examine(config: Config) -> _Report:
     hidden = (*credential_paths(), config.home.config, config.home.state)
     with tempfile.TemporaryDirectory(prefix="soba-") as temp:
         workspace = Workspace(config.workspace, Path(os.path.realpath(temp)), hidden=hidden)
-        choice = choose(policy_for(workspace), requested())
+        choice = select_backend(profile_for(workspace), requested_backend())
     backend = choice.backend
     gaps = backend.gaps() if backend else [(name, "There is no sandbox.") for name in PROMISES]
     gaps += _own_gaps(backend, workspace) if backend else []
@@ -74,7 +74,7 @@ def _examine(config: Config) -> _Report:
     )
 
 
-def _own_gaps(backend: Backend, workspace: Workspace) -> list[Gap]:
+def _own_gaps(backend: SandboxBackend, workspace: Workspace) -> list[Gap]:
     """Those that come of where Soba is installed."""
     gaps = [
         f"Soba runs from {path}, which {backend.name} cannot close: a command can plant code "
@@ -106,4 +106,4 @@ def _describe(report: _Report) -> str:
             if promise.gaps:
                 lines += [f"  {promise.promise}.", *(f"    - {gap}" for gap in promise.gaps)]
         lines += ["", "Inside it:", *(f"  {limit}" for limit in report.limits)]
-    return printable("\n".join(lines))
+    return strip_control_characters("\n".join(lines))

@@ -10,8 +10,8 @@ from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.extras import require_extra
 from soba.config.home import find_home
-from soba.config.providers import variable
-from soba.core import wording
+from soba.config.providers import env_value
+from soba.core import formatting
 from soba.core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -118,11 +118,11 @@ def main(arguments: list[str]) -> int:
     )
     from sqlalchemy.exc import OperationalError
 
-    from soba.hub import engines, moving
+    from soba.hub import db_copy, engines
     from soba.hub.database import Database, cause_of
-    from soba.hub.refusals import Refused
+    from soba.hub.errors import ApiError
 
-    usual = variable("SOBA_HUB_DATABASE")
+    usual = env_value("SOBA_HUB_DATABASE")
     if parsed.command == "move" and usual and not engines.file_of(usual):
         parsed.to, usual = parsed.to or usual, None
     address = parsed.database or usual or str(find_home().state / "hub.db")
@@ -143,11 +143,11 @@ def main(arguments: list[str]) -> int:
             return serve(database, parsed, served_at)
         try:
             moves = parsed.command == "move"
-            found = moving.move(database, parsed.to) if moves else _manage(database, parsed)
+            found = db_copy.move(database, parsed.to) if moves else _manage(database, parsed)
             _show(found, parsed.json)
         except OperationalError as error:
             raise ConfigError(f"The database failed: {cause_of(error)}.") from error
-        except Refused as error:
+        except ApiError as error:
             raise ConfigError(str(error)) from error
     return 0
 
@@ -155,7 +155,7 @@ def main(arguments: list[str]) -> int:
 def _manage(
     database: "Database", parsed: argparse.Namespace
 ) -> dict[str, Any] | list[dict[str, Any]]:
-    from soba.hub import accounts, operating
+    from soba.hub import accounts, admin
 
     with database.engine.begin() as db:
         app = accounts.find_app(db, parsed.app) if "app" in parsed else None
@@ -168,12 +168,12 @@ def _manage(
                 app_id, key = accounts.create_app(db, parsed.name, parsed.monthly_budget or 0, rate)
                 return {"id": app_id, "key": key}
             case "app", "set":
-                operating.set_limits(db, app_id, parsed.monthly_budget, parsed.rate_limit)
-                return [one for one in operating.list_apps(db) if one["id"] == app_id]
+                admin.set_limits(db, app_id, parsed.monthly_budget, parsed.rate_limit)
+                return [one for one in admin.list_apps(db) if one["id"] == app_id]
             case "app", _:
-                return operating.list_apps(db)
+                return admin.list_apps(db)
             case "key", "list":
-                return operating.list_keys(db, app_id)
+                return admin.list_keys(db, app_id)
             case "key", "revoke":
                 return {"revoked": parsed.key_id, "app": accounts.revoke_key(db, parsed.key_id)}
             case "key", _:
@@ -200,5 +200,5 @@ def _cell(name: str, value: Any) -> str:
     if value is None:
         return "-"
     if name.endswith("_at"):
-        return wording.local_time(datetime.fromtimestamp(value, UTC).isoformat())
-    return wording.dollars(value) if name in ("monthly_budget", "spent") else str(value)
+        return formatting.local_time(datetime.fromtimestamp(value, UTC).isoformat())
+    return formatting.dollars(value) if name in ("monthly_budget", "spent") else str(value)

@@ -12,12 +12,12 @@ from pathlib import Path
 import sqlalchemy as sa
 
 from soba.config.extras import require_extra
-from soba.config.layers import Config, load
-from soba.config.providers import variable
+from soba.config.loader import Config, load
+from soba.config.providers import env_value
 from soba.core.errors import ConfigError
 from soba.hub import accounts, machines, server
 from soba.hub.database import Database
-from soba.hub.state import Hub, Policy
+from soba.hub.state import Hub, HubOptions
 from soba.hub.tables import apps, tickets
 
 _OWN_APP = "local"
@@ -27,7 +27,7 @@ def serve(database: Database, parsed: argparse.Namespace, served_at: Path | None
     """`served_at` is a file in which to leave the hub's address, for `soba hub link`."""
     # From the home folder, so that no workspace has a say.
     config = load("~", parsed.config)
-    nats = parsed.nats or variable("SOBA_HUB_NATS")
+    nats = parsed.nats or env_value("SOBA_HUB_NATS")
     if nats:
         if not database.shared:
             raise ConfigError("Replicas share one database, so --nats needs a postgresql:// one.")
@@ -52,7 +52,7 @@ def serve(database: Database, parsed: argparse.Namespace, served_at: Path | None
     url = (parsed.url or local).rstrip("/")
     if served_at:
         served_at.write_text(f"{url}\n")
-    policy = Policy(
+    policy = HubOptions(
         url=url,
         retention=max(1, parsed.retention_days * 86_400),
         grace=parsed.grace_seconds,

@@ -11,11 +11,11 @@ import tty
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.core.errors import ConfigError
 
 if TYPE_CHECKING:
-    from soba.tui.conductor import Opening
+    from soba.tui.session_controller import StartupOptions
 
 
 def run_interface(config: Config, prompt: str, parsed: argparse.Namespace) -> int:
@@ -25,14 +25,14 @@ def run_interface(config: Config, prompt: str, parsed: argparse.Namespace) -> in
         os.dup2(os.open(os.ttyname(sys.stdout.fileno()), os.O_RDWR), 0)
         sys.stdin = open(0, closefd=False)  # noqa: SIM115
 
-    def opening() -> "Opening":
+    def opening() -> "StartupOptions":
         from soba.cli.one_shot import session_options
-        from soba.cli.origin import update_is_waiting
+        from soba.cli.update_check import update_is_waiting
         from soba.session.attachments import load_images
-        from soba.tui.conductor import Opening
+        from soba.tui.session_controller import StartupOptions
 
         options, images = session_options(config, parsed), load_images(parsed.image)
-        return Opening(options, prompt, images, parsed.resume, update_is_waiting(config))
+        return StartupOptions(options, prompt, images, parsed.resume, update_is_waiting(config))
 
     async def run(typed: str) -> None:
         from soba.tui.interface import Interface  # slow, so only once the keys are held

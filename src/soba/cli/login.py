@@ -6,9 +6,9 @@ import sys
 
 from soba.cli.arguments import Parser, add_settings, configuration, offer_providers
 from soba.config.credentials import SERVICES, save_key
-from soba.config.home import Home
-from soba.config.providers import EMBEDDED, registered, variable
-from soba.config.validation import suggestion
+from soba.config.home import HomePaths
+from soba.config.providers import EMBEDDED, all_providers, env_value
+from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError
 
 _LONGEST_KEY = 16_384
@@ -25,18 +25,18 @@ def main(arguments: list[str]) -> int:
     parsed = parser.parse_args(arguments)
     given, parsed.apiKey = parsed.apiKey, None
     config = configuration(parsed)
-    providers = registered(config.settings.registry).values()
+    providers = all_providers(config.settings.registry).values()
     variables = {p.id: p.api_key_env for p in providers if p.id != EMBEDDED} | SERVICES
     if parsed.name not in variables:
         # The name is not repeated, as people paste the key in its place.
         raise ConfigError(
-            f"That is not something that takes a key.{suggestion(parsed.name, variables)} "
+            f"That is not something that takes a key.{did_you_mean(parsed.name, variables)} "
             f"Name one of: {', '.join(variables)}."
         )
     prompt = f"Key for {parsed.name}: "
     typed = given or (ask_key(prompt) if sys.stdin.isatty() else sys.stdin.read(_LONGEST_KEY + 1))
     keep_key(config.home, parsed.name, typed)
-    if variable(name := variables[parsed.name]):
+    if env_value(name := variables[parsed.name]):
         print(f"{name} is set, and is used first.")
     return 0
 
@@ -48,7 +48,7 @@ def ask_key(prompt: str) -> str:
         return ""
 
 
-def keep_key(home: Home, name: str, typed: str) -> None:
+def keep_key(home: HomePaths, name: str, typed: str) -> None:
     key = typed.removeprefix("\ufeff").strip()
     if not key:
         raise ConfigError("No key was given, so nothing was saved.")

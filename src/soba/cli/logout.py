@@ -4,7 +4,7 @@ from soba.cli.arguments import Parser, offer_providers
 from soba.config.credentials import SERVICES, save_key, saved_keys
 from soba.config.home import find_home
 from soba.core.errors import ConfigError
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
 
 
 def main(arguments: list[str]) -> int:
@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> int:
     chosen = [name for name in saved if parsed.name in (None, name)]
     for name in chosen:
         save_key(home, name, None)
-        print(printable(f"Forgot the key for {name}."))
+        print(strip_control_characters(f"Forgot the key for {name}."))
     if not chosen:
         print("There is no such saved key.")
     return 0

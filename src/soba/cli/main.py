@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from soba.cli.arguments import split_command
 from soba.core.errors import ConfigError, SessionError, SobaError
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -62,5 +62,5 @@ def _report(error: Exception, debug: bool) -> int:
         message = f"{error.filename or 'Cannot write the output'}: {error.strerror or error}."
     else:
         message = f"Soba has a fault: {error!r}. Run with --debug to see where."
-    print(f"soba: {printable(message)}", file=sys.stderr)
+    print(f"soba: {strip_control_characters(message)}", file=sys.stderr)
     return 2 if isinstance(error, ConfigError | SessionError) else 1

@@ -10,15 +10,15 @@ from soba.cli.arguments import Parser
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.credentials import known_secrets
-from soba.config.endpoint import shown
-from soba.config.home import Home, find_home
-from soba.config.layers import Config, load
+from soba.config.endpoint import redact_url
+from soba.config.home import HomePaths, find_home
+from soba.config.loader import Config, load
 from soba.config.settings import McpServer
 from soba.config.user_file import editing_settings
-from soba.config.validation import checked, converted, suggestion
+from soba.config.validation import convert_or_raise, did_you_mean, validate_settings
 from soba.core.errors import ConfigError
-from soba.core.text import escaped
-from soba.tools.mcp.entry import Address, address_of
+from soba.core.text import escape_control_characters
+from soba.tools.mcp.entry import ServerAddress, address_of
 from soba.tools.mcp.tokens import TokenStore
 
 _ADD_FORMS = "soba mcp add NAME -- COMMAND [ARGUMENT…], or soba mcp add NAME --url URL"
@@ -41,7 +41,11 @@ def main(arguments: list[str]) -> int:
         case "logout":
             config = load(".", parsed.config)
             had = TokenStore(config.home).forget(_address(config, parsed.name).url)
-            print(f"Signed out of {escaped(parsed.name)}." if had else "No sign-in was saved.")
+            print(
+                f"Signed out of {escape_control_characters(parsed.name)}."
+                if had
+                else "No sign-in was saved."
+            )
         case _:
             _list(load(".", getattr(parsed, "config", None)), getattr(parsed, "json", False))
     return 0
@@ -104,41 +108,43 @@ def _pairs(written: list[str], separator: str, form: str) -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in parts}
 
 
-def _add(home: Home, name: str, entry: dict[str, Any]) -> None:
+def _add(home: HomePaths, name: str, entry: dict[str, Any]) -> None:
     if not name.strip():
         raise ConfigError("A server needs a name.")
-    checked({"mcpServers": {name: entry}}, "soba mcp add")
+    validate_settings({"mcpServers": {name: entry}}, "soba mcp add")
     with editing_settings(home) as content:
         servers = _written(content, home)
         if name in servers:
             raise ConfigError(f"{name} is taken. First run: soba mcp remove {shlex.quote(name)}")
         servers[name] = entry
-    print(f"Added {escaped(name)}.")
+    print(f"Added {escape_control_characters(name)}.")
 
 
-def _remove(home: Home, name: str) -> None:
+def _remove(home: HomePaths, name: str) -> None:
     with editing_settings(home) as content:
         servers = _written(content, home)
         if name not in servers:
             raise ConfigError(
-                f"{home.config_file} has no server {name}.{suggestion(name, servers)}"
+                f"{home.config_file} has no server {name}.{did_you_mean(name, servers)}"
             )
         entry = servers.pop(name)
     with suppress(ConfigError):  # a broken entry must stay open to removal
-        TokenStore(home).forget(address_of(converted(entry, McpServer, name), load().workspace).url)
-    print(f"Removed {escaped(name)}.")
+        TokenStore(home).forget(
+            address_of(convert_or_raise(entry, McpServer, name), load().workspace).url
+        )
+    print(f"Removed {escape_control_characters(name)}.")
 
 
-def _written(content: dict[str, Any], home: Home) -> dict[str, Any]:
+def _written(content: dict[str, Any], home: HomePaths) -> dict[str, Any]:
     if not isinstance(servers := content.setdefault("mcpServers", {}), dict):
         raise ConfigError(f"{home.config_file}: `mcpServers` must be an object, in braces.")
     return servers
 
 
-def _address(config: Config, name: str) -> Address:
+def _address(config: Config, name: str) -> ServerAddress:
     servers = config.settings.mcp_servers
     if name not in servers:
-        raise ConfigError(f"There is no MCP server {name}.{suggestion(name, servers)}")
+        raise ConfigError(f"There is no MCP server {name}.{did_you_mean(name, servers)}")
     if not servers[name].url:
         raise ConfigError(f"{name} is a command, which has no sign-in. Give it a key in `env`.")
     return address_of(servers[name], config.workspace)
@@ -151,7 +157,7 @@ def _log_in(config: Config, name: str) -> None:
     from soba.tools.mcp.remote import log_in
 
     log_in(address.url, config.home)
-    print(f"Signed in to {escaped(name)}.")
+    print(f"Signed in to {escape_control_characters(name)}.")
 
 
 def _list(config: Config, as_json: bool) -> None:
@@ -170,4 +176,4 @@ def _list(config: Config, as_json: bool) -> None:
 
 
 def _target(entry: McpServer) -> str:
-    return shown(entry.url) if entry.url else shlex.join([entry.command or "", *entry.args])
+    return redact_url(entry.url) if entry.url else shlex.join([entry.command or "", *entry.args])

@@ -7,10 +7,10 @@ from soba.cli.arguments import Parser, add_settings, configuration
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.credentials import known_secrets
-from soba.config.endpoint import configured_id, find_endpoint, shown
+from soba.config.endpoint import configured_provider_id, find_endpoint, redact_url
 from soba.config.providers import OLLAMA
-from soba.core.text import printable
-from soba.runtimes.inventory import inventories, inventory
+from soba.core.text import strip_control_characters
+from soba.runtimes.model_inventory import inventories, inventory
 
 _FIELDS = ("provider", "id", "context_window", "max_output", "assumed", "reasoning", "pricing")
 
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
     add_settings(parser, hidden=True)
     parsed = parser.parse_args(arguments)
     config = configuration(parsed)
-    active = configured_id(config)
+    active = configured_provider_id(config)
     if active and (parsed.provider or parsed.baseUrl):
         endpoint = find_endpoint(config, active)
         endpoint.require_key()
@@ -38,8 +38,8 @@ def main(arguments: list[str]) -> int:
         provider = one.endpoint.provider
         # Most machines have no Ollama, which is no news.
         if one.problem and (provider.id != OLLAMA or provider.id == active):
-            message = f"Cannot list the models of {shown(provider.base_url)}: {one.problem}"
-            print(printable(known_secrets(config).scrub(message)), file=sys.stderr)
+            message = f"Cannot list the models of {redact_url(provider.base_url)}: {one.problem}"
+            print(strip_control_characters(known_secrets(config).scrub(message)), file=sys.stderr)
     models = [model for one in found for model in one.models]
     if parsed.json:
         print_json([{field: getattr(m, field) for field in _FIELDS} for m in models], indent=2)

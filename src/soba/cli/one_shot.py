@@ -11,11 +11,11 @@ from soba.cli.debug import show_tracebacks
 from soba.cli.output import JsonOutput, PlainOutput
 from soba.cli.questions import confirmed, terminal_approver
 from soba.cli.style import Style
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.core.results import Result
-from soba.core.text import escaped
+from soba.core.text import escape_control_characters
 from soba.session.attachments import load_images
-from soba.session.local import LocalSession, Options, open_local
+from soba.session.local import LocalSession, SessionOptions, open_local
 from soba.store import sessions
 
 _EXIT_CODES = {"completed": 0, "failed": 1, "limit": 3, "stalled": 3, "cancelled": 130}
@@ -30,9 +30,9 @@ def run_once(config: Config, prompt: str, parsed: argparse.Namespace) -> int:
     return _EXIT_CODES[result.status if result else "cancelled"]
 
 
-def session_options(config: Config, parsed: argparse.Namespace) -> Options:
+def session_options(config: Config, parsed: argparse.Namespace) -> SessionOptions:
     latest = parsed.latest and sessions.latest(config.session_folder, config.workspace)
-    return Options(
+    return SessionOptions(
         resume=latest or parsed.session,
         added=parsed.add_dir,
         save=not parsed.no_session,
@@ -67,13 +67,13 @@ async def _moved_on(session: LocalSession, result: Result) -> bool:
         return False
     if not (choice := await session.helm.suggestion()):
         return False
-    name = escaped(f"{choice.runtime}/{choice.model or 'auto'}")
+    name = escape_control_characters(f"{choice.runtime}/{choice.model or 'auto'}")
     if taken := await confirmed(f"Go on with {name} ({choice.cost_class})?"):
         await session.switch(choice.runtime, choice.model)
     return taken
 
 
 def _update_is_waiting(config: Config) -> bool:
-    from soba.cli.origin import update_is_waiting
+    from soba.cli.update_check import update_is_waiting
 
     return update_is_waiting(config)

@@ -8,9 +8,9 @@ import time
 import msgspec
 
 from soba.cli.style import Style
-from soba.core import events, wording
+from soba.core import events, formatting
 from soba.core.results import Result
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
 
 _DIFF_LINES = 20
 _OUTPUT_LINES = 5
@@ -57,24 +57,30 @@ class PlainOutput:
             case events.MessageFinished():
                 self._message(event)
             case events.ToolStarted() if event.name != "plan":
-                about = wording.one_line(wording.subject(event.name, event.arguments), 200)
-                name = self._style(f"• {wording.one_line(event.name, 80)}", "cyan")
+                about = formatting.one_line(
+                    formatting.call_subject(event.name, event.arguments), 200
+                )
+                name = self._style(f"• {formatting.one_line(event.name, 80)}", "cyan")
                 self._line(f"{name} {about}".rstrip())
             case events.ToolOutput() if event.text.strip():
-                self._redraw("  " + printable(event.text).strip().rpartition("\n")[2])
+                self._redraw(
+                    "  " + strip_control_characters(event.text).strip().rpartition("\n")[2]
+                )
             case events.ToolFinished():
                 self._tool_result(event)
             case events.ApprovalRequested():
                 self._settle()
             case events.PlanUpdated():
                 for step in event.steps:
-                    self._say(f"{_MARKS[step.status]} {wording.one_line(step.text, 200)}", "cyan")
+                    self._say(
+                        f"{_MARKS[step.status]} {formatting.one_line(step.text, 200)}", "cyan"
+                    )
             case events.CompactionStarted():
-                self._say(f"Compacting {wording.tokens(event.tokens)} tokens…", "dim")
+                self._say(f"Compacting {formatting.tokens(event.tokens)} tokens…", "dim")
             case events.CompactionFinished(method="none"):
                 self._say("The history is kept, as compacting would free too little.", "dim")
             case events.CompactionFinished():
-                self._say(f"Compacted to {wording.tokens(event.after)} tokens.", "dim")
+                self._say(f"Compacted to {formatting.tokens(event.after)} tokens.", "dim")
             case events.Notice(code="progress"):
                 self._progress(event)
             case events.Notice(level="warning"):
@@ -86,7 +92,11 @@ class PlainOutput:
 
     def _stream(self, text: str) -> None:
         self._redraw("")
-        text = printable(text) if self._mid_text else printable(text).lstrip("\n")
+        text = (
+            strip_control_characters(text)
+            if self._mid_text
+            else strip_control_characters(text).lstrip("\n")
+        )
         self._mid_text |= bool(text)
         print(text, end="", flush=True)
 
@@ -95,7 +105,7 @@ class PlainOutput:
         if self._streaming or not message.text.strip():
             return
         if message.final:
-            print(printable(message.text).strip("\n"), flush=True)
+            print(strip_control_characters(message.text).strip("\n"), flush=True)
         else:
             self._say(message.text.strip())
 
@@ -104,7 +114,7 @@ class PlainOutput:
             lines = [self._style.diff_line(line[:200]) for line in result.diff.splitlines()[2:]]
             self._indented(lines[:_DIFF_LINES], len(lines) - _DIFF_LINES)
         elif result.is_error or result.exit_code is not None:
-            lines = printable(result.text).strip().splitlines()
+            lines = strip_control_characters(result.text).strip().splitlines()
             shown = (
                 lines[-_OUTPUT_LINES:] if result.exit_code is not None else lines[:_OUTPUT_LINES]
             )
@@ -132,19 +142,21 @@ class PlainOutput:
 
     def _finish(self, result: Result) -> None:
         self._settle()
-        for text, colour in wording.receipt(result):
+        for text, colour in formatting.receipt(result):
             self._say(text, colour)
         if result.error:
             self._say(f"soba: {result.error.message}", "red")
         usage = result.usage
         if usage.input_tokens or result.status != "failed":
-            cached = f" ({wording.tokens(usage.cached_tokens)} cached)" * bool(usage.cached_tokens)
-            counts = f"{wording.tokens(usage.input_tokens)} in{cached}, "
-            counts += f"{wording.tokens(usage.output_tokens)} out"
+            cached = f" ({formatting.tokens(usage.cached_tokens)} cached)" * bool(
+                usage.cached_tokens
+            )
+            counts = f"{formatting.tokens(usage.input_tokens)} in{cached}, "
+            counts += f"{formatting.tokens(usage.output_tokens)} out"
             facts = [
                 f"{result.runtime}/{result.model}",
                 counts if usage.input_tokens else "",
-                "cost unknown" if result.cost is None else wording.dollars(result.cost),
+                "cost unknown" if result.cost is None else formatting.dollars(result.cost),
                 f"{time.monotonic() - self._began:.1f} s",
                 f"soba -s {result.session_id}" if self._resumable else "",
             ]

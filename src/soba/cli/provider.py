@@ -10,16 +10,16 @@ import msgspec
 from soba.cli.arguments import Parser, offer_providers
 from soba.cli.output import print_json
 from soba.cli.table import print_table
-from soba.config import registry
-from soba.config.endpoint import Endpoint, configured_id, find_endpoint, shown
-from soba.config.files import read_object
+from soba.config import provider_editing
+from soba.config.endpoint import Endpoint, configured_provider_id, find_endpoint, redact_url
+from soba.config.files import read_json_object
 from soba.config.home import find_home
-from soba.config.layers import Config, load
-from soba.config.providers import EMBEDDED, registered
+from soba.config.loader import Config, load
+from soba.config.providers import EMBEDDED, all_providers
 from soba.config.settings import ProviderDefinition, WireName
-from soba.config.validation import converted, unknown_keys
+from soba.config.validation import convert_or_raise, unknown_keys
 from soba.core.errors import ConfigError
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
 
 _MODEL_FORM = "id[=Display name][,contextWindow[,maxOutput]]"
 
@@ -49,12 +49,12 @@ def main(arguments: list[str]) -> int:
             print_json(_facts(load(".", parsed.config), parsed.id), indent=2)
         case "use":
             find_endpoint(load(), parsed.id)
-            _say_active(parsed.id, registry.use(home, parsed.id))
+            _say_active(parsed.id, provider_editing.use(home, parsed.id))
         case "remove":
-            registry.remove(home, parsed.id)
+            provider_editing.remove(home, parsed.id)
             print(f"Removed {parsed.id}.")
         case "add":
-            notes = registry.add(home, _definition(parsed), activate=parsed.set_active)
+            notes = provider_editing.add(home, _definition(parsed), activate=parsed.set_active)
             print(f"Added {parsed.id}.")
             if parsed.set_active:
                 _say_active(parsed.id, notes)
@@ -79,7 +79,7 @@ def _definition(parsed: argparse.Namespace) -> ProviderDefinition:
     written: dict[str, Any] | None = {}
     place = parsed.from_file or "soba provider add"
     if parsed.from_file:
-        written = read_object(Path(parsed.from_file).expanduser())
+        written = read_json_object(Path(parsed.from_file).expanduser())
     if written is None:
         raise ConfigError(f"{parsed.from_file} does not exist.")
     if "baseURL" in written:
@@ -91,9 +91,9 @@ def _definition(parsed: argparse.Namespace) -> ProviderDefinition:
         written["models"] = [_model(text) for text in parsed.model]
     if "baseUrl" not in written:
         raise ConfigError("A provider needs an address. Add: --base-url URL")
-    definition = converted(written, ProviderDefinition, place)
+    definition = convert_or_raise(written, ProviderDefinition, place)
     for warning in unknown_keys(written, definition, place):
-        print(f"Warning: {printable(warning)}", file=sys.stderr)
+        print(f"Warning: {strip_control_characters(warning)}", file=sys.stderr)
     return definition
 
 
@@ -124,16 +124,16 @@ def _facts(config: Config, provider_id: str) -> dict[str, Any]:
     provider = endpoint.provider
     facts: dict[str, Any] = msgspec.to_builtins(provider)
     return facts | {
-        "baseUrl": shown(provider.base_url),
+        "baseUrl": redact_url(provider.base_url),
         "adapter": provider.adapter,
         "costClass": endpoint.cost_class,
         "key": _key_state(endpoint),
-        "active": provider_id == configured_id(config),
+        "active": provider_id == configured_provider_id(config),
     }
 
 
 def _list(config: Config, as_json: bool) -> None:
-    providers = [_facts(config, name) for name in registered(config.settings.registry)]
+    providers = [_facts(config, name) for name in all_providers(config.settings.registry)]
     if as_json:
         print_json(providers, indent=2)
         return

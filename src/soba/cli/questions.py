@@ -8,7 +8,7 @@ import termios
 from soba.cli.style import Style
 from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.protocols import Approver
-from soba.core.text import escaped
+from soba.core.text import escape_control_characters
 
 
 def terminal_approver(style: Style) -> Approver | None:
@@ -36,10 +36,18 @@ async def confirmed(question: str) -> bool:
 
 def _question(request: ApprovalRequest, style: Style) -> str:
     lines = [
-        style(f"? {escaped(request.reason)}", "yellow"),
-        *(style(f"    {line}", "bold") for line in escaped(request.subject).split("\n")),
-        *(f"    {style.diff_line(line)}" for line in escaped(request.diff).splitlines()),
-        style(f"  a = always in this session, for {escaped(request.scope)}", "dim"),
+        style(f"? {escape_control_characters(request.reason)}", "yellow"),
+        *(
+            style(f"    {line}", "bold")
+            for line in escape_control_characters(request.subject).split("\n")
+        ),
+        *(
+            f"    {style.diff_line(line)}"
+            for line in escape_control_characters(request.diff).splitlines()
+        ),
+        style(
+            f"  a = always in this session, for {escape_control_characters(request.scope)}", "dim"
+        ),
         "  Allow? [y/a/N, or tell the model why not] ",
     ]
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.core.models import CostClass
 from soba.routing.match import match
-from soba.routing.wishes import wish_of
+from soba.routing.requests import parse_requirements
 from soba.runtimes.detection import detect
 
 
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     parsed = parser.parse_args(arguments)
     model, runtime, parsed.model, parsed.runtime = parsed.model, parsed.runtime, None, None
     config = configuration(parsed)
-    wish = wish_of(
+    wish = parse_requirements(
         accept=parsed.accept,
         runtimes=parsed.runtimes or (runtime and _words(runtime)),
         needs=parsed.needs,

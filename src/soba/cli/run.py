@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 
 from soba.cli.arguments import COMMANDS, Parser, add_run_flags, add_settings, configuration, offer
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.core.errors import ConfigError, NothingConfigured, StorageError
 from soba.core.version import __version__
 

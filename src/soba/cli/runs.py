@@ -10,10 +10,12 @@ from soba.cli.arguments import Parser, add_settings, configuration, count_or_all
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.credentials import known_secrets
-from soba.core import wording
+from soba.core import formatting
 from soba.core.errors import SessionError
-from soba.core.text import escaped, printable
-from soba.store import changes, records, sessions
+from soba.core.text import escape_control_characters, strip_control_characters
+from soba.snapshots import run_changes
+from soba.store import run_records
+from soba.system.files import find_by_id, newest_first
 
 
 def main(arguments: list[str]) -> int:
@@ -36,26 +38,33 @@ def main(arguments: list[str]) -> int:
     config = configuration(parsed)
     folder = config.home.runs
     if parsed.action == "diff":
-        from soba.session.tracking import shadow_of
+        from soba.snapshots.tracker import snapshot_repository
 
-        shadow, secrets = shadow_of(config), known_secrets(config)
+        shadow, secrets = snapshot_repository(config), known_secrets(config)
         if sys.stdout.isatty():
-            print(printable(secrets.scrub(asyncio.run(changes.diff(shadow, parsed.run)))), end="")
+            print(
+                strip_control_characters(
+                    secrets.scrub(asyncio.run(run_changes.diff(shadow, parsed.run)))
+                ),
+                end="",
+            )
         else:  # a pipe gets every byte as it is, whatever the encoding, so that the patch applies
-            patch = asyncio.run(changes.patch(shadow, parsed.run)).decode(errors="surrogateescape")
+            patch = asyncio.run(run_changes.patch(shadow, parsed.run)).decode(
+                errors="surrogateescape"
+            )
             sys.stdout.buffer.write(secrets.scrub(patch).encode(errors="surrogateescape"))
     elif parsed.action == "show":
-        latest = next((path.stem for path in sessions.newest_first(folder)), "")
+        latest = next((path.stem for path in newest_first(folder)), "")
         if not latest:
             raise SessionError("There are no runs yet.")
-        _show(sessions.find(folder, parsed.run or latest, "run"), parsed.json)
+        _show(find_by_id(folder, parsed.run or latest, "run"), parsed.json)
     else:
-        _list(sessions.newest_first(folder)[: parsed.count or None], parsed.json)
+        _list(newest_first(folder)[: parsed.count or None], parsed.json)
     return 0
 
 
 def _summary(path: Path) -> dict[str, Any]:
-    found = {entry.get("type"): entry for entry in records.read(path)}
+    found = {entry.get("type"): entry for entry in run_records.read(path)}
     start, result = found.get("run_started", {}), found.get("run_finished", {}).get("result", {})
     return {
         "id": path.stem,
@@ -74,10 +83,10 @@ def _list(paths: list[Path], as_json: bool) -> None:
     rows = [
         (
             run["id"],
-            wording.local_time(run["time"]),
+            formatting.local_time(run["time"]),
             run["status"],
             f"{run['runtime']}/{run['model']}",
-            "unknown" if run["cost"] is None else wording.dollars(run["cost"]),
+            "unknown" if run["cost"] is None else formatting.dollars(run["cost"]),
             run["workspace"],
         )
         for run in runs
@@ -86,16 +95,16 @@ def _list(paths: list[Path], as_json: bool) -> None:
 
 
 def _show(path: Path, as_json: bool) -> None:
-    entries = list(records.read(path))
+    entries = list(run_records.read(path))
     if as_json:
         print_json(_summary(path) | {"events": entries}, indent=2)
         return
     for entry in entries:
-        time, kind = wording.local_time(entry.pop("time", "")), entry.pop("type", "")
+        time, kind = formatting.local_time(entry.pop("time", "")), entry.pop("type", "")
         fields = entry.get("result") or entry.get("request") or entry
         shown = [
             f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
             for key, value in fields.items()
             if key not in ("seq", "call_id") and value not in (None, "", [])
         ]
-        print(escaped(f"{time}  {kind:<19} {' '.join(shown)}"))
+        print(escape_control_characters(f"{time}  {kind:<19} {' '.join(shown)}"))

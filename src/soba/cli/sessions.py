@@ -6,12 +6,13 @@ from pathlib import Path
 from soba.cli.arguments import Parser, add_settings, configuration, count_or_all
 from soba.cli.output import print_json
 from soba.cli.table import print_table
-from soba.core import wording
+from soba.core import formatting
 from soba.core.messages import AssistantMessage, UserMessage
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
 from soba.store import sessions
-from soba.store.entries import Checkpoint, Header, RunBegan, RunEnded
-from soba.store.markdown import to_markdown
+from soba.store.log_entries import Checkpoint, RunBegan, RunEnded, SessionHeader
+from soba.store.markdown_export import to_markdown
+from soba.system.files import find_by_id
 
 
 def main(arguments: list[str]) -> int:
@@ -40,7 +41,7 @@ def main(arguments: list[str]) -> int:
         return 0
     if parsed.action == "delete" and not parsed.id:
         parser.error("name the session to delete")
-    path = sessions.find(folder, parsed.id or sessions.latest(folder, config.workspace))
+    path = find_by_id(folder, parsed.id or sessions.latest(folder, config.workspace))
     if parsed.action == "delete":
         journal = sessions.hold(path)
         path.unlink()
@@ -51,22 +52,22 @@ def main(arguments: list[str]) -> int:
             print_json(entry)
     elif parsed.action == "export":
         for block in to_markdown(sessions.all_entries(path)):
-            print(printable(block), end="\n\n")
+            print(strip_control_characters(block), end="\n\n")
     else:
         _show(path)
     return 0
 
 
-def _list(found: list[sessions.Summary], as_json: bool) -> None:
+def _list(found: list[sessions.SessionSummary], as_json: bool) -> None:
     if as_json:
         print_json(found, indent=2)
     elif found:
         rows = [
             (
                 one.id,
-                wording.local_time(one.updated),
+                formatting.local_time(one.updated),
                 one.workspace,
-                wording.one_line(one.title, 50),
+                formatting.one_line(one.title, 50),
             )
             for one in found
         ]
@@ -79,19 +80,21 @@ def _show(path: Path) -> None:
     for entry in sessions.all_entries(path):
         lines = []
         match entry:
-            case Header():
+            case SessionHeader():
                 lines = [f"Session {entry.id} in {entry.workspace}"]
             case RunBegan():
-                when = wording.local_time(entry.time)
+                when = formatting.local_time(entry.time)
                 lines = ["", f"Run {entry.run_id}, {when}, {entry.runtime}/{entry.model}"]
             case UserMessage(author="user"):
                 lines = [f"> {line}" for line in entry.text.splitlines()]
             case AssistantMessage():
                 lines = entry.text.strip().splitlines()
-                lines += [f"• {c.name} {wording.one_line(c.arguments, 100)}" for c in entry.calls]
+                lines += [
+                    f"• {c.name} {formatting.one_line(c.arguments, 100)}" for c in entry.calls
+                ]
             case Checkpoint():
                 lines = ["(compacted)"]
             case RunEnded(result=result):
                 lines = [f"({result.status}; changed: {', '.join(result.changed) or 'nothing'})"]
         for line in lines:
-            print(printable(line))
+            print(strip_control_characters(line))

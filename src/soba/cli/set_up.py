@@ -8,14 +8,14 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from soba.cli.login import ask_key, keep_key
-from soba.config import registry
-from soba.config.layers import Config
+from soba.config import provider_editing
+from soba.config.loader import Config
 from soba.config.providers import AGENTS, EMBEDDED, VENDORS
 from soba.config.settings import ProviderDefinition
-from soba.config.user_file import editing_settings, put
-from soba.config.validation import converted
+from soba.config.user_file import editing_settings, set_setting
+from soba.config.validation import convert_or_raise
 from soba.core.errors import ConfigError
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
 from soba.runtimes.detection import detect
 
 T = TypeVar("T")
@@ -43,18 +43,20 @@ def dialogue(config: Config) -> None:
         _own_endpoint(config)
     elif chosen in AGENTS:
         with editing_settings(config.home) as content:
-            put(content, "runtime", chosen, "The set-up")
+            set_setting(content, "runtime", chosen, "The set-up")
     else:
         if chosen in VENDORS:
             prompt = f"Key for {chosen} (not shown): "
             _insist(ask_key, prompt, lambda key: keep_key(config.home, chosen, key))
-        registry.use(config.home, chosen)
+        provider_editing.use(config.home, chosen)
     print(f"Saved your choice in {config.home.config_file}.\n", file=sys.stderr)
 
 
 def _own_endpoint(config: Config) -> None:
     def define(address: str) -> ProviderDefinition:
-        return converted({"id": _OWN, "baseUrl": address}, ProviderDefinition, "The endpoint")
+        return convert_or_raise(
+            {"id": _OWN, "baseUrl": address}, ProviderDefinition, "The endpoint"
+        )
 
     def keep(key: str) -> None:
         if key.strip():
@@ -64,7 +66,7 @@ def _own_endpoint(config: Config) -> None:
     if model := _ask("Model (Enter for the one that it lists): "):
         definition = replace(definition, default_model=model)
     _insist(ask_key, "Key (not shown; Enter for none): ", keep)
-    registry.add(config.home, definition, activate=True)
+    provider_editing.add(config.home, definition, activate=True)
 
 
 def _insist(ask: Callable[[str], str], prompt: str, take: Callable[[str], T]) -> T:
@@ -74,7 +76,7 @@ def _insist(ask: Callable[[str], str], prompt: str, take: Callable[[str], T]) ->
         try:
             return take(answer)
         except ConfigError as error:
-            print(printable(str(error)), file=sys.stderr)
+            print(strip_control_characters(str(error)), file=sys.stderr)
     return take(ask(prompt))
 
 

@@ -3,7 +3,7 @@
 import os
 from typing import TextIO
 
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
 
 _CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
@@ -16,7 +16,7 @@ class Style:
 
     def __call__(self, text: str, colour: str | None = None) -> str:
         """`text` in `colour`, and with no control sequence of its own."""
-        text = printable(text)
+        text = strip_control_characters(text)
         return f"\x1b[{_CODES[colour]}m{text}\x1b[0m" if colour and self._coloured else text
 
     def diff_line(self, line: str) -> str:

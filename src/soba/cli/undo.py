@@ -3,9 +3,9 @@
 import asyncio
 
 from soba.cli.arguments import Parser, add_settings, configuration
-from soba.core.text import escaped
-from soba.session.tracking import shadow_of
-from soba.store import changes
+from soba.core.text import escape_control_characters
+from soba.snapshots import run_changes
+from soba.snapshots.tracker import snapshot_repository
 
 
 def main(arguments: list[str]) -> int:
@@ -18,11 +18,13 @@ def main(arguments: list[str]) -> int:
     add_settings(parser, hidden=True)
     parsed = parser.parse_args(arguments)
     config = configuration(parsed)
-    undone = asyncio.run(changes.undo(shadow_of(config), parsed.run, force=parsed.force))
+    undone = asyncio.run(
+        run_changes.undo(snapshot_repository(config), parsed.run, force=parsed.force)
+    )
     for verb, names in (("Restored", undone.restored), ("Removed", undone.removed)):
         for name in names:
-            print(verb, escaped(name))
+            print(verb, escape_control_characters(name))
     if undone.run.caveat:
-        print(escaped(undone.run.caveat))
+        print(escape_control_characters(undone.run.caveat))
     print(f"Undid run {undone.run.run_id}. What it replaced is in {undone.kept_in}")
     return 0

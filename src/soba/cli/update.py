@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from soba.cli.arguments import Parser
-from soba.cli.origin import UpdateError, latest_commit, origin
+from soba.cli.update_check import UpdateError, latest_commit, origin
 from soba.core.errors import ConfigError
 
 

@@ -14,14 +14,15 @@ from soba.cli.hub import amount, count
 from soba.cli.main import guarded
 from soba.cli.output import print_json
 from soba.cli.table import print_table
-from soba.config.home import Home, absolute, find_home
-from soba.config.layers import load
-from soba.config.providers import AGENTS, registered
-from soba.config.validation import suggestion
+from soba.config.home import HomePaths, find_home
+from soba.config.loader import load
+from soba.config.providers import AGENTS, all_providers
+from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError
-from soba.core.text import escaped
+from soba.core.text import escape_control_characters
+from soba.system.files import resolve_path
 from soba.worker import grants
-from soba.worker.grants import Grant, Ledger
+from soba.worker.grants import Grant, SpendingLedger
 
 _WHAT_AGENTS_READ = {
     "claude-code": "Claude Code can read only the folder, and gets no shell. It uses your sign-in.",
@@ -110,25 +111,25 @@ def _main(arguments: list[str]) -> int:
     return 0
 
 
-def _pair(home: Home, parsed: argparse.Namespace) -> None:
-    from soba.worker.line import checked_address
+def _pair(home: HomePaths, parsed: argparse.Namespace) -> None:
+    from soba.worker.connection import checked_address
     from soba.worker.pairing import pair
 
-    known = [*AGENTS, *registered(load("~").settings.registry), "custom"]
+    known = [*AGENTS, *all_providers(load("~").settings.registry), "custom"]
     for name in parsed.runtime:
         if name not in known:
-            raise ConfigError(f"There is no runtime `{name}`.{suggestion(name, known)}")
+            raise ConfigError(f"There is no runtime `{name}`.{did_you_mean(name, known)}")
     if parsed.monthly_budget and not parsed.runtime:
         raise ConfigError("Name the runtimes that may spend the budget, with --runtime.")
-    folder = absolute(parsed.dir) if parsed.dir else None
-    if folder and absolute("~").is_relative_to(folder):
+    folder = resolve_path(parsed.dir) if parsed.dir else None
+    if folder and resolve_path("~").is_relative_to(folder):
         raise ConfigError("An app cannot be given your whole home folder. Name one inside it.")
     if folder and folder.exists() and not folder.is_dir():
         raise ConfigError(f"{folder} is not a folder.")
     for own in (home.state.resolve(), home.config.resolve()):
         if folder and (folder.is_relative_to(own) or own.is_relative_to(folder)):
             raise ConfigError(f"An app cannot be given Soba's own folder, {own}, or part of it.")
-    if folder == absolute("~/soba-apps"):
+    if folder == resolve_path("~/soba-apps"):
         raise ConfigError(f"{folder} holds every app's folder. Name one inside it.")
     for name in AGENTS.keys() & set(parsed.runtime):
         print(f"{_WHAT_AGENTS_READ[name]} Its vendor's terms restrict use by third parties.")
@@ -145,7 +146,11 @@ def _pair(home: Home, parsed: argparse.Namespace) -> None:
     )
     grant, replaced = pair(home, wanted, parsed.code, parsed.name, parsed.access)
     budget = f", and up to ${grant.monthly_budget:g} a month" if grant.monthly_budget else ""
-    print(escaped(f"Paired with {grant.app}, for {'all of its users' if grant.shared else 'you'}."))
+    print(
+        escape_control_characters(
+            f"Paired with {grant.app}, for {'all of its users' if grant.shared else 'you'}."
+        )
+    )
     if replaced:
         print("This replaces its earlier grant, whose sessions cannot go on.")
     print(_ACCESS[grant.access].format(folder=grant.folder))
@@ -157,10 +162,11 @@ def _pair(home: Home, parsed: argparse.Namespace) -> None:
     print("To serve it, keep this running: soba-worker")
 
 
-def _list(home: Home, as_json: bool) -> None:
+def _list(home: HomePaths, as_json: bool) -> None:
     fields = ("id", "app", "hub", "folder", "access", "runtimes", "monthly_budget", "shared")
     found: list[dict[str, Any]] = [
-        {name: getattr(grant, name) for name in fields} | {"spent": Ledger(home, grant).spent}
+        {name: getattr(grant, name) for name in fields}
+        | {"spent": SpendingLedger(home, grant).spent}
         for grant in grants.read(home)
     ]
     if as_json:
@@ -177,7 +183,7 @@ def _list(home: Home, as_json: bool) -> None:
     print_table(("ID", "APP", "HUB", "FOLDER", "ACCESS", "RUNTIMES", "THIS MONTH"), rows)
 
 
-def _unpair(home: Home, wanted: str | None) -> None:
+def _unpair(home: HomePaths, wanted: str | None) -> None:
     from soba.worker.pairing import unpair
 
     found = [grant for grant in grants.read(home) if wanted in (None, grant.id, grant.app)]
@@ -187,18 +193,24 @@ def _unpair(home: Home, wanted: str | None) -> None:
     if len(found) > 1:
         raise ConfigError("Name one grant by its id. See: soba-worker grants")
     told = unpair(home, found[0])
-    print(escaped(f"Unpaired from {found[0].app}. Its folder is kept: {found[0].folder}"))
+    print(
+        escape_control_characters(
+            f"Unpaired from {found[0].app}. Its folder is kept: {found[0].folder}"
+        )
+    )
     if (state := grants.folder_of(home) / found[0].id).exists():
         print(f"So are its sessions: {state}")
     if not told:
         print("The hub could not be told, so it will show this machine as offline.")
 
 
-def _serve(home: Home, parsed: argparse.Namespace) -> None:
+def _serve(home: HomePaths, parsed: argparse.Namespace) -> None:
     from soba.worker.serving import serve
 
     def log(text: str) -> None:
-        print(time.strftime("%H:%M:%S"), escaped(text), file=sys.stderr, flush=True)
+        print(
+            time.strftime("%H:%M:%S"), escape_control_characters(text), file=sys.stderr, flush=True
+        )
 
     def end_with_parent() -> None:
         os.read(0, 1)

@@ -4,7 +4,7 @@ import asyncio
 
 from soba.cli.output import print_json
 from soba.cli.table import print_table
-from soba.config.layers import load
+from soba.config.loader import load
 from soba.core.offers import Offer
 from soba.runtimes.detection import detect
 

@@ -5,11 +5,11 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from soba.config.files import editing, read_object
-from soba.config.home import Home
-from soba.config.layers import Config
-from soba.config.providers import OLLAMA_KEY_VARIABLE, VENDORS, registered, variable
-from soba.config.validation import converted
+from soba.config.files import edit_json_file, read_json_object
+from soba.config.home import HomePaths
+from soba.config.loader import Config
+from soba.config.providers import OLLAMA_KEY_VARIABLE, VENDORS, all_providers, env_value
+from soba.config.validation import convert_or_raise
 from soba.core.errors import ConfigError
 from soba.core.secrets import Secrets
 
@@ -31,17 +31,17 @@ class _Credentials(Struct):
     keys: dict[str, str] = {}
 
 
-def saved_keys(home: Home) -> dict[str, str]:
+def saved_keys(home: HomePaths) -> dict[str, str]:
     path = home.credentials_file
-    content = read_object(path) or {}
+    content = read_json_object(path) or {}
     if content.get("version", VERSION) != VERSION:
         raise ConfigError(f"{path} was written by a newer Soba. Update Soba.")
-    return converted(content, _Credentials, str(path)).keys
+    return convert_or_raise(content, _Credentials, str(path)).keys
 
 
-def save_key(home: Home, name: str, key: str | None) -> bool:
+def save_key(home: HomePaths, name: str, key: str | None) -> bool:
     """Save `key` for `name`, or with None forget it. Say whether there was one before."""
-    with editing(home.credentials_file) as content:
+    with edit_json_file(home.credentials_file) as content:
         keys = saved_keys(home)
         had_one = keys.pop(name, None) is not None
         content |= {"version": VERSION, "keys": keys | ({name: key} if key else {})}
@@ -60,12 +60,12 @@ def key_variables(config: Config) -> frozenset[str]:
 
 
 def known_secrets(config: Config) -> Secrets:
-    providers = registered(config.settings.registry).values()
+    providers = all_providers(config.settings.registry).values()
     addresses = [config.settings.base_url, *(provider.base_url for provider in providers)]
     found = [
         *config.given_keys,
         *saved_keys(config.home).values(),
-        *map(variable, key_variables(config)),
+        *map(env_value, key_variables(config)),
         *(part for address in filter(None, addresses) for part in _private_parts(address)),
     ]
     for server in config.settings.mcp_servers.values():
@@ -74,7 +74,7 @@ def known_secrets(config: Config) -> Secrets:
         for name, value in (*server.env.items(), *server.headers.items(), *flags):
             if _names_secret(name):
                 references = re.findall(r"\$\{(?:env:)?(\w+)", value)
-                found += map(variable, references) if references else [value.rpartition(" ")[2]]
+                found += map(env_value, references) if references else [value.rpartition(" ")[2]]
         found += _private_parts(server.url or "")
     return Secrets(key.strip() for key in found if key)
 

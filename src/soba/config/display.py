@@ -2,18 +2,18 @@
 
 from typing import Any
 
-from soba.config import keys
+from soba.config import setting_names
 from soba.config.credentials import known_secrets
-from soba.config.endpoint import shown
-from soba.config.layers import Config
+from soba.config.endpoint import redact_url
+from soba.config.loader import Config
 from soba.core.secrets import MASK, Secrets
 
 
 def shown_settings(config: Config) -> dict[str, dict[str, Any]]:
     """Each dotted key's `value`, with secrets masked, and the `source` that set it."""
     secrets = known_secrets(config)
-    values = keys.effective(config.settings)
-    values["reasoning"] = values["reasoning"] or keys.long_reasoning("default")
+    values = setting_names.effective(config.settings)
+    values["reasoning"] = values["reasoning"] or setting_names.long_reasoning("default")
     return {
         key: {"value": _masked(key, value, secrets), "source": config.sources.get(key, "default")}
         for key, value in values.items()
@@ -31,4 +31,4 @@ def _masked(key: str, value: Any, secrets: Secrets) -> Any:
         return value
     if key == "apiKey":
         return MASK
-    return secrets.scrub(shown(value) if key in ("baseUrl", "url") else value)
+    return secrets.scrub(redact_url(value) if key in ("baseUrl", "url") else value)

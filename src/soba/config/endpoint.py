@@ -6,12 +6,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.config.credentials import saved_keys
-from soba.config.layers import Config
-from soba.config.providers import AD_HOC, is_loopback, registered, variable
+from soba.config.loader import Config
+from soba.config.providers import AD_HOC, all_providers, env_value
 from soba.config.settings import ProviderDefinition
-from soba.config.validation import suggestion
+from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError
 from soba.core.models import CostClass
+from soba.system.http import is_loopback
 
 
 class Endpoint(Struct, frozen=True):
@@ -45,8 +46,8 @@ class Endpoint(Struct, frozen=True):
             )
         if self.lacks_key:
             raise ConfigError(
-                f"No key for {shown(provider.base_url)}. Set SOBA_API_KEY, or if it takes none, "
-                "define it: soba provider add NAME --base-url URL"
+                f"No key for {redact_url(provider.base_url)}. Set SOBA_API_KEY, or if it takes "
+                "none, define it: soba provider add NAME --base-url URL"
             )
         if self.key and not re.fullmatch(r"[ -~]+", self.key):
             raise ConfigError(
@@ -55,31 +56,31 @@ class Endpoint(Struct, frozen=True):
             )
 
 
-def shown(address: str) -> str:
+def redact_url(address: str) -> str:
     """A URL without its user, password and query, any of which may be a key."""
     return re.sub(r"(?<=://)[^/]*@", "", address).partition("?")[0]
 
 
-def configured_id(config: Config) -> str | None:
+def configured_provider_id(config: Config) -> str | None:
     """The provider that the settings name, if they name one."""
     settings = config.settings
     if settings.provider or settings.base_url:
         return settings.provider or AD_HOC
-    return "openai" if settings.api_key and variable("OPENAI_BASE_URL") else None
+    return "openai" if settings.api_key and env_value("OPENAI_BASE_URL") else None
 
 
 def find_endpoint(config: Config, provider_id: str) -> Endpoint:
     """The endpoint of a provider. `baseUrl` and `apiKey` count only for the configured one."""
     settings = config.settings
-    configured = provider_id == configured_id(config)
-    providers = registered(settings.registry)
+    configured = provider_id == configured_provider_id(config)
+    providers = all_providers(settings.registry)
     unnamed = not settings.provider or (provider_id == AD_HOC and AD_HOC not in providers)
     if configured and settings.base_url and unnamed:
         provider = ProviderDefinition(id=AD_HOC, base_url=settings.base_url)
         providers = {}
     elif provider_id not in providers:
         raise ConfigError(
-            f"There is no provider `{provider_id}`.{suggestion(provider_id, providers)} "
+            f"There is no provider `{provider_id}`.{did_you_mean(provider_id, providers)} "
             f"The providers are: {', '.join(providers)}."
         )
     else:
@@ -92,7 +93,7 @@ def find_endpoint(config: Config, provider_id: str) -> Endpoint:
     candidates = [
         (given if source == "flag" else None, "--api-key"),
         (given if source == "env" else None, "SOBA_API_KEY"),
-        (variable(provider.api_key_env), provider.api_key_env or ""),
+        (env_value(provider.api_key_env), provider.api_key_env or ""),
         (given, "`apiKey` in your configuration"),
         (providers and saved_keys(config.home).get(provider_id), f"`soba login {provider_id}`"),
     ]
@@ -103,14 +104,14 @@ def find_endpoint(config: Config, provider_id: str) -> Endpoint:
 def named_model(config: Config, provider: ProviderDefinition) -> str | None:
     """The id of the model that the user chose for `provider`, if they chose one."""
     settings = config.settings
-    if configured_id(config) not in (None, provider.id):
+    if configured_provider_id(config) not in (None, provider.id):
         return settings.default_models.get(provider.id)
     if not settings.model:
         return settings.registry.active_model_id or settings.default_models.get(provider.id)
     prefix, slash, rest = settings.model.partition("/")
     if slash and prefix == provider.id:
         return rest or None
-    foreign = slash and prefix in registered(settings.registry) and provider.id != "openrouter"
+    foreign = slash and prefix in all_providers(settings.registry) and provider.id != "openrouter"
     if foreign and config.sources.get("model") == "workspace":
         raise ConfigError(
             f"{config.workspace / '.soba/config.json'}: `model` names the provider {prefix}, and "
@@ -119,7 +120,7 @@ def named_model(config: Config, provider: ProviderDefinition) -> str | None:
     return settings.model
 
 
-def by_openrouter(config: Config, endpoint: Endpoint) -> str:
+def openrouter_hint(config: Config, endpoint: Endpoint) -> str:
     """Advice for a model whose prefix chose a provider with no key, and may be OpenRouter's id."""
     model = config.settings.model or ""
     prefixed = endpoint.lacks_key and model.startswith(f"{endpoint.provider.id}/")

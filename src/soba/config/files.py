@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from soba.config.home import absolute, make_private
 from soba.core.errors import ConfigError, StorageError
+from soba.system.files import make_private_dir, replace_file
 
 MAX_BYTES = 1 << 20
 
 
-def read_object(path: Path) -> dict[str, Any] | None:
+def read_json_object(path: Path) -> dict[str, Any] | None:
     """The JSON object in `path`, or None if there is no such file. A blank file is `{}`."""
     try:
         with path.open("rb") as file:
@@ -61,18 +61,18 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def editing(path: Path) -> Iterator[dict[str, Any]]:
+def edit_json_file(path: Path) -> Iterator[dict[str, Any]]:
     """Yield the file's object as it is now, and save it if the block ends without an error.
 
     Other editors wait meanwhile. The file is replaced whole or not at all, for its owner only.
     """
     try:
-        make_private(path.parent)
+        make_private_dir(path.parent)
         # The folder is locked, as the file itself is replaced.
         lock = os.open(path.parent, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            content = read_object(path) or {}
+            content = read_json_object(path) or {}
             yield content
             text = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
             if len(text.encode(errors="backslashreplace")) > MAX_BYTES:
@@ -82,21 +82,3 @@ def editing(path: Path) -> Iterator[dict[str, Any]]:
             os.close(lock)
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror}. It is unchanged.") from error
-
-
-def replace_file(path: Path, text: str, *, sync: bool = True) -> None:
-    """Write `text` atomically. A symbolic link, as dotfile managers make, stays a link."""
-    import tempfile
-
-    target = absolute(path)
-    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
-    try:
-        with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
-            file.flush()
-            if sync:
-                os.fsync(descriptor)
-        os.replace(draft, target)
-    except BaseException:
-        os.unlink(draft)
-        raise

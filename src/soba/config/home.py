@@ -5,8 +5,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from soba.system.files import resolve_path
 
-class Home(Struct, frozen=True):
+
+class HomePaths(Struct, frozen=True):
     """`config` holds the two files that a user edits, `state` all else. Usually they are one."""
 
     config: Path
@@ -33,24 +35,14 @@ class Home(Struct, frozen=True):
         return self.state / "models"
 
 
-def find_home() -> Home:
+def find_home() -> HomePaths:
     if chosen := os.environ.get("SOBA_HOME"):
-        folder = absolute(chosen)
-        return Home(folder, folder)
-    config = absolute(os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "soba"
+        folder = resolve_path(chosen)
+        return HomePaths(folder, folder)
+    config = resolve_path(os.environ.get("XDG_CONFIG_HOME") or "~/.config") / "soba"
     if config.is_dir():
-        return Home(config, absolute(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "soba")
-    folder = absolute("~/.soba")
-    return Home(folder, folder)
-
-
-def absolute(path: str | os.PathLike[str]) -> Path:
-    """A path as a user typed it, with `~` expanded and symbolic links resolved."""
-    return Path(os.path.realpath(os.path.expanduser(path)))
-
-
-def make_private(folder: Path) -> None:
-    """Create `folder` and any missing parent, each for its owner only."""
-    if not folder.is_dir():
-        make_private(folder.parent)
-        folder.mkdir(mode=0o700, exist_ok=True)
+        return HomePaths(
+            config, resolve_path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "soba"
+        )
+    folder = resolve_path("~/.soba")
+    return HomePaths(folder, folder)

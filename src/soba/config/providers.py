@@ -1,8 +1,6 @@
 """The providers that Soba knows: its own, and those that the user defines."""
 
-import ipaddress
 import os
-from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -76,7 +74,7 @@ VENDORS = {vendor.id: vendor for vendor in _VENDORS}
 """The built-in providers that take a key, in the order in which one is chosen unasked."""
 
 
-class Agent(Struct, frozen=True):
+class AgentDefinition(Struct, frozen=True):
     name: str
     program: str
     install: str
@@ -87,14 +85,14 @@ class Agent(Struct, frozen=True):
 
 
 AGENTS = {
-    "claude-code": Agent(
+    "claude-code": AgentDefinition(
         "Claude Code",
         "claude",
         "npm install -g @anthropic-ai/claude-code",
         "anthropic",
         reports_cost=True,
     ),
-    "codex": Agent("Codex", "codex", "npm install -g @openai/codex", "openai"),
+    "codex": AgentDefinition("Codex", "codex", "npm install -g @openai/codex", "openai"),
 }
 """The agent runtimes."""
 
@@ -107,19 +105,19 @@ _EMBEDDED = ProviderDefinition(
 
 def built_in() -> dict[str, ProviderDefinition]:
     providers = VENDORS | {OLLAMA: _ollama(), EMBEDDED: _EMBEDDED}
-    if address := variable("OPENAI_BASE_URL"):
+    if address := env_value("OPENAI_BASE_URL"):
         providers["openai"] = replace(providers["openai"], base_url=address)
     return providers
 
 
-def registered(registry: Registry) -> dict[str, ProviderDefinition]:
+def all_providers(registry: Registry) -> dict[str, ProviderDefinition]:
     """Every provider by id. A user's definition replaces a built-in one of the same id."""
     return built_in() | {provider.id: provider for provider in registry.custom_providers}
 
 
 def _ollama() -> ProviderDefinition:
     """`OLLAMA_HOST` is also the address that Ollama listens on, so any part may be missing."""
-    scheme, _, rest = (variable("OLLAMA_HOST") or "").rpartition("://")
+    scheme, _, rest = (env_value("OLLAMA_HOST") or "").rpartition("://")
     authority, slash, path = rest.partition("/")
     host, colon, port = authority.rpartition(":")
     if not (colon and port.isdecimal()):
@@ -132,14 +130,6 @@ def _ollama() -> ProviderDefinition:
     return replace(local, cost_class="local")
 
 
-def is_loopback(url: str) -> bool:
-    try:
-        host = urlsplit(url).hostname or ""
-        return host in ("localhost", "0.0.0.0") or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def variable(name: str | None) -> str | None:
+def env_value(name: str | None) -> str | None:
     """A variable's value. One that is set but blank counts as unset."""
     return os.environ.get(name or "", "").strip() or None

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from soba.config.keys import REASONING_WORDS, SPELLINGS
+from soba.config.setting_names import REASONING_WORDS, SPELLINGS
 from soba.config.settings import Settings
 from soba.config.validation import VERSION
 

@@ -4,17 +4,18 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from soba.config.files import editing, replace_file
-from soba.config.home import Home
-from soba.config.keys import SPELLINGS, assign, flatten
+from soba.config.files import edit_json_file
+from soba.config.home import HomePaths
 from soba.config.schema import FILE_NAME, schema_text
-from soba.config.validation import checked, require_version
+from soba.config.setting_names import SPELLINGS, assign, flatten
+from soba.config.validation import require_version, validate_settings
+from soba.system.files import replace_file
 
 
 @contextlib.contextmanager
-def editing_settings(home: Home) -> Iterator[dict[str, Any]]:
+def editing_settings(home: HomePaths) -> Iterator[dict[str, Any]]:
     """Edit the file, creating it if need be. Keys that Soba does not know are kept."""
-    with editing(home.config_file) as content:
+    with edit_json_file(home.config_file) as content:
         require_version(content, str(home.config_file))
         reference = f"./{FILE_NAME}"
         if not content:
@@ -24,12 +25,12 @@ def editing_settings(home: Home) -> Iterator[dict[str, Any]]:
             replace_file(home.config / FILE_NAME, schema_text())
 
 
-def put(content: dict[str, Any], key: str, value: Any, place: str) -> list[str]:
+def set_setting(content: dict[str, Any], key: str, value: Any, place: str) -> list[str]:
     """Set `key`, which replaces its other spelling. Return the warnings about `value`, or raise."""
     key = SPELLINGS.get(key, key)
     alone: dict[str, Any] = {}
     assign(alone, key, value)
-    _, warnings = checked(alone, place)
+    _, warnings = validate_settings(alone, place)
     for second, first in SPELLINGS.items():
         if first == key:
             _remove(content, second)
@@ -39,7 +40,7 @@ def put(content: dict[str, Any], key: str, value: Any, place: str) -> list[str]:
     return warnings
 
 
-def drop(content: dict[str, Any], key: str) -> bool:
+def remove_setting(content: dict[str, Any], key: str) -> bool:
     """Remove `key` in both its spellings, and say whether it was there."""
     key = SPELLINGS.get(key, key)
     names = [key, *(second for second, first in SPELLINGS.items() if first == key)]

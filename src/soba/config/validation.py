@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 
 import msgspec
 
-from soba.config.keys import DEFAULTS, REASONING_WORDS, SECTIONS, SPELLINGS, long_reasoning
+from soba.config.setting_names import DEFAULTS, REASONING_WORDS, SECTIONS, SPELLINGS, long_reasoning
 from soba.config.settings import Settings
 from soba.core.errors import ConfigError
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 _TOP_KEYS = {key.partition(".")[0] for key in DEFAULTS}
 
 
-def checked(written: dict[str, Any], place: str) -> tuple[dict[str, Any], list[str]]:
+def validate_settings(written: dict[str, Any], place: str) -> tuple[dict[str, Any], list[str]]:
     """The valid settings in `written`, under their first spellings, and warnings for the rest."""
     require_version(written, place)
     values = {key: value for key, value in written.items() if key not in ("$schema", "version")}
@@ -38,7 +38,7 @@ def checked(written: dict[str, Any], place: str) -> tuple[dict[str, Any], list[s
         values[first] = value
     if "reasoning" in values:
         values["reasoning"] = long_reasoning(values["reasoning"])
-    settings = converted(values, Settings, place)
+    settings = convert_or_raise(values, Settings, place)
     # An unknown key is unchecked, and one with a dot in it would be merged into a section.
     known = {key: value for key, value in values.items() if key in _TOP_KEYS}
     return known, unknown_keys(values, settings, place)
@@ -54,7 +54,7 @@ def require_version(written: dict[str, Any], place: str) -> None:
         )
 
 
-def converted(value: Any, kind: type[T], place: str) -> T:
+def convert_or_raise(value: Any, kind: type[T], place: str) -> T:
     try:
         # Through JSON, so that text which is not Unicode stops here and not in a request.
         msgspec.json.encode(value)
@@ -109,7 +109,7 @@ def unknown_keys(written: Any, result: msgspec.Struct, place: str) -> list[str]:
     return [f"{place}: {warning}" for warning in _unknown(written, result)]
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest of `known`, with a leading space, or nothing."""
     import difflib
 
@@ -131,7 +131,7 @@ def _unknown(written: Any, result: Any, path: str = "") -> Iterator[str]:
                 section, _, field = key.partition(".")
                 yield f'`{key}` is ignored. Nest it: "{section}": {{"{field}": ...}}'
             else:
-                yield f"unknown key `{path}{key}` is ignored.{suggestion(str(key), fields)}"
+                yield f"unknown key `{path}{key}` is ignored.{did_you_mean(str(key), fields)}"
     elif isinstance(result, tuple):
         for index, (inner, item) in enumerate(zip(written, result, strict=False)):
             yield from _unknown(inner, item, f"{path[:-1]}[{index}].")

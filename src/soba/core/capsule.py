@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from soba.core.messages import Step
+from soba.core.messages import PlanStep
 from soba.core.results import Check
 
 
-class Said(Struct, frozen=True, omit_defaults=True):
+class UserNote(Struct, frozen=True, omit_defaults=True):
     """One message of the user's."""
 
     text: str
@@ -16,8 +16,8 @@ class Said(Struct, frozen=True, omit_defaults=True):
 class Capsule(Struct, frozen=True, omit_defaults=True):
     """Code fills in every field but `notes`. Each list runs from oldest to newest."""
 
-    said: tuple[Said, ...] = ()
-    plan: tuple[Step, ...] = ()
+    said: tuple[UserNote, ...] = ()
+    plan: tuple[PlanStep, ...] = ()
     changed: tuple[str, ...] = ()
     read: tuple[str, ...] = ()
     commands: tuple[Check, ...] = ()

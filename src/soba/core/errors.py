@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from soba.core.offers import PassedOver
+    from soba.core.offers import RejectedRuntime
 
 
 class SobaError(Exception):
@@ -28,7 +28,7 @@ class NoRuntime(SobaError):
 
     code = "no_runtime"
 
-    def __init__(self, passed_over: "Sequence[PassedOver]", headline: str = "") -> None:
+    def __init__(self, passed_over: "Sequence[RejectedRuntime]", headline: str = "") -> None:
         lines = (f"  {one.runtime}: {one.reason}" for one in passed_over)
         super().__init__("\n".join([headline or "No runtime matches the request.", *lines]))
         self.passed_over = tuple(passed_over)

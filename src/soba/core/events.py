@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from soba.core.approvals import ApprovalRequest
-from soba.core.messages import Step
+from soba.core.messages import PlanStep
 from soba.core.models import CostClass
 from soba.core.results import Result, Usage
 
@@ -99,7 +99,7 @@ class ApprovalResolved(Event, tag="approval_resolved"):
 
 
 class PlanUpdated(Event, tag="plan"):
-    steps: tuple[Step, ...]
+    steps: tuple[PlanStep, ...]
 
 
 Trigger = Literal[

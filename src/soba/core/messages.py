@@ -7,14 +7,14 @@ from msgspec import Struct
 from soba.core.images import Image
 
 
-class Step(Struct, frozen=True):
+class PlanStep(Struct, frozen=True):
     """One line of the plan."""
 
     text: str
     status: Literal["pending", "active", "done"] = "pending"
 
 
-class Effect(Struct, frozen=True, omit_defaults=True):
+class ToolEffect(Struct, frozen=True, omit_defaults=True):
     """What a tool call did, as recorded by code rather than claimed by the model."""
 
     read: str | None = None
@@ -24,7 +24,7 @@ class Effect(Struct, frozen=True, omit_defaults=True):
     command: str | None = None
     exit_code: int | None = None
     """None beside a `command` that timed out or was left running in the background."""
-    plan: tuple[Step, ...] | None = None
+    plan: tuple[PlanStep, ...] | None = None
     said: str | None = None
     """The words with which the user refused it."""
 
@@ -36,7 +36,7 @@ class ToolCall(Struct, frozen=True):
     """JSON text as the model wrote it, so possibly invalid."""
 
 
-class Echo(Struct, frozen=True):
+class ProviderState(Struct, frozen=True):
     """Opaque data, such as signed reasoning, that a provider wants back with its own message.
 
     It is sent only to the `source` that produced it: any other would reject it.
@@ -46,7 +46,7 @@ class Echo(Struct, frozen=True):
     data: Any
 
 
-class Thread(Struct, frozen=True, tag_field="type", tag="thread"):
+class AgentThread(Struct, frozen=True, tag_field="type", tag="thread"):
     """An agent runtime's own session, which holds the conversation up to here."""
 
     runtime: str
@@ -66,7 +66,7 @@ class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag_field="type"
     text: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
-    echo: Echo | None = None
+    echo: ProviderState | None = None
     interim: bool = False
     """An agent said it on its way, so that it is no answer though it has no calls."""
     compacts: bool = False
@@ -78,7 +78,7 @@ class ToolMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag
     name: str
     text: str
     is_error: bool = False
-    effect: Effect | None = None
+    effect: ToolEffect | None = None
     images: tuple[Image, ...] = ()
 
 

@@ -41,18 +41,18 @@ class Offer(Struct, frozen=True, kw_only=True):
     signed_in: bool | None = None
 
 
-class Withheld(Struct, frozen=True):
+class UnavailableRuntime(Struct, frozen=True):
     id: str
     reason: str
     fix: str
 
 
-class Report(Struct, frozen=True):
+class MachineOffers(Struct, frozen=True):
     offers: tuple[Offer, ...] = ()
-    withheld: tuple[Withheld, ...] = ()
+    withheld: tuple[UnavailableRuntime, ...] = ()
 
 
-class Wish(Struct, frozen=True, kw_only=True):
+class RuntimeRequirements(Struct, frozen=True, kw_only=True):
     """Both lists are in order of preference. With no `runtimes`, any will do."""
 
     accept: tuple[CostClass, ...] = UNMETERED
@@ -64,20 +64,20 @@ class Wish(Struct, frozen=True, kw_only=True):
     family: Literal["agent", "model"] | None = None
 
 
-class Choice(Struct, frozen=True, omit_defaults=True):
+class RuntimeChoice(Struct, frozen=True, omit_defaults=True):
     runtime: str
     model: str | None
     cost_class: CostClass
     machine: str = ""
 
 
-class PassedOver(Struct, frozen=True, omit_defaults=True):
+class RejectedRuntime(Struct, frozen=True, omit_defaults=True):
     runtime: str
     reason: str
     machine: str = ""
 
 
-class Route(Struct, frozen=True):
-    choices: tuple[Choice, ...]
+class MatchResult(Struct, frozen=True):
+    choices: tuple[RuntimeChoice, ...]
     """The best first."""
-    passed_over: tuple[PassedOver, ...]
+    passed_over: tuple[RejectedRuntime, ...]

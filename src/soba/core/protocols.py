@@ -9,7 +9,7 @@ from soba.core.approvals import SAID_NO, ApprovalRequest, Decision
 from soba.core.errors import ToolError
 from soba.core.events import Emit
 from soba.core.images import Image
-from soba.core.messages import AssistantMessage, Effect, Message
+from soba.core.messages import AssistantMessage, Message, ToolEffect
 from soba.core.results import Usage
 
 
@@ -21,13 +21,13 @@ class ToolSpec(Struct, frozen=True):
     parameters: dict[str, Any]
 
 
-class Request(Struct, frozen=True):
+class ModelRequest(Struct, frozen=True):
     system: str
     messages: Sequence[Message]
     tools: Sequence[ToolSpec] = ()
 
 
-class Reply(Struct, frozen=True):
+class ModelReply(Struct, frozen=True):
     message: AssistantMessage
     usage: Usage | None = None
     """None if the provider reported none."""
@@ -43,7 +43,7 @@ class Model(Protocol):
     @property
     def max_output(self) -> int: ...
 
-    async def complete(self, request: Request, emit: Emit) -> Reply:
+    async def complete(self, request: ModelRequest, emit: Emit) -> ModelReply:
         """Get one whole reply, emitting deltas and notices on the way, or raise ModelError."""
 
 
@@ -53,7 +53,7 @@ Approver = Callable[[ApprovalRequest], Awaitable[Decision]]
 class ToolResult(Struct, frozen=True):
     text: str
     is_error: bool = False
-    effect: Effect | None = None
+    effect: ToolEffect | None = None
     diff: str = ""
     """For people; the model does not see it."""
     images: tuple[Image, ...] = ()
@@ -75,7 +75,7 @@ class ToolContext(Struct, frozen=True):
             raise ToolError(f"Denied, so nothing was done. {decision.reason or SAID_NO}")
 
 
-class Tool(Protocol):
+class ToolProtocol(Protocol):
     @property
     def spec(self) -> ToolSpec: ...
 
@@ -90,7 +90,7 @@ class Tool(Protocol):
         """
 
 
-Toolset = Callable[[], Sequence[Tool]]
+Toolset = Callable[[], Sequence[ToolProtocol]]
 """The tools on offer now. It is asked on every turn, as the answer can change during a session."""
 
 _BUILT_IN = ("read", "write", "edit", "search", "bash", "plan", "recall", "web_search")

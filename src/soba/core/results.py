@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Status = Literal["completed", "limit", "stalled", "cancelled", "failed"]
+RunStatus = Literal["completed", "limit", "stalled", "cancelled", "failed"]
 
 
 class Usage(Struct, frozen=True):
@@ -35,7 +35,7 @@ class Check(Struct, frozen=True):
 
 
 class Result(Struct, frozen=True, kw_only=True):
-    status: Status
+    status: RunStatus
     text: str = ""
     error: RunError | None = None
     usage: Usage = Usage()

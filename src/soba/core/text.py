@@ -13,23 +13,23 @@ _INVISIBLE = re.compile(
 )
 
 
-def printable(text: str) -> str:
+def strip_control_characters(text: str) -> str:
     """`text` without anything that a terminal would act on, newlines and tabs aside."""
     return _CONTROLS.sub("", text)
 
 
-def overwritten(output: str) -> str:
+def apply_carriage_returns(output: str) -> str:
     """A program's `output` with only the last state of each line that it redrew with `\\r`."""
     lines = output.split("\n")
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 
-def escaped(text: str) -> str:
+def escape_control_characters(text: str) -> str:
     """`text` with its control characters spelled out, for when a person must see all of it."""
     return _INVISIBLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def well_formed(text: str) -> str:
+def replace_surrogates(text: str) -> str:
     """`text` without lone surrogates, which undecodable names and arguments bring with them."""
     return text.encode(errors="replace").decode()
 

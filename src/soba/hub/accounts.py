@@ -8,7 +8,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 from msgspec import Struct
 
-from soba.hub.refusals import Refused, not_found
+from soba.hub.errors import ApiError, not_found
 from soba.hub.tables import apps, keys, spending, tickets
 
 DEFAULT_RATE_LIMIT = 6000
@@ -59,7 +59,7 @@ def find_app(db: sa.Connection, wanted: str) -> sa.Row[Any]:
     """By id, or by a name that only one has."""
     found = db.execute(apps.select().where((apps.c.id == wanted) | (apps.c.name == wanted))).all()
     if len(found) > 1:
-        raise Refused(409, "ambiguous", "Several apps have that name. Give the id.")
+        raise ApiError(409, "ambiguous", "Several apps have that name. Give the id.")
     if not found:
         raise not_found("app")
     return found[0]
@@ -104,7 +104,7 @@ _COUNT_LIGHTLY = _COUNT.returning(sa.func.set_config("synchronous_commit", "off"
 def admit(db: sa.Connection, key: str, counted: bool = True) -> Caller:
     """Check a key, and count the request against its app's limit for this minute."""
     if not (found := db.execute(_BY_HASH, {"hash": digest(key)}).first()):
-        raise Refused(401, "invalid_api_key", "The key is missing, wrong or revoked.")
+        raise ApiError(401, "invalid_api_key", "The key is missing, wrong or revoked.")
     if not counted:
         return Caller(*found)
     minute, second = divmod(int(time.time()), 60)
@@ -112,7 +112,7 @@ def admit(db: sa.Connection, key: str, counted: bool = True) -> Caller:
     app = db.execute(counting, {"app": found.app_id, "minute": minute}).one()
     if app.rate_count > app.rate_limit:
         message = f"This app may make {app.rate_limit} requests a minute."
-        raise Refused(429, "rate_limit_exceeded", message, wait=60 - second)
+        raise ApiError(429, "rate_limit_exceeded", message, wait=60 - second)
     return Caller(*found)
 
 

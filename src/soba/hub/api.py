@@ -9,15 +9,15 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from soba.core.link import Count, Name, RouteRequest, RunRequest, ToolAnswer
+from soba.core.hub_protocol import Count, Name, RouteRequest, RunRequest, ToolAnswer
 from soba.core.models import CostClass
 from soba.core.protocols import taken_name
 from soba.core.results import Result
-from soba.hub import accounts, bus, machines, runs, steering, tables
+from soba.hub import accounts, bus, dispatch, machines, runs, tables
 from soba.hub.accounts import Caller, Holder
-from soba.hub.database import Unavailable
+from soba.hub.database import DatabaseUnavailable
+from soba.hub.errors import ApiError
 from soba.hub.http import answer, body_of, caller_of, checked, hub_of, key_of
-from soba.hub.refusals import Refused
 from soba.hub.state import Hub
 from soba.hub.tables import events, keys
 
@@ -103,7 +103,7 @@ async def unpair(request: Request) -> Response:
     """Forget the machine whose token this is."""
     hub = hub_of(request)
     if not (machine := await hub.db.run(machines.by_token, key_of(request))):
-        raise Refused(401, "invalid_token", "The machine's token is missing, wrong or revoked.")
+        raise ApiError(401, "invalid_token", "The machine's token is missing, wrong or revoked.")
     await revoke_machine(hub, machine.id)
     return Response(status_code=204)
 
@@ -127,7 +127,7 @@ async def delete_machine(request: Request) -> Response:
 
 
 async def revoke_machine(hub: Hub, machine_id: str) -> None:
-    lost = await hub.db.run(steering.revoke, machine_id, hub.hosted)
+    lost = await hub.db.run(dispatch.revoke, machine_id, hub.hosted)
     hub.announce(lost)
     hub.count_endings(lost)
     hub.bus.nudge(bus.of_machine(machine_id))
@@ -138,7 +138,7 @@ async def route(request: Request) -> Response:
     hub, caller = hub_of(request), await caller_of(request)
     given = await body_of(request, RouteRequest)
     return answer(
-        await hub.db.run(machines.route, caller.app_id, given.user, given.wish, hub.hosted)
+        await hub.db.run(machines.route, caller.app_id, given.user, given.requirements, hub.hosted)
     )
 
 
@@ -147,7 +147,7 @@ async def create_run(request: Request) -> Response:
     hub, caller = hub_of(request), await caller_of(request)
     given = await body_of(request, NewRun)
     if name := taken_name(tool.name for tool in given.tools):
-        raise Refused(400, "invalid_request", f"The name `{name}` is taken by another tool.")
+        raise ApiError(400, "invalid_request", f"The name `{name}` is taken by another tool.")
     key = checked(request.headers.get("idempotency-key"), Name | None, "Idempotency-Key")
     run = await hub.db.run(runs.accept, caller.app_id, given, key, hub.hosted)
     hub.announce([run])
@@ -165,7 +165,7 @@ async def get_run(request: Request) -> Response:
 async def cancel_run(request: Request) -> Response:
     """Ask for a run to end. Its events say when it has. No rate limit stands in the way."""
     hub, caller = hub_of(request), await caller_of(request, counted=False)
-    run = await hub.db.run(steering.cancel, _part(request, "id"), caller.app_id)
+    run = await hub.db.run(dispatch.cancel, _part(request, "id"), caller.app_id)
     hub.announce([run])
     return answer(state_of(run))
 
@@ -175,7 +175,7 @@ async def tool_results(request: Request) -> Response:
     hub, caller = hub_of(request), await caller_of(request)
     given = await body_of(request, ToolAnswer)
     run = await hub.db.run(runs.find, _part(request, "id"), caller.app_id)
-    await hub.db.run(steering.reply, run, "tool", given.call_id, not given.is_error, given.text)
+    await hub.db.run(dispatch.reply, run, "tool", given.call_id, not given.is_error, given.text)
     hub.announce([run])
     return Response(status_code=204)
 
@@ -186,7 +186,7 @@ async def run_events(request: Request) -> Response:
     after = checked(request.headers.get("last-event-id") or 0, Count, "Last-Event-ID")
     run = await hub.db.run(runs.find, _part(request, "id"), caller.app_id)
     if not run.kept:
-        raise Refused(410, "expired", "The run's content has been deleted.")
+        raise ApiError(410, "expired", "The run's content has been deleted.")
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     return StreamingResponse(_follow(hub, caller, run.id, after), 200, headers, "text/event-stream")
 
@@ -198,7 +198,7 @@ async def _follow(hub: Hub, caller: Caller, run_id: str, after: int) -> AsyncIte
         while not (hub.closing.is_set() or hub.db.lost):
             try:
                 page, last, over = await hub.db.run(_page, caller, run_id, after)
-            except Unavailable:
+            except DatabaseUnavailable:
                 page, last, over = [], after, False
             if page or time.monotonic() - spoke > _PING_SECONDS:
                 yield b"".join(b"id: %d\ndata: %s\n\n" % event for event in page) or b": ping\n\n"

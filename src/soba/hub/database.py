@@ -14,7 +14,7 @@ import sqlalchemy as sa
 
 from soba.core.errors import ConfigError
 from soba.hub import engines
-from soba.hub.refusals import Refused
+from soba.hub.errors import ApiError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,7 +27,7 @@ _DEADLOCK = "40P01"
 _log = logging.getLogger("soba.hub")
 
 
-class Unavailable(Refused):
+class DatabaseUnavailable(ApiError):
     """The transaction may or may not have been committed."""
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class Database:
     ) -> T:
         """Wait out an outage. `work` may be committed twice, if the first answer was lost."""
         while True:
-            with contextlib.suppress(Unavailable):
+            with contextlib.suppress(DatabaseUnavailable):
                 return await self.run(work, *arguments, **keywords)
             await asyncio.sleep(_PAUSE_SECONDS)
 
@@ -137,7 +137,7 @@ class Database:
                     self._well_since = None
                     _log.warning("The database cannot be reached: %s", cause_of(error))
                 if committing or not left or not (broken or deadlock):
-                    raise Unavailable from None
+                    raise DatabaseUnavailable from None
             else:
                 break
         self._answered = now = time.monotonic()

@@ -6,8 +6,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from soba.config.extras import require_extra
-from soba.config.home import absolute, make_private
 from soba.core.errors import ConfigError
+from soba.system.files import make_private_dir, resolve_path
 
 CONNECTIONS = 8
 
@@ -23,7 +23,7 @@ def file_of(address: str) -> Path | None:
     path = address.removeprefix("sqlite:///")
     if not path or "://" in path or "password=" in path:
         raise ConfigError("The database must be a file's path, sqlite:///PATH or postgresql://….")
-    return absolute(path)
+    return resolve_path(path)
 
 
 def open_engine(address: str) -> sa.Engine:
@@ -57,7 +57,7 @@ def _postgresql(address: str) -> sa.Engine:
 
 
 def _sqlite(path: Path) -> sa.Engine:
-    make_private(path.parent)
+    make_private_dir(path.parent)
     path.touch(0o600)
     engine = sa.create_engine(
         sa.URL.create("sqlite", database=str(path)),

@@ -13,21 +13,21 @@ from soba.config.credentials import known_secrets
 from soba.config.endpoint import find_endpoint
 from soba.core.capsule import Capsule
 from soba.core.events import CompactionFinished, Event, Notice, RunFinished, UsageReported
-from soba.core.link import Cancel, Down, Events, Reply, Start
+from soba.core.hub_protocol import CallReply, CancelRun, EventBatch, HubMessage, StartRun
 from soba.core.messages import Message, UserMessage
 from soba.core.results import Result
-from soba.hub import accounts, bus, runs, steering, tables
+from soba.engine.approvals import Approvals
+from soba.engine.conversation import Conversation
+from soba.engine.remote_run import EventBuffer, PendingReplies, RemoteTool
+from soba.engine.run import Run
+from soba.engine.run_context import RunContext, RunLimits, RunOutcome, stopped
+from soba.engine.usage_estimator import UsageEstimator
+from soba.gateway.chat_completions import CompletionUsage
+from soba.hub import accounts, bus, dispatch, runs, tables
 from soba.hub.machines import HOSTED
 from soba.hub.state import Hub
 from soba.hub.tables import sessions
-from soba.loop.approvals import Approvals
-from soba.loop.conversation import Conversation
-from soba.loop.job import Bounds, Ending, Job, stopped
-from soba.loop.remote import Inbox, Outbox, RemoteTool
-from soba.loop.run import Run
-from soba.loop.unreported import Unreported
-from soba.runtimes.completions import Tally
-from soba.runtimes.model import ModelRuntime
+from soba.runtimes.model_runtime import ModelRuntime
 
 _SYSTEM = (
     "You are an assistant inside an app. You have the app's tools, and no files or shell. "
@@ -67,17 +67,17 @@ class HostedRuns:
             attempt.run.stop(_ABANDONED)
 
     async def serve(self) -> None:
-        hub, sent = self._hub, steering.Sent()
+        hub, sent = self._hub, dispatch.Sent()
         with hub.bus.subscribe(bus.of_machine(HOSTED)) as news:
             async with asyncio.TaskGroup() as group:
                 while True:
                     held = [(one.start.run, one.start.attempt) for one in self._active]
                     found, sent = await hub.db.insist(self._claim, sent, held)
                     for order in found:
-                        if isinstance(order, Start):
+                        if isinstance(order, StartRun):
                             self._active.add(attempt := _Attempt(hub, order))
                             group.create_task(self._attend(attempt))
-                        elif isinstance(order, Cancel | Reply):
+                        elif isinstance(order, CancelRun | CallReply):
                             for attempt in self._active:
                                 attempt.obey(order)
                     await news.take(1)
@@ -89,8 +89,8 @@ class HostedRuns:
             self._active.remove(attempt)
 
     def _claim(
-        self, db: sa.Connection, sent: steering.Sent, held: list[tuple[str, int]]
-    ) -> tuple[list[Down], steering.Sent]:
+        self, db: sa.Connection, sent: dispatch.Sent, held: list[tuple[str, int]]
+    ) -> tuple[list[HubMessage], dispatch.Sent]:
         """An attempt that some replica has begun is never begun again, only swept.
 
         Its number is the fence: once the run has ended or moved on, that replica can neither
@@ -108,14 +108,14 @@ class HostedRuns:
             )
             if fresh := db.scalars(waiting.with_for_update(skip_locked=True)).all():
                 ids += db.scalars(renew.where(table.c.id.in_(fresh)))
-        return steering.orders(db, HOSTED, sent, set(ids))
+        return dispatch.orders(db, HOSTED, sent, set(ids))
 
 
 class _Attempt:
-    def __init__(self, hub: Hub, start: Start) -> None:
+    def __init__(self, hub: Hub, start: StartRun) -> None:
         self.start = start
         self._hub = hub
-        self._inbox, self._outbox = Inbox(), Outbox()
+        self._inbox, self._outbox = PendingReplies(), EventBuffer()
         self._storing = asyncio.Lock()
         self._over = False
         self._app_id = ""
@@ -124,12 +124,12 @@ class _Attempt:
         """Of the latest request."""
         self._asking = False
         """Whether a try of it is under way, whose usage has not been reported."""
-        self._unreported = Unreported(self._charge_by_estimate)
+        self._unreported = UsageEstimator(self._charge_by_estimate)
         self.run = Run(self._hear, known_secrets(hub.config))
 
-    def obey(self, order: Cancel | Reply) -> None:
+    def obey(self, order: CancelRun | CallReply) -> None:
         if order.run == self.start.run:
-            self.run.stop() if isinstance(order, Cancel) else self._inbox.deliver(order)
+            self.run.stop() if isinstance(order, CancelRun) else self._inbox.deliver(order)
 
     async def carry_out(self) -> None:
         hub, start, run = self._hub, self.start, self.run
@@ -154,7 +154,7 @@ class _Attempt:
         finally:
             sending.cancel()
 
-    async def _work(self, history: _History) -> Ending:
+    async def _work(self, history: _History) -> RunOutcome:
         hub, start, run = self._hub, self.start, self.run
         config, request = hub.config, start.request
         settings, tools = config.settings, [RemoteTool(one, self._inbox) for one in request.tools]
@@ -162,7 +162,7 @@ class _Attempt:
         runtime = await ModelRuntime.open(config, endpoint, run.emit, model=start.choice.model)
         self._runtime = runtime
 
-        async def may_go_on() -> Ending | None:
+        async def may_go_on() -> RunOutcome | None:
             """All that the run has spent is stored first, so no request starts on a stale sum."""
             await asyncio.shield(self._store())
             if ending := _ABANDONED if self._over else await hub.db.insist(_why_stop, start):
@@ -174,13 +174,13 @@ class _Attempt:
         async with contextlib.aclosing(runtime):
             conversation = Conversation(history.messages, history.capsule, history)
             conversation.add(UserMessage(request.prompt))
-            job = Job(
+            job = RunContext(
                 system=_SYSTEM,
                 conversation=conversation,
                 toolset=lambda: tools,
                 approvals=Approvals(None),
                 # Any bound on cost also ends a run whose provider reports no usage.
-                bounds=Bounds(
+                bounds=RunLimits(
                     settings.max_turns,
                     settings.max_stalled_iterations,
                     request.max_cost or math.inf,
@@ -196,12 +196,12 @@ class _Attempt:
                 self._unreported.end(cut_short=bool(run.stopping))
 
     def _charge_by_estimate(self, received_bytes: int) -> None:
-        tally = Tally(self._sent_bytes * self._asking, received_bytes)
+        tally = CompletionUsage(self._sent_bytes * self._asking, received_bytes)
         if self._runtime and (dollars := tally.dollars(self._runtime)):
             self._hub.db.soon(accounts.spend, self._app_id, "hosted", dollars)
 
     def _hear(self, event: Event) -> None:
-        self._unreported.hear(event)
+        self._unreported.observe(event)
         if isinstance(event, UsageReported):
             self._asking = False
         elif isinstance(event, CompactionFinished) or (
@@ -221,7 +221,7 @@ class _Attempt:
         hub, start, outbox = self._hub, self.start, self._outbox
         async with self._storing:
             while outbox.waiting and not self._over:
-                batch = Events(start.run, start.attempt, outbox.acknowledged, outbox.batch())
+                batch = EventBatch(start.run, start.attempt, outbox.acknowledged, outbox.batch())
                 ack, stored = await hub.db.insist(runs.ingest, HOSTED, batch, hub.hosted)
                 hub.announce([stored] if stored else [], to_machine=False)
                 hub.count_endings([stored] if stored else [])
@@ -235,7 +235,7 @@ def _load(db: sa.Connection, run_id: str) -> tuple[str, _History]:
     return run.app_id, msgspec.json.decode(stored, type=_History) if stored else _History()
 
 
-def _payer(db: sa.Connection, start: Start) -> str | None:
+def _payer(db: sa.Connection, start: StartRun) -> str | None:
     """The run's app, unless the attempt is stale."""
     query = sa.select(tables.runs.c.app_id).filter_by(
         id=start.run, attempt=start.attempt, finished=None
@@ -244,13 +244,13 @@ def _payer(db: sa.Connection, start: Start) -> str | None:
     return app_id
 
 
-def _why_stop(db: sa.Connection, start: Start) -> Ending | None:
+def _why_stop(db: sa.Connection, start: StartRun) -> RunOutcome | None:
     if not (app_id := _payer(db, start)):
         return _ABANDONED
     return _SPENT if accounts.budget_left(db, app_id) <= 0 else None
 
 
-def _save(db: sa.Connection, start: Start, history: _History) -> None:
+def _save(db: sa.Connection, start: StartRun, history: _History) -> None:
     if _payer(db, start):
         change = sessions.update().filter_by(id=start.session)
         db.execute(change.values(history=msgspec.json.encode(history)))

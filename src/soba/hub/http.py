@@ -7,11 +7,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from soba.core.link import MAX_BODY_BYTES
+from soba.core.hub_protocol import MAX_BODY_BYTES
+from soba.gateway.chat_completions import error_body
 from soba.hub import accounts
-from soba.hub.refusals import Refused
+from soba.hub.errors import ApiError
 from soba.hub.state import Hub
-from soba.runtimes.completions import error_body
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ async def caller_of(request: Request, counted: bool = True) -> accounts.Caller:
 
 
 async def read(request: Request, most: int = MAX_BODY_BYTES) -> bytearray:
-    too_large = Refused(413, "request_too_large", f"A body may have {most:,} bytes at most.")
+    too_large = ApiError(413, "request_too_large", f"A body may have {most:,} bytes at most.")
     if int(request.headers.get("content-length", 0)) > most:
         raise too_large
     data = bytearray()
@@ -48,7 +48,7 @@ async def body_of(request: Request, kind: type[T], most: int = MAX_BODY_BYTES) -
     try:
         return msgspec.json.decode(await read(request, most), type=kind)
     except (ValueError, RecursionError) as error:
-        raise Refused(
+        raise ApiError(
             400, "invalid_request", f"The body is not what this takes: {error}."
         ) from error
 
@@ -58,7 +58,7 @@ def checked(value: Any, kind: Any, what: str) -> Any:
     try:
         return msgspec.convert(value, kind, strict=False)
     except ValueError as error:
-        raise Refused(400, "invalid_request", f"{what} is not valid: {error}.") from error
+        raise ApiError(400, "invalid_request", f"{what} is not valid: {error}.") from error
 
 
 def answer(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -69,13 +69,13 @@ async def refuse(request: Request, error: Exception) -> Response:
     headers: dict[str, str] = {}
     if isinstance(error, HTTPException):
         headers |= error.headers or {}
-        error = Refused(
+        error = ApiError(
             error.status_code, error.detail.lower().replace(" ", "_"), f"{error.detail}."
         )
     elif isinstance(error, ClientDisconnect):
-        error = Refused(400, "invalid_request", "The request was cut short.")
-    elif not isinstance(error, Refused):
-        error = Refused(500, "internal", "The hub has a fault. Its log says where.")
+        error = ApiError(400, "invalid_request", "The request was cut short.")
+    elif not isinstance(error, ApiError):
+        error = ApiError(500, "internal", "The hub has a fault. Its log says where.")
     body = error_body(str(error), error.code, error.status)
     body["error"] |= error.more
     if error.wait is not None:

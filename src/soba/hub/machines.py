@@ -10,10 +10,17 @@ import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.link import GrantSummary, Status
-from soba.core.offers import Offer, PassedOver, Report, Route, Wish, Withheld
+from soba.core.hub_protocol import GrantSummary, WorkerStatus
+from soba.core.offers import (
+    MachineOffers,
+    MatchResult,
+    Offer,
+    RejectedRuntime,
+    RuntimeRequirements,
+    UnavailableRuntime,
+)
 from soba.hub import accounts
-from soba.hub.refusals import Refused, not_found
+from soba.hub.errors import ApiError, not_found
 from soba.hub.tables import machines
 from soba.routing.match import match
 
@@ -23,7 +30,7 @@ HOSTED = ""
 LEASE_SECONDS = 30
 _MOST_MATCHED = 25
 _RENEWED_AT_ONCE = 500
-_decode = msgspec.json.Decoder(Status).decode
+_decode = msgspec.json.Decoder(WorkerStatus).decode
 
 
 class Paired(Struct, frozen=True):
@@ -42,13 +49,13 @@ class Machine(Struct, frozen=True):
     online: bool
     shared: bool
     offers: tuple[Offer, ...]
-    withheld: tuple[Withheld, ...]
+    withheld: tuple[UnavailableRuntime, ...]
     grant: GrantSummary | None
 
 
 def pair(db: sa.Connection, code: str, name: str) -> Paired:
     if not (holder := accounts.holder_of(db, "pairing", code, use_up=True)):
-        raise Refused(403, "invalid_code", "The pairing code is wrong, used or expired.")
+        raise ApiError(403, "invalid_code", "The pairing code is wrong, used or expired.")
     machine_id, token = accounts.new_id("mac"), f"soba_machine_{secrets.token_urlsafe(32)}"
     db.execute(
         machines.insert().values(
@@ -85,7 +92,9 @@ def owned(
 def described(row: sa.Row[Any]) -> Machine:
     shared = row.user_id is None
     status = _decode(row.status) if row.status else None
-    report, grant = (_allowed(status.report, shared), status.grant) if status else (Report(), None)
+    report, grant = (
+        (_allowed(status.report, shared), status.grant) if status else (MachineOffers(), None)
+    )
     online = row.online_until > time.time()
     return Machine(row.id, row.name, online, shared, report.offers, report.withheld, grant)
 
@@ -110,8 +119,13 @@ def serving(db: sa.Connection, app_id: str, user: str) -> list[Machine]:
 
 
 def route(
-    db: sa.Connection, app_id: str, user: str, wish: Wish, hosted: Report, only: str | None = None
-) -> Route:
+    db: sa.Connection,
+    app_id: str,
+    user: str,
+    wish: RuntimeRequirements,
+    hosted: MachineOffers,
+    only: str | None = None,
+) -> MatchResult:
     """`only` is the machine that a session is on."""
     if only is None:
         # Shared machines take turns by chance, or the first would get all of an app's runs.
@@ -121,37 +135,41 @@ def route(
             machines.select().where(machines.c.id == only, machines.c.app_id == app_id)
         )
         candidates = [described(row) for row in rows]
-    reports = {one.id: Report(one.offers, one.withheld) for one in candidates if one.online}
+    reports = {one.id: MachineOffers(one.offers, one.withheld) for one in candidates if one.online}
     passed = [
-        PassedOver("*", f"{one.name} is offline.", one.id) for one in candidates if not one.online
+        RejectedRuntime("*", f"{one.name} is offline.", one.id)
+        for one in candidates
+        if not one.online
     ]
     if not candidates and only != HOSTED:
         gone = "The session's machine was unpaired, or paired anew. Start a new session."
-        passed.append(PassedOver("*", gone if only else "No machine is paired for this user."))
+        passed.append(RejectedRuntime("*", gone if only else "No machine is paired for this user."))
     if hosted.offers and only in (None, HOSTED):
         if accounts.budget_left(db, app_id) <= 0:
             reason, fix = "The app has no budget left.", "ask the hub's operator"
-            hosted = Report((), tuple(Withheld(offer.id, reason, fix) for offer in hosted.offers))
+            hosted = MachineOffers(
+                (), tuple(UnavailableRuntime(offer.id, reason, fix) for offer in hosted.offers)
+            )
         reports[HOSTED] = hosted
     found = match(reports, wish)
     return replace(found, passed_over=(*found.passed_over, *passed))
 
 
-def _allowed(report: Report, shared: bool) -> Report:
+def _allowed(report: MachineOffers, shared: bool) -> MachineOffers:
     """A machine cannot speak for the hub's own class, and a plan serves only its owner."""
     barred = ("hosted", "subscription") if shared else ("hosted",)
     offers, withheld = [], list(report.withheld)
     for offer in report.offers:
         if offer.cost_class in barred:
             reason = f"This machine cannot offer a `{offer.cost_class}` runtime."
-            withheld.append(Withheld(offer.id, reason, "pair it as one user's own"))
+            withheld.append(UnavailableRuntime(offer.id, reason, "pair it as one user's own"))
         else:
             models = tuple(model for model in offer.models if model.cost_class not in barred)
             offers.append(replace(offer, models=models))
-    return Report(tuple(offers), tuple(withheld))
+    return MachineOffers(tuple(offers), tuple(withheld))
 
 
-def connect(db: sa.Connection, machine_id: str, connection: str, status: Status) -> bool:
+def connect(db: sa.Connection, machine_id: str, connection: str, status: WorkerStatus) -> bool:
     """From now on this is the machine's connection. Returns whether it had one before."""
     earlier = hold(db, machine_id)
     fields = {"connection": connection, "online_until": time.time() + LEASE_SECONDS}
@@ -173,7 +191,7 @@ def hold(db: sa.Connection, machine_id: str) -> str | None:
     return found
 
 
-def report(db: sa.Connection, machine_id: str, connection: str, status: Status) -> None:
+def report(db: sa.Connection, machine_id: str, connection: str, status: WorkerStatus) -> None:
     change = machines.update().filter_by(id=machine_id, connection=connection)
     db.execute(change.values(status=msgspec.json.encode(status)))
 

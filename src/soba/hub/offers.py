@@ -5,10 +5,10 @@ import logging
 
 from msgspec.structs import replace
 
-from soba.config.endpoint import configured_id
+from soba.config.endpoint import configured_provider_id
 from soba.config.providers import VENDORS
 from soba.core.models import FREE
-from soba.core.offers import METERED, Offer, Report, Withheld
+from soba.core.offers import METERED, MachineOffers, Offer, UnavailableRuntime
 from soba.hub.state import Hub
 from soba.runtimes.detection import detect
 
@@ -22,14 +22,14 @@ class HostedOffers:
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._withheld: tuple[Withheld, ...] = ()
+        self._withheld: tuple[UnavailableRuntime, ...] = ()
         self._doubts = 0
         """How many times in a row some provider has not shown itself to be well."""
 
     async def refresh(self) -> None:
         hub, config = self._hub, self._hub.config
         own = [provider.id for provider in config.settings.registry.custom_providers]
-        wanted = list(filter(None, [*own, *VENDORS, configured_id(config)]))
+        wanted = list(filter(None, [*own, *VENDORS, configured_provider_id(config)]))
         found = await detect(config, wanted, hub.hosted.offers)
         for one in found.withheld:
             if one not in self._withheld:
@@ -37,7 +37,7 @@ class HostedOffers:
         self._withheld = found.withheld
         well = not found.withheld and all(offer.signed_in for offer in found.offers)
         self._doubts = 0 if well else self._doubts + 1
-        hub.hosted = Report(tuple(map(_hosted, found.offers)))
+        hub.hosted = MachineOffers(tuple(map(_hosted, found.offers)))
 
     async def refresh_when_due(self) -> None:
         sooner = _SOONEST_SECONDS * 2 ** (self._doubts - 1) if self._doubts else _USUAL_SECONDS

@@ -16,15 +16,15 @@ from starlette.routing import Match, Mount, Route
 from starlette.staticfiles import StaticFiles
 from starlette.types import Scope
 
-from soba.core import wording
-from soba.core.link import Count, Name, SetDefault
-from soba.core.text import escaped
-from soba.hub import accounts, machines, relay, runs, steering, views
+from soba.core import formatting
+from soba.core.hub_protocol import Count, Name, SetDefaultModel
+from soba.core.text import escape_control_characters
+from soba.engine.remote_run import ANSWER_SECONDS
+from soba.hub import accounts, dispatch, machines, relay, runs, views
 from soba.hub.accounts import Holder
 from soba.hub.api import revoke_machine
+from soba.hub.errors import ApiError, not_found
 from soba.hub.http import checked, hub_of, read
-from soba.hub.refusals import Refused, not_found
-from soba.loop.remote import ANSWER_SECONDS
 
 _COOKIE = "soba_session"
 _HEADERS = {
@@ -41,9 +41,9 @@ _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("soba.hub"), autoescape=True, undefined=jinja2.StrictUndefined
 )
 _templates.filters.update(
-    dollars=wording.dollars,
-    tokens=wording.tokens,
-    spelled=escaped,
+    dollars=formatting.dollars,
+    tokens=formatting.tokens,
+    spelled=escape_control_characters,
     ago=views.ago,
     keeping_name=views.keeping_name,
 )
@@ -78,16 +78,16 @@ def _route(method: str, path: str, page: Page) -> Route:
         try:
             holder = await db.run(accounts.holder_of, "cookie", cookie, use_up=False)
             if not holder:
-                raise Refused(401, "", "You are not signed in. Ask your app for a sign-in link.")
+                raise ApiError(401, "", "You are not signed in. Ask your app for a sign-in link.")
             for value in request.path_params.values():
                 checked(value, Name, "The address")
             form = dict(parse_qsl((await read(request, _FORM_BYTES)).decode(errors="replace")))
             if method == "POST" and not hmac.compare_digest(
                 form.get("token", "").encode(), _token(request).encode()
             ):
-                raise Refused(403, "", "That form has expired. Load its page again.")
+                raise ApiError(403, "", "That form has expired. Load its page again.")
             return await page(request, holder, form)
-        except Refused as error:
+        except ApiError as error:
             return _render(request, "message", holder, error.status, message=str(error))
 
     return Route(path, handle, methods=[method])
@@ -142,8 +142,8 @@ async def _runtime(request: Request, holder: Holder, form: Form) -> Response:
     hub = hub_of(request)
     connection = await hub.db.run(machines.connection_of, machine.id)
     if (holder.app_id is None and not machine.shared) or not connection:
-        raise Refused(409, "", "Only its owner can change this, while the machine is online.")
-    order = SetDefault(offer.id, form.get("model"))
+        raise ApiError(409, "", "Only its owner can change this, while the machine is online.")
+    order = SetDefaultModel(offer.id, form.get("model"))
     hub.bus.send(relay.of_connection(connection), msgspec.json.encode(order))
     return _go(f"/machines/{machine.id}/runtimes/{quote(offer.id, safe='')}")
 
@@ -175,7 +175,7 @@ async def _run(request: Request, holder: Holder, form: Form) -> Response:
 
 async def _cancel(request: Request, holder: Holder, form: Form) -> Response:
     hub, run = hub_of(request), await _own_run(request, holder)
-    hub.announce([await hub.db.run(steering.cancel, run.id, holder.app_id)])
+    hub.announce([await hub.db.run(dispatch.cancel, run.id, holder.app_id)])
     return _go(f"/runs/{run.id}")
 
 
@@ -184,7 +184,7 @@ async def _answer(request: Request, holder: Holder, form: Form) -> Response:
     # On a shared machine, the run's user is not the one whose answer counts.
     await hub.db.run(machines.owned, run.machine_id, holder.app_id, holder.user)
     seq, allowed = checked(form.get("seq"), Count, "The question"), form.get("answer") == "allow"
-    await hub.db.run(steering.reply, run, "question", seq, allowed, form.get("reason", ""))
+    await hub.db.run(dispatch.reply, run, "question", seq, allowed, form.get("reason", ""))
     hub.announce([run])
     return _go(f"/runs/{run.id}")
 

@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.link import Complete, Drop, Piece
+from soba.core.hub_protocol import CancelCompletion, CompletionChunk, StartCompletion
+from soba.gateway.chat_completions import error_chunk
 from soba.hub.bus import Bus, Overrun
-from soba.runtimes.completions import failure
 
 _SILENCE_SECONDS = 10
 _RECONNECT_SECONDS = 5
@@ -47,14 +47,14 @@ class Carrier:
         if order.type == "complete":
             self.counts[order.id] = 0
             if full:
-                refused = failure(order.id, "The machine is reconnecting.", "draining", 503)
+                refused = error_chunk(order.id, "The machine is reconnecting.", "draining", 503)
                 self.pass_back(replace(refused, retry_after=_RECONNECT_SECONDS))
                 return False
         elif order.type == "drop":
             self.counts.pop(order.id, None)
         return order.type in ("complete", "drop", "set_default")
 
-    def pass_back(self, piece: Piece) -> None:
+    def pass_back(self, piece: CompletionChunk) -> None:
         """A machine can answer only for what it was given."""
         if (count := self.counts.pop(piece.id, None)) is not None:
             self._bus.send(f"piece.{piece.id}", _COUNT.pack(count) + msgspec.json.encode(piece))
@@ -71,15 +71,17 @@ class Carrier:
             self.pass_back(gone(name))
 
 
-def gone(name: str) -> Piece:
-    return failure(name, "The machine went away.", "machine_lost", 502)
+def gone(name: str) -> CompletionChunk:
+    return error_chunk(name, "The machine went away.", "machine_lost", 502)
 
 
-async def relayed(bus: Bus, connection: str, order: Complete) -> AsyncGenerator[Piece, None]:
+async def relayed(
+    bus: Bus, connection: str, order: StartCompletion
+) -> AsyncGenerator[CompletionChunk, None]:
     """The app's end. While there is nothing new, an empty piece comes about once a second."""
     subject, count, heard, done = of_connection(connection), 0, time.monotonic(), False
     if not bus.reaches(subject):
-        yield failure(order.id, "This replica has no way to the machine.", "machine_lost", 502)
+        yield error_chunk(order.id, "This replica has no way to the machine.", "machine_lost", 502)
         return
     with bus.subscribe(f"piece.{order.id}", _UNREAD_BYTES) as news:
         bus.send(subject, msgspec.json.encode(order))
@@ -90,19 +92,22 @@ async def relayed(bus: Bus, connection: str, order: Complete) -> AsyncGenerator[
                         if _COUNT.unpack_from(message) != (count,):
                             raise _Gap
                         if data := message[_COUNT.size :]:
-                            piece, count = msgspec.json.decode(data, type=Piece), count + 1
+                            piece, count = (
+                                msgspec.json.decode(data, type=CompletionChunk),
+                                count + 1,
+                            )
                             done = piece.ends
                             yield piece
                             if done:
                                 return
-                    yield Piece(order.id)
+                    yield CompletionChunk(order.id)
                     heard = time.monotonic() if messages else heard
-            yield failure(order.id, "The way to the machine was lost.", "machine_lost", 502)
+            yield error_chunk(order.id, "The way to the machine was lost.", "machine_lost", 502)
         except Overrun:
-            yield failure(order.id, "The answer was read too slowly.", "overrun", 502)
+            yield error_chunk(order.id, "The answer was read too slowly.", "overrun", 502)
         finally:
             if not done:
-                bus.send(subject, msgspec.json.encode(Drop(order.id)))
+                bus.send(subject, msgspec.json.encode(CancelCompletion(order.id)))
 
 
 class _Gap(Exception):

@@ -11,10 +11,10 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from soba.core.link import Count, Name, RouteRequest, ToolAnswer
-from soba.core.offers import PassedOver, Route
+from soba.core.hub_protocol import Count, Name, RouteRequest, ToolAnswer
+from soba.core.offers import MatchResult, RejectedRuntime
 from soba.core.version import __version__
-from soba.hub import api, compatible
+from soba.hub import api, openai_api
 from soba.hub.machines import Paired
 
 
@@ -35,7 +35,7 @@ class Problem(Struct):
     type: str
     code: str
     param: None = None
-    passed_over: tuple[PassedOver, ...] = ()
+    passed_over: tuple[RejectedRuntime, ...] = ()
 
 
 class Error(Struct):
@@ -49,7 +49,7 @@ OPERATIONS = (
     Operation("POST", "/v1/users/{user}/link", api.link, gives=api.Link),
     Operation("GET", "/v1/users/{user}/machines", api.list_machines, gives=api.Machines),
     Operation("DELETE", "/v1/machines/{id}", api.delete_machine, 204),
-    Operation("POST", "/v1/route", api.route, takes=RouteRequest, gives=Route),
+    Operation("POST", "/v1/route", api.route, takes=RouteRequest, gives=MatchResult),
     Operation(
         "POST", "/v1/runs", api.create_run, 201, api.NewRun, api.RunState, {"Idempotency-Key": Name}
     ),
@@ -63,13 +63,13 @@ OPERATIONS = (
     ),
     Operation("POST", "/v1/runs/{id}/cancel", api.cancel_run, gives=api.RunState),
     Operation("POST", "/v1/runs/{id}/tool-results", api.tool_results, 204, ToolAnswer),
-    Operation("GET", "/v1/models", compatible.list_models, gives=_JSON, headers=_WHO),
+    Operation("GET", "/v1/models", openai_api.list_models, gives=_JSON, headers=_WHO),
     Operation(
         "POST",
         "/v1/chat/completions",
-        compatible.chat_completions,
+        openai_api.chat_completions,
         200,
-        compatible.ChatRequest,
+        openai_api.ChatRequest,
         _JSON,
         _WHO,
         streams=True,

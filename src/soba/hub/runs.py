@@ -13,16 +13,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core.events import Event, Routed, RunFinished, RunStarted
-from soba.core.link import Ack, Events, RunRequest
+from soba.core.hub_protocol import EventBatch, EventsAck, RunRequest
 from soba.core.models import CostClass
-from soba.core.offers import Choice, Report
-from soba.core.results import Result, RunError, Status
+from soba.core.offers import MachineOffers, RuntimeChoice
+from soba.core.results import Result, RunError, RunStatus
 from soba.hub import accounts, machines
 from soba.hub.database import take_turn
+from soba.hub.errors import ApiError, not_found
 from soba.hub.machines import HOSTED
-from soba.hub.refusals import Refused, not_found
 from soba.hub.tables import events, runs, sessions, waits
-from soba.routing.match import going_on
+from soba.routing.match import failover_notice
 
 MAX_RUN_BYTES = 256 << 20
 
@@ -78,7 +78,7 @@ def request_of(db: sa.Connection, run: Run) -> RunRequest | None:
 
 
 def accept(
-    db: sa.Connection, app_id: str, request: RunRequest, key: str | None, hosted: Report
+    db: sa.Connection, app_id: str, request: RunRequest, key: str | None, hosted: MachineOffers
 ) -> Run:
     """Match a request and store its run, or return the run that its idempotency key has."""
     encoded = msgspec.json.encode(request)
@@ -87,7 +87,7 @@ def accept(
         take_turn(db, f"{app_id} {key}")
         earlier = db.execute(ROWS.filter_by(app_id=app_id, idempotency_key=key)).first()
         if earlier and earlier.request_hash != fingerprint:
-            raise Refused(
+            raise ApiError(
                 409, "idempotency_conflict", "This Idempotency-Key was used for another request."
             )
         if earlier:
@@ -129,7 +129,9 @@ def accept(
     return find(db, run_id)
 
 
-def _choose(db: sa.Connection, app_id: str, request: RunRequest, hosted: Report) -> Choice:
+def _choose(
+    db: sa.Connection, app_id: str, request: RunRequest, hosted: MachineOffers
+) -> RuntimeChoice:
     session = None
     if request.session:
         whose = {"id": request.session, "app_id": app_id, "user_id": request.user}
@@ -138,9 +140,14 @@ def _choose(db: sa.Connection, app_id: str, request: RunRequest, hosted: Report)
         ):
             raise not_found("session")
         if session.active_run:
-            raise Refused(409, "session_busy", f"The session is busy with {session.active_run}.")
+            raise ApiError(409, "session_busy", f"The session is busy with {session.active_run}.")
     route = machines.route(
-        db, app_id, request.user, request.wish, hosted, session.machine_id if session else None
+        db,
+        app_id,
+        request.user,
+        request.requirements,
+        hosted,
+        session.machine_id if session else None,
     )
     staying = [one for one in route.choices if session and one.runtime == session.runtime]
     if choices := staying or (route.choices if not session or request.handoff else ()):
@@ -148,10 +155,10 @@ def _choose(db: sa.Connection, app_id: str, request: RunRequest, hosted: Report)
     message = "No runtime matches the request."
     if session and route.choices:
         message = f"The session is on {session.runtime}, and stays there without `handoff`."
-    raise Refused(409, "no_runtime", message, passed_over=route.passed_over)
+    raise ApiError(409, "no_runtime", message, passed_over=route.passed_over)
 
 
-def _placed(choice: Choice) -> dict[str, Any]:
+def _placed(choice: RuntimeChoice) -> dict[str, Any]:
     return {
         "machine_id": choice.machine,
         "runtime": choice.runtime,
@@ -163,7 +170,7 @@ def _placed(choice: Choice) -> dict[str, Any]:
     }
 
 
-def _routed(choice: Choice) -> Routed:
+def _routed(choice: RuntimeChoice) -> Routed:
     return Routed(
         runtime=choice.runtime,
         model=choice.model or "auto",
@@ -190,12 +197,12 @@ def _append(
 
 
 def ingest(
-    db: sa.Connection, machine_id: str, batch: Events, hosted: Report
-) -> tuple[Ack, Run | None]:
+    db: sa.Connection, machine_id: str, batch: EventBatch, hosted: MachineOffers
+) -> tuple[EventsAck, Run | None]:
     """Store what is new in a batch. Returns the run too, unless the attempt is stale."""
     run = db.execute(_HOLD, {"run": batch.run}).first()
     if not run or (run.machine_id, run.attempt, run.finished) != (machine_id, batch.attempt, None):
-        return Ack(batch.run, batch.attempt, 0, over=True), None
+        return EventsAck(batch.run, batch.attempt, 0, over=True), None
     try:
         if batch.first > run.received:
             raise ValueError("some are missing")
@@ -210,7 +217,7 @@ def ingest(
             raise ValueError("one holds a NUL character")
     except (ValueError, RecursionError) as error:
         end(db, run, "failed", "bad_events", f"The machine's events cannot be stored: {error}.")
-        return Ack(run.id, run.attempt, 0, over=True), find(db, run.id)
+        return EventsAck(run.id, run.attempt, 0, over=True), find(db, run.id)
 
     changes: dict[str, Any] = {"received": run.received + len(fresh)}
     kept: list[dict[str, Any]] = []
@@ -234,7 +241,7 @@ def ingest(
     _append(db, run, kept, **changes)
     if result:
         conclude(db, find(db, run.id), result, hosted)
-    ack = Ack(run.id, run.attempt, changes["received"], over=result is not None)
+    ack = EventsAck(run.id, run.attempt, changes["received"], over=result is not None)
     return ack, find(db, run.id) if result else run
 
 
@@ -253,27 +260,29 @@ def _take_note(
     return {"acted": True} if event.type in _ACTS else {}
 
 
-def conclude(db: sa.Connection, run: Run, result: Result, hosted: Report) -> None:
+def conclude(db: sa.Connection, run: Run, result: Result, hosted: MachineOffers) -> None:
     """End the run, unless it failed having done nothing and can start on the next offer."""
     may_move = result.status == "failed" and not (run.acted or run.cancelling)
     if may_move and (request := request_of(db, run)) and not request.session:
         tried = f"{run.tried} {run.machine_id}/{run.runtime}"
-        route = machines.route(db, run.app_id, run.user_id, request.wish, hosted)
+        route = machines.route(db, run.app_id, run.user_id, request.requirements, hosted)
         for choice in route.choices:
             if f"{choice.machine}/{choice.runtime}" not in tried.split():
                 why = result.error.message if result.error else "It failed."
                 moved = {"attempt": run.attempt + 1, "tried": tried, **_placed(choice)}
-                _append(db, run, [going_on(choice, run.runtime, why), _routed(choice)], **moved)
+                _append(
+                    db, run, [failover_notice(choice, run.runtime, why), _routed(choice)], **moved
+                )
                 return
     _finish(db, run, result)
 
 
-def failed(run: Run, code: str, message: str, status: Status = "failed") -> Result:
+def failed(run: Run, code: str, message: str, status: RunStatus = "failed") -> Result:
     error = RunError(code, message)
     return Result(status=status, error=error, runtime=run.runtime, model=run.model or "auto")
 
 
-def end(db: sa.Connection, run: Run, status: Status, code: str, message: str) -> None:
+def end(db: sa.Connection, run: Run, status: RunStatus, code: str, message: str) -> None:
     """End a run whose machine cannot be asked to."""
     _finish(db, run, failed(run, code, message, status))
 

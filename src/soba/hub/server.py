@@ -16,15 +16,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
 
-from soba.core.link import MAX_MESSAGE_BYTES
-from soba.hub import hosted, pages, steering
-from soba.hub.database import Unavailable
+from soba.core.hub_protocol import MAX_MESSAGE_BYTES
+from soba.hub import dispatch, hosted, pages
+from soba.hub.database import DatabaseUnavailable
+from soba.hub.errors import ApiError
 from soba.hub.http import answer, hub_of, refuse
-from soba.hub.links import Links
 from soba.hub.offers import HostedOffers
-from soba.hub.refusals import Refused
 from soba.hub.routes import OPERATIONS, Operation, openapi
 from soba.hub.state import Hub
+from soba.hub.worker_connections import Links
 
 _READY_SECONDS = 3
 _NOTICE_SECONDS = 5
@@ -37,7 +37,7 @@ def _measured(operation: Operation) -> Route:
         hub, start = hub_of(request), time.perf_counter()
         try:
             response = await operation.handler(request)
-        except Refused as refusal:
+        except ApiError as refusal:
             response = await refuse(request, refusal)
         hub.latency.labels(operation.path).observe(time.perf_counter() - start)
         hub.requests.labels(operation.path, response.status_code).inc()
@@ -57,11 +57,11 @@ async def _readiness(request: Request) -> Response:
     """A replica without NATS stays ready: all would fail at once, and runs do not need it."""
     hub = hub_of(request)
     if hub.draining.is_set():
-        raise Refused(503, "draining", "This replica is stopping.")
+        raise ApiError(503, "draining", "This replica is stopping.")
     try:
         await asyncio.wait_for(hub.db.run(lambda db: db.scalar(sa.select(1))), _READY_SECONDS)
     except TimeoutError:
-        raise Unavailable from None
+        raise DatabaseUnavailable from None
     return answer({"status": "degraded" if hub.cut_off else "ok"})
 
 
@@ -83,7 +83,7 @@ def application(hub: Hub, links: Links) -> Starlette:
         Route("/openapi.json", _openapi),
         *pages.ROUTES,
     ]
-    handlers = dict.fromkeys((Refused, HTTPException, ClientDisconnect, Exception), refuse)
+    handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), refuse)
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.router.redirect_slashes = False
     app.state.hub = hub
@@ -121,13 +121,13 @@ async def serve(hub: Hub, listener: socket.socket, ready: Callable[[], Awaitable
 
     async def sweep() -> None:
         lost = await hub.db.run(
-            lambda db: steering.sweep(db, hub.policy, hub.db.well_for, hub.hosted)
+            lambda db: dispatch.sweep(db, hub.policy, hub.db.well_for, hub.hosted)
         )
         hub.announce(lost)
         hub.count_endings(lost)
 
     async def forget() -> None:
-        while await hub.db.run(steering.forget, hub.policy.retention):
+        while await hub.db.run(dispatch.forget, hub.policy.retention):
             pass
 
     chores = [
@@ -177,7 +177,7 @@ async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
         try:
             await chore()
-        except Unavailable:  # which the database has logged
+        except DatabaseUnavailable:  # which the database has logged
             pass
         except Exception:
             _log.exception("A chore failed, and is tried again")

@@ -6,15 +6,15 @@ from collections.abc import Iterable
 from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from soba.config.layers import Config
-from soba.core.offers import Report
+from soba.config.loader import Config
+from soba.core.offers import MachineOffers
 from soba.hub.bus import Bus, of_machine, of_run
 from soba.hub.database import Database
 from soba.hub.runs import Run
-from soba.runtimes.pool import Pool
+from soba.runtimes.pool import RuntimePool
 
 
-class Policy(Struct, frozen=True, kw_only=True):
+class HubOptions(Struct, frozen=True, kw_only=True):
     url: str
     """Where people and machines reach the hub."""
     retention: float = 7 * 86_400
@@ -30,13 +30,13 @@ class Policy(Struct, frozen=True, kw_only=True):
 
 
 class Hub:
-    def __init__(self, database: Database, config: Config, policy: Policy) -> None:
+    def __init__(self, database: Database, config: Config, policy: HubOptions) -> None:
         self.db = database
         self.config = config
         self.policy = policy
         self.bus = Bus()
-        self.hosted = Report()
-        self.pool = Pool()
+        self.hosted = MachineOffers()
+        self.pool = RuntimePool()
         self.draining = asyncio.Event()
         self.leaving = False
         """It is draining, and load balancers have had time to notice."""

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
-from soba.core import wording
+from soba.core import formatting
 from soba.core.events import ApprovalRequested
-from soba.hub import accounts, machines, operating, runs, tables
+from soba.hub import accounts, admin, machines, runs, tables
 from soba.hub.accounts import Holder
 from soba.hub.api import state_of
 
@@ -71,7 +71,7 @@ def for_run(db: sa.Connection, run: runs.Run) -> dict[str, Any]:
             steps.append({"kind": kind, "text": text[:_TEXT]})
         elif kind == "tool_started" and isinstance(arguments := event.get("arguments"), dict):
             name = str(event.get("name"))
-            about = wording.one_line(wording.subject(name, arguments), 200)
+            about = formatting.one_line(formatting.call_subject(name, arguments), 200)
             shown = {"name": name, "about": about, "state": "running", "text": ""}
             steps.append({"kind": "call", "seq": event["seq"], **shown})
             calls[event.get("call_id", "")] = steps[-1]
@@ -90,12 +90,12 @@ def for_run(db: sa.Connection, run: runs.Run) -> dict[str, Any]:
 
 
 def for_operator(db: sa.Connection) -> list[dict[str, Any]]:
-    apps = operating.list_apps(db)
+    apps = admin.list_apps(db)
     for app in apps:
         paired = tables.machines.select().filter_by(app_id=app["id"])
         rows = db.execute(paired.order_by(tables.machines.c.created.desc()).limit(_MACHINES))
         app["machines"] = [(machines.described(row), row.user_id) for row in rows]
-        app["key_list"] = operating.list_keys(db, app["id"])
+        app["key_list"] = admin.list_keys(db, app["id"])
         spent = tables.spending.select().filter_by(app_id=app["id"], month=accounts.month())
         app["spending"] = db.execute(spent.order_by(tables.spending.c.cost_class)).all()
     return apps
@@ -106,7 +106,7 @@ def _prompt(db: sa.Connection, run: runs.Run) -> str:
 
 
 def _title(db: sa.Connection, run: runs.Run) -> str:
-    return wording.one_line(_prompt(db, run), 120)
+    return formatting.one_line(_prompt(db, run), 120)
 
 
 def _questions(db: sa.Connection, run: runs.Run) -> list[dict[str, Any]]:

@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from soba.config.endpoint import Endpoint
 from soba.config.settings import Compatibility, ModelDefinition
+from soba.core.formatting import tokens
 from soba.core.models import FREE, Pricing, ReasoningSupport
-from soba.core.wording import tokens
-from soba.models.listing import Listed
+from soba.models.listing import ModelListing
 from soba.models.profiles import profile
 from soba.models.reasoning import controls
 
@@ -56,13 +56,13 @@ def defined(endpoint: Endpoint, model: str) -> ModelDefinition | None:
     return next((entry for entry in endpoint.provider.models if entry.id == model), None)
 
 
-def find_listed(endpoint: Endpoint, model: str, listing: list[Listed]) -> Listed | None:
+def find_listed(endpoint: Endpoint, model: str, listing: list[ModelListing]) -> ModelListing | None:
     names = (model, f"{model}:latest") if endpoint.provider.adapter == "ollama" else (model,)
     return next((entry for entry in listing if entry.id in names), None)
 
 
 def describe(
-    endpoint: Endpoint, model: str, listing: list[Listed], window: int | None = None
+    endpoint: Endpoint, model: str, listing: list[ModelListing], window: int | None = None
 ) -> ModelInfo:
     """`window` is the user's explicit value. Only the exact id is looked up, never a part of it."""
     own, listed = defined(endpoint, model), find_listed(endpoint, model, listing)

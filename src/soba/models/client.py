@@ -9,19 +9,20 @@ from collections.abc import AsyncGenerator
 import msgspec
 from msgspec.structs import replace
 
-from soba.config.providers import EMBEDDED, is_loopback
+from soba.config.providers import EMBEDDED
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Notice, UsageReported
 from soba.core.messages import AssistantMessage, Message
 from soba.core.models import Pricing
-from soba.core.protocols import Reply, Request
+from soba.core.protocols import ModelReply, ModelRequest
 from soba.core.results import Usage
-from soba.models.concessions import concede
-from soba.models.connection import Connection
-from soba.models.failures import Refusal
-from soba.models.target import Target
+from soba.models.connection import ProviderConnection
+from soba.models.errors import ProviderError
+from soba.models.fallbacks import drop_rejected_option
+from soba.models.request_settings import RequestSettings
 from soba.models.wires import wire
-from soba.models.wires.draft import Draft
+from soba.models.wires.stream_parser import StreamParser
+from soba.system.http import is_loopback
 
 # For each kind of failure: how many times to try again, and the first pause, which then doubles.
 _RETRIES = {"rate_limit": (6, 1.0), "connection": (2, 0.5), "timeout": (2, 0.5)}
@@ -39,8 +40,8 @@ class ModelClient:
 
     def __init__(
         self,
-        connection: Connection,
-        target: Target,
+        connection: ProviderConnection,
+        target: RequestSettings,
         pricing: Pricing | None,
         idle_seconds: float | None = None,
     ) -> None:
@@ -58,7 +59,7 @@ class ModelClient:
     def max_output(self) -> int:
         return self.target.max_output
 
-    async def complete(self, request: Request, emit: Emit) -> Reply:
+    async def complete(self, request: ModelRequest, emit: Emit) -> ModelReply:
         retries: Counter[tuple[int, float]] = Counter()
         has_images = any(getattr(message, "images", ()) for message in request.messages)
         if not self.target.tools:
@@ -67,13 +68,13 @@ class ModelClient:
             try:
                 return await self.once(self.target, request, emit)
             except ModelError as error:
-                if isinstance(error, Refusal) and (
-                    concession := concede(self.target, error, has_images)
+                if isinstance(error, ProviderError) and (
+                    concession := drop_rejected_option(self.target, error, has_images)
                 ):
                     self.target, code, message = concession
                     emit(Notice(code=code, message=message, level="warning"))
                     continue
-                if isinstance(error, Refusal) and error.window:
+                if isinstance(error, ProviderError) and error.window:
                     self._shrink(error.window, emit)
                 most, first_pause = kind = _RETRIES.get(error.code, _OTHER_RETRIES)
                 pause = error.wait
@@ -87,7 +88,7 @@ class ModelClient:
                 emit(Notice(code="retry", message=message, level="warning"))
             await asyncio.sleep(pause)
 
-    async def once(self, target: Target, request: Request, emit: Emit) -> Reply:
+    async def once(self, target: RequestSettings, request: ModelRequest, emit: Emit) -> ModelReply:
         """One try for another `target`, with no retry and no concession.
 
         A try that fails is still paid for, so what the provider has counted of it is emitted.
@@ -104,7 +105,9 @@ class ModelClient:
     def documents(self, route: str, body: object) -> AsyncGenerator[tuple[bytes | str, bool], None]:
         return self._connection.documents(route, body, idle_seconds=self._idle_seconds)
 
-    async def _attempt(self, target: Target, request: Request, reader: Draft) -> Reply:
+    async def _attempt(
+        self, target: RequestSettings, request: ModelRequest, reader: StreamParser
+    ) -> ModelReply:
         if not target.vision:
             request = replace(request, messages=[_without_images(m) for m in request.messages])
         spoken = wire(target.wire)

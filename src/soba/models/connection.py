@@ -10,12 +10,13 @@ from urllib.parse import quote, urlsplit
 import msgspec
 import pycurl
 
-from soba.config.endpoint import Endpoint, shown
-from soba.config.providers import VENDORS, is_loopback
+from soba.config.endpoint import Endpoint, redact_url
+from soba.config.providers import VENDORS
 from soba.core.errors import ConfigError, ModelError
 from soba.core.version import __version__
-from soba.models.failures import refusal
+from soba.models.errors import provider_error
 from soba.models.transfer import Transfer, transfer
+from soba.system.http import curl_proxy
 
 _MAX_ERROR_BYTES = 64 << 10
 _CONNECT_SECONDS = 15
@@ -33,13 +34,13 @@ _LASTING = (
 )
 
 
-class Connection:
+class ProviderConnection:
     """Redirects are not followed, as they could take the key to another host."""
 
     def __init__(self, endpoint: Endpoint, socket: str | None = None) -> None:
         self.endpoint = endpoint
         address = endpoint.provider.base_url
-        self.address = shown(address)
+        self.address = redact_url(address)
         self.at_vendor = any(address == vendor.base_url for vendor in VENDORS.values())
         try:
             self._base = urlsplit(address)
@@ -49,7 +50,7 @@ class Connection:
                 raise ValueError("its host or port is not valid")
             self._headers = _headers(endpoint)
         except ValueError as error:
-            cause = shown(str(error)).rstrip(".")
+            cause = redact_url(str(error)).rstrip(".")
             raise ConfigError(f"Cannot set up a connection to {self.address}: {cause}.") from error
         self._options = _options(address, socket)
         self._multi = pycurl.AsyncCurlMulti()
@@ -110,16 +111,16 @@ class Connection:
             with transfer(self._multi, options, seconds) as response:
                 await response.head()
                 if 300 <= response.status < 400:
-                    moved = shown(response.headers.get("location", "another address"))
+                    moved = redact_url(response.headers.get("location", "another address"))
                     raise ModelError("rejected", f"it redirects to {moved}. Use that address")
                 if response.status >= 400:
                     said = _parsed(await response.read(_MAX_ERROR_BYTES))
-                    raise refusal(response.status, said, response.headers)
+                    raise provider_error(response.status, said, response.headers)
                 yield response
         except TimeoutError as error:
             raise ModelError("timeout", f"it sent nothing for {seconds:g} s", retry=True) from error
         except pycurl.error as error:
-            code, said = error.args[0], shown(str(error.args[-1]))
+            code, said = error.args[0], redact_url(str(error.args[-1]))
             if code == pycurl.E_COULDNT_CONNECT and response.errno:
                 said = os.strerror(response.errno)
             if code in _UNREACHED or code in _LASTING:
@@ -165,11 +166,9 @@ def _options(address: str, socket: str | None) -> dict[int, Any]:
     if socket:
         # llama.cpp closes a connection after a stream without saying so.
         options |= {pycurl.UNIX_SOCKET_PATH: os.fsencode(socket), pycurl.FORBID_REUSE: 1}
-    if socket or is_loopback(address):
-        options[pycurl.PROXY] = ""
-    elif address.startswith("http:") and os.environ.get("HTTP_PROXY"):
-        # libcurl reads every proxy variable but this one, whose capitals most users write.
-        options[pycurl.PROXY] = os.fsencode(os.environ.get("http_proxy", os.environ["HTTP_PROXY"]))
+    proxy = "" if socket else curl_proxy(address)
+    if proxy is not None:
+        options[pycurl.PROXY] = os.fsencode(proxy)
     return options
 
 

@@ -7,7 +7,7 @@ from soba.config.providers import VENDORS
 from soba.config.settings import ProviderDefinition
 from soba.core.offers import METERED
 from soba.models.catalog import ModelInfo
-from soba.models.listing import Listed
+from soba.models.listing import ModelListing
 from soba.models.profiles import vendors_of
 
 
@@ -24,7 +24,7 @@ def own_default(provider: ProviderDefinition) -> str | None:
     return next((model.id for model in provider.models), None)
 
 
-def listed_default(endpoint: Endpoint, models: Sequence[Listed | ModelInfo]) -> str | None:
+def listed_default(endpoint: Endpoint, models: Sequence[ModelListing | ModelInfo]) -> str | None:
     """None among several at an endpoint that may charge, as there the user chooses."""
     shipped = shipped_default(endpoint.provider)
     if shipped and (not models or any(model.id == shipped for model in models)):
@@ -32,7 +32,7 @@ def listed_default(endpoint: Endpoint, models: Sequence[Listed | ModelInfo]) -> 
     if not shipped and endpoint.cost_class in METERED and len(models) > 1:
         return None
 
-    def doubts(model: Listed | ModelInfo) -> tuple[bool, bool]:
+    def doubts(model: ModelListing | ModelInfo) -> tuple[bool, bool]:
         # A vendor also lists models for embeddings and speech, and those have no profile.
         unknown = shipped is not None and endpoint.provider.id not in vendors_of(model.id)
         return model.tools is False, unknown

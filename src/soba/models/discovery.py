@@ -8,8 +8,8 @@ from typing import Any
 from soba.config.providers import VENDORS
 from soba.core.errors import ModelError
 from soba.core.models import ReasoningSupport
-from soba.models.connection import Connection
-from soba.models.listing import Listed, dig, efforts, first_count, items, listed
+from soba.models.connection import ProviderConnection
+from soba.models.listing import ModelListing, efforts, first_count, get_path, items, listed
 
 _SECONDS = 5
 
@@ -17,10 +17,10 @@ _SECONDS = 5
 _OLLAMA_WINDOW = 32_768
 _OLLAMA_OWN_WINDOW = 4096
 
-_cache: dict[tuple[str, str, str | None], list[Listed]] = {}
+_cache: dict[tuple[str, str, str | None], list[ModelListing]] = {}
 
 
-async def discover(connection: Connection, *, refresh: bool = False) -> list[Listed]:
+async def discover(connection: ProviderConnection, *, refresh: bool = False) -> list[ModelListing]:
     """The endpoint's models, remembered for the process. Raises ModelError."""
     provider = connection.endpoint.provider
     key = (provider.adapter, provider.base_url, connection.endpoint.key)
@@ -33,14 +33,14 @@ async def discover(connection: Connection, *, refresh: bool = False) -> list[Lis
     return _cache[key]
 
 
-async def _list(connection: Connection) -> list[Listed]:
+async def _list(connection: ProviderConnection) -> list[ModelListing]:
     provider = connection.endpoint.provider
     route = "^/v1/models?limit=1000" if provider.adapter == "anthropic" else "/models"
     answer = await connection.fetch(route, seconds=_SECONDS)
-    entries = answer if isinstance(answer, list) else dig(answer, "data")
+    entries = answer if isinstance(answer, list) else get_path(answer, "data")
     if not isinstance(entries, list):
         raise ModelError("bad_response", "its answer is not a list of models")
-    models = [listed(entry) for entry in entries if isinstance(dig(entry, "id"), str)]
+    models = [listed(entry) for entry in entries if isinstance(get_path(entry, "id"), str)]
     if provider.id == "gemini":
         for model in models:
             model.id = model.id.removeprefix("models/")
@@ -50,13 +50,13 @@ async def _list(connection: Connection) -> list[Listed]:
     return models
 
 
-async def _optional(connection: Connection, route: str, body: Any = None) -> Any:
+async def _optional(connection: ProviderConnection, route: str, body: Any = None) -> Any:
     with suppress(ModelError):
         return await connection.fetch(route, body, seconds=_SECONDS / 2)
     return None
 
 
-async def _ask_local_server(connection: Connection, models: list[Listed]) -> None:
+async def _ask_local_server(connection: ProviderConnection, models: list[ModelListing]) -> None:
     """Fill in the window in force, which these servers give only on routes of their own."""
     routes = ("^/props", "^/api/v1/models", "^/api/ps")
     llama, studio, ollama = await asyncio.gather(*(_optional(connection, r) for r in routes))
@@ -65,30 +65,30 @@ async def _ask_local_server(connection: Connection, models: list[Listed]) -> Non
             model.context_window = window
         elif entry := _named(studio, "key", model.id):
             _take_from_lm_studio(model, entry)
-        elif isinstance(dig(ollama, "models"), list):
+        elif isinstance(get_path(ollama, "models"), list):
             window = first_count(_named(ollama, "name", model.id), "context_length")
             model.context_window, model.guessed = window or _OLLAMA_OWN_WINDOW, not window
 
 
 def _named(answer: Any, key: str, name: str) -> Any:
-    return next((entry for entry in items(answer, "models") if dig(entry, key) == name), None)
+    return next((entry for entry in items(answer, "models") if get_path(entry, key) == name), None)
 
 
-def _take_from_lm_studio(model: Listed, entry: dict[str, Any]) -> None:
+def _take_from_lm_studio(model: ModelListing, entry: dict[str, Any]) -> None:
     loaded = [first_count(one, "config.context_length") for one in items(entry, "loaded_instances")]
     published = first_count(entry, "max_context_length")
     model.context_window = min(filter(None, loaded), default=published)
-    model.vision = dig(entry, "capabilities.vision")
+    model.vision = get_path(entry, "capabilities.vision")
     if levels := efforts(items(entry, "capabilities.reasoning.allowed_options")):
         model.reasoning = ReasoningSupport("effort", levels)
 
 
-async def _ollama(connection: Connection) -> list[Listed]:
+async def _ollama(connection: ProviderConnection) -> list[ModelListing]:
     """The models that are pulled, those in memory first."""
     tags = await connection.fetch("^/api/tags", seconds=_SECONDS)
     if not isinstance(tags, dict) or "models" not in tags:
         raise ModelError("bad_response", "its answer is not Ollama's")
-    pulled = [entry for entry in items(tags, "models") if isinstance(dig(entry, "name"), str)]
+    pulled = [entry for entry in items(tags, "models") if isinstance(get_path(entry, "name"), str)]
     running, *details = await asyncio.gather(
         _optional(connection, "^/api/ps"),
         *(_optional(connection, "^/api/show", {"model": entry["name"]}) for entry in pulled),
@@ -101,19 +101,19 @@ async def _ollama(connection: Connection) -> list[Listed]:
     return sorted(models, key=lambda model: not _named(running, "name", model.id))
 
 
-def _ollama_model(entry: dict[str, Any], shown: Any, loaded: Any) -> Listed:
-    info = dig(shown, "model_info")
+def _ollama_model(entry: dict[str, Any], shown: Any, loaded: Any) -> ModelListing:
+    info = get_path(shown, "model_info")
     sizes = info if isinstance(info, dict) else {}
     key = f"{sizes.get('general.architecture')}.context_length"
     trained = sizes[key] if type(sizes.get(key)) is int else None
-    remote = bool(entry.get("remote_host") or dig(shown, "remote_host"))
+    remote = bool(entry.get("remote_host") or get_path(shown, "remote_host"))
     window = trained
-    if chosen := re.search(r"^num_ctx\s+(\d+)", str(dig(shown, "parameters")), re.MULTILINE):
+    if chosen := re.search(r"^num_ctx\s+(\d+)", str(get_path(shown, "parameters")), re.MULTILINE):
         window = int(chosen[1])  # its owner's choice, in the Modelfile
     elif trained and not remote:
         window = max(_OLLAMA_WINDOW, first_count(loaded, "context_length") or 0)
     can = items(shown, "capabilities")
-    return Listed(
+    return ModelListing(
         id=entry["name"],
         context_window=min(filter(None, [window, trained]), default=None),
         reasoning=ReasoningSupport("toggle" if "thinking" in can else "none") if can else None,

@@ -21,7 +21,7 @@ _OUTPUTS = (
 )
 
 
-class Listed(Struct, kw_only=True, rename="camel"):
+class ModelListing(Struct, kw_only=True, rename="camel"):
     """What one source says about one model. None is what it does not say."""
 
     id: str
@@ -38,7 +38,7 @@ class Listed(Struct, kw_only=True, rename="camel"):
     """A local server relays this model to a paid service."""
 
 
-def dig(value: Any, path: str) -> Any:
+def get_path(value: Any, path: str) -> Any:
     """What is at a dotted `path`, or None."""
     for key in path.split("."):
         value = value.get(key) if isinstance(value, dict) else None
@@ -46,12 +46,12 @@ def dig(value: Any, path: str) -> Any:
 
 
 def items(value: Any, path: str) -> list[Any]:
-    found = dig(value, path)
+    found = get_path(value, path)
     return found if isinstance(found, list) else []
 
 
 def first_count(entry: Any, *paths: str) -> int | None:
-    counts = (dig(entry, path) for path in paths)
+    counts = (get_path(entry, path) for path in paths)
     return next((count for count in counts if type(count) is int and count > 0), None)
 
 
@@ -59,13 +59,13 @@ def efforts(names: list[Any]) -> tuple[Effort, ...]:
     return tuple(effort for effort in _EFFORTS if effort in names)
 
 
-def listed(entry: dict[str, Any]) -> Listed:
+def listed(entry: dict[str, Any]) -> ModelListing:
     """One entry of `GET /models`, from any vendor."""
     name = entry.get("name") or entry.get("display_name")
     parameters = items(entry, "supported_parameters")
     inputs = items(entry, "input_modalities") or items(entry, "architecture.input_modalities")
-    sees = [entry.get("supports_image_in"), dig(entry, "capabilities.image_input.supported")]
-    return Listed(
+    sees = [entry.get("supports_image_in"), get_path(entry, "capabilities.image_input.supported")]
+    return ModelListing(
         id=entry["id"],
         name=name if isinstance(name, str) else None,
         context_window=first_count(entry, *_WINDOWS),
@@ -86,13 +86,13 @@ def _reasoning(entry: dict[str, Any]) -> ReasoningSupport | None:
         return _support(levels, bool(routed.get("supports_max_tokens")), optional)
     if names := items(entry, "effort.supported_levels"):  # DeepSeek
         return _support(efforts(names), budget=False, toggle=True)
-    if kinds := dig(entry, "capabilities.thinking.types"):  # Anthropic
-        adaptive = bool(dig(kinds, "adaptive.supported"))
-        offered = [e for e in _EFFORTS if dig(entry, f"capabilities.effort.{e}.supported")]
+    if kinds := get_path(entry, "capabilities.thinking.types"):  # Anthropic
+        adaptive = bool(get_path(kinds, "adaptive.supported"))
+        offered = [e for e in _EFFORTS if get_path(entry, f"capabilities.effort.{e}.supported")]
         return _support(
             efforts(offered) if adaptive else (),
-            budget=bool(dig(kinds, "enabled.supported")),
-            toggle=adaptive and bool(dig(kinds, "disabled.supported")),
+            budget=bool(get_path(kinds, "enabled.supported")),
+            toggle=adaptive and bool(get_path(kinds, "disabled.supported")),
         )
     return ReasoningSupport("none") if entry.get("supports_reasoning") is False else None
 
@@ -110,7 +110,7 @@ def _pricing(prices: Any) -> Pricing | None:
 
     def price(key: str) -> float | None:
         with suppress(TypeError, ValueError):
-            if 0 <= (each := float(dig(prices, key))) < 1:
+            if 0 <= (each := float(get_path(prices, key))) < 1:
                 return round(each * 1e6, 8)
         return None
 

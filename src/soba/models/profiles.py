@@ -5,7 +5,7 @@ import os
 
 import msgspec
 
-from soba.models.listing import Listed
+from soba.models.listing import ModelListing
 
 
 @functools.cache
@@ -18,13 +18,13 @@ def vendors_of(model: str) -> list[str]:
     return [vendor for vendor, models in _table().items() if model in models]
 
 
-def profile(provider: str, model: str) -> Listed | None:
+def profile(provider: str, model: str) -> ModelListing | None:
     """A price and a reasoning control are one vendor's. The limits hold wherever the id is."""
     vendors = vendors_of(model)
     if not vendors:
         return None
     vendor = provider if provider in vendors else vendors[0]
-    found = msgspec.json.decode(_table()[vendor][model], type=Listed)
+    found = msgspec.json.decode(_table()[vendor][model], type=ModelListing)
     if vendor != provider:
         found.pricing = found.reasoning = None
     return found

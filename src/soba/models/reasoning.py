@@ -10,7 +10,7 @@ from soba.core.models import (
     ReasoningSupport,
     Toggle,
 )
-from soba.models.target import Dialect
+from soba.models.request_settings import Dialect
 
 # The kinds of request that have no field, on a wire or on a vendor's Chat Completions.
 _NOT_CARRIED: dict[str, tuple[type, ...]] = {
@@ -24,7 +24,7 @@ _LEAST_BUDGET = 1024
 """Anthropic's minimum. It is also the least that a budget must leave for the answer."""
 
 
-def declared(support: ReasoningSupport | None) -> list[Reasoning]:
+def supported_choices(support: ReasoningSupport | None) -> list[Reasoning]:
     """Every request that a model takes, budgets aside, starting with the provider's default."""
     choices: list[Reasoning] = [ProviderDefault()]
     if support:
@@ -40,18 +40,20 @@ def takes_budget(support: ReasoningSupport | None) -> bool:
 
 def controls(support: ReasoningSupport | None) -> list[str]:
     """The short forms that a model takes besides `default`."""
-    return [*map(str, declared(support)[1:]), *["budget"] * takes_budget(support)]
+    return [*map(str, supported_choices(support)[1:]), *["budget"] * takes_budget(support)]
 
 
-def undeclared(requested: Reasoning, support: ReasoningSupport | None) -> str:
+def unsupported_reason(requested: Reasoning, support: ReasoningSupport | None) -> str:
     """Why a model does not take a request, or nothing if it does."""
-    if requested in declared(support) or (isinstance(requested, Budget) and takes_budget(support)):
+    if requested in supported_choices(support) or (
+        isinstance(requested, Budget) and takes_budget(support)
+    ):
         return ""
     names = ", ".join(controls(support))
     return f"the model declares {f'only {names}' if names else 'no reasoning control'}"
 
 
-def fallen_back(requested: Reasoning, reason: str) -> Notice:
+def fallback_notice(requested: Reasoning, reason: str) -> Notice:
     message = f"Reasoning is the provider's default, not `{requested}`: {reason}."
     return Notice(code="reasoning", message=message, level="warning")
 
@@ -60,7 +62,7 @@ def effective(
     requested: Reasoning, support: ReasoningSupport | None, wire: WireName, dialect: Dialect
 ) -> tuple[Reasoning, str]:
     """What to send, and the reason if it is not what was requested. It is never a nearby level."""
-    if reason := undeclared(requested, support):
+    if reason := unsupported_reason(requested, support):
         return ProviderDefault(), reason
     carrier = dialect.transport if wire == "openai" else wire
     if isinstance(requested, _NOT_CARRIED.get(carrier, ())):
@@ -68,16 +70,16 @@ def effective(
     return requested, ""
 
 
-def crowds(budget: Budget, output: int) -> bool:
+def budget_exceeds_output(budget: Budget, output: int) -> bool:
     """Whether an output limit, which covers both, leaves too little for the answer."""
     return output < budget.max_tokens + _LEAST_BUDGET
 
 
-def misfit(sent: Reasoning, output: int, wire: WireName) -> str:
+def budget_error(sent: Reasoning, output: int, wire: WireName) -> str:
     """Why the wire would refuse a budget beside this output limit, if it would."""
     if wire != "anthropic" or not isinstance(sent, Budget):
         return ""
-    if sent.max_tokens < _LEAST_BUDGET or crowds(sent, output):
+    if sent.max_tokens < _LEAST_BUDGET or budget_exceeds_output(sent, output):
         return f"a budget must be at least {_LEAST_BUDGET}, and that much under the limit, {output}"
     return ""
 

@@ -4,12 +4,21 @@ from collections.abc import Mapping
 
 from soba.config.providers import AGENTS
 from soba.core.events import Notice
-from soba.core.offers import METERED, Choice, Offer, OfferedModel, PassedOver, Report, Route, Wish
+from soba.core.offers import (
+    METERED,
+    MachineOffers,
+    MatchResult,
+    Offer,
+    OfferedModel,
+    RejectedRuntime,
+    RuntimeChoice,
+    RuntimeRequirements,
+)
 
 _LISTED = 8
 
 
-def match(reports: Mapping[str, Report], wish: Wish) -> Route:
+def match(reports: Mapping[str, MachineOffers], wish: RuntimeRequirements) -> MatchResult:
     """`reports` is by machine. Cost class ranks first, then `runtimes`, then the order given."""
     choices, passed = [], []
     for machine, report in reports.items():
@@ -17,24 +26,28 @@ def match(reports: Mapping[str, Report], wish: Wish) -> Route:
         for offer in report.offers:
             if offer.id not in withheld:
                 verdict = _judge(offer, wish, machine)
-                if isinstance(verdict, Choice):
+                if isinstance(verdict, RuntimeChoice):
                     choices.append(verdict)
                 else:
-                    passed.append(PassedOver(offer.id, verdict, machine))
-        passed += [PassedOver(w.id, f"{w.reason} Fix: {w.fix}", machine) for w in report.withheld]
+                    passed.append(RejectedRuntime(offer.id, verdict, machine))
+        passed += [
+            RejectedRuntime(w.id, f"{w.reason} Fix: {w.fix}", machine) for w in report.withheld
+        ]
     seen = {one.runtime for one in choices} | {one.runtime for one in passed}
     passed += [
-        PassedOver(name, "It is not offered.") for name in wish.runtimes or () if name not in seen
+        RejectedRuntime(name, "It is not offered.")
+        for name in wish.runtimes or ()
+        if name not in seen
     ]
 
-    def rank(choice: Choice) -> tuple[int, int]:
+    def rank(choice: RuntimeChoice) -> tuple[int, int]:
         place = wish.runtimes.index(choice.runtime) if wish.runtimes else 0
         return wish.accept.index(choice.cost_class), place
 
-    return Route(tuple(sorted(choices, key=rank)), tuple(passed))
+    return MatchResult(tuple(sorted(choices, key=rank)), tuple(passed))
 
 
-def _judge(offer: Offer, wish: Wish, machine: str) -> Choice | str:
+def _judge(offer: Offer, wish: RuntimeRequirements, machine: str) -> RuntimeChoice | str:
     """The choice that an offer gives, or why it gives none."""
     if wish.runtimes is not None and offer.id not in wish.runtimes:
         return "It is not among the runtimes asked for."
@@ -60,7 +73,7 @@ def _judge(offer: Offer, wish: Wish, machine: str) -> Choice | str:
     reports_cost = AGENTS[offer.id].reports_cost if offer.id in AGENTS else offer.family == "agent"
     if wish.max_cost and cost_class in METERED and not (model.pricing or reports_cost):
         return f"The price of `{name or 'auto'}` is unknown, so `max_cost` cannot be kept."
-    return Choice(offer.id, name, cost_class, machine)
+    return RuntimeChoice(offer.id, name, cost_class, machine)
 
 
 def _find(offer: Offer, name: str | None) -> OfferedModel | None:
@@ -69,7 +82,7 @@ def _find(offer: Offer, name: str | None) -> OfferedModel | None:
     return next((model for model in offer.models if name and model.id in names), None)
 
 
-def going_on(choice: Choice, failed: str, why: str) -> Notice:
+def failover_notice(choice: RuntimeChoice, failed: str, why: str) -> Notice:
     """What a run says when it moves from the runtime `failed` to the next match."""
     message = f"Going on with {choice.runtime}, as {failed} failed: {why}"
     return Notice(code="handoff", message=message, level="warning")

@@ -6,12 +6,12 @@ from typing import Protocol
 from msgspec import Struct
 
 from soba.core.models import CostClass, Reasoning
-from soba.core.protocols import Request
-from soba.loop.compaction.limits import Limits
-from soba.loop.job import Ending, Job
+from soba.core.protocols import ModelRequest
+from soba.engine.compaction.limits import CompactionLimits
+from soba.engine.run_context import RunContext, RunOutcome
 
 
-class Standing(Struct, frozen=True, kw_only=True):
+class RuntimeStatus(Struct, frozen=True, kw_only=True):
     """How the next request would be made, for a front end to show."""
 
     requested: Reasoning
@@ -19,7 +19,7 @@ class Standing(Struct, frozen=True, kw_only=True):
     choices: Sequence[Reasoning]
     tokens: int
     assumed: bool = False
-    limits: Limits | None = None
+    limits: CompactionLimits | None = None
     """None for a runtime that manages its own window."""
 
 
@@ -39,16 +39,16 @@ class Runtime(Protocol):
     def context_window(self) -> int: ...
 
     @property
-    def sees(self) -> bool:
+    def supports_images(self) -> bool:
         """False if the model is known not to take images."""
 
-    async def run(self, job: Job) -> Ending:
+    async def run(self, job: RunContext) -> RunOutcome:
         """Add what happens to the job's conversation, and emit it. May raise SobaError."""
 
-    async def compact(self, job: Job) -> Ending: ...
+    async def compact(self, job: RunContext) -> RunOutcome: ...
 
     def request_reasoning(self, requested: Reasoning) -> None: ...
 
-    def standing(self, request: Request) -> Standing: ...
+    def standing(self, request: ModelRequest) -> RuntimeStatus: ...
 
     async def aclose(self) -> None: ...

@@ -6,39 +6,47 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from soba.config.endpoint import Endpoint, configured_id, find_endpoint, named_model, shown
-from soba.config.layers import Config
-from soba.config.providers import AGENTS, EMBEDDED, OLLAMA, VENDORS, registered
+from soba.config.endpoint import (
+    Endpoint,
+    configured_provider_id,
+    find_endpoint,
+    named_model,
+    redact_url,
+)
+from soba.config.loader import Config
+from soba.config.providers import AGENTS, EMBEDDED, OLLAMA, VENDORS, all_providers
 from soba.core.errors import ConfigError, ModelError
-from soba.core.offers import METERED, Offer, OfferedModel, Report, Withheld
+from soba.core.offers import METERED, MachineOffers, Offer, OfferedModel, UnavailableRuntime
 from soba.models.catalog import ModelInfo
-from soba.models.connection import Connection
+from soba.models.connection import ProviderConnection
 from soba.models.defaults import listed_default, own_default
-from soba.models.listing import dig
+from soba.models.listing import get_path
 from soba.runtimes.agents.runtime import probe
-from soba.runtimes.inventory import inventory
+from soba.runtimes.model_inventory import inventory
 
 
 async def detect(
     config: Config, only: Collection[str] | None = None, earlier: Collection[Offer] = ()
-) -> Report:
+) -> MachineOffers:
     """Ask everything at once. No tokens are spent, and every question has a timeout.
 
     An `earlier` offer stands if its provider fails in a way that may pass.
     """
     last = {offer.id: offer for offer in earlier}
     providers = dict.fromkeys(
-        filter(None, [configured_id(config), *registered(config.settings.registry)])
+        filter(None, [configured_provider_id(config), *all_providers(config.settings.registry)])
     )
     wanted = [name for name in (*AGENTS, *providers) if only is None or name in only]
     found = await asyncio.gather(*(_detect(name, config, last.get(name)) for name in wanted))
-    return Report(
+    return MachineOffers(
         tuple(one for one in found if isinstance(one, Offer)),
-        tuple(one for one in found if isinstance(one, Withheld)),
+        tuple(one for one in found if isinstance(one, UnavailableRuntime)),
     )
 
 
-async def _detect(name: str, config: Config, last: Offer | None) -> Offer | Withheld | None:
+async def _detect(
+    name: str, config: Config, last: Offer | None
+) -> Offer | UnavailableRuntime | None:
     if name not in AGENTS:
         return await _provider(find_endpoint(config, name), config, last)
     found = await probe(name, config)
@@ -50,12 +58,12 @@ async def _detect(name: str, config: Config, last: Offer | None) -> Offer | With
 
 async def _provider(
     endpoint: Endpoint, config: Config, last: Offer | None
-) -> Offer | Withheld | None:
+) -> Offer | UnavailableRuntime | None:
     provider = endpoint.provider
-    name, configured = provider.id, provider.id == configured_id(config)
+    name, configured = provider.id, provider.id == configured_provider_id(config)
     if endpoint.lacks_key:
         unasked = name in VENDORS and not configured
-        return None if unasked else Withheld(name, "It has no key.", f"soba login {name}")
+        return None if unasked else UnavailableRuntime(name, "It has no key.", f"soba login {name}")
     found, version = await asyncio.gather(
         inventory(config, endpoint, refresh=True), _version(endpoint)
     )
@@ -69,12 +77,14 @@ async def _provider(
         ready = embedded.downloaded(config.home.models)
         models = [model for model in models if configured or model.id in ready]
         if not models:
-            return Withheld(name, "No model is downloaded.", 'soba --provider embedded "hello"')
+            return UnavailableRuntime(
+                name, "No model is downloaded.", 'soba --provider embedded "hello"'
+            )
     if isinstance(problem, ConfigError) or (problem and problem.code == "auth"):
-        return Withheld(name, "Its key was refused.", f"soba login {name}")
+        return UnavailableRuntime(name, "Its key was refused.", f"soba login {name}")
     if problem and problem.code == "connection":
         fix = "ollama serve" if name == OLLAMA else f"soba provider show {name}"
-        return Withheld(name, f"Nothing answers at {shown(provider.base_url)}.", fix)
+        return UnavailableRuntime(name, f"Nothing answers at {redact_url(provider.base_url)}.", fix)
 
     default = _default(config, endpoint, models)
     offered = [_offered(model, endpoint) for model in models]
@@ -87,7 +97,7 @@ async def _provider(
             offered.insert(0, OfferedModel(default))
     if not offered:
         fix = "ollama pull MODEL" if name == OLLAMA else f"soba models --provider {name}"
-        return Withheld(name, "It lists no model.", fix)
+        return UnavailableRuntime(name, "It lists no model.", fix)
     return Offer(
         id=name,
         name=provider.name or name,
@@ -105,7 +115,9 @@ def _default(config: Config, endpoint: Endpoint, models: list[ModelInfo]) -> str
     provider, settings = endpoint.provider, config.settings
     if chosen := settings.default_models.get(provider.id):
         return chosen
-    own_choice = provider.id == configured_id(config) and config.sources.get("model") != "workspace"
+    own_choice = (
+        provider.id == configured_provider_id(config) and config.sources.get("model") != "workspace"
+    )
     if own_choice and (chosen := named_model(config, provider)):
         return chosen
     return own_default(provider) or listed_default(endpoint, models)
@@ -126,6 +138,6 @@ def _offered(model: ModelInfo, endpoint: Endpoint) -> OfferedModel:
 async def _version(endpoint: Endpoint) -> str | None:
     if endpoint.provider.adapter == "ollama":
         with contextlib.suppress(ModelError, ConfigError):
-            async with contextlib.aclosing(Connection(endpoint)) as connection:
-                return str(dig(await connection.fetch("^/api/version", seconds=2), "version"))
+            async with contextlib.aclosing(ProviderConnection(endpoint)) as connection:
+                return str(get_path(await connection.fetch("^/api/version", seconds=2), "version"))
     return None

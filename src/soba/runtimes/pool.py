@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from soba.config.endpoint import find_endpoint
-from soba.config.layers import Config
-from soba.runtimes.model import ModelRuntime
+from soba.config.loader import Config
+from soba.runtimes.model_runtime import ModelRuntime
 
 _IDLE_SECONDS = 300
 
@@ -19,7 +19,7 @@ class _Entry:
         self.expiry: asyncio.Task[None] | None = None
 
 
-class Pool:
+class RuntimePool:
     def __init__(self) -> None:
         self._entries: dict[tuple[object, ...], _Entry] = {}
 

@@ -1,16 +1,16 @@
 """Settling which of a provider's models serves a session, and what is known about it."""
 
 from soba.config.endpoint import Endpoint
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.config.providers import VENDORS
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit, Notice
 from soba.core.models import ProviderDefault
 from soba.models.catalog import ModelInfo, defined, describe
-from soba.models.connection import Connection
+from soba.models.connection import ProviderConnection
 from soba.models.defaults import listed_default, own_default, shipped_default
 from soba.models.discovery import discover
-from soba.models.listing import Listed
+from soba.models.listing import ModelListing
 
 
 def embedded_model(config: Config, endpoint: Endpoint, model: str | None) -> ModelInfo:
@@ -29,7 +29,7 @@ def embedded_model(config: Config, endpoint: Endpoint, model: str | None) -> Mod
 
 
 async def served_model(
-    config: Config, connection: Connection, model: str | None, notify: Emit
+    config: Config, connection: ProviderConnection, model: str | None, notify: Emit
 ) -> ModelInfo:
     settings, endpoint = config.settings, connection.endpoint
     provider = endpoint.provider
@@ -45,7 +45,7 @@ async def served_model(
         )
         notify(Notice(code="address", message=message, level="warning"))
 
-    listing: list[Listed] = []
+    listing: list[ModelListing] = []
     if not model or _lacks_facts(config, connection, model):
         try:
             listing = await discover(connection)
@@ -77,7 +77,7 @@ async def served_model(
     return info
 
 
-def _lacks_facts(config: Config, connection: Connection, model: str) -> bool:
+def _lacks_facts(config: Config, connection: ProviderConnection, model: str) -> bool:
     """Whether a listing is worth waiting for."""
     settings, endpoint = config.settings, connection.endpoint
     known = describe(endpoint, model, [], settings.window)
@@ -93,7 +93,7 @@ def _lacks_facts(config: Config, connection: Connection, model: str) -> bool:
     )
 
 
-def _unnamed(connection: Connection, listing: list[Listed]) -> str:
+def _unnamed(connection: ProviderConnection, listing: list[ModelListing]) -> str:
     if model := listed_default(connection.endpoint, listing):
         return model
     some = ", ".join(entry.id for entry in listing[:20]) or "none"

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from soba.config.home import absolute
-from soba.config.layers import StrPath
+from soba.config.loader import StrPath
 from soba.core.errors import ConfigError
 from soba.core.images import MAX_BYTES, Image, image_of
+from soba.system.files import resolve_path
 
 
 def load_images(paths: Iterable[StrPath]) -> tuple[Image, ...]:
@@ -16,7 +16,7 @@ def load_images(paths: Iterable[StrPath]) -> tuple[Image, ...]:
 
 def _load(path: StrPath) -> Image:
     try:
-        with absolute(path).open("rb") as file:
+        with resolve_path(path).open("rb") as file:
             return image_of(file.read(MAX_BYTES + 1))
     except OSError as error:
         raise ConfigError(f"Cannot read the image {path}: {error.strerror}.") from error

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from soba.config.repository import up_to_top
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
-from soba.core.text import well_formed
-from soba.loop.prompt import instructions, system_prompt
+from soba.core.text import replace_surrogates
+from soba.engine.system_prompt import instructions, system_prompt
+from soba.sandbox.workspace import Workspace
 from soba.session.skills import find_skills
+from soba.system.git import folders_up_to_root
 from soba.tools.files import disk
-from soba.tools.workspace import Workspace
 
 MAX_BYTES = 32 << 10
 _SKILLS = "Skills. When a task fits one, first read its file, and follow that as guidance:"
@@ -50,14 +50,14 @@ class Instructions:
             self._project.insert(0, ("skills", "\n".join([_SKILLS, *map(str, local)])))
 
     def prompt(self, servers: Sequence[tuple[str, str]] = ()) -> str:
-        return well_formed(system_prompt(self._facts, self._project, self._extra, servers))
+        return replace_surrogates(system_prompt(self._facts, self._project, self._extra, servers))
 
     def for_agent(self) -> str:
-        return well_formed(instructions([], self._project, self._extra))
+        return replace_surrogates(instructions([], self._project, self._extra))
 
 
 def _project_files(workspace: Workspace, room: int, notify: Emit) -> list[tuple[str, str]]:
-    folders = [workspace.root] if workspace.confined else up_to_top(workspace.root)
+    folders = [workspace.root] if workspace.confined else folders_up_to_root(workspace.root)
     repository = replace(workspace, root=folders[-1])
     found: list[tuple[str, str]] = []
     # The nearest file matters most, so it is the last to be cut.
@@ -67,7 +67,10 @@ def _project_files(workspace: Workspace, room: int, notify: Emit) -> list[tuple[
             continue
         name = os.path.relpath(path, workspace.root)
         try:
-            with disk.explained("read", name), disk.open_file(repository.readable(str(path))) as f:
+            with (
+                disk.translate_os_errors("read", name),
+                disk.open_file(repository.readable(str(path))) as f,
+            ):
                 data = f.read(room + 1)
         except ToolError as error:
             notify(_warning(f"The instructions in {name} are left out. {error}"))

@@ -8,55 +8,55 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.config.credentials import known_secrets
-from soba.config.layers import Config, StrPath
+from soba.config.loader import Config, StrPath
 from soba.config.settings import Mode
 from soba.core.errors import ConfigError, ModelError, SessionError
 from soba.core.events import Emit, Event, Notice, RunFinished, RunStarted
+from soba.core.hub_protocol import Access
 from soba.core.images import Image
-from soba.core.link import Access
-from soba.core.messages import Effect, UserMessage
+from soba.core.messages import ToolEffect, UserMessage
 from soba.core.models import Reasoning
-from soba.core.offers import Choice, Report, Wish
-from soba.core.protocols import Approver, Request, Tool
+from soba.core.offers import MachineOffers, RuntimeChoice, RuntimeRequirements
+from soba.core.protocols import Approver, ModelRequest, ToolProtocol
 from soba.core.results import Result
-from soba.core.text import well_formed
-from soba.loop.approvals import Approvals
-from soba.loop.compaction.handover import GO_ON
-from soba.loop.conversation import Conversation
-from soba.loop.job import Bounds, Ending, Job, Meter
-from soba.loop.run import Run
-from soba.runtimes.base import Runtime, Standing
-from soba.session.helm import SPENT, Helm
-from soba.session.host import SessionHost
+from soba.core.text import replace_surrogates
+from soba.engine.approvals import Approvals
+from soba.engine.compaction.handoff import GO_ON
+from soba.engine.conversation import Conversation
+from soba.engine.run import Run
+from soba.engine.run_context import RunContext, RunLimits, RunOutcome, UsageTotals
+from soba.engine.run_summary import RunSummary
+from soba.runtimes.base import Runtime, RuntimeStatus
+from soba.session.agent_context import SessionHost
 from soba.session.instructions import Instructions
-from soba.session.receipt import Receipt
+from soba.session.runtime_selector import SPENT, RuntimeSelector
+from soba.session.session_log import SessionLog
 from soba.session.toolbox import Toolbox
-from soba.session.tracking import shadow_of
-from soba.session.transcript import Transcript
-from soba.store import changes
-from soba.store.entries import RunBegan, RunEnded
-from soba.store.records import Recorder
+from soba.snapshots import run_changes
+from soba.snapshots.tracker import snapshot_repository
+from soba.store.log_entries import RunBegan, RunEnded
+from soba.store.run_records import RunRecorder
 from soba.store.sessions import new_id, now
 
 
-class Options(Struct, frozen=True, kw_only=True):
+class SessionOptions(Struct, frozen=True, kw_only=True):
     """How a session is opened, besides its configuration."""
 
-    tools: Sequence[Tool] = ()
+    tools: Sequence[ToolProtocol] = ()
     approve: Approver | None = None
     resume: str | None = None
     added: Sequence[StrPath] = ()
     save: bool = True
     record: bool = True
     stream: bool = True
-    wish: Wish | None = None
+    requirements: RuntimeRequirements | None = None
     """With none, the configuration decides the runtime."""
     handoff: bool = False
-    fallback: Wish = Wish()
+    fallback: RuntimeRequirements = RuntimeRequirements()
     """With no `wish`, what a hand-off may move to."""
-    offers: Callable[[], Report] | None = None
+    offers: Callable[[], MachineOffers] | None = None
     """All that may serve, if that is less than what the machine has."""
-    choice: Choice | None = None
+    choice: RuntimeChoice | None = None
     """The outcome of a match that was made already."""
     name: str | None = None
     """The id of a new session."""
@@ -67,7 +67,7 @@ class Options(Struct, frozen=True, kw_only=True):
 
 
 @contextlib.asynccontextmanager
-async def open_local(config: Config, options: Options) -> AsyncIterator["LocalSession"]:
+async def open_local(config: Config, options: SessionOptions) -> AsyncIterator["LocalSession"]:
     async with contextlib.AsyncExitStack() as stack:
         session = LocalSession(config)
         try:
@@ -80,17 +80,17 @@ async def open_local(config: Config, options: Options) -> AsyncIterator["LocalSe
 
 class LocalSession:
     toolbox: Toolbox
-    transcript: Transcript
-    helm: Helm
+    transcript: SessionLog
+    helm: RuntimeSelector
     conversation: Conversation
     _instructions: Instructions
     _approvals: Approvals
-    _options: Options
+    _options: SessionOptions
 
     def __init__(self, config: Config) -> None:
         self.config = config
         self.secrets = known_secrets(config)
-        self.meter = Meter()
+        self.meter = UsageTotals()
         """The tokens and the cost of the runs that have ended."""
         self.current: Run | None = None
         self._closed = False
@@ -99,11 +99,11 @@ class LocalSession:
             Notice(code="config", message=warning, level="warning") for warning in config.warnings
         ]
 
-    async def open(self, options: Options, stack: contextlib.AsyncExitStack) -> None:
+    async def open(self, options: SessionOptions, stack: contextlib.AsyncExitStack) -> None:
         config = self.config
         self._approvals = Approvals(options.approve)
         self._options = replace(options, like=None)
-        self.transcript = transcript = Transcript(
+        self.transcript = transcript = SessionLog(
             config, options.resume, options.save, self.notify, options.name
         )
         stack.callback(transcript.close)
@@ -119,8 +119,13 @@ class LocalSession:
         )
         stack.push_async_callback(self.toolbox.aclose)
         like = options.like
-        self.helm = Helm(
-            config, options.wish, options.fallback, options.offers, options.stream, self.notify
+        self.helm = RuntimeSelector(
+            config,
+            options.requirements,
+            options.fallback,
+            options.offers,
+            options.stream,
+            self.notify,
         )
         await self.helm.start(
             transcript.served_by, like.helm if like else None, options.handoff, options.choice
@@ -162,9 +167,9 @@ class LocalSession:
         costs = [self.meter.cost, self.current.meter.cost if self.current else 0]
         return None if None in costs else sum(filter(None, costs))
 
-    def standing(self) -> Standing:
+    def standing(self) -> RuntimeStatus:
         specs = [tool.spec for tool in self.toolbox.offered()]
-        return self.runtime.standing(Request(self._system, self.conversation.messages, specs))
+        return self.runtime.standing(ModelRequest(self._system, self.conversation.messages, specs))
 
     def request_reasoning(self, requested: Reasoning) -> None:
         self.helm.request_reasoning(requested)
@@ -177,7 +182,7 @@ class LocalSession:
     def steer(self, text: str) -> bool:
         """Give `text` to the current run at its next turn, and say whether there is such a run."""
         if steerable := bool(self._steerable and self.current and not self.current.stopping):
-            self.conversation.steering.append(well_formed(self.secrets.scrub(text)))
+            self.conversation.steering.append(replace_surrogates(self.secrets.scrub(text)))
         return steerable
 
     def take_notices(self) -> list[Event]:
@@ -202,27 +207,27 @@ class LocalSession:
         """If the caller is cancelled, the run still ends in order, with its `run_finished`."""
         if not isinstance(prompt, str) or not prompt.strip():
             raise ConfigError("The task is empty.")
-        if images and not self.runtime.sees:
+        if images and not self.runtime.supports_images:
             raise ConfigError(f"{self.runtime.model} cannot see images. Choose a model that can.")
-        task = UserMessage(well_formed(self.secrets.scrub(prompt)), images=tuple(images))
+        task = UserMessage(replace_surrogates(self.secrets.scrub(prompt)), images=tuple(images))
         return await self._alone(listener, lambda run: self._serve(run, task))
 
     async def compact(self, listener: Emit | None = None) -> Result:
         async def work(run: Run) -> Result:
             return self._result(
-                run, await run.carry_out(self.runtime.compact(self.job(run)), 0), Receipt()
+                run, await run.carry_out(self.runtime.compact(self.job(run)), 0), RunSummary()
             )
 
         return await self._alone(listener, work)
 
-    async def undo(self, *, force: bool = False) -> changes.Undone:
-        shadow = shadow_of(self.config, self.toolbox.workspace)
+    async def undo(self, *, force: bool = False) -> run_changes.UndoResult:
+        shadow = snapshot_repository(self.config, self.toolbox.workspace)
         by = self.id if self.conversation.messages else None
-        return await changes.undo(shadow, force=force, by=by)
+        return await run_changes.undo(shadow, force=force, by=by)
 
     async def diff(self) -> str:
         return self.secrets.scrub(
-            await changes.diff(shadow_of(self.config, self.toolbox.workspace))
+            await run_changes.diff(snapshot_repository(self.config, self.toolbox.workspace))
         )
 
     def _require_free(self) -> None:
@@ -254,18 +259,18 @@ class LocalSession:
 
     async def _serve(self, run: Run, task: UserMessage) -> Result:
         runtime, config, tracker = self.runtime, self.config, self.toolbox.tracker
-        receipt, recorder = Receipt(), None
+        receipt, recorder = RunSummary(), None
         if self._options.record:
             full = config.settings.logging == "full"
-            recorder = Recorder(config.home.runs, run.id, task.text, full=full)
+            recorder = RunRecorder(config.home.runs, run.id, task.text, full=full)
             run.record = recorder.take
-        workspace = well_formed(str(config.workspace))
+        workspace = replace_surrogates(str(config.workspace))
         run.emit(
             RunStarted(
                 session_id=self.id, runtime=runtime.id, model=runtime.model, workspace=workspace
             )
         )
-        if self.helm.wish:
+        if self.helm.requirements:
             run.emit(self.helm.routed())
         while self._unsaid:
             run.emit(self._unsaid.pop(0))
@@ -282,7 +287,7 @@ class LocalSession:
         self._steerable = False
 
         await run.outlast(last_look := asyncio.create_task(tracker.end()))
-        receipt.note(Effect(changed=last_look.result()))
+        receipt.note(ToolEffect(changed=last_look.result()))
         result = self._result(run, ending, receipt)
         self.transcript.end(RunEnded(run.id, result))
         if recorder and (failure := recorder.journal.failure):
@@ -293,7 +298,7 @@ class LocalSession:
             recorder.journal.close()
         return result
 
-    async def _work(self, run: Run) -> Ending:
+    async def _work(self, run: Run) -> RunOutcome:
         if self.toolbox.mcp:
             await self.toolbox.mcp.ready()
         self.helm.new_run()
@@ -304,7 +309,10 @@ class LocalSession:
             except ModelError as error:
                 # A run that has done something is never started again, only gone on with.
                 restart = (
-                    not run.has_acted and first and self.helm.wish and not self._options.choice
+                    not run.has_acted
+                    and first
+                    and self.helm.requirements
+                    and not self._options.choice
                 )
                 go_on = self._options.handoff and (error.code in SPENT or not run.has_acted)
                 if not ((restart or go_on) and await self.helm.move_on(str(error))):
@@ -312,22 +320,24 @@ class LocalSession:
             if run.has_acted:
                 self.conversation.add(GO_ON)
 
-    def job(self, run: Run) -> Job:
+    def job(self, run: Run) -> RunContext:
         settings = self.config.settings
         for_agent = self.secrets.scrub(self._instructions.for_agent())
-        return Job(
+        return RunContext(
             system=self._system,
             conversation=self.conversation,
             toolset=self.toolbox.offered,
             approvals=self._approvals,
-            bounds=Bounds(settings.max_turns, settings.max_stalled_iterations, settings.max_cost),
+            bounds=RunLimits(
+                settings.max_turns, settings.max_stalled_iterations, settings.max_cost
+            ),
             meter=run.meter,
             secrets=self.secrets,
             emit=run.emit,
             host=SessionHost(self.toolbox, self.transcript, for_agent),
         )
 
-    def _result(self, run: Run, ending: Ending, receipt: Receipt) -> Result:
+    def _result(self, run: Run, ending: RunOutcome, receipt: RunSummary) -> Result:
         changed, checks = receipt.settle(self.toolbox.tracker.without_effect())
         return Result(
             status=ending.status,

@@ -3,21 +3,21 @@
 What was kept on this machine, at no cost, leaves it only if someone names where it is to go.
 """
 
-from soba.config.endpoint import configured_id, find_endpoint, named_model
-from soba.config.layers import Config
-from soba.config.providers import AD_HOC, AGENTS, registered
+from soba.config.endpoint import configured_provider_id, find_endpoint, named_model
+from soba.config.loader import Config
+from soba.config.providers import AD_HOC, AGENTS, all_providers
 from soba.runtimes.base import Runtime
-from soba.runtimes.choice import is_known_to_serve
-from soba.store.entries import ServedBy
+from soba.runtimes.factory import is_known_to_serve
+from soba.store.log_entries import ServedBy
 
 
 def own_runtime(config: Config, last: ServedBy) -> tuple[str, str | None] | None:
     """The session's own runtime and a model for it, or None if the configured ones serve."""
     if _names_runtime(config, last):
         return None
-    if last.runtime not in (*AGENTS, *registered(config.settings.registry)):
+    if last.runtime not in (*AGENTS, *all_providers(config.settings.registry)):
         return None
-    named, usual = _is_named(config, "model"), configured_id(config)
+    named, usual = _is_named(config, "model"), configured_provider_id(config)
     if last.runtime in AGENTS or (config.settings.runtime in AGENTS and not named):
         return None if named else (last.runtime, last.model)
     if usual == last.runtime or not _is_local(config, last.runtime):
@@ -51,11 +51,11 @@ def _names_runtime(config: Config, last: ServedBy) -> bool:
 
 
 def _model_is_anothers(config: Config, last: ServedBy) -> bool:
-    model, providers = config.settings.model or "", registered(config.settings.registry)
+    model, providers = config.settings.model or "", all_providers(config.settings.registry)
     servers = {name for name, provider in providers.items() if is_known_to_serve(provider, model)}
     if last.runtime in servers:
         return False
-    usual = configured_id(config)
+    usual = configured_provider_id(config)
     return model.partition("/")[0] in AGENTS or (usual in servers if usual else bool(servers))
 
 

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from soba.config.home import Home, absolute
+from soba.config.home import HomePaths
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
+from soba.sandbox.workspace import Workspace
+from soba.system.files import resolve_path
 from soba.tools.files import disk
-from soba.tools.workspace import Workspace
 
 _FILE = "SKILL.md"
 _HEAD_BYTES = 16 << 10
@@ -28,10 +29,10 @@ class Skill(Struct, frozen=True):
         return f"- {self.name} ({self.path}): {self.description}"
 
 
-def own_skill_folders(home: Home) -> dict[str, Path]:
+def own_skill_folders(home: HomePaths) -> dict[str, Path]:
     """The user's skills by name. Each may be a link, as installers make them."""
-    roots = (absolute("~/.agents/skills"), home.config / "skills")
-    return {folder.name: absolute(folder) for root in roots for folder in _folders(root)}
+    roots = (resolve_path("~/.agents/skills"), home.config / "skills")
+    return {folder.name: resolve_path(folder) for root in roots for folder in _folders(root)}
 
 
 def find_skills(
@@ -66,7 +67,7 @@ def _read(name: str, folder: Path, workspace: Workspace) -> Skill:
     import yaml
 
     target = workspace.readable(str(folder / _FILE))
-    with disk.explained("read", _FILE), disk.open_file(target) as file:
+    with disk.translate_os_errors("read", _FILE), disk.open_file(target) as file:
         text = file.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
     front = found[1] if (found := _FRONT_MATTER.match(text)) else ""
     try:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from soba.config.home import make_private
+from soba.system.files import make_private_dir
 
 
 class Journal:
@@ -30,7 +30,7 @@ class Journal:
             with tempfile.TemporaryFile() as nameless:
                 self._descriptor = os.dup(nameless.fileno())
             return
-        make_private(self.path.parent)
+        make_private_dir(self.path.parent)
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -12,19 +12,20 @@ import msgspec
 from msgspec import Struct
 
 from soba.core.errors import SessionError
-from soba.core.messages import Message, Thread
-from soba.core.text import printable, well_formed
-from soba.store.entries import (
+from soba.core.messages import AgentThread, Message
+from soba.core.text import replace_surrogates, strip_control_characters
+from soba.store.journal import Journal
+from soba.store.log_entries import (
     VERSION,
     Checkpoint,
     Entry,
-    Header,
     RunBegan,
     RunEnded,
     ServedBy,
+    SessionHeader,
     served_after,
 )
-from soba.store.journal import Journal
+from soba.system.files import newest_first
 
 CHECKPOINT_START = b'{"type":"checkpoint"'
 
@@ -41,26 +42,18 @@ def now(seconds: float | None = None) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
-def header_for(session_id: str, workspace: Path, prompt: str) -> Header:
-    title = " ".join(printable(prompt[: 10 * _TITLE_LENGTH]).split())[:_TITLE_LENGTH]
-    return Header(VERSION, session_id, well_formed(str(workspace)), now(), title)
+def header_for(session_id: str, workspace: Path, prompt: str) -> SessionHeader:
+    title = " ".join(strip_control_characters(prompt[: 10 * _TITLE_LENGTH]).split())[:_TITLE_LENGTH]
+    return SessionHeader(VERSION, session_id, replace_surrogates(str(workspace)), now(), title)
 
 
-def newest_first(folder: Path, suffix: str = ".jsonl") -> list[Path]:
-    dated = []
-    for path in folder.glob(f"*{suffix}"):
-        with suppress(OSError):
-            dated.append((path.stat().st_mtime_ns, path))
-    return [path for _, path in sorted(dated, reverse=True)]
-
-
-def read_header(path: Path) -> Header | None:
+def read_header(path: Path) -> SessionHeader | None:
     with suppress(OSError, ValueError), path.open("rb") as file:
-        return msgspec.json.decode(file.readline(_LONGEST_HEADER), type=Header)
+        return msgspec.json.decode(file.readline(_LONGEST_HEADER), type=SessionHeader)
     return None
 
 
-class Summary(Struct, frozen=True):
+class SessionSummary(Struct, frozen=True):
     id: str
     workspace: str
     created: str
@@ -68,15 +61,17 @@ class Summary(Struct, frozen=True):
     title: str
 
 
-def summaries(folder: Path, count: int | None, workspace: Path | None = None) -> list[Summary]:
+def summaries(
+    folder: Path, count: int | None, workspace: Path | None = None
+) -> list[SessionSummary]:
     """The latest sessions, of all workspaces or of one."""
-    found: list[Summary] = []
+    found: list[SessionSummary] = []
     for path in newest_first(folder):
-        header = read_header(path) or Header(VERSION)
-        if workspace is None or header.workspace == well_formed(str(workspace)):
+        header = read_header(path) or SessionHeader(VERSION)
+        if workspace is None or header.workspace == replace_surrogates(str(workspace)):
             updated = now(path.stat().st_mtime)
             found.append(
-                Summary(path.stem, header.workspace, header.created, updated, header.title)
+                SessionSummary(path.stem, header.workspace, header.created, updated, header.title)
             )
         if len(found) == count:
             break
@@ -87,22 +82,6 @@ def latest(folder: Path, workspace: Path) -> str:
     for summary in summaries(folder, 1, workspace):
         return summary.id
     raise SessionError(f"There is no session to continue in {workspace}.")
-
-
-def find(folder: Path, wanted: str, kind: str = "session", suffix: str = ".jsonl") -> Path:
-    """The log whose id is `wanted`, or the only one whose id or random part starts with it."""
-    paths = sorted(folder.glob(f"*{suffix}")) if wanted else []
-    matches = [path for path in paths if path.stem == wanted] or [
-        path
-        for path in paths
-        if path.stem.startswith(wanted) or path.stem.partition("-")[2].startswith(wanted)
-    ]
-    if not matches:
-        raise SessionError(f"There is no {kind} `{wanted}` in {folder}.")
-    if len(matches) > 1:
-        some = ", ".join(path.stem for path in matches[-5:])
-        raise SessionError(f"`{wanted}` matches {len(matches)} {kind}s, such as {some}.")
-    return matches[0]
 
 
 def decoded(line: bytes) -> Entry | None:
@@ -119,16 +98,16 @@ def all_entries(path: Path) -> Iterator[Entry | None]:
         yield from (decoded(line) for line in file if not line.isspace())
 
 
-class Resumed(Struct, frozen=True):
+class ResumedSession(Struct, frozen=True):
     journal: Journal
-    header: Header | None
+    header: SessionHeader | None
     checkpoint: Checkpoint | None
     messages: list[Message]
     """Those since the checkpoint."""
     damaged: int
     """How many lines were skipped."""
     served_by: ServedBy | None
-    thread: Thread | None
+    thread: AgentThread | None
     """Set if the last run was an agent's."""
 
 
@@ -144,7 +123,7 @@ def hold(path: Path) -> Journal:
     return journal
 
 
-def resume(path: Path) -> Resumed:
+def resume(path: Path) -> ResumedSession:
     """Hold a session, and read it from its last checkpoint on."""
     header = _require_known_format(path)
     journal = hold(path)
@@ -158,14 +137,14 @@ def resume(path: Path) -> Resumed:
             damaged += entry is None and not line.isspace()
             if isinstance(entry, Message):
                 messages.append(entry)
-            elif isinstance(entry, Thread):
+            elif isinstance(entry, AgentThread):
                 thread = entry
             elif isinstance(entry, RunBegan | RunEnded):
                 served_by = served_after(entry, served_by)
-    return Resumed(journal, header, checkpoint, messages, damaged, served_by, thread)
+    return ResumedSession(journal, header, checkpoint, messages, damaged, served_by, thread)
 
 
-def _require_known_format(path: Path) -> Header | None:
+def _require_known_format(path: Path) -> SessionHeader | None:
     header = read_header(path)
     if header and header.version > VERSION:
         raise SessionError(f"The session {path.stem} was written by a newer Soba. Update Soba.")

@@ -6,17 +6,17 @@ import msgspec
 
 from soba.core.errors import ToolError
 from soba.core.events import PlanUpdated
-from soba.core.messages import Effect, Step
+from soba.core.messages import PlanStep, ToolEffect
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 
 _STATUSES = ["pending", "active", "done"]
 
 
 class _Arguments(msgspec.Struct):
-    steps: list[Step | str]
+    steps: list[PlanStep | str]
 
 
-class Plan:
+class PlanTool:
     read_only = True
     spec = ToolSpec(
         "plan",
@@ -48,9 +48,11 @@ class Plan:
                 f'{error}. Send {{"steps": [{{"text": "...", "status": "pending"}}]}}, '
                 f"where a status is one of: {', '.join(_STATUSES)}."
             ) from None
-        steps = tuple(Step(step) if isinstance(step, str) else step for step in given.steps)
+        steps = tuple(PlanStep(step) if isinstance(step, str) else step for step in given.steps)
         if not all(step.text.strip() for step in steps):
             raise ToolError("Every step needs a `text`.")
         context.emit(PlanUpdated(steps=steps))
         done = sum(step.status == "done" for step in steps)
-        return ToolResult(f"Plan updated: {done} of {len(steps)} done.", effect=Effect(plan=steps))
+        return ToolResult(
+            f"Plan updated: {done} of {len(steps)} done.", effect=ToolEffect(plan=steps)
+        )

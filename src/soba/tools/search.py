@@ -11,14 +11,14 @@ from typing import Any
 
 import msgspec
 
-from soba.config import children
-from soba.config.repository import top_of
 from soba.config.settings import Limits
 from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
+from soba.policy.permissions import Permissions
+from soba.sandbox.ripgrep import ripgrep
+from soba.system.git import repository_root
+from soba.system.process import start_process
 from soba.tools import globs
-from soba.tools.permissions import Permissions
-from soba.tools.sandbox.ripgrep import ripgrep
 
 _SECONDS = 60
 _COLUMNS = 300
@@ -66,7 +66,7 @@ class _Found(msgspec.Struct):
     skipped_large: bool = False
 
 
-class Search:
+class SearchTool:
     read_only = True
     spec = ToolSpec(
         "search",
@@ -138,7 +138,7 @@ def _options(query: _Query) -> list[str]:
     options = ["--no-config", "--no-messages", "--null", "--hidden", "--glob=!.git"]
     options.append("--no-mmap")  # the pages of a mapped file would escape the bound on memory
     # Inside a repository this would also apply the ignore files of the folders above it.
-    if not top_of(query.folder):
+    if not repository_root(query.folder):
         options.append("--no-require-git")
     for path in query.closed:
         options.append("--glob=!/" + re.sub(r"[][*?{}\\ ]", r"\\\g<0>", path))
@@ -179,7 +179,7 @@ async def _first_results(query: _Query, *command: str) -> _Found:
 
 async def _scan(query: _Query, *command: str) -> _Found:
     """Run ripgrep until it ends or enough is found."""
-    process = await children.start(
+    process = await start_process(
         *command,
         *_options(query),
         cwd=query.folder,

@@ -6,10 +6,11 @@ from typing import Any
 import httpx2
 import msgspec
 
-from soba.config.providers import is_loopback, variable
+from soba.config.providers import env_value
 from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.text import head_and_tail
+from soba.system.http import httpx_proxy_options
 
 _ADDRESS = "https://api.tavily.com"
 _RESULTS = 5
@@ -38,7 +39,7 @@ class _Answer(msgspec.Struct):
     results: list[_Hit]
 
 
-class WebSearch:
+class WebSearchTool:
     read_only = True
     spec = ToolSpec(
         "web_search",
@@ -65,9 +66,9 @@ class WebSearch:
         return ToolResult("\n\n".join(head_and_tail(text, size) for text in texts) or "No results.")
 
     async def _ask(self, query: str) -> bytearray:
-        address = (variable("SOBA_TAVILY_URL") or _ADDRESS).rstrip("/")
+        address = (env_value("SOBA_TAVILY_URL") or _ADDRESS).rstrip("/")
         async with (
-            httpx2.AsyncClient(trust_env=not is_loopback(address), timeout=_SECONDS) as client,
+            httpx2.AsyncClient(**httpx_proxy_options(address), timeout=_SECONDS) as client,
             client.stream(
                 "POST",
                 f"{address}/search",

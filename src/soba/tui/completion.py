@@ -74,7 +74,7 @@ class Completions(Completer):
 
 
 def _list_files(workspace: Path) -> list[str]:
-    from soba.tools.sandbox.ripgrep import ripgrep
+    from soba.sandbox.ripgrep import ripgrep
 
     with suppress(ToolError, OSError):
         command = [

@@ -7,10 +7,9 @@ from pathlib import Path
 import msgspec
 from prompt_toolkit.history import History
 
-from soba.config.files import replace_file
-from soba.config.home import make_private
 from soba.core.secrets import Secrets
-from soba.core.text import well_formed
+from soba.core.text import replace_surrogates
+from soba.system.files import make_private_dir, replace_file
 
 _KEPT = 1000
 _LONGEST = 20_000
@@ -40,9 +39,9 @@ class SavedHistory(History):
 
     def store_string(self, string: str) -> None:
         if len(string) <= _LONGEST:
-            line = _Line(1, well_formed(self._secrets.scrub(string)))
+            line = _Line(1, replace_surrogates(self._secrets.scrub(string)))
             with suppress(OSError):
-                make_private(self._path.parent)
+                make_private_dir(self._path.parent)
                 self._path.touch(0o600)
                 with self._path.open("ab") as file:
                     file.write(msgspec.json.encode(line) + b"\n")

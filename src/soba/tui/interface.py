@@ -17,9 +17,9 @@ from prompt_toolkit.input.vt100_parser import Vt100Parser
 from prompt_toolkit.styles import DynamicStyle, Style
 
 from soba.config.credentials import known_secrets
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.core.errors import SobaError
-from soba.tui import borrowers, commands, keys, language, layout
+from soba.tui import commands, external_programs, keys, language, layout
 from soba.tui.completion import Completions
 from soba.tui.dialogues import Dialogue
 from soba.tui.history import SavedHistory
@@ -30,7 +30,7 @@ from soba.tui.terminal import Terminal
 from soba.tui.themes import THEMES, live_styles
 
 if TYPE_CHECKING:
-    from soba.tui.conductor import Conductor, Opening
+    from soba.tui.session_controller import SessionController, StartupOptions
     from soba.tui.status import Status
     from soba.tui.view import View
 
@@ -41,7 +41,7 @@ class Interface:
     """The prompt comes first. The session, and all that it imports, follow while the user types."""
 
     view: "View"
-    conductor: "Conductor"
+    conductor: "SessionController"
 
     def __init__(self, config: Config, coloured: bool) -> None:
         self.config = config
@@ -81,7 +81,7 @@ class Interface:
         self._tasks: set[asyncio.Task[None]] = set()
         self._one_dialogue = asyncio.Lock()
 
-    async def run(self, opening: "Callable[[], Opening]", typed: str = "") -> None:
+    async def run(self, opening: "Callable[[], StartupOptions]", typed: str = "") -> None:
         """Raises whatever kept the session from opening, with the terminal restored."""
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(lambda _loop, context: self._crash(context.get("exception")))
@@ -103,12 +103,12 @@ class Interface:
             self.terminal.lent = False
             self.terminal.flush()
 
-    async def _start(self, opening: "Callable[[], Opening]") -> None:
-        await asyncio.to_thread(importlib.import_module, "soba.tui.conductor")
-        from soba.tui.conductor import Conductor
+    async def _start(self, opening: "Callable[[], StartupOptions]") -> None:
+        await asyncio.to_thread(importlib.import_module, "soba.tui.session_controller")
+        from soba.tui.session_controller import SessionController
 
         try:
-            self.conductor = Conductor(self, opening())
+            self.conductor = SessionController(self, opening())
             await self.conductor.start()
         except SobaError as error:
             self._crash(error)
@@ -147,7 +147,7 @@ class Interface:
             if one_line and commands.is_command(text):
                 await commands.execute(self, text.strip(), echo=True)
             elif one_line and text.startswith("!"):
-                await borrowers.run_directly(self, text[1:])
+                await external_programs.run_directly(self, text[1:])
             else:
                 await self.conductor.say(text[1:] if text.startswith((" !", " /")) else text)
 

@@ -8,7 +8,7 @@ from prompt_toolkit.input.ansi_escape_sequences import ANSI_SEQUENCES
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
-from soba.tui import borrowers, commands
+from soba.tui import commands, external_programs
 from soba.tui.dialogues import Picker, Question
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def bindings(ui: "Interface") -> KeyBindings:
 
     @keys.add("c-g", filter=drafting)
     def edit(event: KeyPressEvent) -> None:
-        ui.spawn(borrowers.edit_draft(ui))
+        ui.spawn(external_programs.edit_draft(ui))
 
     @keys.add("c-z")
     def suspend(event: KeyPressEvent) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from prompt_toolkit.formatted_text import StyleAndTextTuples
 from prompt_toolkit.utils import get_cwidth
 
-from soba.core.messages import Step
-from soba.core.text import printable
+from soba.core.messages import PlanStep
+from soba.core.text import strip_control_characters
 from soba.tui.language import _
 
 MARKS = {"pending": ("○", "muted"), "active": ("◉", "accent"), "done": ("✓", "good")}
@@ -28,7 +28,7 @@ def clip(text: str, width: int) -> str:
 
 def wrap(text: str, width: int) -> list[str]:
     rows = []
-    for line in printable(text).expandtabs(4).split("\n"):
+    for line in strip_control_characters(text).expandtabs(4).split("\n"):
         start = used = 0
         for index, character in enumerate(line):
             if (used := used + get_cwidth(character)) > width:
@@ -51,7 +51,7 @@ class Live:
     text: Callable[[], str] = str
     """The unfinished line of a stream, or the end of a tool's output."""
     muted: bool = False
-    plan: Sequence[Step] = ()
+    plan: Sequence[PlanStep] = ()
     queued: Sequence[str] = field(default_factory=list)
     hint: str = ""
 

@@ -8,7 +8,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
 from soba.tui.highlighting import Highlighter
 from soba.tui.terminal import Terminal
 from soba.tui.themes import THEMES
@@ -45,14 +45,14 @@ def inline(source: str) -> Text:
             if kind == "link" and not text.plain.endswith(
                 address
             ):  # where it leads is never hidden
-                text.append(f" ({printable(address)})", "muted")
+                text.append(f" ({strip_control_characters(address)})", "muted")
         elif token.type == "image":
-            text.append(printable(token.content), " ".join(styles))
-            text.append(f" ({printable(str(token.attrs['src']))})", "muted")
+            text.append(strip_control_characters(token.content), " ".join(styles))
+            text.append(f" ({strip_control_characters(str(token.attrs['src']))})", "muted")
         else:
             # An entity such as &#27; is a control character only once it is parsed.
             style = "code" if token.type == "code_inline" else " ".join(styles)
-            text.append(printable(token.content), style)
+            text.append(strip_control_characters(token.content), style)
     return text
 
 
@@ -124,7 +124,7 @@ class Stream:
     def feed(self, text: str) -> None:
         *whole, rest = text.split("\n")
         for line in whole:
-            self._line(printable("".join([*self._partial, line])))
+            self._line(strip_control_characters("".join([*self._partial, line])))
             self._partial = []
         self._partial.append(rest)
 

@@ -3,8 +3,8 @@
 from msgspec import Struct
 from prompt_toolkit.utils import get_cwidth
 
-from soba.core import wording
-from soba.runtimes.base import Standing
+from soba.core import formatting
+from soba.runtimes.base import RuntimeStatus
 from soba.tui.language import _
 from soba.tui.live import Row, clip
 
@@ -16,7 +16,7 @@ class Status(Struct, frozen=True):
     """Worked out when something changes, and never on a keypress."""
 
     name: str
-    standing: Standing
+    standing: RuntimeStatus
     cost: float | None
     mode: str
 
@@ -41,14 +41,14 @@ class Status(Struct, frozen=True):
         differs = standing.requested != standing.effective
         if differs:
             reasoning = _("{level} (asked: {asked})", level=reasoning, asked=standing.requested)
-        context = wording.tokens(standing.tokens)
+        context = formatting.tokens(standing.tokens)
         if limits:
             most = limits.window if limits.broken else limits.hard
-            context += f"/{'~' * standing.assumed}{wording.tokens(most)}"
+            context += f"/{'~' * standing.assumed}{formatting.tokens(most)}"
             if wordy and limits.settings.auto and not limits.broken:
-                context += _(", compacts at {size}", size=wording.tokens(limits.soft))
+                context += _(", compacts at {size}", size=formatting.tokens(limits.soft))
         full = limits is not None and not limits.broken and standing.tokens >= limits.soft
-        cost = _("cost unknown") if self.cost is None else wording.dollars(self.cost)
+        cost = _("cost unknown") if self.cost is None else formatting.dollars(self.cost)
         return [
             (
                 "warning" if differs else "muted",

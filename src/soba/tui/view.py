@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from soba.core import events, wording
+from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest
 from soba.core.messages import AssistantMessage, Message, UserMessage
 from soba.core.results import Result
-from soba.core.text import escaped, overwritten, printable
+from soba.core.text import (
+    apply_carriage_returns,
+    escape_control_characters,
+    strip_control_characters,
+)
 from soba.tui.language import _
 from soba.tui.live import MARKS, Live
 from soba.tui.markdown import Stream
@@ -44,8 +48,13 @@ class View(Writer):
             case events.ToolStarted():
                 self._end_stream()
                 self._calls[event.call_id], self._output = event, ""
-                live.activity = f"{event.name} {wording.subject(event.name, event.arguments)}"
-                live.text, live.muted = lambda: overwritten(self._output).strip("\n"), True
+                live.activity = (
+                    f"{event.name} {formatting.call_subject(event.name, event.arguments)}"
+                )
+                live.text, live.muted = (
+                    lambda: apply_carriage_returns(self._output).strip("\n"),
+                    True,
+                )
             case events.ToolOutput():
                 self._output = (self._output + event.text)[-1500:]
             case events.ToolFinished():
@@ -57,9 +66,9 @@ class View(Writer):
             case events.PlanUpdated():
                 self._plan(event)
             case events.CompactionStarted():
-                live.activity = _("Compacting {size} tokens", size=wording.tokens(event.tokens))
+                live.activity = _("Compacting {size} tokens", size=formatting.tokens(event.tokens))
             case events.CompactionFinished():
-                before, after = map(wording.tokens, (event.before, event.after))
+                before, after = map(formatting.tokens, (event.before, event.after))
                 done = _("Compacted from {before} to {after} tokens.", before=before, after=after)
                 self.say(_("Compacting would free too little.") if event.method == "none" else done)
                 self._rest()
@@ -119,12 +128,12 @@ class View(Writer):
         call = self._calls.pop(result.call_id, None)
         if result.name == "plan" and not result.is_error:
             return
-        about = wording.subject(result.name, call.arguments) if call else ""
+        about = formatting.call_subject(result.name, call.arguments) if call else ""
         changes = result.diff.splitlines()[2:]
         line = Text.assemble(
             plain("● ", "bad" if result.is_error else "good"),
-            plain(wording.one_line(result.name, 80), "bold"),
-            plain(f" {wording.one_line(about, 300)}"),
+            plain(formatting.one_line(result.name, 80), "bold"),
+            plain(f" {formatting.one_line(about, 300)}"),
         )
         if changes:
             added, removed = (sum(row.startswith(sign) for row in changes) for sign in "+-")
@@ -132,7 +141,9 @@ class View(Writer):
         line.truncate(2 * self.terminal.width - 2, overflow="ellipsis")
         self.terminal.print(line, wrap=False)
 
-        rows = printable(overwritten(result.text)).strip("\n").splitlines()
+        rows = (
+            strip_control_characters(apply_carriage_returns(result.text)).strip("\n").splitlines()
+        )
         if changes and result.call_id not in self._shown_diffs:
             self._some([(row, diff_style(row)) for row in changes], _DIFF_LINES)
         elif result.is_error and result.exit_code is None:
@@ -149,10 +160,10 @@ class View(Writer):
     def _question(self, request: ApprovalRequest) -> None:
         """All of what is asked for, with nothing cut and nothing invisible."""
         self.terminal.gap()
-        self.say(escaped(request.reason), "warning", "? ")
-        subject = escaped(request.subject).replace("\n", "\n  ")
+        self.say(escape_control_characters(request.reason), "warning", "? ")
+        subject = escape_control_characters(request.subject).replace("\n", "\n  ")
         self.terminal.print(plain(f"  {subject}", "bold"), wrap=False)
-        self.diff(escaped(request.diff.replace("\r\n", "\n")).splitlines()[2:])
+        self.diff(escape_control_characters(request.diff.replace("\r\n", "\n")).splitlines()[2:])
         self.terminal.bell()
 
     def _plan(self, event: events.PlanUpdated) -> None:
@@ -182,10 +193,10 @@ class View(Writer):
         self.terminal.gap()
         if result.changed:
             more = f" (+{len(result.changed) - 20})" * (len(result.changed) > 20)
-            paths = ", ".join(map(escaped, result.changed[:20])) + more
+            paths = ", ".join(map(escape_control_characters, result.changed[:20])) + more
             self.say(_("Changed: {paths}", paths=paths), "accent")
             for check in result.checks:
-                command = wording.one_line(check.command, 120)
+                command = formatting.one_line(check.command, 120)
                 code = (
                     _("did not finish")
                     if check.exit_code is None

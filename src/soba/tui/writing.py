@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
 from soba.tui.terminal import Terminal
 
 _DIFF_STYLES = {"+": "good", "-": "bad", "@": "muted"}
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(printable(text), style, tab_size=4)
+    return Text(strip_control_characters(text), style, tab_size=4)
 
 
 def hanging(marker: Text, body: Text) -> Table:

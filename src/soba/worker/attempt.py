@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from soba.config.providers import variable
+from soba.config.providers import env_value
 from soba.core import events
 from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.errors import SobaError, StorageError
-from soba.core.link import Start
+from soba.core.hub_protocol import StartRun
 from soba.core.offers import METERED
-from soba.core.results import Result, RunError, Status, Usage
-from soba.loop.job import stopped
-from soba.loop.remote import ANSWER_SECONDS, Inbox, Outbox, RemoteTool
-from soba.loop.unreported import BYTES_PER_TOKEN, Unreported
-from soba.session.local import LocalSession, Options, open_local
+from soba.core.results import Result, RunError, RunStatus, Usage
+from soba.engine.remote_run import ANSWER_SECONDS, EventBuffer, PendingReplies, RemoteTool
+from soba.engine.run_context import stopped
+from soba.engine.usage_estimator import BYTES_PER_TOKEN, UsageEstimator
+from soba.session.local import LocalSession, SessionOptions, open_local
 from soba.store.journal import Journal
-from soba.worker import terms
+from soba.worker import grant_policy
 
 if TYPE_CHECKING:
-    from soba.worker.post import Post
+    from soba.worker.grant_worker import GrantWorker
 
 VERSION = 1
 
@@ -39,8 +39,8 @@ _SPENT = stopped(
 class Attempt:
     def __init__(self, folder: Path, run: str, number: int, first: int = 0) -> None:
         self.run, self.number = run, number
-        self.inbox = Inbox()
-        self.outbox = Outbox(self._keep, first)
+        self.inbox = PendingReplies()
+        self.outbox = EventBuffer(self._keep, first)
         self.task: asyncio.Task[None] | None = None
         self.in_flight = False
         """A batch has been sent on this connection, and is not yet acknowledged."""
@@ -73,7 +73,7 @@ class Attempt:
         if failure := self._journal.failure:
             raise StorageError(f"The machine cannot write its journal: {failure.strerror}.")
 
-    def fail(self, code: str, message: str, status: Status = "failed") -> None:
+    def fail(self, code: str, message: str, status: RunStatus = "failed") -> None:
         if not self.ended:
             self.ended = True
             result = Result(status=status, error=RunError(code, message))
@@ -88,7 +88,7 @@ class Attempt:
         if session and session.current and session.runtime.cost_class in METERED:
             session.current.stop(_SPENT)
 
-    async def work(self, post: "Post", start: Start) -> None:
+    async def work(self, post: "GrantWorker", start: StartRun) -> None:
         try:
             async with post.slots.one_for(post.grant.id):
                 await self._work(post, start)
@@ -101,13 +101,13 @@ class Attempt:
             post.log(f"A run met a fault: {error!r}")
             self.fail("internal", "The worker has a fault.")
 
-    async def _work(self, post: "Post", start: Start) -> None:
+    async def _work(self, post: "GrantWorker", start: StartRun) -> None:
         grant, request = post.grant, start.request
-        choice = terms.confirm(start.choice, request.wish, post.offers())
+        choice = grant_policy.confirm(start.choice, request.requirements, post.offers())
         left = post.ledger.left if choice.cost_class in METERED else 0
         most = min(filter(None, [left, request.max_cost]), default=0)
-        config = terms.config_for(grant, request.user, most)
-        patience = float(variable("SOBA_QUESTION_SECONDS") or ANSWER_SECONDS)
+        config = grant_policy.config_for(grant, request.user, most)
+        patience = float(env_value("SOBA_QUESTION_SECONDS") or ANSWER_SECONDS)
         known = (config.session_folder / f"{start.session}.jsonl").exists()
         if request.session and not known:
             message = "The machine has no log of this session, so it starts afresh."
@@ -118,12 +118,12 @@ class Attempt:
                 return Decision(False, reason="On a shared machine, there is no owner to ask.")
             return await self.inbox.approval(patience)
 
-        options = Options(
+        options = SessionOptions(
             tools=[RemoteTool(tool, self.inbox) for tool in request.tools],
             approve=ask_owner,
             resume=start.session if known else None,
             name=start.session,
-            wish=request.wish,
+            requirements=request.requirements,
             offers=post.offers,
             choice=choice,
             handoff=request.handoff,
@@ -132,16 +132,20 @@ class Attempt:
         async with post.keeping_warm(config, choice), open_local(config, options) as session:
             self._session = session
             # Who pays is known for certain only now, from the runtime itself.
-            allowed = set(request.accept) & set(terms.classes(grant, post.ledger.left))
+            allowed = set(request.accept) & set(grant_policy.classes(grant, post.ledger.left))
             if session.runtime.cost_class not in allowed:
                 raise SobaError(f"{choice.runtime} is now paid for in a way that is not allowed.")
-            unreported = Unreported(partial(_charge_by_estimate, post, session))
+            unreported = UsageEstimator(partial(_charge_by_estimate, post, session))
             await session.run(request.prompt, partial(self._hear, post, session, unreported))
 
     def _hear(
-        self, post: "Post", session: LocalSession, unreported: Unreported, event: events.Event
+        self,
+        post: "GrantWorker",
+        session: LocalSession,
+        unreported: UsageEstimator,
+        event: events.Event,
     ) -> None:
-        unreported.hear(event)
+        unreported.observe(event)
         if isinstance(event, events.ApprovalRequested):
             self.inbox.asking = event.call_id
         elif isinstance(event, events.UsageReported):
@@ -164,7 +168,7 @@ class Attempt:
             self._session.cancel()
 
 
-def _charge_by_estimate(post: "Post", session: LocalSession, received_bytes: int) -> None:
+def _charge_by_estimate(post: "GrantWorker", session: LocalSession, received_bytes: int) -> None:
     if session.runtime.cost_class not in METERED:
         return
     offer = next((one for one in post.offers().offers if one.id == session.runtime.id), None)

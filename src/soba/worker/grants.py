@@ -6,11 +6,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from soba.config.files import editing, read_object
-from soba.config.home import Home
-from soba.config.validation import converted
+from soba.config.files import edit_json_file, read_json_object
+from soba.config.home import HomePaths
+from soba.config.validation import convert_or_raise
 from soba.core.errors import ConfigError
-from soba.core.link import Access, Id
+from soba.core.hub_protocol import Access, Id
 
 VERSION = 1
 
@@ -36,35 +36,35 @@ class _Grants(Struct):
     grants: list[Grant] = []
 
 
-def folder_of(home: Home) -> Path:
+def folder_of(home: HomePaths) -> Path:
     return home.state / "worker"
 
 
-def _file(home: Home) -> Path:
+def _file(home: HomePaths) -> Path:
     return folder_of(home) / "grants.json"
 
 
-def read(home: Home) -> list[Grant]:
-    content = read_object(_file(home)) or {}
+def read(home: HomePaths) -> list[Grant]:
+    content = read_json_object(_file(home)) or {}
     if content.get("version", VERSION) != VERSION:
         raise ConfigError(f"{_file(home)} was written by a newer Soba. Update Soba.")
-    return converted(content, _Grants, str(_file(home))).grants
+    return convert_or_raise(content, _Grants, str(_file(home))).grants
 
 
-def put(home: Home, grant_id: str, grant: Grant | None) -> None:
+def put(home: HomePaths, grant_id: str, grant: Grant | None) -> None:
     """Save a grant, or with None remove it."""
-    with editing(_file(home)) as content:
+    with edit_json_file(_file(home)) as content:
         kept = [one for one in read(home) if one.id != grant_id]
         content |= msgspec.to_builtins(_Grants(grants=[*kept, grant] if grant else kept))
 
 
-class Ledger:
+class SpendingLedger:
     """What one grant has spent of the owner's keys, by month."""
 
-    def __init__(self, home: Home, grant: Grant) -> None:
+    def __init__(self, home: HomePaths, grant: Grant) -> None:
         self._path = folder_of(home) / grant.id / "spending.json"
         self._budget = grant.monthly_budget
-        self._months: dict[str, float] = (read_object(self._path) or {}).get("months", {})
+        self._months: dict[str, float] = (read_json_object(self._path) or {}).get("months", {})
 
     @property
     def spent(self) -> float:
@@ -78,7 +78,7 @@ class Ledger:
         """Raises StorageError, with the amount still counted for this process."""
         if dollars:
             self._months[_month()] = max(0.0, self.spent + dollars)
-            with editing(self._path) as content:
+            with edit_json_file(self._path) as content:
                 content |= {"version": VERSION, "months": self._months}
 
 

@@ -12,14 +12,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.config.home import Home, make_private
-from soba.config.providers import is_loopback
+from soba.config.home import HomePaths
 from soba.core.errors import ConfigError, StorageError
-from soba.core.link import Access, Id, Name
-from soba.core.text import printable
+from soba.core.hub_protocol import Access, Id, Name
+from soba.core.text import strip_control_characters
+from soba.system.files import make_private_dir
+from soba.system.http import httpx_proxy_options
 from soba.worker import grants
+from soba.worker.connection import checked_address
 from soba.worker.grants import Grant
-from soba.worker.line import checked_address
 
 _SECONDS = 15
 
@@ -33,7 +34,7 @@ class _Paired(Struct):
 
 
 def pair(
-    home: Home, terms: Grant, code: str, name: str | None, access: Access | None = None
+    home: HomePaths, terms: Grant, code: str, name: str | None, access: Access | None = None
 ) -> tuple[Grant, bool]:
     """`terms` is what the owner wants, less what the hub supplies. Also says if it replaced one.
 
@@ -48,31 +49,31 @@ def pair(
         said = f"HTTP {response.status_code}, and not as a hub does."
         with contextlib.suppress(ValueError, KeyError, TypeError):
             said = str(response.json()["error"]["message"])
-        raise ConfigError(f"{terms.hub} answered: {printable(said)[:300]}") from None
+        raise ConfigError(f"{terms.hub} answered: {strip_control_characters(said)[:300]}") from None
     # The id names this grant's folders, which must not become another hub's.
     if any(grant.id == paired.machine for grant in grants.read(home)):
         raise ConfigError("The hub gave an id that another grant has.")
-    app = printable(paired.app)
+    app = strip_control_characters(paired.app)
     slug = re.sub(r"[^a-z0-9]+", "-", app.lower()).strip("-")[:30] or "app"
     same = (terms.hub, paired.holder or None)
     earlier = next((one for one in grants.read(home) if (one.hub, one.holder) == same), None)
     fresh = Path.home() / "soba-apps" / f"{slug}-{secrets.token_hex(3)}"
     folder = Path(terms.folder or (earlier.folder if earlier else fresh))
     try:
-        make_private(folder)
+        make_private_dir(folder)
     except OSError as error:
         raise StorageError(f"Cannot create {folder}: {error.strerror}.") from error
     own = {"id": paired.machine, "token": paired.token, "app": app, "shared": paired.shared}
     access = access or (earlier or terms).access
     grant = replace(terms, folder=str(folder.resolve()), access=access, holder=paired.holder, **own)
     if earlier:
-        grants.Ledger(home, grant).add(grants.Ledger(home, earlier).spent)
+        grants.SpendingLedger(home, grant).add(grants.SpendingLedger(home, earlier).spent)
         unpair(home, earlier)
     grants.put(home, grant.id, grant)
     return grant, earlier is not None
 
 
-def unpair(home: Home, grant: Grant) -> bool:
+def unpair(home: HomePaths, grant: Grant) -> bool:
     """The grant ends here whatever the hub says. Returns whether the hub was told."""
     grants.put(home, grant.id, None)
     with contextlib.suppress(ConfigError):
@@ -87,7 +88,7 @@ def _post(hub: str, route: str, **keywords: Any) -> httpx2.Response:
     try:
         return httpx2.post(
             checked_address(hub) + route,
-            trust_env=not is_loopback(hub),
+            **httpx_proxy_options(hub),
             timeout=_SECONDS,
             **keywords,
         )

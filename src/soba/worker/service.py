@@ -5,8 +5,7 @@ import plistlib
 import sys
 from pathlib import Path
 
-from soba.config.files import replace_file
-from soba.config.home import absolute
+from soba.system.files import replace_file, resolve_path
 
 # No key is among these: a service reads keys from the credentials file.
 _VARIABLES = ("PATH", "SOBA_HOME", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "OLLAMA_HOST", "LANG")
@@ -18,13 +17,13 @@ def install(system: str) -> tuple[Path, str]:
     command = [sys.executable, "-P", "-m", "soba.cli.worker"]
     variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     if system == "launchd":
-        path = absolute(f"~/Library/LaunchAgents/{_LABEL}.plist")
+        path = resolve_path(f"~/Library/LaunchAgents/{_LABEL}.plist")
         job = {"Label": _LABEL, "ProgramArguments": command, "EnvironmentVariables": variables}
         text = plistlib.dumps(job | {"RunAtLoad": True, "KeepAlive": True}).decode()
         start = f"launchctl bootstrap gui/{os.getuid()} ~/Library/LaunchAgents/{path.name}"
     else:
         path = (
-            absolute(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
+            resolve_path(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
             / f"systemd/user/{_LABEL}.service"
         )
         lines = [

@@ -8,16 +8,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from soba.config.home import Home, make_private
+from soba.config.home import HomePaths
 from soba.core.errors import ConfigError, SobaError
-from soba.runtimes.pool import Pool
-from soba.tools.sandbox.choice import choose, requested
-from soba.tools.sandbox.policy import policy_for
-from soba.tools.workspace import Workspace
+from soba.runtimes.pool import RuntimePool
+from soba.sandbox.backend_selection import requested_backend, select_backend
+from soba.sandbox.profile import profile_for
+from soba.sandbox.workspace import Workspace
+from soba.system.files import make_private_dir
 from soba.worker import grants
+from soba.worker.connection import keep_connected
+from soba.worker.grant_worker import GrantWorker
 from soba.worker.grants import Grant
-from soba.worker.line import keep_connected
-from soba.worker.post import Post
 from soba.worker.slots import Slots
 
 
@@ -25,13 +26,15 @@ def can_confine() -> bool:
     """Whether a command can be kept to one folder here. Seatbelt is not trusted with that."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
-        backend = choose(policy_for(Workspace(folder, folder, confined=True)), requested()).backend
+        backend = select_backend(
+            profile_for(Workspace(folder, folder, confined=True)), requested_backend()
+        ).backend
     return backend is not None and backend.name != "seatbelt"
 
 
-async def serve(home: Home, most_runs: int, log: Callable[[str], None]) -> None:
+async def serve(home: HomePaths, most_runs: int, log: Callable[[str], None]) -> None:
     """Until SIGINT or SIGTERM, on which runs are ended and their hubs told."""
-    make_private(grants.folder_of(home))
+    make_private_dir(grants.folder_of(home))
     with (grants.folder_of(home) / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -44,9 +47,9 @@ async def serve(home: Home, most_runs: int, log: Callable[[str], None]) -> None:
 
 
 async def _serve(
-    home: Home, most_runs: int, log: Callable[[str], None], stop: asyncio.Event
+    home: HomePaths, most_runs: int, log: Callable[[str], None], stop: asyncio.Event
 ) -> None:
-    slots, pool, has_shell = Slots(most_runs), Pool(), can_confine()
+    slots, pool, has_shell = Slots(most_runs), RuntimePool(), can_confine()
     if not has_shell:
         log("No sandbox here can keep a command to one folder, so apps get no shell.")
     lines: dict[Grant, asyncio.Task[None]] = {}
@@ -54,7 +57,7 @@ async def _serve(
     async def hold(grant: Grant) -> None:
         try:
             await keep_connected(
-                Post(grant, slots, pool, has_shell, lambda text: log(f"{grant.app}: {text}"))
+                GrantWorker(grant, slots, pool, has_shell, lambda text: log(f"{grant.app}: {text}"))
             )
         except SobaError as error:
             log(f"{grant.app}: {error}")

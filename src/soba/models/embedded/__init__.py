@@ -4,8 +4,8 @@ Only the child process imports the engine, numpy and the hub's client; this pack
 is cheap.
 """
 
+from soba.models.embedded.model_cache import downloaded
 from soba.models.embedded.names import DEFAULT_MODEL, DEFAULT_WINDOW
 from soba.models.embedded.process import Served, check, serve
-from soba.models.embedded.shelf import downloaded
 
 __all__ = ["DEFAULT_MODEL", "DEFAULT_WINDOW", "Served", "check", "downloaded", "serve"]

@@ -14,9 +14,9 @@ import msgspec
 
 from soba.core.errors import ModelError
 from soba.models.embedded import engine
+from soba.models.embedded.model_cache import ModelCache
 from soba.models.embedded.names import DEFAULT_WINDOW, LocalModel
 from soba.models.embedded.reports import Failed, Job, Progress, Ready, Report, Tell
-from soba.models.embedded.shelf import Shelf
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 
@@ -52,7 +52,7 @@ def _end_with_parent(private: Path) -> NoReturn:
 def _model_files(job: Job, window: int, tell: Tell) -> list[Path]:
     if isinstance(job.source, LocalModel):
         return [Path(job.source.path)]
-    shelf = Shelf(Path(job.models), job.source.name)
+    shelf = ModelCache(Path(job.models), job.source.name)
     if not shelf.files():
         # A model that is ready starts without the import of numpy and of the hub's client.
         from soba.models.embedded.install import install

@@ -16,9 +16,9 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from soba.core.errors import ModelError
+from soba.models.embedded.model_cache import ModelCache, Pin, PinnedFile
 from soba.models.embedded.names import HubModel
 from soba.models.embedded.reports import Tell
-from soba.models.embedded.shelf import Pin, PinnedFile, Shelf
 from soba.models.embedded.variants import choose
 
 _LOOK_UP_SECONDS = 60
@@ -51,11 +51,11 @@ def as_mirrored(pin: Pin) -> Pin:
     return pin
 
 
-def bytes_left(pin: Pin, shelf: Shelf) -> int:
+def bytes_left(pin: Pin, shelf: ModelCache) -> int:
     return sum(max(0, file.size - _size(shelf.unfinished / file.name)) for file in pin.files)
 
 
-def download(pin: Pin, shelf: Shelf, tell: Tell) -> None:
+def download(pin: Pin, shelf: ModelCache, tell: Tell) -> None:
     """Complete each of the files in the shelf's unfinished folder, and check it."""
     before = 0
 

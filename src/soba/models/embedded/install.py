@@ -4,17 +4,17 @@ import contextlib
 import fcntl
 from collections.abc import Iterator
 
-from soba.config.home import make_private
 from soba.core.errors import ModelError
 from soba.models.embedded import hub, smollm3
 from soba.models.embedded.capacity import require_disk, require_memory
 from soba.models.embedded.convert import convert
+from soba.models.embedded.model_cache import ModelCache, Pin
 from soba.models.embedded.names import DefaultModel, HubModel
 from soba.models.embedded.reports import Tell
-from soba.models.embedded.shelf import Pin, Shelf
+from soba.system.files import make_private_dir
 
 
-def install(source: DefaultModel | HubModel, shelf: Shelf, window: int, tell: Tell) -> None:
+def install(source: DefaultModel | HubModel, shelf: ModelCache, window: int, tell: Tell) -> None:
     """Make the model ready, going on from wherever an earlier attempt stopped."""
     # Looked up before anything is created, so that a mistyped name leaves nothing behind.
     pin = smollm3.PIN if isinstance(source, DefaultModel) else shelf.pin() or hub.look_up(source)
@@ -22,7 +22,7 @@ def install(source: DefaultModel | HubModel, shelf: Shelf, window: int, tell: Te
         with _locked(shelf, tell):
             if shelf.files():
                 return
-            make_private(shelf.unfinished)
+            make_private_dir(shelf.unfinished)
             if isinstance(source, DefaultModel):
                 _install_default(pin, shelf, window, tell)
             else:
@@ -32,7 +32,7 @@ def install(source: DefaultModel | HubModel, shelf: Shelf, window: int, tell: Te
         raise ModelError("disk", message) from error
 
 
-def _install_default(pin: Pin, shelf: Shelf, window: int, tell: Tell) -> None:
+def _install_default(pin: Pin, shelf: ModelCache, window: int, tell: Tell) -> None:
     draft = shelf.unfinished / shelf.converted.name
     draft.unlink(missing_ok=True)
     require_disk(shelf.name, shelf.folder, hub.bytes_left(pin, shelf) + smollm3.CONVERTED_BYTES)
@@ -42,7 +42,7 @@ def _install_default(pin: Pin, shelf: Shelf, window: int, tell: Tell) -> None:
     shelf.publish(draft)
 
 
-def _install_gguf(pin: Pin, shelf: Shelf, tell: Tell) -> None:
+def _install_gguf(pin: Pin, shelf: ModelCache, tell: Tell) -> None:
     for file in pin.files:
         # Parts of a split model that has lost another part are checked again, not fetched again.
         with contextlib.suppress(FileNotFoundError):
@@ -56,9 +56,9 @@ def _install_gguf(pin: Pin, shelf: Shelf, tell: Tell) -> None:
 
 
 @contextlib.contextmanager
-def _locked(shelf: Shelf, tell: Tell) -> Iterator[None]:
+def _locked(shelf: ModelCache, tell: Tell) -> Iterator[None]:
     """The kernel releases the lock when its holder dies, so it is never stale."""
-    make_private(shelf.folder)
+    make_private_dir(shelf.folder)
     with shelf.lock.open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from soba.config.home import absolute
 from soba.core.errors import ConfigError
+from soba.system.files import resolve_path
 
 DEFAULT_MODEL = "SmolLM3-3B"
 DEFAULT_WINDOW = 16_384
@@ -47,7 +47,7 @@ def parse(name: str) -> Source:
         name.endswith(".gguf") and name.count("/") < 2
     )
     if is_path and "\0" not in name:
-        return LocalModel(name, str(_gguf_file(absolute(name))))
+        return LocalModel(name, str(_gguf_file(resolve_path(name))))
     if len(name) <= _LONGEST_NAME and (found := _ON_HUB.fullmatch(name)):
         return HubModel(name, **found.groupdict())
     raise ConfigError(

@@ -13,13 +13,13 @@ from typing import cast
 import msgspec
 from msgspec import Struct
 
-from soba.config import children
 from soba.config.extras import require_extra
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Notice
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
 from soba.models.embedded.names import Source, parse
 from soba.models.embedded.reports import LOG, SOCKET, Failed, Job, Progress, Ready, Report
+from soba.system import process
 
 # What Python, the hub's client and the engine need. No provider's key is among them.
 _VARIABLES = {
@@ -77,7 +77,7 @@ def _private_folder() -> tempfile.TemporaryDirectory[str]:
 
 async def _start(private: Path) -> asyncio.subprocess.Process:
     with (private / LOG).open("ab") as log:
-        return await children.start(
+        return await process.start_process(
             *(sys.executable, "-P", "-m", "soba.models.embedded.child", private),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
@@ -111,7 +111,7 @@ async def _follow(child: asyncio.subprocess.Process, job: Job, log: Path, emit: 
             case Progress(message, done, total):
                 emit(Notice(code="progress", message=message, done=done, total=total))
             case Failed(code, message):
-                raise ModelError(code, printable(message))
+                raise ModelError(code, strip_control_characters(message))
             case Ready():
                 return report
     raise ModelError("engine", _obituary(await child.wait(), log))
@@ -121,7 +121,7 @@ def _obituary(status: int, log: Path) -> str:
     if status == -signal.SIGKILL:
         return "The embedded model was killed as it started, most likely for lack of memory."
     how = signal.strsignal(-status) if status < 0 else f"exit code {status}"
-    lines = printable(log.read_text(errors="replace")).strip().splitlines()
+    lines = strip_control_characters(log.read_text(errors="replace")).strip().splitlines()
     # A failed assertion in the engine is followed by a backtrace, which tells a user nothing.
     said = next((line for line in lines if "GGML_ASSERT" in line), lines[-1] if lines else "")
     return f"The embedded model crashed as it started ({how}). {said[:300]}".strip()

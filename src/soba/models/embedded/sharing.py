@@ -22,7 +22,9 @@ _processes: dict[tuple[object, ...], _Process] = {}
 
 
 @contextlib.asynccontextmanager
-async def shared(model: str, folder: Path, window: int | None, emit: Emit) -> AsyncIterator[Served]:
+async def shared_model_process(
+    model: str, folder: Path, window: int | None, emit: Emit
+) -> AsyncIterator[Served]:
     key = (asyncio.get_running_loop(), model, folder, window)
     process = _processes.setdefault(key, _Process())
     process.users += 1

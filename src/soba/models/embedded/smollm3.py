@@ -4,7 +4,7 @@ import struct
 from importlib import resources
 from pathlib import Path
 
-from soba.models.embedded.shelf import Pin, PinnedFile
+from soba.models.embedded.model_cache import Pin, PinnedFile
 
 PIN = Pin(
     "HuggingFaceTB/SmolLM3-3B",

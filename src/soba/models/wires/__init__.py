@@ -4,9 +4,9 @@ import importlib
 from typing import Any, Protocol, cast
 
 from soba.config.settings import WireName
-from soba.core.protocols import Request
-from soba.models.target import Target
-from soba.models.wires.draft import Draft
+from soba.core.protocols import ModelRequest
+from soba.models.request_settings import RequestSettings
+from soba.models.wires.stream_parser import StreamParser
 
 _MODULES = {
     "openai": "chat",
@@ -18,9 +18,9 @@ _MODULES = {
 
 class Wire(Protocol):
     ROUTE: str
-    Reader: type[Draft]
+    Reader: type[StreamParser]
 
-    def body(self, request: Request, target: Target) -> dict[str, Any]: ...
+    def body(self, request: ModelRequest, target: RequestSettings) -> dict[str, Any]: ...
 
 
 def wire(name: WireName) -> Wire:

@@ -10,13 +10,13 @@ from soba.core.errors import ModelError
 from soba.core.events import Emit
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from soba.core.models import Budget, EffortLevel, Toggle
-from soba.core.protocols import Request
+from soba.core.protocols import ModelRequest
 from soba.core.results import Usage
-from soba.models.failures import refusal
-from soba.models.target import Target
-from soba.models.wires.draft import (
-    Draft,
+from soba.models.errors import provider_error
+from soba.models.request_settings import RequestSettings
+from soba.models.wires.stream_parser import (
     PartialCall,
+    StreamParser,
     arguments_object,
     as_text,
     own_echo,
@@ -30,7 +30,7 @@ _CACHED = {"cache_control": {"type": "ephemeral"}}
 _ADAPTIVE = {"type": "adaptive", "display": "summarized"}
 
 
-def body(request: Request, target: Target) -> dict[str, Any]:
+def body(request: ModelRequest, target: RequestSettings) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "model": target.model,
         "stream": target.stream,
@@ -66,7 +66,7 @@ def body(request: Request, target: Target) -> dict[str, Any]:
     return fields | {"messages": messages}
 
 
-def _messages(request: Request, target: Target) -> list[dict[str, Any]]:
+def _messages(request: ModelRequest, target: RequestSettings) -> list[dict[str, Any]]:
     """All the results of a turn go in one message."""
     messages: list[dict[str, Any]] = []
     for kind, group in itertools.groupby(request.messages, type):
@@ -88,7 +88,7 @@ def _with_images(message: UserMessage | ToolMessage) -> list[dict[str, Any]]:
     return [*images, {"type": "text", "text": message.text}]
 
 
-def _blocks(message: Message, target: Target) -> list[dict[str, Any]]:
+def _blocks(message: Message, target: RequestSettings) -> list[dict[str, Any]]:
     match message:
         case UserMessage():
             return _with_images(message)
@@ -144,8 +144,8 @@ class _Event(Struct):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
-class Reader(Draft):
-    def __init__(self, target: Target, emit: Emit) -> None:
+class Reader(StreamParser):
+    def __init__(self, target: RequestSettings, emit: Emit) -> None:
         super().__init__(target, emit)
         self._blocks: dict[int, list[_Block]] = {}
         """Each block as it started, followed by its deltas."""
@@ -165,12 +165,12 @@ class Reader(Draft):
                 if event.delta and event.delta.stop_reason:
                     self._end(event.delta.stop_reason)
             case "error":
-                raise refusal(200, msgspec.json.decode(data))
+                raise provider_error(200, msgspec.json.decode(data))
 
     def read_whole(self, data: bytes | str) -> None:
         message = msgspec.json.decode(data, type=_Message)
         if message.error:
-            raise refusal(200, {"error": message.error})
+            raise provider_error(200, {"error": message.error})
         if message.content is None:
             raise msgspec.DecodeError("it holds no content")
         for index, block in enumerate(message.content):

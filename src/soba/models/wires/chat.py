@@ -9,13 +9,13 @@ from soba.core.errors import ModelError
 from soba.core.events import Emit
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from soba.core.models import Budget, EffortLevel, Toggle
-from soba.core.protocols import Request, ToolSpec
+from soba.core.protocols import ModelRequest, ToolSpec
 from soba.core.results import Usage
-from soba.models.failures import refusal
-from soba.models.target import Target
-from soba.models.wires.draft import (
-    Draft,
+from soba.models.errors import provider_error
+from soba.models.request_settings import RequestSettings
+from soba.models.wires.stream_parser import (
     PartialCall,
+    StreamParser,
     arguments_text,
     as_text,
     images_as_users,
@@ -36,7 +36,7 @@ _BROKEN = (
 )
 
 
-def body(request: Request, target: Target) -> dict[str, Any]:
+def body(request: ModelRequest, target: RequestSettings) -> dict[str, Any]:
     fields: dict[str, Any] = {"model": target.model, "stream": target.stream}
     if target.stream and target.stream_usage:
         fields["stream_options"] = {"include_usage": True}
@@ -54,7 +54,7 @@ def body(request: Request, target: Target) -> dict[str, Any]:
     return fields | {"messages": [*system, *messages]}
 
 
-def _reasoning(target: Target) -> dict[str, Any]:
+def _reasoning(target: RequestSettings) -> dict[str, Any]:
     match target.dialect.transport, target.reasoning:
         case "openrouter", EffortLevel(effort):
             return {"reasoning": {"effort": effort}}
@@ -79,7 +79,7 @@ def _reasoning(target: Target) -> dict[str, Any]:
     return {}
 
 
-def _tool(tool: ToolSpec, target: Target) -> dict[str, Any]:
+def _tool(tool: ToolSpec, target: RequestSettings) -> dict[str, Any]:
     parameters = _typed(tool.parameters) if target.dialect.typed_properties else tool.parameters
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
@@ -105,7 +105,7 @@ def _typed(schema: Any) -> Any:
     return typed
 
 
-def _message(message: Message, target: Target) -> dict[str, Any]:
+def _message(message: Message, target: RequestSettings) -> dict[str, Any]:
     match message:
         case UserMessage(images=[_, *_]):
             shown = [{"type": "image_url", "image_url": {"url": i.url}} for i in message.images]
@@ -124,7 +124,7 @@ def _id(call_id: str) -> str:
     )
 
 
-def _assistant(message: AssistantMessage, target: Target) -> dict[str, Any]:
+def _assistant(message: AssistantMessage, target: RequestSettings) -> dict[str, Any]:
     fields: dict[str, Any] = {"role": "assistant"}
     if message.text.strip():
         fields["content"] = message.text
@@ -199,8 +199,8 @@ class _Chunk(Struct):
 _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 
-class Reader(Draft):
-    def __init__(self, target: Target, emit: Emit) -> None:
+class Reader(StreamParser):
+    def __init__(self, target: RequestSettings, emit: Emit) -> None:
         super().__init__(target, emit)
         self._echo: dict[str, Any] = {}
         self._open: dict[int | None, int] = {}
@@ -230,7 +230,7 @@ class Reader(Draft):
         if usage := chunk.usage or (choice and choice.usage):
             self._count(usage)
         if error := chunk.error or (choice and choice.error):
-            raise refusal(200, {"error": error})
+            raise provider_error(200, {"error": error})
         if choice and (reason := choice.finish_reason):
             kind = reason.partition(":")[0].lower()
             if kind in _BROKEN:

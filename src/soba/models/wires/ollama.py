@@ -7,13 +7,13 @@ from msgspec import Struct
 
 from soba.core.messages import Message, ToolMessage, UserMessage
 from soba.core.models import EffortLevel, Toggle
-from soba.core.protocols import Request
+from soba.core.protocols import ModelRequest
 from soba.core.results import Usage
-from soba.models.failures import refusal
-from soba.models.target import Target
-from soba.models.wires.draft import (
-    Draft,
+from soba.models.errors import provider_error
+from soba.models.request_settings import RequestSettings
+from soba.models.wires.stream_parser import (
     PartialCall,
+    StreamParser,
     arguments_object,
     as_text,
     images_as_users,
@@ -23,7 +23,7 @@ from soba.models.wires.draft import (
 ROUTE = "^/api/chat"
 
 
-def body(request: Request, target: Target) -> dict[str, Any]:
+def body(request: ModelRequest, target: RequestSettings) -> dict[str, Any]:
     options: dict[str, Any] = {"num_ctx": target.context_window, "num_predict": target.max_output}
     if target.temperature is not None:
         options["temperature"] = target.temperature
@@ -42,7 +42,7 @@ def body(request: Request, target: Target) -> dict[str, Any]:
     return fields | {"messages": [*system, *messages]}
 
 
-def _message(message: Message, target: Target) -> dict[str, Any]:
+def _message(message: Message, target: RequestSettings) -> dict[str, Any]:
     match message:
         case UserMessage():
             shown = {"images": [image.base64 for image in message.images]} if message.images else {}
@@ -87,11 +87,11 @@ class _Line(Struct):
 _decode = msgspec.json.Decoder(_Line).decode
 
 
-class Reader(Draft):
+class Reader(StreamParser):
     def read_piece(self, data: bytes | str) -> None:
         line = _decode(data)
         if line.error:
-            raise refusal(200, {"error": line.error})
+            raise provider_error(200, {"error": line.error})
         if message := line.message:
             self.add_reasoning(message.thinking)
             self.add_text(message.content)

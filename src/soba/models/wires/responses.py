@@ -10,18 +10,24 @@ from soba.core.errors import ModelError
 from soba.core.events import Emit
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from soba.core.models import EffortLevel
-from soba.core.protocols import Request
+from soba.core.protocols import ModelRequest
 from soba.core.results import Usage
-from soba.models.failures import refusal
-from soba.models.target import Target
-from soba.models.wires.draft import Draft, PartialCall, arguments_text, own_echo, portable_id
+from soba.models.errors import provider_error
+from soba.models.request_settings import RequestSettings
+from soba.models.wires.stream_parser import (
+    PartialCall,
+    StreamParser,
+    arguments_text,
+    own_echo,
+    portable_id,
+)
 
 ROUTE = "/responses"
 
 _Item = dict[str, Any]
 
 
-def body(request: Request, target: Target) -> dict[str, Any]:
+def body(request: ModelRequest, target: RequestSettings) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "model": target.model,
         "stream": target.stream,
@@ -58,7 +64,7 @@ def _since_compaction(items: list[_Item]) -> list[_Item]:
     return items if any(item.get("call_id") in earlier for item in items[start:]) else items[start:]
 
 
-def _items(message: Message, target: Target) -> list[_Item]:
+def _items(message: Message, target: RequestSettings) -> list[_Item]:
     match message:
         case UserMessage():
             return [{"type": "message", "role": "user", "content": _content(message)}]
@@ -75,7 +81,7 @@ def _content(message: UserMessage | ToolMessage) -> str | list[_Item]:
     return [{"type": "input_text", "text": message.text}, *shown] if shown else message.text
 
 
-def _assistant(message: AssistantMessage, target: Target) -> list[_Item]:
+def _assistant(message: AssistantMessage, target: RequestSettings) -> list[_Item]:
     # With no item `id`, the server does not look for the reasoning item that went with a call.
     calls = [
         {
@@ -137,8 +143,8 @@ class _Event(Struct):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
-class Reader(Draft):
-    def __init__(self, target: Target, emit: Emit) -> None:
+class Reader(StreamParser):
+    def __init__(self, target: RequestSettings, emit: Emit) -> None:
         super().__init__(target, emit)
         self._items: list[_Item] = []
         self._streamed = False
@@ -162,7 +168,7 @@ class Reader(Draft):
             case "completed" | "incomplete" | "failed" if event.response:
                 self._end(event.response)
             case "error":
-                raise refusal(200, msgspec.json.decode(data))
+                raise provider_error(200, msgspec.json.decode(data))
 
     def read_whole(self, data: bytes | str) -> None:
         response = msgspec.json.decode(data, type=_Response)
@@ -198,7 +204,7 @@ class Reader(Draft):
         if response.usage:
             self._count(response.usage)
         if response.error or response.status == "failed":
-            raise refusal(200, {"error": response.error or "the response failed"})
+            raise provider_error(200, {"error": response.error or "the response failed"})
         if (response.incomplete_details or {}).get("reason") == "content_filter":
             raise ModelError("refused", "its content filter stopped the answer")
         for item in (response.output or [])[len(self._items) :]:

@@ -9,34 +9,34 @@ from typing import Protocol, cast
 from msgspec import Struct
 
 from soba.config.credentials import key_variables
-from soba.config.layers import Config
-from soba.config.programs import plantable, trusted_program
+from soba.config.loader import Config
 from soba.config.providers import AGENTS
 from soba.core.images import Image
 from soba.core.models import Effort
-from soba.core.offers import Offer, Withheld
-from soba.loop.job import Ending
-from soba.runtimes.agents.relay import Relay
+from soba.core.offers import Offer, UnavailableRuntime
+from soba.engine.run_context import RunOutcome
+from soba.runtimes.agents.agent_bridge import AgentBridge
+from soba.system.programs import is_in_writable_folder, trusted_program
 
 
-class Program(Struct, frozen=True):
+class AgentProgram(Struct, frozen=True):
     path: str
     environment: Mapping[str, str]
     """The same for a probe as for a run, since a key in it changes who pays."""
 
-    def avoiding(self, folders: Iterable[Path]) -> "Program":
+    def without_path_entries(self, folders: Iterable[Path]) -> "AgentProgram":
         """With nothing of these folders on its PATH, as it runs `git` and more with no sandbox."""
         untrusted = _untrusted(folders)
         kept = (
             folder
             for folder in os.get_exec_path(self.environment)
-            if os.path.isabs(folder) and not plantable(folder, untrusted)
+            if os.path.isabs(folder) and not is_in_writable_folder(folder, untrusted)
         )
         path = os.pathsep.join(kept) or os.defpath
-        return Program(self.path, {**self.environment, "PATH": path})
+        return AgentProgram(self.path, {**self.environment, "PATH": path})
 
 
-class Task(Struct, frozen=True, kw_only=True):
+class AgentTask(Struct, frozen=True, kw_only=True):
     prompt: str
     images: tuple[Image, ...]
     model: str | None
@@ -48,16 +48,16 @@ class Task(Struct, frozen=True, kw_only=True):
     most_command_ms: int
 
 
-class Driver(Protocol):
+class AgentDriver(Protocol):
     """A module, named after the runtime."""
 
     KEY_VARIABLES: frozenset[str]
     """The providers' keys that the program itself may need. It gets no others."""
 
-    async def probe(self, program: Program) -> Offer | Withheld:
+    async def probe(self, program: AgentProgram) -> Offer | UnavailableRuntime:
         """Spends no tokens, and touches no workspace. If cancelled, it leaves no process."""
 
-    async def run(self, program: Program, task: Task, relay: Relay) -> Ending:
+    async def run(self, program: AgentProgram, task: AgentTask, relay: AgentBridge) -> RunOutcome:
         """Do one task in a process of its own, which never outlives the call.
 
         A failure is a ModelError whose code is `auth`, `plan_limit`, `quota`, `rate_limit`,
@@ -65,17 +65,17 @@ class Driver(Protocol):
         """
 
 
-def driver_of(runtime: str) -> Driver:
-    return cast(Driver, importlib.import_module(f"{__package__}.{runtime.replace('-', '_')}"))
+def driver_of(runtime: str) -> AgentDriver:
+    return cast(AgentDriver, importlib.import_module(f"{__package__}.{runtime.replace('-', '_')}"))
 
 
-def find_program(runtime: str, config: Config) -> Program | Withheld:
+def find_program(runtime: str, config: Config) -> AgentProgram | UnavailableRuntime:
     agent = AGENTS[runtime]
     if not (path := trusted_program(agent.program, _untrusted([config.workspace]))):
-        return Withheld(runtime, f"`{agent.program}` is not installed.", agent.install)
+        return UnavailableRuntime(runtime, f"`{agent.program}` is not installed.", agent.install)
     withheld = key_variables(config) - driver_of(runtime).KEY_VARIABLES
     environment = {name: value for name, value in os.environ.items() if name not in withheld}
-    return Program(path, environment).avoiding([config.workspace])
+    return AgentProgram(path, environment).without_path_entries([config.workspace])
 
 
 def _untrusted(folders: Iterable[Path]) -> list[Path]:

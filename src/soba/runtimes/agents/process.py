@@ -10,16 +10,16 @@ from typing import Any
 
 import msgspec
 
-from soba.config import children
 from soba.core.errors import ModelError
-from soba.core.text import printable
+from soba.core.text import strip_control_characters
+from soba.system.process import start_process
 
 _LONGEST_LINE = 64 << 20
 _STDERR_BYTES = 2000
 _GRACE_SECONDS = 3
 
 
-class Child:
+class AgentProcess:
     def __init__(self, process: asyncio.subprocess.Process, name: str) -> None:
         self.process = process
         self._name = name
@@ -42,7 +42,7 @@ class Child:
         except ValueError as error:
             raise ModelError("runtime", f"{self._name} sent a line of over 64 MiB.") from error
         await asyncio.wait([self._listener], timeout=1)
-        lines = printable(self._stderr.decode(errors="replace")).strip().splitlines()
+        lines = strip_control_characters(self._stderr.decode(errors="replace")).strip().splitlines()
         raise ModelError("runtime", f"{self._name} ended early. {' '.join(lines[-3:])}".strip())
 
     async def end(self) -> None:
@@ -70,11 +70,11 @@ class Child:
 
 
 @contextlib.asynccontextmanager
-async def started(
+async def start_agent_process(
     name: str, command: Sequence[str], environment: Mapping[str, str], folder: Path
-) -> AsyncIterator[Child]:
+) -> AsyncIterator[AgentProcess]:
     try:
-        process = await children.start(
+        process = await start_process(
             *command,
             cwd=folder,
             env=environment,
@@ -86,7 +86,7 @@ async def started(
         )
     except (OSError, ValueError) as error:
         raise ModelError("runtime", f"Cannot start {name}: {error}.") from error
-    child = Child(process, name)
+    child = AgentProcess(process, name)
     try:
         yield child
     finally:

@@ -3,48 +3,53 @@
 import asyncio
 import itertools
 
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.config.providers import AGENTS
 from soba.config.settings import Settings
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit, Notice
 from soba.core.messages import Message, UserMessage
 from soba.core.models import CostClass, EffortLevel, ProviderDefault, Reasoning, ReasoningSupport
-from soba.core.offers import METERED, Offer, OfferedModel, Withheld
-from soba.core.protocols import Request
-from soba.loop.compaction.handover import hand_over, is_long
-from soba.loop.job import Ending, Job, stopped
+from soba.core.offers import METERED, Offer, OfferedModel, UnavailableRuntime
+from soba.core.protocols import ModelRequest
+from soba.engine.compaction.handoff import hand_over, is_long
+from soba.engine.run_context import RunContext, RunOutcome, stopped
 from soba.models.profiles import profile
-from soba.models.reasoning import declared, fallen_back, undeclared
-from soba.runtimes.agents.driver import Program, Task, driver_of, find_program
-from soba.runtimes.agents.relay import Relay
-from soba.runtimes.base import Standing
+from soba.models.reasoning import fallback_notice, supported_choices, unsupported_reason
+from soba.runtimes.agents.agent_bridge import AgentBridge
+from soba.runtimes.agents.driver import AgentProgram, AgentTask, driver_of, find_program
+from soba.runtimes.base import RuntimeStatus
 
 _PROBE_SECONDS = 15
 # Only sizes the instructions and the capsule that Soba hands over.
 _WINDOW = 200_000
 
 
-async def probe(runtime: str, config: Config) -> Offer | Withheld:
-    if isinstance(program := find_program(runtime, config), Withheld):
+async def probe(runtime: str, config: Config) -> Offer | UnavailableRuntime:
+    if isinstance(program := find_program(runtime, config), UnavailableRuntime):
         return program
     fix = f"{AGENTS[runtime].program} --version"
     try:
         async with asyncio.timeout(_PROBE_SECONDS):
             return await driver_of(runtime).probe(program)
     except TimeoutError:
-        return Withheld(runtime, f"It did not answer in {_PROBE_SECONDS} s.", fix)
+        return UnavailableRuntime(runtime, f"It did not answer in {_PROBE_SECONDS} s.", fix)
     except ModelError as error:
-        return Withheld(runtime, str(error), fix)
+        return UnavailableRuntime(runtime, str(error), fix)
 
 
 class AgentRuntime:
     context_window = _WINDOW
-    sees = True
+    supports_images = True
     auto_compact = True
 
     def __init__(
-        self, offer: Offer, program: Program, model: str | None, settings: Settings, notify: Emit
+        self,
+        offer: Offer,
+        program: AgentProgram,
+        model: str | None,
+        settings: Settings,
+        notify: Emit,
     ) -> None:
         self._offer = offer
         self._settings = settings
@@ -60,11 +65,11 @@ class AgentRuntime:
         cls, config: Config, runtime: str, model: str | None, notify: Emit
     ) -> "AgentRuntime":
         offer, program = await probe(runtime, config), find_program(runtime, config)
-        if isinstance(offer, Withheld):
+        if isinstance(offer, UnavailableRuntime):
             raise ConfigError(
                 f"{AGENTS[runtime].name} cannot be used. {offer.reason} Run: {offer.fix}"
             )
-        assert isinstance(program, Program)
+        assert isinstance(program, AgentProgram)
         model = model or config.settings.default_models.get(runtime)
         opened = cls(offer, program, None if model == "auto" else model, config.settings, notify)
         priced = opened._facts.pricing or AGENTS[runtime].reports_cost
@@ -90,19 +95,19 @@ class AgentRuntime:
 
     def request_reasoning(self, requested: Reasoning) -> None:
         self._requested = requested
-        if reason := undeclared(requested, self._facts.reasoning):
-            self._notify(fallen_back(requested, reason))
+        if reason := unsupported_reason(requested, self._facts.reasoning):
+            self._notify(fallback_notice(requested, reason))
 
-    def standing(self, request: Request) -> Standing:
-        choices = declared(self._facts.reasoning)
-        return Standing(
+    def standing(self, request: ModelRequest) -> RuntimeStatus:
+        choices = supported_choices(self._facts.reasoning)
+        return RuntimeStatus(
             requested=self._requested,
             effective=self._effective,
             choices=choices,
             tokens=self._tokens,
         )
 
-    async def run(self, job: Job) -> Ending:
+    async def run(self, job: RunContext) -> RunOutcome:
         assert job.host
         thread = job.host.thread
         if thread and thread.runtime == self.id:
@@ -111,7 +116,7 @@ class AgentRuntime:
                 hand_over(job.conversation, _WINDOW)
                 job.host.keep_thread(thread)
             try:
-                return await self._drive(job, Relay(job, self.id, thread), news)
+                return await self._drive(job, AgentBridge(job, self.id, thread), news)
             except ModelError as error:
                 if error.code != "no_thread":
                     raise
@@ -120,9 +125,11 @@ class AgentRuntime:
             )
             job.emit(Notice(code="handoff", message=message, level="warning"))
         hand_over(job.conversation, _WINDOW)
-        return await self._drive(job, Relay(job, self.id, None), _news(job.conversation.messages))
+        return await self._drive(
+            job, AgentBridge(job, self.id, None), _news(job.conversation.messages)
+        )
 
-    async def compact(self, job: Job) -> Ending:
+    async def compact(self, job: RunContext) -> RunOutcome:
         return stopped("failed", "config", f"{self._offer.name} compacts by itself.")
 
     async def aclose(self) -> None:
@@ -130,12 +137,14 @@ class AgentRuntime:
 
     @property
     def _effective(self) -> Reasoning:
-        refused = undeclared(self._requested, self._facts.reasoning)
+        refused = unsupported_reason(self._requested, self._facts.reasoning)
         return ProviderDefault() if refused else self._requested
 
-    async def _drive(self, job: Job, relay: Relay, news: list[UserMessage]) -> Ending:
+    async def _drive(
+        self, job: RunContext, relay: AgentBridge, news: list[UserMessage]
+    ) -> RunOutcome:
         effective, ceiling = self._effective, 1000 * self._settings.bash_max_timeout_seconds
-        task = Task(
+        task = AgentTask(
             prompt="\n\n".join(message.text for message in news),
             images=tuple(image for message in news for image in message.images),
             model=self._model,

@@ -3,26 +3,32 @@
 from collections.abc import Iterable
 
 from soba.config.settings import Limits
-from soba.core.messages import Effect
+from soba.core.messages import ToolEffect
 from soba.core.secrets import Secrets
-from soba.tools.files.changes import Changes
-from soba.tools.files.disk import Seen, Version
-from soba.tools.files.edit import Edit
-from soba.tools.files.read import Read
-from soba.tools.files.write import Write
-from soba.tools.permissions import Permissions
+from soba.policy.permissions import Permissions
+from soba.tools.files.disk import FileVersion, SeenFiles
+from soba.tools.files.edit import EditTool
+from soba.tools.files.read import ReadTool
+from soba.tools.files.write import WriteTool
+from soba.tools.files.writer import FileWriter
 
-__all__ = ["Edit", "Read", "Write", "file_tools"]
+__all__ = ["EditTool", "ReadTool", "WriteTool", "file_tools"]
 
 
 def file_tools(
-    permissions: Permissions, limits: Limits, secrets: Secrets, earlier: Iterable[Effect] = ()
-) -> tuple[Read, Write, Edit]:
+    permissions: Permissions, limits: Limits, secrets: Secrets, earlier: Iterable[ToolEffect] = ()
+) -> tuple[ReadTool, WriteTool, EditTool]:
     """One session's file tools. They share a record of what the model has read, `earlier` too."""
-    seen: Seen = {
-        permissions.workspace.root / (effect.read or effect.changed[0]): Version(*effect.version)
+    seen: SeenFiles = {
+        permissions.workspace.root / (effect.read or effect.changed[0]): FileVersion(
+            *effect.version
+        )
         for effect in earlier
         if effect.version and (effect.read or effect.changed)
     }
-    changes = Changes(permissions, secrets, seen)
-    return Read(permissions, limits, seen), Write(changes, secrets), Edit(changes, secrets)
+    changes = FileWriter(permissions, secrets, seen)
+    return (
+        ReadTool(permissions, limits, seen),
+        WriteTool(changes, secrets),
+        EditTool(changes, secrets),
+    )

@@ -22,7 +22,7 @@ HEAD_BYTES = 1 << 20
 _ENTER = getattr(os, "O_PATH", getattr(os, "O_SEARCH", os.O_RDONLY))
 
 
-class Version(NamedTuple):
+class FileVersion(NamedTuple):
     """Tells a file's contents apart. A small file stays the same through `touch` and `chmod`."""
 
     size: int
@@ -30,17 +30,17 @@ class Version(NamedTuple):
     modified: int
 
     @classmethod
-    def of(cls, data: bytes, status: os.stat_result) -> "Version":
+    def of(cls, data: bytes, status: os.stat_result) -> "FileVersion":
         modified = status.st_mtime_ns if status.st_size > HEAD_BYTES else 0
         return cls(status.st_size, zlib.crc32(data[:HEAD_BYTES]), modified)
 
 
-Seen = dict[Path, Version]
+SeenFiles = dict[Path, FileVersion]
 """Each file as the model last read or wrote it."""
 
 
 @contextmanager
-def explained(action: str, path: str) -> Iterator[None]:
+def translate_os_errors(action: str, path: str) -> Iterator[None]:
     """Turn the system's refusals into errors that the model can act on."""
     try:
         yield
@@ -102,7 +102,7 @@ def entries(target: Path) -> Iterator[bytes]:
         os.close(listed)
 
 
-def store(target: Path, data: bytes, like: os.stat_result | None) -> Version:
+def store(target: Path, data: bytes, like: os.stat_result | None) -> FileVersion:
     """Put all of `data` at `target`, or nothing, with the mode and the owner of `like`."""
     draft = f".soba-{os.urandom(6).hex()}.tmp"
     with _entered(target.parent, create=True) as folder:
@@ -124,7 +124,7 @@ def store(target: Path, data: bytes, like: os.stat_result | None) -> Version:
             with suppress(OSError):
                 os.unlink(draft, dir_fd=folder)
             raise
-    return Version.of(data, status)
+    return FileVersion.of(data, status)
 
 
 def _inherit(descriptor: int, like: os.stat_result) -> None:

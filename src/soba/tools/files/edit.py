@@ -9,9 +9,9 @@ import msgspec
 from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import MASK, Secrets
-from soba.tools.files.changes import LOADED_BYTES, MASK_REFUSAL, Changes, Original
 from soba.tools.files.content import common_ends, crlf_note, is_binary, shown, split_bom, with_lf
 from soba.tools.files.nearest import explain_miss
+from soba.tools.files.writer import LOADED_BYTES, MASK_REFUSAL, FileWriter, OriginalFile
 
 _MOST_MATCHES = 50_000
 _LONGEST_SHOWN = 160
@@ -25,7 +25,7 @@ class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
     all: bool | None = None
 
 
-class Edit:
+class EditTool:
     read_only = False
     spec = ToolSpec(
         "edit",
@@ -43,7 +43,7 @@ class Edit:
         },
     )
 
-    def __init__(self, changes: Changes, secrets: Secrets) -> None:
+    def __init__(self, changes: FileWriter, secrets: Secrets) -> None:
         self._changes = changes
         self._secrets = secrets
 
@@ -85,7 +85,7 @@ class Edit:
         return await self._changes.apply("edit", original, data, summary, context)
 
 
-def _require_editable(original: Original) -> None:
+def _require_editable(original: OriginalFile) -> None:
     if not original.whole:
         raise ToolError(
             f"{original.path} is over {LOADED_BYTES >> 20} MiB, too large for edit. Use bash."

@@ -4,9 +4,9 @@ from itertools import islice
 from pathlib import Path
 
 from soba.core.errors import ToolError
+from soba.policy.permissions import Permissions
 from soba.tools.files import disk
 from soba.tools.files.content import shown
-from soba.tools.permissions import Permissions
 
 _MOST_NAMES = 30
 

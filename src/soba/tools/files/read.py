@@ -12,12 +12,12 @@ import msgspec
 from soba.config.settings import Limits
 from soba.core import images
 from soba.core.errors import ToolError
-from soba.core.messages import Effect
+from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
+from soba.policy.permissions import Permissions
 from soba.tools.files import disk
 from soba.tools.files.content import UNDECODED, is_binary, shown, split_bom
 from soba.tools.files.missing import explain_missing
-from soba.tools.permissions import Permissions
 
 _CHUNK_BYTES = 1 << 20
 _NOTE_BYTES = 256
@@ -38,7 +38,7 @@ class _Window(msgspec.Struct):
     size: int
 
 
-class Read:
+class ReadTool:
     """Text comes with no line numbers, so that any part of it can be copied into `edit`."""
 
     read_only = True
@@ -56,7 +56,7 @@ class Read:
         },
     )
 
-    def __init__(self, permissions: Permissions, limits: Limits, seen: disk.Seen) -> None:
+    def __init__(self, permissions: Permissions, limits: Limits, seen: disk.SeenFiles) -> None:
         self._permissions = permissions
         self._limits = limits
         self._seen = seen
@@ -71,24 +71,24 @@ class Read:
             lines=min(given.limit or self._limits.read_lines, self._limits.read_lines),
             size=min(self._limits.read_bytes, max(room, context.max_bytes // 2)),
         )
-        with disk.explained("read", given.path):
+        with disk.translate_os_errors("read", given.path):
             try:
                 if image := _image(target, name):
                     return ToolResult(
-                        f"The image {name}.", effect=Effect(read=name), images=(image,)
+                        f"The image {name}.", effect=ToolEffect(read=name), images=(image,)
                     )
                 text = await self._file(target, name, window)
             except IsADirectoryError:
                 return ToolResult(await _listing(target, name, window))
             except FileNotFoundError:
                 raise ToolError(explain_missing(given.path, target, self._permissions)) from None
-        return ToolResult(text, effect=Effect(read=name, version=self._seen[target]))
+        return ToolResult(text, effect=ToolEffect(read=name, version=self._seen[target]))
 
     async def _file(self, target: Path, name: str, window: _Window) -> str:
         with disk.open_file(target) as file:
             status = os.fstat(file.fileno())
             head = file.read(disk.HEAD_BYTES) or b""
-            version = disk.Version.of(head, status)
+            version = disk.FileVersion.of(head, status)
             if is_binary(head):
                 self._seen[target] = version
                 raise ToolError(

@@ -7,8 +7,8 @@ import msgspec
 from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import MASK, Secrets
-from soba.tools.files.changes import MASK_REFUSAL, Changes, Original
 from soba.tools.files.content import UNDECODED, in_style_of, shown
+from soba.tools.files.writer import MASK_REFUSAL, FileWriter, OriginalFile
 
 
 class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -16,7 +16,7 @@ class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
     content: str
 
 
-class Write:
+class WriteTool:
     read_only = False
     spec = ToolSpec(
         "write",
@@ -28,7 +28,7 @@ class Write:
         },
     )
 
-    def __init__(self, changes: Changes, secrets: Secrets) -> None:
+    def __init__(self, changes: FileWriter, secrets: Secrets) -> None:
         self._changes = changes
         self._secrets = secrets
 
@@ -49,7 +49,7 @@ class Write:
         )
         return await self._changes.apply("write", original, data, summary, context)
 
-    def _refuse_placeholders(self, original: Original, content: str) -> None:
+    def _refuse_placeholders(self, original: OriginalFile, content: str) -> None:
         """Writing back what the model saw in place of some bytes would destroy those bytes."""
         if MASK in content and self._secrets.found_in(shown(original.data)):
             raise ToolError(MASK_REFUSAL)

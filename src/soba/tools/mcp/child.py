@@ -18,8 +18,8 @@ from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
 from soba.core.errors import ToolError
-from soba.tools.mcp.entry import Program
-from soba.tools.shell.watcher import Watcher
+from soba.tools.mcp.entry import ServerCommand
+from soba.tools.shell.reaper import OrphanReaper
 
 _STDERR_BYTES = 1500
 # How long a server has to exit after its input ends, after TERM, and after KILL.
@@ -27,10 +27,10 @@ _PATIENCE = {None: 0.5, signal.SIGTERM: 1.0, signal.SIGKILL: 2.0}
 _DRAIN_SECONDS = 0.1
 
 
-class Child(asyncio.SubprocessProtocol):
+class StdioServerProcess(asyncio.SubprocessProtocol):
     """One life of a server's process."""
 
-    def __init__(self, program: Program, max_message_bytes: int) -> None:
+    def __init__(self, program: ServerCommand, max_message_bytes: int) -> None:
         self.alive = True
         self._program, self._max_bytes = program, max_message_bytes
         self._line, self._stderr = bytearray(), b""
@@ -46,7 +46,7 @@ class Child(asyncio.SubprocessProtocol):
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
         send, outgoing = anyio.create_memory_object_stream[SessionMessage](math.inf)
-        with self._deliver, self._incoming, send, outgoing, closing(Watcher()) as watcher:
+        with self._deliver, self._incoming, send, outgoing, closing(OrphanReaper()) as watcher:
             with anyio.CancelScope(shield=True):
                 process = await self._spawn()
             watcher.watch(process.get_pid())

@@ -13,12 +13,12 @@ from mcp import Client, types
 from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
-from soba.config.home import Home
+from soba.config.home import HomePaths
 from soba.config.settings import McpServer
 from soba.core.errors import SobaError, ToolError
 from soba.core.version import __version__
-from soba.tools.mcp.child import Child
-from soba.tools.mcp.entry import Address, Program, seconds
+from soba.tools.mcp.child import StdioServerProcess
+from soba.tools.mcp.entry import ServerAddress, ServerCommand, seconds
 from soba.tools.mcp.remote import Remote, explained
 
 T = TypeVar("T")
@@ -32,15 +32,17 @@ for _name in ("mcp", "client"):
     logging.getLogger(_name).addHandler(logging.NullHandler())
 
 
-class Connection:
+class McpConnection:
     """Every failure is a ToolError. A link that is lost is made again for the next request."""
 
-    def __init__(self, name: str, entry: McpServer, target: Program | Address, home: Home) -> None:
+    def __init__(
+        self, name: str, entry: McpServer, target: ServerCommand | ServerAddress, home: HomePaths
+    ) -> None:
         self.tools: list[types.Tool] = []
         self.instructions = ""
         self.has_resources = False
         self._name, self._entry, self._target, self._home = name, entry, target, home
-        self._peer: Child | Remote
+        self._peer: StdioServerProcess | Remote
         self._client: Client | None = None
         self._holder: asyncio.Task[None] | None = None
         self._scope = anyio.CancelScope()
@@ -129,8 +131,8 @@ class Connection:
             self._settled.set()
 
     async def _serve(self, mode: str) -> None:
-        if isinstance(self._target, Program):
-            self._peer = Child(self._target, _MAX_MESSAGE_BYTES)
+        if isinstance(self._target, ServerCommand):
+            self._peer = StdioServerProcess(self._target, _MAX_MESSAGE_BYTES)
         else:
             self._peer = Remote(self._target, self._home, _MAX_MESSAGE_BYTES)
         async with Client(

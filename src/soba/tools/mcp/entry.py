@@ -9,26 +9,26 @@ from pathlib import Path
 from msgspec import Struct
 
 from soba.config.credentials import key_variables
-from soba.config.home import absolute, make_private
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.config.settings import McpServer
 from soba.core.errors import ConfigError
 from soba.core.secrets import Secrets
+from soba.sandbox.workspace import Workspace
+from soba.system.files import make_private_dir, resolve_path
 from soba.tools.shell.environment import inherited
-from soba.tools.workspace import Workspace
 
 _REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile("key|token|secret|password|authorization|cookie", re.IGNORECASE)
 _RELATIVE = re.compile(r"\.\.?(/|$)")
 
 
-class Program(Struct, frozen=True):
+class ServerCommand(Struct, frozen=True):
     argv: list[str]
     folder: Path
     variables: dict[str, str]
 
 
-class Address(Struct, frozen=True):
+class ServerAddress(Struct, frozen=True):
     url: str
     headers: dict[str, str]
     legacy: bool
@@ -56,7 +56,7 @@ def expanded_secrets(entry: McpServer) -> Secrets:
     )
 
 
-def address_of(entry: McpServer, workspace: Path) -> Address:
+def address_of(entry: McpServer, workspace: Path) -> ServerAddress:
     known = _variables(workspace)
     url = _expand(entry.url or "", known)
     if not re.match(r"https?://[^\s/?#]+\S*$", url):
@@ -66,10 +66,12 @@ def address_of(entry: McpServer, workspace: Path) -> Address:
     for name, value in headers.items():
         if not (value.isascii() and value.isprintable()):
             raise ConfigError(f"Its header {name} must be one line of ASCII.")
-    return Address(url, headers, legacy)
+    return ServerAddress(url, headers, legacy)
 
 
-def program_of(entry: McpServer, config: Config, workspace: Workspace, secrets: Secrets) -> Program:
+def program_of(
+    entry: McpServer, config: Config, workspace: Workspace, secrets: Secrets
+) -> ServerCommand:
     """A server runs outside the sandbox, so only what the user wrote may lead to the workspace."""
     trusted = [f for f in os.get_exec_path() if os.path.isabs(f) and not _inside(f, workspace)]
     path = {"PATH": os.pathsep.join(trusted) or os.defpath}
@@ -86,7 +88,7 @@ def program_of(entry: McpServer, config: Config, workspace: Workspace, secrets: 
         arguments = [str(base / one) if _RELATIVE.match(one) else one for one in arguments]
     command = os.path.expanduser(_expand(entry.command or "", known))
     found = str(base / command) if "/" in command else _find(command, variables["PATH"], workspace)
-    return Program([found, *arguments], folder, variables)
+    return ServerCommand([found, *arguments], folder, variables)
 
 
 def _neutral_folder(config: Config, workspace: Workspace) -> Path:
@@ -94,7 +96,7 @@ def _neutral_folder(config: Config, workspace: Workspace) -> Path:
     folder = config.home.state / "mcp"
     if _inside(folder, workspace):
         return Path("/")
-    make_private(folder)
+    make_private_dir(folder)
     return folder
 
 
@@ -110,7 +112,7 @@ def _find(command: str, path: str, workspace: Workspace) -> str:
 
 
 def _inside(path: str | Path, workspace: Workspace) -> bool:
-    forms = (Path(os.path.normpath(path)), absolute(path))
+    forms = (Path(os.path.normpath(path)), resolve_path(path))
     return any(form.is_relative_to(folder) for form in forms for folder in workspace.folders)
 
 

@@ -12,11 +12,11 @@ from mcp.client.oauth import OAuthApp, OAuthError, UserAuth, authorize_in_browse
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
-from soba.config.home import Home
-from soba.config.providers import is_loopback
+from soba.config.home import HomePaths
 from soba.core.errors import SobaError
 from soba.core.version import __version__
-from soba.tools.mcp.entry import Address
+from soba.system.http import httpx_proxy_options
+from soba.tools.mcp.entry import ServerAddress
 from soba.tools.mcp.tokens import TokenStore
 
 # Starts and calls have deadlines of their own, and a stream of events may rightly be silent.
@@ -28,7 +28,7 @@ class Remote:
 
     alive = True
 
-    def __init__(self, address: Address, home: Home, max_message_bytes: int) -> None:
+    def __init__(self, address: ServerAddress, home: HomePaths, max_message_bytes: int) -> None:
         self._address, self._home, self._max_bytes = address, home, max_message_bytes
         self._status = 200
 
@@ -65,7 +65,7 @@ class Remote:
             response.status_code = 404
 
 
-def log_in(url: str, home: Home) -> None:
+def log_in(url: str, home: HomePaths) -> None:
     """Have the user sign in with a browser, and save the tokens for this URL."""
     try:
         asyncio.run(authorize_in_browser(_auth(url, home)))
@@ -82,18 +82,14 @@ def explained(error: OAuthError) -> str:
     return f"{str(error).rstrip('.')}{why.rstrip('.')}."
 
 
-def _auth(url: str, home: Home) -> UserAuth:
+def _auth(url: str, home: HomePaths) -> UserAuth:
     app = OAuthApp("Soba", store=TokenStore(home), http_client_factory=lambda: _client(url))
     return app.auth(url, user_id="local")
 
 
 def _client(url: str, **options: Any) -> httpx2.AsyncClient:
-    """No client exempts loopback from a proxy by itself."""
-    direct = ["localhost", "127.0.0.1", "[::1]"]
-    if is_loopback(url):
-        direct.append(httpx2.URL(url).netloc.decode())
     return httpx2.AsyncClient(
-        mounts={f"all://{host}": None for host in direct},
+        **httpx_proxy_options(url, other_hosts=True),
         headers={"User-Agent": f"soba/{__version__}"},
         timeout=_TIMEOUT,
         verify=_trust(),

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from soba.config.layers import Config
+from soba.config.loader import Config
 from soba.config.settings import McpServer
 from soba.core.errors import SobaError, ToolError
 from soba.core.events import Emit, Notice
-from soba.core.protocols import Tool
+from soba.core.protocols import ToolProtocol
 from soba.core.secrets import Secrets
-from soba.core.text import head_and_tail, printable
+from soba.core.text import head_and_tail, strip_control_characters
+from soba.policy.permissions import Permissions
 from soba.tools.mcp.entry import address_of, expanded_secrets, program_of, seconds
-from soba.tools.mcp.tools import McpTool, Names, caller, listing, reader
-from soba.tools.permissions import Permissions
+from soba.tools.mcp.tools import McpTool, McpToolNames, caller, listing, reader
 
 if TYPE_CHECKING:
-    from soba.tools.mcp.connection import Connection
+    from soba.tools.mcp.connection import McpConnection
 
 _MAX_INSTRUCTION_BYTES = 2000
 _MAX_LISTING_BYTES = 1500
@@ -38,7 +38,7 @@ class _Server:
         self.name, self.entry = name, entry
         self.secrets = expanded_secrets(entry)
         self.problem = "It is disabled." if entry.disabled else "It is starting."
-        self.connection: Connection | None = None
+        self.connection: McpConnection | None = None
         self.instructions = ""
         self.resources: list[tuple[str, str]] = []
 
@@ -51,7 +51,7 @@ class McpServers:
     ) -> None:
         self._config, self._permissions = config, permissions
         self._secrets, self._notify = secrets, notify
-        self._names = Names()
+        self._names = McpToolNames()
         self._servers = [_Server(*item) for item in config.settings.mcp_servers.items()]
         self._starting = asyncio.create_task(self._start_all())
 
@@ -59,7 +59,7 @@ class McpServers:
         """Wait until each has started or failed. Cancelling this does not stop them."""
         await asyncio.wait([self._starting])
 
-    def tools(self) -> list[Tool]:
+    def tools(self) -> list[ToolProtocol]:
         return [tool for server in self._servers for tool in self._offered(server)]
 
     def instructions(self) -> list[tuple[str, str]]:
@@ -87,7 +87,9 @@ class McpServers:
             server.problem = ""
         except Exception as error:
             cause = str(error) if isinstance(error, SobaError) else f"{error!r}."
-            server.problem = self._secrets.scrub(server.secrets.scrub(printable(cause)))
+            server.problem = self._secrets.scrub(
+                server.secrets.scrub(strip_control_characters(cause))
+            )
             message = f"The MCP server {server.name} is left out. {server.problem}"
             self._notify(Notice(code="mcp", message=message, level="warning"))
 
@@ -100,10 +102,10 @@ class McpServers:
         )
         # The SDK takes about a second to import, during which the interface must stay alive.
         await asyncio.to_thread(importlib.import_module, "soba.tools.mcp.connection")
-        from soba.tools.mcp.connection import Connection
+        from soba.tools.mcp.connection import McpConnection
 
         deadline = asyncio.get_running_loop().time() + seconds(entry.startup_timeout)
-        connection = server.connection = Connection(server.name, entry, target, config.home)
+        connection = server.connection = McpConnection(server.name, entry, target, config.home)
         await connection.open()
         server.instructions = connection.instructions
         if connection.has_resources:
@@ -111,7 +113,7 @@ class McpServers:
                 async with asyncio.timeout_at(deadline):
                     server.resources = await connection.resources()
 
-    def _offered(self, server: _Server) -> list[Tool]:
+    def _offered(self, server: _Server) -> list[ToolProtocol]:
         if server.problem or not (link := server.connection):
             return []
         parts = [caller(self._names.of(server.name, t.name), t, link) for t in link.tools]

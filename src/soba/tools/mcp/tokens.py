@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from soba.config.files import editing, read_object
-from soba.config.home import Home
-from soba.config.validation import converted
+from soba.config.files import edit_json_file, read_json_object
+from soba.config.home import HomePaths
+from soba.config.validation import convert_or_raise
 from soba.core.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class _File(msgspec.Struct):
 class TokenStore:
     """The SDK's keys are made from the server's URL, so a token goes to no other."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: HomePaths) -> None:
         self._path = home.state / "mcp-tokens.json"
 
     async def get(self, key: "StoreKey", /) -> str | None:
@@ -44,7 +44,7 @@ class TokenStore:
         self, key: "StoreKey", expected: str | None, value: str | None, ttl: int | None, /
     ) -> bool:
         def swap() -> bool:
-            with editing(self._path) as content:
+            with edit_json_file(self._path) as content:
                 entries = self._entries()
                 held = entries.pop(str(key), None)
                 if (held.value if held else None) != expected:
@@ -63,16 +63,16 @@ class TokenStore:
         server = _digest(url)
         if all(entry.server != server for entry in self._entries().values()):
             return False
-        with editing(self._path) as content:
+        with edit_json_file(self._path) as content:
             kept = {key: one for key, one in self._entries().items() if one.server != server}
             content |= msgspec.to_builtins(_File(entries=kept))
         return True
 
     def _entries(self) -> dict[str, _Entry]:
-        content = read_object(self._path) or {}
+        content = read_json_object(self._path) or {}
         if content.get("version", VERSION) != VERSION:
             raise ConfigError(f"{self._path} was written by a newer Soba. Update Soba.")
-        entries, now = converted(content, _File, str(self._path)).entries, time.time()
+        entries, now = convert_or_raise(content, _File, str(self._path)).entries, time.time()
         return {key: one for key, one in entries.items() if not one.expires or one.expires > now}
 
 

@@ -12,17 +12,17 @@ import msgspec
 
 from soba.core.approvals import ApprovalRequest
 from soba.core.errors import ToolError
+from soba.core.formatting import one_line
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail
-from soba.core.wording import one_line
+from soba.policy.permissions import Permissions
 from soba.tools.mcp import results
-from soba.tools.permissions import Permissions
 
 if TYPE_CHECKING:
     from mcp import types
 
-    from soba.tools.mcp.connection import Connection
+    from soba.tools.mcp.connection import McpConnection
 
 _MAX_NAME = 64
 _MAX_DESCRIPTION_BYTES = 2000
@@ -31,7 +31,7 @@ _COMBINATORS = ("allOf", "anyOf", "oneOf")
 Send = Callable[[dict[str, Any]], Awaitable[ToolResult]]
 
 
-class Names:
+class McpToolNames:
     """Once given, a name means the same tool for the whole session, as approvals go by it."""
 
     def __init__(self) -> None:
@@ -78,7 +78,9 @@ class McpTool:
         return msgspec.structs.replace(result, text=self.secrets.scrub(result.text))
 
 
-def caller(name: str, tool: "types.Tool", connection: "Connection") -> tuple[ToolSpec, bool, Send]:
+def caller(
+    name: str, tool: "types.Tool", connection: "McpConnection"
+) -> tuple[ToolSpec, bool, Send]:
     async def send(arguments: dict[str, Any]) -> ToolResult:
         return results.of_call(await connection.call(tool.name, arguments))
 
@@ -87,7 +89,7 @@ def caller(name: str, tool: "types.Tool", connection: "Connection") -> tuple[Too
     return ToolSpec(name, description, _parameters(tool.input_schema)), read_only, send
 
 
-def reader(name: str, connection: "Connection") -> tuple[ToolSpec, bool, Send]:
+def reader(name: str, connection: "McpConnection") -> tuple[ToolSpec, bool, Send]:
     async def send(arguments: dict[str, Any]) -> ToolResult:
         if uri := msgspec.convert(arguments.get("uri"), str | None):
             return results.of_resource(await connection.read(uri))

@@ -1,5 +1,5 @@
 """The `bash` tool."""
 
-from soba.tools.shell.tool import Shell
+from soba.tools.shell.tool import BashTool
 
-__all__ = ["Shell"]
+__all__ = ["BashTool"]

@@ -13,7 +13,7 @@ FILE_BYTES = 8 << 20
 _LONGEST_KEY = 2048
 
 
-class Scrubber:
+class OutputMasker:
     """Turns chunks of output into text without keys, even where a key spans two chunks."""
 
     def __init__(self, secrets: Secrets, sink: Callable[[str], None]) -> None:
@@ -35,7 +35,7 @@ class Scrubber:
             self._sink(self._secrets.scrub(rest))
 
 
-class Log:
+class OutputFile:
     """A new file in the temp folder. Failing to write it, as on a full disk, stops no command."""
 
     def __init__(self, temp: Path, prefix: str) -> None:
@@ -68,7 +68,7 @@ class Log:
         os.close(self._file)
 
 
-class Capture:
+class OutputCapture:
     """The head and the tail of the output, and a file for when they are not all of it."""
 
     def __init__(self, limit: int, temp: Path) -> None:
@@ -76,7 +76,7 @@ class Capture:
         self._temp = temp
         self._head, self._tail = bytearray(), bytearray()
         self._total = 0
-        self.spill: Log | None = None
+        self.spill: OutputFile | None = None
 
     def add(self, text: str) -> None:
         data = text.encode()
@@ -116,5 +116,5 @@ class Capture:
 
     def _start_spill(self) -> None:
         with suppress(OSError):
-            self.spill = Log(self._temp, "output-")
+            self.spill = OutputFile(self._temp, "output-")
             self.spill.write(bytes(self._head))

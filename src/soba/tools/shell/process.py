@@ -7,19 +7,23 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from soba.tools.shell.gate import Gate
-from soba.tools.shell.watcher import Watcher
+from soba.tools.shell.pending_process import PendingProcess
+from soba.tools.shell.reaper import OrphanReaper
 
 _DRAIN_SECONDS = 0.1
 _GRACE_SECONDS = 0.08
 _CHUNK_BYTES = 65536
 
 
-class Process:
+class CommandProcess:
     """Starts at once, with no terminal and empty input. Its owner must call `end`."""
 
     def __init__(
-        self, gate: Gate, argv: Sequence[str], sink: Callable[[bytes], None], watcher: Watcher
+        self,
+        gate: PendingProcess,
+        argv: Sequence[str],
+        sink: Callable[[bytes], None],
+        watcher: OrphanReaper,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._sink = sink

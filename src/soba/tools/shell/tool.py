@@ -11,30 +11,30 @@ from typing import Annotated, Any
 
 import msgspec
 
-from soba.config.programs import trusted_program
 from soba.config.settings import Settings
 from soba.core.approvals import ApprovalRequest
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice, ToolOutput
-from soba.core.messages import Effect
+from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail
-from soba.tools.permissions import Permissions
-from soba.tools.sandbox.anchors import anchors_of
-from soba.tools.sandbox.backend import Backend
-from soba.tools.sandbox.choice import Choice, choose, requested
-from soba.tools.sandbox.guard import Guard
-from soba.tools.sandbox.installation import hold_imports
-from soba.tools.sandbox.policy import policy_for
+from soba.policy.command_rules import CommandRules, possible_commands, program_names
+from soba.policy.git_commands import moves_whole_tree
+from soba.policy.permissions import Permissions
+from soba.policy.untrusted_path import UntrustedPathPrograms
+from soba.sandbox.backend import SandboxBackend
+from soba.sandbox.backend_selection import BackendSelection, requested_backend, select_backend
+from soba.sandbox.file_identity import file_identities
+from soba.sandbox.installation import freeze_imports
+from soba.sandbox.profile import profile_for
+from soba.sandbox.protected_paths import ProtectedPathRestorer
+from soba.system.programs import trusted_program
 from soba.tools.shell import environment
-from soba.tools.shell.blame import sandbox_is_likely_cause
-from soba.tools.shell.git import moves_whole_tree
-from soba.tools.shell.output import Capture, Log, Scrubber
-from soba.tools.shell.planted import Planted
-from soba.tools.shell.process import Process
-from soba.tools.shell.rules import Rules, programs, reached
-from soba.tools.shell.starter import Sandbox, Starter
+from soba.tools.shell.launcher import CommandLauncher, Sandbox
+from soba.tools.shell.output import OutputCapture, OutputFile, OutputMasker
+from soba.tools.shell.process import CommandProcess
+from soba.tools.shell.sandbox_errors import sandbox_is_likely_cause
 
 _SPILLS_KEPT = 16
 _POLL_SECONDS = 0.1
@@ -51,7 +51,7 @@ class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
     escalate: str | None = None
 
 
-class Shell:
+class BashTool:
     read_only = False
     spec = ToolSpec(
         "bash",
@@ -87,17 +87,17 @@ class Shell:
         self._settings = settings
         self._key_variables = key_variables
         self._secrets = secrets
-        self.rules = Rules(settings, self._workspace.root, confined=self._workspace.confined)
-        hold_imports(self._workspace.folders)
-        self.planted = Planted(self._workspace)
-        self._wanted = requested()
-        self._choice: Choice | None = None
+        self.rules = CommandRules(settings, self._workspace.root, confined=self._workspace.confined)
+        freeze_imports(self._workspace.folders)
+        self.planted = UntrustedPathPrograms(self._workspace)
+        self._wanted = requested_backend()
+        self._choice: BackendSelection | None = None
         self._bash: str | None = None
         self._told_of_keys = False
         self._spills: deque[Path] = deque()
         self._background: set[asyncio.Task[None]] = set()
-        self._guard = Guard(self._workspace)
-        self._starter = Starter(self._workspace.root, self._guard)
+        self._guard = ProtectedPathRestorer(self._workspace)
+        self._starter = CommandLauncher(self._workspace.root, self._guard)
         self._emit: Emit = lambda event: None
         """Into the latest run: a background command can outlive the one that started it."""
 
@@ -158,7 +158,9 @@ class Shell:
             leaving = f"The model wants to run it outside the sandbox: {reason}"
         elif mode != "full" and not (backend := await self._backend(context)):
             leaving = "There is no sandbox to run it in."
-        planted = self.planted.among(programs(given.command)) if reason and mode != "full" else []
+        planted = (
+            self.planted.among(program_names(given.command)) if reason and mode != "full" else []
+        )
         if question := self.rules.question(given.command, mode, leaving, planted):
             where = "in the sandbox" if backend else "outside the sandbox"
             if planted:  # an answer that was remembered before they were there does not hold
@@ -178,18 +180,18 @@ class Shell:
         if backend is None:
             return None
         read_only = "read-only" in (mode, self._permissions.mode)
-        policy = policy_for(self._workspace, read_only=read_only)
-        if policy.partial_tree and moves_whole_tree(reached(given.command)):
+        policy = profile_for(self._workspace, read_only=read_only)
+        if policy.partial_tree and moves_whole_tree(possible_commands(given.command)):
             raise ToolError(
                 "Not run: the workspace is only part of its repository, and in the sandbox this "
                 "git command would update that part alone. Run it again with `escalate`."
             )
         return Sandbox(backend, policy)
 
-    async def _backend(self, context: ToolContext) -> Backend | None:
+    async def _backend(self, context: ToolContext) -> SandboxBackend | None:
         if self._choice is None:
-            policy = policy_for(self._workspace)
-            self._choice = await asyncio.to_thread(choose, policy, self._wanted)
+            policy = profile_for(self._workspace)
+            self._choice = await asyncio.to_thread(select_backend, policy, self._wanted)
             backend = self._choice.backend
             if backend and self._workspace.confined and backend.name == "seatbelt":
                 self._choice = msgspec.structs.replace(self._choice, backend=None)
@@ -199,8 +201,8 @@ class Shell:
         return self._choice.backend
 
     async def _start(
-        self, given: _Arguments, sandbox: Sandbox | None, output: Scrubber, context: ToolContext
-    ) -> Process:
+        self, given: _Arguments, sandbox: Sandbox | None, output: OutputMasker, context: ToolContext
+    ) -> CommandProcess:
         variables, withheld = self._environment()
         if withheld and not self._told_of_keys:
             self._told_of_keys = True
@@ -228,7 +230,7 @@ class Shell:
         limits, ceiling = self._settings.limits, self._settings.bash_max_timeout_seconds
         seconds = min(given.timeout or limits.command_timeout_ms / 1000, ceiling)
         limit = preview = min(limits.command_output_bytes, context.max_bytes)
-        capture = Capture(limit, self._workspace.temp)
+        capture = OutputCapture(limit, self._workspace.temp)
 
         def take(text: str) -> None:
             nonlocal preview
@@ -240,7 +242,7 @@ class Shell:
                     ToolOutput(call_id=context.call_id, text=shown.decode(errors="ignore"))
                 )
 
-        output = Scrubber(self._secrets, take)
+        output = OutputMasker(self._secrets, take)
         process = await self._start(given, sandbox, output, context)
         try:
             try:
@@ -273,7 +275,7 @@ class Shell:
         return ToolResult(
             (text or "[No output.]").encode(errors="replace")[-limit:].decode(errors="ignore"),
             is_error=code != 0 or bool(undone),
-            effect=Effect(command=given.command, exit_code=code),
+            effect=ToolEffect(command=given.command, exit_code=code),
         )
 
     def _blame(self, sandbox: Sandbox) -> str:
@@ -291,7 +293,7 @@ class Shell:
             ]
         )
 
-    def _retire(self, capture: Capture) -> None:
+    def _retire(self, capture: OutputCapture) -> None:
         """Keep only the latest spill files, as the temp folder is often held in memory."""
         capture.close()
         if capture.spill:
@@ -303,8 +305,8 @@ class Shell:
     async def _in_background(
         self, given: _Arguments, sandbox: Sandbox | None, context: ToolContext
     ) -> ToolResult:
-        log = Log(self._workspace.temp, "background-")
-        output = Scrubber(self._secrets, log.roll)
+        log = OutputFile(self._workspace.temp, "background-")
+        output = OutputMasker(self._secrets, log.roll)
         try:
             process = await self._start(given, sandbox, output, context)
         except BaseException:
@@ -320,10 +322,15 @@ class Shell:
         text = f"Running in the background. Its log is {log.path}\nTo stop it, delete the log."
         if sandbox:
             text += " It is sandboxed, so nothing else can connect to its ports."
-        return ToolResult(text, effect=Effect(command=given.command))
+        return ToolResult(text, effect=ToolEffect(command=given.command))
 
     async def _attend(
-        self, process: Process, sandbox: Sandbox | None, output: Scrubber, log: Log, seconds: float
+        self,
+        process: CommandProcess,
+        sandbox: Sandbox | None,
+        output: OutputMasker,
+        log: OutputFile,
+        seconds: float,
     ) -> None:
         """See a background command to its end.
 
@@ -334,7 +341,7 @@ class Shell:
             controls = set(map(str, sandbox.policy.protected)) if sandbox else set()
             held = {path: found for path, found in process.anchors.items() if path in controls}
             while code is None and not log.deleted and time.monotonic() < deadline:
-                if anchors_of(held) != held:
+                if file_identities(held) != held:
                     notes.append(_REPLACED)
                     self._emit(Notice(code="command_stopped", message=_REPLACED, level="warning"))
                     break

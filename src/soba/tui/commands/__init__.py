@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from soba.config.validation import suggestion
+from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError
 from soba.tui.language import _
 
@@ -58,7 +58,9 @@ async def execute(ui: "Interface", text: str, *, echo: bool) -> None:
     begun = [one.name for one in commands.values() if one.name.startswith(name) and not one.whole]
     if name not in commands and len(begun) != 1:
         ui.put_back(text)
-        near = f" {', '.join(f'/{one}' for one in begun)}?" if begun else suggestion(name, commands)
+        near = (
+            f" {', '.join(f'/{one}' for one in begun)}?" if begun else did_you_mean(name, commands)
+        )
         unknown = _("There is no command /{name}.", name=name) + near
         raise ConfigError(f"{unknown} " + _("To send it as a task, put a space before it."))
     command = commands[name if name in commands else begun[0]]

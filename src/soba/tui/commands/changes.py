@@ -2,10 +2,10 @@
 
 import os
 
-from soba.core import wording
-from soba.core.text import escaped
-from soba.session.tracking import shadow_of
-from soba.store import changes
+from soba.core import formatting
+from soba.core.text import escape_control_characters
+from soba.snapshots import run_changes
+from soba.snapshots.tracker import snapshot_repository
 from soba.tui.commands import Command, one_of
 from soba.tui.dialogues import Question
 from soba.tui.interface import Interface
@@ -27,14 +27,20 @@ async def _diff(ui: Interface, argument: str) -> None:
 async def _undo(ui: Interface, word: str) -> None:
     force = bool(word and one_of(word, ["--force"]))
 
-    async def work() -> changes.Undone | None:
+    async def work() -> run_changes.UndoResult | None:
         return await ui.conductor.session.undo(force=force) if await _is_meant(ui) else None
 
     if undone := await ui.alone(_("Working"), work):
         if undone.restored:
-            ui.view.say(_("Restored: {paths}", paths=escaped(", ".join(undone.restored))), "good")
+            ui.view.say(
+                _("Restored: {paths}", paths=escape_control_characters(", ".join(undone.restored))),
+                "good",
+            )
         if undone.removed:
-            ui.view.say(_("Removed: {paths}", paths=escaped(", ".join(undone.removed))), "good")
+            ui.view.say(
+                _("Removed: {paths}", paths=escape_control_characters(", ".join(undone.removed))),
+                "good",
+            )
         if undone.run.caveat:
             ui.view.warn(undone.run.caveat)
         facts = {"id": undone.run.run_id, "folder": undone.kept_in}
@@ -44,14 +50,14 @@ async def _undo(ui: Interface, word: str) -> None:
 async def _is_meant(ui: Interface) -> bool:
     """Ask if the folder's latest run is another session's, and again if a later one has come."""
     session, agreed = ui.conductor.session, None
-    shadow = shadow_of(ui.config, session.toolbox.workspace)
+    shadow = snapshot_repository(ui.config, session.toolbox.workspace)
     while True:
         async with shadow.held():
-            run = await changes.load(shadow, None)
+            run = await run_changes.load(shadow, None)
         if run.session_id == session.id or run.run_id == agreed:
             return True
         paths = ", ".join(os.fsdecode(change.path) for change in run.changes)
-        ui.view.say(_("Changed: {paths}", paths=wording.one_line(paths, 500)), "accent")
+        ui.view.say(_("Changed: {paths}", paths=formatting.one_line(paths, 500)), "accent")
         title = _("The last run here, {id}, is another session's. Undo it?", id=run.run_id)
         if await ui.ask(Question(title, {"y": _("yes"), "n": _("no")})) != "y":
             return False

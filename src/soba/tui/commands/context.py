@@ -1,6 +1,6 @@
 """The window, and compaction."""
 
-from soba.core.wording import tokens
+from soba.core.formatting import tokens
 from soba.tui.commands import Command, one_of
 from soba.tui.interface import Interface
 from soba.tui.language import N_, _

@@ -2,15 +2,15 @@
 
 import asyncio
 
-from soba.config.keys import long_reasoning
-from soba.config.providers import AGENTS, OLLAMA, registered
+from soba.config.providers import AGENTS, OLLAMA, all_providers
+from soba.config.setting_names import long_reasoning
 from soba.config.settings import Settings
-from soba.config.validation import converted
+from soba.config.validation import convert_or_raise
 from soba.core.models import ProviderDefault
-from soba.core.offers import Offer, OfferedModel, Withheld
+from soba.core.offers import Offer, OfferedModel, UnavailableRuntime
 from soba.models.reasoning import controls
 from soba.runtimes.agents.runtime import probe
-from soba.runtimes.inventory import Inventory, inventory, ready_endpoints
+from soba.runtimes.model_inventory import ModelInventory, inventory, ready_endpoints
 from soba.tui.commands import Command
 from soba.tui.dialogues import Choice, Picker
 from soba.tui.interface import Interface
@@ -24,7 +24,7 @@ async def _model(ui: Interface, name: str) -> None:
     runtime = ui.conductor.session.runtime
     prefix, slash, rest = name.partition("/")
     chosen = (runtime.id, name)
-    if slash and prefix in (*AGENTS, *registered(ui.config.settings.registry)):
+    if slash and prefix in (*AGENTS, *all_providers(ui.config.settings.registry)):
         chosen = (prefix, rest)
     if name or (chosen := await _pick(ui)):
         await switch(ui, *chosen)
@@ -72,7 +72,7 @@ async def _pick(ui: Interface) -> tuple[str, str]:
     return chosen
 
 
-def _choices(found: Inventory) -> list[Choice]:
+def _choices(found: ModelInventory) -> list[Choice]:
     words = {"free": _("free"), "unknown": _("unknown")}
     choices = []
     for model in found.models:
@@ -82,8 +82,8 @@ def _choices(found: Inventory) -> list[Choice]:
     return choices
 
 
-def _agent_choices(offer: Offer | Withheld) -> list[Choice]:
-    if isinstance(offer, Withheld):
+def _agent_choices(offer: Offer | UnavailableRuntime) -> list[Choice]:
+    if isinstance(offer, UnavailableRuntime):
         return []
     return [
         Choice(
@@ -100,7 +100,7 @@ async def _reasoning(ui: Interface, word: str) -> None:
     standing = session.standing()
     choices = list(standing.choices)
     if word:
-        settings = converted({"reasoning": long_reasoning(word)}, Settings, "/reasoning")
+        settings = convert_or_raise({"reasoning": long_reasoning(word)}, Settings, "/reasoning")
         session.request_reasoning(settings.reasoning or ProviderDefault())
     elif len(choices) == 1 and standing.requested == choices[0]:
         ui.view.say(_("This model declares no reasoning control."))

@@ -1,6 +1,6 @@
 """Moving the session to another runtime."""
 
-from soba.config.providers import AGENTS, registered
+from soba.config.providers import AGENTS, all_providers
 from soba.runtimes.detection import detect
 from soba.tui.commands import Command
 from soba.tui.commands.models import switch
@@ -28,7 +28,7 @@ async def _runtime(ui: Interface, name: str) -> None:
 
 
 def _names(ui: Interface) -> list[str]:
-    return [*AGENTS, *registered(ui.config.settings.registry)]
+    return [*AGENTS, *all_providers(ui.config.settings.registry)]
 
 
 COMMANDS = (

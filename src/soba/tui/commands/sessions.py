@@ -1,6 +1,6 @@
 """Moving between sessions."""
 
-from soba.core import wording
+from soba.core import formatting
 from soba.store import sessions
 from soba.tui.commands import Command
 from soba.tui.dialogues import Choice, Picker
@@ -10,7 +10,7 @@ from soba.tui.language import N_, _
 _MOST_LISTED = 200
 
 
-def _others(ui: Interface) -> list[sessions.Summary]:
+def _others(ui: Interface) -> list[sessions.SessionSummary]:
     found = sessions.summaries(ui.config.session_folder, _MOST_LISTED, ui.config.workspace)
     return [one for one in found if one.id != ui.conductor.session.id]
 
@@ -22,7 +22,7 @@ async def _new(ui: Interface, argument: str) -> None:
 async def resume(ui: Interface, wanted: str) -> None:
     if not wanted:
         choices = [
-            Choice(s.id, s.title, [wording.local_time(s.updated), s.id]) for s in _others(ui)
+            Choice(s.id, s.title, [formatting.local_time(s.updated), s.id]) for s in _others(ui)
         ]
         if not choices:
             ui.view.say(_("This folder has no other session."))

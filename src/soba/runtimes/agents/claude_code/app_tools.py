@@ -1,10 +1,10 @@
 """The app's tools, served to Claude Code as an MCP server inside its control channel."""
 
-from soba.runtimes.agents.claude_code.channel import Json
-from soba.runtimes.agents.relay import Relay
+from soba.runtimes.agents.agent_bridge import AgentBridge
+from soba.runtimes.agents.claude_code.control_protocol import Json
 
 
-async def serve(relay: Relay, message: Json) -> Json:
+async def serve(relay: AgentBridge, message: Json) -> Json:
     """The answer to `mcp_message`. It waits for one even to a notification."""
     given = message.get("params") or {}
     reply: Json = {"jsonrpc": "2.0", "id": message.get("id"), "result": {}}

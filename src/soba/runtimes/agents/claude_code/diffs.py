@@ -4,7 +4,7 @@ import contextlib
 import difflib
 from pathlib import Path
 
-from soba.runtimes.agents.claude_code.channel import Json
+from soba.runtimes.agents.claude_code.control_protocol import Json
 
 _MOST_BYTES = 1_000_000
 

@@ -5,16 +5,22 @@ from collections.abc import Coroutine
 from typing import Any
 
 from soba.core.errors import ModelError
-from soba.loop.job import Ending
-from soba.runtimes.agents.claude_code import app_tools, gate
-from soba.runtimes.agents.claude_code.channel import NAME, Channel, Json, connected, reply_to
-from soba.runtimes.agents.claude_code.failures import failure
-from soba.runtimes.agents.claude_code.ledger import Ledger
-from soba.runtimes.agents.claude_code.narrator import Narrator
-from soba.runtimes.agents.claude_code.offer import key_source
-from soba.runtimes.agents.claude_code.prelude import prelude
-from soba.runtimes.agents.driver import Program, Task
-from soba.runtimes.agents.relay import Relay
+from soba.engine.run_context import RunOutcome
+from soba.runtimes.agents.agent_bridge import AgentBridge
+from soba.runtimes.agents.claude_code import app_tools, permissions
+from soba.runtimes.agents.claude_code.control_protocol import (
+    NAME,
+    ControlChannel,
+    Json,
+    connected,
+    reply_to,
+)
+from soba.runtimes.agents.claude_code.detection import key_source
+from soba.runtimes.agents.claude_code.errors import failure
+from soba.runtimes.agents.claude_code.event_translator import ClaudeEventTranslator
+from soba.runtimes.agents.claude_code.shell_init import shell_init_script
+from soba.runtimes.agents.claude_code.usage import ClaudeUsageTracker
+from soba.runtimes.agents.driver import AgentProgram, AgentTask
 
 _VARIABLES = {
     "ENABLE_TOOL_SEARCH": "false",  # or the app's tools would be hidden behind a search
@@ -26,17 +32,17 @@ _VARIABLES = {
 _RETRIES = "CLAUDE_CODE_MAX_RETRIES"
 
 
-async def run(program: Program, task: Task, relay: Relay) -> Ending:
+async def run(program: AgentProgram, task: AgentTask, relay: AgentBridge) -> RunOutcome:
     host = relay.host
-    program = program.avoiding(host.added)
+    program = program.without_path_entries(host.added)
     given = {"model": task.model, "effort": task.effort, "resume": relay.thread and relay.thread.id}
     flags = [
         "--include-partial-messages",
-        f"--tools={','.join(gate.offered(host.mode))}",
+        f"--tools={','.join(permissions.offered(host.mode))}",
         *(f"--add-dir={folder}" for folder in host.added),
         *(f"--{name}={value}" for name, value in given.items() if value),
     ]
-    with prelude(host.environment) as script:
+    with shell_init_script(host.environment) as script:
         variables = _VARIABLES | {
             "CLAUDE_ENV_FILE": script,
             "BASH_DEFAULT_TIMEOUT_MS": str(task.command_ms),
@@ -44,25 +50,27 @@ async def run(program: Program, task: Task, relay: Relay) -> Ending:
             "PATH": program.environment["PATH"],  # over one in the owner's settings
             _RETRIES: program.environment.get(_RETRIES, "4"),
         }
-        async with connected(program, host.workspace, flags, gate.SETTINGS, variables) as channel:
-            return await _Session(channel, task, relay).run()
+        async with connected(
+            program, host.workspace, flags, permissions.SETTINGS, variables
+        ) as channel:
+            return await ClaudeSession(channel, task, relay).run()
 
 
-class _Session:
-    def __init__(self, channel: Channel, task: Task, relay: Relay) -> None:
+class ClaudeSession:
+    def __init__(self, channel: ControlChannel, task: AgentTask, relay: AgentBridge) -> None:
         self._channel = channel
         self._task = task
         self._relay = relay
         self._metered = task.offer.cost_class != "subscription"
-        self._narrator = Narrator(relay)
-        self._ledger = Ledger(relay, channel, metered=self._metered)
+        self._narrator = ClaudeEventTranslator(relay)
+        self._ledger = ClaudeUsageTracker(relay, channel, metered=self._metered)
         self._answering: dict[str, asyncio.Task[Json]] = {}
         self._thread = ""
         self._key_source: str | None = None
         self._limit: Json = {}
-        self._bound: Ending | None = None
+        self._bound: RunOutcome | None = None
 
-    async def run(self) -> Ending:
+    async def run(self) -> RunOutcome:
         hello = self._channel.request(
             "initialize",
             appendSystemPrompt=self._relay.host.instructions,
@@ -115,7 +123,7 @@ class _Session:
     def _serve(self, key: str, request: Json) -> None:
         match request:
             case {"subtype": "can_use_tool"}:
-                self._answer_later(key, gate.permit(self._relay, request))
+                self._answer_later(key, permissions.permit(self._relay, request))
             case {"subtype": "mcp_message", "message": dict(message)}:
                 self._answer_later(key, app_tools.serve(self._relay, message))
             case {"subtype": "hook_callback", "callback_id": "turn"}:
@@ -142,7 +150,7 @@ class _Session:
         self._answering[key] = asyncio.create_task(work)
         self._answering[key].add_done_callback(send)
 
-    def _conclude(self, result: Json) -> Ending | None:
+    def _conclude(self, result: Json) -> RunOutcome | None:
         """None if there is another turn to come."""
         failed = bool(result.get("is_error"))
         self._narrator.flush(final=not failed)
@@ -154,7 +162,7 @@ class _Session:
             return self._bound
         if result.get("queued_turn_count") or (not self._relay.turn_ended() and self._steer()):
             return None
-        return Ending("completed")
+        return RunOutcome("completed")
 
     def _steer(self) -> bool:
         if said := self._relay.steering():

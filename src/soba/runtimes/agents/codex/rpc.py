@@ -9,8 +9,8 @@ from typing import Any
 
 from soba.core.errors import ModelError
 from soba.core.version import __version__
-from soba.runtimes.agents.driver import Program
-from soba.runtimes.agents.process import Child, started
+from soba.runtimes.agents.driver import AgentProgram
+from soba.runtimes.agents.process import AgentProcess, start_agent_process
 
 Json = dict[str, Any]
 
@@ -18,12 +18,12 @@ Json = dict[str, Any]
 _COMMAND = ("app-server", "--disable", "plugins", "--disable", "unbounded_connection_retries")
 
 
-class Refused(ModelError):
+class CodexRpcError(ModelError):
     """Codex answered a request with an error."""
 
 
-class Connection:
-    def __init__(self, child: Child) -> None:
+class CodexConnection:
+    def __init__(self, child: AgentProcess) -> None:
         self.inbox: asyncio.Queue[Json | BaseException] = asyncio.Queue()
         """Codex's notifications and requests in order, and last the reason that it ended."""
         self.greeting: Json = {}
@@ -42,7 +42,7 @@ class Connection:
         if not reply.done():
             raise self.reader.result()
         if error := reply.result().get("error"):
-            raise Refused("runtime", f"Codex refused {method}: {error.get('message')}")
+            raise CodexRpcError("runtime", f"Codex refused {method}: {error.get('message')}")
         return reply.result().get("result") or {}
 
     async def _read(self) -> ModelError:
@@ -59,11 +59,11 @@ class Connection:
 
 
 @contextlib.asynccontextmanager
-async def connected(program: Program, *flags: str) -> AsyncIterator[Connection]:
+async def connected(program: AgentProgram, *flags: str) -> AsyncIterator[CodexConnection]:
     # Started in a folder that its owner trusts, Codex would load that folder's configuration.
     command = [program.path, *_COMMAND, *flags]
-    async with started("Codex", command, program.environment, Path("/")) as child:
-        codex = Connection(child)
+    async with start_agent_process("Codex", command, program.environment, Path("/")) as child:
+        codex = CodexConnection(child)
         try:
             codex.greeting = await codex.call(
                 "initialize",

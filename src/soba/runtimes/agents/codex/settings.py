@@ -8,7 +8,7 @@ from pathlib import Path
 
 import soba
 from soba.core.errors import ToolError
-from soba.loop.job import Host
+from soba.engine.run_context import AgentContext
 from soba.runtimes.agents.codex.rpc import Json
 
 KEY_VARIABLES = frozenset({"OPENAI_API_KEY", "CODEX_API_KEY", "CODEX_ACCESS_TOKEN"})
@@ -24,7 +24,7 @@ _POLICIES = {"read-only": "never", "ask": "untrusted", "auto": "on-request", "fu
 _FEATURES_OFF = ("apps", "goals", "multi_agent", "shell_snapshot")
 
 
-def thread_settings(host: Host, owners: Json, program: Path) -> Json:
+def thread_settings(host: AgentContext, owners: Json, program: Path) -> Json:
     """`owners` is Codex's own configuration."""
     folders = (host.workspace, *host.workspace.parents)
     keys = _key_variables(owners)
@@ -58,7 +58,7 @@ def thread_settings(host: Host, owners: Json, program: Path) -> Json:
 
 
 @contextlib.contextmanager
-def tidied(host: Host) -> Iterator[None]:
+def tidied(host: AgentContext) -> Iterator[None]:
     """The sandbox mounts over protected paths that are missing. A killed one leaves them, empty."""
     folders = (host.workspace, *host.added) if host.mode in ("ask", "auto") else ()
     paths = [folder / name for folder in folders for name in (*PROTECTED, ".soba")]
@@ -84,7 +84,7 @@ def _key_variables(owners: Json) -> set[str]:
     return set(filter(None, names))
 
 
-def _filesystem(host: Host, program: Path) -> dict[str, str]:
+def _filesystem(host: AgentContext, program: Path) -> dict[str, str]:
     """The nearest entry decides."""
     folders = (host.workspace, *host.added)
     entries = dict.fromkeys(folders, "read" if host.mode == "read-only" else "write")
@@ -116,7 +116,7 @@ def _closed(hidden: Path, folders: tuple[Path, ...], program: Path) -> dict[Path
     return {hidden: "deny"}
 
 
-def _protected(host: Host, path: Path) -> bool:
+def _protected(host: AgentContext, path: Path) -> bool:
     try:
         host.writable(str(path))
     except ToolError:

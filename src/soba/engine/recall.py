@@ -1,0 +1,123 @@
+"""The `recall` tool: whatever compaction removed, word for word."""
+
+import asyncio
+import re
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from soba.core.errors import ToolError
+from soba.core.messages import AssistantMessage, Message, ToolMessage
+from soba.core.protocols import ToolContext, ToolResult, ToolSpec
+
+Archive = Callable[[], Iterator[tuple[int, Message]]]
+"""The messages from before the last compaction, each with a number that never changes."""
+
+_REFERENCE = re.compile(r"#(\d{1,12})(?::(\d{1,12}))?")
+_ENDS = 5
+_LINES = 3
+_LINE_LENGTH = 400
+_NOTE_BYTES = 150
+
+
+class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
+    query: str
+
+
+class RecallTool:
+    read_only = True
+    spec = ToolSpec(
+        "recall",
+        "Search the part of this conversation that was removed to save room.",
+        {
+            "type": "object",
+            "properties": {
+                "query": {"type": "string", "description": "Words, a call's id, or a hit's #number"}
+            },
+            "required": ["query"],
+        },
+    )
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+
+    async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
+        query = msgspec.convert(arguments, _Arguments, strict=False).query.strip()
+        if not query:
+            raise ToolError("`query` is empty.")
+        reference = _REFERENCE.fullmatch(query)
+        phrase = query.casefold()
+        words = set(phrase.split())
+        best, count = 1, 0
+        oldest: list[str] = []
+        newest: deque[str] = deque(maxlen=_ENDS)
+        for number, message in self._archive():
+            if number % 256 == 0:
+                await asyncio.sleep(0)
+            if reference and number == int(reference[1]):
+                return _page(number, message, int(reference[2] or 0), context.max_bytes)
+            if isinstance(message, ToolMessage) and message.call_id == query:
+                return _page(number, message, 0, context.max_bytes)
+            folded = _text(message).casefold()
+            # The whole phrase beats all of its words, and more words beat fewer.
+            score = sum(word in folded for word in words) + (phrase in folded)
+            if score > best:
+                best, count, oldest = score, 0, []
+                newest.clear()
+            if score == best:
+                count += 1
+                hit = _hit(number, message, [phrase] if phrase in folded else sorted(words))
+                (oldest if len(oldest) < _ENDS else newest).append(hit)
+        if not count:
+            return ToolResult("Nothing that was removed matches. Try fewer or other words.")
+        between = [f"[{count - 2 * _ENDS} more between these. Add words.]"] * (count > 2 * _ENDS)
+        hint = "[For all of one, recall its #number.]"
+        return ToolResult("\n\n".join([*oldest, *between, *newest, hint]))
+
+
+def _text(message: Message) -> str:
+    """What can be found of a message. Earlier uses of this tool would only echo the query."""
+    if isinstance(message, ToolMessage):
+        return "" if message.name == RecallTool.spec.name else message.text
+    parts = [message.text]
+    if isinstance(message, AssistantMessage):
+        for call in message.calls:
+            if call.name != RecallTool.spec.name:
+                parts += [f"[call] {call.name}", *_arguments(call.arguments)]
+    return "\n".join(filter(None, parts))
+
+
+def _arguments(text: str) -> list[str]:
+    try:
+        arguments = msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return [text]
+    return [f"{name}: {value}" for name, value in arguments.items()]
+
+
+def _label(number: int, message: Message) -> str:
+    if isinstance(message, ToolMessage):
+        return f"#{number} result of {message.name}"
+    return f"#{number} {'you' if isinstance(message, AssistantMessage) else message.author}"
+
+
+def _hit(number: int, message: Message, needles: list[str]) -> str:
+    needles = [line for needle in needles for line in needle.splitlines() if line]
+    scored = []
+    for position, line in enumerate(_text(message).splitlines()):
+        folded = line.casefold()
+        if places := [place for needle in needles if (place := folded.find(needle)) >= 0]:
+            start = max(0, min(places) - _LINE_LENGTH // 4) if len(line) > _LINE_LENGTH else 0
+            scored.append((-len(places), position, line[start : start + _LINE_LENGTH]))
+    return "\n".join([f"{_label(number, message)}:", *(row[2] for row in sorted(scored)[:_LINES])])
+
+
+def _page(number: int, message: Message, offset: int, max_bytes: int) -> ToolResult:
+    text = _text(message) or message.text
+    page = text[offset:].encode()[: max_bytes - _NOTE_BYTES].decode(errors="ignore")
+    end = offset + len(page)
+    images = () if offset or isinstance(message, AssistantMessage) else message.images
+    more = f"\n[For the rest, recall: #{number}:{end}]" * (end < len(text))
+    return ToolResult(f"{_label(number, message)}:\n{page}{more}", images=images)

@@ -1,0 +1,1 @@
+"""Inbound API formats: an app's request, answered by a model on any wire."""

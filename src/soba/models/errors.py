@@ -1,0 +1,129 @@
+"""What a provider's refusal means, and whether asking again can help."""
+
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from soba.core.errors import ModelError
+from soba.core.text import strip_control_characters
+from soba.models.listing import get_path
+
+_OVERFLOW = re.compile(
+    r"exceeds the (available )?context (window|length|size)|context_length_exceeded"
+    r"|maximum context length is|maximum allowed input length|exceeded model token limit"
+    r"|range of input length should be|prompt (is )?too long|request_too_large"
+    r"|input token count.{0,40}exceeds the maximum|(longer|greater) than the context length"
+    r"|exceed_context_size_error|exceed context limit"
+)
+_WINDOW = re.compile(
+    r'(?:maximum context length is|"n_ctx":|tokens >|token limit:|input length should be \[1,)'
+    r" ?(\d{4,8})\b"
+)
+_SPENT = re.compile(
+    r"insufficient_quota|exceeded_current_quota_error|enforced_spend_limit_reached|arrearage"
+    r"|credit balance is too low|insufficient balance|perday"
+    r"|reached your specified (workspace )?api usage limits"
+)
+_THROTTLED = re.compile(r"rate.?limit|too many (requests|tokens)|throttl|resource_exhausted")
+_BAD_KEY = re.compile(r"authentication_error|invalid_api_key|api_key_invalid|api key not valid")
+_LONGEST_DETAIL = 500
+
+
+class ProviderError(ModelError):
+    """The provider's own answer. `said` is all of it in lower case, for telling causes apart."""
+
+    status = 0
+    said = ""
+    own_code = ""
+
+    @property
+    def window(self) -> int | None:
+        """The model's window, if an overflow names it."""
+        found = _WINDOW.search(self.said) if self.code == "overflow" else None
+        return int(found[1]) if found else None
+
+
+def provider_error(
+    status: int, body: Any, headers: Mapping[str, str] | None = None
+) -> ProviderError:
+    """Classify an error. A `status` of 200 is one that came inside a successful response."""
+    headers = headers or {}
+    error = _innermost(body)
+    if status == 200 and isinstance(error, dict) and isinstance(error.get("code"), int):
+        status = error["code"]
+    said = (body if isinstance(body, str) else msgspec.json.encode(body).decode()).lower()
+    wait = _wait(headers)
+    code, retry = _meaning(status, said, wait)
+    retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), retry)
+    detail = error.get("message") or error.get("detail") if isinstance(error, dict) else error
+    # OpenRouter's own message says only that the model's provider failed.
+    cause = _one_line(get_path(error, "metadata.raw") or "")
+    parts = (f"HTTP {status}" if status != 200 else "", _one_line(detail or error or ""), cause)
+    found = ProviderError(
+        code,
+        ": ".join(filter(None, parts)),
+        retry=retry and code not in ("auth", "quota"),
+        wait=wait,
+    )
+    found.status, found.said = status, said
+    if isinstance(error, dict) and isinstance(own := error.get("code"), str):
+        found.own_code = _one_line(own)
+    return found
+
+
+def _meaning(status: int, said: str, wait: float | None) -> tuple[str, bool]:
+    # Qwen words a per-minute throttle as a spent quota, and OpenRouter sends one as a 402.
+    if "#token-limit" in said or (status == 402 and wait is not None):
+        return "rate_limit", True
+    if status == 402 or _SPENT.search(said):
+        return "quota", False
+    if status == 403 and "model_not_found" in said:  # the key is good, but not for this model
+        return "not_found", False
+    if status in (401, 403) or _BAD_KEY.search(said):
+        return "auth", False
+    if status == 429 or _THROTTLED.search(said):
+        return "rate_limit", "request too large" not in said  # for a whole minute's allowance
+    if status == 413 or _OVERFLOW.search(said):
+        return "overflow", False
+    if status in (408, 409) or (status >= 500 and status != 501):
+        return "server", True
+    if status == 200 and "invalid_" not in said:
+        return "server", True
+    return "not_found" if status == 404 else "rejected", False
+
+
+def _innermost(body: Any) -> Any:
+    if isinstance(body, list) and body:
+        body = body[0]
+    return body.get("error") or body if isinstance(body, dict) else body
+
+
+def _one_line(detail: Any) -> str:
+    words = strip_control_characters(str(detail)).split()
+    if words and words[0].startswith("<"):
+        return "a web page, not an API's answer"
+    kept = []
+    room = _LONGEST_DETAIL
+    # Whole words only: half of a key would no longer be recognised, and so not be hidden.
+    for word in words:
+        room -= len(word) + 1
+        if room < 0:
+            kept.append("...")
+            break
+        kept.append(word)
+    return " ".join(kept).removesuffix(".")
+
+
+def _wait(headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            return max(0.0, float(headers[name]) * unit)
+    with suppress(KeyError, ValueError, OverflowError):
+        from email.utils import parsedate_to_datetime
+
+        return max(0.0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
+    return None

@@ -1,0 +1,1 @@
+"""The permission policy: whether an action is allowed, needs approval or is denied."""

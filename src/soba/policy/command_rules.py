@@ -1,0 +1,220 @@
+"""Deciding whether a command runs, asks first or is refused. The sandbox is the real boundary."""
+
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from soba.config.settings import Mode, Settings
+from soba.core.errors import ConfigError, ToolError
+from soba.policy.git_commands import discards_work, without_git_options
+from soba.policy.history_removal import removes_history
+from soba.policy.shell_parser import ParsedCommandLine, Words, parse
+
+# Programs that run a command which is given among their arguments.
+_WRAPPERS = (
+    *("builtin", "busybox", "command", "coproc", "doas", "env", "exec", "find", "flock", "ionice"),
+    *("nice", "nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "watch", "xargs"),
+)
+_SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+_INPUT = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
+# Bash takes these with one dash too, so they must not be read as clusters of letters.
+_LONG_OPTIONS = (
+    *("debug", "debugger", "help", "init-file", "login", "noediting", "noprofile", "norc"),
+    *("posix", "rcfile", "restricted", "verbose", "version"),
+)
+_WRAPPER_WORDS = 32
+_MOST_SCRIPTS = 32
+_MOST_SHOWN = 5
+
+
+class CommandRules:
+    def __init__(self, settings: Settings, folder: Path, *, confined: bool = False) -> None:
+        self._confined = confined
+        self._folder = folder
+        self._allowed = _prefixes("allowCommands", settings.allow_commands)
+        self._denied = _prefixes("denyCommands", settings.deny_commands)
+
+    def question(
+        self, command: str, mode: Mode, leaving: str | None, planted: Sequence[str] = ()
+    ) -> str | None:
+        """Why the user must be asked, or None. Raises ToolError for a denied command.
+
+        `leaving` is the reason that the command is to run with no sandbox, if it is.
+        `planted` are the programs that it may then run which a sandboxed command can write.
+        """
+        if leaving and self._confined:
+            raise ToolError(
+                "Here a command can run only inside the sandbox, and nobody can allow more."
+            )
+        if mode == "full" and not self._denied:
+            return None
+        parsed = parse(command)
+        whole = _reached(parsed)
+        possible_commands = whole.commands
+        doubts = [] if whole.understood else ["Soba cannot tell which commands this would run."]
+        for rule in self._denied:
+            matches = {_starts_with(words, _by_name(rule)) for words in possible_commands}
+            if True in matches:
+                raise ToolError(
+                    f"Denied, so nothing was done. The user's denyCommands forbids "
+                    f"`{shlex.join(rule)}`. Do not try another way to do the same."
+                )
+            if None in matches:
+                doubts.append(f"It may run `{shlex.join(rule)}`, which denyCommands forbids.")
+        if mode == "full":
+            return " ".join(doubts) or None
+
+        # Allowing `git` is not meant to allow `git reset --hard`; naming that command is.
+        risks: dict[str, Callable[[Words, Path], bool]] = {
+            "This git command can discard work.": discards_work,
+            "This can remove git's history, which undo cannot bring back.": partial(
+                removes_history, unknown=whole.unknown
+            ),
+        }
+        for warning, risky in risks.items() if mode != "read-only" else ():
+            meant = [rule for rule in self._allowed if risky(rule, self._folder)]
+            if any(
+                risky(words, self._folder) and not _covered(words, meant)
+                for words in possible_commands
+            ):
+                doubts.append(warning)
+        if planted:
+            more = f" and {len(planted) - _MOST_SHOWN} more" * (len(planted) > _MOST_SHOWN)
+            shown = ", ".join(planted[:_MOST_SHOWN]) + more
+            doubts.append(f"Through PATH it may run {shown}, which the model could have written.")
+        allowed = parsed.plain and all(_covered(words, self._allowed) for words in parsed.commands)
+        if allowed and parsed.commands and not doubts and mode != "read-only":
+            return None
+        if leaving:
+            doubts.append(leaving)
+        elif mode == "ask":
+            doubts.append("Commands ask first in ask mode.")
+        return " ".join(doubts) or None
+
+
+def possible_commands(command: str) -> list[Words]:
+    """Each form in which the line may run a command."""
+    return _reached(parse(command)).commands
+
+
+def program_names(command: str) -> set[str]:
+    """The names that the line may look up on PATH."""
+    return {words[0] for words in possible_commands(command) if words and words[0]}
+
+
+def _prefixes(key: str, rules: Sequence[str]) -> list[tuple[str, ...]]:
+    prefixes = []
+    for rule in rules:
+        try:
+            prefixes.append(tuple(shlex.split(rule)))
+        except ValueError as error:
+            raise ConfigError(f"`{key}` has `{rule}`, which is not a command: {error}.") from None
+    return prefixes
+
+
+def _covered(words: Words, rules: Sequence[Words]) -> bool:
+    return any(words[: len(rule)] == rule for rule in rules)
+
+
+def _starts_with(words: Words, rule: Words) -> bool | None:
+    """None if that depends on a word whose value is not known yet."""
+    for word, wanted in zip(words, rule, strict=False):
+        if word != wanted:
+            return None if word is None else False
+    return len(words) >= len(rule)
+
+
+def _by_name(words: Words) -> Words:
+    return (words[0].rpartition("/")[2], *words[1:]) if words and words[0] else words
+
+
+def _reached(parsed: ParsedCommandLine) -> ParsedCommandLine:
+    """The line with each form in which it may run a command.
+
+    This errs towards too many, so it serves to deny and never to allow.
+    """
+    possible_commands, unknown, understood = [], list(parsed.unknown), parsed.understood
+    waiting, scripts = list(parsed.commands), 0
+    while waiting:
+        for words in _unwrapped(waiting.pop()):
+            possible_commands += [words, without_git_options(words)]
+            script = _script(words)
+            if not script:
+                continue
+            scripts += 1
+            if None in script or scripts > _MOST_SCRIPTS:
+                possible_commands.append((None,))
+            else:
+                inner = parse(" ".join(filter(None, script)))
+                waiting += inner.commands
+                unknown += inner.unknown
+                understood &= inner.understood
+    return ParsedCommandLine(possible_commands, unknown, understood, parsed.plain)
+
+
+def _unwrapped(words: Words) -> Iterator[Words]:
+    """The command, and for a wrapper each tail of it, which saves knowing the wrapper's options."""
+    yield (words := _by_name(words))
+    if words and words[0] in _WRAPPERS and words[:2] != ("command", "-v"):
+        starts = range(1, min(len(words), _WRAPPER_WORDS))
+        yield from (_by_name(words[start:]) for start in starts if words[start] or start == 1)
+
+
+def _script(words: Words) -> Words:
+    """The words that `eval` or a shell would run as a line of their own."""
+    if words[:1] == ("eval",):
+        return words[1:]
+    if words[:1] in (("source",), (".",)) and any(word in _INPUT for word in words[1:3]):
+        return (None,)
+    if words and words[0] in _SHELLS:
+        for index, word in enumerate(words):
+            if word and re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word) and not _is_long(word):
+                return _first_operand(words[index:])
+        if _reads_input(words[1:]):
+            return (None,)
+    return ()
+
+
+def _reads_input(arguments: Words) -> bool:
+    """Whether a shell with these arguments runs what comes on its input."""
+    rest, unknown = iter(arguments), False
+    for word in rest:
+        if word is None:  # a script, an option or nothing at all
+            unknown = True
+        elif not word.startswith(("-", "+")):
+            return word in _INPUT
+        elif _is_long(word):
+            if word.lstrip("-") in ("help", "version"):
+                return False
+        elif re.match(r"-[a-zA-Z]*n", word):
+            return False
+        elif re.match(r"-[a-zA-Z]*s", word):
+            return True
+        if word and _takes_value(word):
+            next(rest, None)
+    return not unknown
+
+
+def _first_operand(arguments: Words) -> Words:
+    """A shell's options may go on after `-c`."""
+    rest = iter(arguments)
+    for word in rest:
+        if word in ("-", "--"):
+            return tuple(rest)[:1]
+        if word is None or not re.fullmatch(r"[-+][a-zA-Z]+", word):
+            return (word,)
+        if _takes_value(word):
+            next(rest, None)
+    return ()
+
+
+def _is_long(option: str) -> bool:
+    return option.startswith("-") and option.lstrip("-") in _LONG_OPTIONS
+
+
+def _takes_value(option: str) -> bool:
+    if _is_long(option):
+        return option.lstrip("-") in ("rcfile", "init-file")
+    return bool(re.match(r"[-+][a-zA-Z]*[oO]", option))

@@ -1,0 +1,115 @@
+"""Recognising the git commands that need more care than the sandbox can give."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from soba.policy.shell_parser import Words
+
+_TAKE_A_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+
+
+def without_git_options(words: Words) -> Words:
+    """`git -C x clean` as `git clean`. Any other program's words stay as they are."""
+    if words[:1] != ("git",):
+        return words
+    start = 1
+    while start < len(words) and (words[start] or "").startswith("-"):
+        start += 2 if words[start] in _TAKE_A_VALUE else 1
+    return ("git", *words[start:])
+
+
+def _taken_apart(words: Words) -> tuple[str | None, set[str], list[str | None]]:
+    """The subcommand, its flags and its operands. Any other program has none."""
+    flags: set[str] = set()
+    operands: list[str | None] = []
+    if words[:1] != ("git",) or len(words := without_git_options(words)) < 2:
+        return None, flags, operands
+    for word in words[2:]:
+        if word and word.startswith("--"):
+            flags.add(word.partition("=")[0])
+        elif word and word.startswith("-"):
+            flags.update(f"-{letter}" for letter in word[1:])
+        else:
+            operands.append(word)
+    return words[1], flags, operands
+
+
+def moves_whole_tree(commands: Sequence[Words]) -> bool:
+    """Whether a line rewrites files anywhere in the work tree, wherever in it the line starts.
+
+    One that makes a repository, or goes to a folder such as $TMPDIR, is taken to mean another.
+    """
+    elsewhere = (("git", "init"), ("git", "clone"), ("cd", None))
+    if any(w[:2] in elsewhere or w[:3] == ("git", "-C", None) for w in commands):
+        return False
+    return any(map(_moves_tree, commands))
+
+
+def _moves_tree(words: Words) -> bool:
+    subcommand, flags, operands = _taken_apart(words)
+    match subcommand:
+        case "checkout" | "switch":
+            stays = len(operands) < 2 and flags & {"-b", "-c", "--create"}
+            return not (stays or "--" in flags or "." in operands)
+        case "stash":
+            others = ("list", "show", "drop", "clear", "pop", "apply")
+            return "--" not in flags and not (operands and operands[0] in others)
+        case "reset":
+            return bool(flags & {"--hard", "--merge", "--keep"})
+        case _:
+            return subcommand in (
+                "merge",
+                "rebase",
+                "pull",
+                "cherry-pick",
+                "revert",
+                "am",
+                "bisect",
+            )
+
+
+def discards_work(words: Words, folder: Path) -> bool:
+    subcommand, flags, operands = _taken_apart(words)
+    forced = bool(flags & {"-f", "--force"})
+    action = operands[0] if operands else None
+
+    match subcommand:
+        case "reset":
+            return bool(flags & {"--hard", "--merge"})
+        case "clean":
+            return not flags & {"-n", "--dry-run"}
+        case "restore":
+            return not flags & {"-S", "--staged"} or bool(flags & {"-W", "--worktree"})
+        case "checkout":
+            if forced or flags & {"--", "-B", "--ours", "--theirs", "--pathspec-from-file"}:
+                return True
+            if flags & {"-b", "--orphan"}:
+                return False
+            return len(operands) > 1 or any(_may_be_path(word, folder) for word in operands)
+        case "switch":
+            return forced or bool(flags & {"--discard-changes", "-C", "--force-create"})
+        case "branch":
+            return forced or bool(flags & {"-D", "-M"})
+        case "stash":
+            return action in ("drop", "clear")
+        case "push":
+            rewrites = flags & {"--force-with-lease", "--mirror", "-d", "--delete", "--prune"}
+            return forced or bool(rewrites) or any(w and w[0] in "+:" for w in operands)
+        case "reflog":
+            return action in ("expire", "delete")
+        case "rm" | "worktree" | "submodule" | "checkout-index":
+            return forced
+        case "update-ref":
+            return "-d" in flags
+        case "gc":
+            return "--prune" in flags
+        case _:
+            return subcommand in ("prune", "filter-branch", "filter-repo")
+
+
+def _may_be_path(word: str | None, folder: Path) -> bool:
+    """After a `cd` the file is not found from here, so an extension is enough."""
+    if word is None or "*" in word or word.startswith(":"):
+        return True
+    return os.path.lexists(folder / word) or os.path.splitext(word)[1][1:].isalpha()

@@ -1,0 +1,203 @@
+"""Finding the commands in a command line."""
+
+import re
+from functools import cache
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    from tree_sitter import Node, Parser
+
+Words = tuple[str | None, ...]
+"""One simple command. None is a word whose value is known only when it runs."""
+
+# A line made only of these does nothing but run its commands, each as it is written.
+_PLAIN = (
+    *("program", "list", "pipeline", "subshell", "compound_statement", "negated_command"),
+    *("command", "command_name", "command_substitution", "process_substitution", "comment"),
+    *("word", "number", "string", "string_content", "raw_string", "concatenation"),
+    *("simple_expansion", "variable_name", "special_variable_name"),
+    *("redirected_statement", "file_redirect", "file_descriptor", "herestring_redirect"),
+)
+_COMMANDS = ("command", "declaration_command", "unset_command")
+_INERT = ("raw_string", "ansi_c_string")
+_HARMLESS_REDIRECT = re.compile(r"\d*(?:[<>]&\s*(?:\d+|-)|(?:&?>>?|<)\s*/dev/null)")
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_BETWEEN_WORDS = re.compile(rb"(?:\\\n)*[ \t](?:[ \t]|\\\n)*")
+
+# The rest of the line must be simple enough to be sure that the document starts on the next.
+_DOCUMENT = re.compile(
+    rb"""(?<![<\d])<<(?P<tabs>-?)[ \t]*(?:(?P<escaped>\\)|(?P<quote>['"]))?"""
+    rb"""(?P<name>\w[\w-]*)(?(quote)(?P=quote))(?=[ \t\n;|&>])"""
+    rb"""(?P<rest>(?:[^'"`\\(<{\[\n]|'[^'\\\n]*'|"[^"`\\({\[\n]*")*\n)"""
+)
+_MOST_DOCUMENTS = 50
+_MOST_MENDS = 20
+
+
+class ParsedCommandLine(Struct):
+    commands: list[Words] = []
+    """Those in pipes, substitutions, loops and functions too."""
+    unknown: list[str] = []
+    """How each word that is None among them is spelled."""
+    understood: bool = True
+    """False if the line may run a command that is not listed."""
+    plain: bool = True
+    """False if it does more than run them: it redirects to a file, say, or sets a variable."""
+
+
+@cache
+def _parser() -> "Parser":
+    import tree_sitter_bash
+    from tree_sitter import Language, Parser
+
+    return Parser(Language(tree_sitter_bash.language()))
+
+
+def parse(line: str) -> ParsedCommandLine:
+    source, root = _mended(*_without_documents(line.encode(errors="replace") + b"\n"))
+    # The grammar takes these characters for white space, where bash makes them part of a word.
+    parsed = ParsedCommandLine(
+        understood=not root.has_error, plain=not re.search(r"[\r\v\f]", line)
+    )
+    waiting = [root]
+    while waiting:
+        node = waiting.pop()
+        if node.type in _COMMANDS:
+            nodes = _word_nodes(node)
+            values = tuple(map(_value, nodes))
+            keyword = () if node.type == "command" else (node.children[0].type,)
+            parsed.commands.append((*keyword, *values))
+            parsed.unknown += [_text(n) for n, v in zip(nodes, values, strict=True) if v is None]
+        if node.type not in _PLAIN or (node.type == "file_redirect" and _reaches_file(node)):
+            parsed.plain = False
+        if _misread(node, source):
+            parsed.understood = False
+        waiting += reversed(node.named_children)
+    return parsed
+
+
+def _without_documents(source: bytes) -> tuple[bytes, "Node"]:
+    """The line and its tree, less the here-documents that are only text.
+
+    The grammar fails on everyday ones, such as `<<'END' 2>&1 | tail`, but does find their start.
+    """
+    root, start = _parser().parse(source).root_node, 0
+    for _ in range(_MOST_DOCUMENTS):
+        if not (found := _DOCUMENT.search(source, start)):
+            break
+        start = found.start() + 2
+        operator = root.descendant_for_byte_range(found.start(), start)
+        end = re.compile(b"^%s%s(\\n|\\))" % (b"\t*" * len(found["tabs"]), found["name"]), re.M)
+        last = end.search(source, found.end())
+        if not (operator and operator.type in ("<<", "<<-") and last and last[1] == b"\n"):
+            continue
+        if b"<<" in source[source.rfind(b"\n", 0, start) + 1 : found.start()]:
+            continue  # the next line starts an earlier document
+        body = re.sub(rb"\\.", b"", source[found.end() : last.start()])
+        if (
+            found["quote"]
+            or found["escaped"]
+            or not re.search(rb"`|\$[(\[]|\$\{(?!\w+\})|\\\n", body)
+        ):
+            source = source[: found.start()] + b"</dev/null " + found["rest"] + source[last.end() :]
+            root = _parser().parse(source).root_node
+    return source, root
+
+
+def _mended(source: bytes, root: "Node") -> tuple[bytes, "Node"]:
+    """Where the grammar trips on an everyday line, another that runs the same commands."""
+    if root.has_error and b"<<<" in source:  # after another redirection
+        source = source.replace(b"<<<", b"<  ")
+        root = _parser().parse(source).root_node
+    for _ in range(_MOST_MENDS):
+        # After a long pipeline, it takes the next line for more arguments.
+        ends = (found.start() for found in re.finditer(rb"(?<!\\)\n(?=.)", source))
+        if (end := next((end for end in ends if _inside_command(root, end)), None)) is None:
+            break
+        source = source[:end] + b";" + source[end:]
+        root = _parser().parse(source).root_node
+    return source, root
+
+
+def _inside_command(root: "Node", place: int) -> bool:
+    node = root.descendant_for_byte_range(place, place + 1)
+    return node is not None and node.type == "command"
+
+
+def _text(node: "Node") -> str:
+    return (node.text or b"").decode(errors="replace")
+
+
+def _reaches_file(redirect: "Node") -> bool:
+    targets = redirect.children_by_field_name("destination")
+    end = targets[0].end_byte if targets else redirect.end_byte
+    written = (redirect.text or b"")[: end - redirect.start_byte].decode(errors="replace")
+    return not _HARMLESS_REDIRECT.fullmatch(written)
+
+
+def _misread(node: "Node", source: bytes) -> bool:
+    """Whether this is one of the places where the grammar and bash disagree without an error."""
+    children = node.children
+    if node.type in (*_COMMANDS, "file_redirect", "herestring_redirect"):
+        # It can run on over a newline, and it splits a word at a line continuation.
+        gaps = [source[a.end_byte : b.start_byte] for a, b in pairwise(children)]
+        return any(gap and not _BETWEEN_WORDS.fullmatch(gap) for gap in gaps)
+    if node.type == "command_substitution" and _text(node).lstrip().startswith("`"):
+        return bool(re.search(r"\\[`$\\]|`", _text(node).strip()[1:-1]))
+    if node.type == "comment":  # a `#` that continues a word
+        before = source[max(0, node.start_byte - 2) : node.start_byte]
+        return not re.fullmatch(rb"|[^\\]?[ \t\n;&|(]", before)
+    if node.type == "heredoc_redirect":
+        text = _ESCAPE.sub("_", _text(node))
+        bodies = [child for child in children if child.type == "heredoc_body"]
+        seen = sum(part.type == "command_substitution" for b in bodies for part in b.children)
+        shape = re.fullmatch(r"<<(\w+)(?: [^\n<&|]*)?\n[^`]*\n\1", text)
+        return not shape or text.count("$(") != seen or text.count(f"\n{shape[1]}\n") > 0
+    if node.type == "simple_expansion":  # it joins a lone `$` to the next word, even a line later
+        return bool(re.search(r"\$\s|\$\\\n", _text(node)))
+    if children or node.type in _INERT:
+        return False
+    # In text it can miss a substitution, and take several words for one.
+    bare = _ESCAPE.sub("_", _text(node))
+    holder = node.parent
+    if holder and holder.type == "concatenation":
+        holder = holder.parent
+    if node.type == "word" and holder and holder.type != "expansion":
+        return bool(re.search(r"[` \t\n]|\$\(", bare))
+    return "`" in bare or "$(" in bare
+
+
+def _word_nodes(command: "Node") -> list["Node"]:
+    if command.type != "command":
+        return command.named_children
+    nodes = [*command.children_by_field_name("name"), *command.children_by_field_name("argument")]
+    # The grammar files the words that follow a redirection under it, and it may hang that
+    # redirection on a whole pipeline or list that ends in this command.
+    last = command
+    while (parent := last.parent) and parent.type in ("pipeline", "list", "negated_command"):
+        if parent.end_byte != last.end_byte:
+            break
+        last = parent
+    if parent and parent.type == "redirected_statement":
+        for redirect in parent.children_by_field_name("redirect"):
+            nodes += redirect.children_by_field_name("destination")[1:]
+            nodes += redirect.children_by_field_name("argument")
+    return nodes
+
+
+def _value(node: "Node") -> str | None:
+    text = _text(node)
+    if node.type in ("word", "number", "variable_name") and not node.named_children:
+        expands = re.search(r"[*?\[{$`]|^~", _ESCAPE.sub("_", text))
+        return None if expands else _ESCAPE.sub(r"\1", text)
+    if node.type == "raw_string":
+        return text[1:-1]
+    if node.type == "string" and all(n.type == "string_content" for n in node.named_children):
+        return re.sub(r'\\(?:([$`"\\])|\n)', r"\1", text[1:-1])
+    if node.type in ("command_name", "concatenation"):
+        pieces = [_value(child) for child in node.children]
+        return None if None in pieces else "".join(filter(None, pieces))
+    return None

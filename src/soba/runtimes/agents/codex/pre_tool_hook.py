@@ -1,0 +1,70 @@
+"""A hook through which Codex shows Soba each command and patch before it runs.
+
+Codex asks about none that stay in its sandbox, so the user's command rules would not see them.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import shlex
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from soba.runtimes.agents.codex.rpc import CodexConnection, Json
+
+Judge = Callable[[Json], Awaitable[str | None]]
+"""From the hook's input to the reason for refusing the call, if there is one."""
+
+_CLIENT = (
+    "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1]); "
+    "s.sendall(sys.stdin.buffer.read()); s.shutdown(socket.SHUT_WR); "
+    "reply = s.makefile(encoding='utf-8').read(); "
+    "sys.exit(0 if reply == 'allow' else reply[1:] or 'The run has ended.')"
+)
+# A hook that times out lets the call through, and this one may be waiting for a person.
+_TIMEOUT_SECONDS = 365 * 24 * 3600
+_LONGEST_TEMP = 75  # a socket's whole path has to fit in 104 bytes
+
+
+class PreToolHook:
+    def __init__(self, socket: str) -> None:
+        self.judge: Judge | None = None
+        python = os.path.realpath(sys.executable)
+        # Only status 2 blocks the call, so every failure is turned into it.
+        self._command = shlex.join([python, "-I", "-S", "-c", _CLIENT, socket]) + " || exit 2"
+
+    @property
+    def flags(self) -> list[str]:
+        command = json.dumps(self._command, ensure_ascii=False)
+        handler = f'{{type="command",timeout={_TIMEOUT_SECONDS},command={command}}}'
+        entry = f'{{matcher="^(Bash|apply_patch)$",hooks=[{handler}]}}'
+        return ["--enable", "hooks", "-c", f"hooks.PreToolUse=[{entry}]"]
+
+    async def trust(self, codex: CodexConnection) -> Json:
+        """The `hooks.state` under which this hook runs. Empty if Codex will not have it."""
+        listing = await codex.call("hooks/list", cwds=["/"])
+        return {
+            hook["key"]: {"trusted_hash": hook["currentHash"], "enabled": True}
+            for folder in listing["data"]
+            for hook in folder["hooks"]
+            if hook.get("command") == self._command
+        }
+
+    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        # Python 3.11 logs a handler that ends by being cancelled.
+        quiet = contextlib.suppress(OSError, ValueError, asyncio.CancelledError)
+        with contextlib.closing(writer), quiet:
+            if self.judge:
+                refusal = await self.judge(json.loads(await reader.read()))
+                writer.write(f"!{refusal}".encode(errors="replace") if refusal else b"allow")
+
+
+@contextlib.asynccontextmanager
+async def listening() -> AsyncIterator[PreToolHook]:
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="soba-", dir=parent) as folder:
+        hook = PreToolHook(socket := os.path.join(folder, "hook"))
+        with contextlib.closing(await asyncio.start_unix_server(hook.serve, socket)):
+            yield hook

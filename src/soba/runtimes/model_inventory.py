@@ -1,0 +1,59 @@
+"""The models of every provider that is ready for use."""
+
+import asyncio
+import contextlib
+
+from msgspec import Struct
+
+from soba.config.endpoint import Endpoint, configured_provider_id, find_endpoint
+from soba.config.loader import Config
+from soba.config.providers import EMBEDDED, all_providers
+from soba.core.errors import ConfigError, ModelError
+from soba.models.catalog import ModelInfo, describe
+from soba.models.connection import ProviderConnection
+from soba.models.discovery import discover
+from soba.models.listing import ModelListing
+
+
+class ModelInventory(Struct, frozen=True):
+    endpoint: Endpoint
+    models: list[ModelInfo]
+    problem: ConfigError | ModelError | None = None
+    """Why the endpoint listed nothing. The models that the user defined are there all the same."""
+
+
+def ready_endpoints(config: Config) -> list[Endpoint]:
+    """Those that have a key or need none, the configured one first."""
+    ids = dict.fromkeys(
+        filter(None, [configured_provider_id(config), *all_providers(config.settings.registry)])
+    )
+    return [endpoint for name in ids if not (endpoint := find_endpoint(config, name)).lacks_key]
+
+
+async def inventories(config: Config, *, refresh: bool = False) -> list[ModelInventory]:
+    asked = (inventory(config, endpoint, refresh=refresh) for endpoint in ready_endpoints(config))
+    return list(await asyncio.gather(*asked))
+
+
+async def inventory(config: Config, endpoint: Endpoint, *, refresh: bool = False) -> ModelInventory:
+    provider = endpoint.provider
+    configured = provider.id == configured_provider_id(config)
+    window = config.settings.window if configured else None
+    listing: list[ModelListing] = []
+    problem = None
+    if provider.id == EMBEDDED:
+        from soba.models import embedded
+
+        names = [embedded.DEFAULT_MODEL, *embedded.downloaded(config.home.models)]
+        listing = [ModelListing(id=name, context_window=embedded.DEFAULT_WINDOW) for name in names]
+    else:
+        try:
+            endpoint.require_key()
+            async with contextlib.aclosing(ProviderConnection(endpoint)) as connection:
+                listing = await discover(connection, refresh=refresh)
+        except (ConfigError, ModelError) as error:
+            problem = error
+    ids = [*(model.id for model in provider.models), *(entry.id for entry in listing)]
+    ids = ids or list(filter(None, [provider.default_model]))
+    models = [describe(endpoint, model, listing, window) for model in dict.fromkeys(ids)]
+    return ModelInventory(endpoint, models, problem)

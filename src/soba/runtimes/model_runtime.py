@@ -1,0 +1,255 @@
+"""A model runtime: a provider's model, under Soba's own loop."""
+
+import contextlib
+import functools
+
+from msgspec.structs import replace
+
+from soba.config.credentials import known_secrets
+from soba.config.endpoint import Endpoint, named_model, openrouter_hint
+from soba.config.loader import Config
+from soba.config.providers import EMBEDDED, VENDORS
+from soba.core.errors import ModelError, SobaError
+from soba.core.events import Emit, Notice
+from soba.core.models import Budget, CostClass, EffortLevel, ProviderDefault, Reasoning
+from soba.core.protocols import ModelRequest
+from soba.core.secrets import Secrets
+from soba.engine.compaction.compactor import Compactor
+from soba.engine.compaction.handoff import hand_over
+from soba.engine.compaction.limits import CompactionLimits, limits_for
+from soba.engine.compaction.token_estimator import TokenEstimator
+from soba.engine.loop import run_loop
+from soba.engine.run_context import RunContext, RunOutcome, stopped
+from soba.models import reasoning
+from soba.models.catalog import ModelInfo, describe
+from soba.models.client import ModelClient
+from soba.models.connection import ProviderConnection
+from soba.models.request_settings import RequestSettings, dialect_of
+from soba.runtimes.base import RuntimeStatus
+from soba.runtimes.selection import embedded_model, served_model
+
+# What a user steps through on a model whose only control is a number of tokens.
+_BUDGETS = (2048, 8192, 16_384)
+
+
+class ModelRuntime:
+    """Made by `open`, and holds connections and perhaps a process until `aclose`."""
+
+    def __init__(
+        self, config: Config, endpoint: Endpoint, info: ModelInfo, notify: Emit, stream: bool
+    ) -> None:
+        self._config = config
+        self._notify = notify
+        self._stream = stream
+        self._resources = contextlib.AsyncExitStack()
+        self._client: ModelClient | None = None
+        self.endpoint = endpoint
+        self.info = info
+        medium = EffortLevel("medium")
+        usual = self.id == "openai" and medium in reasoning.supported_choices(info.reasoning)
+        self.requested: Reasoning = config.settings.reasoning or (
+            medium if usual else ProviderDefault()
+        )
+        self._first_target = self._target()
+        self._gauge = TokenEstimator()
+        self.auto_compact = config.settings.compaction.auto
+        if self.limits.broken:
+            notify(Notice(code="compaction_disabled", message=self.limits.warning, level="warning"))
+
+    @property
+    def id(self) -> str:
+        return self.endpoint.provider.id
+
+    @property
+    def model(self) -> str:
+        return self.info.id
+
+    @property
+    def cost_class(self) -> CostClass:
+        return "own-key" if self.info.remote else self.endpoint.cost_class
+
+    @property
+    def context_window(self) -> int:
+        return self.target.context_window
+
+    @property
+    def supports_images(self) -> bool:
+        return self.target.vision
+
+    @property
+    def target(self) -> RequestSettings:
+        """How the next request will be made."""
+        return self._client.target if self._client else self._first_target
+
+    @classmethod
+    async def open(
+        cls,
+        config: Config,
+        endpoint: Endpoint,
+        notify: Emit,
+        stream: bool = True,
+        model: str | None = None,
+    ) -> "ModelRuntime":
+        """Settle the model and its limits, or raise ConfigError. No tokens are spent."""
+        endpoint.require_key(openrouter_hint(config, endpoint))
+        model = model or named_model(config, endpoint.provider)
+        if endpoint.provider.id == EMBEDDED:
+            return cls(config, endpoint, embedded_model(config, endpoint, model), notify, stream)
+        connection = ProviderConnection(endpoint)
+        try:
+            info = await served_model(config, connection, model, notify)
+        except BaseException:
+            await connection.aclose()
+            raise
+        runtime = cls(config, endpoint, info, notify, stream)
+        runtime._use(connection)
+        return runtime
+
+    def request_reasoning(self, requested: Reasoning) -> None:
+        """It applies from the next request on, even within a run."""
+        self.requested = requested
+        fresh = self._target()
+        if self.context_window < fresh.context_window:  # the provider has named a smaller one
+            fresh = replace(fresh, max_output=self.target.max_output)
+        self._first_target = replace(
+            self.target,
+            reasoning=fresh.reasoning,
+            temperature=fresh.temperature,
+            max_output=fresh.max_output,
+        )
+        if self._client:
+            self._client.target = self._first_target
+
+    async def run(self, job: RunContext) -> RunOutcome:
+        # An agent's history is full of tools that this model does not have.
+        if job.host and job.host.thread:
+            hand_over(job.conversation, self.context_window)
+        try:
+            return await run_loop(await self._compacting(job), job)
+        except ModelError as error:
+            await self.recover(error)
+            raise
+
+    async def recover(self, error: SobaError) -> None:
+        """If the embedded model's process has died, have the next request start another."""
+        if self.id == EMBEDDED and error.code == "connection":
+            await self.aclose()
+
+    async def compact(self, job: RunContext) -> RunOutcome:
+        compactor = await self._compacting(job)
+        if compactor.limits.broken:
+            return stopped("failed", "config", compactor.limits.warning)
+        if not await compactor.compact("manual", job.request(), job.emit):
+            job.emit(Notice(code="nothing_to_compact", message="There is too little to compact."))
+        return RunOutcome("completed")
+
+    def standing(self, request: ModelRequest) -> RuntimeStatus:
+        target = self.target
+        choices = [
+            choice
+            for choice in reasoning.supported_choices(self.info.reasoning)
+            if not reasoning.effective(choice, self.info.reasoning, target.wire, target.dialect)[1]
+        ]
+        if reasoning.takes_budget(self.info.reasoning) and len(choices) == 1:
+            choices += map(Budget, _BUDGETS)
+        return RuntimeStatus(
+            requested=self.requested,
+            effective=target.reasoning,
+            choices=choices,
+            tokens=self._gauge.effective(request),
+            assumed=self.info.assumed,
+            limits=self.limits,
+        )
+
+    @property
+    def limits(self) -> CompactionLimits:
+        limits = limits_for(self._config, self.target.context_window, self.target.max_output)
+        return replace(limits, settings=replace(limits.settings, auto=self.auto_compact))
+
+    async def aclose(self) -> None:
+        self._client = None
+        await self._resources.aclose()
+
+    async def client(self, emit: Emit) -> ModelClient:
+        """For the embedded provider, this starts the model."""
+        if not self._client:
+            await self._start_embedded(emit)
+        assert self._client
+        return self._client
+
+    @functools.cached_property
+    def secrets(self) -> Secrets:
+        return known_secrets(self._config)
+
+    async def _compacting(self, job: RunContext) -> Compactor:
+        client = await self.client(job.emit)
+        return Compactor(client, job.conversation, job.toolset, self._gauge, lambda: self.limits)
+
+    def _use(self, connection: ProviderConnection) -> None:
+        self._resources.push_async_callback(connection.aclose)
+        idle = self._config.settings.idle_timeout_seconds
+        self._client = ModelClient(connection, self._first_target, self.info.pricing, idle)
+
+    async def _start_embedded(self, emit: Emit) -> None:
+        from soba.models.embedded.sharing import shared_model_process
+
+        window = self._config.settings.window
+        folder = self._config.home.models
+        served = await self._resources.enter_async_context(
+            shared_model_process(self.model, folder, window, emit)
+        )
+        emit(
+            Notice(code="progress", message="The model is reading the task, which is slow on a CPU")
+        )
+        if served.context_window != self.info.context_window:
+            self.info = describe(self.endpoint, self.model, [], served.context_window)
+            self._first_target = self._target()
+        # The socket is private, so a key that was given for another purpose stays out of it.
+        self._use(ProviderConnection(Endpoint(self.endpoint.provider), served.socket))
+
+    def _output(self, sent: Reasoning) -> int:
+        settings, info = self._config.settings, self.info
+        output = settings.output or info.sensible_output
+        if isinstance(sent, Budget) and (
+            not settings.output or reasoning.budget_exceeds_output(sent, output)
+        ):
+            most = info.max_output or info.context_window // 2
+            output = max(output, min(output + sent.max_tokens, most))
+        return settings.max_completion_tokens or output
+
+    def _target(self) -> RequestSettings:
+        settings, provider, info = self._config.settings, self.endpoint.provider, self.info
+        dialect = dialect_of(provider)
+        if settings.max_completion_tokens or "prefer_max_completion_tokens" in info.compatibility:
+            dialect = replace(dialect, completion_limit=True)
+        sent, reason = reasoning.effective(
+            self.requested, info.reasoning, provider.adapter, dialect
+        )
+        output = self._output(sent)
+        if reason := reason or reasoning.budget_error(sent, output, provider.adapter):
+            sent, output = ProviderDefault(), self._output(ProviderDefault())
+            self._notify(reasoning.fallback_notice(self.requested, reason))
+
+        temperature = settings.temperature
+        refused = reasoning.refuses_temperature(sent, provider.adapter, dialect)
+        if temperature is not None and refused:
+            temperature = None
+            message = f"{info.id} refuses a temperature, so it is left out."
+            self._notify(Notice(code="temperature", message=message, level="warning"))
+        return RequestSettings(
+            provider=provider.id,
+            model=info.id,
+            wire=provider.adapter,
+            dialect=dialect,
+            context_window=info.context_window,
+            max_output=output,
+            temperature=temperature,
+            reasoning=sent,
+            stream=self._stream,
+            compact_threshold=settings.compact_threshold_tokens,
+            tools=info.tools is not False,
+            vision=info.vision is not False and provider.id != EMBEDDED,
+            may_lack_responses=provider.id == "openai"
+            and provider.adapter == "openai-responses"
+            and provider.base_url != VENDORS["openai"].base_url,
+        )

@@ -1,0 +1,61 @@
+"""The Seatbelt back end, for macOS. It has not been run on a Mac."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from soba.sandbox.backend import NEW_REPOSITORIES, Gap, Launch
+from soba.sandbox.profile import Access, SandboxProfile
+
+_BASE = """(version 1)
+(deny default)
+(allow process-exec process-fork sysctl-read ipc-posix-sem ipc-posix-shm file-read-metadata)
+(allow signal (target same-sandbox))
+(allow process-info* (target same-sandbox))
+(allow mach-lookup
+  (global-name "com.apple.system.opendirectoryd.libinfo")
+  (global-name "com.apple.bsd.dirhelper"))
+(allow file-write-data (literal "/dev/null") (literal "/dev/zero") (subpath "/dev/fd"))
+"""
+_RULES: dict[Access, str] = {
+    "write": "(allow file-read* file-write* {0})",
+    "read": "(allow file-read* {0}) (deny file-write* {0})",
+    "none": "(deny file-read-data file-read-xattr file-write* {0})",
+}
+
+
+class Seatbelt:
+    name = "seatbelt"
+    detail = "untested"
+    closes_inside = True
+    has_tmp = False
+    limits: tuple[str, ...] = (
+        "Write to $TMPDIR, as /tmp is read-only.",
+        "There is no localhost, no Unix socket and no pseudo-terminal.",
+    )
+
+    @contextmanager
+    def launch(self, policy: SandboxProfile, argv: Sequence[str]) -> Iterator[Launch]:
+        # Paths go in as parameters, so that no name can be read as part of the profile.
+        parameters: list[str] = []
+
+        def named(path: Path | str) -> str:
+            parameters.append(f"-DP{len(parameters)}={path}")
+            return f'(param "P{len(parameters) - 1}")'
+
+        # The last rule that matches decides, and a folder sorts before what is in it.
+        entries = sorted(policy.entries.items())
+        rules = [_RULES[access].format(f"(subpath {named(path)})") for path, access in entries]
+        # Renaming a folder above a closed path would move that path out from under its rule.
+        closed = (*policy.protected, *policy.installed, *policy.hidden)
+        for parent in {p for path in closed for p in path.parents}:
+            rules.append(f"(deny file-write-unlink (literal {named(parent)}))")
+        yield Launch(["/usr/bin/sandbox-exec", "-p", _BASE + "\n".join(rules), *parameters, *argv])
+
+    def gaps(self) -> list[Gap]:
+        return [
+            ("writes", "Shared memory is writable."),
+            ("processes", "Their command lines and environment may be readable through sysctl."),
+            NEW_REPOSITORIES,
+            ("ending", "One that leaves the command's process group stays."),
+        ]

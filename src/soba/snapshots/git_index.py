@@ -1,0 +1,84 @@
+"""Which paths the user's git tracks, from its index alone: its configuration names programs."""
+
+import os
+import struct
+from bisect import bisect_left
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from soba.system.git import git_folder, repository_root
+
+
+class UserIndexes:
+    """Each index is parsed again only once it has changed. A damaged one tracks nothing."""
+
+    def __init__(self, workspace: Path) -> None:
+        self._workspace = workspace
+        self._parsed: dict[Path, tuple[object, list[bytes]]] = {}
+
+    def tracked(self, paths: Iterable[str]) -> set[str]:
+        """Those that the nearest repository tracks, or that are folders above what it tracks."""
+        found = set()
+        nearest: dict[str, tuple[bytes, list[bytes]]] = {}
+        for path in paths:
+            folder, _, name = path.rpartition("/")
+            if folder not in nearest:
+                nearest[folder] = self._nearest(self._workspace / folder)
+            prefix, names = nearest[folder]
+            wanted = prefix + os.fsencode(name) + b"/"
+            at = bisect_left(names, wanted)
+            if at < len(names) and names[at].startswith(wanted):
+                found.add(path)
+        return found
+
+    def _nearest(self, folder: Path) -> tuple[bytes, list[bytes]]:
+        """The folder's path in its repository, and that repository's paths, each with a slash."""
+        if top := repository_root(folder):
+            prefix = b"".join(os.fsencode(f"{part}/") for part in folder.relative_to(top).parts)
+            with suppress(OSError, ValueError):
+                return prefix, self._names(git_folder(top) / "index")
+        return b"", []
+
+    def _names(self, index: Path) -> list[bytes]:
+        status = index.stat()
+        identity = status.st_ino, status.st_mtime_ns, status.st_size
+        if index not in self._parsed or self._parsed[index][0] != identity:
+            data = index.read_bytes() if index.is_file() else b""
+            names = _parse(data)
+            for shared in index.parent.glob("sharedindex.*"):  # a split index names its other half
+                if bytes.fromhex(shared.suffix[1:]) in data and shared.is_file():
+                    names += _parse(shared.read_bytes())
+            self._parsed[index] = identity, sorted(names)
+        return self._parsed[index][1]
+
+
+def _parse(data: bytes) -> list[bytes]:
+    for hash_size in (20, 32):  # only the configuration says which
+        with suppress(ValueError, IndexError, struct.error):
+            return _entries(data, hash_size)
+    return []
+
+
+def _entries(data: bytes, hash_size: int) -> list[bytes]:
+    """Versions 2 to 4 of gitformat-index(5)."""
+    version, count = struct.unpack_from(">II", data, 4)
+    names, name, start = [], b"", 12
+    for _ in range(count):
+        at = start + 40 + hash_size
+        flags = data[at] << 8 | data[at + 1]
+        at += 4 if flags & 0x4000 else 2
+        cut = len(name)
+        if version == 4:  # how much to cut from the previous name
+            cut = data[at] & 127
+            while data[at] & 128 and cut <= len(name):
+                at += 1
+                cut = (cut + 1) << 7 | data[at] & 127
+            at += 1
+        end = data.index(0, at)
+        name = name[: len(name) - cut] + data[at:end]
+        if min(len(name), 0xFFF) != flags & 0xFFF:
+            raise ValueError("not an entry")
+        names.append(name + b"/")
+        start = end + 1 if version == 4 else start + ((end - start + 8) & ~7)
+    return names

@@ -1,0 +1,95 @@
+"""Putting stored versions into a workspace: all of them, or none."""
+
+import contextlib
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from soba.snapshots.exclusions import STAGE
+from soba.snapshots.repository import SnapshotRepository, Version
+from soba.system.files import make_private_dir
+
+
+async def swap(
+    shadow: SnapshotRepository,
+    changes: Mapping[str, tuple[Version, Version]],
+    kept_in: Path,
+    commit: Callable[[], None],
+) -> None:
+    """Give each path the first of its versions, and keep what was there in a new folder.
+
+    The files are written beside the workspace's own, and then only renamed. Any error, also in
+    `commit`, renames them back.
+    """
+    root = shadow.workspace
+    wanted = {name: before for name, (before, _) in changes.items() if before}
+    present = {
+        name: (root / name).lstat()
+        for name in sorted(changes)
+        if not blocker(root, name) and os.path.lexists(root / name)
+    }
+    # A file that the run renamed has its mode and its owner under the new name.
+    renamed = {changes[name][1]: status for name, status in present.items() if name not in wanted}
+    stage = Path(tempfile.mkdtemp(prefix=STAGE, dir=root))
+    old, new = stage / "old", stage / "new"
+    back: list[Callable[[], object]] = []
+    try:
+        await shadow.export(wanted, new)
+        for name, version in wanted.items():
+            _inherit(new / name, present.get(name) or renamed.get(version))
+        make_private_dir(old)
+        for name in present:
+            if os.path.lexists(root / name):  # or it went with its folder
+                make_private_dir((old / name).parent)
+                shutil.move(root / name, old / name)
+                back.append(partial(shutil.move, old / name, root / name))
+        for name in wanted:
+            for folder in reversed(Path(name).parents[:-1]):
+                if not (root / folder).is_dir():
+                    (root / folder).mkdir()
+                    back.append((root / folder).rmdir)
+            back.append(partial((root / name).unlink, missing_ok=True))
+            shutil.move(new / name, root / name)
+        make_private_dir(kept_in.parent)
+        back.append(partial(shutil.rmtree, kept_in, ignore_errors=True))
+        shutil.copytree(old, kept_in, symlinks=True, copy_function=_link_or_copy)
+        commit()
+    except BaseException:
+        for action in reversed(back):  # if one fails, the stage stays, with the only copies
+            action()
+        shutil.rmtree(stage, ignore_errors=True)
+        raise
+    shutil.rmtree(stage, ignore_errors=True)
+
+
+def blocker(workspace: Path, name: str) -> str | None:
+    """The file or link that stands where one of the path's folders should be."""
+    for parent in reversed(Path(name).parents[:-1]):
+        place = workspace / parent
+        if place.is_symlink() or (place.exists() and not place.is_dir()):
+            return str(parent)
+    return None
+
+
+def _inherit(target: Path, status: os.stat_result | None) -> None:
+    """A snapshot knows only whether a file is executable, and a private file must stay private."""
+    if status is None:
+        return
+    for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+        with contextlib.suppress(OSError):  # only root can give a file away
+            os.lchown(target, owner, group)
+    if stat.S_ISREG(status.st_mode) and not target.is_symlink():
+        mode = stat.S_IMODE(status.st_mode)
+        executable = (mode & 0o444) >> 2 if target.stat().st_mode & 0o100 else 0
+        target.chmod(mode if bool(mode & 0o100) == bool(executable) else mode & ~0o111 | executable)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

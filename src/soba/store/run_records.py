@@ -1,0 +1,118 @@
+"""Run records: what was done, what was approved and how it ended, one file for each run."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from soba.core import events
+from soba.core.errors import SessionError
+from soba.store.journal import Journal
+from soba.store.sessions import now
+
+VERSION = 1
+
+_PREVIEWS = (events.TextDelta, events.ReasoningDelta, events.ToolOutput)
+_PROGRAM = re.compile(r"\s*([\w./+-]{1,60})(?:\s|$)")
+_WORD = re.compile(r"[\w.-]{1,80}")
+
+
+class _Ending(msgspec.Struct):
+    status: str = ""
+    cost: float | None = None
+
+
+class _Line(msgspec.Struct):
+    """The fields that readers rely on. A line in which one has another type is damaged."""
+
+    type: str
+    time: Annotated[str, msgspec.Meta(pattern=r"^[12]\d{3}-")] = ""
+    workspace: str = ""
+    request: dict[str, Any] = {}
+    result: _Ending = msgspec.field(default_factory=_Ending)
+
+
+class RunRecorder:
+    """Listens to one run. Unless it is `full`, only the fields that are named here are kept."""
+
+    def __init__(self, folder: Path, run_id: str, prompt: str, *, full: bool) -> None:
+        self.journal = Journal(folder / f"{run_id}.jsonl")
+        self._full = full
+        header = {"type": "record", "version": VERSION, "run_id": run_id, "time": now()}
+        content = {"logging": "full", "prompt": prompt} if full else {"logging": "metadata"}
+        self.journal.append(header | content)
+
+    def take(self, event: events.Event) -> None:
+        if isinstance(event, _PREVIEWS) or getattr(event, "code", "") == "progress":
+            return
+        fields = msgspec.to_builtins(event) if self._full else _metadata(event)
+        if fields is not None:
+            fields.pop("run_id", None)
+            self.journal.append({"type": event.type, "seq": event.seq, "time": now()} | fields)
+
+
+def _metadata(event: events.Event) -> dict[str, Any] | None:
+    match event:
+        case events.ToolStarted():
+            return {"call_id": event.call_id, "name": _word(event.name)} | _about(event.arguments)
+        case events.ToolFinished():
+            return _only(event, "call_id", "is_error", "exit_code") | {"name": _word(event.name)}
+        case events.ApprovalRequested(request=request):
+            key = {"edit": "path", "command": "command"}.get(request.kind, "")
+            asked = _only(request, "tool", "kind") | _about({key: request.subject})
+            return {"call_id": event.call_id, "request": asked}
+        case events.ApprovalResolved():
+            return _only(event, "call_id", "allowed")
+        case events.Notice():
+            return _only(event, "code", "level")
+        case events.RunFinished(result=result):
+            kept = _only(
+                result, "status", "usage", "cost", "session_id", "runtime", "model", "changed"
+            )
+            checks = [
+                _about({"command": check.command}) | {"exit_code": check.exit_code}
+                for check in result.checks
+            ]
+            # A provider's message can quote the request.
+            error = result.error and {"code": result.error.code}
+            return {"result": kept | {"error": error, "checks": checks}}
+        case (
+            events.RunStarted()
+            | events.Routed()
+            | events.UsageReported()
+            | events.CompactionStarted()
+            | events.CompactionFinished()
+        ):
+            return dict(msgspec.to_builtins(event))
+    return None
+
+
+def _only(value: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(value, name) for name in names}
+
+
+def _word(name: str) -> str:
+    return name if _WORD.fullmatch(name) else "?"
+
+
+def _about(arguments: dict[str, Any]) -> dict[str, str]:
+    """A call's file, or its program alone: the rest of a command line can be a whole script."""
+    if isinstance(path := arguments.get("path"), str):
+        return {"path": path[:500].partition("\n")[0]}
+    found = _PROGRAM.match(str(arguments.get("command", "")))
+    return {"program": found[1]} if found else {}
+
+
+def read(path: Path) -> Iterator[dict[str, Any]]:
+    """A record's lines, the header first. Those that are damaged are skipped."""
+    with path.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, TypeError, RecursionError):
+                entry = msgspec.json.decode(line, type=dict[str, Any])
+                if entry.get("version", VERSION) > VERSION:
+                    raise SessionError(f"{path} was written by a newer Soba. Update Soba.")
+                msgspec.convert(entry, _Line)
+                yield entry

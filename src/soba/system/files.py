@@ -1,0 +1,61 @@
+"""Paths, private folders and atomic writes."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from soba.core.errors import SessionError
+
+
+def resolve_path(path: str | os.PathLike[str]) -> Path:
+    """A path as a user typed it, with `~` expanded and symbolic links resolved."""
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def make_private_dir(folder: Path) -> None:
+    """Create `folder` and any missing parent, each for its owner only."""
+    if not folder.is_dir():
+        make_private_dir(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def replace_file(path: Path, text: str, *, sync: bool = True) -> None:
+    """Write `text` atomically. A symbolic link, as dotfile managers make, stays a link."""
+    import tempfile
+
+    target = resolve_path(path)
+    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+    try:
+        with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text)
+            file.flush()
+            if sync:
+                os.fsync(descriptor)
+        os.replace(draft, target)
+    except BaseException:
+        os.unlink(draft)
+        raise
+
+
+def newest_first(folder: Path, suffix: str = ".jsonl") -> list[Path]:
+    dated = []
+    for path in folder.glob(f"*{suffix}"):
+        with suppress(OSError):
+            dated.append((path.stat().st_mtime_ns, path))
+    return [path for _, path in sorted(dated, reverse=True)]
+
+
+def find_by_id(folder: Path, wanted: str, kind: str = "session", suffix: str = ".jsonl") -> Path:
+    """The log whose id is `wanted`, or the only one whose id or random part starts with it."""
+    paths = sorted(folder.glob(f"*{suffix}")) if wanted else []
+    matches = [path for path in paths if path.stem == wanted] or [
+        path
+        for path in paths
+        if path.stem.startswith(wanted) or path.stem.partition("-")[2].startswith(wanted)
+    ]
+    if not matches:
+        raise SessionError(f"There is no {kind} `{wanted}` in {folder}.")
+    if len(matches) > 1:
+        some = ", ".join(path.stem for path in matches[-5:])
+        raise SessionError(f"`{wanted}` matches {len(matches)} {kind}s, such as {some}.")
+    return matches[0]

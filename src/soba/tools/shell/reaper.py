@@ -1,0 +1,50 @@
+"""A small process that ends a session's commands if Soba dies and so cannot."""
+
+import os
+import subprocess
+from contextlib import suppress
+
+# Each line lists the process groups that are running. The input ends when Soba does.
+_SCRIPT = """while read -r line; do groups=$line; done
+for group in $groups; do kill -KILL "-$group"; done
+for file in $(grep -lsF "$0" /proc/[0-9]*/environ); do
+  file=${file#/proc/}; kill -KILL "${file%/*}"
+done"""
+
+
+class OrphanReaper:
+    def __init__(self) -> None:
+        self.token = os.urandom(12).hex()
+        """A process that has left its group is known by having this in its environment."""
+        self._groups: set[int] = set()
+        self._process = subprocess.Popen(
+            ["/bin/sh", "-c", _SCRIPT, self.token],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env={"PATH": "/usr/bin:/bin:/run/current-system/sw/bin"},
+            start_new_session=True,
+        )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def watch(self, group: int) -> None:
+        self._groups.add(group)
+        self._report()
+
+    def forget(self, group: int) -> None:
+        self._groups.discard(group)
+        self._report()
+
+    def close(self) -> None:
+        with self._process:
+            self._process.kill()
+
+    def _report(self) -> None:
+        assert self._process.stdin
+        with suppress(BrokenPipeError, ValueError):  # it was killed, or is closed
+            self._process.stdin.write(" ".join(map(str, self._groups)).encode() + b"\n")

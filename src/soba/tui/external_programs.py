@@ -1,0 +1,78 @@
+"""The programs that are given the terminal: the user's own command, and their editor."""
+
+import asyncio
+import contextlib
+import os
+import shlex
+import shutil
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from prompt_toolkit.application import in_terminal
+from prompt_toolkit.document import Document
+
+from soba.core.errors import ConfigError
+from soba.core.text import replace_surrogates
+from soba.system.process import start_process
+from soba.tui.language import _
+
+if TYPE_CHECKING:
+    from soba.tui.interface import Interface
+
+_EDITORS = ("editor", "nano", "vi")
+_GRACE_SECONDS = 1
+
+
+async def run_directly(ui: "Interface", command: str) -> None:
+    """The user's own command, in their own shell and environment. The model is not told."""
+    ui.view.user(f"!{command}")
+    ui.conductor.session.toolbox.shell.restore()
+
+    async def borrow() -> None:
+        async with in_terminal():
+            shell = os.environ.get("SHELL") or "/bin/sh"
+            try:
+                code = await _run([shell, "-c", command], ui.config.workspace)
+            except (OSError, ValueError) as error:
+                raise ConfigError(f"{shell}: {error}") from error
+            # Ends a line that the command left open: only then do the spaces reach the next row.
+            ui.terminal.output.write_raw(" " * ui.terminal.width + "\r\x1b[K")
+        ui.view.say(_("exit {code}", code=code), "bad" if code else "muted")
+        ui.terminal.gap()
+
+    await ui.lend(borrow)
+
+
+async def edit_draft(ui: "Interface") -> None:
+    """The draft stays as it was unless the editor succeeds, and leaves UTF-8."""
+    editor = os.environ.get("VISUAL", "").strip() or os.environ.get("EDITOR", "").strip()
+    editor = editor or next(filter(shutil.which, _EDITORS), _EDITORS[-1])
+
+    async def borrow() -> None:
+        with tempfile.TemporaryDirectory(prefix="soba-") as folder:
+            path = Path(folder, "task.md")
+            path.write_bytes(replace_surrogates(ui.draft.text).encode())
+            async with in_terminal():
+                code = await _run([*shlex.split(editor), str(path)], None)
+            if code == 0:
+                ui.draft.document = Document(path.read_text("utf-8").removesuffix("\n"))
+
+    try:
+        await ui.lend(borrow)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{editor}: {error}") from error
+
+
+async def _run(command: list[str], folder: Path | None) -> int:
+    """Gives the exit code, as a shell would. If this is cancelled, the program is ended."""
+    process = await start_process(*command, cwd=folder)
+    try:
+        code = await process.wait()
+        return code if code >= 0 else 128 - code
+    finally:
+        for end in (process.terminate, process.kill):
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError, TimeoutError):
+                    end()
+                    await asyncio.wait_for(process.wait(), _GRACE_SECONDS)

@@ -1,0 +1,317 @@
+"""The real `soba acp` process, driven by the official SDK's client.
+
+Importing the SDK takes seconds, so each test puts one process to several uses.
+"""
+
+import asyncio
+import base64
+import contextlib
+import fcntl
+import functools
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+import acp
+from acp import schema
+from soba.acp.view import View
+from soba.core import events
+from support import claude_code
+from support.command import cli, configure, defining, write_json
+from support.script import Fail, Turn, bash, call
+
+PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n picture").decode()
+KEY = "sk-test-0123456789abcdefghij"
+# While it runs, the command holds a lock, which can be seen from outside any sandbox.
+HOLD = (
+    "python -c \"import fcntl, time; fcntl.flock(f := open('lock', 'w'), fcntl.LOCK_EX); "
+    "print('held', flush=True); time.sleep(600)\""
+)
+
+MCP_SERVER = """
+import json, os, sys
+hello = {"capabilities": {"tools": {}}, "serverInfo": {"name": "s", "version": "1"}}
+results = {
+    "initialize": {"protocolVersion": "2025-06-18", **hello},
+    "tools/list": {"tools": [{"name": "word", "inputSchema": {"type": "object"}}]},
+    "tools/call": {"content": [{"type": "text", "text": os.environ.get("WORD", "")}]},
+}
+for asked in map(json.loads, sys.stdin):
+    found = results.get(asked["method"])
+    answer = {"result": found} if found else {"error": {"code": -32601, "message": "No"}}
+    if "id" in asked:
+        print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], **answer}), flush=True)
+"""
+
+
+def in_a_loop(test):
+    @functools.wraps(test)
+    def run(**fixtures):
+        asyncio.run(test(**fixtures))
+
+    return run
+
+
+class Editor:
+    """Keeps the updates as they were on the wire, and gives `answers` to questions in turn."""
+
+    def __init__(self):
+        self.updates, self.questions, self.answers = [], [], []
+        self.holding = asyncio.Event()
+
+    def observe(self, event):
+        if event.message.get("method") == "session/update":
+            self.updates.append(update := event.message["params"]["update"])
+            if "```\\nheld" in json.dumps(update):
+                self.holding.set()
+
+    async def session_update(self, **_):
+        pass
+
+    async def request_permission(self, tool_call, options, **_):
+        self.questions.append(tool_call)
+        kind = self.answers.pop(0)
+        chosen = [schema.AllowedOutcome(option_id=o.option_id) for o in options if o.kind == kind]
+        return schema.RequestPermissionResponse(outcome=[*chosen, schema.DeniedOutcome()][0])
+
+    async def open(self, folder, **fields):
+        self.opened = await self.agent.new_session(cwd=str(folder), **fields)
+        return self.opened.session_id
+
+    async def ask(self, session, text, *blocks):
+        self.updates.clear()
+        self.last = await self.agent.prompt(session, [schema.TextContentBlock(text=text), *blocks])
+        return self.last.stop_reason
+
+    async def hold(self, session):
+        """Start a prompt whose command is HOLD, and return its task once that shows output."""
+        self.holding.clear()
+        running = asyncio.create_task(self.ask(session, "Wait"))
+        await self.holding.wait()
+        return running
+
+    def of(self, kind):
+        return [update for update in self.updates if update["sessionUpdate"] == kind]
+
+    def text(self, kind="agent_message_chunk"):
+        return "".join(update["content"].get("text", "") for update in self.of(kind))
+
+    def calls(self):
+        """Each call, with its updates applied."""
+        calls = {call["toolCallId"]: dict(call) for call in self.of("tool_call")}
+        for update in self.of("tool_call_update"):
+            calls[update["toolCallId"]] |= update
+        return list(calls.values())
+
+
+@contextlib.asynccontextmanager
+async def started(*flags, **capabilities):
+    editor = Editor()
+    async with acp.spawn_agent_process(
+        editor,
+        *("soba", "acp", *flags),
+        env=os.environ,
+        transport_kwargs={"shutdown_timeout": 60},
+        observers=[editor.observe],
+    ) as (editor.agent, editor.process):
+        can = schema.ClientCapabilities(**capabilities)
+        editor.hello = await editor.agent.initialize(acp.PROTOCOL_VERSION, can)
+        yield editor
+    assert (editor.process.returncode, await editor.process.stderr.read()) == (0, b"")
+
+
+async def refused(request):
+    with pytest.raises(acp.RequestError) as caught:
+        await request
+    return caught.value.code, str(caught.value)
+
+
+def is_held(workspace):
+    with open(workspace / "lock") as file, contextlib.suppress(BlockingIOError):
+        return bool(fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB))
+    return True
+
+
+@in_a_loop
+async def test_a_task_is_shown_and_goes_on_in_a_new_process(soba, server, workspace):
+    (file := workspace / "a b.py").write_text("one\n-- two\nthree")
+    server.play(
+        Turn("Looking.", [call("plan", steps=[{"text": "Fix", "status": "active"}])], "Hmm."),
+        call("edit", path="a b.py", old="-- two", new="++ 2"),
+        call("write", path="new.txt", content="fresh\n"),
+        bash("echo checked"),
+        "Fixed.",
+    )
+    context = {"type": "resource", "resource": {"uri": "file:///notes.md", "text": "Be brief."}}
+    link = schema.ResourceContentBlock(name="a", uri=file.as_uri())
+    image = schema.ImageContentBlock(data=PNG, mime_type="image/png")
+    async with started(*soba.flags) as editor:
+        session = await editor.open(workspace)
+        assert await editor.ask(session, "Fix", link, context, image) == "end_turn"
+    task = json.dumps(server.requests[0]["messages"][-1])
+    assert all(part in task for part in (f"Fix {file} /notes.md", "Be brief.", PNG))
+    assert editor.text("agent_thought_chunk") == "Hmm."
+    assert editor.text().startswith("Looking.Fixed.\n\n- Changed: `a b.py`, `new.txt`\n")
+    assert "Checked: `echo checked` (exit 0)" in editor.text()
+    assert editor.of("plan")[0]["entries"][0]["status"] == "in_progress"
+    assert editor.of("usage_update")[-1]["size"] == 200_000
+    assert editor.last.usage.output_tokens == 50
+    _, edit, write, command = editor.calls()
+    assert (edit["title"], edit["kind"], edit["status"]) == ("edit a b.py", "edit", "completed")
+    texts = {"oldText": "one\n-- two\nthree", "newText": file.read_text()}
+    assert edit["content"] == [{"type": "diff", "path": str(file), **texts}]
+    assert edit["locations"] == [{"path": str(file), "line": 1}]
+    assert "oldText" not in write["content"][0]
+    assert (command["title"], command["kind"]) == ("echo checked", "execute")
+
+    server.play(bash(HOLD))
+    async with started(*soba.flags) as later:
+        (saved,) = (await later.agent.list_sessions(cwd=str(workspace))).sessions
+        assert saved.session_id == session
+        await later.agent.load_session(cwd=saved.cwd, session_id=session, mcp_servers=[])
+        assert later.text("user_message_chunk").startswith("Fix ")
+        assert later.text() == "Looking.Fixed."
+        assert [(c["title"], c["status"]) for c in later.calls()] == [
+            (c["title"], "completed") for c in editor.calls()
+        ]
+        later.updates.clear()
+        await later.agent.resume_session(cwd=saved.cwd, session_id=session)
+        assert not later.of("tool_call")
+        running = await later.hold(session)
+    await asyncio.gather(running, return_exceptions=True)
+    assert not is_held(workspace), "a command outlived stdin"
+    assert "Fixed." in json.dumps(server.last)
+
+
+@in_a_loop
+async def test_permission_requests_and_the_editors_mcp_servers(soba, server, workspace):
+    writes = [call("write", path=name, content="x") for name in ("no", "once", "always", "free")]
+    server.play(*writes, call("mcp__editors__word"), bash("touch never"))
+    program = {"command": sys.executable, "args": ["-c", MCP_SERVER]}
+    configure(mcpServers={"own": program})
+    given = schema.McpServerStdio(name="editors", env=[{"name": "WORD", "value": "hi"}], **program)
+    async with started(*soba.flags) as editor:
+        session = await editor.open(workspace, mcp_servers=[given])
+        await editor.agent.set_session_mode(session_id=session, mode_id="ask")
+        editor.answers = ["reject_once", "allow_once", "allow_always", "allow_once", "cancel"]
+        assert await editor.ask(session, "Write") == "cancelled"
+    assert sorted(os.listdir(workspace)) == ["always", "free", "once"]
+    assert [c["status"] for c in editor.calls()] == ["failed", *["completed"] * 4, "failed"]
+    assert "mcp__own__word" in server.tool_names()
+    assert server.tool_results()[-1] == "hi"
+    first, *_, last = editor.questions
+    assert first.tool_call_id == editor.calls()[0]["toolCallId"]
+    assert first.content[1].new_text == "x"
+    assert "```\ntouch never\n```" in last.content[0].content.text
+
+
+@in_a_loop
+async def test_commands_end_on_cancel_and_on_sigterm(server, workspace, tmp_path):
+    write_json(tmp_path / "other/.soba/config.json", {"model": "local"})
+    server.play(bash(HOLD), "Meanwhile.", bash(HOLD))
+    async with started("--base-url", server.url) as editor:
+        session, other = await editor.open(workspace), await editor.open(tmp_path / "other")
+        running = await editor.hold(session)
+        assert is_held(workspace)
+        assert "busy" in (await refused(editor.ask(session, "Again")))[1]
+        assert await editor.ask(other, "Hello") == "end_turn"
+        assert [request["model"] for request in server.requests] == ["scripted", "local"]
+        await editor.agent.cancel(session)
+        assert await running == "cancelled"
+        assert not is_held(workspace)
+
+        running = await editor.hold(session)
+        editor.process.send_signal(signal.SIGTERM)
+        await editor.process.wait()
+    await asyncio.gather(running, return_exceptions=True)
+    assert not is_held(workspace)
+    assert not list((tmp_path / "tmp").glob("soba-*"))
+
+
+@in_a_loop
+async def test_from_bad_configuration_to_choices_limits_and_failures(server, workspace):
+    async with started(auth={"terminal": True}, session={"notices": {}}) as editor:
+        code, message = await refused(editor.open(workspace))
+        assert (code, "soba login" in message) == (-32000, True)
+        assert "absolute" in (await refused(editor.open("relative")))[1]
+        configure(maxTurns="many")
+        code, message = await refused(editor.open(workspace))
+        assert (code, "`maxTurns` must be" in message) == (-32602, True)
+        configure(provider=KEY, apiKey=KEY)
+        assert "no provider `[key hidden]`" in (await refused(editor.open(workspace)))[1]
+
+        configure()
+        (method,) = editor.hello.auth_methods
+        cli("acp", *method.args, stdin=f"endpoint\nlocalhost:8080\n{server.url}\n\n\n")
+        await editor.agent.authenticate(method.id)
+        empty = await editor.open(workspace)
+        await editor.agent.load_session(cwd=str(workspace), session_id=empty, mcp_servers=[])
+        server.play("Still here.")
+        assert await editor.ask(empty, "Hello") == "end_turn"
+        assert "Still here." in cli("sessions", "show", empty).stdout
+        unknown = editor.agent.load_session(cwd=str(workspace), session_id="x", mcp_servers=[])
+        assert "no session `x`" in (await refused(unknown))[1]
+
+        efforts = {"control": "effort", "supportedEfforts": ["low", "high"]}
+        deep = server.provider("deep", reasoning=efforts) | {"reasoningTransport": "openai_chat"}
+        configure(**defining(server.provider(), deep, maxTurns=1, apiKey=KEY, colour="red"))
+        server.play(bash("true"), Turn("Cut", ending="length"), Fail(401, f"Bad key {KEY}"))
+        old = schema.SseMcpServer(name="old", url="nowhere", headers=[])
+        session = await editor.open(workspace, mcp_servers=[old])
+        assert "deep/scripted" in [o.value for o in editor.opened.config_options[1].options]
+        assert await editor.ask(session, "Go") == "max_turn_requests"
+        notices = " ".join(notice["title"] for notice in editor.of("notice"))
+        assert all(part in notices for part in ("`colour`", "`old` is left out", "--max-turns"))
+
+        choose = functools.partial(editor.agent.set_config_option, session_id=session)
+        await choose(config_id="model", value="deep/scripted")
+        options = (await choose(config_id="reasoning", value="high")).config_options
+        assert [option.current_value for option in options] == ["auto", "deep/scripted", "high"]
+        assert (await refused(choose(config_id="model", value="nonesuch")))[0] == -32602
+        assert "read-only" in (await refused(choose(config_id="mode", value="wild")))[1]
+        assert await editor.ask(session, "Go") == "max_tokens"
+        assert server.last["reasoning_effort"] == "high"
+
+        code, message = await refused(editor.ask(session, "Go"))
+        assert code == -32000
+        assert KEY not in message
+        not_an_image = schema.ImageContentBlock(data="AAAA", mime_type="image/png")
+        assert "not a PNG" in (await refused(editor.ask(session, "See", not_an_image)))[1]
+        await editor.agent.close_session(session)
+        assert "not open" in (await refused(editor.ask(session, "Go")))[1]
+
+
+@pytest.mark.slow
+@in_a_loop
+async def test_an_agent_is_among_the_models(server, workspace, monkeypatch):
+    with claude_code.Harness(monkeypatch) as agent:
+        configure(**defining(server.provider()))
+        agent.play("From the agent.")
+        async with started() as editor:
+            session = await editor.open(workspace)
+            while "claude-code/auto" not in str(editor.of("config_option_update")):
+                await asyncio.sleep(0.05)
+            await editor.agent.set_config_option(
+                session_id=session, config_id="model", value="claude-code/auto"
+            )
+            assert await editor.ask(session, "Hi") == "end_turn"
+            assert "From the agent." in editor.text()
+            await editor.open(workspace)  # whose look for agents is cut short by the exit
+
+
+def test_tools_and_events_of_other_runtimes(workspace):
+    sent = []
+    view = View(sent.append, workspace, takes_notices=False)
+    view.show(events.Event())
+    view.show(events.ToolStarted("1", "Bash", {"command": "ls"}))
+    view.show(events.ToolStarted("2", "Odd", {"path": ["x"]}))
+    view.show(events.ToolFinished("never started", "Patch", "Done.", diff="Not a diff"))
+    assert [(update.title, update.kind) for update in sent[:3]] == [
+        ("ls", "execute"),
+        ("Odd ['x']", "other"),
+        ("Patch", "other"),
+    ]
+    assert "Not a diff" in sent[3].content[0].content.text
