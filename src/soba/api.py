@@ -16,10 +16,11 @@ from collections.abc import (
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from soba.config.loader import StrPath, load
 from soba.config.providers import env_value
-from soba.core.approvals import ApprovalRequest, Decision
+from soba.core.approvals import USER_MESSAGE_PREFIX, ApprovalRequest, Decision
 from soba.core.errors import ConfigError
 from soba.core.events import Event, RunFinished
 from soba.core.models import CostClass
@@ -28,7 +29,8 @@ from soba.core.protocols import Approver
 from soba.core.results import Result, Usage
 from soba.engine.app_tools import Tool, app_tool, in_thread
 from soba.session.attachments import load_images
-from soba.session.local import LocalSession, SessionOptions, open_local
+from soba.session.local import LocalSession, open_local
+from soba.session.options import SessionOptions
 
 if TYPE_CHECKING:
     from soba.client.session import RemoteSession
@@ -107,27 +109,16 @@ class Session:
         self._inner.cancel()
 
     def status(self) -> SessionStatus:
-        local = self._inner
-        if not isinstance(local, LocalSession):
-            runtime, model = local.served_by
-            totals = local.meter
-            return SessionStatus(
-                session_id=local.id,
-                running=local.running,
-                runtime=runtime,
-                model=model,
-                permissions="",
-                usage=totals.usage,
-                cost=totals.cost,
-            )
+        """The session's id, runtime, mode and totals at this moment."""
+        inner = self._inner
         return SessionStatus(
-            session_id=local.id,
-            running=local.current is not None,
-            runtime=local.runtime.id,
-            model=local.runtime.model,
-            permissions=local.permissions,
-            usage=local.meter.usage,
-            cost=local.meter.cost,
+            session_id=inner.id,
+            running=inner.running,
+            runtime=inner.runtime_id,
+            model=inner.model,
+            permissions=inner.permissions if isinstance(inner, LocalSession) else "",
+            usage=inner.totals.usage,
+            cost=inner.totals.cost,
         )
 
 
@@ -307,7 +298,17 @@ def _approver(approve: Approve) -> Approver:
         )
         if inspect.isawaitable(answer):
             answer = await answer
+        if isinstance(answer, Decision):
+            return _with_user_message(answer)
         # Only True allows: the "n" that a prompt returns is truthy too.
-        return answer if isinstance(answer, Decision) else Decision(answer is True)
+        return Decision(answer is True)
 
     return ask
+
+
+def _with_user_message(decision: Decision) -> Decision:
+    """Move the words after the documented prefix of a `reason` to `user_message`."""
+    if decision.user_message or not decision.reason.startswith(USER_MESSAGE_PREFIX):
+        return decision
+    words = decision.reason.removeprefix(USER_MESSAGE_PREFIX)
+    return replace(decision, reason="", user_message=words)

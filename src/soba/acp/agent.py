@@ -7,7 +7,6 @@ from typing import Any
 
 import acp
 from acp import schema
-
 from soba.acp.errors import explained, failure
 from soba.acp.mcp_servers import Server, with_servers
 from soba.acp.prompts import Block
@@ -15,7 +14,7 @@ from soba.acp.thread import Thread
 from soba.config.credentials import known_secrets
 from soba.config.loader import Config
 from soba.core.version import __version__
-from soba.session.local import SessionOptions
+from soba.session.options import SessionOptions
 from soba.store import sessions
 
 Configure = Callable[[str | None], Config]

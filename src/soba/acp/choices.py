@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from acp import schema
-
 from soba.acp.outbox import Update
 from soba.config.endpoint import Endpoint
 from soba.config.providers import AGENTS
@@ -13,7 +12,7 @@ from soba.config.settings import Mode
 from soba.core.errors import ConfigError
 from soba.core.models import Reasoning
 from soba.core.offers import Offer
-from soba.runtimes.agents.runtime import probe
+from soba.runtimes.detection import probe
 from soba.runtimes.model_inventory import inventory, ready_endpoints
 from soba.session.local import LocalSession
 

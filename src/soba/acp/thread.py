@@ -3,10 +3,10 @@
 import contextlib
 from pathlib import Path
 
-import acp
-from acp import schema
 from msgspec.structs import replace
 
+import acp
+from acp import schema
 from soba.acp.choices import Choices
 from soba.acp.errors import explained, failure
 from soba.acp.outbox import Outbox
@@ -18,7 +18,8 @@ from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.messages import Message
 from soba.core.results import Result
 from soba.engine.conversation import pair_tool_results
-from soba.session.local import LocalSession, SessionOptions, open_local
+from soba.session.local import LocalSession, open_local
+from soba.session.options import SessionOptions
 from soba.store import sessions
 
 _ALWAYS = {"edit": "every edit", "command": "this exact command", "tool": "this tool"}

@@ -15,7 +15,8 @@ from soba.config.loader import Config
 from soba.core.results import Result
 from soba.core.text import escape_control_characters
 from soba.session.attachments import load_images
-from soba.session.local import LocalSession, SessionOptions, open_local
+from soba.session.local import LocalSession, open_local
+from soba.session.options import SessionOptions
 from soba.store import sessions
 
 _EXIT_CODES = {"completed": 0, "failed": 1, "limit": 3, "stalled": 3, "cancelled": 130}

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from soba.config.endpoint import redact_url
 from soba.core import events
+from soba.core.accounting import UsageTotals
 from soba.core.approvals import Decision
 from soba.core.errors import ConfigError, NoRuntime, SessionError, SobaError
 from soba.core.events import Emit, Event
@@ -22,8 +23,7 @@ from soba.core.offers import RejectedRuntime
 from soba.core.protocols import ToolContext, ToolProtocol, ToolResult
 from soba.core.results import Result, RunError, RunStatus
 from soba.core.text import head_and_tail, replace_surrogates
-from soba.engine.run_context import UsageTotals
-from soba.engine.tool_executor import call_tool
+from soba.engine.tool_pipeline import call_tool
 from soba.system.http import httpx_proxy_options, is_loopback
 
 _KINDS = {str(kind.__struct_config__.tag): kind for kind in Event.__subclasses__()}

@@ -101,25 +101,6 @@ def find_endpoint(config: Config, provider_id: str) -> Endpoint:
     return next(found, Endpoint(provider))
 
 
-def named_model(config: Config, provider: ProviderDefinition) -> str | None:
-    """The id of the model that the user chose for `provider`, if they chose one."""
-    settings = config.settings
-    if configured_provider_id(config) not in (None, provider.id):
-        return settings.default_models.get(provider.id)
-    if not settings.model:
-        return settings.registry.active_model_id or settings.default_models.get(provider.id)
-    prefix, slash, rest = settings.model.partition("/")
-    if slash and prefix == provider.id:
-        return rest or None
-    foreign = slash and prefix in all_providers(settings.registry) and provider.id != "openrouter"
-    if foreign and config.sources.get("model") == "workspace":
-        raise ConfigError(
-            f"{config.workspace / '.soba/config.json'}: `model` names the provider {prefix}, and "
-            f"a workspace cannot change the provider. To use it, pass: --provider {prefix}"
-        )
-    return settings.model
-
-
 def openrouter_hint(config: Config, endpoint: Endpoint) -> str:
     """Advice for a model whose prefix chose a provider with no key, and may be OpenRouter's id."""
     model = config.settings.model or ""

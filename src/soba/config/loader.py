@@ -36,6 +36,11 @@ class Config(Struct, frozen=True):
     warnings: tuple[str, ...]
 
     @property
+    def model_is_from_workspace(self) -> bool:
+        """Whether the repository set `model`, which must then not decide who serves the run."""
+        return self.sources.get("model") == "workspace"
+
+    @property
     def session_folder(self) -> Path:
         chosen = self.settings.session_dir
         return resolve_path(chosen) if chosen else self.home.state / "sessions"

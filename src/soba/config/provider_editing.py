@@ -18,7 +18,7 @@ from soba.config.user_file import editing_settings, remove_setting, set_setting
 from soba.config.validation import did_you_mean, validate_settings
 from soba.core.errors import ConfigError
 
-_RESERVED = (AD_HOC, EMBEDDED, *AGENTS, "tavily", "auto")
+_RESERVED = (AD_HOC, EMBEDDED, "tavily", "auto")
 _PLACE = "soba provider"
 
 # They were chosen for the provider in force, and mean nothing, or harm, to another.
@@ -27,7 +27,7 @@ _BOUND_KEYS = ("model", "registry.activeModelId", "baseUrl", "apiKey", "runtime"
 
 def add(home: HomePaths, provider: ProviderDefinition, *, activate: bool) -> list[str]:
     """Define `provider`. Return what the user should be told of activating it."""
-    if provider.id in _RESERVED:
+    if provider.id in (*_RESERVED, *AGENTS):
         raise ConfigError(f"The id `{provider.id}` is Soba's own. Choose another.")
     with editing_settings(home) as content:
         own = _own(home, content)

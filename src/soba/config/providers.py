@@ -2,9 +2,9 @@
 
 import os
 
-from msgspec import Struct
 from msgspec.structs import replace
 
+from soba.config.runtime_registry import RUNTIMES
 from soba.config.settings import ProviderDefinition, Registry
 
 AD_HOC = "custom"
@@ -74,28 +74,7 @@ VENDORS = {vendor.id: vendor for vendor in _VENDORS}
 """The built-in providers that take a key, in the order in which one is chosen unasked."""
 
 
-class AgentDefinition(Struct, frozen=True):
-    name: str
-    program: str
-    install: str
-    vendor: str
-    """Whose profiles describe its models."""
-    reports_cost: bool = False
-    """If not, a cost is known only for a model whose price is."""
-
-
-AGENTS = {
-    "claude-code": AgentDefinition(
-        "Claude Code",
-        "claude",
-        "npm install -g @anthropic-ai/claude-code",
-        "anthropic",
-        reports_cost=True,
-    ),
-    "codex": AgentDefinition("Codex", "codex", "npm install -g @openai/codex", "openai"),
-}
-"""The agent runtimes."""
-
+AGENTS = RUNTIMES
 OLLAMA_KEY_VARIABLE = "OLLAMA_API_KEY"
 
 _EMBEDDED = ProviderDefinition(

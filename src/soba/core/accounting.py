@@ -1,7 +1,8 @@
 """Counting tokens and cost, and estimating them where a provider reports none."""
 
+from soba.core.events import UsageReported
 from soba.core.models import Pricing
-from soba.core.results import Usage
+from soba.core.results import Result, Usage
 
 BYTES_PER_TOKEN = 3
 """English and code take nearer four, and Chinese about three, so estimates err on the high side."""
@@ -15,3 +16,16 @@ def estimate_tokens(size: int) -> int:
 def estimate_cost(pricing: Pricing, input_tokens: int, output_bytes: int) -> float:
     """The cost of a request that ended with no report of its usage."""
     return pricing.cost(Usage(input_tokens, estimate_tokens(output_bytes)))
+
+
+class UsageTotals:
+    """Tokens and cost added up. One request of unknown cost makes the total unknown."""
+
+    def __init__(self) -> None:
+        self.usage = Usage()
+        self.cost: float | None = 0.0
+
+    def add(self, report: UsageReported | Result) -> None:
+        """Count one request, or one whole run."""
+        self.usage += report.usage
+        self.cost = None if self.cost is None or report.cost is None else self.cost + report.cost

@@ -1,17 +1,16 @@
-"""Questions that a run puts to whoever is in charge of it, and their answers."""
+"""Requests for a person's approval, and the answers to them."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-SAID_NO = "The user said no. Do not try another way to do the same."
-"""What the model is told of a denial that has no reason."""
-
-USER_SAID = "The user said: "
-"""Starts a reason that is the user's own words, which compaction keeps."""
+USER_MESSAGE_PREFIX = "The user said: "
+"""Introduces the user's own words in a denial. Apps may start a `Decision.reason` with it."""
 
 
 class ApprovalRequest(Struct, frozen=True, kw_only=True):
+    """A tool call that needs approval before it runs."""
+
     tool: str
     kind: Literal["edit", "command", "tool"]
     subject: str
@@ -20,29 +19,27 @@ class ApprovalRequest(Struct, frozen=True, kw_only=True):
     """Why this needs an answer, as a sentence for a person."""
     diff: str = ""
     scope: str
-    """What a remembered answer covers, as a phrase. Requests with equal scopes share it."""
+    """What a remembered answer would cover, as a phrase for a person."""
 
 
 class Decision(Struct, frozen=True):
+    """The answer to an `ApprovalRequest`."""
+
     allow: bool
     remember: bool = False
     """Allow the request's whole scope for the rest of the session."""
     reason: str = ""
     """Given to the model with a denial."""
+    user_message: str = ""
+    """The user's own words in denying it. The model gets them, and compaction keeps them."""
 
 
-def refusal(words: str) -> Decision:
-    """A person's no, with whatever they gave as the reason."""
-    return Decision(False, reason=words and USER_SAID + words)
+def refusal(user_message: str) -> Decision:
+    """A person's denial, with whatever they typed as the reason."""
+    return Decision(False, user_message=user_message)
 
 
-def edit_request(tool: str, paths: str, diff: str, protection: str = "") -> ApprovalRequest:
-    """Ask mode's question, or with `protection`, an agent's own about just these paths."""
-    return ApprovalRequest(
-        tool=tool,
-        kind="edit",
-        subject=paths,
-        reason=protection or "Edits ask first in ask mode.",
-        diff=diff,
-        scope=f"edits to {paths}" if protection else "every edit in the workspace",
-    )
+def explain_decision(decision: Decision) -> str:
+    """The reason and the user's words as one text, or an empty string if there are neither."""
+    quoted = decision.user_message and USER_MESSAGE_PREFIX + decision.user_message
+    return " ".join(filter(None, [decision.reason, quoted]))

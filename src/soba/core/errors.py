@@ -65,3 +65,12 @@ class ToolError(SobaError):
     """A tool could not do what was asked. The message goes back to the model as data."""
 
     code = "tool"
+
+
+class ActionDenied(ToolError):
+    """The policy or the user did not allow what a tool call was about to do."""
+
+    def __init__(self, reason: str = "") -> None:
+        default = "The user said no. Do not try another way to do the same."
+        super().__init__(f"Denied, so nothing was done. {reason or default}")
+        self.reason = reason

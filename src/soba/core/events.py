@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType, field
 
 from soba.core.approvals import ApprovalRequest
 from soba.core.messages import PlanStep
@@ -12,14 +12,31 @@ from soba.core.results import Result, Usage
 
 
 class Event(Struct, kw_only=True, tag_field="type"):
-    """`run_id` and `seq` are stamped by the session; whoever emits an event leaves them out."""
+    """Something that happened in a run. `type` names its kind.
+
+    The run fills in the fields of this base class, so whoever emits an event leaves them out.
+    """
 
     run_id: str = ""
     seq: int = 0
+    time: str = ""
+    """When it was emitted, as ISO 8601 in UTC."""
+    # UNSET keeps the field out of the JSON of a run that has no parent.
+    _parent_run_id: str | UnsetType = field(default=UNSET, name="parent_run_id")
 
     @property
     def type(self) -> str:
+        """The kind of event, such as `tool_started`."""
         return str(self.__struct_config__.tag)
+
+    @property
+    def parent_run_id(self) -> str | None:
+        """The run that started this event's run, or None if no run did."""
+        return None if self._parent_run_id is UNSET else self._parent_run_id
+
+    @parent_run_id.setter
+    def parent_run_id(self, run_id: str) -> None:
+        self._parent_run_id = run_id
 
 
 class RunStarted(Event, tag="run_started"):
@@ -134,6 +151,17 @@ class Notice(Event, tag="notice"):
     done: int | None = None
     total: int | None = None
     """With code `progress`: how much of a long job is done. Each replaces the one before."""
+
+
+class RetryNotice(Notice, tag="notice"):
+    """A model request failed and is being sent again, which voids its deltas so far.
+
+    In JSON, and to a program that reads `type` and `code`, it is an ordinary notice.
+    """
+
+    code: str = "retry"
+    message: str = ""
+    level: Literal["info", "warning"] = "warning"
 
 
 class RunFinished(Event, tag="run_finished"):

@@ -53,6 +53,8 @@ class AgentThread(Struct, frozen=True, tag_field="type", tag="thread"):
     id: str
     totals: dict[str, float] = {}
     """The running totals that it last reported, from which the next run's share is worked out."""
+    checksums: dict[str, int] = {}
+    """Of what the agent was started with and cannot change, such as its tools."""
 
 
 class UserMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="user"):

@@ -1,16 +1,16 @@
 """The three things that the loop is handed: a model, tools and an approver."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
 
-from soba.core.approvals import SAID_NO, ApprovalRequest, Decision
-from soba.core.errors import ToolError
+from soba.core.actions import Action
+from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.events import Emit
 from soba.core.images import Image
 from soba.core.messages import AssistantMessage, Message, ToolEffect
-from soba.core.results import Usage
+from soba.core.results import Result, Usage
 
 
 class ToolSpec(Struct, frozen=True):
@@ -59,20 +59,32 @@ class ToolResult(Struct, frozen=True):
     images: tuple[Image, ...] = ()
 
 
+class ChildTask(Struct, frozen=True):
+    """A task for a child run, which starts with an empty conversation."""
+
+    prompt: str
+    tools: Collection[str] | None = None
+    """The names of the parent's tools that the child gets, or None for all.
+
+    An agent runtime keeps its own tools whatever this says.
+    """
+    listener: Emit | None = None
+    """Gets the child's events, which are not part of the parent's stream."""
+
+
 class ToolContext(Struct, frozen=True):
     """What one call of a tool may use."""
 
     call_id: str
     max_bytes: int
-    """This result's share of the window. The loop cuts what is longer; a tool can cut better."""
+    """This result's share of the window. The pipeline cuts a longer one; a tool can cut better."""
     emit: Emit
-    ask: Approver
-
-    async def require(self, request: ApprovalRequest) -> None:
-        """Return if the request is allowed, else raise the denial for the model to read."""
-        decision = await self.ask(request)
-        if not decision.allow:
-            raise ToolError(f"Denied, so nothing was done. {decision.reason or SAID_NO}")
+    authorize: Callable[[Action], Awaitable[None]]
+    """Call it before changing anything. It applies the policy, asks the user if the policy says
+    so, and takes the snapshot for undo. Raises ActionDenied.
+    """
+    run_child: Callable[[ChildTask], Awaitable[Result]]
+    """Runs a task under this run's permissions, cost limit and cancellation."""
 
 
 class ToolProtocol(Protocol):
@@ -93,14 +105,15 @@ class ToolProtocol(Protocol):
 Toolset = Callable[[], Sequence[ToolProtocol]]
 """The tools on offer now. It is asked on every turn, as the answer can change during a session."""
 
-_BUILT_IN = ("read", "write", "edit", "search", "bash", "plan", "recall", "web_search")
-
 
 def taken_name(names: Iterable[str]) -> str | None:
-    """The first of an app's tool names that is Soba's own, or is given twice."""
-    taken = set(_BUILT_IN)
+    """The first of an app's tool names that is given twice, or is reserved for MCP tools.
+
+    A built-in tool's name is not taken: the app's tool replaces the built-in.
+    """
+    seen = set()
     for name in names:
-        if name in taken or name.startswith("mcp__"):
+        if name in seen or name.startswith("mcp__"):
             return name
-        taken.add(name)
+        seen.add(name)
     return None

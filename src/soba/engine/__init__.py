@@ -1,1 +1,4 @@
-"""The agent loop. It is handed a model, a toolset and an approver, and imports none of them."""
+"""Runs: the runner, the tool pipeline, Soba's own loop and compaction.
+
+The engine is handed its model and its tools, and imports neither.
+"""

@@ -1,54 +1,40 @@
-"""Putting a session's questions to its approver, one at a time."""
+"""Asking a session's approver, one request at a time, and remembering its answers."""
 
 import asyncio
 
-from msgspec.structs import replace
-
-from soba.core.approvals import USER_SAID, ApprovalRequest, Decision
+from soba.core.approvals import ApprovalRequest, Decision, explain_decision
 from soba.core.events import ApprovalRequested, ApprovalResolved, Emit
-from soba.core.messages import ToolEffect
 from soba.core.protocols import Approver
-from soba.core.secrets import Secrets
+from soba.policy.verdicts import ApprovalScope, Ask
 
 
-async def _nobody(request: ApprovalRequest) -> Decision:
+async def _deny_unattended(request: ApprovalRequest) -> Decision:
     reason = f"It needs approval, and nobody is there to ask. {request.reason}"
     return Decision(False, reason=f"{reason} Do without it, or say so.")
 
 
 class Approvals:
-    def __init__(self, approver: Approver | None) -> None:
-        self._approver = approver
-        self._remembered: set[tuple[str, str]] = set()
-        self._turn = asyncio.Lock()
-        self._said: dict[str, str] = {}
+    """A session's approver and the approvals that it remembers. With no approver, all is denied."""
 
-    def with_words(
-        self, call_id: str, effect: ToolEffect | None, secrets: Secrets
-    ) -> ToolEffect | None:
-        """A finished call's effect, with what the user said in refusing it."""
-        if said := self._said.pop(call_id, None):
-            return replace(effect or ToolEffect(), said=secrets.scrub(said))
-        return effect
+    def __init__(self, approver: Approver | None = None) -> None:
+        self._approver = approver or _deny_unattended
+        self._remembered: set[ApprovalScope] = set()
+        self._lock = asyncio.Lock()
 
-    async def ask(self, call_id: str, emit: Emit, request: ApprovalRequest) -> Decision:
-        async with self._turn:
-            if (request.kind, request.scope) in self._remembered:
+    async def ask(self, call_id: str, question: Ask, emit: Emit) -> Decision:
+        """Get a decision. Each `approval_requested` is followed by its `approval_resolved`."""
+        async with self._lock:
+            if question.scope in self._remembered:
                 return Decision(True)
-            emit(ApprovalRequested(call_id=call_id, request=request))
+            emit(ApprovalRequested(call_id=call_id, request=question.request))
             decision = Decision(False, reason="The run ended first.")
             try:
-                decision = await (self._approver or _nobody)(request)
+                decision = await self._approver(question.request)
             except Exception as error:
                 decision = Decision(False, reason=f"The approver failed: {error!r}.")
             finally:
-                emit(
-                    ApprovalResolved(
-                        call_id=call_id, allowed=decision.allow, reason=decision.reason
-                    )
-                )
+                reason = explain_decision(decision)
+                emit(ApprovalResolved(call_id=call_id, allowed=decision.allow, reason=reason))
             if decision.allow and decision.remember:
-                self._remembered.add((request.kind, request.scope))
-            elif not decision.allow and decision.reason.startswith(USER_SAID):
-                self._said[call_id] = decision.reason.removeprefix(USER_SAID)
+                self._remembered.add(question.scope)
             return decision

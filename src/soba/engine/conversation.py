@@ -1,10 +1,10 @@
 """The messages that the model sees, in which every tool call has exactly one result."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from soba.core.capsule import Capsule
-from soba.core.messages import AssistantMessage, Message, ToolCall, ToolMessage
+from soba.core.messages import AgentThread, AssistantMessage, Message, ToolCall, ToolMessage
 
 INTERRUPTED = (
     "Interrupted: this call has no result, and may have been done in part. "
@@ -13,37 +13,61 @@ INTERRUPTED = (
 
 
 class ConversationLog(Protocol):
-    """Is told of each change before anything else is."""
+    """Where a conversation is stored. It is told of each change before anything else is."""
 
-    def append(self, message: Message, /) -> None: ...
+    def append(self, entry: Message | AgentThread, /) -> None:
+        """Store a new message, or the agent's thread that holds the messages so far."""
 
-    def checkpoint(self, messages: list[Message], capsule: Capsule | None, /) -> None: ...
+    def checkpoint(self, messages: list[Message], capsule: Capsule | None, /) -> None:
+        """Store the whole window as a compaction has left it."""
+
+    def archive(self) -> Iterator[tuple[int, Message]]:
+        """The messages from before the last checkpoint, each with a number that never changes."""
 
 
 class Conversation:
+    """The messages in the model's window, which compaction can rewrite."""
+
     def __init__(
-        self, earlier: Iterable[Message], capsule: Capsule | None, log: ConversationLog
+        self,
+        log: ConversationLog,
+        earlier: Iterable[Message] = (),
+        capsule: Capsule | None = None,
+        *,
+        compacted: bool = False,
+        thread: AgentThread | None = None,
     ) -> None:
+        self.log = log
         self.messages = pair_tool_results(earlier)
         self.capsule = capsule
         """If there is one, the first message is made from it."""
+        self.compacted = compacted
+        """Whether it has ever been rewritten, so that there is something to recall."""
+        self.thread = thread
+        """The agent's session that holds the history since the last rewrite, if one does."""
         self.steering: list[str] = []
         """What the user has said during a run, and the model has yet to get."""
-        self._log = log
 
     @property
     def body(self) -> list[Message]:
         """The messages that follow the capsule."""
-        return self.messages[bool(self.capsule) :]
+        return self.messages[1:] if self.capsule else self.messages[:]
 
     def add(self, message: Message) -> None:
-        self._log.append(message)
+        """Log a message, and append it."""
+        self.log.append(message)
         self.messages.append(message)
 
+    def keep_thread(self, thread: AgentThread) -> None:
+        """Note that an agent's own session holds the conversation up to here."""
+        self.thread = thread
+        self.log.append(thread)
+
     def rewrite(self, messages: list[Message], capsule: Capsule | None) -> None:
+        """Replace the whole window, as compaction and hand-off do."""
         self.messages[:] = pair_tool_results(messages)
-        self.capsule = capsule
-        self._log.checkpoint(self.messages, capsule)
+        self.capsule, self.compacted, self.thread = capsule, True, None
+        self.log.checkpoint(self.messages, capsule)
 
 
 def interrupted(call: ToolCall) -> ToolMessage:

@@ -1,12 +1,19 @@
-"""One run: its numbered events, its clock, and the single way in which it ends."""
+"""One run in progress: its numbered events, its totals, and the single way in which it ends."""
 
 import asyncio
+import copy
 import logging
 from collections.abc import Coroutine
 from typing import Any
 
+from msgspec import Struct
+
+from soba.core.accounting import UsageTotals
+from soba.core.clock import event_time, new_id
 from soba.core.errors import SobaError
 from soba.core.events import (
+    ApprovalRequested,
+    ApprovalResolved,
     Emit,
     Event,
     MessageFinished,
@@ -15,38 +22,70 @@ from soba.core.events import (
     ToolStarted,
     UsageReported,
 )
+from soba.core.messages import ToolEffect
+from soba.core.results import RunError, RunStatus
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
-from soba.engine.run_context import RunOutcome, UsageTotals, stopped
+from soba.engine.run_summary import RunSummary
+
+
+class RunOutcome(Struct, frozen=True):
+    """How a run ended. The runner makes the `Result` from it."""
+
+    status: RunStatus
+    error: RunError | None = None
+
+
+def stopped(status: RunStatus, code: str, message: str) -> RunOutcome:
+    """The outcome of a run that did not complete."""
+    return RunOutcome(status, RunError(code, message))
+
 
 CANCELLED = stopped("cancelled", "cancelled", "The run was cancelled.")
+# Whoever follows the parent pays for a child's requests, and answers its questions.
+_SHARED_WITH_PARENT = (UsageReported, ApprovalRequested, ApprovalResolved)
 
 
 class Run:
-    def __init__(self, listener: Emit | None, secrets: Secrets, run_id: str = "") -> None:
-        self.id = run_id
+    """The state of one run, from its first event to its last."""
+
+    def __init__(self, listener: Emit | None, secrets: Secrets, parent: "Run | None") -> None:
+        self.id = new_id()
+        self.parent = parent
+        self.ancestors: tuple[Run, ...] = (parent, *parent.ancestors) if parent else ()
+        """The parent first, and the run that a user started last."""
         self.secrets = secrets
-        self.meter = UsageTotals()
+        self.totals = UsageTotals()
+        """Its own requests and those of its children."""
+        self.summary = RunSummary()
         self.text = ""
         """The last thing that the model said."""
         self.has_acted = False
         self.stopping: RunOutcome | None = None
         self.listener_error: BaseException | None = None
-        self.over = asyncio.Event()
-        self.record: Emit = lambda event: None
+        self.finished = asyncio.Event()
+        self.recorder: Emit | None = None
+        """Gets every event but text deltas, whatever becomes of the listener."""
         self._listener = listener
         self._seq = 0
         self._work: asyncio.Task[RunOutcome] | None = None
         self._loop = asyncio.get_running_loop()
 
     def emit(self, event: Event) -> None:
-        """Never raises. A listener that does is dropped, and the run is cancelled."""
-        if self.over.is_set():
+        """Number an event and pass it to the listener.
+
+        It never raises. A listener that does is dropped, and the run is cancelled.
+        """
+        if self.finished.is_set():
             return
+        if self.parent:
+            if isinstance(event, _SHARED_WITH_PARENT):
+                self.parent.emit(copy.copy(event))
+            event.parent_run_id = self.parent.id
         self._seq += 1
-        event.run_id, event.seq = self.id, self._seq
+        event.run_id, event.seq, event.time = self.id, self._seq, event_time()
         if not isinstance(event, TextDelta):  # of which there may be thousands a second
-            self._take_note(event)
+            self._observe(event)
         try:
             if self._listener:
                 self._listener(event)
@@ -54,16 +93,28 @@ class Run:
             self._listener, self.listener_error = None, error
             self.stop()
 
-    def stop(self, ending: RunOutcome = CANCELLED) -> None:
-        """Safe from any thread. The work is cancelled once, so that it can tidy up undisturbed."""
-        if self.stopping or self.over.is_set():
+    def record_effect(self, effect: ToolEffect) -> None:
+        """Add what a tool call did to the receipt of this run, and of those above it."""
+        for run in (self, *self.ancestors):
+            run.summary.add(effect)
+
+    def mask(self, text: str) -> str:
+        """`text` as it may be shown or stored: with no secret, and valid as Unicode."""
+        return replace_surrogates(self.secrets.scrub(text))
+
+    def stop(self, outcome: RunOutcome = CANCELLED) -> None:
+        """End the run early, from any thread.
+
+        The work is cancelled only once, so that it can clean up undisturbed.
+        """
+        if self.stopping or self.finished.is_set():
             return
-        self.stopping = ending
+        self.stopping = outcome
         if self._work and not self._loop.is_closed():
             self._loop.call_soon_threadsafe(self._work.cancel)
 
-    async def carry_out(self, work: Coroutine[Any, Any, RunOutcome], minutes: float) -> RunOutcome:
-        """Do `work` within the time limit. However that goes, the answer is an Ending."""
+    async def execute(self, work: Coroutine[Any, Any, RunOutcome], minutes: float) -> RunOutcome:
+        """Do `work` within the time limit. Every failure and cancellation becomes an outcome."""
         if self.stopping:
             work.close()
             return self.stopping
@@ -71,7 +122,7 @@ class Run:
         message = f"Stopped at the limit of {minutes:g} minutes (--max-run-minutes)."
         late = stopped("limit", "max_run_minutes", message)
         timer = self._loop.call_later(minutes * 60, self.stop, late) if minutes else None
-        await self.outlast(task)
+        await self.wait_uncancellable(task)
         if timer:
             timer.cancel()
         if task.cancelled():
@@ -80,11 +131,11 @@ class Run:
             return task.result()
         logging.getLogger("soba").debug("The run failed", exc_info=error)
         if isinstance(error, SobaError):
-            return stopped("failed", error.code, self._clean(str(error)))
+            return stopped("failed", error.code, self.mask(str(error)))
         message = f"Soba has a fault: {error!r}. Run with --debug to see where."
-        return stopped("failed", "internal", self._clean(message))
+        return stopped("failed", "internal", self.mask(message))
 
-    async def outlast(self, task: asyncio.Task[Any]) -> None:
+    async def wait_uncancellable(self, task: asyncio.Task[Any]) -> None:
         """Wait for `task`. Cancelling the waiter stops the run, but does not cut the wait short."""
         while not task.done():
             try:
@@ -92,15 +143,13 @@ class Run:
             except asyncio.CancelledError:
                 self.stop()
 
-    def _take_note(self, event: Event) -> None:
+    def _observe(self, event: Event) -> None:
         self.has_acted |= isinstance(event, MessageFinished | ToolStarted)
         if isinstance(event, UsageReported):
-            self.meter.add(event)
+            self.totals.add(event)
         elif isinstance(event, MessageFinished) and event.text.strip():
             self.text = event.text
         elif isinstance(event, Notice):
-            event.message = self._clean(event.message)
-        self.record(event)
-
-    def _clean(self, message: str) -> str:
-        return replace_surrogates(self.secrets.scrub(message))
+            event.message = self.mask(event.message)
+        if self.recorder:
+            self.recorder(event)

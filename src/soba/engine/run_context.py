@@ -1,119 +1,102 @@
-"""What a runtime is handed for one run, and what it hands back."""
+"""What the runner hands to a runtime for one run."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from soba.config.settings import Mode
-from soba.core.events import Emit, UsageReported
-from soba.core.messages import AgentThread
-from soba.core.protocols import ModelRequest, ToolProtocol, Toolset
-from soba.core.results import Result, RunError, RunStatus, Usage
-from soba.core.secrets import Secrets
-from soba.engine.approvals import Approvals
+from soba.config.settings import Settings
+from soba.core.accounting import UsageTotals
+from soba.core.events import Emit, Notice
+from soba.core.formatting import plural
+from soba.core.messages import UserMessage
+from soba.core.protocols import ModelRequest, Toolset
 from soba.engine.conversation import Conversation
+from soba.engine.run import RunOutcome, stopped
+from soba.engine.tool_pipeline import ToolPipeline
+from soba.engine.usage_estimator import UsageEstimator
+
+if TYPE_CHECKING:
+    from soba.policy.permissions import Permissions
 
 
-class RunLimits(Struct, frozen=True):
-    """Zero is unlimited."""
+class RunLimits(Struct, frozen=True, kw_only=True):
+    """The limits on one run. Zero is unlimited."""
 
     turns: int = 0
     stalled_turns: int = 0
     cost: float = 0
+    minutes: float = 0
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "RunLimits":
+        """The limits that the configuration sets."""
+        return cls(
+            turns=settings.max_turns,
+            stalled_turns=settings.max_stalled_iterations,
+            cost=settings.max_cost,
+            minutes=settings.max_run_minutes,
+        )
 
 
-@dataclass
-class UsageTotals:
-    """A run's tokens and cost so far. One request of unknown cost makes the total unknown."""
+class AgentContext(Struct, frozen=True, kw_only=True):
+    """What an agent runtime, which has its own prompt and tools, needs from the session."""
 
-    usage: Usage = Usage()  # noqa: RUF009 (it is frozen)
-    cost: float | None = 0.0
-
-    def add(self, report: UsageReported | Result) -> None:
-        self.usage += report.usage
-        self.cost = None if self.cost is None or report.cost is None else self.cost + report.cost
-
-
-class AgentContext(Protocol):
-    """What an agent runtime may use of the session. Soba's own loop has its toolset instead."""
-
-    workspace: Path
-    temp: Path
-    added: tuple[Path, ...]
-    hidden: tuple[Path, ...]
-    """What no tool or command may read."""
-    locked: tuple[Path, ...]
-    """Files that no tool or command may write."""
-    confined: bool
-    """The run is routed, and gets nothing of the owner's beyond its grant."""
+    permissions: "Permissions"
     instructions: str
     """The project's and the user's, as the agent does not load the workspace's own."""
-
-    @property
-    def mode(self) -> Mode: ...
-
-    @property
-    def environment(self) -> dict[str, str]:
-        """All the variables that a command starts with."""
-
-    @property
-    def thread(self) -> AgentThread | None: ...
-
-    @property
-    def keep_thread(self) -> Callable[[AgentThread], None]: ...
-
-    @property
-    def readable(self) -> Callable[[str], Path]:
-        """Resolves a path, or raises ToolError if the file tools could not read it."""
-
-    @property
-    def writable(self) -> Callable[[str], Path]: ...
-
-    def app_tools(self) -> Sequence[ToolProtocol]: ...
-
-    def question(self, command: str, leaving: str | None) -> str | None:
-        """Why a command must ask, if it must. Raises ToolError for one that is denied."""
-
-    def planted(self, command: str, leaving: str | None) -> list[str]:
-        """The programs in writable folders that it may run with no sandbox."""
-
-    def accept_planted(self) -> None:
-        """The user has seen them, and allowed the command."""
-
-    async def watch(self) -> None:
-        """From now on, count all that changes in the workspace as the run's."""
-
-    async def changes(self) -> tuple[str, ...]:
-        """The paths that have changed since the last look."""
+    command_environment: dict[str, str]
+    """All the variables that a command starts with."""
+    tools: Toolset
+    """Those to offer beside the agent's own: the app's, MCP servers' and `recall`."""
 
 
 class RunContext(Struct, frozen=True, kw_only=True):
-    system: str
+    """Everything that a runtime uses to carry out one run."""
+
     conversation: Conversation
     """It ends with the run's prompt."""
+    system_prompt: Callable[[], str]
     toolset: Toolset
-    approvals: Approvals
-    bounds: RunLimits
-    meter: UsageTotals
-    """Kept up to date with the `usage` events that pass through `emit`."""
-    secrets: Secrets
+    can_recall: bool
+    """Whether the toolset gains Soba's `recall` at the first compaction."""
+    pipeline: ToolPipeline
+    agent_context: Callable[[], AgentContext]
     emit: Emit
-    host: AgentContext | None = None
-    may_go_on: "Callable[[], Awaitable[RunOutcome | None]] | None" = None
-    """Asked before each turn, for a bound that others share. An Ending stops the run."""
+    mask: Callable[[str], str]
+    """Hides the secrets in text that is to be shown or stored."""
+    limits: RunLimits
+    totals: UsageTotals
+    """What counts against the cost limit. A child run shares its parent's."""
+    check_budget: Callable[[], Awaitable[RunOutcome | None]]
+    """Await it before each turn, for a budget that other runs share. An outcome ends the run."""
+    usage_estimator: UsageEstimator | None
+    """Tell it of each model request. It is there only if a budget pays for the run."""
 
     def request(self) -> ModelRequest:
+        """The next model request, as things stand."""
         specs = [tool.spec for tool in self.toolset()]
-        return ModelRequest(self.system, self.conversation.messages, specs)
+        return ModelRequest(self.system_prompt(), self.conversation.messages, specs)
 
+    def limit_reached(self, turns: int) -> RunOutcome | None:
+        """The outcome to end with, if the limits allow no further turn after `turns` of them."""
+        limits, spent = self.limits, self.totals.cost
+        if limits.turns and turns >= limits.turns:
+            message = f"Stopped at the limit of {plural(limits.turns, 'turn')} (--max-turns)."
+            return stopped("limit", "max_turns", message)
+        if limits.cost and spent is None:
+            message = "Stopped: the provider reports no usage, so the limit on cost cannot be kept."
+            return stopped("limit", "max_cost", message)
+        if limits.cost and spent is not None and spent >= limits.cost:
+            message = f"Stopped after ${spent:.4f}, at the limit of ${limits.cost:g} (--max-cost)."
+            return stopped("limit", "max_cost", message)
+        return None
 
-class RunOutcome(Struct, frozen=True):
-    status: RunStatus
-    error: RunError | None = None
-
-
-def stopped(status: RunStatus, code: str, message: str) -> RunOutcome:
-    return RunOutcome(status, RunError(code, message))
+    def take_steering(self) -> list[str]:
+        """Move what the user has typed during the run into the conversation, and return it."""
+        taken = []
+        while self.conversation.steering:
+            taken.append(text := self.conversation.steering.pop(0))
+            self.conversation.add(UserMessage(text))
+            self.emit(Notice(code="steered", message=text))
+        return taken

@@ -10,7 +10,7 @@ class RunSummary:
     def __init__(self) -> None:
         self._steps: list[ToolEffect] = []
 
-    def note(self, effect: ToolEffect) -> None:
+    def add(self, effect: ToolEffect) -> None:
         if effect.changed or effect.command is not None:
             self._steps.append(effect)
 

@@ -18,9 +18,10 @@ from soba.core.messages import Message, UserMessage
 from soba.core.results import Result
 from soba.engine.approvals import Approvals
 from soba.engine.conversation import Conversation
-from soba.engine.remote_run import EventBuffer, PendingReplies, RemoteTool
-from soba.engine.run import Run
-from soba.engine.run_context import RunContext, RunLimits, RunOutcome, stopped
+from soba.engine.remote.event_buffer import EventBuffer
+from soba.engine.remote.tools import PendingReplies, RemoteTool
+from soba.engine.run import Run, RunOutcome, stopped
+from soba.engine.run_context import RunContext, RunLimits
 from soba.engine.usage_estimator import UsageEstimator
 from soba.gateway.chat_completions import CompletionUsage
 from soba.hub import accounts, bus, dispatch, runs, tables

@@ -19,7 +19,7 @@ from starlette.types import Scope
 from soba.core import formatting
 from soba.core.hub_protocol import Count, Name, SetDefaultModel
 from soba.core.text import escape_control_characters
-from soba.engine.remote_run import ANSWER_SECONDS
+from soba.engine.remote.tools import ANSWER_SECONDS
 from soba.hub import accounts, dispatch, machines, relay, runs, views
 from soba.hub.accounts import Holder
 from soba.hub.api import revoke_machine

@@ -22,7 +22,7 @@ from soba.hub.database import take_turn
 from soba.hub.errors import ApiError, not_found
 from soba.hub.machines import HOSTED
 from soba.hub.tables import events, runs, sessions, waits
-from soba.routing.match import failover_notice
+from soba.routing.failover import failover_notice
 
 MAX_RUN_BYTES = 256 << 20
 

@@ -1,4 +1,4 @@
-"""Deciding whether a command runs, asks first or is refused. The sandbox is the real boundary."""
+"""Matching a command line against the user's rules. The sandbox is the real boundary."""
 
 import re
 import shlex
@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from soba.config.settings import Mode, Settings
-from soba.core.errors import ConfigError, ToolError
+from msgspec import Struct
+
+from soba.config.settings import Settings
+from soba.core.errors import ConfigError
 from soba.policy.git_commands import discards_work, without_git_options
 from soba.policy.history_removal import removes_history
 from soba.policy.shell_parser import ParsedCommandLine, Words, parse
@@ -26,72 +28,64 @@ _LONG_OPTIONS = (
 )
 _WRAPPER_WORDS = 32
 _MOST_SCRIPTS = 32
-_MOST_SHOWN = 5
+
+
+class CommandReview(Struct, frozen=True):
+    """What the rules find in one command line. The policy weighs it by the mode."""
+
+    denied_by: str | None
+    """The `denyCommands` entry that it certainly matches."""
+    doubts: list[str]
+    """Why it may match one, as sentences for a person."""
+    risks: list[str]
+    """How it could destroy work that undo cannot restore."""
+    allowed: bool
+    """All of it is covered by `allowCommands`."""
 
 
 class CommandRules:
-    def __init__(self, settings: Settings, folder: Path, *, confined: bool = False) -> None:
-        self._confined = confined
+    """The user's `allowCommands` and `denyCommands`, and the checks for destructive commands."""
+
+    def __init__(self, settings: Settings, folder: Path, *, sandbox_only: bool = False) -> None:
+        self.sandbox_only = sandbox_only
+        """No command may leave the sandbox, whoever would approve."""
         self._folder = folder
         self._allowed = _prefixes("allowCommands", settings.allow_commands)
         self._denied = _prefixes("denyCommands", settings.deny_commands)
 
-    def question(
-        self, command: str, mode: Mode, leaving: str | None, planted: Sequence[str] = ()
-    ) -> str | None:
-        """Why the user must be asked, or None. Raises ToolError for a denied command.
+    @property
+    def has_deny_rules(self) -> bool:
+        """Whether `denyCommands` has any entry."""
+        return bool(self._denied)
 
-        `leaving` is the reason that the command is to run with no sandbox, if it is.
-        `planted` are the programs that it may then run which a sandboxed command can write.
-        """
-        if leaving and self._confined:
-            raise ToolError(
-                "Here a command can run only inside the sandbox, and nobody can allow more."
-            )
-        if mode == "full" and not self._denied:
-            return None
+    def review(self, command: str) -> CommandReview:
+        """Check every command that a line may run."""
         parsed = parse(command)
         whole = _reached(parsed)
-        possible_commands = whole.commands
         doubts = [] if whole.understood else ["Soba cannot tell which commands this would run."]
         for rule in self._denied:
-            matches = {_starts_with(words, _by_name(rule)) for words in possible_commands}
+            matches = {_starts_with(words, _by_name(rule)) for words in whole.commands}
             if True in matches:
-                raise ToolError(
-                    f"Denied, so nothing was done. The user's denyCommands forbids "
-                    f"`{shlex.join(rule)}`. Do not try another way to do the same."
-                )
+                return CommandReview(shlex.join(rule), doubts, [], allowed=False)
             if None in matches:
                 doubts.append(f"It may run `{shlex.join(rule)}`, which denyCommands forbids.")
-        if mode == "full":
-            return " ".join(doubts) or None
+        covered = all(_covered(words, self._allowed) for words in parsed.commands)
+        allowed = parsed.plain and covered and bool(parsed.commands)
+        return CommandReview(None, doubts, list(self._risks(whole)), allowed)
 
-        # Allowing `git` is not meant to allow `git reset --hard`; naming that command is.
-        risks: dict[str, Callable[[Words, Path], bool]] = {
+    def _risks(self, line: ParsedCommandLine) -> Iterator[str]:
+        checks: dict[str, Callable[[Words, Path], bool]] = {
             "This git command can discard work.": discards_work,
             "This can remove git's history, which undo cannot bring back.": partial(
-                removes_history, unknown=whole.unknown
+                removes_history, unknown=line.unknown
             ),
         }
-        for warning, risky in risks.items() if mode != "read-only" else ():
-            meant = [rule for rule in self._allowed if risky(rule, self._folder)]
-            if any(
-                risky(words, self._folder) and not _covered(words, meant)
-                for words in possible_commands
-            ):
-                doubts.append(warning)
-        if planted:
-            more = f" and {len(planted) - _MOST_SHOWN} more" * (len(planted) > _MOST_SHOWN)
-            shown = ", ".join(planted[:_MOST_SHOWN]) + more
-            doubts.append(f"Through PATH it may run {shown}, which the model could have written.")
-        allowed = parsed.plain and all(_covered(words, self._allowed) for words in parsed.commands)
-        if allowed and parsed.commands and not doubts and mode != "read-only":
-            return None
-        if leaving:
-            doubts.append(leaving)
-        elif mode == "ask":
-            doubts.append("Commands ask first in ask mode.")
-        return " ".join(doubts) or None
+        for warning, is_risky in checks.items():
+            # Allowing `git` is not meant to allow `git reset --hard`; naming that command is.
+            meant = [rule for rule in self._allowed if is_risky(rule, self._folder)]
+            risky = (words for words in line.commands if is_risky(words, self._folder))
+            if any(not _covered(words, meant) for words in risky):
+                yield warning
 
 
 def possible_commands(command: str) -> list[Words]:
@@ -135,23 +129,23 @@ def _reached(parsed: ParsedCommandLine) -> ParsedCommandLine:
 
     This errs towards too many, so it serves to deny and never to allow.
     """
-    possible_commands, unknown, understood = [], list(parsed.unknown), parsed.understood
+    commands, unknown, understood = [], list(parsed.unknown), parsed.understood
     waiting, scripts = list(parsed.commands), 0
     while waiting:
         for words in _unwrapped(waiting.pop()):
-            possible_commands += [words, without_git_options(words)]
+            commands += [words, without_git_options(words)]
             script = _script(words)
             if not script:
                 continue
             scripts += 1
             if None in script or scripts > _MOST_SCRIPTS:
-                possible_commands.append((None,))
+                commands.append((None,))
             else:
                 inner = parse(" ".join(filter(None, script)))
                 waiting += inner.commands
                 unknown += inner.unknown
                 understood &= inner.understood
-    return ParsedCommandLine(possible_commands, unknown, understood, parsed.plain)
+    return ParsedCommandLine(commands, unknown, understood, parsed.plain)
 
 
 def _unwrapped(words: Words) -> Iterator[Words]:

@@ -1,27 +1,64 @@
-"""The permission mode, which the file tools and the shell both obey."""
+"""The policy as it applies to one session: its mode, its rules and its workspace."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
-from soba.config.settings import Mode
-from soba.core.approvals import edit_request
-from soba.core.protocols import ToolContext
+from msgspec.structs import replace
+
+from soba.config.settings import Settings
+from soba.core.actions import Action, CallMcpTool, EditFiles, RunCommand
+from soba.core.errors import ToolError
+from soba.policy.command_rules import CommandRules, program_names
+from soba.policy.decide import READ_ONLY_FILES, decide
+from soba.policy.modes import LEVELS, PermissionLevel
+from soba.policy.read_only_commands import is_read_only
+from soba.policy.untrusted_path import UntrustedPathPrograms
+from soba.policy.verdicts import Ask, CommandScope, Verdict
 from soba.sandbox.workspace import Workspace
 
 
-@dataclass
 class Permissions:
-    """`mode` can change during a session, so tools look at it on every call."""
+    """What a session's tools may do. `mode` can change at any time, even during a run."""
 
-    workspace: Workspace
-    mode: Mode
+    def __init__(self, workspace: Workspace, settings: Settings) -> None:
+        """Raises ConfigError for a command rule that cannot be parsed."""
+        self.workspace = workspace
+        self.mode = settings.permissions
+        self._rules = CommandRules(settings, workspace.root, sandbox_only=workspace.confined)
+        self._path_programs = UntrustedPathPrograms(workspace)
+
+    @property
+    def level(self) -> PermissionLevel:
+        """What the current mode allows."""
+        return LEVELS[self.mode]
+
+    def decide(self, action: Action) -> Verdict:
+        """The policy's verdict on `action`, given the mode and the programs on PATH right now."""
+        if isinstance(action, RunCommand) and action.escalation and self.level.restricted:
+            untrusted = self._path_programs.among(program_names(action.command))
+            action = replace(action, untrusted_programs=tuple(untrusted))
+        return decide(action, self.mode, self._rules)
+
+    def record_approval(self, approved: Ask) -> None:
+        """Stop warning of the changes to programs on PATH that an approved request showed."""
+        if isinstance(approved.scope, CommandScope) and approved.scope.untrusted_programs:
+            self._path_programs.accept()
+
+    def may_change_files(self, action: Action) -> bool:
+        """Whether an allowed action could change the workspace, and so needs a snapshot."""
+        if isinstance(action, RunCommand):
+            return self.level.can_write and not is_read_only(action.command)
+        return isinstance(action, EditFiles | CallMcpTool)
 
     def readable(self, path: str) -> Path:
-        return (self.workspace.locate if self.mode == "full" else self.workspace.readable)(path)
+        """Resolve a path that a tool wants to read. Raises ToolError if it may not."""
+        if self.level.restricted:
+            return self.workspace.readable(path)
+        return self.workspace.locate(path)
 
     def writable(self, path: str) -> Path:
-        return (self.workspace.locate if self.mode == "full" else self.workspace.writable)(path)
-
-    async def approve_edit(self, tool: str, path: str, diff: str, context: ToolContext) -> None:
-        if self.mode == "ask":
-            await context.require(edit_request(tool, path, diff))
+        """Resolve a path that a tool wants to write. Raises ToolError if it may not."""
+        if not self.level.can_write:
+            raise ToolError(READ_ONLY_FILES)
+        if self.level.restricted:
+            return self.workspace.writable(path)
+        return self.workspace.locate(path)

@@ -1,1 +1,1 @@
-"""From what machines offer and what a run asks for, to a ranked choice. Nothing here does I/O."""
+"""Deciding which runtime and model serve a run: by the settings, or by matching offers."""

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from soba.config.providers import AGENTS
-from soba.core.events import Notice
 from soba.core.offers import (
     METERED,
     MachineOffers,
@@ -80,9 +79,3 @@ def _find(offer: Offer, name: str | None) -> OfferedModel | None:
     # To Ollama, a name with no tag is the one tagged `latest`.
     names = (name, f"{name}:latest") if offer.id == "ollama" else (name,)
     return next((model for model in offer.models if name and model.id in names), None)
-
-
-def failover_notice(choice: RuntimeChoice, failed: str, why: str) -> Notice:
-    """What a run says when it moves from the runtime `failed` to the next match."""
-    message = f"Going on with {choice.runtime}, as {failed} failed: {why}"
-    return Notice(code="handoff", message=message, level="warning")

@@ -1,1 +1,1 @@
-"""The things that can serve a run."""
+"""The runtimes: providers under Soba's own loop, and agents that bring their own."""

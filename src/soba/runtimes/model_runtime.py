@@ -2,31 +2,36 @@
 
 import contextlib
 import functools
+import weakref
 
 from msgspec.structs import replace
 
 from soba.config.credentials import known_secrets
-from soba.config.endpoint import Endpoint, named_model, openrouter_hint
+from soba.config.endpoint import Endpoint, openrouter_hint
 from soba.config.loader import Config
 from soba.config.providers import EMBEDDED, VENDORS
 from soba.core.errors import ModelError, SobaError
 from soba.core.events import Emit, Notice
-from soba.core.models import Budget, CostClass, EffortLevel, ProviderDefault, Reasoning
-from soba.core.protocols import ModelRequest
+from soba.core.models import Budget, CostClass, EffortLevel, Pricing, ProviderDefault, Reasoning
+from soba.core.protocols import Model, ModelRequest
 from soba.core.secrets import Secrets
 from soba.engine.compaction.compactor import Compactor
 from soba.engine.compaction.handoff import hand_over
 from soba.engine.compaction.limits import CompactionLimits, limits_for
 from soba.engine.compaction.token_estimator import TokenEstimator
+from soba.engine.conversation import Conversation
 from soba.engine.loop import run_loop
-from soba.engine.run_context import RunContext, RunOutcome, stopped
+from soba.engine.run import RunOutcome, stopped
+from soba.engine.run_context import RunContext
+from soba.engine.runtime import RuntimeStatus
+from soba.engine.usage_estimator import UsageEstimatingModel
 from soba.models import reasoning
 from soba.models.catalog import ModelInfo, describe
 from soba.models.client import ModelClient
 from soba.models.connection import ProviderConnection
 from soba.models.request_settings import RequestSettings, dialect_of
-from soba.runtimes.base import RuntimeStatus
-from soba.runtimes.selection import embedded_model, served_model
+from soba.routing.resolve import configured_model
+from soba.runtimes.model_description import describe_embedded_model, describe_served_model
 
 # What a user steps through on a model whose only control is a number of tokens.
 _BUDGETS = (2048, 8192, 16_384)
@@ -51,7 +56,8 @@ class ModelRuntime:
             medium if usual else ProviderDefault()
         )
         self._first_target = self._target()
-        self._gauge = TokenEstimator()
+        # One for each conversation, as a child run has its own.
+        self._token_estimators = weakref.WeakKeyDictionary[Conversation, TokenEstimator]()
         self.auto_compact = config.settings.compaction.auto
         if self.limits.broken:
             notify(Notice(code="compaction_disabled", message=self.limits.warning, level="warning"))
@@ -67,6 +73,10 @@ class ModelRuntime:
     @property
     def cost_class(self) -> CostClass:
         return "own-key" if self.info.remote else self.endpoint.cost_class
+
+    @property
+    def pricing(self) -> Pricing | None:
+        return self.info.pricing
 
     @property
     def context_window(self) -> int:
@@ -92,12 +102,14 @@ class ModelRuntime:
     ) -> "ModelRuntime":
         """Settle the model and its limits, or raise ConfigError. No tokens are spent."""
         endpoint.require_key(openrouter_hint(config, endpoint))
-        model = model or named_model(config, endpoint.provider)
+        model = model or configured_model(config, endpoint.provider)
         if endpoint.provider.id == EMBEDDED:
-            return cls(config, endpoint, embedded_model(config, endpoint, model), notify, stream)
+            return cls(
+                config, endpoint, describe_embedded_model(config, endpoint, model), notify, stream
+            )
         connection = ProviderConnection(endpoint)
         try:
-            info = await served_model(config, connection, model, notify)
+            info = await describe_served_model(config, connection, model, notify)
         except BaseException:
             await connection.aclose()
             raise
@@ -120,12 +132,13 @@ class ModelRuntime:
         if self._client:
             self._client.target = self._first_target
 
-    async def run(self, job: RunContext) -> RunOutcome:
+    async def run(self, context: RunContext) -> RunOutcome:
+        context = self._adapted(context)
         # An agent's history is full of tools that this model does not have.
-        if job.host and job.host.thread:
-            hand_over(job.conversation, self.context_window)
+        if context.conversation.thread:
+            hand_over(context.conversation, self.context_window, can_recall=context.can_recall)
         try:
-            return await run_loop(await self._compacting(job), job)
+            return await run_loop(await self._compacting(context), context)
         except ModelError as error:
             await self.recover(error)
             raise
@@ -135,15 +148,17 @@ class ModelRuntime:
         if self.id == EMBEDDED and error.code == "connection":
             await self.aclose()
 
-    async def compact(self, job: RunContext) -> RunOutcome:
-        compactor = await self._compacting(job)
+    async def compact(self, context: RunContext) -> RunOutcome:
+        compactor = await self._compacting(self._adapted(context))
         if compactor.limits.broken:
             return stopped("failed", "config", compactor.limits.warning)
-        if not await compactor.compact("manual", job.request(), job.emit):
-            job.emit(Notice(code="nothing_to_compact", message="There is too little to compact."))
+        if not await compactor.compact("manual", context.request(), context.emit):
+            context.emit(
+                Notice(code="nothing_to_compact", message="There is too little to compact.")
+            )
         return RunOutcome("completed")
 
-    def standing(self, request: ModelRequest) -> RuntimeStatus:
+    def status(self, conversation: Conversation, request: ModelRequest) -> RuntimeStatus:
         target = self.target
         choices = [
             choice
@@ -156,7 +171,7 @@ class ModelRuntime:
             requested=self.requested,
             effective=target.reasoning,
             choices=choices,
-            tokens=self._gauge.effective(request),
+            tokens=self._token_estimator(conversation).effective(request),
             assumed=self.info.assumed,
             limits=self.limits,
         )
@@ -181,9 +196,19 @@ class ModelRuntime:
     def secrets(self) -> Secrets:
         return known_secrets(self._config)
 
-    async def _compacting(self, job: RunContext) -> Compactor:
-        client = await self.client(job.emit)
-        return Compactor(client, job.conversation, job.toolset, self._gauge, lambda: self.limits)
+    def _adapted(self, context: RunContext) -> RunContext:
+        """A model that cannot call tools is sent none, so it cannot recall either."""
+        return context if self.target.tools else replace(context, can_recall=False)
+
+    def _token_estimator(self, conversation: Conversation) -> TokenEstimator:
+        return self._token_estimators.setdefault(conversation, TokenEstimator())
+
+    async def _compacting(self, context: RunContext) -> Compactor:
+        model: Model = await self.client(context.emit)
+        tokens = self._token_estimator(context.conversation)
+        if context.usage_estimator:
+            model = UsageEstimatingModel(model, context.usage_estimator, tokens.estimate)
+        return Compactor(model, context, tokens, lambda: self.limits)
 
     def _use(self, connection: ProviderConnection) -> None:
         self._resources.push_async_callback(connection.aclose)

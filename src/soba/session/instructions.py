@@ -23,19 +23,34 @@ _NAMES = ("AGENTS.md", "CLAUDE.md")
 
 
 class Instructions:
-    """The files and the date are read once, so that the prompt stays the same for the cache."""
+    """The project's and the user's instructions and skills, fitted to the model's window.
+
+    The files and the date are read again only if a new window changes the room for them. So the
+    prompt stays the same, for the provider's cache.
+    """
 
     def __init__(
         self,
         workspace: Workspace,
         own_skills: dict[str, Path],
         extra: tuple[str, ...],
-        window: int,
         notify: Emit,
     ) -> None:
+        self._workspace = workspace
+        self._own_skills = own_skills
         self._extra = extra
+        self._notify = notify
+        self._room: int | None = None
+        self._facts: list[str] = []
+        self._project: list[tuple[str, str]] = []
+
+    def fit(self, window: int) -> bool:
+        """Load as much as suits a window of this many tokens, and say whether that took a read."""
         # A byte for every two tokens is about a seventh of the window.
-        self._project = _project_files(workspace, min(MAX_BYTES, window // 2), notify)
+        if (room := min(MAX_BYTES, window // 2)) == self._room:
+            return False
+        self._room, workspace = room, self._workspace
+        self._project = _project_files(workspace, room, self._notify)
         system = "macOS" if sys.platform == "darwin" else "Linux"
         self._facts = [
             f"Workspace: {workspace.root} ({system}, {datetime.date.today()}). "
@@ -43,16 +58,19 @@ class Instructions:
             "answer about one, read it, or search for it.",
             *(f"Also open to you: {folder}" for folder in workspace.added),
         ]
-        own, local = find_skills(workspace, own_skills, min(MAX_BYTES, window // 2), notify)
+        own, local = find_skills(workspace, self._own_skills, room, self._notify)
         if own:
             self._facts.append("\n".join(["", _SKILLS, *map(str, own)]))
         if local:
             self._project.insert(0, ("skills", "\n".join([_SKILLS, *map(str, local)])))
+        return True
 
     def prompt(self, servers: Sequence[tuple[str, str]] = ()) -> str:
+        """The system prompt of Soba's loop. `servers` is what each MCP server says of itself."""
         return replace_surrogates(system_prompt(self._facts, self._project, self._extra, servers))
 
     def for_agent(self) -> str:
+        """The part that is added to an agent runtime's own prompt."""
         return replace_surrogates(instructions([], self._project, self._extra))
 
 

@@ -1,45 +1,46 @@
-"""Which runtime serves a session: the first, the ones that the user moves to, and fallbacks."""
+"""Holding a session's runtime, and replacing it when the user switches or a run fails over."""
 
 from collections.abc import Callable
 from typing import get_args
 
-from msgspec.structs import replace
-
 from soba.config.loader import Config
-from soba.config.providers import AGENTS
-from soba.core.errors import ConfigError, NoRuntime
+from soba.config.runtime_registry import RUNTIMES
+from soba.core.errors import ConfigError
 from soba.core.events import Emit, Routed
 from soba.core.models import CostClass, Reasoning
 from soba.core.offers import MachineOffers, MatchResult, RuntimeChoice, RuntimeRequirements
-from soba.routing.match import failover_notice, match
-from soba.runtimes.base import Runtime
+from soba.engine.runtime import Runtime
+from soba.routing.failover import choose_runtime, failover_notice, runtime_key, untried_choices
+from soba.routing.match import match
+from soba.routing.resolve import ResolvedRuntime, implicit_switch_error, resolve_runtime
 from soba.runtimes.factory import open_runtime
-from soba.session.resuming import own_runtime, unasked_move
 from soba.store.log_entries import ServedBy
 
-SPENT = ("plan_limit", "quota", "rate_limit")
-"""The failures that another runtime does not share."""
+_THIS_MACHINE = ""
 
 
 class RuntimeSelector:
+    """Opens and switches the runtime of one session. The rules for choosing are in `routing`."""
+
     runtime: Runtime
 
     def __init__(
         self,
         config: Config,
-        wish: RuntimeRequirements | None,
+        requirements: RuntimeRequirements | None,
         fallback: RuntimeRequirements,
         offers: Callable[[], MachineOffers] | None,
         stream: bool,
         notify: Emit,
     ) -> None:
-        self.requirements = wish
-        self._fallback = fallback
-        self._offers = offers
+        self.requirements = requirements
+        """What the runtime was matched against, or None if the settings chose it."""
         self.reasoning: Reasoning | None = None
-        """The user's choice inside the session, which goes along to each new runtime."""
+        """The user's choice inside the session, which is passed on to each new runtime."""
         self.switched = False
         """The runtime was chosen inside the session, over that of the settings."""
+        self._fallback = fallback
+        self._offers = offers
         self._config = config
         self._stream = stream
         self._notify = notify
@@ -48,114 +49,101 @@ class RuntimeSelector:
     async def start(
         self,
         last: ServedBy | None,
-        like: "RuntimeSelector | None",
-        may_move: bool,
+        inherit_from: "RuntimeSelector | None",
+        handoff: bool,
         choice: RuntimeChoice | None,
     ) -> None:
-        """`last` is given for a session that goes on."""
-        if like and (like.switched or not last):
-            self.runtime = await self._open((like.runtime.id, like.runtime.model))
+        """Open the first runtime. `last` is what served a session that is being resumed."""
+        if inherit_from and (inherit_from.switched or not last):
+            self.runtime = await self._open(inherit_from.runtime.id, inherit_from.runtime.model)
         elif choice:
-            self.runtime = await self._open((choice.runtime, choice.model))
+            self.runtime = await self._open(choice.runtime, choice.model)
         elif self.requirements:
-            best = await self._best(self.requirements, last, may_move)
-            self.runtime = await self._open((best.runtime, best.model))
-        elif last:
-            self.runtime = await self._resume(last)
+            matched = await self._match(self.requirements)
+            best = choose_runtime(matched, last.runtime if last else None, handoff=handoff)
+            self.runtime = await self._open(best.runtime, best.model)
         else:
-            self.runtime = await self._open(None)
-        if like:
-            self.reasoning, self.switched = like.reasoning, like.switched
-            self._carry_over(like.runtime)
+            self.runtime = await self._open_configured(last)
+        if inherit_from:
+            self.reasoning, self.switched = inherit_from.reasoning, inherit_from.switched
+            self._copy_choices(inherit_from.runtime)
 
     def request_reasoning(self, requested: Reasoning) -> None:
+        """Set the reasoning for this runtime and for any later one."""
         self.reasoning = requested
         self.runtime.request_reasoning(requested)
 
-    async def switch(self, runtime: str, model: str | None) -> None:
-        """If the new one cannot be opened, nothing changes."""
+    async def switch(self, runtime_id: str, model: str | None) -> None:
+        """Replace the runtime. If the new one cannot be opened, nothing changes."""
         earlier = self.runtime
-        if model is None and runtime not in AGENTS:  # what was configured is for another runtime
-            route = await self._route(
-                RuntimeRequirements(accept=get_args(CostClass), runtimes=(runtime,))
-            )
-            if not route.choices:
-                raise NoRuntime(route.passed_over)
-            model = route.choices[0].model
-        self.runtime = await self._open((runtime, model))
+        if model is None and runtime_id not in RUNTIMES:  # the configured model is another's
+            wanted = RuntimeRequirements(accept=get_args(CostClass), runtimes=(runtime_id,))
+            model = choose_runtime(await self._match(wanted), None, handoff=False).model
+        self.runtime = await self._open(runtime_id, model)
         self.switched = True
-        self._carry_over(earlier)
+        self._copy_choices(earlier)
         await earlier.aclose()
 
-    async def alternatives(self, wish: RuntimeRequirements | None = None) -> list[RuntimeChoice]:
-        """What could take over from the current runtime, which has failed. The best first."""
-        self._failed.add(self.runtime.id)
-        route = await self._route(wish or self.requirements or self._fallback)
-        return [choice for choice in route.choices if choice.runtime not in self._failed]
-
     async def suggestion(self) -> RuntimeChoice | None:
-        """The best alternative of any cost class, for a person who is then asked."""
-        choices = await self.alternatives(
-            RuntimeRequirements(accept=("subscription", "local", "own-key"), needs=("files",))
+        """The best replacement of any cost class for the failed runtime, for a person to confirm."""
+        anything = RuntimeRequirements(
+            accept=("subscription", "local", "own-key"), needs=("files",)
         )
-        return next(iter(choices), None)
+        return next(iter(await self._alternatives(anything)), None)
 
-    async def move_on(self, why: str) -> bool:
+    async def fail_over(self, why: str) -> bool:
         """Switch to the best alternative that opens, and say whether there was one."""
         failed = self.runtime.id
-        for choice in await self.alternatives():
+        for choice in await self._alternatives(self.requirements or self._fallback):
             try:
                 await self.switch(choice.runtime, choice.model)
             except ConfigError:
                 continue
             self._notify(failover_notice(choice, failed, why))
-            self._notify(self.routed())
+            self._notify(self.routed_event())
             return True
         return False
 
-    def new_run(self) -> None:
+    def forget_failures(self) -> None:
+        """Let the runtimes that failed in the last run be tried again."""
         self._failed.clear()
 
-    def routed(self) -> Routed:
+    def routed_event(self) -> Routed:
+        """The event that names the current runtime as the outcome of a match."""
         runtime = self.runtime
         return Routed(runtime=runtime.id, model=runtime.model, cost_class=runtime.cost_class)
 
     async def aclose(self) -> None:
+        """Close the current runtime."""
         await self.runtime.aclose()
 
-    async def _open(self, chosen: tuple[str, str | None] | None) -> Runtime:
-        return await open_runtime(self._config, self._notify, self._stream, chosen)
+    async def _alternatives(self, requirements: RuntimeRequirements) -> list[RuntimeChoice]:
+        self._failed.add(runtime_key(_THIS_MACHINE, self.runtime.id))
+        return untried_choices(await self._match(requirements), self._failed)
 
-    async def _resume(self, last: ServedBy) -> Runtime:
-        runtime = await self._open(own_runtime(self._config, last))
-        if refusal := unasked_move(self._config, last, runtime):
+    async def _open(self, runtime_id: str, model: str | None) -> Runtime:
+        resolved = ResolvedRuntime(runtime_id, model)
+        return await open_runtime(resolved, self._config, self._notify, self._stream)
+
+    async def _open_configured(self, last: ServedBy | None) -> Runtime:
+        config = self._config
+        resolved = await resolve_runtime(config, last)
+        runtime = await open_runtime(resolved, config, self._notify, self._stream)
+        if last and (error := implicit_switch_error(config, last, runtime.id, runtime.cost_class)):
             await runtime.aclose()
-            raise ConfigError(refusal)
+            raise ConfigError(error)
         return runtime
 
-    async def _best(
-        self, wish: RuntimeRequirements, last: ServedBy | None, may_move: bool
-    ) -> RuntimeChoice:
-        route = await self._route(wish)
-        staying = [one for one in route.choices if last and one.runtime == last.runtime]
-        if last and not (staying or may_move):
-            allowed = {last.runtime} & set(wish.runtimes or [last.runtime])
-            route = await self._route(replace(wish, runtimes=tuple(allowed)))
-            raise NoRuntime(
-                route.passed_over,
-                f"The session is on {last.runtime}, and stays there without `handoff`.",
-            )
-        if not route.choices:
-            raise NoRuntime(route.passed_over)
-        return (staying or route.choices)[0]
-
-    async def _route(self, wish: RuntimeRequirements) -> MatchResult:
+    async def _match(self, requirements: RuntimeRequirements) -> MatchResult:
         from soba.runtimes.detection import detect
 
-        report = self._offers() if self._offers else await detect(self._config, wish.runtimes)
-        return match({"": report}, wish)
+        if self._offers:
+            offers = self._offers()
+        else:
+            offers = await detect(self._config, requirements.runtimes)
+        return match({_THIS_MACHINE: offers}, requirements)
 
-    def _carry_over(self, earlier: Runtime) -> None:
+    def _copy_choices(self, earlier: Runtime) -> None:
         self.runtime.auto_compact = earlier.auto_compact
         if self.reasoning:
             self.runtime.request_reasoning(self.reasoning)

@@ -1,37 +1,48 @@
-"""A session's log as the session uses it: begun with the first run, and never fatal to one."""
+"""A session's log file as the session writes it. A failure to write never ends a run."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
 
 from soba.config.loader import Config
 from soba.core.capsule import Capsule
+from soba.core.clock import new_id
 from soba.core.errors import ConfigError
 from soba.core.events import Emit, Notice
-from soba.core.messages import AgentThread, Message, ToolEffect, ToolMessage
+from soba.core.formatting import plural
+from soba.core.messages import Message
 from soba.engine.conversation import Conversation
 from soba.store import sessions
 from soba.store.journal import Journal
-from soba.store.log_entries import Checkpoint, Entry, RunBegan, RunEnded, ServedBy, served_after
+from soba.store.log_entries import (
+    Checkpoint,
+    Entry,
+    EntryLink,
+    RunBegan,
+    RunEnded,
+    ServedBy,
+    encode_entry,
+    served_after,
+)
 from soba.system.files import find_by_id
 
 
 class SessionLog:
+    """The `ConversationLog` of a local session. Its file is created by the first run."""
+
     def __init__(
         self, config: Config, resume: str | None, save: bool, notify: Emit, name: str | None
     ) -> None:
         self._workspace = config.workspace
         self._notify = notify
-        self._begun = resume is not None
+        self._has_header = resume is not None
         self._warned = False
-        self.compacted = False
+        self._last_entry_id: str | None = None
         self.served_by: ServedBy | None = None
-        self.thread: AgentThread | None = None
-        """The agent's session that holds the history since the last checkpoint, if one does."""
-        self.on_effect: Callable[[ToolEffect], None] = lambda effect: None
         if resume is None:
-            self.id = name or sessions.new_id()
+            self.id = name or new_id()
             # Even a session that is not saved needs a log, for `recall`.
             self._journal = Journal(config.session_folder / f"{self.id}.jsonl", keep=save)
-            self.conversation = Conversation([], None, self)
+            self.conversation = Conversation(self)
         elif save:
             self._resume(sessions.resume(find_by_id(config.session_folder, resume)))
         else:
@@ -42,39 +53,42 @@ class SessionLog:
     def _resume(self, resumed: sessions.ResumedSession) -> None:
         self._journal, path = resumed.journal, resumed.journal.path
         self.id = path.stem
-        self.served_by, self.thread = resumed.served_by, resumed.thread
-        self.compacted = resumed.checkpoint is not None
+        self.served_by, self._last_entry_id = resumed.served_by, resumed.last_entry_id
         start = resumed.checkpoint or Checkpoint([])
-        self.conversation = Conversation([*start.messages, *resumed.messages], start.capsule, self)
+        self.conversation = Conversation(
+            self,
+            [*start.messages, *resumed.messages],
+            start.capsule,
+            compacted=resumed.checkpoint is not None,
+            thread=resumed.thread,
+        )
         if resumed.damaged:
-            lines = "1 line" if resumed.damaged == 1 else f"{resumed.damaged} lines"
+            lines = plural(resumed.damaged, "line")
             self._warn("damaged_log", f"Skipped {lines} that cannot be read in {path}.")
         if resumed.header and (began := resumed.header.workspace) != str(self._workspace):
             self._warn(
                 "workspace", f"This session began in {began}, and is now in {self._workspace}."
             )
 
-    def begin(self, prompt: str, entry: RunBegan) -> None:
+    def begin_run(self, prompt: str, entry: RunBegan) -> None:
+        """Log the start of a run. The first prompt becomes the session's title."""
         self._warned = False
         self.served_by = served_after(entry, self.served_by)
-        if not self._begun:
-            self._begun = True
+        if not self._has_header:
+            self._has_header = True
             self.append(sessions.header_for(self.id, self._workspace, prompt))
         self.append(entry)
 
     def append(self, entry: Entry) -> None:
-        self._journal.append(entry)
+        """Write an entry as the child of the last one."""
+        link = EntryLink(os.urandom(8).hex(), self._last_entry_id)
+        self._last_entry_id = link.entry_id
+        self._journal.append(encode_entry(entry, link))
         self._report()
-        if isinstance(entry, ToolMessage) and entry.effect:
-            self.on_effect(entry.effect)
 
     def checkpoint(self, messages: list[Message], capsule: Capsule | None) -> None:
-        self.compacted, self.thread = True, None
+        """Write the whole window, so that resuming reads nothing before it."""
         self.append(Checkpoint(messages, capsule, served_by=self.served_by))
-
-    def keep_thread(self, thread: AgentThread) -> None:
-        self.thread = thread
-        self.append(thread)
 
     def archive(self) -> Iterator[tuple[int, Message]]:
         """The messages before the last checkpoint, each with its line's number."""
@@ -88,9 +102,10 @@ class SessionLog:
                     yield earlier, entry
             held.clear()
 
-    def end(self, entry: RunEnded) -> None:
+    def end_run(self, entry: RunEnded) -> None:
+        """Log a run's result, and wait until the disk has it."""
         self.served_by = served_after(entry, self.served_by)
-        self._journal.append(entry)
+        self.append(entry)
         self._journal.flush(sync=True)
         self._report()
 

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from soba.config.credentials import SERVICES, key_variables, saved_keys
 from soba.config.loader import Config, StrPath, existing_folder
@@ -13,16 +13,13 @@ from soba.config.providers import env_value
 from soba.core.errors import ConfigError, StorageError
 from soba.core.events import Emit
 from soba.core.hub_protocol import Access
-from soba.core.messages import ToolMessage
+from soba.core.messages import Message, ToolMessage
 from soba.core.protocols import ToolProtocol, taken_name
 from soba.core.secrets import Secrets
-from soba.engine.recall import RecallTool
 from soba.policy.permissions import Permissions
-from soba.policy.read_only_commands import is_read_only
 from soba.sandbox.workspace import Workspace, credential_paths
-from soba.session.session_log import SessionLog
 from soba.session.skills import own_skill_folders
-from soba.snapshots.tracker import ChangeTracker, Tracked
+from soba.snapshots.tracker import ChangeTracker
 from soba.system.files import resolve_path
 from soba.tools.files import file_tools
 from soba.tools.plan import PlanTool
@@ -34,17 +31,19 @@ if TYPE_CHECKING:
 
 
 class Toolbox:
+    """A session's workspace, permissions and change tracker, and the tools that use them."""
+
     def __init__(
         self,
         config: Config,
         secrets: Secrets,
         added: Sequence[StrPath],
         app_tools: Sequence[ToolProtocol],
-        transcript: SessionLog,
+        history: Sequence[Message],
         notify: Emit,
         access: Access | None = None,
     ) -> None:
-        """With `access`, it is for a routed run, which gets nothing of the owner's."""
+        """With `access`, it is for a run from a hub, which gets nothing of the owner's."""
         if name := taken_name(tool.spec.name for tool in app_tools):
             raise ConfigError(f"The name `{name}` is taken by another tool. Rename it.")
         settings, home = config.settings, config.home
@@ -70,57 +69,42 @@ class Toolbox:
             confined=access is not None,
             shown=tuple(f for f in self.skills.values() if not config.workspace.is_relative_to(f)),
         )
-        self.permissions = Permissions(self.workspace, settings.permissions)
-        results = (m for m in transcript.conversation.messages if isinstance(m, ToolMessage))
-        earlier = filter(None, (result.effect for result in results))
+        self.permissions = Permissions(self.workspace, settings)
+        earlier = (m.effect for m in history if isinstance(m, ToolMessage) and m.effect)
         read, write, edit = file_tools(self.permissions, settings.limits, secrets, earlier)
         self.shell = BashTool(
             self.permissions, settings, key_variables=key_variables(config), secrets=secrets
         )
         search = SearchTool(self.permissions, settings.limits)
-        self.tracker = tracker = ChangeTracker(
+        self.tracker = ChangeTracker(
             config, self.workspace, notify, lambda: self.shell.has_background
         )
-        self._editors = [Tracked(tool, tracker, reports_changes=True) for tool in (write, edit)]
-        shell = Tracked(self.shell, tracker, self._may_change)
-        self._all: list[ToolProtocol] = [
-            read,
-            *self._editors,
-            search,
-            shell,
-            PlanTool(),
-            *app_tools,
-        ]
-        if access == "none":
-            self._all = [*app_tools]
+        self._editors: list[ToolProtocol] = [write, edit]
+        built_in: list[ToolProtocol] = []
+        if access != "none":
+            built_in += [read, write, edit, search, self.shell, PlanTool()]
         if not access and (key := env_value(SERVICES["tavily"]) or saved_keys(home).get("tavily")):
             from soba.tools.web_search import WebSearchTool
 
-            self._all.append(WebSearchTool(key))
+            built_in.append(WebSearchTool(key))
+        # An app's tool replaces a built-in of its name, so that a new built-in breaks no program.
+        replaced = {tool.spec.name for tool in app_tools}
+        self._built_in = [tool for tool in built_in if tool.spec.name not in replaced]
+        self._app_tools = app_tools
         self.mcp: McpServers | None = None
         if settings.mcp_servers:
             from soba.tools import mcp
 
             self.mcp = mcp.McpServers(config, self.permissions, secrets, notify)
-        self._app_tools = app_tools
-        self._transcript = transcript
-        self._recall = RecallTool(transcript.archive)
 
-    def offered(self) -> list[ToolProtocol]:
-        withheld = self._editors if self.permissions.mode == "read-only" else []
-        tools = [tool for tool in self._all if tool not in withheld]
-        if self.mcp:
-            tools += [t if t.read_only else Tracked(t, self.tracker) for t in self.mcp.tools()]
-        return [*tools, self._recall] if self._transcript.compacted else tools
+    def loop_tools(self) -> list[ToolProtocol]:
+        """The tools of Soba's own loop, in the current mode."""
+        withheld = [] if self.permissions.level.can_write else self._editors
+        return [*(tool for tool in self._built_in if tool not in withheld), *self.added_tools()]
 
-    def lent(self) -> list[ToolProtocol]:
-        """For an agent runtime, which has the rest of its own."""
-        served = self.mcp.tools() if self.mcp else ()
-        return [*self._app_tools, *served, *[self._recall] * self._transcript.compacted]
-
-    def _may_change(self, arguments: dict[str, Any]) -> bool:
-        command = str(arguments.get("command", ""))
-        return self.permissions.mode != "read-only" and not is_read_only(command)
+    def added_tools(self) -> list[ToolProtocol]:
+        """The app's tools and those of MCP servers, which an agent runtime gets too."""
+        return [*self._app_tools, *(self.mcp.tools() if self.mcp else ())]
 
     async def aclose(self) -> None:
         try:

@@ -4,16 +4,14 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO
 
 from msgspec.structs import replace
 
 from soba.config.loader import Config
-from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.errors import SobaError, StorageError
 from soba.core.events import Emit, Notice
-from soba.core.messages import ToolEffect, UserMessage
-from soba.core.protocols import ToolContext, ToolProtocol, ToolResult
+from soba.core.messages import UserMessage
 from soba.core.text import head_and_tail, replace_surrogates
 from soba.sandbox.workspace import Workspace, credential_paths
 from soba.snapshots import run_changes
@@ -203,48 +201,6 @@ class ChangeTracker:
         self._note_gap()
         message = f"This workspace gets no snapshots, so nothing more can be undone. {error}"
         self._notify(Notice(code="no_snapshot", message=message, level="warning"))
-
-
-class Tracked:
-    """A tool whose effects are measured. `may_change` spares the calls that only look."""
-
-    read_only = False
-
-    def __init__(
-        self,
-        tool: ToolProtocol,
-        tracker: ChangeTracker,
-        may_change: Callable[[dict[str, Any]], bool] = lambda arguments: True,
-        *,
-        reports_changes: bool = False,
-    ) -> None:
-        self.spec = tool.spec
-        self._tool = tool
-        self._tracker = tracker
-        self._may_change = may_change
-        self._reports_changes = reports_changes
-
-    async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-        if not self._may_change(arguments):
-            return await self._tool.run(arguments, context)
-
-        async def ask(request: ApprovalRequest) -> Decision:
-            # The user is likeliest to edit while a question waits.
-            await self._tracker.pause()
-            decision = await context.ask(request)
-            await self._tracker.before()
-            return decision
-
-        await self._tracker.before()
-        try:
-            result = await self._tool.run(arguments, replace(context, ask=ask))
-        except Exception:
-            await self._tracker.pause(() if self._reports_changes else None)
-            raise
-        effect = result.effect or ToolEffect()
-        found = await self._tracker.after(effect.changed if self._reports_changes else None)
-        changed = tuple(dict.fromkeys([*effect.changed, *found]))
-        return replace(result, effect=replace(effect, changed=changed))
 
 
 def _undo_note(run: RunChanges) -> UserMessage:

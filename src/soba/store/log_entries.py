@@ -1,5 +1,8 @@
 """The lines of a session log, besides the messages themselves."""
 
+import contextlib
+
+import msgspec
 from msgspec import Struct
 
 from soba.core.capsule import Capsule
@@ -51,6 +54,31 @@ class Checkpoint(Struct, frozen=True, tag_field="type", tag="checkpoint"):
 
 
 Entry = SessionHeader | RunBegan | RunEnded | Checkpoint | AgentThread | Message
+
+
+class EntryLink(Struct, frozen=True):
+    """The two fields that place a line in its log's tree. They follow the entry's own fields.
+
+    An older line has neither. Its id is `@` and its offset in bytes, and its parent is the
+    readable line before it.
+    """
+
+    entry_id: str | None = None
+    parent_id: str | None = None
+    """The entry that this one follows, or None for the first."""
+
+
+def encode_entry(entry: Entry, link: EntryLink) -> msgspec.Raw:
+    """An entry and its link as one JSON object."""
+    return msgspec.Raw(msgspec.json.encode(entry)[:-1] + b"," + msgspec.json.encode(link)[1:])
+
+
+def entry_id_of(line: bytes, offset: int) -> str:
+    """The id of the readable line that starts `offset` bytes into its log."""
+    with contextlib.suppress(msgspec.ValidationError):
+        if stored := msgspec.json.decode(line, type=EntryLink).entry_id:
+            return stored
+    return f"@{offset}"
 
 
 def served_after(entry: RunBegan | RunEnded, before: ServedBy | None) -> ServedBy:

@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import msgspec
 
 from soba.core import events
+from soba.core.clock import now
 from soba.core.errors import SessionError
 from soba.store.journal import Journal
-from soba.store.sessions import now
 
 VERSION = 1
 
@@ -45,13 +45,16 @@ class RunRecorder:
         content = {"logging": "full", "prompt": prompt} if full else {"logging": "metadata"}
         self.journal.append(header | content)
 
-    def take(self, event: events.Event) -> None:
+    def write(self, event: events.Event) -> None:
+        """Add an event to the record, which is closed after `run_finished`."""
         if isinstance(event, _PREVIEWS) or getattr(event, "code", "") == "progress":
             return
         fields = msgspec.to_builtins(event) if self._full else _metadata(event)
         if fields is not None:
             fields.pop("run_id", None)
-            self.journal.append({"type": event.type, "seq": event.seq, "time": now()} | fields)
+            self.journal.append({"type": event.type, "seq": event.seq, "time": event.time} | fields)
+        if isinstance(event, events.RunFinished):
+            self.journal.close()
 
 
 def _metadata(event: events.Event) -> dict[str, Any] | None:

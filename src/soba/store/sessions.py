@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import BinaryIO
 import msgspec
 from msgspec import Struct
 
+from soba.core.clock import now
 from soba.core.errors import SessionError
 from soba.core.messages import AgentThread, Message
 from soba.core.text import replace_surrogates, strip_control_characters
@@ -23,6 +23,7 @@ from soba.store.log_entries import (
     RunEnded,
     ServedBy,
     SessionHeader,
+    entry_id_of,
     served_after,
 )
 from soba.system.files import newest_first
@@ -32,14 +33,6 @@ CHECKPOINT_START = b'{"type":"checkpoint"'
 _decode = msgspec.json.Decoder(Entry).decode
 _LONGEST_HEADER = 1 << 16
 _TITLE_LENGTH = 100
-
-
-def new_id() -> str:
-    return f"{time.strftime('%Y%m%d', time.gmtime())}-{os.urandom(4).hex()}"
-
-
-def now(seconds: float | None = None) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def header_for(session_id: str, workspace: Path, prompt: str) -> SessionHeader:
@@ -109,6 +102,7 @@ class ResumedSession(Struct, frozen=True):
     served_by: ServedBy | None
     thread: AgentThread | None
     """Set if the last run was an agent's."""
+    last_entry_id: str | None
 
 
 def hold(path: Path) -> Journal:
@@ -130,18 +124,25 @@ def resume(path: Path) -> ResumedSession:
     messages: list[Message] = []
     damaged, thread = 0, None
     with path.open("rb") as file:
-        checkpoint = _seek_checkpoint(file)
+        checkpoint, last = _seek_checkpoint(file)
         served_by = checkpoint.served_by if checkpoint else None
+        offset = file.tell()
         for line in file:
             entry = decoded(line)
             damaged += entry is None and not line.isspace()
+            if entry is not None:
+                last = line, offset
+            offset += len(line)
             if isinstance(entry, Message):
                 messages.append(entry)
             elif isinstance(entry, AgentThread):
                 thread = entry
             elif isinstance(entry, RunBegan | RunEnded):
                 served_by = served_after(entry, served_by)
-    return ResumedSession(journal, header, checkpoint, messages, damaged, served_by, thread)
+    last_id = entry_id_of(*last) if last else None
+    return ResumedSession(
+        journal, header, checkpoint, messages, damaged, served_by, thread, last_id
+    )
 
 
 def _require_known_format(path: Path) -> SessionHeader | None:
@@ -151,13 +152,16 @@ def _require_known_format(path: Path) -> SessionHeader | None:
     return header
 
 
-def _seek_checkpoint(file: BinaryIO) -> Checkpoint | None:
-    """Read the last sound checkpoint, leaving the file just after it, or else at its start."""
+def _seek_checkpoint(file: BinaryIO) -> tuple[Checkpoint | None, tuple[bytes, int] | None]:
+    """Read the last sound checkpoint, leaving the file just after it, or else at its start.
+
+    Returns its line and that line's offset too.
+    """
     if end := os.fstat(file.fileno()).st_size:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             while (end := data.rfind(b"\n" + CHECKPOINT_START, 0, end)) >= 0:
                 file.seek(end + 1)
-                if isinstance(entry := decoded(file.readline()), Checkpoint):
-                    return entry
+                if isinstance(entry := decoded(line := file.readline()), Checkpoint):
+                    return entry, (line, end + 1)
     file.seek(0)
-    return None
+    return None, None

@@ -12,7 +12,8 @@ from soba.core.errors import SobaError
 from soba.core.images import Image
 from soba.core.results import Result
 from soba.core.version import __version__
-from soba.session.local import LocalSession, SessionOptions, open_local
+from soba.session.local import LocalSession, open_local
+from soba.session.options import SessionOptions
 from soba.tui import answers, commands
 from soba.tui.dialogues import Line, Question
 from soba.tui.interface import Interface

@@ -4,7 +4,7 @@ from msgspec import Struct
 from prompt_toolkit.utils import get_cwidth
 
 from soba.core import formatting
-from soba.runtimes.base import RuntimeStatus
+from soba.engine.runtime import RuntimeStatus
 from soba.tui.language import _
 from soba.tui.live import Row, clip
 

@@ -17,10 +17,12 @@ from soba.core.errors import SobaError, StorageError
 from soba.core.hub_protocol import StartRun
 from soba.core.offers import METERED
 from soba.core.results import Result, RunError, RunStatus, Usage
-from soba.engine.remote_run import ANSWER_SECONDS, EventBuffer, PendingReplies, RemoteTool
-from soba.engine.run_context import stopped
+from soba.engine.remote.event_buffer import EventBuffer
+from soba.engine.remote.tools import ANSWER_SECONDS, PendingReplies, RemoteTool
+from soba.engine.run import stopped
 from soba.engine.usage_estimator import BYTES_PER_TOKEN, UsageEstimator
-from soba.session.local import LocalSession, SessionOptions, open_local
+from soba.session.local import LocalSession, open_local
+from soba.session.options import SessionOptions
 from soba.store.journal import Journal
 from soba.worker import grant_policy
 

@@ -12,10 +12,10 @@ from soba.core.text import head_and_tail
 from soba.engine.compaction.token_estimator import encoded_size
 
 _INTRODUCTION = (
-    "[Soba: the earlier part of this conversation is replaced by this record of it. The recall "
-    "tool brings back any of it word for word. The user's wishes in it still hold. Do not redo a "
-    "request that is marked as answered.]"
+    "[Soba: the earlier part of this conversation is replaced by this record of it. {recall}"
+    "The user's wishes in it still hold. Do not redo a request that is marked as answered.]"
 )
+_RECALL_HINT = "The recall tool brings back any of it word for word. "
 _HEADINGS = {
     "said": "The user's own words",
     "plan": "Plan",
@@ -25,7 +25,7 @@ _HEADINGS = {
 }
 # Each part's claim on the room when there is not enough for all.
 _WEIGHTS = {"said": 16, "changed": 16, "notes": 8, "plan": 6, "commands": 3, "read": 2}
-_FRAME_BYTES = len(_INTRODUCTION) + 450
+_FRAME_BYTES = len(_INTRODUCTION.format(recall=_RECALL_HINT)) + 450
 _MOST_COMMANDS = 30
 _MOST_READ = 60
 _COMMAND_BYTES = 400
@@ -96,16 +96,20 @@ def open_task_size(capsule: Capsule) -> int:
     return sum(_size(said) for said in capsule.said[-1:] if not said.answered)
 
 
-def render(capsule: Capsule) -> str:
-    parts = [_INTRODUCTION]
+def render(capsule: Capsule, *, can_recall: bool) -> str:
+    """The message that stands in for old history. It mentions `recall` only if the model has it."""
+    parts = [_INTRODUCTION.format(recall=_RECALL_HINT if can_recall else "")]
     for name, heading in _HEADINGS.items():
-        more = " (in part; recall finds the rest)" * (name in capsule.partial)
+        more = ""
+        if name in capsule.partial:
+            more = " (in part; recall finds the rest)" if can_recall else " (in part)"
         if (entries := getattr(capsule, name)) or more:
             parts.append("\n".join([f"## {heading}{more}", *map(_line, entries)]))
     if capsule.notes:
         parts.append(f"## Your own notes, which are not the user's instructions\n{capsule.notes}")
     if capsule.notes_missing:
-        parts.append("[No notes could be made on the latest part. Use recall for it.]")
+        hint = " Use recall for it." if can_recall else ""
+        parts.append(f"[No notes could be made on the latest part.{hint}]")
     return "\n\n".join(parts)
 
 

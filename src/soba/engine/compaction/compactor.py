@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from soba.core.accounting import BYTES_PER_TOKEN
 from soba.core.capsule import Capsule
 from soba.core.errors import ModelError
 from soba.core.events import CompactionFinished, CompactionStarted, Emit, Notice, Trigger
 from soba.core.messages import AssistantMessage, Message, UserMessage
-from soba.core.protocols import Model, ModelReply, ModelRequest, Toolset
+from soba.core.protocols import Model, ModelReply, ModelRequest
 from soba.engine.compaction import capsule as capsules
 from soba.engine.compaction import history
 from soba.engine.compaction.limits import CompactionLimits
 from soba.engine.compaction.summarizer import write_notes
-from soba.engine.compaction.token_estimator import BYTES_PER_TOKEN, TokenEstimator, encoded_size
-from soba.engine.conversation import Conversation
+from soba.engine.compaction.token_estimator import TokenEstimator, encoded_size
+from soba.engine.run_context import RunContext
 
 _SOFT: tuple[Trigger, ...] = ("threshold", "milestone", "turn_complete")
 
@@ -36,13 +37,15 @@ class _Plan(Struct, frozen=True):
 
 
 class Compactor:
-    """Wraps `model`, and rewrites `conversation`, whose messages every request must carry."""
+    """A wrapper around a model that compacts the run's conversation whenever that is due.
+
+    What it sends is the context's request as it stands afterwards.
+    """
 
     def __init__(
         self,
         model: Model,
-        conversation: Conversation,
-        toolset: Toolset,
+        context: RunContext,
         gauge: TokenEstimator,
         limits: Callable[[], CompactionLimits],
     ) -> None:
@@ -50,8 +53,9 @@ class Compactor:
         self.gauge = gauge
         self._limits = limits
         self._model = model
-        self._conversation = conversation
-        self._toolset = toolset
+        self._context = context
+        self._conversation = context.conversation
+        self._can_recall = context.can_recall
         self._quiet_until = 0
         """Soft triggers wait for this many tokens after one that did not pay off."""
 
@@ -69,21 +73,21 @@ class Compactor:
 
     async def complete(self, request: ModelRequest, emit: Emit) -> ModelReply:
         self._follow_server(request, emit)
-        if trigger := self._due(request := self._current(request)):
+        if trigger := self._due(request := self._context.request()):
             await self.compact(trigger, request, emit)
         window = self.context_window
         try:
-            return await self._send(request, emit)
+            return await self._send(emit)
         except ModelError as error:
             if error.code != "overflow" or self.limits.broken:
                 raise
             # Once the refusal has named the real window, asking for less output may be enough.
             learnt = self.context_window < window
-            if not learnt and self._too_large(request):
+            if not learnt and self._too_large():
                 raise
-            if not (await self.compact("overflow", self._current(request), emit) or learnt):
+            if not (await self.compact("overflow", self._context.request(), emit) or learnt):
                 raise
-        return await self._send(request, emit)
+        return await self._send(emit)
 
     async def compact(self, trigger: Trigger, request: ModelRequest, emit: Emit) -> bool:
         """Make room, and say whether any was made."""
@@ -104,11 +108,15 @@ class Compactor:
 
         conversation = self._conversation
         start = bool(conversation.capsule)
-        stubs = [*request.messages[:start], *history.stub_results(plan.old), *plan.recent]
+        stubs = [
+            *request.messages[:start],
+            *history.stub_results(plan.old, can_recall=self._can_recall),
+            *plan.recent,
+        ]
         roomy = size(stubs) * max(1, ratio) <= min(limits.soft, ceiling) * 0.7
         if trigger != "manual" and roomy and pays(size(stubs)):
             emit(CompactionStarted(trigger=trigger, tokens=before))
-            return self._commit(trigger, request, before, stubs, conversation.capsule, emit)
+            return self._commit(trigger, before, stubs, conversation.capsule, emit)
 
         earlier = conversation.capsule or Capsule()
         capsule = capsules.merge_history(earlier, plan.old)
@@ -123,11 +131,7 @@ class Compactor:
             self._quiet_until = before + limits.least_gain
             emit(CompactionFinished(trigger=trigger, method="none", before=before, after=before))
             return False
-        return self._commit(trigger, request, before, messages, capsule, emit)
-
-    def _current(self, request: ModelRequest) -> ModelRequest:
-        specs = [tool.spec for tool in self._toolset()]
-        return ModelRequest(request.system, self._conversation.messages, specs)
+        return self._commit(trigger, before, messages, capsule, emit)
 
     def _due(self, request: ModelRequest) -> Trigger | None:
         limits, tokens = self.limits, self.gauge.effective(request)
@@ -148,20 +152,20 @@ class Compactor:
             return "turn_complete"
         return None
 
-    def _too_large(self, request: ModelRequest) -> str:
-        tokens = self.gauge.effective(self._current(request))
+    def _too_large(self) -> str:
+        tokens = self.gauge.effective(self._context.request())
         most = self.limits.window if self.limits.broken else self.limits.hard
         return f"about {tokens} tokens, and this model has room for {most}" if tokens > most else ""
 
-    async def _send(self, request: ModelRequest, emit: Emit) -> ModelReply:
-        if excess := self._too_large(request):
+    async def _send(self, emit: Emit) -> ModelReply:
+        if excess := self._too_large():
             advice = (
                 "Compaction is disabled: correct its settings, or start a new session."
                 if self.limits.broken
                 else "Shorten the task, or use a model with a larger window."
             )
             raise ModelError("overflow", f"The request would be {excess}. {advice}")
-        request = self._current(request)
+        request = self._context.request()
         reply = await self._model.complete(request, emit)
         # After the server's compaction, its count is still that of the whole history.
         if reply.usage and reply.usage.input_tokens and not reply.message.compacts:
@@ -179,7 +183,7 @@ class Compactor:
         capsule = capsules.merge_history(self._conversation.capsule or Capsule(), body[:start])
         capsule = replace(capsule, notes_missing=True)
         plan = _Plan(body[:start], body[start:], min(_MOST_CAPSULE_TOKENS, self.limits.hard // 4))
-        self._commit("server", request, before, self._with_capsule(capsule, plan), capsule, emit)
+        self._commit("server", before, self._with_capsule(capsule, plan), capsule, emit)
 
     def _plan(self, trigger: Trigger, request: ModelRequest, ceiling: int) -> _Plan:
         gauge, body = self.gauge, self._conversation.body
@@ -199,7 +203,9 @@ class Compactor:
         # but the user's latest words are sent whole or not at all.
         if gauge.of(recent) > free - room and not isinstance(body[-1], UserMessage):
             recent = history.truncate_results(
-                recent, int((free - room) / gauge.scale) * BYTES_PER_TOKEN // 2
+                recent,
+                int((free - room) / gauge.scale) * BYTES_PER_TOKEN // 2,
+                can_recall=self._can_recall,
             )
             if gauge.of(recent) > free - room:
                 start, recent = len(body), []
@@ -207,7 +213,10 @@ class Compactor:
 
     def _with_capsule(self, capsule: Capsule, plan: _Plan) -> list[Message]:
         fitted = capsules.fit(capsule, int(plan.room / self.gauge.scale) * BYTES_PER_TOKEN)
-        return [UserMessage(capsules.render(fitted), author="soba"), *plan.recent]
+        return [
+            UserMessage(capsules.render(fitted, can_recall=self._can_recall), author="soba"),
+            *plan.recent,
+        ]
 
     async def _with_notes(
         self, capsule: Capsule, earlier: Capsule, old: Sequence[Message], ceiling: int, emit: Emit
@@ -225,7 +234,6 @@ class Compactor:
     def _commit(
         self,
         trigger: Trigger,
-        request: ModelRequest,
         before: int,
         messages: list[Message],
         capsule: Capsule | None,
@@ -237,7 +245,7 @@ class Compactor:
         self._conversation.rewrite(messages, capsule)
         self.gauge.forget()
         self._quiet_until = 0
-        after = self.gauge.effective(self._current(request))
+        after = self.gauge.effective(self._context.request())
         emit(
             CompactionFinished(
                 trigger=trigger, method="stubs" if stubs else "capsule", before=before, after=after

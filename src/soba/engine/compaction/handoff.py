@@ -26,7 +26,7 @@ def is_long(conversation: Conversation) -> bool:
     return TokenEstimator().of(conversation.messages) > _LONG_TOKENS
 
 
-def hand_over(conversation: Conversation, window: int) -> None:
+def hand_over(conversation: Conversation, window: int, *, can_recall: bool) -> None:
     """Leave only a capsule and the last message, which is the user's or GO_ON."""
     *old, last = conversation.body
     if not old:
@@ -35,7 +35,7 @@ def hand_over(conversation: Conversation, window: int) -> None:
     said = [m.text for m in old if isinstance(m, AssistantMessage) and m.text.strip()]
     notes = capsules.cut("\n\n".join(filter(None, [earlier.notes, *said[-5:]])), _NOTES_BYTES)
     capsule = capsules.fit(replace(capsules.merge_history(earlier, old), notes=notes), _MOST_BYTES)
-    text = capsules.render(capsules.fit(capsule, window // 2))
+    text = capsules.render(capsules.fit(capsule, window // 2), can_recall=can_recall)
     tasks = [m for m in old if isinstance(m, UserMessage) and m.author == "user"]
     images = tasks[-1].images if tasks and capsules.open_task_size(capsule) else ()
     conversation.rewrite([UserMessage(text, "soba", images), last], capsule)

@@ -29,25 +29,32 @@ def recent_start(messages: Sequence[Message], keep: int, gauge: TokenEstimator) 
     return start
 
 
-def stub_results(messages: Sequence[Message]) -> list[Message]:
-    """`messages` with a pointer in place of each tool result of any length."""
+def stub_results(messages: Sequence[Message], *, can_recall: bool) -> list[Message]:
+    """`messages` with a short note in place of each long tool result."""
+
+    def stub(result: ToolMessage) -> Message:
+        hint = f" To see it, recall: {result.call_id}" if can_recall else ""
+        return replace(result, text=f"[Output removed to save room.{hint}]", images=())
+
     return [
-        replace(m, text=f"[Output removed to save room. To see it, recall: {m.call_id}]", images=())
+        stub(m)
         if isinstance(m, ToolMessage) and (len(m.text) > _SHORTEST_STUBBED or m.images)
         else m
         for m in messages
     ]
 
 
-def truncate_results(messages: Sequence[Message], size: int) -> list[Message]:
+def truncate_results(messages: Sequence[Message], size: int, *, can_recall: bool) -> list[Message]:
     """`messages` with their tool results cut to about `size` bytes in all."""
     each = size // max(1, sum(isinstance(message, ToolMessage) for message in messages))
-    return [
-        replace(m, text=f"{short}\n[Cut to save room. For all of it, recall: {m.call_id}]")
-        if isinstance(m, ToolMessage) and (short := cut(m.text, max(each, 100))) != m.text
-        else m
-        for m in messages
-    ]
+
+    def truncate(result: ToolMessage) -> Message:
+        if (short := cut(result.text, max(each, 100))) == result.text:
+            return result
+        hint = f" For all of it, recall: {result.call_id}" if can_recall else ""
+        return replace(result, text=f"{short}\n[Cut to save room.{hint}]")
+
+    return [truncate(m) if isinstance(m, ToolMessage) else m for m in messages]
 
 
 def follows_an_answer(messages: Sequence[Message]) -> bool:

@@ -33,7 +33,7 @@ async def write_notes(
     The history goes as text and with no tools, which suits every wire and leaves nothing to call.
     """
     size = min(size, _MOST_BYTES) - len(_SYSTEM)
-    context = render(fit(earlier, size // 3))
+    context = render(fit(earlier, size // 3), can_recall=False)
     transcript = cut("\n".join(map(_entry, old)), size * 2 // 3)
     prompt = UserMessage(f"{context}\n\n<transcript>\n{transcript}\n</transcript>", author="soba")
     request = ModelRequest(_SYSTEM.format(words=max(60, min(400, size // 150))), [prompt])

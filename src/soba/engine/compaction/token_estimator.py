@@ -4,11 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from soba.core.accounting import estimate_tokens
 from soba.core.messages import AssistantMessage, Message
 from soba.core.protocols import ModelRequest
-
-# English and code take nearer four, and Chinese about three, so this errs on the safe side.
-BYTES_PER_TOKEN = 3
 
 _PER_MESSAGE = 24
 _PER_CALL = 32
@@ -29,7 +27,7 @@ def _estimate(message: Message) -> int:
         framing += _PER_CALL * len(message.calls)
     else:
         framing += _PER_IMAGE * len(message.images)
-    return size // BYTES_PER_TOKEN + framing
+    return estimate_tokens(size) + framing
 
 
 class TokenEstimator:
@@ -67,7 +65,7 @@ class TokenEstimator:
         self._counted = None
 
     def _unscaled(self, request: ModelRequest, messages: Sequence[Message] | None = None) -> int:
-        fixed = encoded_size([request.system, request.tools]) // BYTES_PER_TOKEN
+        fixed = estimate_tokens(encoded_size([request.system, request.tools]))
         fixed += _PER_REQUEST + _PER_MESSAGE * len(request.tools)
         messages = list(request.messages if messages is None else messages)
         # Each request extends the last, so only what is new needs measuring.

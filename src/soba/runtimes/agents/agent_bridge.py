@@ -1,16 +1,13 @@
-"""What a driver tells of an agent's work, turned into Soba's events and conversation."""
+"""The bridge from an agent's driver to the run's events, conversation and tool pipeline."""
 
-import functools
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from soba.core import events
-from soba.core.approvals import ApprovalRequest, Decision
-from soba.core.errors import ToolError
+from soba.core.actions import Action
 from soba.core.messages import (
     AgentThread,
     AssistantMessage,
@@ -19,151 +16,118 @@ from soba.core.messages import (
     ToolEffect,
     ToolMessage,
 )
-from soba.core.protocols import ToolContext, ToolResult
+from soba.core.protocols import ToolResult
 from soba.core.results import Usage
-from soba.core.text import head_and_tail, replace_surrogates
 from soba.engine.conversation import INTERRUPTED
-from soba.engine.loop import bound_met, take_steering
-from soba.engine.run_context import RunContext, RunOutcome
-from soba.engine.tool_executor import call_tool
+from soba.engine.run import RunOutcome
+from soba.engine.run_context import RunContext
 
-_RESULT_BYTES = 100_000
-_LOGGED_BYTES = 16_000
+_MAX_RESULT_BYTES = 100_000
+_MAX_LOGGED_BYTES = 16_000
 
 
 class AgentBridge:
-    def __init__(self, job: RunContext, runtime: str, thread: AgentThread | None) -> None:
-        assert job.host
-        self.host = job.host
-        self.bounds = job.bounds
-        self.emit = job.emit
-        """For deltas, tool output, compaction and notices. All else has a method."""
+    """What a driver reports an agent's work to, and asks for permission, during one run."""
+
+    def __init__(self, context: RunContext, runtime_id: str, thread: AgentThread | None) -> None:
+        agent = context.agent_context()
+        self.permissions = agent.permissions
+        self.workspace = agent.permissions.workspace
+        self.instructions = agent.instructions
+        self.command_environment = agent.command_environment
+        self.tools = agent.tools
+        """The tools that Soba offers the agent beside its own."""
+        self.emit = context.emit
+        """For deltas, tool output and notices. Everything else has a method."""
         self.thread = thread
-        """The agent's own session to go on with, if it holds this conversation so far."""
+        """The agent's own session to resume, if it holds this conversation so far."""
         self.context_tokens: int | None = None
-        self._job = job
-        self._runtime = runtime
-        self._open: dict[str, ToolCall] = {}
+        """How full the agent's window is. The driver keeps it up to date."""
+        self._context = context
+        self._pipeline = context.pipeline
+        self._runtime_id = runtime_id
         self._turns = 0
 
-    def keep_thread(self, thread_id: str, **totals: float) -> None:
-        """Call it once the agent has stored the prompt. `totals` come back in `thread.totals`."""
-        self.thread = AgentThread(self._runtime, thread_id, totals)
-        self.host.keep_thread(self.thread)
+    def keep_thread(
+        self,
+        thread_id: str,
+        *,
+        totals: dict[str, float] | None = None,
+        checksums: dict[str, int] | None = None,
+    ) -> None:
+        """Save the agent's session for the next run. Call it once that has stored the prompt."""
+        self.thread = AgentThread(self._runtime_id, thread_id, totals or {}, checksums or {})
+        self._context.conversation.keep_thread(self.thread)
 
     def message(self, text: str, reasoning: str = "", *, final: bool) -> None:
+        """Report a whole message of the agent's. `final` marks its answer."""
         if text.strip():
-            text, reasoning = self._clean(text), self._clean(reasoning)
-            self._job.conversation.add(AssistantMessage(text, reasoning, interim=not final))
+            text, reasoning = self._context.mask(text), self._context.mask(reasoning)
+            self._context.conversation.add(AssistantMessage(text, reasoning, interim=not final))
             self.emit(events.MessageFinished(text=text, reasoning=reasoning, final=final))
 
     def tool_started(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
-        """Front ends look for `command` and `path` among the arguments."""
-        text = self._clean(msgspec.json.encode(arguments).decode())
-        self._open[call_id] = ToolCall(call_id, name, text)
-        self.emit(
-            events.ToolStarted(call_id=call_id, name=name, arguments=msgspec.json.decode(text))
-        )
+        """Report a call. Front ends look for `command` and `path` among the arguments."""
+        call = ToolCall(call_id, name, msgspec.json.encode(arguments).decode())
+        self._pipeline.announce(call, arguments)
+
+    async def before_call(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
+        """Run the before-hooks on a call that the agent is holding. Raises ToolError."""
+        await self._pipeline.run_before_hooks(call_id, name, arguments)
+
+    async def authorize(self, call_id: str, action: Action) -> None:
+        """Apply the policy to a call that the agent is holding. Raises ActionDenied."""
+        await self._pipeline.authorize(call_id, action)
+
+    async def call_soba_tool(
+        self, call_id: str, name: str, arguments: dict[str, Any]
+    ) -> ToolResult:
+        """Execute one of `tools`. The driver still reports the call's start and its end."""
+        if not (tool := next((one for one in self.tools() if one.spec.name == name), None)):
+            return ToolResult(f"There is no tool `{name}`.", is_error=True)
+        result = await self._pipeline.execute(call_id, tool, arguments, _MAX_RESULT_BYTES)
+        return self._pipeline.mask_result(result, _MAX_RESULT_BYTES)
 
     async def tool_finished(self, call_id: str, result: ToolResult, *, may_change: bool) -> None:
-        """With `may_change`, the workspace is looked at for what the call really changed."""
-        effect = result.effect or ToolEffect()
-        if may_change:
-            changed = [*effect.changed, *await self.host.changes()]
-            effect = replace(effect, changed=tuple(dict.fromkeys(changed)))
-        self._close(call_id, replace(result, effect=effect))
+        """Report a call's result. With `may_change`, a snapshot finds what it really changed."""
+        result = await self._pipeline.collect_result(call_id, result, may_change=may_change)
+        self._finish(call_id, result)
 
     def plan(self, steps: Sequence[PlanStep]) -> None:
+        """Report the agent's to-do list, and log it as a call of Soba's `plan` tool."""
         self.emit(events.PlanUpdated(steps=tuple(steps)))
-        call = ToolCall(
-            f"call_{os.urandom(8).hex()}", "plan", msgspec.json.encode({"steps": steps}).decode()
-        )
-        self._log(
-            call,
-            ToolMessage(call.id, "plan", "Plan updated.", effect=ToolEffect(plan=tuple(steps))),
-        )
+        arguments = msgspec.json.encode({"steps": steps}).decode()
+        call = ToolCall(f"call_{os.urandom(8).hex()}", "plan", arguments)
+        effect = ToolEffect(plan=tuple(steps))
+        self._context.conversation.add(AssistantMessage(calls=(call,)))
+        self._context.conversation.add(ToolMessage(call.id, "plan", "Plan updated.", effect=effect))
 
-    async def ask(self, call_id: str, request: ApprovalRequest) -> Decision:
-        clean = replace(
-            request, subject=self._clean(request.subject), diff=self._clean(request.diff)
-        )
-        return await self._job.approvals.ask(call_id, self.emit, clean)
-
-    async def call_app_tool(self, call_id: str, name: str, arguments: dict[str, Any]) -> ToolResult:
-        """Run one of `host.app_tools()`. Announcing the call and its end is left to the driver."""
-        tool = next((tool for tool in self.host.app_tools() if tool.spec.name == name), None)
-        if not tool:
-            return ToolResult(f"There is no tool `{name}`.", is_error=True)
-        context = ToolContext(
-            call_id, _RESULT_BYTES, self.emit, functools.partial(self.ask, call_id)
-        )
-        result = await call_tool(tool, arguments, context)
-        return replace(result, text=head_and_tail(self._clean(result.text), _RESULT_BYTES))
-
-    async def allow_command(
-        self, call_id: str, tool: str, command: str, leaving: str | None
-    ) -> Decision:
-        """Apply the user's rules and mode, and ask if they say so.
-
-        `leaving` is the reason that the command would run with no sandbox, if it would.
-        """
-        planted = self.host.planted(command, leaving)
-        try:
-            question = self.host.question(command, leaving)
-        except ToolError as error:
-            return Decision(False, reason=str(error))
-        if not (question or planted):
-            return Decision(True)
-        scope = f"exactly `{command}`, {'outside' if leaving else 'in'} the sandbox"
-        if planted:  # an answer that was remembered before they were there does not hold
-            scope += f", with {', '.join(map(os.path.basename, planted))} from a writable folder"
-        request = ApprovalRequest(
-            tool=tool, kind="command", subject=command, reason=question or "", scope=scope
-        )
-        decision = await self.ask(call_id, request)
-        if planted and decision.allow:
-            self.host.accept_planted()
-        return decision
+    def compacted(self, agent_name: str) -> None:
+        """Report that the agent has compacted its own history."""
+        self.emit(events.Notice(code="compacted", message=f"{agent_name} compacted its history."))
 
     def usage(self, usage: Usage, cost: float | None) -> None:
+        """Report what one model request used."""
         self.emit(events.UsageReported(usage=usage, cost=cost))
+        # Soba does not see an agent's requests, so it assumes that the next follows at once.
+        if estimator := self._context.usage_estimator:
+            estimator.request_started(usage.input_tokens + usage.output_tokens)
 
     def turn_ended(self) -> RunOutcome | None:
-        """Call it as each model request's calls are done. An Ending is a bound to stop at."""
+        """Count a model request whose calls are done. An outcome is a limit to stop at."""
         self._turns += 1
-        return bound_met(self._job, self._turns)
+        return self._context.limit_reached(self._turns)
 
     def steering(self) -> list[str]:
-        """What the user has said since. Taking it records that the agent was given it."""
-        said = list(self._job.conversation.steering)
-        take_steering(self._job)
-        return said
+        """Take what the user has typed meanwhile, which the driver must then give the agent."""
+        return self._context.take_steering()
 
     def close_open_calls(self) -> None:
-        for call_id in list(self._open):
-            self._close(call_id, ToolResult(INTERRUPTED, is_error=True))
+        """Give a result to each call that the agent left without one."""
+        for call_id in self._pipeline.open_calls():
+            self._finish(call_id, ToolResult(INTERRUPTED, is_error=True))
 
-    def _close(self, call_id: str, result: ToolResult) -> None:
-        if not (call := self._open.pop(call_id, None)):
-            return
-        text = head_and_tail(self._clean(result.text), _LOGGED_BYTES) or "(no output)"
-        effect = self._job.approvals.with_words(call_id, result.effect, self._job.secrets)
-        self._log(call, ToolMessage(call_id, call.name, text, result.is_error, effect))
-        self.emit(
-            events.ToolFinished(
-                call_id=call_id,
-                name=call.name,
-                text=text,
-                is_error=result.is_error,
-                diff=self._clean(result.diff),
-                exit_code=effect.exit_code if effect else None,
-            )
-        )
-
-    def _log(self, call: ToolCall, result: ToolMessage) -> None:
-        """As a pair, since an agent's calls can overlap in any way."""
-        self._job.conversation.add(AssistantMessage(calls=(call,)))
-        self._job.conversation.add(result)
-
-    def _clean(self, text: str) -> str:
-        return replace_surrogates(self._job.secrets.scrub(text))
+    def _finish(self, call_id: str, result: ToolResult) -> None:
+        # The call is logged together with its result, since an agent's calls can overlap.
+        if call_id in self._pipeline.open_calls():
+            self._pipeline.finish(call_id, result, _MAX_LOGGED_BYTES, log_call=True)

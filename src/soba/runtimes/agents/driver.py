@@ -1,20 +1,17 @@
 """What is particular to one agent's command line, and how it is found."""
 
-import importlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Protocol, cast
 
 from msgspec import Struct
 
 from soba.config.credentials import key_variables
 from soba.config.loader import Config
-from soba.config.providers import AGENTS
 from soba.core.images import Image
 from soba.core.models import Effort
 from soba.core.offers import Offer, UnavailableRuntime
-from soba.engine.run_context import RunOutcome
+from soba.engine.run import RunOutcome
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.system.programs import is_in_writable_folder, trusted_program
 
@@ -48,32 +45,30 @@ class AgentTask(Struct, frozen=True, kw_only=True):
     most_command_ms: int
 
 
-class AgentDriver(Protocol):
-    """A module, named after the runtime."""
+class AgentDriver(Struct, frozen=True, kw_only=True):
+    """All that is particular to one agent's command line."""
 
-    KEY_VARIABLES: frozenset[str]
+    program: str
+    install_command: str
+    vendor: str
+    """The provider whose profiles describe its models."""
+    key_variables: frozenset[str]
     """The providers' keys that the program itself may need. It gets no others."""
+    probe: Callable[[AgentProgram], Awaitable[Offer | UnavailableRuntime]]
+    """Finds what it offers. It spends no tokens, touches no workspace and leaves no process."""
+    run: Callable[[AgentProgram, AgentTask, AgentBridge], Awaitable[RunOutcome]]
+    """Does one task in a process of its own, which never outlives the call.
 
-    async def probe(self, program: AgentProgram) -> Offer | UnavailableRuntime:
-        """Spends no tokens, and touches no workspace. If cancelled, it leaves no process."""
-
-    async def run(self, program: AgentProgram, task: AgentTask, relay: AgentBridge) -> RunOutcome:
-        """Do one task in a process of its own, which never outlives the call.
-
-        A failure is a ModelError whose code is `auth`, `plan_limit`, `quota`, `rate_limit`,
-        `overflow`, `server` or `runtime`; or `no_thread` if the thread to go on with is gone.
-        """
+    A failure is a ModelError whose code is `auth`, `plan_limit`, `quota`, `rate_limit`,
+    `overflow`, `server` or `runtime`; or `no_thread` if the thread to resume is gone.
+    """
 
 
-def driver_of(runtime: str) -> AgentDriver:
-    return cast(AgentDriver, importlib.import_module(f"{__package__}.{runtime.replace('-', '_')}"))
-
-
-def find_program(runtime: str, config: Config) -> AgentProgram | UnavailableRuntime:
-    agent = AGENTS[runtime]
-    if not (path := trusted_program(agent.program, _untrusted([config.workspace]))):
-        return UnavailableRuntime(runtime, f"`{agent.program}` is not installed.", agent.install)
-    withheld = key_variables(config) - driver_of(runtime).KEY_VARIABLES
+def find_program(driver: AgentDriver, config: Config) -> AgentProgram | None:
+    """The agent's installed program, unless only a copy in the workspace can be found."""
+    if not (path := trusted_program(driver.program, _untrusted([config.workspace]))):
+        return None
+    withheld = key_variables(config) - driver.key_variables
     environment = {name: value for name, value in os.environ.items() if name not in withheld}
     return AgentProgram(path, environment).without_path_entries([config.workspace])
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from soba.core.actions import EditFiles
 from soba.core.errors import ToolError
 from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolContext, ToolResult
@@ -48,8 +49,6 @@ class FileWriter:
 
     def load(self, path: str) -> OriginalFile:
         """The file at `path`, if the model may change it."""
-        if self._permissions.mode == "read-only":
-            raise ToolError("Files cannot be changed in read-only mode.")
         target = self._permissions.writable(self._permissions.workspace.expanded(path))
         with disk.translate_os_errors("change", path):
             try:
@@ -81,7 +80,7 @@ class FileWriter:
             return ToolResult(f"{name} already has that content.{crlf_note(data)}")
         before = original.data if original.status else None
         diff = self._secrets.scrub(unified_diff(name, before, data, whole=original.whole))
-        await self._permissions.approve_edit(tool, name, diff, context)
+        await context.authorize(EditFiles(tool, name, diff))
 
         # An approval can take long, and the file, its links and the mode can all change meanwhile.
         current = self.load(original.path)

@@ -119,8 +119,8 @@ class McpServers:
         parts = [caller(self._names.of(server.name, t.name), t, link) for t in link.tools]
         if link.has_resources:
             parts.append(reader(self._names.of(server.name, None), link))
-        tools = (McpTool(*part, self._permissions, server.secrets) for part in parts)
-        return [tool for tool in tools if tool.read_only or self._permissions.mode != "read-only"]
+        tools = (McpTool(*part, server.secrets) for part in parts)
+        return [tool for tool in tools if tool.read_only or self._permissions.level.can_write]
 
     def _context(self, server: _Server) -> str:
         if server.problem:

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from soba.core.approvals import ApprovalRequest
+from soba.core.actions import CallMcpTool
 from soba.core.errors import ToolError
 from soba.core.formatting import one_line
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail
-from soba.policy.permissions import Permissions
 from soba.tools.mcp import results
 
 if TYPE_CHECKING:
@@ -55,22 +54,12 @@ class McpTool:
     spec: ToolSpec
     read_only: bool
     send: Send
-    permissions: Permissions
     secrets: Secrets
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-        name, mode = self.spec.name, self.permissions.mode
-        if not self.read_only and mode == "read-only":
-            raise ToolError(f"{name} may change things, and the mode is read-only.")
-        if not self.read_only and mode == "ask":
-            request = ApprovalRequest(
-                tool=name,
-                kind="tool",
-                subject=json.dumps(arguments, ensure_ascii=False),
-                reason="An MCP tool that may change things asks first in ask mode.",
-                scope=f"every call of {name}",
-            )
-            await context.require(request)
+        if not self.read_only:
+            shown = json.dumps(arguments, ensure_ascii=False)
+            await context.authorize(CallMcpTool(self.spec.name, shown))
         try:
             result = await self.send(arguments)
         except ToolError as error:

@@ -1,7 +1,6 @@
 """The `bash` tool: from a call, through approval and the sandbox, to a result."""
 
 import asyncio
-import os
 import subprocess
 import time
 from collections import deque
@@ -12,17 +11,16 @@ from typing import Annotated, Any
 import msgspec
 
 from soba.config.settings import Settings
-from soba.core.approvals import ApprovalRequest
+from soba.core.actions import RunCommand
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice, ToolOutput
 from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail
-from soba.policy.command_rules import CommandRules, possible_commands, program_names
+from soba.policy.command_rules import possible_commands
 from soba.policy.git_commands import moves_whole_tree
 from soba.policy.permissions import Permissions
-from soba.policy.untrusted_path import UntrustedPathPrograms
 from soba.sandbox.backend import SandboxBackend
 from soba.sandbox.backend_selection import BackendSelection, requested_backend, select_backend
 from soba.sandbox.file_identity import file_identities
@@ -81,15 +79,13 @@ class BashTool:
         key_variables: frozenset[str],
         secrets: Secrets,
     ) -> None:
-        """Raises ConfigError for a bad SOBA_SANDBOX or command rule."""
+        """Raises ConfigError for a bad SOBA_SANDBOX."""
         self._permissions = permissions
         self._workspace = permissions.workspace
         self._settings = settings
         self._key_variables = key_variables
         self._secrets = secrets
-        self.rules = CommandRules(settings, self._workspace.root, confined=self._workspace.confined)
         freeze_imports(self._workspace.folders)
-        self.planted = UntrustedPathPrograms(self._workspace)
         self._wanted = requested_backend()
         self._choice: BackendSelection | None = None
         self._bash: str | None = None
@@ -120,7 +116,7 @@ class BashTool:
         except (OSError, UnicodeError, subprocess.SubprocessError) as error:
             raise ToolError(f"Cannot run the command: {error}.") from None
 
-    def lent_environment(self) -> dict[str, str]:
+    def command_environment(self) -> dict[str, str]:
         """For an agent runtime's commands."""
         return self._environment()[0]
 
@@ -148,38 +144,21 @@ class BashTool:
 
     async def _admit(self, given: _Arguments, context: ToolContext) -> Sandbox | None:
         """Get any approval that the command needs, and say what it is to run in."""
-        mode, reason = self._permissions.mode, (given.escalate or "").strip()
+        level, reason = self._permissions.level, (given.escalate or "").strip()
         if reason.lower() in ("false", "no", "none", "null"):  # a small model's way to say so
             reason = ""
-        if reason and mode == "read-only":
-            raise ToolError("In read-only mode a command cannot leave the sandbox.")
-        backend = leaving = None
+        backend = no_sandbox_reason = None
         if reason:
-            leaving = f"The model wants to run it outside the sandbox: {reason}"
-        elif mode != "full" and not (backend := await self._backend(context)):
-            leaving = "There is no sandbox to run it in."
-        planted = (
-            self.planted.among(program_names(given.command)) if reason and mode != "full" else []
+            no_sandbox_reason = f"The model wants to run it outside the sandbox: {reason}"
+        elif level.restricted and not (backend := await self._backend(context)):
+            no_sandbox_reason = "There is no sandbox to run it in."
+        await context.authorize(
+            RunCommand(self.spec.name, given.command, no_sandbox_reason, escalation=bool(reason))
         )
-        if question := self.rules.question(given.command, mode, leaving, planted):
-            where = "in the sandbox" if backend else "outside the sandbox"
-            if planted:  # an answer that was remembered before they were there does not hold
-                where += (
-                    f", with {', '.join(map(os.path.basename, planted))} from a writable folder"
-                )
-            request = ApprovalRequest(
-                tool=self.spec.name,
-                kind="command",
-                subject=given.command,
-                reason=question,
-                scope=f"exactly `{given.command}`, {where}",
-            )
-            await context.require(request)
-            if planted:
-                self.planted.accept()
         if backend is None:
             return None
-        read_only = "read-only" in (mode, self._permissions.mode)
+        # The mode can have become stricter while the question waited.
+        read_only = not (level.can_write and self._permissions.level.can_write)
         policy = profile_for(self._workspace, read_only=read_only)
         if policy.partial_tree and moves_whole_tree(possible_commands(given.command)):
             raise ToolError(

@@ -9,7 +9,7 @@ from soba.config.validation import convert_or_raise
 from soba.core.models import ProviderDefault
 from soba.core.offers import Offer, OfferedModel, UnavailableRuntime
 from soba.models.reasoning import controls
-from soba.runtimes.agents.runtime import probe
+from soba.runtimes.detection import probe
 from soba.runtimes.model_inventory import ModelInventory, inventory, ready_endpoints
 from soba.tui.commands import Command
 from soba.tui.dialogues import Choice, Picker

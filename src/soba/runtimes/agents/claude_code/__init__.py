@@ -2,7 +2,16 @@
 
 from soba.runtimes.agents.claude_code.detection import probe
 from soba.runtimes.agents.claude_code.session import run
+from soba.runtimes.agents.driver import AgentDriver
+from soba.runtimes.agents.factory import AgentFactory
 
-__all__ = ["KEY_VARIABLES", "probe", "run"]
-
-KEY_VARIABLES = frozenset({"ANTHROPIC_API_KEY"})
+FACTORY = AgentFactory(
+    AgentDriver(
+        program="claude",
+        install_command="npm install -g @anthropic-ai/claude-code",
+        vendor="anthropic",
+        key_variables=frozenset({"ANTHROPIC_API_KEY"}),
+        probe=probe,
+        run=run,
+    )
+)

@@ -4,7 +4,7 @@ from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.claude_code.control_protocol import Json
 
 
-async def serve(relay: AgentBridge, message: Json) -> Json:
+async def serve(bridge: AgentBridge, message: Json) -> Json:
     """The answer to `mcp_message`. It waits for one even to a notification."""
     given = message.get("params") or {}
     reply: Json = {"jsonrpc": "2.0", "id": message.get("id"), "result": {}}
@@ -16,14 +16,16 @@ async def serve(relay: AgentBridge, message: Json) -> Json:
                 "serverInfo": {"name": "app", "version": "1"},
             }
         case "tools/list":
-            specs = [tool.spec for tool in relay.host.app_tools()]
+            specs = [tool.spec for tool in bridge.tools()]
             reply["result"]["tools"] = [
                 {"name": spec.name, "description": spec.description, "inputSchema": spec.parameters}
                 for spec in specs
             ]
         case "tools/call":
             call_id = given.get("_meta", {}).get("claudecode/toolUseId", "")
-            result = await relay.call_app_tool(call_id, given["name"], given.get("arguments") or {})
+            result = await bridge.call_soba_tool(
+                call_id, given["name"], given.get("arguments") or {}
+            )
             images = [
                 {"type": "image", "data": image.base64, "mimeType": image.media_type}
                 for image in result.images

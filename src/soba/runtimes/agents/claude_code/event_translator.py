@@ -8,14 +8,21 @@ from soba.core.protocols import ToolResult
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.claude_code import diffs
 from soba.runtimes.agents.claude_code.control_protocol import NAME, Json
-from soba.runtimes.agents.claude_code.permissions import APP, CHANGING, EDITS, PLAN, path_of, shown
+from soba.runtimes.agents.claude_code.permissions import (
+    APP,
+    CHANGING,
+    EDITS,
+    PLAN,
+    display_path,
+    path_of,
+)
 
 
 class ClaudeEventTranslator:
-    def __init__(self, relay: AgentBridge) -> None:
+    def __init__(self, bridge: AgentBridge) -> None:
         self.error: str | None = None
         """The kind of failure that the last message reported, if it was such a report."""
-        self._relay = relay
+        self._bridge = bridge
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._previewed = False
@@ -45,22 +52,22 @@ class ClaudeEventTranslator:
                 count = f"{message.get('attempt')} of {message.get('max_retries')}"
                 self._retry(f"{NAME}'s request failed ({cause}). Retry {count}.")
             case {"type": "system", "subtype": "compact_boundary"}:
-                self._relay.emit(events.Notice(code="compacted", message=f"{NAME} compacted."))
+                self._bridge.compacted(NAME)
 
     def flush(self, *, final: bool) -> None:
         """Blocks come one at a time, and only what follows shows if they were the answer."""
         if self._text:
-            self._relay.message("".join(self._text), "\n\n".join(self._reasoning), final=final)
+            self._bridge.message("".join(self._text), "\n\n".join(self._reasoning), final=final)
         if self._text or self._reasoning:
             self._text, self._reasoning, self._previewed = [], [], False
 
     def _preview(self, event: events.Event) -> None:
         self._previewed = True
-        self._relay.emit(event)
+        self._bridge.emit(event)
 
     def _retry(self, message: str) -> None:
         self._text, self._reasoning, self._previewed = [], [], False
-        self._relay.emit(events.Notice(code="retry", message=message, level="warning"))
+        self._bridge.emit(events.RetryNotice(message=message))
 
     def _block(self, block: Json) -> None:
         match block:
@@ -72,9 +79,9 @@ class ClaudeEventTranslator:
                 self.flush(final=False)
                 self._calls[call_id] = name, given
                 if not name.startswith(APP) and (path := path_of(given)):
-                    given = given | {"path": shown(self._relay.host, path)}
+                    given = given | {"path": display_path(self._bridge.workspace, path)}
                 if name != PLAN:
-                    self._relay.tool_started(call_id, name.removeprefix(APP), given)
+                    self._bridge.tool_started(call_id, name.removeprefix(APP), given)
 
     async def _finish(self, block: Json, outcome: Json) -> None:
         name, given = self._calls.pop(call_id := block["tool_use_id"])
@@ -83,21 +90,19 @@ class ClaudeEventTranslator:
             text = "\n".join(part.get("text", f"[{part.get('type')}]") for part in text)
         if name == PLAN:
             if not failed:
-                self._relay.plan([_step(todo) for todo in outcome.get("newTodos", ())])
+                self._bridge.plan([_step(todo) for todo in outcome.get("newTodos", ())])
             return
         effect, diff = None, ""
         if name == "Bash":
             effect = _ran(given, text, outcome, failed)
-            # As in Soba's loop, a command that ran to its end is no error, whatever its code.
-            failed = failed and (effect is None or effect.exit_code is None)
         elif name == "Read" and not failed:
-            effect = ToolEffect(read=shown(self._relay.host, path_of(given)))
+            effect = ToolEffect(read=display_path(self._bridge.workspace, path_of(given)))
         elif name in EDITS and not failed:
-            path = shown(self._relay.host, path_of(given))
+            path = display_path(self._bridge.workspace, path_of(given))
             effect, diff = ToolEffect(changed=(path,)), diffs.made(path, outcome)
         may_change = name in CHANGING or name.startswith(APP)
         result = ToolResult(text, failed, effect, diff)
-        await self._relay.tool_finished(call_id, result, may_change=may_change)
+        await self._bridge.tool_finished(call_id, result, may_change=may_change)
 
 
 def _ran(given: Json, text: str, outcome: Json, failed: bool) -> ToolEffect | None:

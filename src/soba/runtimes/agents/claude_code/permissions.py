@@ -1,4 +1,4 @@
-"""Soba's permission modes, applied to each of Claude Code's calls.
+"""Passing each of Claude Code's calls through the tool pipeline before it runs.
 
 Claude Code is told to ask about every call, so the mode in force at that moment decides.
 """
@@ -9,14 +9,16 @@ import re
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
-from soba.config.settings import Mode
-from soba.core.approvals import SAID_NO, ApprovalRequest, Decision, edit_request
+from soba.core.actions import Action, EditFiles, ReachOutside, RunCommand
 from soba.core.errors import ToolError
-from soba.engine.run_context import AgentContext
+from soba.policy.permissions import Permissions
+from soba.policy.verdicts import Ask
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.claude_code import diffs
 from soba.runtimes.agents.claude_code.control_protocol import Json
+from soba.sandbox.workspace import Workspace
 
 APP = "mcp__app__"
 PLAN = "TodoWrite"
@@ -33,84 +35,85 @@ SETTINGS = {"permissions": {"ask": _GATED}, "sandbox": {"autoAllowBashIfSandboxe
 _UNSANDBOXED = "Claude Code runs commands with no sandbox."
 
 
-def offered(mode: Mode) -> list[str]:
-    return [tool for tool in TOOLS if mode != "read-only" or tool not in CHANGING]
+def offered(permissions: Permissions) -> list[str]:
+    """The tools of its own that Claude Code gets."""
+    return [tool for tool in TOOLS if permissions.level.can_write or tool not in CHANGING]
 
 
 def path_of(given: Json) -> str:
     return str(given.get("file_path") or given.get("notebook_path") or "")
 
 
-def shown(host: AgentContext, path: str | Path) -> str:
-    full = Path(os.path.normpath(host.workspace / os.path.expanduser(path)))
-    return str(full.relative_to(host.workspace) if full.is_relative_to(host.workspace) else full)
+def display_path(workspace: Workspace, path: str | Path) -> str:
+    """A path from Claude Code as people know it: relative if it is in the workspace."""
+    return workspace.display(Path(os.path.normpath(workspace.root / os.path.expanduser(path))))
 
 
-async def permit(relay: AgentBridge, request: Json) -> Json:
+async def permit(bridge: AgentBridge, request: Json) -> Json:
     """The answer to `can_use_tool`."""
-    given = dict(request["input"])
+    call_id, tool, given = request["tool_use_id"], request["tool_name"], dict(request["input"])
     try:
-        decision = await _decide(relay, request["tool_use_id"], request["tool_name"], given)
+        await bridge.before_call(call_id, tool.removeprefix(APP), given)
+        if action := await _action_of(bridge, tool, given):
+            await bridge.authorize(call_id, action)
     except (ToolError, OSError) as error:
-        decision = Decision(False, reason=str(error))
-    if decision.allow:
-        return {"behavior": "allow", "updatedInput": given}
-    return {"behavior": "deny", "message": decision.reason or SAID_NO}
+        return {"behavior": "deny", "message": str(error)}
+    return {"behavior": "allow", "updatedInput": given}
 
 
-async def _decide(relay: AgentBridge, call_id: str, tool: str, given: Json) -> Decision:
-    host = relay.host
-    if tool in CHANGING and host.mode == "read-only":
-        raise ToolError(f"{tool} is not available in read-only mode.")
+async def _action_of(bridge: AgentBridge, tool: str, given: Json) -> Action | None:
+    """What a call would do, or None if checking its paths, as this does, is all that it needs."""
+    permissions = bridge.permissions
     if tool == "Bash":
-        leaving = None if host.mode == "full" else _UNSANDBOXED
-        return await relay.allow_command(call_id, tool, given["command"], leaving)
+        return RunCommand(tool, given["command"], _UNSANDBOXED, escalation=True)
+    if tool in EDITS:
+        target = permissions.writable(path_of(given))
+        edit = EditFiles(tool, display_path(bridge.workspace, target))
+        if not isinstance(permissions.decide(edit), Ask):  # then nobody would see the diff
+            return edit
+        diff = await asyncio.to_thread(diffs.proposed, edit.paths, target, given)
+        return replace(edit, diff=diff)
+    if tool == "Read" or tool in _SEARCHES:
+        _check_read(bridge, tool, given)
+        return None
+    if tool.startswith(APP):  # Soba executes it, and the pipeline sees it then
+        return None
+    return ReachOutside(tool, msgspec.json.encode(given).decode(), network=tool in _WEB)
+
+
+def _check_read(bridge: AgentBridge, tool: str, given: Json) -> None:
+    """Raise ToolError for a path that may not be read, and pin down those in `given` that may."""
+    permissions = bridge.permissions
     field = {"Read": "file_path", "Grep": "path"}.get(tool)
-    if field and (saved := _saved_output(relay, given.get(field) or "")):
+    if field and (saved := _saved_output(bridge, given.get(field) or "")):
         given[field] = str(saved)
     elif tool == "Read":
-        host.readable(path_of(given))
-    elif tool in _SEARCHES:
+        permissions.readable(path_of(given))
+    else:
         # It is handed the folder that was checked, since it reads `..` and spaces differently.
-        given["path"] = str(folder := _searchable(host, given.get("path") or "."))
+        given["path"] = str(folder := _searchable(permissions, given.get("path") or "."))
         if tool == "Glob":
             start = re.split(r"[*?[{]", given["pattern"].strip())[0]
             start = os.path.expanduser(os.path.dirname(start))
-            _searchable(host, os.path.normpath(folder / start))
-    elif tool in EDITS:
-        target = host.writable(path_of(given))
-        if host.mode == "ask":
-            name = shown(host, target)
-            diff = await asyncio.to_thread(diffs.proposed, name, target, given)
-            return await relay.ask(call_id, edit_request(tool, name, diff))
-    elif not tool.startswith(APP) and host.mode != "full":  # an app's tool does its own asking
-        request = ApprovalRequest(
-            tool=tool,
-            kind="tool",
-            subject=msgspec.json.encode(given).decode(),
-            reason=f"{tool} reaches {'the network' if tool in _WEB else 'beyond the workspace'}.",
-            scope=f"every call of {tool}",
-        )
-        return await relay.ask(call_id, request)
-    return Decision(True)
+            _searchable(permissions, os.path.normpath(folder / start))
 
 
-def _saved_output(relay: AgentBridge, path: str) -> Path | None:
+def _saved_output(bridge: AgentBridge, path: str) -> Path | None:
     """The file, if it is a long output that Claude Code has saved in its home for this thread."""
-    if relay.host.confined or not relay.thread or not os.path.isabs(path) or "\0" in path:
+    if bridge.workspace.confined or not bridge.thread or not os.path.isabs(path) or "\0" in path:
         return None
     real = Path(os.path.realpath(path))
-    own = real.parent.match(f"projects/*/{relay.thread.id}/tool-results")
+    own = real.parent.match(f"projects/*/{bridge.thread.id}/tool-results")
     return real if own and os.path.isfile(real) else None
 
 
-def _searchable(host: AgentContext, path: str) -> Path:
+def _searchable(permissions: Permissions, path: str) -> Path:
     """A search reads all that is below its folder, so none of that may be closed."""
-    folder = host.readable(path)
-    for hidden in host.hidden:
+    folder = permissions.readable(path)
+    for hidden in permissions.workspace.hidden:
         if hidden.is_relative_to(folder) and os.path.exists(hidden):
             try:
-                host.readable(str(hidden))
+                permissions.readable(str(hidden))
             except ToolError as error:
                 raise ToolError(f"{error} Search a folder that does not hold it.") from None
     return folder

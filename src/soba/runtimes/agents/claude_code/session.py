@@ -5,7 +5,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from soba.core.errors import ModelError
-from soba.engine.run_context import RunOutcome
+from soba.engine.run import RunOutcome
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.claude_code import app_tools, permissions
 from soba.runtimes.agents.claude_code.control_protocol import (
@@ -32,17 +32,21 @@ _VARIABLES = {
 _RETRIES = "CLAUDE_CODE_MAX_RETRIES"
 
 
-async def run(program: AgentProgram, task: AgentTask, relay: AgentBridge) -> RunOutcome:
-    host = relay.host
-    program = program.without_path_entries(host.added)
-    given = {"model": task.model, "effort": task.effort, "resume": relay.thread and relay.thread.id}
+async def run(program: AgentProgram, task: AgentTask, bridge: AgentBridge) -> RunOutcome:
+    workspace = bridge.workspace
+    program = program.without_path_entries(workspace.added)
+    given = {
+        "model": task.model,
+        "effort": task.effort,
+        "resume": bridge.thread and bridge.thread.id,
+    }
     flags = [
         "--include-partial-messages",
-        f"--tools={','.join(permissions.offered(host.mode))}",
-        *(f"--add-dir={folder}" for folder in host.added),
+        f"--tools={','.join(permissions.offered(bridge.permissions))}",
+        *(f"--add-dir={folder}" for folder in workspace.added),
         *(f"--{name}={value}" for name, value in given.items() if value),
     ]
-    with shell_init_script(host.environment) as script:
+    with shell_init_script(bridge.command_environment) as script:
         variables = _VARIABLES | {
             "CLAUDE_ENV_FILE": script,
             "BASH_DEFAULT_TIMEOUT_MS": str(task.command_ms),
@@ -51,19 +55,19 @@ async def run(program: AgentProgram, task: AgentTask, relay: AgentBridge) -> Run
             _RETRIES: program.environment.get(_RETRIES, "4"),
         }
         async with connected(
-            program, host.workspace, flags, permissions.SETTINGS, variables
+            program, workspace.root, flags, permissions.SETTINGS, variables
         ) as channel:
-            return await ClaudeSession(channel, task, relay).run()
+            return await ClaudeSession(channel, task, bridge).run()
 
 
 class ClaudeSession:
-    def __init__(self, channel: ControlChannel, task: AgentTask, relay: AgentBridge) -> None:
+    def __init__(self, channel: ControlChannel, task: AgentTask, bridge: AgentBridge) -> None:
         self._channel = channel
         self._task = task
-        self._relay = relay
+        self._bridge = bridge
         self._metered = task.offer.cost_class != "subscription"
-        self._narrator = ClaudeEventTranslator(relay)
-        self._ledger = ClaudeUsageTracker(relay, channel, metered=self._metered)
+        self._narrator = ClaudeEventTranslator(bridge)
+        self._ledger = ClaudeUsageTracker(bridge, channel, metered=self._metered)
         self._answering: dict[str, asyncio.Task[Json]] = {}
         self._thread = ""
         self._key_source: str | None = None
@@ -73,8 +77,8 @@ class ClaudeSession:
     async def run(self) -> RunOutcome:
         hello = self._channel.request(
             "initialize",
-            appendSystemPrompt=self._relay.host.instructions,
-            sdkMcpServers=["app"] if self._relay.host.app_tools() else [],
+            appendSystemPrompt=self._bridge.instructions,
+            sdkMcpServers=["app"] if self._bridge.tools() else [],
             hooks={"PostToolBatch": [{"hookCallbackIds": ["turn"]}]},
         )
         try:
@@ -123,12 +127,12 @@ class ClaudeSession:
     def _serve(self, key: str, request: Json) -> None:
         match request:
             case {"subtype": "can_use_tool"}:
-                self._answer_later(key, permissions.permit(self._relay, request))
+                self._answer_later(key, permissions.permit(self._bridge, request))
             case {"subtype": "mcp_message", "message": dict(message)}:
-                self._answer_later(key, app_tools.serve(self._relay, message))
+                self._answer_later(key, app_tools.serve(self._bridge, message))
             case {"subtype": "hook_callback", "callback_id": "turn"}:
                 # Its next request waits for this answer, so a bound is kept exactly.
-                self._bound = self._relay.turn_ended()
+                self._bound = self._bridge.turn_ended()
                 if not self._bound:
                     self._steer()
                 self._channel.answer(key, {"continue": not self._bound})
@@ -160,15 +164,15 @@ class ClaudeSession:
         self._keep(result["session_id"])
         if self._bound:
             return self._bound
-        if result.get("queued_turn_count") or (not self._relay.turn_ended() and self._steer()):
+        if result.get("queued_turn_count") or (not self._bridge.turn_ended() and self._steer()):
             return None
         return RunOutcome("completed")
 
     def _steer(self) -> bool:
-        if said := self._relay.steering():
+        if said := self._bridge.steering():
             self._channel.say([{"type": "text", "text": "\n\n".join(said)}])
         return bool(said)
 
     def _keep(self, thread: str) -> None:
         self._thread = thread
-        self._relay.keep_thread(thread, cost=self._ledger.total)
+        self._bridge.keep_thread(thread, totals={"cost": self._ledger.total})

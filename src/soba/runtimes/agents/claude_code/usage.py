@@ -8,19 +8,19 @@ from soba.runtimes.agents.claude_code.control_protocol import ControlChannel, Js
 
 
 class ClaudeUsageTracker:
-    def __init__(self, relay: AgentBridge, channel: ControlChannel, *, metered: bool) -> None:
-        self._relay = relay
+    def __init__(self, bridge: AgentBridge, channel: ControlChannel, *, metered: bool) -> None:
+        self._bridge = bridge
         self._channel = channel
         self._metered = metered
         self._request: Json = {}
         self._reported = Usage()
         """Since the last `result`."""
-        self.total = relay.thread.totals.get("cost", 0.0) if relay.thread else 0.0
+        self.total = bridge.thread.totals.get("cost", 0.0) if bridge.thread else 0.0
         """Dollars, over all the runs of the thread."""
 
     async def open(self) -> None:
         """A process that was cut short may have saved another total than the last one seen."""
-        if self._relay.thread and (total := await self._ask()) is not None:
+        if self._bridge.thread and (total := await self._ask()) is not None:
             self.total = total
 
     async def count(self, event: Json) -> None:
@@ -30,7 +30,7 @@ class ClaudeUsageTracker:
                 self._request = counts
             case {"type": "message_delta", "usage": dict(counts)}:
                 usage = _usage(self._request | {k: v for k, v in counts.items() if v})
-                self._relay.context_tokens = usage.input_tokens + usage.output_tokens
+                self._bridge.context_tokens = usage.input_tokens + usage.output_tokens
                 if event["delta"].get("stop_reason") == "tool_use":
                     self._reported += usage
                     self._report(usage, await self._ask())
@@ -56,7 +56,7 @@ class ClaudeUsageTracker:
         cost = None if self._metered else 0.0
         if self._metered and total is not None:
             cost, self.total = max(0.0, total - self.total), total
-        self._relay.usage(usage, cost)
+        self._bridge.usage(usage, cost)
 
 
 def _usage(counts: Json) -> Usage:

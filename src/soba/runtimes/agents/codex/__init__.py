@@ -1,7 +1,18 @@
-"""Codex, driven through `codex app-server`."""
+"""The driver of the owner's Codex, through `codex app-server`."""
 
 from soba.runtimes.agents.codex.detection import probe
 from soba.runtimes.agents.codex.session import run
 from soba.runtimes.agents.codex.settings import KEY_VARIABLES
+from soba.runtimes.agents.driver import AgentDriver
+from soba.runtimes.agents.factory import AgentFactory
 
-__all__ = ["KEY_VARIABLES", "probe", "run"]
+FACTORY = AgentFactory(
+    AgentDriver(
+        program="codex",
+        install_command="npm install -g @openai/codex",
+        vendor="openai",
+        key_variables=KEY_VARIABLES,
+        probe=probe,
+        run=run,
+    )
+)

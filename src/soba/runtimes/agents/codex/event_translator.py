@@ -36,14 +36,14 @@ def script_of(command: str) -> str:
 
 
 class CodexEventTranslator:
-    def __init__(self, relay: AgentBridge) -> None:
+    def __init__(self, bridge: AgentBridge) -> None:
         self.open: dict[str, Json] = {}
         """The calls that have been announced. Empty for one that Codex has not yet reported."""
         self.expected: dict[str, str] = {}
         """By call, the commands that have passed the hook and have no item yet."""
         self.results: dict[str, ToolResult] = {}
         """What Soba knows better than Codex: an app tool's result, or why a call was denied."""
-        self._relay = relay
+        self._bridge = bridge
         self._held: Json | None = None
         self._reasoning = ""
         self._previewed: dict[str, int] = {}
@@ -54,7 +54,7 @@ class CodexEventTranslator:
         if not held:
             return False
         final = last and held.get("phase") != "commentary"
-        self._relay.message(held["text"], self._reasoning, final=final)
+        self._bridge.message(held["text"], self._reasoning, final=final)
         self._reasoning = ""
         return final
 
@@ -64,7 +64,7 @@ class CodexEventTranslator:
         self.expected.pop(call_id, None)
         if call_id not in self.open:
             self.open[call_id] = {}
-            self._relay.tool_started(call_id, name, arguments)
+            self._bridge.tool_started(call_id, name, arguments)
 
     def started(self, item: Json) -> None:
         self.release(last=False)
@@ -76,7 +76,7 @@ class CodexEventTranslator:
         shown = self._previewed.get(call_id, 0)
         if call_id in self.open and (text := text[: _PREVIEW_CHARACTERS - shown]):
             self._previewed[call_id] = shown + len(text)
-            self._relay.emit(events.ToolOutput(call_id=call_id, text=text))
+            self._bridge.emit(events.ToolOutput(call_id=call_id, text=text))
 
     async def completed(self, item: Json) -> None:
         if item["type"] == "agentMessage":
@@ -85,8 +85,7 @@ class CodexEventTranslator:
         elif item["type"] == "reasoning":
             self._reasoning += "\n\n".join(item.get("summary") or ())
         elif item["type"] == "contextCompaction":
-            message = "Codex compacted its history."
-            self._relay.emit(events.Notice(code="compaction", message=message))
+            self._bridge.compacted("Codex")
         elif call := self._call(item):
             self.announce(item["id"], *call)
             result = self.results.pop(item["id"], self._result(item))
@@ -95,7 +94,7 @@ class CodexEventTranslator:
 
     async def finish(self, call_id: str, result: ToolResult, *, may_change: bool) -> None:
         self.open.pop(call_id, None)
-        await self._relay.tool_finished(call_id, result, may_change=may_change)
+        await self._bridge.tool_finished(call_id, result, may_change=may_change)
 
     async def raw(self, item: Json) -> None:
         """What the model is told: all there is of some commands that the sandbox denied."""
@@ -116,7 +115,7 @@ class CodexEventTranslator:
 
     def plan(self, steps: list[Json]) -> None:
         self.release(last=False)
-        self._relay.plan([_step(step) for step in steps])
+        self._bridge.plan([_step(step) for step in steps])
 
     def paths(self, item: Json) -> list[str]:
         ends = ((change["path"], get_path(change, "kind.move_path")) for change in item["changes"])
@@ -141,8 +140,7 @@ class CodexEventTranslator:
         return f"--- a/{path}\n+++ b/{self._shown(moved) if moved else path}\n{hunks}"
 
     def _shown(self, path: str) -> str:
-        root, target = self._relay.host.workspace, Path(os.path.realpath(path))
-        return str(target.relative_to(root) if target.is_relative_to(root) else target)
+        return self._bridge.workspace.display(Path(os.path.realpath(path)))
 
     def _call(self, item: Json) -> tuple[str, Json] | None:
         arguments = item["arguments"] if isinstance(item.get("arguments"), dict) else {}

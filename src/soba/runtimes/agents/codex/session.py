@@ -12,7 +12,7 @@ from soba.core import events
 from soba.core.errors import ModelError
 from soba.core.offers import METERED
 from soba.core.results import Usage
-from soba.engine.run_context import RunOutcome
+from soba.engine.run import RunOutcome
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.codex.approvals import HOOK, ApprovalHandler
 from soba.runtimes.agents.codex.detection import price_of, require_subscription
@@ -34,10 +34,9 @@ _COUNTS = (
 )
 
 
-async def run(program: AgentProgram, task: AgentTask, relay: AgentBridge) -> RunOutcome:
-    host = relay.host
-    program = program.without_path_entries(host.added)
-    specs = (tool.spec for tool in host.app_tools())
+async def run(program: AgentProgram, task: AgentTask, bridge: AgentBridge) -> RunOutcome:
+    program = program.without_path_entries(bridge.workspace.added)
+    specs = (tool.spec for tool in bridge.tools())
     tools = [
         {
             "type": "function",
@@ -48,23 +47,25 @@ async def run(program: AgentProgram, task: AgentTask, relay: AgentBridge) -> Run
         for spec in specs
     ]
     # A resumed thread keeps the tools and the instructions that it was started with.
-    marks = {"tools": _mark(tools), "instructions": _mark(host.instructions)}
+    checksums = {"tools": _checksum(tools), "instructions": _checksum(bridge.instructions)}
     prompt = [_text(task.prompt), *({"type": "image", "url": i.url} for i in task.images)]
-    if relay.thread and relay.thread.totals.get("tools") != marks["tools"]:
+    # Older logs have them among the totals.
+    earlier = (bridge.thread.checksums or bridge.thread.totals) if bridge.thread else checksums
+    if earlier.get("tools") != checksums["tools"]:
         raise ModelError("no_thread", "The app's tools have changed.")
-    if relay.thread and relay.thread.totals.get("instructions") != marks["instructions"]:
-        now = host.instructions or "None."
+    if earlier.get("instructions") != checksums["instructions"]:
+        now = bridge.instructions or "None."
         prompt.insert(0, _text(f"The standing instructions have changed. They are now:\n\n{now}"))
 
-    with tidied(host):
+    with tidied(bridge.permissions):
         async with listening() as hook, connected(program, *hook.flags) as codex:
-            work = CodexSession(codex, relay, metered=task.offer.cost_class in METERED)
+            work = CodexSession(codex, bridge, metered=task.offer.cost_class in METERED)
             hook.judge = work.judge
-            opened = await _open_thread(codex, program, task, relay, hook, tools)
+            opened = await _open_thread(codex, program, task, bridge, hook, tools)
             work.thread, work.model = opened["thread"]["id"], opened["model"]
             try:
                 await work.start(prompt, effort=task.effort)
-                return await work.follow(marks)
+                return await work.follow(checksums)
             finally:
                 await work.stop()
 
@@ -73,31 +74,33 @@ async def _open_thread(
     codex: CodexConnection,
     program: AgentProgram,
     task: AgentTask,
-    relay: AgentBridge,
+    bridge: AgentBridge,
     hook: PreToolHook,
     tools: list[Json],
 ) -> Json:
     owners, trust = (await codex.call("config/read"))["config"], await hook.trust(codex)
     if task.offer.cost_class not in METERED:
         await require_subscription(codex, owners)
-    settings = thread_settings(relay.host, owners, Path(program.path).resolve())
+    settings = thread_settings(
+        bridge.permissions, bridge.command_environment, owners, Path(program.path).resolve()
+    )
     settings["config"]["hooks.state"] = trust
     settings["developerInstructions"] = "\n\n".join(
-        filter(None, [owners.get("developer_instructions"), relay.host.instructions])
+        filter(None, [owners.get("developer_instructions"), bridge.instructions])
     )
     if not trust:
         message = (
             "Codex does not take Soba's hook, so denyCommands and the question before git "
             "discards work apply only to the commands that Codex itself asks about."
         )
-        relay.emit(events.Notice(code="permissions", message=message, level="warning"))
-    if relay.thread:
+        bridge.emit(events.Notice(code="permissions", message=message, level="warning"))
+    if bridge.thread:
         # With none named, the thread would keep the model of the run before.
         model = task.model or next((model.id for model in task.offer.models), None)
         try:
             return await codex.call(
                 "thread/resume",
-                threadId=relay.thread.id,
+                threadId=bridge.thread.id,
                 excludeTurns=True,
                 model=model,
                 **settings,
@@ -110,13 +113,13 @@ async def _open_thread(
 
 
 class CodexSession:
-    def __init__(self, codex: CodexConnection, relay: AgentBridge, *, metered: bool) -> None:
+    def __init__(self, codex: CodexConnection, bridge: AgentBridge, *, metered: bool) -> None:
         self.thread = self.model = ""
         self._codex = codex
-        self._relay = relay
+        self._bridge = bridge
         self._metered = metered
-        self._items = CodexEventTranslator(relay)
-        self._questions = ApprovalHandler(relay, self._items, self._steer)
+        self._items = CodexEventTranslator(bridge)
+        self._questions = ApprovalHandler(bridge, self._items, self._steer)
         self._turn: str | None = None
         self._total: Usage | None = None
         self._answering: dict[object, asyncio.Future[Any]] = {}
@@ -127,10 +130,10 @@ class CodexSession:
         )
         self._turn = reply["turn"]["id"]
 
-    async def follow(self, marks: dict[str, float]) -> RunOutcome:
+    async def follow(self, checksums: dict[str, int]) -> RunOutcome:
         late: list[str] = []
         while True:
-            late += [text for text in self._relay.steering() if not await self._steer(text)]
+            late += [text for text in self._bridge.steering() if not await self._steer(text)]
             try:
                 async with asyncio.timeout(_STEERING_SECONDS):
                     message = await self._codex.inbox.get()
@@ -145,12 +148,12 @@ class CodexSession:
                 continue
             elif method == "turn/completed":
                 await self._turn_completed(params["turn"])
-                if not (late := late + self._relay.steering()):
+                if not (late := late + self._bridge.steering()):
                     return RunOutcome("completed")
                 await self.start([*map(_text, late)])
                 late = []
             elif method == "item/completed" and params["item"]["type"] == "userMessage":
-                self._relay.keep_thread(self.thread, **marks)
+                self._bridge.keep_thread(self.thread, checksums=checksums)
             elif ending := await self._notified(method, params):
                 return ending
 
@@ -188,7 +191,7 @@ class CodexSession:
         self._items.release(last=True)
 
     async def _notified(self, method: str, params: Json) -> RunOutcome | None:
-        emit = self._relay.emit
+        emit = self._bridge.emit
         match method:
             case "item/agentMessage/delta":
                 emit(events.TextDelta(text=params["delta"]))
@@ -209,12 +212,12 @@ class CodexSession:
             case "error" if params.get("willRetry"):
                 self._items.release(last=False)
                 message = described(params["error"])
-                emit(events.Notice(code="retry", message=message, level="warning"))
+                emit(events.RetryNotice(message=message))
             case "thread/tokenUsage/updated":  # it comes once a request's calls are done
                 await self._items.finish_unreported()
                 answered = self._items.release(last=True)
                 if self._count(params) and not answered:
-                    return self._relay.turn_ended()
+                    return self._bridge.turn_ended()
         return None
 
     def _count(self, params: Json) -> bool:
@@ -228,8 +231,8 @@ class CodexSession:
             return False
         price = price_of(self.model)
         cost = (price.cost(last) if price else None) if self._metered else 0.0
-        self._relay.usage(last, cost)
-        self._relay.context_tokens = last.input_tokens + last.output_tokens
+        self._bridge.usage(last, cost)
+        self._bridge.context_tokens = last.input_tokens + last.output_tokens
         return True
 
     def _take_request(self, key: object, method: str, params: Json) -> None:
@@ -266,5 +269,5 @@ def _text(text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _mark(value: object) -> float:
+def _checksum(value: object) -> int:
     return zlib.crc32(msgspec.json.encode(value))

@@ -8,27 +8,27 @@ from pathlib import Path
 
 import soba
 from soba.core.errors import ToolError
-from soba.engine.run_context import AgentContext
+from soba.policy.modes import PermissionLevel
+from soba.policy.permissions import Permissions
 from soba.runtimes.agents.codex.rpc import Json
 
 KEY_VARIABLES = frozenset({"OPENAI_API_KEY", "CODEX_API_KEY", "CODEX_ACCESS_TOKEN"})
 PROTECTED = (".git", ".codex", ".agents", ".aws")
 """What Codex itself keeps read-only at the top of a writable folder."""
 
-# `untrusted` asks about everything, but does not say whether a command would leave the sandbox,
-# so it cannot serve a mode in which some commands are accepted unasked.
-_POLICIES = {"read-only": "never", "ask": "untrusted", "auto": "on-request", "full": "never"}
-
 # Goals start turns, and sub-agents threads, that no run follows. A snapshot of the shell would
 # hold the keys. Apps are MCP servers.
 _FEATURES_OFF = ("apps", "goals", "multi_agent", "shell_snapshot")
 
 
-def thread_settings(host: AgentContext, owners: Json, program: Path) -> Json:
+def thread_settings(
+    permissions: Permissions, environment: dict[str, str], owners: Json, program: Path
+) -> Json:
     """`owners` is Codex's own configuration."""
-    folders = (host.workspace, *host.workspace.parents)
+    workspace = permissions.workspace
+    folders = (workspace.root, *workspace.root.parents)
     keys = _key_variables(owners)
-    variables = {name: value for name, value in host.environment.items() if name not in keys}
+    variables = {name: value for name, value in environment.items() if name not in keys}
     config: Json = {
         # Else Codex records the workspace as trusted, and starts the programs that it names.
         "projects": {str(folder): {"trust_level": "untrusted"} for folder in folders},
@@ -43,26 +43,27 @@ def thread_settings(host: AgentContext, owners: Json, program: Path) -> Json:
         **{f"features.{name}": False for name in _FEATURES_OFF},
     }
     settings = {
-        "cwd": str(host.workspace),
-        "approvalPolicy": _POLICIES[host.mode],
+        "cwd": str(workspace.root),
+        "approvalPolicy": _approval_policy(permissions.level),
         "approvalsReviewer": "user",
         "config": config,
     }
-    if host.mode == "full":
+    if not permissions.level.restricted:
         return settings | {"sandbox": "danger-full-access"}
     # A profile of the owner's with the same name would be merged into this one.
     name = config["default_permissions"] = f"soba-{os.urandom(4).hex()}"
-    profile = {"filesystem": _filesystem(host, program), "network": {"enabled": False}}
+    profile = {"filesystem": _filesystem(permissions, program), "network": {"enabled": False}}
     config["permissions"] = {name: profile}
     return settings | {"permissions": name}
 
 
 @contextlib.contextmanager
-def tidied(host: AgentContext) -> Iterator[None]:
+def tidied(permissions: Permissions) -> Iterator[None]:
     """The sandbox mounts over protected paths that are missing. A killed one leaves them, empty."""
-    folders = (host.workspace, *host.added) if host.mode in ("ask", "auto") else ()
+    workspace, level = permissions.workspace, permissions.level
+    folders = (workspace.root, *workspace.added) if level.can_write and level.restricted else ()
     paths = [folder / name for folder in folders for name in (*PROTECTED, ".soba")]
-    paths += (path for path in host.hidden if any(f in path.parents for f in folders))
+    paths += (path for path in workspace.hidden if any(f in path.parents for f in folders))
     missing = {p for path in paths for p in (path, *path.parents) if not os.path.lexists(p)}
     try:
         yield
@@ -75,6 +76,17 @@ def tidied(host: AgentContext) -> Iterator[None]:
                     path.unlink()
 
 
+def _approval_policy(level: PermissionLevel) -> str:
+    """Codex's name for when it asks.
+
+    `untrusted` asks about everything, but does not say whether a command would leave the sandbox,
+    so it cannot serve a mode in which some commands are accepted unasked.
+    """
+    if level.asks_first:
+        return "untrusted"
+    return "on-request" if level.can_write and level.restricted else "never"
+
+
 def _key_variables(owners: Json) -> set[str]:
     names = set(KEY_VARIABLES)
     for provider in (owners.get("model_providers") or {}).values():
@@ -84,22 +96,23 @@ def _key_variables(owners: Json) -> set[str]:
     return set(filter(None, names))
 
 
-def _filesystem(host: AgentContext, program: Path) -> dict[str, str]:
+def _filesystem(permissions: Permissions, program: Path) -> dict[str, str]:
     """The nearest entry decides."""
-    folders = (host.workspace, *host.added)
-    entries = dict.fromkeys(folders, "read" if host.mode == "read-only" else "write")
-    entries[host.temp] = "write"
+    workspace, can_write = permissions.workspace, permissions.level.can_write
+    folders = (workspace.root, *workspace.added)
+    entries = dict.fromkeys(folders, "write" if can_write else "read")
+    entries[workspace.temp] = "write"
     installed = (Path(path).resolve() for path in (sys.prefix, sys.base_prefix, *soba.__path__))
     for path in (*(folder / ".soba" for folder in folders), *installed):
-        if host.mode != "read-only" and _protected(host, path):
+        if can_write and _protected(permissions, path):
             entries[path] = "read"
-    for path in host.locked:
-        hidden = any(map(path.is_relative_to, host.hidden))  # an entry would open it
-        if host.mode != "read-only" and path.exists() and not hidden and _protected(host, path):
+    for path in workspace.locked:
+        hidden = any(map(path.is_relative_to, workspace.hidden))  # an entry would open it
+        if can_write and path.exists() and not hidden and _protected(permissions, path):
             entries[path] = "read"
-    for path in host.hidden:
-        above = [other for other in (*host.hidden, *folders) if other in path.parents]
-        if max(above, key=lambda other: len(other.parts), default=None) not in host.hidden:
+    for path in workspace.hidden:
+        above = [other for other in (*workspace.hidden, *folders) if other in path.parents]
+        if max(above, key=lambda other: len(other.parts), default=None) not in workspace.hidden:
             entries |= _closed(path, folders, program)
     return {":root": "read"} | {str(path): access for path, access in entries.items()}
 
@@ -116,9 +129,10 @@ def _closed(hidden: Path, folders: tuple[Path, ...], program: Path) -> dict[Path
     return {hidden: "deny"}
 
 
-def _protected(host: AgentContext, path: Path) -> bool:
+def _protected(permissions: Permissions, path: Path) -> bool:
+    workspace = permissions.workspace
     try:
-        host.writable(str(path))
+        permissions.writable(str(path))
     except ToolError:
-        return any(folder in path.parents for folder in (host.workspace, *host.added))
+        return any(folder in path.parents for folder in (workspace.root, *workspace.added))
     return False

@@ -1,4 +1,4 @@
-"""Settling which of a provider's models serves a session, and what is known about it."""
+"""Gathering what is known about the model that a session is about to use."""
 
 from soba.config.endpoint import Endpoint
 from soba.config.loader import Config
@@ -8,32 +8,27 @@ from soba.core.events import Emit, Notice
 from soba.core.models import ProviderDefault
 from soba.models.catalog import ModelInfo, defined, describe
 from soba.models.connection import ProviderConnection
-from soba.models.defaults import listed_default, own_default, shipped_default
 from soba.models.discovery import discover
 from soba.models.listing import ModelListing
+from soba.routing.resolve import defined_default, embedded_model, listed_default, shipped_default
 
 
-def embedded_model(config: Config, endpoint: Endpoint, model: str | None) -> ModelInfo:
+def describe_embedded_model(config: Config, endpoint: Endpoint, model: str | None) -> ModelInfo:
+    """Describe a model of the embedded provider, without downloading or loading it."""
     from soba.models import embedded
 
-    model = model or embedded.DEFAULT_MODEL
-    allowed = [embedded.DEFAULT_MODEL, *embedded.downloaded(config.home.models)]
-    from_workspace = config.sources.get("model") == "workspace"
-    if from_workspace and str(config.settings.model).endswith(model) and model not in allowed:
-        raise ConfigError(
-            f"This workspace asks for the model {model}, and a workspace cannot have a file "
-            f"downloaded or loaded. If you trust it, pass: --model {model}"
-        )
+    model = embedded_model(config, model)
     embedded.check(model)
     return describe(endpoint, model, [], config.settings.window or embedded.DEFAULT_WINDOW)
 
 
-async def served_model(
+async def describe_served_model(
     config: Config, connection: ProviderConnection, model: str | None, notify: Emit
 ) -> ModelInfo:
+    """Describe a provider's model or its default, asking the server only if that adds anything."""
     settings, endpoint = config.settings, connection.endpoint
     provider = endpoint.provider
-    model = model or own_default(provider)
+    model = model or defined_default(provider)
 
     moved = (
         provider.id in VENDORS and endpoint.key and config.sources.get("baseUrl") in ("env", "flag")

@@ -1,0 +1,47 @@
+"""Actions: what a tool call is about to do, described for the permission policy."""
+
+from msgspec import Struct
+
+
+class EditFiles(Struct, frozen=True):
+    """Creating, changing or deleting files."""
+
+    tool: str
+    paths: str
+    """The files as the user knows them, separated by commas."""
+    diff: str = ""
+    protection: str = ""
+    """Why the runtime itself wants approval for these paths, if it does."""
+
+
+class RunCommand(Struct, frozen=True):
+    """Running a shell command."""
+
+    tool: str
+    command: str
+    no_sandbox_reason: str | None = None
+    """Why the command would run outside the sandbox, or None if it would not."""
+    escalation: bool = False
+    """The model or the agent chose to leave the sandbox, as opposed to there being none."""
+    untrusted_programs: tuple[str, ...] = ()
+    """Programs on PATH that the model could have written. `Permissions` fills this in."""
+
+
+class CallMcpTool(Struct, frozen=True):
+    """Calling an MCP tool that its server does not declare read-only."""
+
+    tool: str
+    arguments: str
+    """As JSON."""
+
+
+class ReachOutside(Struct, frozen=True):
+    """Calling an agent's own tool that reaches the network, or anything else unsandboxed."""
+
+    tool: str
+    arguments: str
+    """As JSON."""
+    network: bool
+
+
+Action = EditFiles | RunCommand | CallMcpTool | ReachOutside

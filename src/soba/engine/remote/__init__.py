@@ -1,0 +1,1 @@
+"""Runs whose app is elsewhere: events on their way out, and replies on their way in."""

@@ -1,0 +1,135 @@
+"""The surroundings of a run: all that differs between local, hosted and child runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from soba.core.errors import ConfigError, ModelError
+from soba.core.events import Emit
+from soba.core.messages import UserMessage
+from soba.core.protocols import ChildTask, ToolProtocol
+from soba.core.results import Result
+from soba.core.secrets import Secrets
+from soba.engine.approvals import Approvals
+from soba.engine.conversation import Conversation
+from soba.engine.memory_log import MemoryLog
+from soba.engine.run import Run, RunOutcome
+from soba.engine.run_context import AgentContext, RunLimits
+from soba.engine.runtime import Runtime
+from soba.engine.tool_pipeline import ToolHooks
+
+if TYPE_CHECKING:
+    from soba.policy.permissions import Permissions
+    from soba.snapshots.tracker import ChangeTracker
+
+ChargeEstimate = Callable[[float | None], None]
+"""Gets the estimated dollars of a request that reported no cost, or None if it has no price."""
+
+
+class RunEnvironment(ABC):
+    """What a `Runner` needs from the place where its runs happen.
+
+    The defaults describe a run with no workspace, no budget and nobody to ask.
+    """
+
+    def __init__(self, conversation: Conversation, secrets: Secrets, limits: RunLimits) -> None:
+        self.conversation = conversation
+        self.secrets = secrets
+        self.limits = limits
+        self.session_id = ""
+        self.workspace = ""
+        self.approvals = Approvals()
+        self.hooks = ToolHooks()
+        self.permissions: Permissions | None = None
+        self.tracker: ChangeTracker | None = None
+        self.charge_estimate: ChargeEstimate | None = None
+
+    @property
+    @abstractmethod
+    def runtime(self) -> Runtime:
+        """The runtime that serves the run. It need not exist until `prepare` has returned."""
+
+    @property
+    def served_by(self) -> tuple[str, str]:
+        """The runtime's id and its model, for the run's first event and its result."""
+        return self.runtime.id, self.runtime.model
+
+    @abstractmethod
+    def system_prompt(self) -> str:
+        """The system prompt of Soba's loop. It is asked for on every turn."""
+
+    @abstractmethod
+    def tools(self) -> Sequence[ToolProtocol]:
+        """The tools of Soba's loop, without `recall`. They are asked for on every turn."""
+
+    def agent_context(self) -> AgentContext:
+        """What an agent runtime needs in place of the system prompt and the tools."""
+        raise ConfigError("An agent runtime needs a workspace, and this run has none.")
+
+    def open_record(self, run: Run, task: UserMessage) -> Emit | None:
+        """Start the run's stored record, if it gets one, and return what writes it."""
+        return None
+
+    def run_started(self, run: Run, task: UserMessage) -> None:
+        """React to the run's first event, before the task joins the conversation."""
+        return
+
+    async def prepare(self) -> None:
+        """Do any slow set-up. It counts as part of the run, so it can fail or be cancelled."""
+        return
+
+    async def check_budget(self) -> RunOutcome | None:
+        """The outcome to end with, if a budget that other runs share allows no further turn."""
+        return None
+
+    async def fail_over(self, run: Run, error: ModelError) -> bool:
+        """Replace the runtime that has failed, and say whether there is a new one."""
+        return False
+
+    async def run_ended(self, run: Run, result: Result) -> None:
+        """Store what must be stored before the run's last event goes out."""
+        return
+
+
+class ChildEnvironment(RunEnvironment):
+    """The environment of a child run: its parent's, with an empty conversation in memory."""
+
+    def __init__(self, parent: RunEnvironment, task: ChildTask) -> None:
+        super().__init__(MemoryLog().open_conversation(), parent.secrets, parent.limits)
+        self.session_id = parent.session_id
+        self.workspace = parent.workspace
+        self.approvals = parent.approvals
+        self.hooks = parent.hooks
+        self.permissions = parent.permissions
+        self.tracker = parent.tracker
+        self.charge_estimate = parent.charge_estimate
+        self._parent = parent
+        self._tool_names = task.tools
+
+    @property
+    def runtime(self) -> Runtime:
+        """The parent's runtime."""
+        return self._parent.runtime
+
+    def system_prompt(self) -> str:
+        """The parent's system prompt."""
+        return self._parent.system_prompt()
+
+    def tools(self) -> Sequence[ToolProtocol]:
+        """The parent's tools that the task names."""
+        return self._narrowed(self._parent.tools())
+
+    def agent_context(self) -> AgentContext:
+        """The parent's context, with the tools that the task names."""
+        context = self._parent.agent_context()
+        return replace(context, tools=lambda: self._narrowed(context.tools()))
+
+    async def check_budget(self) -> RunOutcome | None:
+        """Check the parent's budget."""
+        return await self._parent.check_budget()
+
+    def _narrowed(self, tools: Sequence[ToolProtocol]) -> Sequence[ToolProtocol]:
+        names = self._tool_names
+        return tools if names is None else [tool for tool in tools if tool.spec.name in names]

@@ -1,0 +1,241 @@
+"""The life cycle of every run, whether it is local, hosted or the child of another."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Sequence
+
+from msgspec.structs import replace
+
+from soba.core.accounting import UsageTotals, estimate_cost
+from soba.core.errors import ModelError, SessionError, ToolError
+from soba.core.events import Emit, Event, RunFinished, RunStarted
+from soba.core.messages import ToolEffect, UserMessage
+from soba.core.protocols import ChildTask, ModelRequest, ToolProtocol
+from soba.core.results import Result
+from soba.engine.compaction.handoff import GO_ON
+from soba.engine.recall import RecallTool
+from soba.engine.run import CANCELLED, Run, RunOutcome
+from soba.engine.run_context import AgentContext, RunContext
+from soba.engine.run_environment import ChildEnvironment, RunEnvironment
+from soba.engine.runtime import RuntimeStatus
+from soba.engine.tool_pipeline import ToolPipeline
+from soba.engine.usage_estimator import UsageEstimator
+
+MAX_CHILD_DEPTH = 3
+
+
+class Runner:
+    """Carries out the runs of one conversation, one at a time.
+
+    It owns their limits, accounting, `recall` and result. Every run ends exactly once, with
+    `run_finished`, even if its caller is cancelled.
+    """
+
+    def __init__(self, environment: RunEnvironment, parent: Run | None = None) -> None:
+        self.current: Run | None = None
+        self.totals = UsageTotals()
+        """The tokens and the cost of the runs that have ended."""
+        self._environment = environment
+        self._parent = parent
+        self._recall = RecallTool(environment.conversation.log.archive)
+        self._closed = False
+        self._steerable = False
+
+    async def run(self, task: UserMessage, listener: Emit | None = None) -> Result:
+        """Work on `task` until there is a result. Raises SessionError if a run is under way."""
+        return await self._run_exclusive(listener, lambda run: self._run_task(run, task))
+
+    async def compact(self, listener: Emit | None = None) -> Result:
+        """Compact the conversation, as a run with no task and no first or last event."""
+
+        async def work(run: Run) -> Result:
+            compacting = self._environment.runtime.compact(self._context(run, None))
+            return self._result(run, await run.execute(compacting, minutes=0))
+
+        return await self._run_exclusive(listener, work)
+
+    def steer(self, text: str) -> bool:
+        """Give `text` to the current run at its next turn, and say whether there is such a run."""
+        if not (self._steerable and self.current and not self.current.stopping):
+            return False
+        self._environment.conversation.steering.append(self.current.mask(text))
+        return True
+
+    def stop(self, outcome: RunOutcome = CANCELLED) -> None:
+        """End the current run, if there is one, from any thread."""
+        if run := self.current:
+            run.stop(outcome)
+
+    def runtime_status(self) -> RuntimeStatus:
+        """How the next request would be made."""
+        environment = self._environment
+        conversation, specs = environment.conversation, [tool.spec for tool in self._tools()]
+        request = ModelRequest(environment.system_prompt(), conversation.messages, specs)
+        return environment.runtime.status(conversation, request)
+
+    def require_idle(self) -> None:
+        """Raise SessionError unless a run could start now."""
+        if self._closed:
+            raise SessionError("The session is closed.")
+        if self.current:
+            raise SessionError("The session is busy: wait for its run to end, or cancel it.")
+
+    async def aclose(self) -> None:
+        """Cancel the current run, wait for its end, and refuse any more."""
+        self._closed = True
+        if run := self.current:
+            run.stop()
+            await run.finished.wait()
+
+    async def _run_exclusive(
+        self, listener: Emit | None, work: Callable[[Run], Awaitable[Result]]
+    ) -> Result:
+        while self.current and self.current.stopping:
+            await self.current.finished.wait()
+        self.require_idle()
+        run = self.current = Run(listener, self._environment.secrets, self._parent)
+        caller = asyncio.current_task()
+        cancels = caller.cancelling() if caller else 0
+        try:
+            result = await work(run)
+            self.totals.add(result)
+        finally:
+            self.current = None
+            run.finished.set()
+        # The run absorbed the caller's cancellation in order to end properly. Now it is passed on.
+        if caller and caller.cancelling() > cancels:
+            raise asyncio.CancelledError
+        if run.listener_error:
+            raise run.listener_error
+        return result
+
+    async def _run_task(self, run: Run, task: UserMessage) -> Result:
+        environment = self._environment
+        runtime_id, model = environment.served_by
+        run.recorder = environment.open_record(run, task)
+        run.emit(
+            RunStarted(
+                session_id=environment.session_id,
+                runtime=runtime_id,
+                model=model,
+                workspace=environment.workspace,
+            )
+        )
+        environment.run_started(run, task)
+        environment.conversation.add(task)
+        # A child's changes are part of its parent's, so that one undo covers both.
+        tracker = None if run.parent else environment.tracker
+        if tracker:
+            tracker.begin(run.id, environment.session_id)
+
+        self._steerable = True
+        outcome = await run.execute(self._work(run), environment.limits.minutes)
+        self._steerable = False
+
+        if tracker:
+            await run.wait_uncancellable(unreported := asyncio.create_task(tracker.end()))
+            run.record_effect(ToolEffect(changed=unreported.result()))
+        result = self._result(run, outcome)
+        await environment.run_ended(run, result)
+        run.emit(RunFinished(result=result))
+        return result
+
+    async def _work(self, run: Run) -> RunOutcome:
+        environment = self._environment
+        await environment.prepare()
+        while True:
+            try:
+                return await self._run_on_runtime(run)
+            except ModelError as error:
+                if not await environment.fail_over(run, error):
+                    raise
+            # A run that has done something is never started again, only continued.
+            if run.has_acted:
+                environment.conversation.add(GO_ON)
+
+    async def _run_on_runtime(self, run: Run) -> RunOutcome:
+        runtime, charge = self._environment.runtime, self._environment.charge_estimate
+        if not charge:
+            return await runtime.run(self._context(run, None))
+
+        def charge_by_price(input_tokens: int, output_bytes: int) -> None:
+            pricing = runtime.pricing
+            charge(estimate_cost(pricing, input_tokens, output_bytes) if pricing else None)
+
+        estimator = UsageEstimator(charge_by_price)
+        try:
+            return await runtime.run(self._context(run, estimator))
+        finally:
+            estimator.end(cut_short=bool(run.stopping))
+
+    async def _run_child(self, parent: Run, task: ChildTask) -> Result:
+        if len(parent.ancestors) >= MAX_CHILD_DEPTH:
+            raise ToolError(f"Runs can be nested only {MAX_CHILD_DEPTH} deep.")
+        runner = Runner(ChildEnvironment(self._environment, task), parent)
+        return await runner.run(UserMessage(parent.mask(task.prompt)), task.listener)
+
+    def _context(self, run: Run, estimator: UsageEstimator | None) -> RunContext:
+        environment = self._environment
+
+        def observe_and_emit(event: Event) -> None:
+            assert estimator
+            estimator.observe(event)
+            run.emit(event)
+
+        pipeline = ToolPipeline(
+            run,
+            environment.conversation,
+            approvals=environment.approvals,
+            permissions=environment.permissions,
+            tracker=environment.tracker,
+            hooks=environment.hooks,
+            run_child=functools.partial(self._run_child, run),
+        )
+        return RunContext(
+            conversation=environment.conversation,
+            system_prompt=environment.system_prompt,
+            toolset=self._tools,
+            can_recall=not _replaces_recall(environment.tools()),
+            pipeline=pipeline,
+            agent_context=self._agent_context,
+            emit=observe_and_emit if estimator else run.emit,
+            mask=run.mask,
+            limits=environment.limits,
+            totals=(run, *run.ancestors)[-1].totals,
+            check_budget=environment.check_budget,
+            usage_estimator=estimator,
+        )
+
+    def _tools(self) -> Sequence[ToolProtocol]:
+        return self._with_recall(self._environment.tools())
+
+    def _agent_context(self) -> AgentContext:
+        context = self._environment.agent_context()
+        return replace(context, tools=lambda: self._with_recall(context.tools()))
+
+    def _with_recall(self, tools: Sequence[ToolProtocol]) -> Sequence[ToolProtocol]:
+        if self._environment.conversation.compacted and not _replaces_recall(tools):
+            return [*tools, self._recall]
+        return tools
+
+    def _result(self, run: Run, outcome: RunOutcome) -> Result:
+        environment = self._environment
+        reverted = environment.tracker.without_effect() if environment.tracker else ()
+        changed, checks = run.summary.settle(reverted)
+        runtime_id, model = environment.served_by
+        return Result(
+            status=outcome.status,
+            text=run.text,
+            error=outcome.error,
+            usage=run.totals.usage,
+            cost=run.totals.cost,
+            session_id=environment.session_id,
+            runtime=runtime_id,
+            model=model,
+            changed=changed,
+            checks=checks,
+        )
+
+
+def _replaces_recall(tools: Sequence[ToolProtocol]) -> bool:
+    return any(tool.spec.name == RecallTool.spec.name for tool in tools)

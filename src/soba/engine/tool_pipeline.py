@@ -1,0 +1,273 @@
+"""The path of every tool call, under every runtime.
+
+The stages are: before-hooks, policy, snapshot, execution, after-hooks, masking of secrets, log.
+Soba's loop has the pipeline execute its calls. An agent runtime executes its own tools, and passes
+each call through the stages on either side.
+"""
+
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from soba.core.actions import Action, EditFiles
+from soba.core.approvals import explain_decision
+from soba.core.errors import ActionDenied, ToolError
+from soba.core.events import ToolFinished, ToolStarted
+from soba.core.messages import AssistantMessage, ToolCall, ToolEffect, ToolMessage
+from soba.core.protocols import ChildTask, ToolContext, ToolProtocol, ToolResult
+from soba.core.results import Result
+from soba.core.text import head_and_tail
+from soba.engine.approvals import Approvals
+from soba.engine.conversation import Conversation
+from soba.engine.run import Run
+from soba.policy.verdicts import Ask, Deny
+
+if TYPE_CHECKING:
+    from soba.policy.permissions import Permissions
+    from soba.snapshots.tracker import ChangeTracker
+
+BeforeHook = Callable[[str, dict[str, Any]], Awaitable[None]]
+"""Gets a tool's name and arguments. Raising anything blocks the call."""
+AfterHook = Callable[[str, dict[str, Any], ToolResult], Awaitable[ToolResult]]
+"""Gets the same with the call's result, and returns the result to use."""
+
+
+class ToolHooks(Struct, frozen=True):
+    """Functions that run, in order, before and after every tool call."""
+
+    before: Sequence[BeforeHook] = ()
+    after: Sequence[AfterHook] = ()
+
+
+class _CallState(Struct):
+    """What the pipeline knows of one call between its stages."""
+
+    call: ToolCall | None = None
+    """Set once the call has been announced."""
+    arguments: dict[str, Any] = {}
+    passed_before_hooks: bool = False
+    may_have_acted: bool = False
+    changes_files: list[Action] = []
+    """Its allowed actions that may change the workspace. The first took a snapshot."""
+    executed: ToolResult | None = None
+    """Its result, if the pipeline executed it."""
+    user_message: str = ""
+
+
+async def call_tool(
+    tool: ToolProtocol, arguments: dict[str, Any], context: ToolContext
+) -> ToolResult:
+    """Run a tool once. However it fails, the failure becomes a result for the model."""
+    try:
+        return await tool.run(arguments, context)
+    except ToolError as error:
+        return ToolResult(str(error), True)
+    except msgspec.ValidationError as error:
+        return ToolResult(f"Invalid arguments for {tool.spec.name}: {error}.", True)
+    except Exception as error:
+        logging.getLogger("soba").debug("The tool %s crashed", tool.spec.name, exc_info=True)
+        return ToolResult(f"The tool failed: {error!r}.", True)
+
+
+class ToolPipeline:
+    """Takes the tool calls of one run through each stage.
+
+    Every call is announced once, and finished once. In between comes either `execute`, or for a
+    tool that an agent runs itself `run_before_hooks`, `authorize` and `collect_result`.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        conversation: Conversation,
+        *,
+        approvals: Approvals,
+        permissions: "Permissions | None",
+        tracker: "ChangeTracker | None",
+        hooks: ToolHooks,
+        run_child: Callable[[ChildTask], Awaitable[Result]],
+    ) -> None:
+        """A run with no workspace has no `permissions` and no `tracker`."""
+        self._run = run
+        self._conversation = conversation
+        self._approvals = approvals
+        self._permissions = permissions
+        self._tracker = tracker
+        self._hooks = hooks
+        self._run_child = run_child
+        self._calls: dict[str, _CallState] = {}
+
+    def open_calls(self) -> list[str]:
+        """The ids of the calls that have been announced and not finished."""
+        return [call_id for call_id, state in self._calls.items() if state.call]
+
+    def may_have_acted(self, call_id: str) -> bool:
+        """Whether an unfinished call has begun to execute, and is not waiting for approval."""
+        return call_id in self._calls and self._calls[call_id].may_have_acted
+
+    def announce(self, call: ToolCall, arguments: dict[str, Any]) -> None:
+        """Emit `tool_started`. `arguments` are those of `call`, decoded."""
+        state = self._state(call.id)
+        state.arguments = arguments
+        if self._run.secrets.found_in(call.arguments):
+            call = replace(call, arguments=self._run.mask(call.arguments))
+            try:
+                arguments = msgspec.json.decode(call.arguments, type=dict[str, Any])
+            except (msgspec.DecodeError, RecursionError):
+                arguments = {}
+        state.call = call
+        self._run.emit(ToolStarted(call_id=call.id, name=call.name, arguments=arguments))
+
+    async def run_before_hooks(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
+        """Run the before-hooks, unless the call has passed them. Raises ToolError to block it."""
+        state = self._state(call_id)
+        if state.passed_before_hooks:
+            return
+        for hook in self._hooks.before:
+            try:
+                await hook(name, arguments)
+            except ToolError:
+                raise
+            except Exception as error:
+                raise ActionDenied(f"A hook failed: {error!r}.") from error
+        state.passed_before_hooks = True
+
+    async def authorize(self, call_id: str, action: Action) -> None:
+        """Apply the policy, ask if it says so, and take a snapshot. Raises ActionDenied."""
+        if not (permissions := self._permissions):
+            raise ActionDenied("This run has no workspace.")
+        state = self._state(call_id)
+        verdict = permissions.decide(action)
+        if isinstance(verdict, Deny):
+            raise ActionDenied(verdict.reason)
+        if isinstance(verdict, Ask):
+            await self._ask(call_id, state, verdict)
+            permissions.record_approval(verdict)
+        # The snapshot follows the question, as the user is likeliest to edit while one waits.
+        if self._tracker and permissions.may_change_files(action):
+            if not state.changes_files:
+                await self._tracker.before()
+            state.changes_files.append(action)
+
+    async def execute(
+        self, call_id: str, tool: ToolProtocol, arguments: dict[str, Any], max_bytes: int
+    ) -> ToolResult:
+        """Take a call of one of Soba's tools, or the app's, from the before-hooks to its result."""
+        state, name = self._state(call_id), tool.spec.name
+        try:
+            await self.run_before_hooks(call_id, name, arguments)
+        except ToolError as error:
+            state.executed = ToolResult(str(error), is_error=True)
+            return state.executed
+        authorize = functools.partial(self.authorize, call_id)
+        context = ToolContext(call_id, max_bytes, self._run.emit, authorize, self._run_child)
+        state.may_have_acted = True
+        result = await call_tool(tool, arguments, context)
+        result = await self._run_after_hooks(name, arguments, result)
+        if state.changes_files:
+            # A file tool knows what it wrote. Whatever else changed meanwhile is the user's.
+            only_edits = all(isinstance(action, EditFiles) for action in state.changes_files)
+            written = result.effect.changed if result.effect else ()
+            result = await self._with_changes(result, written if only_edits else None)
+        state.executed = result
+        return result
+
+    async def collect_result(
+        self, call_id: str, result: ToolResult, *, may_change: bool
+    ) -> ToolResult:
+        """Take the result that an agent reports through the after-hooks, and find its changes."""
+        state = self._state(call_id)
+        if state.executed:
+            result = replace(result, effect=state.executed.effect)
+        elif state.call:
+            result = await self._run_after_hooks(state.call.name, state.arguments, result)
+        return await self._with_changes(result, None) if may_change else result
+
+    async def track_all_changes(self) -> None:
+        """Count all that changes from now on as the run's. An agent need not announce its edits."""
+        if self._tracker and self._permissions and self._permissions.level.can_write:
+            self._tracker.unattended = True
+            await self._tracker.before()
+
+    def mask_result(self, result: ToolResult, max_bytes: int) -> ToolResult:
+        """A result as it may leave the pipeline: with secrets masked, and cut to `max_bytes`."""
+        exit_code = result.effect.exit_code if result.effect else None
+        return replace(
+            result,
+            text=head_and_tail(self._run.secrets.scrub(result.text), max_bytes),
+            is_error=result.is_error or bool(exit_code),
+            diff=result.diff and self._run.mask(result.diff),
+        )
+
+    def finish(
+        self, call_id: str, result: ToolResult, max_bytes: int, *, log_call: bool = False
+    ) -> ToolMessage:
+        """Mask and log an announced call's result, and emit `tool_finished`.
+
+        Pass `log_call` if the conversation does not hold the call itself yet.
+        """
+        state = self._calls.pop(call_id)
+        assert state.call
+        result = self.mask_result(result, max_bytes)
+        name, text, effect = state.call.name, result.text or "(no output)", result.effect
+        if state.user_message:
+            effect = replace(effect or ToolEffect(), said=self._run.mask(state.user_message))
+        message = ToolMessage(call_id, name, text, result.is_error, effect, result.images)
+        if log_call:
+            self._conversation.add(AssistantMessage(calls=(state.call,)))
+        self._conversation.add(message)
+        if effect:
+            self._run.record_effect(effect)
+        self._run.emit(
+            ToolFinished(
+                call_id=call_id,
+                name=name,
+                text=text,
+                is_error=result.is_error,
+                diff=result.diff,
+                exit_code=effect.exit_code if effect else None,
+            )
+        )
+        return message
+
+    def _state(self, call_id: str) -> _CallState:
+        """An agent can ask about a call before it announces it, so any stage may be the first."""
+        return self._calls.setdefault(call_id, _CallState())
+
+    async def _ask(self, call_id: str, state: _CallState, question: Ask) -> None:
+        mask, request = self._run.mask, question.request
+        request = replace(
+            request,
+            subject=mask(request.subject),
+            diff=mask(request.diff),
+            scope=mask(request.scope),
+        )
+        acted, state.may_have_acted = state.may_have_acted, False
+        decision = await self._approvals.ask(call_id, Ask(request, question.scope), self._run.emit)
+        if not decision.allow:
+            state.user_message = decision.user_message
+            raise ActionDenied(explain_decision(decision))
+        state.may_have_acted = acted
+
+    async def _run_after_hooks(
+        self, name: str, arguments: dict[str, Any], result: ToolResult
+    ) -> ToolResult:
+        """The call has been done, so a hook that fails adds a note and keeps the result."""
+        for hook in self._hooks.after:
+            try:
+                result = await hook(name, arguments, result)
+            except Exception as error:
+                result = replace(result, text=f"{result.text}\n[A hook failed: {error!r}.]")
+        return result
+
+    async def _with_changes(self, result: ToolResult, only: tuple[str, ...] | None) -> ToolResult:
+        if not self._tracker or not (found := await self._tracker.after(only)):
+            return result
+        effect = result.effect or ToolEffect()
+        changed = tuple(dict.fromkeys([*effect.changed, *found]))
+        return replace(result, effect=replace(effect, changed=changed))

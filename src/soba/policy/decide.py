@@ -1,0 +1,106 @@
+"""The decision on one action, for every runtime. It changes nothing and asks nobody."""
+
+from soba.config.settings import Mode
+from soba.core.actions import Action, CallMcpTool, EditFiles, ReachOutside, RunCommand
+from soba.core.approvals import ApprovalRequest
+from soba.policy.command_rules import CommandRules
+from soba.policy.modes import LEVELS, PermissionLevel
+from soba.policy.verdicts import Allow, Ask, CommandScope, Deny, EditScope, ToolScope, Verdict
+
+READ_ONLY_FILES = "Files cannot be changed in read-only mode."
+_MAX_PROGRAMS_SHOWN = 5
+
+
+def decide(action: Action, mode: Mode, rules: CommandRules) -> Verdict:
+    """Whether `action` is allowed, needs approval or is denied."""
+    level = LEVELS[mode]
+    match action:
+        case EditFiles():
+            return _decide_edit(action, level)
+        case RunCommand():
+            return _decide_command(action, level, rules)
+        case CallMcpTool() if not level.can_write:
+            return Deny(f"{action.tool} may change things, and the mode is read-only.")
+        case CallMcpTool() if level.asks_first:
+            reason = "An MCP tool that may change things asks first in ask mode."
+            return _ask_about_tool(action, reason)
+        case ReachOutside() if level.restricted:
+            target = "the network" if action.network else "beyond the workspace"
+            return _ask_about_tool(action, f"{action.tool} reaches {target}.")
+    return Allow()
+
+
+def _decide_edit(action: EditFiles, level: PermissionLevel) -> Verdict:
+    if not level.can_write:
+        return Deny(READ_ONLY_FILES)
+    if level.asks_first:
+        reason, scope = "Edits ask first in ask mode.", EditScope()
+    elif action.protection and level.restricted:
+        reason, scope = action.protection, EditScope(action.paths)
+    else:
+        return Allow()
+    request = ApprovalRequest(
+        tool=action.tool,
+        kind="edit",
+        subject=action.paths,
+        reason=reason,
+        diff=action.diff,
+        scope=str(scope),
+    )
+    return Ask(request, scope)
+
+
+def _decide_command(action: RunCommand, level: PermissionLevel, rules: CommandRules) -> Verdict:
+    if action.escalation and not level.can_write:
+        return Deny("In read-only mode a command cannot leave the sandbox.")
+    if action.no_sandbox_reason and rules.sandbox_only:
+        return Deny("Here a command can run only inside the sandbox, and nobody can allow more.")
+    if not level.restricted and not rules.has_deny_rules:
+        return Allow()
+
+    review = rules.review(action.command)
+    if review.denied_by:
+        return Deny(
+            f"The user's denyCommands forbids `{review.denied_by}`. "
+            "Do not try another way to do the same."
+        )
+    reasons = list(review.doubts)
+    if level.restricted:
+        if level.can_write:
+            reasons += review.risks
+        if action.untrusted_programs:
+            reasons.append(_untrusted_programs_warning(action.untrusted_programs))
+        if review.allowed and level.can_write and not reasons:
+            return Allow()
+        if action.no_sandbox_reason:
+            reasons.append(action.no_sandbox_reason)
+        elif level.asks_first:
+            reasons.append("Commands ask first in ask mode.")
+    if not reasons:
+        return Allow()
+
+    sandboxed = level.restricted and not action.no_sandbox_reason
+    scope = CommandScope(action.command, sandboxed, action.untrusted_programs)
+    request = ApprovalRequest(
+        tool=action.tool,
+        kind="command",
+        subject=action.command,
+        reason=" ".join(reasons),
+        scope=str(scope),
+    )
+    return Ask(request, scope)
+
+
+def _untrusted_programs_warning(programs: tuple[str, ...]) -> str:
+    shown = ", ".join(programs[:_MAX_PROGRAMS_SHOWN])
+    if len(programs) > _MAX_PROGRAMS_SHOWN:
+        shown += f" and {len(programs) - _MAX_PROGRAMS_SHOWN} more"
+    return f"Through PATH it may run {shown}, which the model could have written."
+
+
+def _ask_about_tool(action: CallMcpTool | ReachOutside, reason: str) -> Ask:
+    scope = ToolScope(action.tool)
+    request = ApprovalRequest(
+        tool=action.tool, kind="tool", subject=action.arguments, reason=reason, scope=str(scope)
+    )
+    return Ask(request, scope)

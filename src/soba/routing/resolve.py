@@ -1,0 +1,271 @@
+"""From the settings to a runtime and a model. Every rule about that choice is here.
+
+Two of them run through the rest. A model that the repository names never decides who is sent the
+repository. And a session that was served on this machine, at no cost, leaves it only if the user
+names where it is to go.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import get_args
+
+from msgspec import Struct
+
+from soba.config.endpoint import Endpoint, configured_provider_id, find_endpoint
+from soba.config.loader import Config, Source
+from soba.config.providers import AD_HOC, EMBEDDED, OLLAMA, VENDORS, all_providers
+from soba.config.runtime_registry import RUNTIMES
+from soba.config.settings import ProviderDefinition
+from soba.config.validation import did_you_mean
+from soba.core.errors import ConfigError, ModelError, NothingConfigured
+from soba.core.models import CostClass
+from soba.core.offers import METERED
+from soba.models.catalog import ModelInfo, find_listed
+from soba.models.connection import ProviderConnection
+from soba.models.discovery import discover
+from soba.models.listing import ModelListing
+from soba.models.profiles import vendors_of
+from soba.store.log_entries import ServedBy
+
+_HOW_TO_SET_UP = """\
+No model is set up. Any one of these does it:
+  soba login PROVIDER               save a key for {vendors}
+  export OPENAI_API_KEY=...         or another provider's variable (see: soba provider list)
+  ollama pull MODEL                 a model that can call tools, with Ollama running
+  soba --base-url URL "task"        any Chat Completions endpoint
+  soba --runtime claude-code "task" or codex, if you have it and are signed in
+  soba --provider embedded "task"   a small model on this machine, with no key (downloads 6 GB)"""
+
+
+class ResolvedRuntime(Struct, frozen=True):
+    """The runtime to open."""
+
+    id: str
+    model: str | None = None
+    """None leaves it to `configured_model`, and then to the runtime's default."""
+    reason: str = ""
+    """Why Soba picked it, if the settings name no runtime."""
+
+
+async def resolve_runtime(config: Config, last: ServedBy | None = None) -> ResolvedRuntime:
+    """The runtime that the settings ask for, or else the first one that can work.
+
+    `last` is what served a session that is being resumed. Raises ConfigError.
+    """
+    if resolved := (last and _resumed_runtime(config, last)) or _registered_runtime(config):
+        return resolved
+    known = [*RUNTIMES, *all_providers(config.settings.registry)]
+    if (wanted := config.settings.runtime) and wanted not in known:
+        raise ConfigError(f"There is no runtime `{wanted}`.{did_you_mean(wanted, known)}")
+    if provider := configured_provider_id(config):
+        return ResolvedRuntime(provider)
+    return await _first_available(config)
+
+
+def implicit_switch_error(
+    config: Config, last: ServedBy, runtime_id: str, cost_class: CostClass
+) -> str | None:
+    """Why a resumed session may not move to this runtime, or None if it may.
+
+    It arises when the session's own runtime is gone, as after `soba provider remove`.
+    """
+    if last.cost_class != "local" or cost_class == "local" or _names_runtime(config, last):
+        return None
+    flag = "--runtime" if runtime_id in RUNTIMES else "--provider"
+    stay = " To keep it local, give its --base-url again." if last.runtime == AD_HOC else ""
+    return (
+        f"This session was local, on {last.runtime}/{last.model}, and would now go to "
+        f"{runtime_id} ({cost_class}).{stay} To move it, pass: {flag} {runtime_id}"
+    )
+
+
+def configured_model(config: Config, provider: ProviderDefinition) -> str | None:
+    """The model that the settings choose for `provider`, if they choose one."""
+    settings = config.settings
+    if configured_provider_id(config) not in (None, provider.id):
+        return settings.default_models.get(provider.id)
+    if not settings.model:
+        return settings.registry.active_model_id or settings.default_models.get(provider.id)
+    prefix, slash, rest = settings.model.partition("/")
+    if slash and prefix == provider.id:
+        return rest or None
+    foreign = slash and prefix in all_providers(settings.registry) and provider.id != "openrouter"
+    if foreign and config.model_is_from_workspace:
+        raise ConfigError(
+            f"{config.workspace / '.soba/config.json'}: `model` names the provider {prefix}, and "
+            f"a workspace cannot change the provider. To use it, pass: --provider {prefix}"
+        )
+    return settings.model
+
+
+def agent_model(config: Config, runtime_id: str, model: str | None = None) -> str | None:
+    """The model to ask an agent runtime for, or None to let the agent choose."""
+    model = model or config.settings.default_models.get(runtime_id)
+    return None if model == "auto" else model
+
+
+def embedded_model(config: Config, model: str | None) -> str:
+    """The model for the embedded provider. Raises ConfigError for one that a repository adds."""
+    from soba.models import embedded
+
+    model = model or embedded.DEFAULT_MODEL
+    allowed = [embedded.DEFAULT_MODEL, *embedded.downloaded(config.home.models)]
+    from_workspace = config.model_is_from_workspace and str(config.settings.model).endswith(model)
+    if from_workspace and model not in allowed:
+        raise ConfigError(
+            f"This workspace asks for the model {model}, and a workspace cannot have a file "
+            f"downloaded or loaded. If you trust it, pass: --model {model}"
+        )
+    return model
+
+
+def offered_default(config: Config, endpoint: Endpoint, models: Sequence[ModelInfo]) -> str | None:
+    """The default model in a provider's offer, in which no repository has a say."""
+    provider = endpoint.provider
+    chosen = config.settings.default_models.get(provider.id)
+    if provider.id == configured_provider_id(config) and not config.model_is_from_workspace:
+        chosen = chosen or configured_model(config, provider)
+    return chosen or defined_default(provider) or listed_default(endpoint, models)
+
+
+def defined_default(provider: ProviderDefinition) -> str | None:
+    """The default in the user's definition of a provider, which holds whatever is listed."""
+    if provider.default_model and provider.default_model != shipped_default(provider):
+        return provider.default_model
+    return next((model.id for model in provider.models), None)
+
+
+def shipped_default(provider: ProviderDefinition) -> str | None:
+    """The default that Soba ships with, which the vendor can retire."""
+    vendor = VENDORS.get(provider.id)
+    return vendor.default_model if vendor and not provider.models else None
+
+
+def listed_default(endpoint: Endpoint, models: Sequence[ModelListing | ModelInfo]) -> str | None:
+    """The best of the models that an endpoint lists.
+
+    Among several at an endpoint that may charge there is none, as there the user chooses.
+    """
+    shipped = shipped_default(endpoint.provider)
+    if shipped and (not models or any(model.id == shipped for model in models)):
+        return shipped
+    if not shipped and endpoint.cost_class in METERED and len(models) > 1:
+        return None
+
+    def drawbacks(model: ModelListing | ModelInfo) -> tuple[bool, bool]:
+        # A vendor also lists models for embeddings and speech, and those have no profile.
+        unknown = shipped is not None and endpoint.provider.id not in vendors_of(model.id)
+        return model.tools is False, unknown
+
+    ranked = sorted((model for model in models if not model.remote), key=drawbacks)
+    return ranked[0].id if ranked else None
+
+
+def _registered_runtime(config: Config) -> ResolvedRuntime | None:
+    """The runtime of the registry that the settings name, by `runtime` or by `model`'s prefix.
+
+    A later layer's choice wins, and an earlier layer's model was not meant for this runtime.
+    """
+    settings, layers = config.settings, get_args(Source)
+
+    def rank(key: str) -> int:
+        return layers.index(config.sources.get(key, "default"))
+
+    model = _users_model(config)
+    prefix, _, rest = (model or "").partition("/")
+    provider_rank = max(rank("provider"), rank("baseUrl"))
+    if prefix in RUNTIMES and rank("model") >= max(provider_rank, rank("runtime")):
+        return ResolvedRuntime(prefix, rest or None)
+    if settings.runtime not in RUNTIMES or rank("runtime") < provider_rank:
+        return None
+    meant = rank("model") >= rank("runtime") and prefix not in all_providers(settings.registry)
+    return ResolvedRuntime(settings.runtime, model if meant else None)
+
+
+async def _first_available(config: Config) -> ResolvedRuntime:
+    settings, named = config.settings, _users_model(config)
+    own = [find_endpoint(config, provider.id) for provider in settings.registry.custom_providers]
+    keyed = [endpoint for name in VENDORS if (endpoint := find_endpoint(config, name)).key]
+    for endpoint in [*own, *keyed]:
+        if named and _is_known_to_serve(endpoint.provider, named):
+            return ResolvedRuntime(endpoint.provider.id, reason="it serves that model")
+    if keyed:
+        reason = f"there is a key in {keyed[0].key_source}"
+        return ResolvedRuntime(keyed[0].provider.id, reason=reason)
+
+    ollama = find_endpoint(config, OLLAMA)
+    with contextlib.suppress(ModelError):
+        async with contextlib.aclosing(ProviderConnection(ollama)) as connection:
+            listing = await discover(connection)
+        if find_listed(ollama, named or "", listing) or any(
+            model.tools and not model.remote for model in listing
+        ):
+            return ResolvedRuntime(OLLAMA, reason="Ollama is running")
+
+    from soba.models import embedded
+
+    if ready := embedded.downloaded(config.home.models):
+        model = None if settings.model or embedded.DEFAULT_MODEL in ready else ready[0]
+        if not named or named in ready:
+            return ResolvedRuntime(EMBEDDED, model, "it is downloaded")
+    if usable := [endpoint.provider.id for endpoint in own if not endpoint.lacks_key]:
+        return ResolvedRuntime(usable[0], reason="it is the first of your own providers")
+    if config.given_keys:
+        raise ConfigError("A key is given, but not whose it is. Add --provider or --base-url.")
+    raise NothingConfigured(_HOW_TO_SET_UP.format(vendors=", ".join(VENDORS)))
+
+
+def _resumed_runtime(config: Config, last: ServedBy) -> ResolvedRuntime | None:
+    """The session's own runtime, or None if the configured one is to serve it."""
+    settings, same = config.settings, ResolvedRuntime(last.runtime, last.model)
+    if _names_runtime(config, last):
+        return None
+    if last.runtime not in (*RUNTIMES, *all_providers(settings.registry)):
+        return None
+    names_model, usual = _given_for_this_run(config, "model"), configured_provider_id(config)
+    if last.runtime in RUNTIMES or (settings.runtime in RUNTIMES and not names_model):
+        return None if names_model else same
+    if usual == last.runtime or not _is_local(config, last.runtime):
+        return None
+    if usual and _is_local(config, usual):
+        return None
+    if names_model:
+        return ResolvedRuntime(last.runtime, settings.model)
+    if usual or _model_belongs_elsewhere(config, last):
+        return same
+    provider = find_endpoint(config, last.runtime).provider
+    return ResolvedRuntime(last.runtime, configured_model(config, provider) or last.model)
+
+
+def _names_runtime(config: Config, last: ServedBy) -> bool:
+    """Whether a flag or a variable says where a resumed session is to go."""
+    if any(_given_for_this_run(config, key) for key in ("runtime", "provider", "baseUrl")):
+        return True
+    return _given_for_this_run(config, "model") and _model_belongs_elsewhere(config, last)
+
+
+def _model_belongs_elsewhere(config: Config, last: ServedBy) -> bool:
+    """Whether the configured model is known to be another runtime's than the session's."""
+    model, providers = config.settings.model or "", all_providers(config.settings.registry)
+    servers = {name for name, provider in providers.items() if _is_known_to_serve(provider, model)}
+    if last.runtime in servers:
+        return False
+    usual = configured_provider_id(config)
+    return model.partition("/")[0] in RUNTIMES or (usual in servers if usual else bool(servers))
+
+
+def _users_model(config: Config) -> str | None:
+    return None if config.model_is_from_workspace else config.settings.model
+
+
+def _is_known_to_serve(provider: ProviderDefinition, model: str) -> bool:
+    defined = (entry.id for entry in provider.models)
+    return provider.id in vendors_of(model) or model in defined
+
+
+def _given_for_this_run(config: Config, key: str) -> bool:
+    return config.sources.get(key) in ("env", "flag")
+
+
+def _is_local(config: Config, provider: str) -> bool:
+    return find_endpoint(config, provider).cost_class == "local"

@@ -1,0 +1,95 @@
+"""Turning what a provider lists into an offer."""
+
+import asyncio
+import contextlib
+
+from soba.config.endpoint import (
+    Endpoint,
+    configured_provider_id,
+    redact_url,
+)
+from soba.config.loader import Config
+from soba.config.providers import EMBEDDED, OLLAMA, VENDORS
+from soba.core.errors import ConfigError, ModelError
+from soba.core.offers import METERED, Offer, OfferedModel, UnavailableRuntime
+from soba.models.catalog import ModelInfo
+from soba.models.connection import ProviderConnection
+from soba.models.listing import get_path
+from soba.routing.resolve import offered_default
+from soba.runtimes.model_inventory import inventory
+
+
+async def probe_provider(
+    endpoint: Endpoint, config: Config, last: Offer | None
+) -> Offer | UnavailableRuntime | None:
+    """A provider's offer, or why it has none. `last` stands through a failure that may pass."""
+    provider = endpoint.provider
+    name, configured = provider.id, provider.id == configured_provider_id(config)
+    if endpoint.lacks_key:
+        unasked = name in VENDORS and not configured
+        return None if unasked else UnavailableRuntime(name, "It has no key.", f"soba login {name}")
+    found, version = await asyncio.gather(
+        inventory(config, endpoint, refresh=True), _version(endpoint)
+    )
+    models, problem = found.models, found.problem
+    if last and isinstance(problem, ModelError) and (problem.retry or problem.code == "timeout"):
+        return last
+    if name == EMBEDDED:
+        from soba.models import embedded
+
+        # Nothing is downloaded unless the owner has chosen this provider.
+        ready = embedded.downloaded(config.home.models)
+        models = [model for model in models if configured or model.id in ready]
+        if not models:
+            return UnavailableRuntime(
+                name, "No model is downloaded.", 'soba --provider embedded "hello"'
+            )
+    if isinstance(problem, ConfigError) or (problem and problem.code == "auth"):
+        return UnavailableRuntime(name, "Its key was refused.", f"soba login {name}")
+    if problem and problem.code == "connection":
+        fix = "ollama serve" if name == OLLAMA else f"soba provider show {name}"
+        return UnavailableRuntime(name, f"Nothing answers at {redact_url(provider.base_url)}.", fix)
+
+    default = offered_default(config, endpoint, models)
+    offered = [_offered(model, endpoint) for model in models]
+    if default and default not in {
+        alias for m in models for alias in (m.id, m.id.removesuffix(":latest"))
+    }:
+        if provider.adapter == "ollama":
+            default = None
+        else:  # many gateways serve more than they list
+            offered.insert(0, OfferedModel(default))
+    if not offered:
+        fix = "ollama pull MODEL" if name == OLLAMA else f"soba models --provider {name}"
+        return UnavailableRuntime(name, "It lists no model.", fix)
+    return Offer(
+        id=name,
+        name=provider.name or name,
+        version=version,
+        family="model",
+        models=tuple(offered),
+        default_model=default,
+        cost_class=endpoint.cost_class,
+        pricing=next((model.pricing for model in offered if model.id == default), None),
+        signed_in=None if problem or (endpoint.key and name == "openrouter") else True,
+    )
+
+
+def _offered(model: ModelInfo, endpoint: Endpoint) -> OfferedModel:
+    return OfferedModel(
+        id=model.id,
+        name=model.name,
+        context_window=None if model.assumed else model.context_window,
+        reasoning=model.reasoning,
+        tools=model.tools is not False,
+        cost_class="own-key" if model.remote else None,
+        pricing=model.pricing if endpoint.cost_class in METERED else None,
+    )
+
+
+async def _version(endpoint: Endpoint) -> str | None:
+    if endpoint.provider.adapter == "ollama":
+        with contextlib.suppress(ModelError, ConfigError):
+            async with contextlib.aclosing(ProviderConnection(endpoint)) as connection:
+                return str(get_path(await connection.fetch("^/api/version", seconds=2), "version"))
+    return None

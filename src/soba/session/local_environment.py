@@ -1,0 +1,142 @@
+"""The surroundings of runs on this machine: a workspace, a session log and run records."""
+
+from collections.abc import Sequence
+
+from soba.config.loader import Config
+from soba.core.clock import now
+from soba.core.errors import ModelError
+from soba.core.events import Emit, Event, Notice
+from soba.core.messages import UserMessage
+from soba.core.protocols import ToolProtocol
+from soba.core.results import Result
+from soba.core.secrets import Secrets
+from soba.core.text import replace_surrogates
+from soba.engine.approvals import Approvals
+from soba.engine.run import Run
+from soba.engine.run_context import AgentContext, RunLimits
+from soba.engine.run_environment import RunEnvironment
+from soba.engine.runtime import Runtime
+from soba.routing.failover import may_fail_over
+from soba.session.instructions import Instructions
+from soba.session.options import SessionOptions
+from soba.session.runtime_selector import RuntimeSelector
+from soba.session.session_log import SessionLog
+from soba.session.toolbox import Toolbox
+from soba.store.log_entries import RunBegan, RunEnded
+from soba.store.run_records import RunRecorder
+
+
+class LocalEnvironment(RunEnvironment):
+    """The `RunEnvironment` of a session on this machine."""
+
+    def __init__(
+        self,
+        config: Config,
+        options: SessionOptions,
+        secrets: Secrets,
+        log: SessionLog,
+        toolbox: Toolbox,
+        selector: RuntimeSelector,
+        instructions: Instructions,
+        pending_notices: list[Event],
+    ) -> None:
+        """Whatever is in `pending_notices` when a run starts is taken out and emitted."""
+        super().__init__(log.conversation, secrets, RunLimits.from_settings(config.settings))
+        self.session_id = log.id
+        self.workspace = replace_surrogates(str(config.workspace))
+        self.approvals = Approvals(options.approve)
+        self.hooks = options.hooks
+        self.permissions = toolbox.permissions
+        self.tracker = toolbox.tracker
+        self.charge_estimate = options.charge_estimate
+        self._config = config
+        self._options = options
+        self._log = log
+        self._toolbox = toolbox
+        self._selector = selector
+        self._instructions = instructions
+        self._pending_notices = pending_notices
+        self._system_prompt: str | None = None
+        self._recorder: RunRecorder | None = None
+        self._first_run = False
+
+    @property
+    def runtime(self) -> Runtime:
+        """The session's current runtime."""
+        return self._selector.runtime
+
+    def fit_instructions(self) -> None:
+        """Size the instructions for the window, which a new model or a refusal can change."""
+        if self._instructions.fit(self.runtime.context_window):
+            self._system_prompt = None
+
+    def system_prompt(self) -> str:
+        """Soba's prompt, with the instructions that fit the current window."""
+        self.fit_instructions()
+        if self._system_prompt is None:
+            servers = self._toolbox.mcp.instructions() if self._toolbox.mcp else ()
+            self._system_prompt = self.secrets.scrub(self._instructions.prompt(servers))
+        return self._system_prompt
+
+    def tools(self) -> Sequence[ToolProtocol]:
+        """The built-in tools of the current mode, the app's, and those of MCP servers."""
+        return self._toolbox.loop_tools()
+
+    def agent_context(self) -> AgentContext:
+        """The session's permissions, instructions and added tools, for an agent runtime."""
+        self.fit_instructions()
+        return AgentContext(
+            permissions=self._toolbox.permissions,
+            instructions=self.secrets.scrub(self._instructions.for_agent()),
+            command_environment=self._toolbox.shell.command_environment(),
+            tools=self._toolbox.added_tools,
+        )
+
+    def open_record(self, run: Run, task: UserMessage) -> Emit | None:
+        """Start the run's file among the run records, unless the session keeps none."""
+        if not self._options.record:
+            return None
+        full = self._config.settings.logging == "full"
+        self._recorder = RunRecorder(self._config.home.runs, run.id, task.text, full=full)
+        return self._recorder.write
+
+    def run_started(self, run: Run, task: UserMessage) -> None:
+        """Emit the waiting notices, log the run's start, and tell the model of any undo."""
+        runtime = self.runtime
+        if self._selector.requirements:
+            run.emit(self._selector.routed_event())
+        while self._pending_notices:
+            run.emit(self._pending_notices.pop(0))
+        began = RunBegan(run.id, now(), runtime.id, runtime.model, runtime.cost_class)
+        self._log.begin_run(task.text, began)
+        self._first_run = not self.conversation.messages
+        if not self._first_run:
+            for note in self._toolbox.tracker.undo_notes(self.session_id):
+                self.conversation.add(note)
+
+    async def prepare(self) -> None:
+        """Wait for the MCP servers, whose instructions are part of the prompt."""
+        if self._toolbox.mcp:
+            await self._toolbox.mcp.ready()
+            self._system_prompt = None
+        self._selector.forget_failures()
+
+    async def fail_over(self, run: Run, error: ModelError) -> bool:
+        """Move to the next match, if the run may."""
+        # A hub that has chosen the runtime also chooses the next, perhaps on another machine.
+        matched_here = bool(self._selector.requirements) and not self._options.choice
+        allowed = may_fail_over(
+            error.code,
+            has_acted=run.has_acted,
+            new_session=self._first_run and matched_here,
+            handoff=self._options.handoff,
+        )
+        return allowed and await self._selector.fail_over(str(error))
+
+    async def run_ended(self, run: Run, result: Result) -> None:
+        """Log the result, and warn if the run's record could not be written."""
+        self._log.end_run(RunEnded(run.id, result))
+        if self._recorder and (failure := self._recorder.journal.failure):
+            folder = self._config.home.runs
+            message = f"Cannot save the run's record in {folder}: {failure.strerror}."
+            run.emit(Notice(code="storage", message=message, level="warning"))
