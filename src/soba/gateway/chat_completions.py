@@ -12,12 +12,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from soba.core.accounting import estimate_cost, estimate_tokens
 from soba.core.errors import ModelError, SobaError
 from soba.core.events import Event, ReasoningDelta, TextDelta, UsageReported
 from soba.core.hub_protocol import CompletionChunk
 from soba.core.protocols import ModelReply, ModelRequest
 from soba.core.results import Usage
-from soba.engine.usage_estimator import BYTES_PER_TOKEN
 from soba.gateway.chat_request import read_request
 from soba.models.client import ModelClient
 from soba.models.errors import ProviderError, provider_error
@@ -52,10 +52,14 @@ class CompletionUsage(Struct):
     cost: float | None = None
 
     def dollars(self, runtime: ModelRuntime) -> float:
-        guess = Usage(self.sent_bytes // BYTES_PER_TOKEN, self.received_bytes // BYTES_PER_TOKEN)
         if self.cost is not None:
             return self.cost
-        return runtime.info.pricing.cost(self.usage or guess) if runtime.info.pricing else 0
+        pricing = runtime.info.pricing
+        if not pricing:
+            return 0
+        if self.usage:
+            return pricing.cost(self.usage)
+        return estimate_cost(pricing, estimate_tokens(self.sent_bytes), self.received_bytes)
 
 
 def error_body(message: str, code: str, status: int) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 
+from soba.core.accounting import estimate_tokens
 from soba.core.errors import ModelError
 from soba.core.events import Emit, ReasoningDelta, TextDelta
 from soba.core.messages import (
@@ -23,8 +24,6 @@ from soba.core.messages import (
 from soba.core.protocols import ModelReply
 from soba.core.results import Usage
 from soba.models.request_settings import RequestSettings
-
-_CHARACTERS_PER_TOKEN = 4
 
 
 class PartialCall(msgspec.Struct):
@@ -75,8 +74,8 @@ class StreamParser(abc.ABC):
         """For a stream that broke off, whose counts can be older than the text that came."""
         if not self.usage:
             return None
-        parts = itertools.chain(self._text, self._reasoning)
-        written = max(self.usage.output_tokens, sum(map(len, parts)) // _CHARACTERS_PER_TOKEN)
+        received_bytes = len("".join([*self._text, *self._reasoning]).encode())
+        written = max(self.usage.output_tokens, estimate_tokens(received_bytes))
         return msgspec.structs.replace(self.usage, output_tokens=written)
 
     def reply(self, used_ids: set[str]) -> ModelReply:
