@@ -1,4 +1,4 @@
-"""Reading an app's Chat Completions request, for a model that speaks another wire."""
+"""Translating an app's Chat Completions request for a model that uses another wire."""
 
 import base64
 from typing import Annotated, Any, Literal
@@ -22,9 +22,10 @@ from soba.core.protocols import ModelRequest, ToolSpec
 from soba.models import reasoning
 from soba.models.request_settings import RequestSettings
 
-# What Soba's own requests cannot say. To drop one silently would change the answer.
+# Fields that a ModelRequest cannot express. Each is mapped to the wire's own field or rejected,
+# because dropping it silently would change the answer.
 _OLLAMA_OPTIONS = ("top_p", "stop", "seed", "frequency_penalty", "presence_penalty")
-_NOT_CARRIED = (*_OLLAMA_OPTIONS, "response_format", "logit_bias", "logprobs")
+_WIRE_SPECIFIC_FIELDS = (*_OLLAMA_OPTIONS, "response_format", "logit_bias", "logprobs")
 
 
 class _Part(Struct):
@@ -73,29 +74,32 @@ class _Body(Struct):
     reasoning_effort: Effort | None = None
 
 
-def read_request(
-    body: dict[str, Any], target: RequestSettings, support: ReasoningSupport | None
+def translate_request(
+    body: dict[str, Any], settings: RequestSettings, support: ReasoningSupport | None
 ) -> tuple[ModelRequest, RequestSettings]:
-    """Raises ModelError for whatever is malformed, or cannot be put on the target's wire."""
+    """Convert a Chat Completions body to a ModelRequest and the settings to send it with.
+
+    Raises ModelError if the body is malformed, or the model's wire cannot express it.
+    """
     try:
-        given = msgspec.convert(body, _Body)
-        messages = _messages(given.messages)
-        extra = _extra(body, target)
+        parsed = msgspec.convert(body, _Body)
+        messages = _messages(parsed.messages)
+        extra = _extra_fields(body, settings)
     except ValueError as error:
         raise ModelError(
             "rejected", f"This model's wire cannot take the request: {error}."
         ) from error
-    system = "\n\n".join(m.text for m in given.messages if m.role in ("system", "developer"))
-    functions = [tool.function for tool in given.tools or () if given.tool_choice != "none"]
+    system = "\n\n".join(m.text for m in parsed.messages if m.role in ("system", "developer"))
+    functions = [tool.function for tool in parsed.tools or () if parsed.tool_choice != "none"]
     tools = [
         ToolSpec(f.name, f.description or "", f.parameters or {"type": "object"}) for f in functions
     ]
-    sent = _reasoning(given.reasoning_effort, target, support)
-    fixed = reasoning.refuses_temperature(sent, target.wire, target.dialect)
+    sent = _reasoning(parsed.reasoning_effort, settings, support)
+    fixed = reasoning.refuses_temperature(sent, settings.wire, settings.dialect)
     return ModelRequest(system, messages, tools), replace(
-        target,
-        max_output=given.max_completion_tokens or given.max_tokens or target.max_output,
-        temperature=None if fixed else given.temperature,
+        settings,
+        max_output=parsed.max_completion_tokens or parsed.max_tokens or settings.max_output,
+        temperature=None if fixed else parsed.temperature,
         reasoning=sent,
         compact_threshold=None,
         extra=extra,
@@ -103,33 +107,34 @@ def read_request(
 
 
 def _reasoning(
-    effort: Effort | None, target: RequestSettings, support: ReasoningSupport | None
+    effort: Effort | None, settings: RequestSettings, support: ReasoningSupport | None
 ) -> Reasoning:
     if not effort:
         return ProviderDefault()
-    # Where the levels are unknown, as in Ollama's listing, the app's word is taken.
-    if not support or (target.wire == "ollama" and support.control == "toggle"):
+    # Where the levels are unknown, as in Ollama's listing, the app's level is sent as it is.
+    if not support or (settings.wire == "ollama" and support.control == "toggle"):
         return EffortLevel(effort)
     if effort == "none" and Toggle(False) in reasoning.supported_choices(support):
         return Toggle(False)
-    return reasoning.effective(EffortLevel(effort), support, target.wire, target.dialect)[0]
+    return reasoning.effective(EffortLevel(effort), support, settings.wire, settings.dialect)[0]
 
 
-def _messages(given: list[_Message]) -> list[Message]:
-    names = {call.id: call.function.name for one in given for call in one.tool_calls or ()}
+def _messages(parsed: list[_Message]) -> list[Message]:
+    names = {call.id: call.function.name for message in parsed for call in message.tool_calls or ()}
     messages: list[Message] = []
-    for one in given:
-        if one.role == "user":
-            messages.append(UserMessage(one.text, images=one.images))
-        elif one.role == "tool":
+    for message in parsed:
+        if message.role == "user":
+            messages.append(UserMessage(message.text, images=message.images))
+        elif message.role == "tool":
             messages.append(
-                ToolMessage(one.tool_call_id, names.get(one.tool_call_id, ""), one.text)
+                ToolMessage(message.tool_call_id, names.get(message.tool_call_id, ""), message.text)
             )
-        elif one.role == "assistant" and (one.text.strip() or one.tool_calls):
+        elif message.role == "assistant" and (message.text.strip() or message.tool_calls):
             calls = (
-                ToolCall(c.id, c.function.name, c.function.arguments) for c in one.tool_calls or ()
+                ToolCall(c.id, c.function.name, c.function.arguments)
+                for c in message.tool_calls or ()
             )
-            messages.append(AssistantMessage(one.text, calls=tuple(calls)))
+            messages.append(AssistantMessage(message.text, calls=tuple(calls)))
     return messages
 
 
@@ -142,31 +147,34 @@ def _image(url: str) -> Image:
         raise ValueError(f"an image {error}") from error
 
 
-def _extra(body: dict[str, Any], target: RequestSettings) -> dict[str, Any]:
+def _extra_fields(body: dict[str, Any], settings: RequestSettings) -> dict[str, Any]:
+    """Map the wire-specific fields to this wire's own, or raise ValueError if it lacks one."""
     neutral = {"top_p": 1, "response_format": {"type": "text"}}
-    asked = {
-        key: body[key] for key in _NOT_CARRIED if body.get(key) and body[key] != neutral.get(key)
+    requested = {
+        key: body[key]
+        for key in _WIRE_SPECIFIC_FIELDS
+        if body.get(key) and body[key] != neutral.get(key)
     }
     if body.get("parallel_tool_calls") is False:
-        asked["parallel_tool_calls"] = False
+        requested["parallel_tool_calls"] = False
     extra: dict[str, Any] = {}
-    if isinstance(asked.get("stop"), str):
-        asked["stop"] = [asked["stop"]]
-    if target.wire == "ollama":
-        asked |= {key: 0 for key in ("seed", "top_p") if body.get(key) == 0}
-        extra["options"] = {key: asked.pop(key) for key in _OLLAMA_OPTIONS if key in asked}
-        match asked.pop("response_format", None):
+    if isinstance(requested.get("stop"), str):
+        requested["stop"] = [requested["stop"]]
+    if settings.wire == "ollama":
+        requested |= {key: 0 for key in ("seed", "top_p") if body.get(key) == 0}
+        extra["options"] = {key: requested.pop(key) for key in _OLLAMA_OPTIONS if key in requested}
+        match requested.pop("response_format", None):
             case {"json_schema": {"schema": schema}}:
                 extra["format"] = schema
             case {"type": "json_object"}:
                 extra["format"] = "json"
-    elif target.wire == "anthropic":
-        if "stop" in asked:
-            extra["stop_sequences"] = asked.pop("stop")
-        match asked.get("response_format"):
+    elif settings.wire == "anthropic":
+        if "stop" in requested:
+            extra["stop_sequences"] = requested.pop("stop")
+        match requested.get("response_format"):
             case {"json_schema": {"schema": schema}}:
                 extra["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
-                del asked["response_format"]
-    if asked:
-        raise ValueError(f"it has no {', '.join(asked)}")
+                del requested["response_format"]
+    if requested:
+        raise ValueError(f"it has no {', '.join(requested)}")
     return extra

@@ -1,1 +1,1 @@
-"""Talking to models: one module per wire, with discovery, reasoning and retries."""
+"""Clients for model providers: wire formats, model discovery, reasoning controls and retries."""

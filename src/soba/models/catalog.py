@@ -1,4 +1,4 @@
-"""One account of a model, put together from every source in order of authority."""
+"""Merging the user's definition, the endpoint's listing and the shipped profile of a model."""
 
 from typing import Any
 
@@ -14,18 +14,20 @@ from soba.models.reasoning import controls
 
 ASSUMED_WINDOW = 32_768
 _ASSUMED_OUTPUT = 8192
-_MOST_OUTPUT = 32_000
+_MAX_DEFAULT_OUTPUT = 32_000
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
+    """A model's limits, price and capabilities, merged from every source."""
+
     provider: str
     id: str
     name: str | None = None
     context_window: int
     max_output: int | None = None
-    """The most that the model can write, if any source says."""
+    """The model's limit on output tokens, if any source gives it."""
     assumed: bool = False
-    """No source gave the window."""
+    """The context window is an assumption, as no source gave it."""
     reasoning: ReasoningSupport | None = None
     pricing: Pricing | None = None
     compatibility: tuple[Compatibility, ...] = ()
@@ -35,17 +37,22 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
     @property
     def sensible_output(self) -> int:
-        """Some servers count the requested output against the window, so the most is too much."""
-        wanted = min(self.max_output or _ASSUMED_OUTPUT, _MOST_OUTPUT)
+        """The output limit to request when the user sets none.
+
+        It can be below the model's maximum, as some servers count the requested output against the
+        context window.
+        """
+        wanted = min(self.max_output or _ASSUMED_OUTPUT, _MAX_DEFAULT_OUTPUT)
         return max(1, min(wanted, self.context_window // 4))
 
     def columns(self) -> tuple[str, str, str, str]:
-        """The window, the output limit, the price and the reasoning, as people are shown them."""
+        """Format the window, output limit, price and reasoning controls for a table."""
         price = "unknown"
         if self.pricing:
             price = f"{self.pricing.input:g}, {self.pricing.output:g}"
+        window = tokens(self.context_window)
         return (
-            "~" * self.assumed + tokens(self.context_window),
+            f"~{window}" if self.assumed else window,
             tokens(self.max_output) if self.max_output else "-",
             "free" if self.pricing == FREE else price,
             " ".join(controls(self.reasoning)) or "-",
@@ -53,10 +60,12 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
 
 def defined(endpoint: Endpoint, model: str) -> ModelDefinition | None:
+    """Return the model's entry in the provider's definition, if it has one."""
     return next((entry for entry in endpoint.provider.models if entry.id == model), None)
 
 
 def find_listed(endpoint: Endpoint, model: str, listing: list[ModelListing]) -> ModelListing | None:
+    """Find a model in an endpoint's listing. On Ollama, the `:latest` tag may be left out."""
     names = (model, f"{model}:latest") if endpoint.provider.adapter == "ollama" else (model,)
     return next((entry for entry in listing if entry.id in names), None)
 
@@ -64,15 +73,19 @@ def find_listed(endpoint: Endpoint, model: str, listing: list[ModelListing]) -> 
 def describe(
     endpoint: Endpoint, model: str, listing: list[ModelListing], window: int | None = None
 ) -> ModelInfo:
-    """`window` is the user's explicit value. Only the exact id is looked up, never a part of it."""
-    own, listed = defined(endpoint, model), find_listed(endpoint, model, listing)
-    sources = [own, listed, profile(endpoint.provider.id, model)]
+    """Merge what is known about a model: first its definition, then `listing`, then its profile.
+
+    `window` is the user's explicit value, and overrides them all. Only the exact id is looked up,
+    never a part of it.
+    """
+    definition, listed = defined(endpoint, model), find_listed(endpoint, model, listing)
+    sources = [definition, listed, profile(endpoint.provider.id, model)]
 
     def first(field: str) -> Any:
         values = (getattr(source, field, None) for source in sources)
         return next((value for value in values if value is not None), None)
 
-    explicit = window or (own and own.context_window)
+    explicit = window or (definition and definition.context_window)
     window = window or first("context_window")
     metered = endpoint.cost_class in ("own-key", "hosted") or first("remote")
     return ModelInfo(
@@ -84,7 +97,7 @@ def describe(
         assumed=not explicit and (not window or bool(first("guessed"))),
         reasoning=first("reasoning"),
         pricing=first("pricing") or (None if metered else FREE),
-        compatibility=own.compatibility if own else (),
+        compatibility=definition.compatibility if definition else (),
         tools=first("tools"),
         vision=first("vision"),
         remote=bool(first("remote")),

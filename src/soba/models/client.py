@@ -1,4 +1,4 @@
-"""A model behind an endpoint: one whole reply for each request, however many tries that takes."""
+"""The client that sends requests to a model, with retries and fallbacks."""
 
 import asyncio
 import contextlib
@@ -20,117 +20,131 @@ from soba.models.connection import ProviderConnection
 from soba.models.errors import ProviderError
 from soba.models.fallbacks import drop_rejected_option
 from soba.models.request_settings import RequestSettings
-from soba.models.wires import wire
+from soba.models.wires import load_wire
 from soba.models.wires.stream_parser import StreamParser
 from soba.system.http import is_loopback
 
-# For each kind of failure: how many times to try again, and the first pause, which then doubles.
+# For each kind of failure: how many times to try again, and the first delay, which then doubles.
 _RETRIES = {"rate_limit": (6, 1.0), "connection": (2, 0.5), "timeout": (2, 0.5)}
-_OTHER_RETRIES = (4, 0.5)
+_DEFAULT_RETRIES = (4, 0.5)
 _JITTER = (0.75, 1.0)
-_LONGEST_WAIT = 120
+_MAX_WAIT_SECONDS = 120
 
 _IDLE_SECONDS = 300
-# A local model reads a long prompt in silence, and an answer that is not streamed is all silence.
-_PATIENT_IDLE_SECONDS = 1200
+# Nothing arrives while a local model reads a long prompt, or before an unstreamed answer is done.
+_LONG_IDLE_SECONDS = 1200
 
 
 class ModelClient:
-    """`target` may be replaced between requests. It also changes when a concession is made."""
+    """Sends requests to one model at one endpoint, and returns whole replies.
+
+    `target` holds the request settings, and may be replaced between requests. The client also
+    replaces it when the endpoint rejects an option or reports a smaller window.
+    """
 
     def __init__(
         self,
         connection: ProviderConnection,
-        target: RequestSettings,
+        settings: RequestSettings,
         pricing: Pricing | None,
         idle_seconds: float | None = None,
     ) -> None:
-        self.target = target
+        self.target = settings
         self._connection = connection
         self._pricing = pricing
-        patient = not target.stream or is_loopback(connection.address)
-        self._idle_seconds = idle_seconds or (_PATIENT_IDLE_SECONDS if patient else _IDLE_SECONDS)
+        slow = not settings.stream or is_loopback(connection.address)
+        self._idle_seconds = idle_seconds or (_LONG_IDLE_SECONDS if slow else _IDLE_SECONDS)
 
     @property
     def context_window(self) -> int:
+        """The current context window in tokens, which a provider's error can lower."""
         return self.target.context_window
 
     @property
     def max_output(self) -> int:
+        """The limit on output tokens that the next request will carry."""
         return self.target.max_output
 
     async def complete(self, request: ModelRequest, emit: Emit) -> ModelReply:
+        """Get one reply, retrying transient failures and dropping rejected options.
+
+        Deltas and notices go to `emit`. A final failure raises ModelError, with advice for the
+        user.
+        """
         retries: Counter[tuple[int, float]] = Counter()
         has_images = any(getattr(message, "images", ()) for message in request.messages)
         if not self.target.tools:
             request = replace(request, tools=())
         while True:
             try:
-                return await self.once(self.target, request, emit)
+                return await self.complete_once(self.target, request, emit)
             except ModelError as error:
                 if isinstance(error, ProviderError) and (
-                    concession := drop_rejected_option(self.target, error, has_images)
+                    fallback := drop_rejected_option(self.target, error, has_images)
                 ):
-                    self.target, code, message = concession
+                    self.target, code, message = fallback
                     emit(Notice(code=code, message=message, level="warning"))
                     continue
                 if isinstance(error, ProviderError) and error.window:
-                    self._shrink(error.window, emit)
-                most, first_pause = kind = _RETRIES.get(error.code, _OTHER_RETRIES)
-                pause = error.wait
-                if pause is None:
-                    pause = first_pause * 2 ** retries[kind] * random.uniform(*_JITTER)
-                if not error.retry or retries[kind] >= most or pause > _LONGEST_WAIT:
-                    raise ModelError(error.code, self._final(error)) from error
+                    self._shrink_window(error.window, emit)
+                max_retries, first_delay = kind = _RETRIES.get(error.code, _DEFAULT_RETRIES)
+                delay = error.wait
+                if delay is None:
+                    delay = first_delay * 2 ** retries[kind] * random.uniform(*_JITTER)
+                if not error.retry or retries[kind] >= max_retries or delay > _MAX_WAIT_SECONDS:
+                    raise ModelError(error.code, self._describe_with_advice(error)) from error
                 retries[kind] += 1
-                count = f"{retries[kind]} of {most}"
-                message = f"{self._describe(error)} Retry {count} in {pause:.1f} s."
+                count = f"{retries[kind]} of {max_retries}"
+                message = f"{self._describe(error)} Retry {count} in {delay:.1f} s."
                 emit(Notice(code="retry", message=message, level="warning"))
-            await asyncio.sleep(pause)
+            await asyncio.sleep(delay)
 
-    async def once(self, target: RequestSettings, request: ModelRequest, emit: Emit) -> ModelReply:
-        """One try for another `target`, with no retry and no concession.
+    async def complete_once(
+        self, settings: RequestSettings, request: ModelRequest, emit: Emit
+    ) -> ModelReply:
+        """Make a single attempt with the given `settings`, with no retry and no fallback.
 
-        A try that fails is still paid for, so what the provider has counted of it is emitted.
+        A failed attempt is still billed, so any usage that the provider reported is emitted.
         """
-        reader = wire(target.wire).Reader(target, emit)
+        reader = load_wire(settings.wire).Reader(settings, emit)
         try:
-            reply = await self._attempt(target, request, reader)
+            reply = await self._send(settings, request, reader)
         except ModelError as error:
-            if usage := reader.usage_so_far() if error.retry else reader.usage:
+            if usage := reader.partial_usage() if error.retry else reader.usage:
                 emit(UsageReported(usage=usage, cost=self._cost(usage, reader.cost)))
             raise
         return replace(reply, cost=self._cost(reply.usage, reply.cost))
 
     def documents(self, route: str, body: object) -> AsyncGenerator[tuple[bytes | str, bool], None]:
+        """Post a raw body, as `ProviderConnection.documents` does, with this idle timeout."""
         return self._connection.documents(route, body, idle_seconds=self._idle_seconds)
 
-    async def _attempt(
-        self, target: RequestSettings, request: ModelRequest, reader: StreamParser
+    async def _send(
+        self, settings: RequestSettings, request: ModelRequest, reader: StreamParser
     ) -> ModelReply:
-        if not target.vision:
+        if not settings.vision:
             request = replace(request, messages=[_without_images(m) for m in request.messages])
-        spoken = wire(target.wire)
-        documents = self.documents(spoken.ROUTE, spoken.body(request, target))
+        wire = load_wire(settings.wire)
+        documents = self.documents(wire.ROUTE, wire.request_body(request, settings))
         try:
             async with contextlib.aclosing(documents):
-                async for data, whole in documents:
-                    (reader.read_whole if whole else reader.read_piece)(data)
+                async for data, is_whole in documents:
+                    (reader.read_whole if is_whole else reader.read_chunk)(data)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            # A web page is the wrong address, which asking again will not change.
+            # A web page means that the address is wrong, so a retry cannot help.
             if isinstance(data, bytes) and data.lstrip().startswith(b"<"):
                 raise ModelError("not_found", "it answered with a web page") from error
             message = f"its answer cannot be read ({error})"
             raise ModelError("bad_response", message, retry=True) from error
         except ModelError as error:
-            # Only the usage can follow the end of a reply, and that is not worth paying twice for.
+            # A finished reply can lack only its usage, which is not worth a second paid request.
             if not (reader.finished and error.code in ("cut_off", "timeout")):
                 raise
         replies = (m for m in request.messages if isinstance(m, AssistantMessage))
         return reader.reply({call.id for message in replies for call in message.calls})
 
-    def _shrink(self, window: int, emit: Emit) -> None:
-        """Take the server's word for a smaller window, for the rest of the session."""
+    def _shrink_window(self, window: int, emit: Emit) -> None:
+        """Adopt a smaller window that the server reported, for the rest of the session."""
         if window < self.target.context_window:
             output = min(self.target.max_output, window // 4)
             self.target = replace(self.target, context_window=window, max_output=output)
@@ -146,7 +160,7 @@ class ModelClient:
 
     def _describe(self, error: ModelError) -> str:
         embedded = self.target.provider == EMBEDDED
-        who = "The embedded model" if embedded else self._connection.address
+        subject = "The embedded model" if embedded else self._connection.address
         verb = {
             "connection": "cannot be reached",
             "auth": "refused the request's credentials",
@@ -155,9 +169,9 @@ class ModelClient:
             "overflow": "says that the request is too long for the model",
             "rejected": "rejected the request",
         }
-        return f"{who} {verb.get(error.code, 'failed')}: {error}."
+        return f"{subject} {verb.get(error.code, 'failed')}: {error}."
 
-    def _final(self, error: ModelError) -> str:
+    def _describe_with_advice(self, error: ModelError) -> str:
         endpoint = self._connection.endpoint
         advice = {
             "connection": "Check the address, and that the server is running.",
@@ -169,7 +183,7 @@ class ModelClient:
         }.get(error.code, "")
         if self.target.wire == "ollama" and error.code == "not_found":
             advice = f"Get the model with: ollama pull {self.target.model}"
-        if error.wait and error.wait > _LONGEST_WAIT:
+        if error.wait and error.wait > _MAX_WAIT_SECONDS:
             advice = f"It asks for a wait of {error.wait:.0f} s."
         return f"{self._describe(error)} {advice}".strip()
 

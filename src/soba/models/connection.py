@@ -15,27 +15,30 @@ from soba.config.providers import VENDORS
 from soba.core.errors import ConfigError, ModelError
 from soba.core.version import __version__
 from soba.models.errors import provider_error
-from soba.models.transfer import Transfer, transfer
+from soba.models.http_transfer import HttpTransfer, start_transfer
 from soba.system.http import curl_proxy
 
 _MAX_ERROR_BYTES = 64 << 10
 _CONNECT_SECONDS = 15
 _KEEP_ALIVE_FACTOR = 3
 _AFTER_DONE_SECONDS = 1
-_KEPT_CONNECTIONS = 64
+_MAX_POOLED_CONNECTIONS = 64
 
-_UNREACHED = (
+_TRANSIENT_CONNECT_ERRORS = (
     *(pycurl.E_COULDNT_CONNECT, pycurl.E_OPERATION_TIMEDOUT, pycurl.E_COULDNT_RESOLVE_HOST),
     *(pycurl.E_COULDNT_RESOLVE_PROXY, pycurl.E_SSL_CONNECT_ERROR),
 )
-_LASTING = (
+_PERMANENT_CONNECT_ERRORS = (
     *(pycurl.E_PEER_FAILED_VERIFICATION, pycurl.E_SSL_CACERT_BADFILE),
     *(pycurl.E_URL_MALFORMAT, pycurl.E_UNSUPPORTED_PROTOCOL),
 )
 
 
 class ProviderConnection:
-    """Redirects are not followed, as they could take the key to another host."""
+    """A pool of authenticated HTTP connections to one provider's endpoint.
+
+    Redirects are not followed, as they could take the key to another host.
+    """
 
     def __init__(self, endpoint: Endpoint, socket: str | None = None) -> None:
         self.endpoint = endpoint
@@ -52,39 +55,40 @@ class ProviderConnection:
         except ValueError as error:
             cause = redact_url(str(error)).rstrip(".")
             raise ConfigError(f"Cannot set up a connection to {self.address}: {cause}.") from error
-        self._options = _options(address, socket)
+        self._options = _curl_options(address, socket)
         self._multi = pycurl.AsyncCurlMulti()
-        self._multi.setopt(pycurl.M_MAXCONNECTS, _KEPT_CONNECTIONS)
+        self._multi.setopt(pycurl.M_MAXCONNECTS, _MAX_POOLED_CONNECTIONS)
 
     async def aclose(self) -> None:
+        """Close all the pooled connections."""
         await self._multi.aclose()
 
     async def fetch(self, route: str, body: Any = None, *, seconds: float) -> Any:
-        """One JSON answer: to a GET, or with a `body` to a POST."""
+        """GET `route`, or POST `body` to it, and return the JSON answer (or else its text)."""
         async with self._response(route, body, seconds) as response:
-            return _parsed(await response.read())
+            return _json_or_text(await response.read())
 
     async def documents(
         self, route: str, body: Any, *, idle_seconds: float
     ) -> AsyncGenerator[tuple[bytes | str, bool], None]:
-        """Each JSON document of the answer, and whether it is all of the answer.
+        """POST `body`, and yield each JSON document with whether it is the whole answer.
 
-        The content type decides, as some servers stream or not whatever they were asked.
+        The content type decides how the answer is split, as some servers ignore `stream`.
         """
         async with self._response(route, body, idle_seconds) as response:
-            kind = response.headers.get("content-type", "").lower()
-            if "event-stream" in kind:
+            content_type = response.headers.get("content-type", "").lower()
+            if "event-stream" in content_type:
                 done = False
                 try:
-                    async for events in _events(response, idle_seconds * _KEEP_ALIVE_FACTOR):
+                    async for events in _sse_events(response, idle_seconds * _KEEP_ALIVE_FACTOR):
                         for event in events:
                             yield event, False
-                        if event == "[DONE]":  # the stream's own end lets the connection be kept
-                            done, response.seconds = True, _AFTER_DONE_SECONDS
+                        if event == "[DONE]":  # reading on to the end lets the connection be reused
+                            done, response.idle_seconds = True, _AFTER_DONE_SECONDS
                 except TimeoutError:
                     if not done:
                         raise
-            elif "ndjson" in kind:
+            elif "ndjson" in content_type:
                 async for lines in response.lines():
                     for line in filter(bytes.strip, lines):
                         yield line.decode(errors="replace"), False
@@ -92,7 +96,7 @@ class ProviderConnection:
                 yield await response.read(), True
 
     def _url(self, route: str) -> bytes:
-        """A route that starts with `^` hangs from the server's root, which is above `/v1`."""
+        """Build a route's URL. A leading `^` starts from the server's root, above `/v1`."""
         path = self._base.path.rstrip("/")
         if route.startswith("^"):
             path = path.removesuffix("/v1").removesuffix("/api")
@@ -102,36 +106,41 @@ class ProviderConnection:
         return self._base._replace(path=path, query=query, fragment="").geturl().encode()
 
     @contextlib.asynccontextmanager
-    async def _response(self, route: str, body: Any, seconds: float) -> AsyncIterator[Transfer]:
+    async def _response(self, route: str, body: Any, seconds: float) -> AsyncIterator[HttpTransfer]:
         options = self._options | {pycurl.URL: self._url(route), pycurl.HTTPHEADER: self._headers}
         if body is not None:
             options[pycurl.POSTFIELDS] = msgspec.json.encode(body)
             options[pycurl.HTTPHEADER] = [*self._headers, "Content-Type: application/json"]
         try:
-            with transfer(self._multi, options, seconds) as response:
-                await response.head()
+            with start_transfer(self._multi, options, seconds) as response:
+                await response.wait_for_body()
                 if 300 <= response.status < 400:
-                    moved = redact_url(response.headers.get("location", "another address"))
-                    raise ModelError("rejected", f"it redirects to {moved}. Use that address")
+                    location = redact_url(response.headers.get("location", "another address"))
+                    raise ModelError("rejected", f"it redirects to {location}. Use that address")
                 if response.status >= 400:
-                    said = _parsed(await response.read(_MAX_ERROR_BYTES))
-                    raise provider_error(response.status, said, response.headers)
+                    detail = _json_or_text(await response.read(_MAX_ERROR_BYTES))
+                    raise provider_error(response.status, detail, response.headers)
                 yield response
         except TimeoutError as error:
             raise ModelError("timeout", f"it sent nothing for {seconds:g} s", retry=True) from error
         except pycurl.error as error:
-            code, said = error.args[0], redact_url(str(error.args[-1]))
+            code, detail = error.args[0], redact_url(str(error.args[-1]))
             if code == pycurl.E_COULDNT_CONNECT and response.errno:
-                said = os.strerror(response.errno)
-            if code in _UNREACHED or code in _LASTING:
-                raise ModelError("connection", said, retry=code in _UNREACHED) from error
-            raise ModelError("cut_off", f"the connection broke ({said})", retry=True) from error
+                detail = os.strerror(response.errno)
+            if code in _TRANSIENT_CONNECT_ERRORS or code in _PERMANENT_CONNECT_ERRORS:
+                raise ModelError(
+                    "connection", detail, retry=code in _TRANSIENT_CONNECT_ERRORS
+                ) from error
+            raise ModelError("cut_off", f"the connection broke ({detail})", retry=True) from error
 
 
-async def _events(response: Transfer, patience: float) -> AsyncIterator[list[str]]:
-    """The data of server-sent events. Keep-alives hold a place in a queue, but not for ever."""
+async def _sse_events(response: HttpTransfer, timeout: float) -> AsyncIterator[list[str]]:
+    """Yield the data of server-sent events, in batches.
+
+    Keep-alives let a request wait in a provider's queue, but only for `timeout` seconds.
+    """
     data: list[bytes] = []
-    ping, first, heard = False, True, time.monotonic()
+    ping, first, last_event_at = False, True, time.monotonic()
     async for lines in response.lines():
         if first:
             lines[0], first = lines[0].removeprefix(b"\xef\xbb\xbf"), False
@@ -147,12 +156,12 @@ async def _events(response: Transfer, patience: float) -> AsyncIterator[list[str
                 data, ping = [], False
         if events:
             yield events
-            heard = time.monotonic()
-        elif time.monotonic() - heard > patience:
+            last_event_at = time.monotonic()
+        elif time.monotonic() - last_event_at > timeout:
             raise ModelError("timeout", "it sent nothing but keep-alives", retry=True)
 
 
-def _options(address: str, socket: str | None) -> dict[int, Any]:
+def _curl_options(address: str, socket: str | None) -> dict[int, Any]:
     options: dict[int, Any] = {
         pycurl.NOSIGNAL: 1,
         pycurl.HTTP_VERSION: pycurl.CURL_HTTP_VERSION_1_1,
@@ -177,11 +186,15 @@ def _headers(endpoint: Endpoint) -> list[str]:
     if key and not (key.isascii() and key.isprintable()):
         raise ValueError("its key holds a character that a header cannot")
     if endpoint.provider.adapter == "anthropic":
-        return [*headers, "anthropic-version: 2023-06-01", *[f"x-api-key: {key}"] * bool(key)]
-    return [*headers, *[f"Authorization: Bearer {key}"] * bool(key)]
+        headers.append("anthropic-version: 2023-06-01")
+        if key:
+            headers.append(f"x-api-key: {key}")
+    elif key:
+        headers.append(f"Authorization: Bearer {key}")
+    return headers
 
 
-def _parsed(data: bytes) -> Any:
+def _json_or_text(data: bytes) -> Any:
     try:
         return msgspec.json.decode(data)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Asking an endpoint which models it serves, and what it knows of them."""
+"""Discovering which models an endpoint serves, with their limits and capabilities."""
 
 import asyncio
 import re
@@ -9,115 +9,138 @@ from soba.config.providers import VENDORS
 from soba.core.errors import ModelError
 from soba.core.models import ReasoningSupport
 from soba.models.connection import ProviderConnection
-from soba.models.listing import ModelListing, efforts, first_count, get_path, items, listed
+from soba.models.listing import (
+    ModelListing,
+    efforts,
+    first_positive_int,
+    get_list,
+    get_path,
+    parse_listing,
+)
 
-_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 
 # Ollama allocates the whole window at once, and a model's trained size can take tens of gigabytes.
 _OLLAMA_WINDOW = 32_768
-_OLLAMA_OWN_WINDOW = 4096
+_OLLAMA_DEFAULT_WINDOW = 4096
 
 _cache: dict[tuple[str, str, str | None], list[ModelListing]] = {}
 
 
 async def discover(connection: ProviderConnection, *, refresh: bool = False) -> list[ModelListing]:
-    """The endpoint's models, remembered for the process. Raises ModelError."""
+    """List the endpoint's models, cached for the life of the process. Raises ModelError."""
     provider = connection.endpoint.provider
     key = (provider.adapter, provider.base_url, connection.endpoint.key)
     if refresh or key not in _cache:
         try:
-            async with asyncio.timeout(2 * _SECONDS):
-                _cache[key] = await (_ollama if provider.adapter == "ollama" else _list)(connection)
+            async with asyncio.timeout(2 * _TIMEOUT_SECONDS):
+                _cache[key] = await (
+                    _list_ollama_models if provider.adapter == "ollama" else _list_models
+                )(connection)
         except TimeoutError as error:
             raise ModelError("timeout", "it took too long") from error
     return _cache[key]
 
 
-async def _list(connection: ProviderConnection) -> list[ModelListing]:
+async def _list_models(connection: ProviderConnection) -> list[ModelListing]:
     provider = connection.endpoint.provider
     route = "^/v1/models?limit=1000" if provider.adapter == "anthropic" else "/models"
-    answer = await connection.fetch(route, seconds=_SECONDS)
+    answer = await connection.fetch(route, seconds=_TIMEOUT_SECONDS)
     entries = answer if isinstance(answer, list) else get_path(answer, "data")
     if not isinstance(entries, list):
         raise ModelError("bad_response", "its answer is not a list of models")
-    models = [listed(entry) for entry in entries if isinstance(get_path(entry, "id"), str)]
+    models = [parse_listing(entry) for entry in entries if isinstance(get_path(entry, "id"), str)]
     if provider.id == "gemini":
         for model in models:
             model.id = model.id.removeprefix("models/")
     may_be_local = provider.id not in VENDORS or provider.id == "openai"
     if may_be_local and not connection.at_vendor and not all(m.context_window for m in models):
-        await _ask_local_server(connection, models)
+        await _fill_from_local_server(connection, models)
     return models
 
 
-async def _optional(connection: ProviderConnection, route: str, body: Any = None) -> Any:
+async def _fetch_or_none(connection: ProviderConnection, route: str, body: Any = None) -> Any:
     with suppress(ModelError):
-        return await connection.fetch(route, body, seconds=_SECONDS / 2)
+        return await connection.fetch(route, body, seconds=_TIMEOUT_SECONDS / 2)
     return None
 
 
-async def _ask_local_server(connection: ProviderConnection, models: list[ModelListing]) -> None:
-    """Fill in the window in force, which these servers give only on routes of their own."""
+async def _fill_from_local_server(
+    connection: ProviderConnection, models: list[ModelListing]
+) -> None:
+    """Fill in context windows from the native routes of llama.cpp, LM Studio or Ollama.
+
+    These servers leave the window in force out of `/models`.
+    """
     routes = ("^/props", "^/api/v1/models", "^/api/ps")
-    llama, studio, ollama = await asyncio.gather(*(_optional(connection, r) for r in routes))
+    llama, studio, ollama = await asyncio.gather(*(_fetch_or_none(connection, r) for r in routes))
     for model in models:
-        if window := first_count(llama, "default_generation_settings.n_ctx"):
+        if window := first_positive_int(llama, "default_generation_settings.n_ctx"):
             model.context_window = window
-        elif entry := _named(studio, "key", model.id):
-            _take_from_lm_studio(model, entry)
+        elif entry := _find_entry(studio, "key", model.id):
+            _fill_from_lm_studio(model, entry)
         elif isinstance(get_path(ollama, "models"), list):
-            window = first_count(_named(ollama, "name", model.id), "context_length")
-            model.context_window, model.guessed = window or _OLLAMA_OWN_WINDOW, not window
+            window = first_positive_int(_find_entry(ollama, "name", model.id), "context_length")
+            model.context_window, model.guessed = window or _OLLAMA_DEFAULT_WINDOW, not window
 
 
-def _named(answer: Any, key: str, name: str) -> Any:
-    return next((entry for entry in items(answer, "models") if get_path(entry, key) == name), None)
+def _find_entry(answer: Any, key: str, name: str) -> Any:
+    return next(
+        (entry for entry in get_list(answer, "models") if get_path(entry, key) == name), None
+    )
 
 
-def _take_from_lm_studio(model: ModelListing, entry: dict[str, Any]) -> None:
-    loaded = [first_count(one, "config.context_length") for one in items(entry, "loaded_instances")]
-    published = first_count(entry, "max_context_length")
+def _fill_from_lm_studio(model: ModelListing, entry: dict[str, Any]) -> None:
+    loaded = [
+        first_positive_int(instance, "config.context_length")
+        for instance in get_list(entry, "loaded_instances")
+    ]
+    published = first_positive_int(entry, "max_context_length")
     model.context_window = min(filter(None, loaded), default=published)
     model.vision = get_path(entry, "capabilities.vision")
-    if levels := efforts(items(entry, "capabilities.reasoning.allowed_options")):
+    if levels := efforts(get_list(entry, "capabilities.reasoning.allowed_options")):
         model.reasoning = ReasoningSupport("effort", levels)
 
 
-async def _ollama(connection: ProviderConnection) -> list[ModelListing]:
-    """The models that are pulled, those in memory first."""
-    tags = await connection.fetch("^/api/tags", seconds=_SECONDS)
+async def _list_ollama_models(connection: ProviderConnection) -> list[ModelListing]:
+    """List the models that Ollama has pulled, with those in memory first."""
+    tags = await connection.fetch("^/api/tags", seconds=_TIMEOUT_SECONDS)
     if not isinstance(tags, dict) or "models" not in tags:
         raise ModelError("bad_response", "its answer is not Ollama's")
-    pulled = [entry for entry in items(tags, "models") if isinstance(get_path(entry, "name"), str)]
-    running, *details = await asyncio.gather(
-        _optional(connection, "^/api/ps"),
-        *(_optional(connection, "^/api/show", {"model": entry["name"]}) for entry in pulled),
+    pulled = [
+        entry for entry in get_list(tags, "models") if isinstance(get_path(entry, "name"), str)
+    ]
+    running, *all_details = await asyncio.gather(
+        _fetch_or_none(connection, "^/api/ps"),
+        *(_fetch_or_none(connection, "^/api/show", {"model": entry["name"]}) for entry in pulled),
     )
     models = [
-        _ollama_model(entry, shown, _named(running, "name", entry["name"]))
-        for entry, shown in zip(pulled, details, strict=True)
-        if items(shown, "capabilities") != ["embedding"]
+        _ollama_model(entry, details, _find_entry(running, "name", entry["name"]))
+        for entry, details in zip(pulled, all_details, strict=True)
+        if get_list(details, "capabilities") != ["embedding"]
     ]
-    return sorted(models, key=lambda model: not _named(running, "name", model.id))
+    return sorted(models, key=lambda model: not _find_entry(running, "name", model.id))
 
 
-def _ollama_model(entry: dict[str, Any], shown: Any, loaded: Any) -> ModelListing:
-    info = get_path(shown, "model_info")
+def _ollama_model(entry: dict[str, Any], details: Any, loaded: Any) -> ModelListing:
+    info = get_path(details, "model_info")
     sizes = info if isinstance(info, dict) else {}
     key = f"{sizes.get('general.architecture')}.context_length"
     trained = sizes[key] if type(sizes.get(key)) is int else None
-    remote = bool(entry.get("remote_host") or get_path(shown, "remote_host"))
+    remote = bool(entry.get("remote_host") or get_path(details, "remote_host"))
     window = trained
-    if chosen := re.search(r"^num_ctx\s+(\d+)", str(get_path(shown, "parameters")), re.MULTILINE):
-        window = int(chosen[1])  # its owner's choice, in the Modelfile
+    if chosen := re.search(r"^num_ctx\s+(\d+)", str(get_path(details, "parameters")), re.MULTILINE):
+        window = int(chosen[1])  # set by the user in the Modelfile
     elif trained and not remote:
-        window = max(_OLLAMA_WINDOW, first_count(loaded, "context_length") or 0)
-    can = items(shown, "capabilities")
+        window = max(_OLLAMA_WINDOW, first_positive_int(loaded, "context_length") or 0)
+    capabilities = get_list(details, "capabilities")
     return ModelListing(
         id=entry["name"],
         context_window=min(filter(None, [window, trained]), default=None),
-        reasoning=ReasoningSupport("toggle" if "thinking" in can else "none") if can else None,
-        tools="tools" in can if can else None,
-        vision="vision" in can if can else None,
+        reasoning=ReasoningSupport("toggle" if "thinking" in capabilities else "none")
+        if capabilities
+        else None,
+        tools="tools" in capabilities if capabilities else None,
+        vision="vision" in capabilities if capabilities else None,
         remote=remote,
     )

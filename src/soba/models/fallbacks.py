@@ -1,4 +1,4 @@
-"""Optional parts of a request that are given up, once, when an endpoint rejects them."""
+"""Dropping the optional parts of a request that an endpoint rejects."""
 
 import re
 
@@ -9,56 +9,59 @@ from soba.models.errors import ProviderError
 from soba.models.request_settings import RequestSettings
 
 
-def lacks_responses(target: RequestSettings, refused: ProviderError) -> bool:
-    no_route = refused.status in (404, 405, 501) and "model" not in refused.said
-    return target.may_lack_responses and no_route
+def lacks_responses_route(settings: RequestSettings, error: ProviderError) -> bool:
+    """Whether `error` shows that an OpenAI-compatible endpoint has no `/responses` route."""
+    no_route = error.status in (404, 405, 501) and "model" not in error.body_text
+    return settings.may_lack_responses and no_route
 
 
 def drop_rejected_option(
-    target: RequestSettings, refused: ProviderError, has_images: bool
+    settings: RequestSettings, error: ProviderError, has_images: bool
 ) -> tuple[RequestSettings, str, str] | None:
-    """A target that avoids what was `refused`, with a notice's code and message, if there is one.
+    """Return settings that avoid `error`, with a notice's code and message, or else None.
 
-    Each concession removes its own precondition, so none can be made twice.
+    Each fallback removes its own precondition, so none can apply twice.
     """
-    said, model = refused.said, target.model
-    if lacks_responses(target, refused):
+    body_text, model = error.body_text, settings.model
+    if lacks_responses_route(settings, error):
         message = "This endpoint has no Responses route, so Chat Completions is used."
-        return replace(target, wire="openai", may_lack_responses=False), "wire", message
+        return replace(settings, wire="openai", may_lack_responses=False), "wire", message
     # Servers without an image encoder variously answer 400, 404 and 500.
-    blind = (
-        refused.code in ("rejected", "not_found", "server")
-        and refused.status <= 500
-        and re.search("(?<![a-z])(image|vision|multimodal)", said)
+    image_rejected = (
+        error.code in ("rejected", "not_found", "server")
+        and error.status <= 500
+        and re.search("(?<![a-z])(image|vision|multimodal)", body_text)
     )
-    if has_images and target.vision and blind:
-        message = f"{model} refused an image, so it gets none in this session ({refused})."
-        return replace(target, vision=False), "vision", message
-    if refused.code != "rejected":
+    if has_images and settings.vision and image_rejected:
+        message = f"{model} refused an image, so it gets none in this session ({error})."
+        return replace(settings, vision=False), "vision", message
+    if error.code != "rejected":
         return None
-    if target.wire == "openai-responses":
-        if target.compact_threshold and re.search("context_management|compact", said):
+    if settings.wire == "openai-responses":
+        if settings.compact_threshold and re.search("context_management|compact", body_text):
             message = "This endpoint refuses server-side compaction, so it is left out."
-            return replace(target, compact_threshold=None), "compatibility", message
-        if target.reasoning_summary and re.search("reasoning.summar", said):
+            return replace(settings, compact_threshold=None), "compatibility", message
+        if settings.reasoning_summary and re.search("reasoning.summar", body_text):
             message = "This account gets no summaries of reasoning, so none is shown."
-            return replace(target, reasoning_summary=False), "compatibility", message
-    # As when a session goes on under another account, for which the reasoning was not sealed.
-    if target.echoes and re.search("encrypted.content|invalid `?signature", said):
+            return replace(settings, reasoning_summary=False), "compatibility", message
+    # Encrypted reasoning is tied to an account, and a session may be resumed under another.
+    if settings.send_provider_state and re.search(
+        "encrypted.content|invalid `?signature", body_text
+    ):
         message = f"{model} refuses its earlier reasoning, so that is left out."
-        return replace(target, echoes=False), "compatibility", message
-    if target.temperature is not None and "temperature" in said:
+        return replace(settings, send_provider_state=False), "compatibility", message
+    if settings.temperature is not None and "temperature" in body_text:
         message = f"{model} refuses a temperature, so it is left out."
-        return replace(target, temperature=None), "temperature", message
-    if target.reasoning != ProviderDefault() and re.search("reasoning|think|effort", said):
-        message = f"{model} rejected reasoning `{target.reasoning}`, so it uses its default."
-        return replace(target, reasoning=ProviderDefault()), "reasoning", message
-    if target.wire == "openai":
-        if not target.dialect.completion_limit and "max_completion_tokens" in said:
-            dialect = replace(target.dialect, completion_limit=True)
+        return replace(settings, temperature=None), "temperature", message
+    if settings.reasoning != ProviderDefault() and re.search("reasoning|think|effort", body_text):
+        message = f"{model} rejected reasoning `{settings.reasoning}`, so it uses its default."
+        return replace(settings, reasoning=ProviderDefault()), "reasoning", message
+    if settings.wire == "openai":
+        if not settings.dialect.completion_limit and "max_completion_tokens" in body_text:
+            dialect = replace(settings.dialect, completion_limit=True)
             message = f"{model} wants `max_completion_tokens`, so that is sent."
-            return replace(target, dialect=dialect), "compatibility", message
-        if target.stream_usage and re.search("stream_options|include_usage", said):
+            return replace(settings, dialect=dialect), "compatibility", message
+        if settings.stream_usage and re.search("stream_options|include_usage", body_text):
             message = f"{model} refuses `stream_options`, so its usage may be unknown."
-            return replace(target, stream_usage=False), "compatibility", message
+            return replace(settings, stream_usage=False), "compatibility", message
     return None

@@ -1,4 +1,4 @@
-"""Reading what endpoints say about their models. No listing's shape is relied on."""
+"""Parsing the model lists that endpoints return, tolerating any missing or mistyped field."""
 
 from contextlib import suppress
 from typing import Any, get_args
@@ -9,20 +9,20 @@ from soba.core.models import Effort, Pricing, ReasoningSupport
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
-# Where servers put a limit, most authoritative first: as served, as routed, as published.
-_WINDOWS = (
+# The fields in which servers give a limit, most authoritative first: served, routed, published.
+_WINDOW_FIELDS = (
     *("meta.n_ctx", "max_model_len"),
     "top_provider.context_length",
     *("context_window", "context_length", "max_input_tokens", "max_context_length"),
 )
-_OUTPUTS = (
+_OUTPUT_FIELDS = (
     "top_provider.max_completion_tokens",
     *("max_output_tokens", "max_completion_tokens", "max_tokens"),
 )
 
 
 class ModelListing(Struct, kw_only=True, rename="camel"):
-    """What one source says about one model. None is what it does not say."""
+    """One source's facts about one model. A field that the source does not give is None."""
 
     id: str
     name: str | None = None
@@ -33,47 +33,55 @@ class ModelListing(Struct, kw_only=True, rename="camel"):
     tools: bool | None = None
     vision: bool | None = None
     guessed: bool = False
-    """The window is the server's usual default, as it would not say."""
+    """The server did not report the window, so it is that server's usual default."""
     remote: bool = False
     """A local server relays this model to a paid service."""
 
 
 def get_path(value: Any, path: str) -> Any:
-    """What is at a dotted `path`, or None."""
+    """Return the value at a dotted `path` in nested dicts, or None."""
     for key in path.split("."):
         value = value.get(key) if isinstance(value, dict) else None
     return value
 
 
-def items(value: Any, path: str) -> list[Any]:
+def get_list(value: Any, path: str) -> list[Any]:
+    """Return the list at a dotted `path`, or an empty list if there is none."""
     found = get_path(value, path)
     return found if isinstance(found, list) else []
 
 
-def first_count(entry: Any, *paths: str) -> int | None:
+def first_positive_int(entry: Any, *paths: str) -> int | None:
+    """Return the first positive integer at any of the dotted `paths`, or None."""
     counts = (get_path(entry, path) for path in paths)
     return next((count for count in counts if type(count) is int and count > 0), None)
 
 
 def efforts(names: list[Any]) -> tuple[Effort, ...]:
+    """Return the known reasoning efforts among `names`, from lowest to highest."""
     return tuple(effort for effort in _EFFORTS if effort in names)
 
 
-def listed(entry: dict[str, Any]) -> ModelListing:
-    """One entry of `GET /models`, from any vendor."""
+def parse_listing(entry: dict[str, Any]) -> ModelListing:
+    """Parse one entry of `GET /models`, from any vendor."""
     name = entry.get("name") or entry.get("display_name")
-    parameters = items(entry, "supported_parameters")
-    inputs = items(entry, "input_modalities") or items(entry, "architecture.input_modalities")
-    sees = [entry.get("supports_image_in"), get_path(entry, "capabilities.image_input.supported")]
+    parameters = get_list(entry, "supported_parameters")
+    inputs = get_list(entry, "input_modalities") or get_list(entry, "architecture.input_modalities")
+    vision_flags = [
+        entry.get("supports_image_in"),
+        get_path(entry, "capabilities.image_input.supported"),
+    ]
     return ModelListing(
         id=entry["id"],
         name=name if isinstance(name, str) else None,
-        context_window=first_count(entry, *_WINDOWS),
-        max_output=first_count(entry, *_OUTPUTS),
+        context_window=first_positive_int(entry, *_WINDOW_FIELDS),
+        max_output=first_positive_int(entry, *_OUTPUT_FIELDS),
         pricing=_pricing(entry.get("pricing")),
         reasoning=_reasoning(entry),
         tools="tools" in parameters if parameters else None,
-        vision="image" in inputs if inputs else next((s for s in sees if type(s) is bool), None),
+        vision="image" in inputs
+        if inputs
+        else next((s for s in vision_flags if type(s) is bool), None),
     )
 
 
@@ -81,10 +89,10 @@ def _reasoning(entry: dict[str, Any]) -> ReasoningSupport | None:
     if isinstance(routed := entry.get("reasoning"), dict):  # OpenRouter
         optional = not routed.get("mandatory")
         any_level = routed.get("supported_efforts", ()) is None
-        levels = _EFFORTS if any_level else efforts(items(routed, "supported_efforts"))
+        levels = _EFFORTS if any_level else efforts(get_list(routed, "supported_efforts"))
         levels = tuple(level for level in levels if optional or level != "none")
         return _support(levels, bool(routed.get("supports_max_tokens")), optional)
-    if names := items(entry, "effort.supported_levels"):  # DeepSeek
+    if names := get_list(entry, "effort.supported_levels"):  # DeepSeek
         return _support(efforts(names), budget=False, toggle=True)
     if kinds := get_path(entry, "capabilities.thinking.types"):  # Anthropic
         adaptive = bool(get_path(kinds, "adaptive.supported"))
@@ -106,12 +114,12 @@ def _support(levels: tuple[Effort, ...], budget: bool, toggle: bool) -> Reasonin
 
 
 def _pricing(prices: Any) -> Pricing | None:
-    """OpenRouter's form: strings, in dollars per token, and negative where the price varies."""
+    """Parse OpenRouter's prices: strings, in dollars per token, negative if the price varies."""
 
     def price(key: str) -> float | None:
         with suppress(TypeError, ValueError):
-            if 0 <= (each := float(get_path(prices, key))) < 1:
-                return round(each * 1e6, 8)
+            if 0 <= (per_token := float(get_path(prices, key))) < 1:
+                return round(per_token * 1e6, 8)
         return None
 
     prompt, completion = price("prompt"), price("completion")

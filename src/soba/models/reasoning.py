@@ -1,4 +1,4 @@
-"""From the reasoning that the user requested to what is sent."""
+"""Resolving the reasoning that the user requested into what a model and its wire accept."""
 
 from soba.config.settings import WireName
 from soba.core.events import Notice
@@ -12,20 +12,20 @@ from soba.core.models import (
 )
 from soba.models.request_settings import Dialect
 
-# The kinds of request that have no field, on a wire or on a vendor's Chat Completions.
-_NOT_CARRIED: dict[str, tuple[type, ...]] = {
+# The kinds of reasoning request for which a wire, or a Chat Completions dialect, has no field.
+_UNSUPPORTED_KINDS: dict[str, tuple[type, ...]] = {
     "openai-responses": (Budget, Toggle),
     "ollama": (Budget,),
     "openai_chat": (Budget, Toggle),
     "deepseek": (Budget,),
     "kimi": (Budget,),
 }
-_LEAST_BUDGET = 1024
-"""Anthropic's minimum. It is also the least that a budget must leave for the answer."""
+_MIN_BUDGET = 1024
+"""Anthropic's minimum thinking budget, and the least that a budget must leave for the answer."""
 
 
 def supported_choices(support: ReasoningSupport | None) -> list[Reasoning]:
-    """Every request that a model takes, budgets aside, starting with the provider's default."""
+    """List the reasoning settings that a model accepts, default first and budgets left out."""
     choices: list[Reasoning] = [ProviderDefault()]
     if support:
         choices += map(EffortLevel, support.supported_efforts)
@@ -35,16 +35,20 @@ def supported_choices(support: ReasoningSupport | None) -> list[Reasoning]:
 
 
 def takes_budget(support: ReasoningSupport | None) -> bool:
+    """Whether the model accepts a reasoning budget in tokens."""
     return support is not None and (support.control == "budget" or support.supports_budget)
 
 
 def controls(support: ReasoningSupport | None) -> list[str]:
-    """The short forms that a model takes besides `default`."""
-    return [*map(str, supported_choices(support)[1:]), *["budget"] * takes_budget(support)]
+    """List the short names of the reasoning settings that a model accepts, besides `default`."""
+    names = [str(choice) for choice in supported_choices(support)[1:]]
+    if takes_budget(support):
+        names.append("budget")
+    return names
 
 
 def unsupported_reason(requested: Reasoning, support: ReasoningSupport | None) -> str:
-    """Why a model does not take a request, or nothing if it does."""
+    """Explain why a model does not accept `requested`, or return "" if it does."""
     if requested in supported_choices(support) or (
         isinstance(requested, Budget) and takes_budget(support)
     ):
@@ -54,6 +58,7 @@ def unsupported_reason(requested: Reasoning, support: ReasoningSupport | None) -
 
 
 def fallback_notice(requested: Reasoning, reason: str) -> Notice:
+    """Build the warning that the provider's default reasoning replaces `requested`."""
     message = f"Reasoning is the provider's default, not `{requested}`: {reason}."
     return Notice(code="reasoning", message=message, level="warning")
 
@@ -61,29 +66,33 @@ def fallback_notice(requested: Reasoning, reason: str) -> Notice:
 def effective(
     requested: Reasoning, support: ReasoningSupport | None, wire: WireName, dialect: Dialect
 ) -> tuple[Reasoning, str]:
-    """What to send, and the reason if it is not what was requested. It is never a nearby level."""
+    """Return the reasoning to send, and the reason if it is not what was requested.
+
+    The fallback is always the provider's default, never a nearby level.
+    """
     if reason := unsupported_reason(requested, support):
         return ProviderDefault(), reason
-    carrier = dialect.transport if wire == "openai" else wire
-    if isinstance(requested, _NOT_CARRIED.get(carrier, ())):
-        return ProviderDefault(), f"`{carrier}` has no field for it"
+    transport = dialect.transport if wire == "openai" else wire
+    if isinstance(requested, _UNSUPPORTED_KINDS.get(transport, ())):
+        return ProviderDefault(), f"`{transport}` has no field for it"
     return requested, ""
 
 
 def budget_exceeds_output(budget: Budget, output: int) -> bool:
-    """Whether an output limit, which covers both, leaves too little for the answer."""
-    return output < budget.max_tokens + _LEAST_BUDGET
+    """Whether the output limit, which covers reasoning too, leaves too little for the answer."""
+    return output < budget.max_tokens + _MIN_BUDGET
 
 
 def budget_error(sent: Reasoning, output: int, wire: WireName) -> str:
-    """Why the wire would refuse a budget beside this output limit, if it would."""
+    """Explain why the wire would reject this budget with this output limit, or return ""."""
     if wire != "anthropic" or not isinstance(sent, Budget):
         return ""
-    if sent.max_tokens < _LEAST_BUDGET or budget_exceeds_output(sent, output):
-        return f"a budget must be at least {_LEAST_BUDGET}, and that much under the limit, {output}"
+    if sent.max_tokens < _MIN_BUDGET or budget_exceeds_output(sent, output):
+        return f"a budget must be at least {_MIN_BUDGET}, and that much under the limit, {output}"
     return ""
 
 
 def refuses_temperature(sent: Reasoning, wire: WireName, dialect: Dialect) -> bool:
+    """Whether a request with this reasoning, wire and dialect must omit the temperature."""
     thinks = sent not in (ProviderDefault(), Toggle(False), EffortLevel("none"))
     return dialect.fixed_sampling or (wire == "anthropic" and thinks)

@@ -1,4 +1,4 @@
-"""Everything that a wire needs to know to address one model."""
+"""The settings that shape requests to one model, including its vendor's quirks."""
 
 from typing import Any
 
@@ -12,18 +12,19 @@ class Dialect(Struct, frozen=True):
     """How a vendor departs from plain Chat Completions."""
 
     transport: ReasoningTransport = "chat_template"
-    """The default carries every kind of request, in the fields that local servers read."""
+    """Which fields request reasoning. The default, for local servers, can express every kind."""
     completion_limit: bool = False
     """The output limit is called `max_completion_tokens`."""
     always_echo_reasoning: bool = False
     """Every past reply needs `reasoning_content`, even an empty one."""
     fixed_sampling: bool = False
-    typed_properties: bool = False
+    """The vendor rejects a temperature."""
+    requires_property_types: bool = False
     """Every property of a schema needs a `type`."""
-    signed_calls: bool = False
+    requires_call_signatures: bool = False
     """Every past turn of tool calls needs a thought signature."""
-    beside_responses: bool = False
-    """It is served where the Responses wire is, and takes what cannot be said on that."""
+    served_with_responses: bool = False
+    """The endpoint serves Chat Completions too, for requests that Responses cannot express."""
 
 
 _BY_TRANSPORT = {
@@ -33,22 +34,25 @@ _BY_TRANSPORT = {
         completion_limit=True,
         always_echo_reasoning=True,
         fixed_sampling=True,
-        typed_properties=True,
+        requires_property_types=True,
     ),
 }
 _BY_PROVIDER = {
-    "openai": Dialect("openai_chat", completion_limit=True, beside_responses=True),
-    "gemini": Dialect("openai_chat", signed_calls=True),
+    "openai": Dialect("openai_chat", completion_limit=True, served_with_responses=True),
+    "gemini": Dialect("openai_chat", requires_call_signatures=True),
 }
 
 
 def dialect_of(provider: ProviderDefinition) -> Dialect:
+    """Return a provider's Chat Completions dialect, by its reasoning transport or else its id."""
     if transport := provider.reasoning_transport:
         return _BY_TRANSPORT.get(transport, Dialect(transport))
     return _BY_PROVIDER.get(provider.id, Dialect())
 
 
 class RequestSettings(Struct, frozen=True, kw_only=True):
+    """Everything but the conversation that a wire needs to build a request to one model."""
+
     provider: str
     model: str
     wire: WireName
@@ -57,20 +61,20 @@ class RequestSettings(Struct, frozen=True, kw_only=True):
     max_output: int
     temperature: float | None = None
     reasoning: Reasoning = ProviderDefault()
-    """The effective request: one that the model declares and the wire can carry."""
+    """The reasoning to send, which the model supports and the wire can express."""
     stream: bool = True
     compact_threshold: int | None = None
     tools: bool = True
     vision: bool = True
     extra: dict[str, Any] = {}
-    """Fields of the wire's own, which an app has asked for."""
-    # The rest are what an endpoint may turn out to refuse.
+    """Wire-specific body fields that an app has asked for."""
+    # The rest are turned off by `fallbacks` if the endpoint rejects them.
     stream_usage: bool = True
     reasoning_summary: bool = True
-    echoes: bool = True
+    send_provider_state: bool = True
     may_lack_responses: bool = False
 
     @property
-    def source(self) -> str:
-        """Marks the opaque data that only this model, on this wire, will take back."""
+    def state_source(self) -> str:
+        """The label on this model's `ProviderState`, which no other model or wire accepts."""
         return f"{self.wire} {self.provider}/{self.model}"

@@ -15,7 +15,7 @@ from support.command import cli, terminal
 from support.hub_mirror import HubMirror
 
 FILE = "tiny-Q4_K_M.gguf"
-# The hub's client writes a download to disk in pieces of this size.
+# huggingface_hub writes a download to disk in pieces of this size.
 PIECE = 10 << 20
 
 
@@ -33,7 +33,7 @@ def hub(monkeypatch, content):
 
 
 @pytest.fixture
-def shelf(home):
+def model_dir(home):
     return home / ".soba/models/lab%2Ftiny"
 
 
@@ -48,7 +48,7 @@ def answered(result):
     return bool(result.text)
 
 
-def test_a_model_is_downloaded_once_with_progress(hub, content, shelf):
+def test_a_model_is_downloaded_once_with_progress(hub, content, model_dir):
     events = []
     assert answered(run(on_event=events.append))
     progress = [(e.message, e.done, e.total) for e in events if e.type == "notice"]
@@ -57,8 +57,8 @@ def test_a_model_is_downloaded_once_with_progress(hub, content, shelf):
         ("Downloading lab/tiny", len(content), len(content)),
         ("Loading lab/tiny", None, None),
     ]
-    assert sorted(path.name for path in shelf.iterdir()) == ["lock", "pin.json", FILE]
-    assert json.loads((shelf / "pin.json").read_text())["files"] == [
+    assert sorted(path.name for path in model_dir.iterdir()) == ["lock", "pin.json", FILE]
+    assert json.loads((model_dir / "pin.json").read_text())["files"] == [
         {"path": FILE, "size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
     ]
 
@@ -67,14 +67,14 @@ def test_a_model_is_downloaded_once_with_progress(hub, content, shelf):
     assert not hub.received
 
 
-def test_an_interrupted_download_goes_on_from_where_it_stopped(hub, content, shelf):
+def test_an_interrupted_download_goes_on_from_where_it_stopped(hub, content, model_dir):
     padded = content + bytes(PIECE)
     hub.publish("lab/tiny", {FILE: padded})
     hub.faults.append("hang")
     hub.fault_after = PIECE + 1
     screen = terminal("--provider", "embedded", "--model", "lab/tiny", "hi")
     screen.expect(r"Downloading lab/tiny \[[#.]+\] +\d+%")
-    partial = shelf / "download" / FILE
+    partial = model_dir / "download" / FILE
     while not partial.exists() or partial.stat().st_size < PIECE:
         time.sleep(0.02)
     screen.sendintr()
@@ -83,28 +83,30 @@ def test_an_interrupted_download_goes_on_from_where_it_stopped(hub, content, she
 
     assert answered(run())
     assert hub.downloads == [(FILE, 0), (FILE, PIECE)]
-    assert (shelf / FILE).read_bytes() == padded
+    assert (model_dir / FILE).read_bytes() == padded
 
 
-def test_a_cut_connection_is_resumed_even_where_ranges_are_ignored(hub, content, shelf):
+def test_a_cut_connection_is_resumed_even_where_ranges_are_ignored(hub, content, model_dir):
     padded = content + bytes(PIECE)
     hub.publish("lab/tiny", {FILE: padded})
     hub.faults.extend(["cut", "whole"])
     hub.fault_after = PIECE + 1
     assert answered(run())
     assert hub.received[-1][2]["Range"] == f"bytes={PIECE}-"
-    assert (shelf / FILE).read_bytes() == padded
+    assert (model_dir / FILE).read_bytes() == padded
 
 
-def test_a_wrong_checksum_is_refused_and_the_pin_outlasts_a_change_on_the_hub(hub, content, shelf):
+def test_a_wrong_checksum_is_refused_and_the_pin_outlasts_a_change_on_the_hub(
+    hub, content, model_dir
+):
     hub.faults.append("corrupt")
     error = run().error
     assert error.code == "checksum" and hashlib.sha256(content).hexdigest() in error.message
-    assert not list(shelf.rglob("*.gguf"))
+    assert not list(model_dir.rglob("*.gguf"))
 
     hub.publish("lab/tiny", {FILE: tiny_model.write_gguf("new.gguf", seed=1).read_bytes()})
     assert answered(run())
-    assert (shelf / FILE).read_bytes() == content
+    assert (model_dir / FILE).read_bytes() == content
 
 
 def test_a_name_that_the_hub_lacks_leaves_nothing_behind(hub, home):

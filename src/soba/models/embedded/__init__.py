@@ -1,11 +1,11 @@
-"""A model that runs on this machine, with no key and no server to start.
+"""The embedded provider: a model that runs on this machine, with no key or server to set up.
 
-Only the child process imports the engine, numpy and the hub's client; this package's own import
-is cheap.
+Only the child process imports llama.cpp, numpy and huggingface_hub, so importing this package is
+cheap.
 """
 
 from soba.models.embedded.model_cache import downloaded
-from soba.models.embedded.names import DEFAULT_MODEL, DEFAULT_WINDOW
-from soba.models.embedded.process import Served, check, serve
+from soba.models.embedded.model_source import DEFAULT_MODEL, DEFAULT_WINDOW
+from soba.models.embedded.process import EmbeddedServer, check, serve
 
-__all__ = ["DEFAULT_MODEL", "DEFAULT_WINDOW", "Served", "check", "downloaded", "serve"]
+__all__ = ["DEFAULT_MODEL", "DEFAULT_WINDOW", "EmbeddedServer", "check", "downloaded", "serve"]

@@ -13,73 +13,91 @@ from typing import NoReturn
 import msgspec
 
 from soba.core.errors import ModelError
-from soba.models.embedded import engine
+from soba.models.embedded import llama_server
+from soba.models.embedded.child_protocol import (
+    ChildReport,
+    FailureReport,
+    ProgressCallback,
+    ProgressReport,
+    ReadyReport,
+    ServeRequest,
+)
 from soba.models.embedded.model_cache import ModelCache
-from soba.models.embedded.names import DEFAULT_WINDOW, LocalModel
-from soba.models.embedded.reports import Failed, Job, Progress, Ready, Report, Tell
+from soba.models.embedded.model_source import DEFAULT_WINDOW, LocalModel
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 
 
-class _Parent:
+class _ParentPipe:
+    """The pipe on which the child sends its reports to Soba."""
+
     def __init__(self) -> None:
         # Reports get a descriptor of their own, and whatever a library prints goes to the log.
         self._pipe = os.dup(1)
         os.dup2(2, 1)
         self._message = ""
-        self._told = -math.inf
+        self._last_sent_at = -math.inf
 
-    def send(self, report: Report) -> None:
+    def send(self, report: ChildReport) -> None:
+        """Write one report, ignoring a parent that has gone."""
         with contextlib.suppress(BrokenPipeError):
             os.write(self._pipe, msgspec.json.encode(report) + b"\n")
 
-    def tell(self, message: str, done: int | None = None, total: int | None = None) -> None:
-        """Pass on the first and the last report of a stage, and a few a second between them."""
+    def report_progress(
+        self, message: str, done: int | None = None, total: int | None = None
+    ) -> None:
+        """Send the first and last progress report of a stage, and a few a second in between."""
         now = time.monotonic()
-        due = now - self._told >= _SECONDS_BETWEEN_REPORTS
+        due = now - self._last_sent_at >= _SECONDS_BETWEEN_REPORTS
         if due or message != self._message or done == total:
-            self._message, self._told = message, now
-            self.send(Progress(message, done, total))
+            self._message, self._last_sent_at = message, now
+            self.send(ProgressReport(message, done, total))
 
 
-def _end_with_parent(private: Path) -> NoReturn:
-    """The kernel closes the parent's end of standard input however the parent dies."""
+def _exit_with_parent(private_dir: Path) -> NoReturn:
+    """Wait for the parent to die, then remove the private folder and exit.
+
+    The kernel closes the parent's end of standard input however the parent dies.
+    """
     sys.stdin.buffer.read()
-    shutil.rmtree(private, ignore_errors=True)
+    shutil.rmtree(private_dir, ignore_errors=True)
     os._exit(0)
 
 
-def _model_files(job: Job, window: int, tell: Tell) -> list[Path]:
-    if isinstance(job.source, LocalModel):
-        return [Path(job.source.path)]
-    shelf = ModelCache(Path(job.models), job.source.name)
-    if not shelf.files():
-        # A model that is ready starts without the import of numpy and of the hub's client.
+def _model_files(
+    request: ServeRequest, window: int, report_progress: ProgressCallback
+) -> list[Path]:
+    if isinstance(request.source, LocalModel):
+        return [Path(request.source.path)]
+    cache = ModelCache(Path(request.models), request.source.name)
+    if not cache.files():
+        # A model that is ready starts without importing numpy and huggingface_hub.
         from soba.models.embedded.install import install
 
-        install(job.source, shelf, window, tell)
-    shelf.clear_unfinished()
-    return shelf.files()
+        install(request.source, cache, window, report_progress)
+    cache.clear_staging()
+    return cache.files()
 
 
 def main() -> None:
-    private = Path(sys.argv[1])
-    parent = _Parent()
-    job = msgspec.json.decode(sys.stdin.buffer.readline(), type=Job)
-    watcher = threading.Thread(target=_end_with_parent, args=(private,))
-    window = job.context_window or DEFAULT_WINDOW
+    """Read a request from standard input, then install and serve its model until Soba exits."""
+    private_dir = Path(sys.argv[1])
+    parent = _ParentPipe()
+    request = msgspec.json.decode(sys.stdin.buffer.readline(), type=ServeRequest)
+    watcher = threading.Thread(target=_exit_with_parent, args=(private_dir,))
+    window = request.context_window or DEFAULT_WINDOW
     watcher.start()
     try:
-        files = _model_files(job, window, parent.tell)
-        parent.tell(f"Loading {job.source.name}")
-        with engine.running(job.source, files, window, private) as granted:
-            parent.send(Ready(granted))
+        files = _model_files(request, window, parent.report_progress)
+        parent.report_progress(f"Loading {request.source.name}")
+        with llama_server.run_server(request.source, files, window, private_dir) as actual_window:
+            parent.send(ReadyReport(actual_window))
             watcher.join()
     except ModelError as error:
-        parent.send(Failed(error.code, str(error)))
+        parent.send(FailureReport(error.code, str(error)))
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"[:500]
-        parent.send(Failed("engine", f"Cannot start {job.source.name}. {cause}"))
+        parent.send(FailureReport("engine", f"Cannot start {request.source.name}. {cause}"))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 _ARCHITECTURE = gguf.MODEL_ARCH.SMOLLM3
 # A multiple of the size of a head, so that no head is split between two batches.
-_ROWS_AT_ONCE = 512
+_ROWS_PER_BATCH = 512
 
 
 class _Tensor(NamedTuple):
@@ -26,6 +26,7 @@ class _Tensor(NamedTuple):
 
     @property
     def quantisation(self) -> Quantisation:
+        """The format in which this tensor is written."""
         if len(self.shape) == 1:
             return Quantisation.F32
         # The embeddings double as the output layer, which suffers most from rounding.
@@ -33,6 +34,7 @@ class _Tensor(NamedTuple):
 
     @property
     def byte_shape(self) -> tuple[int, ...]:
+        """The tensor's shape once quantised, with its last dimension in bytes."""
         return gguf.quant_shape_to_byte_shape(self.shape, self.quantisation)
 
 
@@ -64,7 +66,10 @@ def convert(source: Path, target: Path, progress: Callable[[int, int], None]) ->
 
 
 def _tensors(source: Path, layers: int) -> Iterator[_Tensor]:
-    """The safetensors package cannot hand bfloat16 to numpy, so the headers are read here."""
+    """Yield the checkpoint's tensors, from the headers of its safetensors files.
+
+    The headers are read here because the safetensors package cannot hand bfloat16 to numpy.
+    """
     names = gguf.get_tensor_name_map(_ARCHITECTURE, layers)
     for path in sorted(source.glob("*.safetensors")):
         with path.open("rb") as file:
@@ -82,8 +87,8 @@ def _quantised(tensor: _Tensor, head_size: int) -> Iterator[NDArray[Any]]:
     width, count = tensor.shape[-1], math.prod(tensor.shape)
     with tensor.file.open("rb") as file:
         file.seek(tensor.offset)
-        for start in range(0, count, _ROWS_AT_ONCE * width):
-            halves = np.fromfile(file, "<u2", min(_ROWS_AT_ONCE * width, count - start))
+        for start in range(0, count, _ROWS_PER_BATCH * width):
+            halves = np.fromfile(file, "<u2", min(_ROWS_PER_BATCH * width, count - start))
             # A bfloat16 is the upper half of a float32.
             rows = (halves.astype(np.uint32) << 16).view(np.float32).reshape(-1, width)
             if tensor.name.endswith(("attn_q.weight", "attn_k.weight")):

@@ -1,68 +1,83 @@
-"""Getting a model from the hub onto its shelf."""
+"""Installing a model from Hugging Face into the model cache."""
 
 import contextlib
 import fcntl
 from collections.abc import Iterator
 
 from soba.core.errors import ModelError
-from soba.models.embedded import hub, smollm3
-from soba.models.embedded.capacity import require_disk, require_memory
+from soba.models.embedded import huggingface, smollm3
+from soba.models.embedded.child_protocol import ProgressCallback
 from soba.models.embedded.convert import convert
-from soba.models.embedded.model_cache import ModelCache, Pin
-from soba.models.embedded.names import DefaultModel, HubModel
-from soba.models.embedded.reports import Tell
+from soba.models.embedded.model_cache import ModelCache, ModelPin
+from soba.models.embedded.model_source import DefaultModel, HuggingFaceModel
+from soba.models.embedded.resource_checks import require_disk, require_memory
 from soba.system.files import make_private_dir
 
 
-def install(source: DefaultModel | HubModel, shelf: ModelCache, window: int, tell: Tell) -> None:
-    """Make the model ready, going on from wherever an earlier attempt stopped."""
+def install(
+    source: DefaultModel | HuggingFaceModel,
+    cache: ModelCache,
+    window: int,
+    report_progress: ProgressCallback,
+) -> None:
+    """Download the model, and convert it if need be, resuming any earlier attempt."""
     # Looked up before anything is created, so that a mistyped name leaves nothing behind.
-    pin = smollm3.PIN if isinstance(source, DefaultModel) else shelf.pin() or hub.look_up(source)
+    pin = (
+        smollm3.PIN
+        if isinstance(source, DefaultModel)
+        else cache.pin() or huggingface.resolve_pin(source)
+    )
     try:
-        with _locked(shelf, tell):
-            if shelf.files():
+        with _locked(cache, report_progress):
+            if cache.files():
                 return
-            make_private_dir(shelf.unfinished)
+            make_private_dir(cache.staging)
             if isinstance(source, DefaultModel):
-                _install_default(pin, shelf, window, tell)
+                _install_default(pin, cache, window, report_progress)
             else:
-                _install_gguf(shelf.pin() or pin, shelf, tell)
+                _install_gguf(cache.pin() or pin, cache, report_progress)
     except OSError as error:
-        message = f"Cannot save {source.name} in {shelf.folder}: {error.strerror or error}."
+        message = f"Cannot save {source.name} in {cache.folder}: {error.strerror or error}."
         raise ModelError("disk", message) from error
 
 
-def _install_default(pin: Pin, shelf: ModelCache, window: int, tell: Tell) -> None:
-    draft = shelf.unfinished / shelf.converted.name
-    draft.unlink(missing_ok=True)
-    require_disk(shelf.name, shelf.folder, hub.bytes_left(pin, shelf) + smollm3.CONVERTED_BYTES)
-    require_memory(shelf.name, smollm3.CONVERTED_BYTES + smollm3.cache_bytes(window))
-    hub.download(hub.as_mirrored(pin), shelf, tell)
-    convert(shelf.unfinished, draft, lambda *counts: tell(f"Converting {shelf.name}", *counts))
-    shelf.publish(draft)
+def _install_default(
+    pin: ModelPin, cache: ModelCache, window: int, report_progress: ProgressCallback
+) -> None:
+    staged = cache.staging / cache.converted.name
+    staged.unlink(missing_ok=True)
+    require_disk(
+        cache.name, cache.folder, huggingface.bytes_left(pin, cache) + smollm3.CONVERTED_BYTES
+    )
+    require_memory(cache.name, smollm3.CONVERTED_BYTES + smollm3.kv_cache_bytes(window))
+    huggingface.download(huggingface.with_available_revision(pin), cache, report_progress)
+    convert(
+        cache.staging, staged, lambda *counts: report_progress(f"Converting {cache.name}", *counts)
+    )
+    cache.publish(staged)
 
 
-def _install_gguf(pin: Pin, shelf: ModelCache, tell: Tell) -> None:
+def _install_gguf(pin: ModelPin, cache: ModelCache, report_progress: ProgressCallback) -> None:
     for file in pin.files:
         # Parts of a split model that has lost another part are checked again, not fetched again.
         with contextlib.suppress(FileNotFoundError):
-            (shelf.folder / file.name).replace(shelf.unfinished / file.name)
-    require_disk(shelf.name, shelf.folder, hub.bytes_left(pin, shelf))
-    require_memory(shelf.name, pin.size)
-    shelf.record(pin)
-    hub.download(pin, shelf, tell)
+            (cache.folder / file.name).replace(cache.staging / file.name)
+    require_disk(cache.name, cache.folder, huggingface.bytes_left(pin, cache))
+    require_memory(cache.name, pin.size)
+    cache.save_pin(pin)
+    huggingface.download(pin, cache, report_progress)
     for file in pin.files:
-        shelf.publish(shelf.unfinished / file.name)
+        cache.publish(cache.staging / file.name)
 
 
 @contextlib.contextmanager
-def _locked(shelf: ModelCache, tell: Tell) -> Iterator[None]:
-    """The kernel releases the lock when its holder dies, so it is never stale."""
-    make_private_dir(shelf.folder)
-    with shelf.lock.open("a") as lock:
+def _locked(cache: ModelCache, report_progress: ProgressCallback) -> Iterator[None]:
+    """Hold the model's install lock, which is never stale: the kernel frees a dead holder's."""
+    make_private_dir(cache.folder)
+    with cache.lock.open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            tell(f"Waiting for another process that is downloading {shelf.name}")
+            report_progress(f"Waiting for another process that is downloading {cache.name}")
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield

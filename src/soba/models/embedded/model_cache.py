@@ -1,7 +1,7 @@
-"""How downloaded models lie on disk.
+"""The on-disk cache of downloaded models.
 
-A model has one folder. Unfinished work stays in its `download/`, and a file moves up only once it
-is whole and checked, so a model is ready exactly when all of its files are there.
+Each model has one folder. Unfinished files stay in its `download/`, and move up only once they are
+complete and verified, so a model is ready exactly when all of its files are there.
 """
 
 import os
@@ -13,22 +13,25 @@ import msgspec
 from msgspec import Struct
 
 from soba.core.errors import ModelError
-from soba.models.embedded.names import DEFAULT_MODEL
+from soba.models.embedded.model_source import DEFAULT_MODEL
 
 
 class PinnedFile(Struct, frozen=True):
+    """One file of a model, with the size and checksum that it must have."""
+
     path: str
-    """Within the repository."""
+    """The path within the repository."""
     size: int
     sha256: str
 
     @property
     def name(self) -> str:
+        """The file's base name, under which it is stored locally."""
         return PurePosixPath(self.path).name
 
 
-class Pin(Struct, frozen=True):
-    """Exactly which bytes make up a model."""
+class ModelPin(Struct, frozen=True):
+    """The exact repository, revision and files that make up a model, saved as `pin.json`."""
 
     repo: str
     revision: str
@@ -37,33 +40,36 @@ class Pin(Struct, frozen=True):
 
     @property
     def size(self) -> int:
+        """The total size of the files, in bytes."""
         return sum(file.size for file in self.files)
 
 
 class ModelCache:
-    """The place of the model `name` in `models`."""
+    """The cache folder of the model `name`, inside the folder `models`."""
 
     def __init__(self, models: Path, name: str) -> None:
         self.name = name
         self.folder = models / quote(name, safe="")
-        self.unfinished = self.folder / "download"
+        self.staging = self.folder / "download"
         self.lock = self.folder / "lock"
         self.converted = self.folder / f"{DEFAULT_MODEL}-Q4_0.gguf"
         self._pin = self.folder / "pin.json"
 
-    def pin(self) -> Pin | None:
+    def pin(self) -> ModelPin | None:
+        """Read the saved pin, or return None if there is none. Raises ModelError if damaged."""
         try:
-            return msgspec.json.decode(self._pin.read_bytes(), type=Pin)
+            return msgspec.json.decode(self._pin.read_bytes(), type=ModelPin)
         except FileNotFoundError:
             return None
         except msgspec.DecodeError as error:
             message = f"{self._pin} is damaged ({error}). Delete it to pin the model afresh."
             raise ModelError("download", message) from error
 
-    def record(self, pin: Pin) -> None:
-        draft = self.unfinished / self._pin.name
-        draft.write_bytes(msgspec.json.format(msgspec.json.encode(pin)) + b"\n")
-        self.publish(draft)
+    def save_pin(self, pin: ModelPin) -> None:
+        """Write `pin.json` atomically."""
+        staged = self.staging / self._pin.name
+        staged.write_bytes(msgspec.json.format(msgspec.json.encode(pin)) + b"\n")
+        self.publish(staged)
 
     def files(self) -> list[Path]:
         """The model's GGUF files, the first part first, or none unless all are ready."""
@@ -74,14 +80,18 @@ class ModelCache:
             paths = [self.folder / file.name for file in pin.files] if pin else []
         return paths if all(path.is_file() for path in paths) else []
 
-    def publish(self, draft: Path) -> None:
-        """Move a finished file up. It is synced first, or a power cut could leave it hollow."""
-        with draft.open("rb") as file:
-            os.fsync(file.fileno())
-        draft.replace(self.folder / draft.name)
+    def publish(self, staged: Path) -> None:
+        """Move a finished file from staging into the model's folder.
 
-    def clear_unfinished(self) -> None:
-        shutil.rmtree(self.unfinished, ignore_errors=True)
+        It is synced first, or a power cut could leave the file in place without its data.
+        """
+        with staged.open("rb") as file:
+            os.fsync(file.fileno())
+        staged.replace(self.folder / staged.name)
+
+    def clear_staging(self) -> None:
+        """Delete partial downloads and the inputs of a conversion."""
+        shutil.rmtree(self.staging, ignore_errors=True)
 
 
 def downloaded(folder: Path) -> list[str]:
@@ -90,8 +100,8 @@ def downloaded(folder: Path) -> list[str]:
     return [name for name in names if _is_ready(ModelCache(folder, name))]
 
 
-def _is_ready(shelf: ModelCache) -> bool:
+def _is_ready(cache: ModelCache) -> bool:
     try:
-        return bool(shelf.files())
+        return bool(cache.files())
     except (ModelError, OSError):
         return False

@@ -1,4 +1,4 @@
-"""One process for a model, however many sessions use it at once: each would take gigabytes."""
+"""Sharing one model process among concurrent sessions, as each process takes gigabytes."""
 
 import asyncio
 import contextlib
@@ -7,40 +7,44 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from soba.core.events import Emit
-from soba.models.embedded.process import Served, serve
+from soba.models.embedded.process import EmbeddedServer, serve
 
 
-class _Process:
+class _SharedProcess:
     def __init__(self) -> None:
         self.stack = contextlib.AsyncExitStack()
         self.starting = asyncio.Lock()
-        self.served: Served | None = None
+        self.server: EmbeddedServer | None = None
         self.users = 0
 
 
-_processes: dict[tuple[object, ...], _Process] = {}
+_processes: dict[tuple[object, ...], _SharedProcess] = {}
 
 
 @contextlib.asynccontextmanager
 async def shared_model_process(
     model: str, folder: Path, window: int | None, emit: Emit
-) -> AsyncIterator[Served]:
+) -> AsyncIterator[EmbeddedServer]:
+    """Yield the server for a model, starting it if it is not running or has died.
+
+    The process ends when its last user leaves the block.
+    """
     key = (asyncio.get_running_loop(), model, folder, window)
-    process = _processes.setdefault(key, _Process())
+    process = _processes.setdefault(key, _SharedProcess())
     process.users += 1
     try:
         async with process.starting:
-            if not (process.served and _answers(process.served.socket)):
+            if not (process.server and _is_listening(process.server.socket)):
                 await process.stack.aclose()
                 starting = serve(model, folder, context_window=window, emit=emit)
-                process.served = await process.stack.enter_async_context(starting)
-        yield process.served
+                process.server = await process.stack.enter_async_context(starting)
+        yield process.server
     finally:
         process.users -= 1
         if not process.users:
             await _processes.pop(key).stack.aclose()
 
 
-def _answers(path: str) -> bool:
+def _is_listening(path: str) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         return probe.connect_ex(path) == 0

@@ -1,12 +1,12 @@
-"""What is particular to SmolLM3, the default model."""
+"""The pinned files, memory needs and chat template of SmolLM3, the default model."""
 
 import struct
 from importlib import resources
 from pathlib import Path
 
-from soba.models.embedded.model_cache import Pin, PinnedFile
+from soba.models.embedded.model_cache import ModelPin, PinnedFile
 
-PIN = Pin(
+PIN = ModelPin(
     "HuggingFaceTB/SmolLM3-3B",
     "a07cc9a04f16550a088caea529712d1d335b0ac1",
     (
@@ -35,20 +35,25 @@ PIN = Pin(
 
 CONVERTED_BYTES = 1_900_000_000
 
-# A GGUF string entry. Writers put this one first, and gguf's reader takes seconds to get at it, as
-# it parses the whole vocabulary.
+# The raw GGUF entry that names the architecture, which writers put first. It is matched as bytes
+# because gguf's reader parses the whole vocabulary, which takes seconds.
 _ARCHITECTURE = b"general.architecture" + struct.pack("<IQ", 8, 7) + b"smollm3"
 
 
-def cache_bytes(window: int) -> int:
-    """Each token has a key and a value in 36 layers: 4 heads of 128 two-byte numbers."""
+def kv_cache_bytes(window: int) -> int:
+    """Return the size of the key-value cache for a context of `window` tokens.
+
+    Each token has a key and a value in 36 layers: 4 heads of 128 two-byte numbers.
+    """
     return window * 2 * 36 * 4 * 128 * 2
 
 
-def is_architecture_of(gguf_file: Path) -> bool:
+def is_smollm3(gguf_file: Path) -> bool:
+    """Whether a GGUF file's header declares the SmolLM3 architecture."""
     with gguf_file.open("rb") as file:
         return _ARCHITECTURE in file.read(4096)
 
 
 def chat_template() -> str:
+    """Read Soba's own Jinja chat template for SmolLM3, which puts the tools in the prompt."""
     return (resources.files("soba.models.embedded") / "smollm3.jinja").read_text("utf-8")

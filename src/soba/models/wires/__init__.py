@@ -1,4 +1,4 @@
-"""One module for each wire. A run imports only the one that it speaks."""
+"""The providers' API formats ("wires"), one module each. A run imports only the one it uses."""
 
 import importlib
 from typing import Any, Protocol, cast
@@ -16,12 +16,16 @@ _MODULES = {
 }
 
 
-class Wire(Protocol):
+class WireFormat(Protocol):
+    """What each wire module provides: a route, a request builder and a response parser."""
+
     ROUTE: str
     Reader: type[StreamParser]
 
-    def body(self, request: ModelRequest, target: RequestSettings) -> dict[str, Any]: ...
+    def request_body(self, request: ModelRequest, settings: RequestSettings) -> dict[str, Any]:
+        """Build the JSON body to post to `ROUTE`."""
 
 
-def wire(name: WireName) -> Wire:
-    return cast(Wire, importlib.import_module(f"{__name__}.{_MODULES[name]}"))
+def load_wire(name: WireName) -> WireFormat:
+    """Import and return the module that implements a wire."""
+    return cast(WireFormat, importlib.import_module(f"{__name__}.{_MODULES[name]}"))

@@ -14,39 +14,39 @@ from soba.core.protocols import ModelRequest
 from soba.core.results import Usage
 from soba.models.errors import provider_error
 from soba.models.request_settings import RequestSettings
-from soba.models.wires.stream_parser import (
-    PartialCall,
-    StreamParser,
-    arguments_object,
-    as_text,
-    own_echo,
-    portable_id,
+from soba.models.wires.conversions import (
+    arguments_as_json,
+    own_provider_state,
+    parse_arguments,
+    portable_call_id,
 )
+from soba.models.wires.stream_parser import PartialCall, StreamParser
 
 # Gateways give their address with `/v1` or, as Anthropic's own client wants it, without.
 ROUTE = "^/v1/messages"
 
-_CACHED = {"cache_control": {"type": "ephemeral"}}
-_ADAPTIVE = {"type": "adaptive", "display": "summarized"}
+_CACHE_CONTROL = {"cache_control": {"type": "ephemeral"}}
+_ADAPTIVE_THINKING = {"type": "adaptive", "display": "summarized"}
 
 
-def body(request: ModelRequest, target: RequestSettings) -> dict[str, Any]:
+def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, Any]:
+    """Build a Messages request, with prompt caching turned on."""
     fields: dict[str, Any] = {
-        "model": target.model,
-        "stream": target.stream,
-        "max_tokens": target.max_output,
-        **target.extra,
+        "model": settings.model,
+        "stream": settings.stream,
+        "max_tokens": settings.max_output,
+        **settings.extra,
     }
-    if target.temperature is not None:
-        fields["temperature"] = target.temperature
-    match target.reasoning:
+    if settings.temperature is not None:
+        fields["temperature"] = settings.temperature
+    match settings.reasoning:
         case EffortLevel("none") | Toggle(False):
             fields["thinking"] = {"type": "disabled"}
         case EffortLevel(effort):
             output = fields.get("output_config", {}) | {"effort": effort}
-            fields |= {"thinking": _ADAPTIVE, "output_config": output}
+            fields |= {"thinking": _ADAPTIVE_THINKING, "output_config": output}
         case Toggle(True):
-            fields["thinking"] = _ADAPTIVE
+            fields["thinking"] = _ADAPTIVE_THINKING
         case Budget(tokens):
             fields["thinking"] = {"type": "enabled", "budget_tokens": tokens}
     if request.tools:
@@ -55,22 +55,22 @@ def body(request: ModelRequest, target: RequestSettings) -> dict[str, Any]:
             for tool in request.tools
         ]
     if request.system:
-        fields["system"] = [{"type": "text", "text": request.system, **_CACHED}]
-    messages = _messages(request, target)
-    # Anthropic itself moves a top-level marker along. A gateway may ignore one, at ten times the
-    # price, so there the last block is marked.
-    if target.provider == "anthropic":
-        fields |= _CACHED
+        fields["system"] = [{"type": "text", "text": request.system, **_CACHE_CONTROL}]
+    messages = _messages(request, settings)
+    # Anthropic applies a top-level cache marker to the last block by itself. A gateway may ignore
+    # that marker, which makes the input ten times dearer, so there the last block is marked.
+    if settings.provider == "anthropic":
+        fields |= _CACHE_CONTROL
     elif messages:
-        messages[-1]["content"][-1] |= _CACHED
+        messages[-1]["content"][-1] |= _CACHE_CONTROL
     return fields | {"messages": messages}
 
 
-def _messages(request: ModelRequest, target: RequestSettings) -> list[dict[str, Any]]:
-    """All the results of a turn go in one message."""
+def _messages(request: ModelRequest, settings: RequestSettings) -> list[dict[str, Any]]:
+    """Convert the conversation, putting all the tool results of a turn in one message."""
     messages: list[dict[str, Any]] = []
     for kind, group in itertools.groupby(request.messages, type):
-        contents = [_blocks(message, target) for message in group]
+        contents = [_blocks(message, settings) for message in group]
         if kind is ToolMessage:
             contents = [list(itertools.chain(*contents))]
         role = "assistant" if kind is AssistantMessage else "user"
@@ -78,7 +78,7 @@ def _messages(request: ModelRequest, target: RequestSettings) -> list[dict[str, 
     return messages
 
 
-def _with_images(message: UserMessage | ToolMessage) -> list[dict[str, Any]]:
+def _text_and_image_blocks(message: UserMessage | ToolMessage) -> list[dict[str, Any]]:
     sources = (
         {"type": "base64", "media_type": i.media_type, "data": i.base64} for i in message.images
     )
@@ -88,24 +88,24 @@ def _with_images(message: UserMessage | ToolMessage) -> list[dict[str, Any]]:
     return [*images, {"type": "text", "text": message.text}]
 
 
-def _blocks(message: Message, target: RequestSettings) -> list[dict[str, Any]]:
+def _blocks(message: Message, settings: RequestSettings) -> list[dict[str, Any]]:
     match message:
         case UserMessage():
-            return _with_images(message)
+            return _text_and_image_blocks(message)
         case ToolMessage():
-            content = _with_images(message) if message.images else message.text
-            result = {"tool_use_id": portable_id(message.call_id), "content": content}
+            content = _text_and_image_blocks(message) if message.images else message.text
+            result = {"tool_use_id": portable_call_id(message.call_id), "content": content}
             return [{"type": "tool_result", **result, "is_error": message.is_error}]
     calls = [
         {
             "type": "tool_use",
-            "id": portable_id(call.id),
+            "id": portable_call_id(call.id),
             "name": call.name,
-            "input": arguments_object(call) or {},
+            "input": parse_arguments(call) or {},
         }
         for call in message.calls
     ]
-    if blocks := own_echo(message, target):
+    if blocks := own_provider_state(message, settings):
         return [calls.pop(0) if block["type"] == "tool_use" else dict(block) for block in blocks]
     return [{"type": "text", "text": message.text}, *calls] if message.text.strip() else calls
 
@@ -145,41 +145,48 @@ _decode = msgspec.json.Decoder(_Event).decode
 
 
 class Reader(StreamParser):
-    def __init__(self, target: RequestSettings, emit: Emit) -> None:
-        super().__init__(target, emit)
+    """Parses an Anthropic Messages response."""
+
+    def __init__(self, settings: RequestSettings, emit: Emit) -> None:
+        super().__init__(settings, emit)
         self._blocks: dict[int, list[_Block]] = {}
         """Each block as it started, followed by its deltas."""
         self._counts: dict[str, int] = {}
 
-    def read_piece(self, data: bytes | str) -> None:
+    def read_chunk(self, data: bytes | str) -> None:
+        """Parse one stream event, raising ModelError for an error or a refusal."""
         if data == "[DONE]":
             return
         event = _decode(data)
         match event.type:
             case "message_start" if event.message:
-                self._count(event.message.usage)
+                self._record_usage(event.message.usage)
             case "content_block_start" | "content_block_delta":
-                self._take(event.index, event.content_block or event.delta or _Block())
+                self._add_block(event.index, event.content_block or event.delta or _Block())
             case "message_delta":
-                self._count(event.usage or {})
+                self._record_usage(event.usage or {})
                 if event.delta and event.delta.stop_reason:
-                    self._end(event.delta.stop_reason)
+                    self._finish(event.delta.stop_reason)
             case "error":
                 raise provider_error(200, msgspec.json.decode(data))
 
     def read_whole(self, data: bytes | str) -> None:
+        """Parse a complete `message` object."""
         message = msgspec.json.decode(data, type=_Message)
         if message.error:
             raise provider_error(200, {"error": message.error})
         if message.content is None:
             raise msgspec.DecodeError("it holds no content")
         for index, block in enumerate(message.content):
-            self._take(index, block)
-        self._count(message.usage)
-        self._end(message.stop_reason)
+            self._add_block(index, block)
+        self._record_usage(message.usage)
+        self._finish(message.stop_reason)
 
-    def echo(self) -> Any:
-        """Thinking goes back unchanged and in its place, so all the blocks are listed."""
+    def provider_state(self) -> Any:
+        """Return all the reply's blocks if any of them is thinking, else None.
+
+        Thinking must be sent back unchanged and in its original position.
+        """
         blocks: list[dict[str, str]] = []
         for parts in self._blocks.values():
             kind = parts[0].type
@@ -194,12 +201,12 @@ class Reader(StreamParser):
                 blocks.append({"type": kind})
         return blocks if any(block["type"].endswith("thinking") for block in blocks) else None
 
-    def _take(self, index: int, part: _Block) -> None:
+    def _add_block(self, index: int, part: _Block) -> None:
         self._blocks.setdefault(index, []).append(part)
         self.add_text(part.text)
         self.add_reasoning(part.thinking)
 
-    def _count(self, usage: dict[str, Any]) -> None:
+    def _record_usage(self, usage: dict[str, Any]) -> None:
         self._counts |= {name: count for name, count in usage.items() if isinstance(count, int)}
         if self._counts:
             read = self._counts.get("cache_read_input_tokens", 0)
@@ -207,7 +214,7 @@ class Reader(StreamParser):
             total = self._counts.get("input_tokens", 0) + read + written
             self.usage = Usage(total, self._counts.get("output_tokens", 0), read, written)
 
-    def _end(self, reason: str | None) -> None:
+    def _finish(self, reason: str | None) -> None:
         if reason == "model_context_window_exceeded":
             raise ModelError("overflow", "the window filled up in mid-answer")
         if reason == "refusal":
@@ -217,7 +224,7 @@ class Reader(StreamParser):
             PartialCall(
                 start.id,
                 start.name,
-                ["".join(part.partial_json for part in rest) or as_text(start.input)],
+                ["".join(part.partial_json for part in rest) or arguments_as_json(start.input)],
             )
             for start, *rest in self._blocks.values()
             if start.type == "tool_use"

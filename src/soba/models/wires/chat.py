@@ -1,4 +1,4 @@
-"""Chat Completions, as OpenAI defined it and as other vendors bend it."""
+"""The Chat Completions wire, as OpenAI defined it and with other vendors' variations."""
 
 from typing import Any
 
@@ -13,49 +13,59 @@ from soba.core.protocols import ModelRequest, ToolSpec
 from soba.core.results import Usage
 from soba.models.errors import provider_error
 from soba.models.request_settings import RequestSettings
-from soba.models.wires.stream_parser import (
-    PartialCall,
-    StreamParser,
-    arguments_text,
-    as_text,
-    images_as_users,
-    own_echo,
-    portable_id,
+from soba.models.wires.conversions import (
+    arguments_as_json,
+    own_provider_state,
+    portable_call_id,
+    valid_arguments_json,
+    with_tool_images_as_user_messages,
 )
+from soba.models.wires.stream_parser import PartialCall, StreamParser
 
 ROUTE = "/chat/completions"
 
 # Gemini's documented stand-in for the signature of a call that another model made.
-_FOREIGN_CALL = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_PLACEHOLDER_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
-# Finish reasons that leave an answer unfinished. Gemini writes its own, alone or after a colon.
-_FILTERED = ("content_filter", "safety", "recitation", "blocklist", "prohibited_content", "spii")
-_BROKEN = (
+# Finish reasons that leave an answer unfinished. Gemini has its own, alone or after a colon.
+_FILTERED_REASONS = (
+    "content_filter",
+    "safety",
+    "recitation",
+    "blocklist",
+    "prohibited_content",
+    "spii",
+)
+_FAILED_REASONS = (
     *("error", "insufficient_system_resource", "abort", "repetition"),
     *("function_call_filter", "malformed_function_call"),
 )
 
 
-def body(request: ModelRequest, target: RequestSettings) -> dict[str, Any]:
-    fields: dict[str, Any] = {"model": target.model, "stream": target.stream}
-    if target.stream and target.stream_usage:
+def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, Any]:
+    """Build a Chat Completions request in the vendor's dialect."""
+    fields: dict[str, Any] = {"model": settings.model, "stream": settings.stream}
+    if settings.stream and settings.stream_usage:
         fields["stream_options"] = {"include_usage": True}
-    limit = "max_completion_tokens" if target.dialect.completion_limit else "max_tokens"
-    fields[limit] = target.max_output
-    if target.temperature is not None:
-        fields["temperature"] = target.temperature
-    fields |= _reasoning(target)
-    if target.dialect.transport == "openrouter" and "anthropic/" in target.model:
-        fields["cache_control"] = {"type": "ephemeral"}  # Claude caches nothing unasked
+    limit = "max_completion_tokens" if settings.dialect.completion_limit else "max_tokens"
+    fields[limit] = settings.max_output
+    if settings.temperature is not None:
+        fields["temperature"] = settings.temperature
+    fields |= _reasoning_fields(settings)
+    if settings.dialect.transport == "openrouter" and "anthropic/" in settings.model:
+        fields["cache_control"] = {"type": "ephemeral"}  # Claude caches only on request
     if request.tools:
-        fields["tools"] = [_tool(tool, target) for tool in request.tools]
+        fields["tools"] = [_tool(tool, settings) for tool in request.tools]
     system = [{"role": "system", "content": request.system}] if request.system else []
-    messages = [_message(message, target) for message in images_as_users(request.messages)]
+    messages = [
+        _message(message, settings)
+        for message in with_tool_images_as_user_messages(request.messages)
+    ]
     return fields | {"messages": [*system, *messages]}
 
 
-def _reasoning(target: RequestSettings) -> dict[str, Any]:
-    match target.dialect.transport, target.reasoning:
+def _reasoning_fields(settings: RequestSettings) -> dict[str, Any]:
+    match settings.dialect.transport, settings.reasoning:
         case "openrouter", EffortLevel(effort):
             return {"reasoning": {"effort": effort}}
         case "openrouter", Budget(tokens):
@@ -79,23 +89,27 @@ def _reasoning(target: RequestSettings) -> dict[str, Any]:
     return {}
 
 
-def _tool(tool: ToolSpec, target: RequestSettings) -> dict[str, Any]:
-    parameters = _typed(tool.parameters) if target.dialect.typed_properties else tool.parameters
+def _tool(tool: ToolSpec, settings: RequestSettings) -> dict[str, Any]:
+    parameters = (
+        _with_types(tool.parameters)
+        if settings.dialect.requires_property_types
+        else tool.parameters
+    )
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}
 
 
-def _typed(schema: Any) -> Any:
-    """`schema` with a `type` on itself and on everything nested, as far as one can be told."""
+def _with_types(schema: Any) -> Any:
+    """Copy `schema`, inferring a `type` for it and every nested schema that lacks one."""
     if not isinstance(schema, dict):
         return schema
     typed = dict(schema)
     for key in schema.keys() & {"properties", "$defs"}:
-        typed[key] = {name: _typed(inner) for name, inner in schema[key].items()}
+        typed[key] = {name: _with_types(inner) for name, inner in schema[key].items()}
     if "items" in schema:
-        typed["items"] = _typed(schema["items"])
+        typed["items"] = _with_types(schema["items"])
     if branches := schema.keys() & {"anyOf", "oneOf", "allOf"}:
-        return typed | {key: [_typed(branch) for branch in schema[key]] for key in branches}
+        return typed | {key: [_with_types(branch) for branch in schema[key]] for key in branches}
     if not schema.keys() & {"type", "$ref"}:
         sample = (schema.get("enum") or [schema.get("const", "")])[0]
         kind = {bool: "boolean", int: "integer", float: "number"}.get(type(sample), "string")
@@ -105,41 +119,52 @@ def _typed(schema: Any) -> Any:
     return typed
 
 
-def _message(message: Message, target: RequestSettings) -> dict[str, Any]:
+def _message(message: Message, settings: RequestSettings) -> dict[str, Any]:
     match message:
         case UserMessage(images=[_, *_]):
-            shown = [{"type": "image_url", "image_url": {"url": i.url}} for i in message.images]
-            return {"role": "user", "content": [{"type": "text", "text": message.text}, *shown]}
+            images = [{"type": "image_url", "image_url": {"url": i.url}} for i in message.images]
+            return {"role": "user", "content": [{"type": "text", "text": message.text}, *images]}
         case UserMessage():
             return {"role": "user", "content": message.text}
         case ToolMessage():
-            return {"role": "tool", "tool_call_id": _id(message.call_id), "content": message.text}
-    return _assistant(message, target)
+            return {
+                "role": "tool",
+                "tool_call_id": _call_id(message.call_id),
+                "content": message.text,
+            }
+    return _assistant_message(message, settings)
 
 
-def _id(call_id: str) -> str:
-    """Kimi needs its own `functions.read:0` back as it is, and OpenAI limits only the length."""
+def _call_id(call_id: str) -> str:
+    """Return the id to send for a call, changing it only if it is too long.
+
+    OpenAI limits only the length, and Kimi needs its own `functions.read:0` back unchanged.
+    """
     return (
-        call_id if len(call_id) <= 40 or call_id.startswith("functions.") else portable_id(call_id)
+        call_id
+        if len(call_id) <= 40 or call_id.startswith("functions.")
+        else portable_call_id(call_id)
     )
 
 
-def _assistant(message: AssistantMessage, target: RequestSettings) -> dict[str, Any]:
+def _assistant_message(message: AssistantMessage, settings: RequestSettings) -> dict[str, Any]:
     fields: dict[str, Any] = {"role": "assistant"}
     if message.text.strip():
         fields["content"] = message.text
-    echo = own_echo(message, target) or {}
-    if target.dialect.always_echo_reasoning:
+    state = own_provider_state(message, settings) or {}
+    if settings.dialect.always_echo_reasoning:
         fields["reasoning_content"] = ""
-    if "details" in echo:
-        fields["reasoning_details"] = echo["details"]
-    elif "field" in echo:
-        fields[echo["field"]] = message.reasoning
-    extras = echo.get("extras") or ({"0": _FOREIGN_CALL} if target.dialect.signed_calls else {})
+    if "details" in state:
+        fields["reasoning_details"] = state["details"]
+    elif "field" in state:
+        fields[state["field"]] = message.reasoning
+    extras = state.get("extras") or (
+        {"0": _PLACEHOLDER_SIGNATURE} if settings.dialect.requires_call_signatures else {}
+    )
     for position, call in enumerate(message.calls):
-        function = {"name": call.name, "arguments": arguments_text(call)}
+        function = {"name": call.name, "arguments": valid_arguments_json(call)}
         extra = {"extra_content": extras[str(position)]} if str(position) in extras else {}
-        entry = {"id": _id(call.id), "type": "function", "function": function, **extra}
+        entry = {"id": _call_id(call.id), "type": "function", "function": function, **extra}
         fields.setdefault("tool_calls", []).append(entry)
     return fields
 
@@ -165,7 +190,7 @@ class _Delta(Struct):
     tool_calls: list[_Call] | None = None
 
 
-class _Details(Struct):
+class _TokenDetails(Struct):
     cached_tokens: int | None = None
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
@@ -175,8 +200,8 @@ class _Usage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
+    prompt_tokens_details: _TokenDetails | None = None
+    completion_tokens_details: _TokenDetails | None = None
     prompt_cache_hit_tokens: int | None = None
     cached_tokens: int | None = None
     cost: Any = None
@@ -200,111 +225,128 @@ _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 
 class Reader(StreamParser):
-    def __init__(self, target: RequestSettings, emit: Emit) -> None:
-        super().__init__(target, emit)
-        self._echo: dict[str, Any] = {}
-        self._open: dict[int | None, int] = {}
+    """Parses a Chat Completions response."""
+
+    def __init__(self, settings: RequestSettings, emit: Emit) -> None:
+        super().__init__(settings, emit)
+        self._provider_state: dict[str, Any] = {}
+        self._positions: dict[int | None, int] = {}
         """For each of the stream's indexes, the position of the call that it continues."""
 
-    def read_piece(self, data: bytes | str) -> None:
-        if data != "[DONE]" and (choice := self._choice(data)) and choice.delta:
-            self._take(choice.delta)
+    def read_chunk(self, data: bytes | str) -> None:
+        """Parse one `chat.completion.chunk`, ignoring the closing `[DONE]`."""
+        if data != "[DONE]" and (choice := self._decode_choice(data)) and choice.delta:
+            self._add_delta(choice.delta)
 
     def read_whole(self, data: bytes | str) -> None:
-        choice = self._choice(data)
+        """Parse a complete `chat.completion` object."""
+        choice = self._decode_choice(data)
         if not (choice and choice.message):
             raise msgspec.DecodeError("it holds no message")
         for position, call in enumerate(choice.message.tool_calls or ()):
             call.index = position
-        self._take(choice.message)
+        self._add_delta(choice.message)
         self.finished = True
 
-    def echo(self) -> Any:
-        if "details" in self._echo:
-            self._echo["details"] = [d for d in self._echo["details"] if not _lacks_signature(d)]
-        return self._echo
+    def provider_state(self) -> Any:
+        """Return the reasoning's field name and details, and the calls' signatures.
 
-    def _choice(self, data: bytes | str) -> _Choice | None:
+        Reasoning blocks that need a signature and lack one are left out.
+        """
+        if "details" in self._provider_state:
+            self._provider_state["details"] = [
+                d for d in self._provider_state["details"] if not _lacks_signature(d)
+            ]
+        return self._provider_state
+
+    def _decode_choice(self, data: bytes | str) -> _Choice | None:
         chunk = _decode(data)
         choice = chunk.choices[0] if chunk.choices else None
         if usage := chunk.usage or (choice and choice.usage):
-            self._count(usage)
+            self._record_usage(usage)
         if error := chunk.error or (choice and choice.error):
             raise provider_error(200, {"error": error})
         if choice and (reason := choice.finish_reason):
             kind = reason.partition(":")[0].lower()
-            if kind in _BROKEN:
+            if kind in _FAILED_REASONS:
                 raise ModelError("server", f"its answer ended with {reason!r:.80}", retry=True)
-            if kind in _FILTERED:
+            if kind in _FILTERED_REASONS:
                 message = f"its content filter stopped the answer, with {reason!r:.80}"
                 raise ModelError("refused", message)
             self.finished = True
             self.truncated |= reason == "length"
         return choice
 
-    def _count(self, usage: _Usage) -> None:
-        given = usage.prompt_tokens_details or _Details()
-        cached = given.cached_tokens or usage.prompt_cache_hit_tokens or usage.cached_tokens
+    def _record_usage(self, usage: _Usage) -> None:
+        details = usage.prompt_tokens_details or _TokenDetails()
+        cached = details.cached_tokens or usage.prompt_cache_hit_tokens or usage.cached_tokens
         read, written = usage.prompt_tokens or 0, usage.completion_tokens or 0
-        thought = (usage.completion_tokens_details or _Details()).reasoning_tokens or 0
-        # Gemini's thinking is only in the total. So is the cache, where the prompt leaves it out.
+        reasoning_tokens = (
+            usage.completion_tokens_details or _TokenDetails()
+        ).reasoning_tokens or 0
+        # Gemini counts its thinking tokens only in the total. But if the prompt count leaves out
+        # the cached tokens, the surplus in the total is those, and is not output.
         hidden = max(0, (usage.total_tokens or 0) - read - written) if read >= (cached or 1) else 0
         self.usage = Usage(
             input_tokens=read,
             output_tokens=written + hidden,
             cached_tokens=cached or 0,
-            cache_write_tokens=given.cache_write_tokens or 0,
-            reasoning_tokens=max(thought, hidden),
+            cache_write_tokens=details.cache_write_tokens or 0,
+            reasoning_tokens=max(reasoning_tokens, hidden),
         )
         if isinstance(usage.cost, int | float):
             self.cost = usage.cost
 
-    def _take(self, delta: _Delta) -> None:
+    def _add_delta(self, delta: _Delta) -> None:
         if reasoning := delta.reasoning_content or delta.reasoning:
-            self._echo["field"] = "reasoning_content" if delta.reasoning_content else "reasoning"
+            self._provider_state["field"] = (
+                "reasoning_content" if delta.reasoning_content else "reasoning"
+            )
             self.add_reasoning(reasoning)
         if delta.reasoning_details is not None:
-            _join_details(self._echo.setdefault("details", []), delta.reasoning_details)
+            _merge_reasoning_details(
+                self._provider_state.setdefault("details", []), delta.reasoning_details
+            )
         content = delta.content
         if isinstance(content, list):
             content = "".join(str(part.get("text", "")) for part in content)
         self.add_text(content or delta.refusal)
-        for piece in delta.tool_calls or ():
-            self._take_call(piece)
+        for fragment in delta.tool_calls or ():
+            self._add_call_fragment(fragment)
 
-    def _take_call(self, piece: _Call) -> None:
-        function, given_id = piece.function or _Function(), str(piece.id or "")
-        arguments = as_text(function.arguments)
-        position = self._position(piece.index, given_id, function.name, arguments)
+    def _add_call_fragment(self, fragment: _Call) -> None:
+        function, given_id = fragment.function or _Function(), str(fragment.id or "")
+        arguments = arguments_as_json(function.arguments)
+        position = self._find_position(fragment.index, given_id, function.name, arguments)
         if position is None:
             position = len(self.calls)
             self.calls.append(PartialCall())
-        self._open[piece.index] = self._open[None] = position
+        self._positions[fragment.index] = self._positions[None] = position
         call = self.calls[position]
         call.id = call.id or given_id
         call.name = call.name or function.name or ""
         if arguments:
             call.arguments.append(arguments)
-        if piece.extra_content:
-            self._echo.setdefault("extras", {})[str(position)] = piece.extra_content
+        if fragment.extra_content:
+            self._provider_state.setdefault("extras", {})[str(position)] = fragment.extra_content
 
-    def _position(
+    def _find_position(
         self, index: int | None, given_id: str, name: str | None, arguments: str
     ) -> int | None:
-        """The call that a fragment continues, or None if it starts one."""
-        position = self._open.get(index)
+        """Return the position of the call that a fragment continues, or None for a new call."""
+        position = self._positions.get(index)
         if position is None:
             return None
         current = self.calls[position]
         if given_id and current.id and given_id != current.id:
             return next((n for n, call in enumerate(self.calls) if call.id == given_id), None)
-        # With no id to tell them apart, a name and an opening brace after whole arguments do.
-        if name and not given_id and arguments.startswith("{") and _is_whole(current):
+        # Without an id, a new call shows as a name and an opening brace after complete arguments.
+        if name and not given_id and arguments.startswith("{") and _has_complete_arguments(current):
             return None
         return position
 
 
-def _is_whole(call: PartialCall) -> bool:
+def _has_complete_arguments(call: PartialCall) -> bool:
     try:
         msgspec.json.decode("".join(call.arguments))
     except msgspec.DecodeError:
@@ -312,21 +354,25 @@ def _is_whole(call: PartialCall) -> bool:
     return True
 
 
-def _join_details(details: list[dict[str, Any]], pieces: list[dict[str, Any]]) -> None:
-    """OpenRouter streams each block of reasoning in fragments, and wants it back whole."""
-    for piece in pieces:
+def _merge_reasoning_details(
+    details: list[dict[str, Any]], fragments: list[dict[str, Any]]
+) -> None:
+    """Merge streamed fragments into `details`, as OpenRouter wants each block back whole."""
+    for fragment in fragments:
         field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(
-            str(piece.get("type"))
+            str(fragment.get("type"))
         )
         last = details[-1] if details else {}
-        same_block = all(last.get(key) == piece.get(key) for key in ("type", "index"))
+        same_block = all(last.get(key) == fragment.get(key) for key in ("type", "index"))
         if field and same_block and not last.get("signature"):
-            text = f"{last.get(field) or ''}{piece.get(field) or ''}"
-            last |= {key: value for key, value in piece.items() if value} | {field: text}
+            text = f"{last.get(field) or ''}{fragment.get(field) or ''}"
+            last |= {key: value for key, value in fragment.items() if value} | {field: text}
         else:
-            details.append(piece)
+            details.append(fragment)
 
 
 def _lacks_signature(detail: dict[str, Any]) -> bool:
-    signs = str(detail.get("format")).startswith(("anthropic", "google"))
-    return signs and detail.get("type") == "reasoning.text" and not detail.get("signature")
+    needs_signature = str(detail.get("format")).startswith(("anthropic", "google"))
+    return (
+        needs_signature and detail.get("type") == "reasoning.text" and not detail.get("signature")
+    )

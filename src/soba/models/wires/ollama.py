@@ -1,4 +1,4 @@
-"""Ollama's own wire, the only one on which its window can be set and its silent cut turned off."""
+"""Ollama's native wire, the only one that can set its window and turn off silent truncation."""
 
 from typing import Any
 
@@ -11,26 +11,33 @@ from soba.core.protocols import ModelRequest
 from soba.core.results import Usage
 from soba.models.errors import provider_error
 from soba.models.request_settings import RequestSettings
-from soba.models.wires.stream_parser import (
-    PartialCall,
-    StreamParser,
-    arguments_object,
-    as_text,
-    images_as_users,
-    own_echo,
+from soba.models.wires.conversions import (
+    arguments_as_json,
+    own_provider_state,
+    parse_arguments,
+    with_tool_images_as_user_messages,
 )
+from soba.models.wires.stream_parser import PartialCall, StreamParser
 
 ROUTE = "^/api/chat"
 
 
-def body(request: ModelRequest, target: RequestSettings) -> dict[str, Any]:
-    options: dict[str, Any] = {"num_ctx": target.context_window, "num_predict": target.max_output}
-    if target.temperature is not None:
-        options["temperature"] = target.temperature
-    fields: dict[str, Any] = {"model": target.model, "stream": target.stream, "options": options}
-    fields |= target.extra | {"options": target.extra.get("options", {}) | options}
+def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, Any]:
+    """Build an `/api/chat` request that sets the window and forbids truncating the prompt."""
+    options: dict[str, Any] = {
+        "num_ctx": settings.context_window,
+        "num_predict": settings.max_output,
+    }
+    if settings.temperature is not None:
+        options["temperature"] = settings.temperature
+    fields: dict[str, Any] = {
+        "model": settings.model,
+        "stream": settings.stream,
+        "options": options,
+    }
+    fields |= settings.extra | {"options": settings.extra.get("options", {}) | options}
     fields |= {"truncate": False, "shift": False}
-    match target.reasoning:
+    match settings.reasoning:
         case Toggle(enabled):
             fields["think"] = enabled
         case EffortLevel(effort):
@@ -38,23 +45,28 @@ def body(request: ModelRequest, target: RequestSettings) -> dict[str, Any]:
     if request.tools:
         fields["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
     system = [{"role": "system", "content": request.system}] if request.system else []
-    messages = [_message(message, target) for message in images_as_users(request.messages)]
+    messages = [
+        _message(message, settings)
+        for message in with_tool_images_as_user_messages(request.messages)
+    ]
     return fields | {"messages": [*system, *messages]}
 
 
-def _message(message: Message, target: RequestSettings) -> dict[str, Any]:
+def _message(message: Message, settings: RequestSettings) -> dict[str, Any]:
     match message:
         case UserMessage():
-            shown = {"images": [image.base64 for image in message.images]} if message.images else {}
-            return {"role": "user", "content": message.text, **shown}
+            images = (
+                {"images": [image.base64 for image in message.images]} if message.images else {}
+            )
+            return {"role": "user", "content": message.text, **images}
         case ToolMessage():
-            answered = {"tool_name": message.name, "tool_call_id": message.call_id}
-            return {"role": "tool", "content": message.text, **answered}
+            call_fields = {"tool_name": message.name, "tool_call_id": message.call_id}
+            return {"role": "tool", "content": message.text, **call_fields}
     fields: dict[str, Any] = {"role": "assistant", "content": message.text}
-    if message.reasoning and own_echo(message, target):
+    if message.reasoning and own_provider_state(message, settings):
         fields["thinking"] = message.reasoning
     for call in message.calls:
-        function = {"name": call.name, "arguments": arguments_object(call) or {}}
+        function = {"name": call.name, "arguments": parse_arguments(call) or {}}
         fields.setdefault("tool_calls", []).append({"id": call.id, "function": function})
     return fields
 
@@ -88,7 +100,10 @@ _decode = msgspec.json.Decoder(_Line).decode
 
 
 class Reader(StreamParser):
-    def read_piece(self, data: bytes | str) -> None:
+    """Parses an Ollama chat response."""
+
+    def read_chunk(self, data: bytes | str) -> None:
+        """Parse one line of the stream. A response that is not streamed has the same form."""
         line = _decode(data)
         if line.error:
             raise provider_error(200, {"error": line.error})
@@ -96,14 +111,14 @@ class Reader(StreamParser):
             self.add_reasoning(message.thinking)
             self.add_text(message.content)
             for call in message.tool_calls or ():
-                arguments = as_text(call.function.arguments)
+                arguments = arguments_as_json(call.function.arguments)
                 self.calls.append(PartialCall(call.id, call.function.name, [arguments]))
         if line.done:
             self.finished, self.truncated = True, line.done_reason == "length"
             self.usage = Usage(line.prompt_eval_count, line.eval_count)
 
-    read_whole = read_piece
+    read_whole = read_chunk
 
-    def echo(self) -> Any:
-        """The thinking itself is in the message. This only says whose it is."""
+    def provider_state(self) -> Any:
+        """Return whether there was thinking, to mark the message's reasoning as this model's."""
         return bool(self._reasoning)

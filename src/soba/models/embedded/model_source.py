@@ -1,4 +1,4 @@
-"""What a model's name refers to."""
+"""Parsing an embedded model's name into its source: the default, Hugging Face or a local file."""
 
 import re
 from pathlib import Path
@@ -12,19 +12,23 @@ DEFAULT_MODEL = "SmolLM3-3B"
 DEFAULT_WINDOW = 16_384
 
 _PART = r"\w[\w.+-]*"
-_ON_HUB = re.compile(
+_HUGGING_FACE_NAME = re.compile(
     rf"(?P<repo>{_PART}/{_PART})(?::(?P<quant>{_PART})|/(?P<file>(?:{_PART}/)*{_PART}\.gguf))?",
     re.ASCII,
 )
 # A downloaded model's name, with its separators escaped, must fit in one file name.
-_LONGEST_NAME = 200
+_MAX_NAME_CHARS = 200
 
 
 class DefaultModel(Struct, frozen=True, tag=True):
+    """The default model, which is downloaded as safetensors and converted to GGUF."""
+
     name: str = DEFAULT_MODEL
 
 
-class HubModel(Struct, frozen=True, tag=True):
+class HuggingFaceModel(Struct, frozen=True, tag="HubModel"):
+    """A GGUF model in a Hugging Face repository, optionally narrowed to a quantisation or file."""
+
     name: str
     repo: str
     quant: str | None = None
@@ -32,15 +36,20 @@ class HubModel(Struct, frozen=True, tag=True):
 
 
 class LocalModel(Struct, frozen=True, tag=True):
+    """A GGUF file on this machine."""
+
     name: str
     path: str
 
 
-Source = DefaultModel | HubModel | LocalModel
+ModelSource = DefaultModel | HuggingFaceModel | LocalModel
 
 
-def parse(name: str) -> Source:
-    """Tell the kinds apart by spelling alone, so no file in a workspace can pose as a hub's."""
+def parse_model_name(name: str) -> ModelSource:
+    """Return the source that a model's name refers to, or raise ConfigError.
+
+    Spelling alone decides the kind, so no file in a workspace can pose as a Hugging Face model.
+    """
     if name == DEFAULT_MODEL:
         return DefaultModel()
     is_path = name.startswith(("/", "./", "../", "~")) or (
@@ -48,8 +57,8 @@ def parse(name: str) -> Source:
     )
     if is_path and "\0" not in name:
         return LocalModel(name, str(_gguf_file(resolve_path(name))))
-    if len(name) <= _LONGEST_NAME and (found := _ON_HUB.fullmatch(name)):
-        return HubModel(name, **found.groupdict())
+    if len(name) <= _MAX_NAME_CHARS and (found := _HUGGING_FACE_NAME.fullmatch(name)):
+        return HuggingFaceModel(name, **found.groupdict())
     raise ConfigError(
         f"The embedded provider has no model {name!r}. Use {DEFAULT_MODEL}, the path of a GGUF "
         "file, or a GGUF on Hugging Face as owner/repo, owner/repo:QUANT or owner/repo/file.gguf."

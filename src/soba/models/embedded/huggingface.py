@@ -16,32 +16,32 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from soba.core.errors import ModelError
-from soba.models.embedded.model_cache import ModelCache, Pin, PinnedFile
-from soba.models.embedded.names import HubModel
-from soba.models.embedded.reports import Tell
-from soba.models.embedded.variants import choose
+from soba.models.embedded.child_protocol import ProgressCallback
+from soba.models.embedded.gguf_selection import select_gguf_files
+from soba.models.embedded.model_cache import ModelCache, ModelPin, PinnedFile
+from soba.models.embedded.model_source import HuggingFaceModel
 
-_LOOK_UP_SECONDS = 60
+_LOOKUP_TIMEOUT_SECONDS = 60
 
 
-def look_up(model: HubModel) -> Pin:
-    """Pin `model` as the hub has it now."""
-    with _explained(model.repo):
-        info = HfApi().model_info(model.repo, timeout=_LOOK_UP_SECONDS)
+def resolve_pin(model: HuggingFaceModel) -> ModelPin:
+    """Pin `model` to the revision, sizes and checksums that Hugging Face has now."""
+    with _translate_errors(model.repo):
+        info = HfApi().model_info(model.repo, timeout=_LOOKUP_TIMEOUT_SECONDS)
         revision = info.sha or "main"
         files = []
-        for path in choose(model, [file.rfilename for file in info.siblings or ()]):
+        for path in select_gguf_files(model, [file.rfilename for file in info.siblings or ()]):
             found = get_hf_file_metadata(hf_hub_url(model.repo, path, revision=revision))
             if not (found.size and found.etag and re.fullmatch("[0-9a-f]{64}", found.etag)):
                 message = f"The hub gives no size and SHA-256 to check {model.repo}/{path} against."
                 raise ModelError("download", message)
             files.append(PinnedFile(path, found.size, found.etag))
-    return Pin(model.repo, revision, tuple(files))
+    return ModelPin(model.repo, revision, tuple(files))
 
 
-def as_mirrored(pin: Pin) -> Pin:
-    """`pin`, at `main` on a mirror that keeps no history. Its checksums hold all the same."""
-    with _explained(pin.repo):
+def with_available_revision(pin: ModelPin) -> ModelPin:
+    """Return `pin`, moved to `main` if a mirror lacks its revision. The checksums still apply."""
+    with _translate_errors(pin.repo):
         try:
             get_hf_file_metadata(hf_hub_url(pin.repo, pin.files[0].path, revision=pin.revision))
         except errors.HfHubHTTPError as error:
@@ -51,23 +51,24 @@ def as_mirrored(pin: Pin) -> Pin:
     return pin
 
 
-def bytes_left(pin: Pin, shelf: ModelCache) -> int:
-    return sum(max(0, file.size - _size(shelf.unfinished / file.name)) for file in pin.files)
+def bytes_left(pin: ModelPin, cache: ModelCache) -> int:
+    """Return how many of the pinned bytes are not yet in the staging folder."""
+    return sum(max(0, file.size - _size(cache.staging / file.name)) for file in pin.files)
 
 
-def download(pin: Pin, shelf: ModelCache, tell: Tell) -> None:
-    """Complete each of the files in the shelf's unfinished folder, and check it."""
+def download(pin: ModelPin, cache: ModelCache, report_progress: ProgressCallback) -> None:
+    """Download or resume each pinned file in the staging folder, and verify its checksum."""
     before = 0
 
     def progress(position: int) -> None:
-        tell(f"Downloading {shelf.name}", before + position, pin.size)
+        report_progress(f"Downloading {cache.name}", before + position, pin.size)
 
     for file in pin.files:
-        path = shelf.unfinished / file.name
+        path = cache.staging / file.name
         if _size(path) > file.size:
             path.unlink()
         # hf_hub_download would be shorter, but it starts afresh in every process.
-        with _explained(pin.repo), _Watched(path, progress) as target:
+        with _translate_errors(pin.repo), _ProgressWriter(path, progress) as target:
             progress(target.tell())
             if target.tell() < file.size:
                 url = hf_hub_url(pin.repo, file.path, revision=pin.revision)
@@ -77,7 +78,7 @@ def download(pin: Pin, shelf: ModelCache, tell: Tell) -> None:
         before += file.size
 
 
-def _verify(path: Path, file: PinnedFile, pin: Pin) -> None:
+def _verify(path: Path, file: PinnedFile, pin: ModelPin) -> None:
     with path.open("rb") as content:
         found = hashlib.file_digest(content, "sha256").hexdigest()
     if found != file.sha256:
@@ -93,7 +94,7 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-class _Watched(io.BufferedWriter):
+class _ProgressWriter(io.BufferedWriter):
     """A file that is appended to, and that reports its length as it grows."""
 
     def __init__(self, path: Path, progress: Callable[[int], None]) -> None:
@@ -107,7 +108,8 @@ class _Watched(io.BufferedWriter):
 
 
 @contextlib.contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def _translate_errors(repo: str) -> Iterator[None]:
+    """Turn the errors of huggingface_hub and of HTTP into ModelErrors with advice."""
     host = urlsplit(constants.ENDPOINT).netloc.rpartition("@")[2]
     try:
         yield

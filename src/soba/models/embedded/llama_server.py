@@ -12,32 +12,36 @@ import xllamacpp  # type: ignore[import-untyped]
 
 from soba.core.errors import ModelError
 from soba.models.embedded import smollm3
-from soba.models.embedded.capacity import require_memory
-from soba.models.embedded.names import DefaultModel, LocalModel, Source
-from soba.models.embedded.reports import LOG, SOCKET
+from soba.models.embedded.child_protocol import LOG_NAME, SOCKET_NAME
+from soba.models.embedded.model_source import DefaultModel, LocalModel, ModelSource
+from soba.models.embedded.resource_checks import require_memory
 
 _ERRORS_ONLY = 1
 
 
 @contextlib.contextmanager
-def running(source: Source, files: list[Path], window: int, private: Path) -> Iterator[int]:
-    """Serve on the socket in `private`, and yield the window in force.
+def run_server(
+    source: ModelSource, files: list[Path], window: int, private_dir: Path
+) -> Iterator[int]:
+    """Serve the model on the socket in `private_dir`, and yield the actual context window.
 
     That is less than `window` for a model that was trained on less.
     """
-    cache = smollm3.cache_bytes(window) if isinstance(source, DefaultModel) else 0
-    require_memory(source.name, sum(file.stat().st_size for file in files) + cache)
+    kv_cache = smollm3.kv_cache_bytes(window) if isinstance(source, DefaultModel) else 0
+    require_memory(source.name, sum(file.stat().st_size for file in files) + kv_cache)
     try:
-        server = xllamacpp.Server(_parameters(files[0], window, private / SOCKET))
+        server = xllamacpp.Server(_parameters(files[0], window, private_dir / SOCKET_NAME))
     except RuntimeError as error:
-        message = f"Cannot load {files[0]}: {_first_error(private / LOG) or error}."
+        message = f"Cannot load {files[0]}: {_first_error(private_dir / LOG_NAME) or error}."
         if not isinstance(source, LocalModel):
             message += " If the file is damaged, delete it to download it again."
         raise ModelError("engine", message) from error
-    with httpx2.Client(transport=httpx2.HTTPTransport(uds=str(private / SOCKET))) as client:
+    with httpx2.Client(
+        transport=httpx2.HTTPTransport(uds=str(private_dir / SOCKET_NAME))
+    ) as client:
         properties = client.get("http://localhost/props", timeout=60).raise_for_status().json()
     yield min(window, properties["default_generation_settings"]["n_ctx"])
-    del server  # it serves for as long as it is referred to
+    del server  # the server runs for as long as this reference lives
 
 
 def _parameters(file: Path, window: int, socket: Path) -> object:
@@ -58,18 +62,21 @@ def _parameters(file: Path, window: int, socket: Path) -> object:
         xllamacpp.common_params_sampling_config.COMMON_PARAMS_SAMPLING_CONFIG_TEMP
     )
     parameters.use_jinja = True
-    if smollm3.is_architecture_of(file):
+    if smollm3.is_smollm3(file):
         parameters.chat_template = smollm3.chat_template()
     return parameters
 
 
 def _threads() -> int:
-    """Threads wait for one another at each step, so one too many costs more than one too few."""
+    """Choose a thread count, erring low.
+
+    Threads wait for one another at each step, so one too many costs more than one too few.
+    """
     usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return max(min(usable, 4), usable // 2)
 
 
 def _first_error(log: Path) -> str:
-    """The engine logs the cause first, and then each caller that failed because of it."""
+    """Return the first error in the log, which is the cause; later ones are its callers'."""
     found = re.search(r"^[\d.]+ E (?:\w+: )?(.+)", log.read_text(errors="replace"), re.MULTILINE)
     return found[1].strip().rstrip(".")[:300] if found else ""

@@ -1,0 +1,69 @@
+"""Conversions of messages and tool calls that several wires share."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from soba.core.messages import (
+    AssistantMessage,
+    Message,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
+from soba.models.request_settings import RequestSettings
+
+
+def own_provider_state(message: AssistantMessage, settings: RequestSettings) -> Any:
+    """Return the message's opaque provider data if it may be sent to this model, else None."""
+    state = message.echo
+    if settings.send_provider_state and state and state.source == settings.state_source:
+        return state.data
+    return None
+
+
+def with_tool_images_as_user_messages(messages: Sequence[Message]) -> Iterator[Message]:
+    """Yield the messages, adding a user message with the images of each turn's tool results.
+
+    This is for wires whose tool results can hold only text.
+    """
+    for kind, group in itertools.groupby(messages, type):
+        yield from (grouped := list(group))
+        if kind is ToolMessage:
+            results = (message for message in grouped if isinstance(message, ToolMessage))
+            if images := tuple(image for result in results for image in result.images):
+                yield UserMessage("[The images in the results above.]", "soba", images)
+
+
+def portable_call_id(call_id: str) -> str:
+    """Return a form of a call's id that every wire accepts, whichever provider made it."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,40}", call_id):
+        return call_id
+    return f"call_{hashlib.sha256(call_id.encode()).hexdigest()[:24]}"
+
+
+def parse_arguments(call: ToolCall) -> dict[str, Any] | None:
+    """Decode a call's arguments, or return None if they are not a JSON object."""
+    try:
+        return msgspec.json.decode(call.arguments, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def valid_arguments_json(call: ToolCall) -> str:
+    """Return a call's arguments as JSON text, or `{}` if they are malformed.
+
+    Servers reject a history with malformed arguments. The call's result tells the model of them.
+    """
+    return "{}" if parse_arguments(call) is None else call.arguments
+
+
+def arguments_as_json(arguments: Any) -> str:
+    """Return arguments as JSON text, whether the server sent text or an object."""
+    if arguments is None or isinstance(arguments, str):
+        return arguments or ""
+    return msgspec.json.encode(arguments).decode()
