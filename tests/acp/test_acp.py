@@ -13,10 +13,10 @@ import os
 import signal
 import sys
 
-import pytest
-
 import acp
+import pytest
 from acp import schema
+
 from soba.acp.view import View
 from soba.core import events
 from support import claude_code

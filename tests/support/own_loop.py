@@ -27,7 +27,7 @@ class Harness:
     def edit(self, path, old, new):
         return call("edit", path=path, old=old, new=new)
 
-    def app_tool(self, name, **arguments):
+    def app_tool(self, name, /, **arguments):
         return call(name, **arguments)
 
     def plan_limit(self):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from acp import schema
+
 from soba.acp import diffs
 from soba.acp.markdown import fenced
 from soba.core import formatting

@@ -5,6 +5,7 @@ import contextlib
 from urllib.parse import unquote
 
 from acp import schema
+
 from soba.acp.markdown import fenced
 from soba.core.errors import ConfigError
 from soba.core.images import Image, image_of, media_type

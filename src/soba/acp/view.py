@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-
 from acp import schema
+
 from soba.acp.calls import Call
 from soba.acp.markdown import receipt
 from soba.acp.outbox import Update

@@ -5,12 +5,14 @@ from soba.core.models import Pricing
 from soba.core.results import Result, Usage
 
 BYTES_PER_TOKEN = 3
-"""English and code take nearer four, and Chinese about three, so estimates err on the high side."""
+"""For windows and budgets, where too few tokens would do harm. Chinese takes about this many."""
+TYPICAL_BYTES_PER_TOKEN = 4
+"""For usage that is reported to the user. English and code take about this many."""
 
 
-def estimate_tokens(size: int) -> int:
+def estimate_tokens(size: int, bytes_per_token: int = BYTES_PER_TOKEN) -> int:
     """The tokens in `size` bytes of UTF-8 text, without a tokenizer."""
-    return size // BYTES_PER_TOKEN
+    return size // bytes_per_token
 
 
 def estimate_cost(pricing: Pricing, input_tokens: int, output_bytes: int) -> float:

@@ -172,7 +172,9 @@ async def _forward(client: ModelClient, body: dict[str, Any], used: CompletionUs
         if not reader.finished:
             raise ModelError("cut_off", "The model's answer stopped before the end.")
     finally:
-        used.received_bytes += sum(len(part) for call in reader.calls for part in call.arguments)
+        used.received_bytes += sum(
+            len(part.encode()) for call in reader.calls for part in call.arguments
+        )
 
 
 def _parse_document(reader: chat.Reader, data: bytes | str, is_whole: bool) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from soba.config.providers import EMBEDDED
 from soba.core.errors import ModelError
-from soba.core.events import Emit, Notice, UsageReported
+from soba.core.events import Emit, Notice, RetryNotice, UsageReported
 from soba.core.messages import AssistantMessage, Message
 from soba.core.models import Pricing
 from soba.core.protocols import ModelReply, ModelRequest
@@ -96,7 +96,7 @@ class ModelClient:
                 retries[kind] += 1
                 count = f"{retries[kind]} of {max_retries}"
                 message = f"{self._describe(error)} Retry {count} in {delay:.1f} s."
-                emit(Notice(code="retry", message=message, level="warning"))
+                emit(RetryNotice(message=message))
             await asyncio.sleep(delay)
 
     async def complete_once(

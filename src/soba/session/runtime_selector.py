@@ -85,7 +85,7 @@ class RuntimeSelector:
         await earlier.aclose()
 
     async def suggestion(self) -> RuntimeChoice | None:
-        """The best replacement of any cost class for the failed runtime, for a person to confirm."""
+        """The best replacement of any cost class for the failed runtime, to offer a person."""
         anything = RuntimeRequirements(
             accept=("subscription", "local", "own-key"), needs=("files",)
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from soba.core.accounting import estimate_tokens
+from soba.core.accounting import TYPICAL_BYTES_PER_TOKEN, estimate_tokens
 from soba.core.errors import ModelError
 from soba.core.events import Emit, ReasoningDelta, TextDelta
 from soba.core.messages import (
@@ -79,7 +79,8 @@ class StreamParser(abc.ABC):
         if not self.usage:
             return None
         received_bytes = len("".join([*self._text, *self._reasoning]).encode())
-        output_tokens = max(self.usage.output_tokens, estimate_tokens(received_bytes))
+        estimate = estimate_tokens(received_bytes, TYPICAL_BYTES_PER_TOKEN)
+        output_tokens = max(self.usage.output_tokens, estimate)
         return msgspec.structs.replace(self.usage, output_tokens=output_tokens)
 
     def reply(self, used_ids: set[str]) -> ModelReply:

@@ -89,7 +89,7 @@ class AgentRuntime:
         )
 
     async def run(self, context: RunContext) -> RunOutcome:
-        """Resume the agent's own thread if it holds this conversation, or else hand it a capsule."""
+        """Resume the agent's own thread if it has this conversation, or else hand it a capsule."""
         conversation, thread = context.conversation, context.conversation.thread
         if thread and thread.runtime == self.id:
             unanswered = _unanswered_messages(conversation.messages)
