@@ -24,12 +24,12 @@ from soba.system.files import resolve_path
 from soba.worker import grants
 from soba.worker.grants import Grant, SpendingLedger
 
-_WHAT_AGENTS_READ = {
+_AGENT_WARNINGS = {
     "claude-code": "Claude Code can read only the folder, and gets no shell. It uses your sign-in.",
     "codex": "Codex runs commands in its own sandbox, in which they can READ MOST OF YOUR FILES, "
     "and the app sees all that they read. It uses your sign-in.",
 }
-_ACCESS = {
+_ACCESS_DESCRIPTIONS = {
     "none": "It gets no files and no shell.",
     "read": "It may read {folder}, with a sandboxed shell.",
     "write": "It may read and write {folder}, with a sandboxed shell.",
@@ -37,6 +37,7 @@ _ACCESS = {
 
 
 def main() -> int:
+    """Run `soba-worker` with the process's arguments, and return its exit status."""
     return guarded(_main, sys.argv[1:])
 
 
@@ -55,7 +56,11 @@ def _parser() -> Parser:
     pair("hub", metavar="HUB_URL")
     pair("code", metavar="CODE", help="from the app")
     pair("--dir", help="the app's folder; by default a new one in ~/soba-apps")
-    pair("--access", choices=tuple(_ACCESS), help="to that folder; by default as before, or write")
+    pair(
+        "--access",
+        choices=tuple(_ACCESS_DESCRIPTIONS),
+        help="to that folder; by default as before, or write",
+    )
     pair(
         "--runtime",
         action="append",
@@ -97,13 +102,13 @@ def _main(arguments: list[str]) -> int:
     elif parsed.command == "pair":
         _pair(home, parsed)
     elif parsed.command == "grants":
-        _list(home, parsed.json)
+        _list_grants(home, parsed.json)
     elif parsed.command == "unpair":
         _unpair(home, parsed.grant)
     elif parsed.command == "install-service":
-        from soba.worker.service import install
+        from soba.worker.service_file import install_service
 
-        path, start = install(parsed.system)
+        path, start = install_service(parsed.system)
         print(f"Wrote {path}\nStart it with: {start}")
         print("A service does not see your shell's keys. Save those that it needs with: soba login")
     else:
@@ -112,7 +117,7 @@ def _main(arguments: list[str]) -> int:
 
 
 def _pair(home: HomePaths, parsed: argparse.Namespace) -> None:
-    from soba.worker.connection import checked_address
+    from soba.worker.connection import validate_hub_url
     from soba.worker.pairing import pair
 
     known = [*AGENTS, *all_providers(load("~").settings.registry), "custom"]
@@ -132,12 +137,12 @@ def _pair(home: HomePaths, parsed: argparse.Namespace) -> None:
     if folder == resolve_path("~/soba-apps"):
         raise ConfigError(f"{folder} holds every app's folder. Name one inside it.")
     for name in AGENTS.keys() & set(parsed.runtime):
-        print(f"{_WHAT_AGENTS_READ[name]} Its vendor's terms restrict use by third parties.")
+        print(f"{_AGENT_WARNINGS[name]} Its vendor's terms restrict use by third parties.")
         if sys.stdin.isatty() and input("Grant it? [y/N] ").strip().lower() not in ("y", "yes"):
             raise ConfigError("Nothing was paired.")
     wanted = Grant(
         id="",
-        hub=checked_address(parsed.hub),
+        hub=validate_hub_url(parsed.hub),
         app="",
         token="",
         folder=str(folder or ""),
@@ -153,7 +158,7 @@ def _pair(home: HomePaths, parsed: argparse.Namespace) -> None:
     )
     if replaced:
         print("This replaces its earlier grant, whose sessions cannot go on.")
-    print(_ACCESS[grant.access].format(folder=grant.folder))
+    print(_ACCESS_DESCRIPTIONS[grant.access].format(folder=grant.folder))
     if grant.shared and grant.access == "write":
         print("Each user gets a folder of their own in there.")
     print(f"It may use {', '.join(grant.runtimes) or 'your local models'}{budget}.")
@@ -162,7 +167,7 @@ def _pair(home: HomePaths, parsed: argparse.Namespace) -> None:
     print("To serve it, keep this running: soba-worker")
 
 
-def _list(home: HomePaths, as_json: bool) -> None:
+def _list_grants(home: HomePaths, as_json: bool) -> None:
     fields = ("id", "app", "hub", "folder", "access", "runtimes", "monthly_budget", "shared")
     found: list[dict[str, Any]] = [
         {name: getattr(grant, name) for name in fields}
@@ -192,32 +197,32 @@ def _unpair(home: HomePaths, wanted: str | None) -> None:
         raise ConfigError(f"There is no grant {which}. See: soba-worker grants")
     if len(found) > 1:
         raise ConfigError("Name one grant by its id. See: soba-worker grants")
-    told = unpair(home, found[0])
+    hub_notified = unpair(home, found[0])
     print(
         escape_control_characters(
             f"Unpaired from {found[0].app}. Its folder is kept: {found[0].folder}"
         )
     )
-    if (state := grants.folder_of(home) / found[0].id).exists():
+    if (state := grants.worker_folder(home) / found[0].id).exists():
         print(f"So are its sessions: {state}")
-    if not told:
+    if not hub_notified:
         print("The hub could not be told, so it will show this machine as offline.")
 
 
 def _serve(home: HomePaths, parsed: argparse.Namespace) -> None:
-    from soba.worker.serving import serve
+    from soba.worker.daemon import serve
 
     def log(text: str) -> None:
         print(
             time.strftime("%H:%M:%S"), escape_control_characters(text), file=sys.stderr, flush=True
         )
 
-    def end_with_parent() -> None:
+    def stop_when_input_ends() -> None:
         os.read(0, 1)
         os.kill(os.getpid(), signal.SIGTERM)
 
     if parsed.until_input_ends:
-        threading.Thread(target=end_with_parent, daemon=True).start()
+        threading.Thread(target=stop_when_input_ends, daemon=True).start()
     if not grants.read(home):
         log("No app is paired yet. Run: soba-worker pair HUB_URL CODE")
     asyncio.run(serve(home, parsed.max_runs, log))

@@ -1,4 +1,4 @@
-"""`soba-worker --status`."""
+"""The `soba-worker --status` command."""
 
 import asyncio
 
@@ -8,11 +8,12 @@ from soba.config.loader import load
 from soba.core.offers import Offer
 from soba.runtimes.detection import detect
 
-_LISTED = 4
+_MAX_MODELS_SHOWN = 4
 
 
 def show_status(as_json: bool) -> None:
-    # The home folder, as what a machine offers does not depend on where its owner stands.
+    """Print the runtimes that this machine offers, and why any others are withheld."""
+    # Load from the home folder: what a machine offers does not depend on the current directory.
     report = asyncio.run(detect(load("~")))
     if as_json:
         print_json(report, indent=2)
@@ -29,7 +30,7 @@ def show_status(as_json: bool) -> None:
 
 def _row(offer: Offer) -> tuple[str, ...]:
     names = [model.id for model in offer.models]
-    more = f" (+{len(names) - _LISTED})" * (len(names) > _LISTED)
+    more = f" (+{len(names) - _MAX_MODELS_SHOWN})" if len(names) > _MAX_MODELS_SHOWN else ""
     price = f" (${offer.pricing.input:g}, ${offer.pricing.output:g} /M)" if offer.pricing else ""
     return (
         offer.id,
@@ -38,5 +39,5 @@ def _row(offer: Offer) -> tuple[str, ...]:
         offer.cost_class + price,
         {True: "yes", False: "no", None: "unknown"}[offer.signed_in],
         offer.default_model or ("Auto" if offer.family == "agent" else "-"),
-        ", ".join(names[:_LISTED]) + more,
+        ", ".join(names[:_MAX_MODELS_SHOWN]) + more,
     )

@@ -1,6 +1,6 @@
-"""What an app asks of a hub, and what a hub and a worker say to each other.
+"""The requests that an app sends to a hub, and the messages between a hub and a worker.
 
-Each side passes over messages and fields that it does not know. VERSION changes only when that
+Each side ignores messages and fields that it does not know. VERSION changes only when that
 would not be enough.
 """
 
@@ -18,7 +18,7 @@ MAX_MESSAGE_BYTES = 48 << 20
 REVOKED = 4401
 INCOMPATIBLE = 4406
 REPLACED = 4409
-"""The codes with which a hub closes a connection that should not simply be made again."""
+"""The WebSocket close codes with which a hub tells a worker not to reconnect at once."""
 
 Name = Annotated[str, Meta(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$", max_length=64)]
@@ -29,13 +29,18 @@ DEFAULT_USER = "default"
 
 
 class AppTool(Struct, frozen=True):
+    """A tool that the app runs itself. `parameters` is the JSON Schema of its arguments."""
+
     name: Id
     description: str = ""
     parameters: dict[str, Any] = {}
 
 
 class RouteRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A default is left out, so that an older hub refuses only a field that is really used."""
+    """An app's constraints on which runtime may serve a run.
+
+    Default values are omitted, so that an older hub refuses only a field that is really used.
+    """
 
     user: Name = DEFAULT_USER
     accept: Annotated[tuple[CostClass, ...], Meta(max_length=20)] = UNMETERED
@@ -47,6 +52,7 @@ class RouteRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def requirements(self) -> RuntimeRequirements:
+        """The constraints in the form that is matched against offers."""
         return RuntimeRequirements(
             accept=self.accept,
             runtimes=self.runtimes,
@@ -58,21 +64,27 @@ class RouteRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class RunRequest(RouteRequest, frozen=True, kw_only=True):
+    """An app's request to run a prompt, in a new session or in an existing one."""
+
     prompt: Annotated[str, Meta(pattern=r"\S")]
     session: Id | None = None
     handoff: bool = False
 
 
 class ToolAnswer(Struct, frozen=True):
+    """The result of a call to one of the app's tools, which the app posts to the hub."""
+
     call_id: Name
     text: str
     is_error: bool = False
 
 
 class GrantSummary(Struct, frozen=True):
+    """The terms of a grant and its spending this month, as reported to the hub."""
+
     access: Access = "write"
     runtimes: tuple[str, ...] = ()
-    """With none, every `local` one."""
+    """The runtimes that the app may use. Empty means every `local` one."""
     monthly_budget: float = 0
     spent: float = 0
 
@@ -81,7 +93,7 @@ class GrantSummary(Struct, frozen=True):
 
 
 class WorkerStatus(Struct, frozen=True, tag="status"):
-    """The first message, and again whenever it changes."""
+    """A worker's offers and grant. It is sent first on a connection, and again on any change."""
 
     version: int
     report: MachineOffers = MachineOffers()
@@ -89,7 +101,10 @@ class WorkerStatus(Struct, frozen=True, tag="status"):
 
 
 class EventBatch(Struct, frozen=True, tag="events"):
-    """Sent until it is acknowledged. `first` is how many of this attempt's events came before."""
+    """Consecutive events of one attempt at a run, sent again until they are acknowledged.
+
+    `first` is the number of this attempt's events that came before them.
+    """
 
     run: Id
     attempt: Count
@@ -98,7 +113,7 @@ class EventBatch(Struct, frozen=True, tag="events"):
 
 
 class CompletionChunk(Struct, frozen=True, tag="piece", omit_defaults=True):
-    """Part of a completion: chunks of a stream, or with `status` a whole answer or an error."""
+    """Part of a completion: chunks of a stream or, with `status`, a whole answer or an error."""
 
     id: Id
     data: list[Raw] = []
@@ -109,6 +124,7 @@ class CompletionChunk(Struct, frozen=True, tag="piece", omit_defaults=True):
 
     @property
     def ends(self) -> bool:
+        """Whether this is the completion's final message."""
         return self.last or self.status is not None
 
 
@@ -116,7 +132,11 @@ class CompletionChunk(Struct, frozen=True, tag="piece", omit_defaults=True):
 
 
 class StartRun(Struct, frozen=True, tag="start"):
-    """Sent again on each new connection, until the run has ended."""
+    """Tells a worker to start an attempt at a run.
+
+    It is sent again on each new connection until the run has ended. `received` is the number of
+    the attempt's events that the hub already has.
+    """
 
     run: Id
     attempt: Count
@@ -127,19 +147,23 @@ class StartRun(Struct, frozen=True, tag="start"):
 
 
 class EventsAck(Struct, frozen=True, tag="ack"):
+    """Acknowledges that the hub has stored the first `received` events of an attempt."""
+
     run: Id
     attempt: Count
     received: Count
     over: bool = False
-    """The hub wants no more of this attempt, whether it has ended or not."""
+    """Whether the hub wants no more events from this attempt, even if it has not ended."""
 
 
 class CancelRun(Struct, frozen=True, tag="cancel"):
+    """Tells a worker to cancel every attempt at a run."""
+
     run: Id
 
 
 class CallReply(Struct, frozen=True, tag="reply"):
-    """The result of an app's tool, or the owner's answer to a question."""
+    """The result of an app's tool, or the owner's answer to an approval request."""
 
     run: Id
     call_id: str
@@ -149,18 +173,22 @@ class CallReply(Struct, frozen=True, tag="reply"):
 
 
 class SetDefaultModel(Struct, frozen=True, tag="set_default"):
+    """Asks a worker to save a runtime's default model, or to clear it if `model` is None."""
+
     runtime: str
     model: str | None
 
 
 class StartCompletion(Struct, frozen=True, tag="complete"):
+    """Asks a worker to serve one Chat Completions request, which is `body`."""
+
     id: Id
     choice: RuntimeChoice
     body: dict[str, Any]
 
 
 class CancelCompletion(Struct, frozen=True, tag="drop"):
-    """Nobody is waiting for this completion any more."""
+    """Tells a worker to abandon a completion that nobody is waiting for any more."""
 
     id: Id
 

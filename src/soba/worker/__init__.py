@@ -1,1 +1,1 @@
-"""The process on a user's machine that dials hubs, and enforces what the owner has granted."""
+"""The process on a user's machine that connects to hubs and enforces the owner's grants."""

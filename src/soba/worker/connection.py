@@ -1,4 +1,4 @@
-"""The connection to one hub, which is made again for as long as the grant stands."""
+"""The WebSocket connection to a grant's hub, which reconnects until the grant is revoked."""
 
 import asyncio
 import contextlib
@@ -15,12 +15,16 @@ from soba.system.http import is_loopback, websocket_proxy
 from soba.worker.grant_worker import GrantWorker
 
 _decode = msgspec.json.Decoder(HubMessage).decode
-_SURVEY_SECONDS = 60
-_LONGEST_PAUSE = 15
-_FAREWELL_SECONDS = 3
+_REFRESH_SECONDS = 60
+_MAX_BACKOFF_SECONDS = 15
+_DRAIN_SECONDS = 3
 
 
-def checked_address(address: str) -> str:
+def validate_hub_url(address: str) -> str:
+    """Return a hub's URL without its trailing slash.
+
+    Raises ConfigError unless the URL is https://, or http:// on this machine.
+    """
     if not address.startswith(("https://", "http://")):
         raise ConfigError("A hub's address starts with https://.")
     if address.startswith("http://") and not is_loopback(address):
@@ -28,34 +32,37 @@ def checked_address(address: str) -> str:
     return address.rstrip("/")
 
 
-async def keep_connected(post: GrantWorker) -> None:
-    """Returns only if the machine is revoked. Cancelling ends the work in order."""
-    await post.survey()
-    surveying = asyncio.create_task(_keep_surveying(post))
-    dialling = asyncio.create_task(_dial(post))
+async def keep_connected(worker: GrantWorker) -> None:
+    """Serve a grant over a connection to its hub, returning only if the grant is revoked.
+
+    On cancellation the runs are stopped, and get a few seconds to send their last events.
+    """
+    await worker.state.refresh_offers()
+    refreshing = asyncio.create_task(_refresh_offers_forever(worker))
+    connecting = asyncio.create_task(_connect_until_revoked(worker))
     try:
-        await asyncio.shield(dialling)
+        await asyncio.shield(connecting)
     finally:
-        await post.stop()
+        await worker.stop()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_SECONDS):
-                while post.attempts and not dialling.done():
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                while worker.attempts and not connecting.done():
                     await asyncio.sleep(0.02)
-        for task in (surveying, dialling):
+        for task in (refreshing, connecting):
             task.cancel()
-        await asyncio.wait([surveying, dialling])
+        await asyncio.wait([refreshing, connecting])
 
 
-async def _keep_surveying(post: GrantWorker) -> None:
+async def _refresh_offers_forever(worker: GrantWorker) -> None:
     while True:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(post.stale.wait(), _SURVEY_SECONDS)
-        await post.survey()
+            await asyncio.wait_for(worker.state.offers_stale.wait(), _REFRESH_SECONDS)
+        await worker.state.refresh_offers()
 
 
-async def _dial(post: GrantWorker) -> None:
-    grant, failures = post.grant, 0
-    address = f"ws{checked_address(grant.hub).removeprefix('http')}/v1/worker"
+async def _connect_until_revoked(worker: GrantWorker) -> None:
+    grant, failures = worker.state.grant, 0
+    address = f"ws{validate_hub_url(grant.hub).removeprefix('http')}/v1/worker"
     while True:
         try:
             async with connect(
@@ -68,55 +75,59 @@ async def _dial(post: GrantWorker) -> None:
                 ping_timeout=20,
                 close_timeout=1,
             ) as socket:
-                post.log(f"Connected to {grant.hub}")
+                worker.state.log(f"Connected to {grant.hub}")
                 failures = 0
-                await _converse(post, socket)
+                await _exchange_messages(worker, socket)
         except (OSError, WebSocketException) as error:
             code = error.rcvd.code if isinstance(error, ConnectionClosed) and error.rcvd else None
             if code == hub_protocol.REVOKED:
-                post.log(
+                worker.state.log(
                     "The hub has revoked this grant. Unless you ended or replaced it here, "
                     f"tidy up with: soba-worker unpair {grant.id}"
                 )
                 return
             if not failures:
-                post.log(f"No connection to {grant.hub}: {error}. Trying again.")
+                worker.state.log(f"No connection to {grant.hub}: {error}. Trying again.")
             failures = (
                 20
                 if code in (hub_protocol.INCOMPATIBLE, hub_protocol.REPLACED)
                 else min(20, failures + 1)
             )
-        await asyncio.sleep(min(_LONGEST_PAUSE, 0.05 * 2**failures) * random.uniform(0.5, 1))
+        await asyncio.sleep(min(_MAX_BACKOFF_SECONDS, 0.05 * 2**failures) * random.uniform(0.5, 1))
 
 
-async def _converse(post: GrantWorker, socket: ClientConnection) -> None:
+async def _exchange_messages(worker: GrantWorker, socket: ClientConnection) -> None:
+    """Send status changes and events, and handle the hub's messages, until the socket closes."""
+
     async def send(message: WorkerMessage) -> None:
-        with contextlib.suppress(ConnectionClosed):  # which the reader reports
+        with contextlib.suppress(ConnectionClosed):  # the receiving loop raises it too
             await socket.send(msgspec.json.encode(message))
 
-    async def speak() -> None:
-        told = None
+    async def send_updates() -> None:
+        sent_status = None
         while True:
-            post.news.clear()
-            if (status := post.status()) != told:
-                await send(told := status)
-            for attempt in list(post.attempts.values()):
-                if attempt.outbox.waiting and not attempt.in_flight:
-                    attempt.in_flight, outbox = True, attempt.outbox
+            worker.state.send_pending.clear()
+            if (status := worker.status()) != sent_status:
+                await send(sent_status := status)
+            for attempt in list(worker.attempts.values()):
+                if attempt.outbox.waiting and not attempt.awaiting_ack:
+                    attempt.awaiting_ack, outbox = True, attempt.outbox
                     await send(
-                        EventBatch(attempt.run, attempt.number, outbox.acknowledged, outbox.batch())
+                        EventBatch(
+                            attempt.run_id, attempt.number, outbox.acknowledged, outbox.batch()
+                        )
                     )
-            await post.news.wait()
+            await worker.state.send_pending.wait()
 
-    speaking = asyncio.create_task(speak())
+    sending = asyncio.create_task(send_updates())
     try:
         while True:
             data = await socket.recv()
             try:
-                order = _decode(data)
+                message = _decode(data)
             except (ValueError, RecursionError):
                 continue
-            post.obey(order, send)
+            worker.handle_message(message, send)
     finally:
-        speaking.cancel()
-        post.disconnected()
+        sending.cancel()
+        worker.on_disconnect()

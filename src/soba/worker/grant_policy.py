@@ -1,4 +1,4 @@
-"""A grant as it applies: what is offered under it, and how a run under it is set up."""
+"""Enforcing a grant: which runtimes an app is offered, and how its runs are configured."""
 
 import hashlib
 import re
@@ -25,26 +25,29 @@ from soba.core.offers import (
 )
 from soba.routing.match import match
 from soba.runtimes.detection import detect
-from soba.worker.grants import Grant, folder_of
+from soba.worker.grants import Grant, worker_folder
 
-_CAPABILITIES: dict[str, tuple[Need, ...]] = {
+_CAPABILITIES_BY_ACCESS: dict[str, tuple[Need, ...]] = {
     "none": (),
     "read": ("files", "shell"),
     "write": ("files", "shell"),
 }
 
 
-def owners_config() -> Config:
-    """From the home folder, so that no workspace has a say."""
+def load_owner_config() -> Config:
+    """Load the owner's configuration, from the home folder so that no workspace affects it."""
     return load("~")
 
 
-def folder_for(grant: Grant, user: str) -> Path:
-    """On a shared machine, no user may read what another has written."""
+def workspace_for(grant: Grant, user: str) -> Path:
+    """Return the folder that `user`'s runs work in. Raises StorageError if the grant's is gone.
+
+    A shared, writable grant gives each user a subfolder, so that none reads what another wrote.
+    """
     if not (folder := Path(grant.folder)).is_dir():
         raise StorageError("The folder of this app's grant is gone.")
     if grant.shared and grant.access == "write":
-        # In one case only, as some disks cannot tell Ann from ann.
+        # Only a lower-case name is used as it is, because some file systems ignore case.
         plain = re.fullmatch(r"[a-z0-9_][a-z0-9_-]{0,63}", user)
         folder /= user if plain else f"user.{hashlib.sha256(user.encode()).hexdigest()[:24]}"
         folder.mkdir(0o700, exist_ok=True)
@@ -53,12 +56,12 @@ def folder_for(grant: Grant, user: str) -> Path:
 
 def config_for(grant: Grant, user: str, max_cost: float = 0) -> Config:
     """The owner's providers and limits, with nothing else of theirs."""
-    config = owners_config()
+    config = load_owner_config()
     settings = config.settings
     mode: Mode = "auto" if settings.permissions == "full" else settings.permissions
     return replace(
         config,
-        workspace=folder_for(grant, user),
+        workspace=workspace_for(grant, user),
         settings=replace(
             settings,
             permissions=mode if grant.access == "write" else "read-only",
@@ -67,7 +70,7 @@ def config_for(grant: Grant, user: str, max_cost: float = 0) -> Config:
             extra_instructions=(),
             command_env=(),
             allow_commands=(),
-            session_dir=str(folder_of(config.home) / grant.id / "sessions"),
+            session_dir=str(worker_folder(config.home) / grant.id / "sessions"),
         ),
         # Wherever the owner keeps their own sessions stays closed too.
         files=(*config.files, config.session_folder),
@@ -75,8 +78,8 @@ def config_for(grant: Grant, user: str, max_cost: float = 0) -> Config:
     )
 
 
-def classes(grant: Grant, budget_left: float) -> tuple[CostClass, ...]:
-    """The cost classes that the grant allows now."""
+def allowed_cost_classes(grant: Grant, budget_left: float) -> tuple[CostClass, ...]:
+    """The cost classes that the grant allows, with `budget_left` dollars left this month."""
     allowed: list[CostClass] = ["local"]
     if grant.runtimes and not grant.shared:
         allowed.append("subscription")
@@ -85,9 +88,9 @@ def classes(grant: Grant, budget_left: float) -> tuple[CostClass, ...]:
     return tuple(allowed)
 
 
-async def survey(grant: Grant, has_shell: bool) -> MachineOffers:
-    """What the machine has, with all that the grant leaves out withheld and never contacted."""
-    config = owners_config()
+async def detect_offers(grant: Grant, has_shell: bool) -> MachineOffers:
+    """Detect the runtimes that the grant covers. The others are withheld, and never contacted."""
+    config = load_owner_config()
     providers = filter(
         None, [configured_provider_id(config), *all_providers(config.settings.registry)]
     )
@@ -100,32 +103,34 @@ async def survey(grant: Grant, has_shell: bool) -> MachineOffers:
     for name in present:
         if name not in wanted:
             budget = "USD" if name in metered and not grant.monthly_budget else ""
-            fix = _pair_again(grant, runtimes=[*wanted, name], budget=budget)
+            fix = _pair_command(grant, runtimes=[*wanted, name], budget=budget)
             withheld.append(UnavailableRuntime(name, "It is not granted to this app.", fix))
     offers = []
     for offer in found.offers:
         if not Path(grant.folder).is_dir():
-            fix = f"{_pair_again(grant)} --dir DIR"
+            fix = f"{_pair_command(grant)} --dir DIR"
             withheld.append(UnavailableRuntime(offer.id, "Its folder is gone.", fix))
             continue
         if offer.family == "agent" and grant.access == "none":
-            fix = _pair_again(replace(grant, access="read"))
+            fix = _pair_command(replace(grant, access="read"))
             withheld.append(UnavailableRuntime(offer.id, "It needs a folder.", fix))
             continue
         # Claude Code's shell has no sandbox, and a routed run can never leave one.
         shell = has_shell if offer.family == "model" else offer.id != "claude-code"
-        can = tuple(need for need in _CAPABILITIES[grant.access] if shell or need != "shell")
-        offers.append(replace(offer, capabilities=can))
+        capabilities = tuple(
+            need for need in _CAPABILITIES_BY_ACCESS[grant.access] if shell or need != "shell"
+        )
+        offers.append(replace(offer, capabilities=capabilities))
     return MachineOffers(tuple(offers), (*found.withheld, *withheld))
 
 
-def offered(report: MachineOffers, grant: Grant, budget_left: float) -> MachineOffers:
-    """`report`, less what would be paid for in a way that the grant does not allow."""
-    allowed = classes(grant, budget_left)
-    offers, withheld = [], list(report.withheld)
-    for offer in report.offers:
+def filter_by_cost(available: MachineOffers, grant: Grant, budget_left: float) -> MachineOffers:
+    """Withhold the offers that would be paid for in a way that the grant does not allow."""
+    allowed = allowed_cost_classes(grant, budget_left)
+    offers, withheld = [], list(available.withheld)
+    for offer in available.offers:
         if offer.cost_class in allowed:
-            if (kept := _affordable(offer, allowed)).models or not offer.models:
+            if (kept := _with_allowed_models(offer, allowed)).models or not offer.models:
                 offers.append(kept)
             else:
                 reason = "Its models are metered, with no known price or no budget."
@@ -138,7 +143,9 @@ def offered(report: MachineOffers, grant: Grant, budget_left: float) -> MachineO
                 if grant.monthly_budget
                 else "It is metered, and the grant has no budget."
             )
-            withheld.append(UnavailableRuntime(offer.id, reason, _pair_again(grant, budget="USD")))
+            withheld.append(
+                UnavailableRuntime(offer.id, reason, _pair_command(grant, budget="USD"))
+            )
         else:
             reason = f"A `{offer.cost_class}` runtime cannot serve on this grant."
             withheld.append(
@@ -147,8 +154,11 @@ def offered(report: MachineOffers, grant: Grant, budget_left: float) -> MachineO
     return MachineOffers(tuple(offers), tuple(withheld))
 
 
-def _affordable(offer: Offer, allowed: tuple[CostClass, ...]) -> Offer:
-    """A budget can be kept only on a model whose price is known."""
+def _with_allowed_models(offer: Offer, allowed: tuple[CostClass, ...]) -> Offer:
+    """Return the offer with only its models of an allowed cost class.
+
+    A metered model also needs a known price, without which no budget can be enforced.
+    """
     if offer.family == "agent":
         return offer
     models = [m for m in offer.models if (m.cost_class or offer.cost_class) in allowed]
@@ -156,20 +166,29 @@ def _affordable(offer: Offer, allowed: tuple[CostClass, ...]) -> Offer:
     return replace(offer, models=tuple(priced))
 
 
-def confirm(
-    choice: RuntimeChoice, wish: RuntimeRequirements, report: MachineOffers
+def confirm_choice(
+    choice: RuntimeChoice, requirements: RuntimeRequirements, available: MachineOffers
 ) -> RuntimeChoice:
-    """The hub's choice, matched again here against what is really on offer. Raises ConfigError."""
-    again = replace(wish, runtimes=(choice.runtime,), model=wish.model or choice.model)
-    route = match({"": report}, again)
+    """Match the hub's choice again, against what this machine really offers.
+
+    Raises ConfigError if it does not match.
+    """
+    narrowed = replace(
+        requirements, runtimes=(choice.runtime,), model=requirements.model or choice.model
+    )
+    route = match({"": available}, narrowed)
     if not route.choices:
         reason = next(one.reason for one in route.passed_over if one.runtime == choice.runtime)
         raise ConfigError(f"This machine does not serve that with {choice.runtime}. {reason}")
     return route.choices[0]
 
 
-def _pair_again(grant: Grant, runtimes: Sequence[str] = (), budget: str = "") -> str:
-    """Pairing replaces a grant, so this restates all of it but the folder, which no hub is told."""
+def _pair_command(grant: Grant, runtimes: Sequence[str] = (), budget: str = "") -> str:
+    """The command that pairs again, with other runtimes or another budget if they are given.
+
+    Pairing replaces a grant, so the command restates all of it except the folder, which is never
+    sent to a hub.
+    """
     words = ["soba-worker", "pair", "HUB_URL", "CODE", "--access", grant.access]
     for name in runtimes or grant.runtimes:
         words += ["--runtime", name]

@@ -1,4 +1,7 @@
-"""What the owner lets each app do. It is kept here, and nothing that a hub sends changes it."""
+"""Grants, which record what the owner lets each app do, and what each has spent.
+
+They are stored on this machine, and nothing that a hub sends changes them.
+"""
 
 import time
 from pathlib import Path
@@ -16,6 +19,8 @@ VERSION = 1
 
 
 class Grant(Struct, frozen=True, kw_only=True):
+    """The owner's permission for one app to use this machine: a folder, runtimes and a budget."""
+
     id: Id
     """This machine's id on the hub."""
     hub: str
@@ -24,63 +29,71 @@ class Grant(Struct, frozen=True, kw_only=True):
     folder: str
     access: Access = "write"
     runtimes: tuple[str, ...] = ()
-    """With none, every model runtime that is `local`."""
+    """The runtimes that the app may use. Empty means every `local` model runtime."""
     monthly_budget: float = 0
     shared: bool = False
+    """Whether the grant serves all of the app's users, and not only the machine's owner."""
     holder: str = ""
-    """The hub's mark for the app and the user. Pairing them again replaces this grant."""
+    """The hub's identifier for the app and user. Pairing them again replaces this grant."""
 
 
-class _Grants(Struct):
+class _GrantsFile(Struct):
     version: int = VERSION
     grants: list[Grant] = []
 
 
-def folder_of(home: HomePaths) -> Path:
+def worker_folder(home: HomePaths) -> Path:
+    """The folder that holds the grants file, and a subfolder of state for each grant."""
     return home.state / "worker"
 
 
-def _file(home: HomePaths) -> Path:
-    return folder_of(home) / "grants.json"
+def _grants_file(home: HomePaths) -> Path:
+    return worker_folder(home) / "grants.json"
 
 
 def read(home: HomePaths) -> list[Grant]:
-    content = read_json_object(_file(home)) or {}
+    """Return every saved grant. Raises ConfigError if the file is invalid or too new."""
+    content = read_json_object(_grants_file(home)) or {}
     if content.get("version", VERSION) != VERSION:
-        raise ConfigError(f"{_file(home)} was written by a newer Soba. Update Soba.")
-    return convert_or_raise(content, _Grants, str(_file(home))).grants
+        raise ConfigError(f"{_grants_file(home)} was written by a newer Soba. Update Soba.")
+    return convert_or_raise(content, _GrantsFile, str(_grants_file(home))).grants
 
 
 def put(home: HomePaths, grant_id: str, grant: Grant | None) -> None:
-    """Save a grant, or with None remove it."""
-    with edit_json_file(_file(home)) as content:
-        kept = [one for one in read(home) if one.id != grant_id]
-        content |= msgspec.to_builtins(_Grants(grants=[*kept, grant] if grant else kept))
+    """Save `grant` in place of the one with `grant_id`, or remove that one if `grant` is None."""
+    with edit_json_file(_grants_file(home)) as content:
+        others = [one for one in read(home) if one.id != grant_id]
+        content |= msgspec.to_builtins(_GrantsFile(grants=[*others, grant] if grant else others))
 
 
 class SpendingLedger:
-    """What one grant has spent of the owner's keys, by month."""
+    """A record on disk of the dollars that one grant has spent on the owner's keys, by month."""
 
     def __init__(self, home: HomePaths, grant: Grant) -> None:
-        self._path = folder_of(home) / grant.id / "spending.json"
+        self._path = worker_folder(home) / grant.id / "spending.json"
         self._budget = grant.monthly_budget
         self._months: dict[str, float] = (read_json_object(self._path) or {}).get("months", {})
 
     @property
     def spent(self) -> float:
-        return self._months.get(_month(), 0.0)
+        """The dollars spent in the current calendar month, in UTC."""
+        return self._months.get(_current_month(), 0.0)
 
     @property
-    def left(self) -> float:
+    def remaining(self) -> float:
+        """The dollars left of this month's budget, which are negative after an overrun."""
         return self._budget - self.spent
 
     def add(self, dollars: float) -> None:
-        """Raises StorageError, with the amount still counted for this process."""
+        """Add to this month's spending and save it. A negative amount is a refund.
+
+        Raises StorageError if it cannot be saved; this process still counts the amount.
+        """
         if dollars:
-            self._months[_month()] = max(0.0, self.spent + dollars)
+            self._months[_current_month()] = max(0.0, self.spent + dollars)
             with edit_json_file(self._path) as content:
                 content |= {"version": VERSION, "months": self._months}
 
 
-def _month() -> str:
+def _current_month() -> str:
     return time.strftime("%Y-%m", time.gmtime())

@@ -1,4 +1,4 @@
-"""Making a grant, and ending one."""
+"""Pairing this machine with an app, which creates a grant, and unpairing, which ends it."""
 
 import contextlib
 import re
@@ -19,13 +19,13 @@ from soba.core.text import strip_control_characters
 from soba.system.files import make_private_dir
 from soba.system.http import httpx_proxy_options
 from soba.worker import grants
-from soba.worker.connection import checked_address
+from soba.worker.connection import validate_hub_url
 from soba.worker.grants import Grant
 
-_SECONDS = 15
+_TIMEOUT_SECONDS = 15
 
 
-class _Paired(Struct):
+class _PairResponse(Struct):
     machine: Id
     token: Name
     app: Name
@@ -34,38 +34,45 @@ class _Paired(Struct):
 
 
 def pair(
-    home: HomePaths, terms: Grant, code: str, name: str | None, access: Access | None = None
+    home: HomePaths, requested: Grant, code: str, name: str | None, access: Access | None = None
 ) -> tuple[Grant, bool]:
-    """`terms` is what the owner wants, less what the hub supplies. Also says if it replaced one.
+    """Redeem a pairing code at the hub, and save the resulting grant.
 
-    With no `access`, an earlier grant's is kept, or its folder would be opened wider unasked.
+    `requested` holds the owner's choices; the hub supplies the other fields. With no `access`, an
+    earlier grant's is kept, so that pairing again never widens it by default.
+
+    Returns the grant, and whether it replaced an earlier one.
     """
     response = _post(
-        terms.hub, "/v1/pair", json={"code": code, "name": name or socket.gethostname()}
+        requested.hub, "/v1/pair", json={"code": code, "name": name or socket.gethostname()}
     )
     try:
-        paired = msgspec.json.decode(response.content, type=_Paired)
+        paired = msgspec.json.decode(response.content, type=_PairResponse)
     except ValueError:
-        said = f"HTTP {response.status_code}, and not as a hub does."
+        message = f"HTTP {response.status_code}, and not as a hub does."
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            said = str(response.json()["error"]["message"])
-        raise ConfigError(f"{terms.hub} answered: {strip_control_characters(said)[:300]}") from None
+            message = str(response.json()["error"]["message"])
+        raise ConfigError(
+            f"{requested.hub} answered: {strip_control_characters(message)[:300]}"
+        ) from None
     # The id names this grant's folders, which must not become another hub's.
     if any(grant.id == paired.machine for grant in grants.read(home)):
         raise ConfigError("The hub gave an id that another grant has.")
     app = strip_control_characters(paired.app)
     slug = re.sub(r"[^a-z0-9]+", "-", app.lower()).strip("-")[:30] or "app"
-    same = (terms.hub, paired.holder or None)
-    earlier = next((one for one in grants.read(home) if (one.hub, one.holder) == same), None)
-    fresh = Path.home() / "soba-apps" / f"{slug}-{secrets.token_hex(3)}"
-    folder = Path(terms.folder or (earlier.folder if earlier else fresh))
+    identity = (requested.hub, paired.holder or None)
+    earlier = next((one for one in grants.read(home) if (one.hub, one.holder) == identity), None)
+    new_folder = Path.home() / "soba-apps" / f"{slug}-{secrets.token_hex(3)}"
+    folder = Path(requested.folder or (earlier.folder if earlier else new_folder))
     try:
         make_private_dir(folder)
     except OSError as error:
         raise StorageError(f"Cannot create {folder}: {error.strerror}.") from error
-    own = {"id": paired.machine, "token": paired.token, "app": app, "shared": paired.shared}
-    access = access or (earlier or terms).access
-    grant = replace(terms, folder=str(folder.resolve()), access=access, holder=paired.holder, **own)
+    from_hub = {"id": paired.machine, "token": paired.token, "app": app, "shared": paired.shared}
+    access = access or (earlier or requested).access
+    grant = replace(
+        requested, folder=str(folder.resolve()), access=access, holder=paired.holder, **from_hub
+    )
     if earlier:
         grants.SpendingLedger(home, grant).add(grants.SpendingLedger(home, earlier).spent)
         unpair(home, earlier)
@@ -74,7 +81,7 @@ def pair(
 
 
 def unpair(home: HomePaths, grant: Grant) -> bool:
-    """The grant ends here whatever the hub says. Returns whether the hub was told."""
+    """Remove a grant, and return whether the hub was notified. It is removed either way."""
     grants.put(home, grant.id, None)
     with contextlib.suppress(ConfigError):
         response = _post(
@@ -87,9 +94,9 @@ def unpair(home: HomePaths, grant: Grant) -> bool:
 def _post(hub: str, route: str, **keywords: Any) -> httpx2.Response:
     try:
         return httpx2.post(
-            checked_address(hub) + route,
+            validate_hub_url(hub) + route,
             **httpx_proxy_options(hub),
-            timeout=_SECONDS,
+            timeout=_TIMEOUT_SECONDS,
             **keywords,
         )
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:

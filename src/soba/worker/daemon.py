@@ -1,4 +1,4 @@
-"""Serving every grant, and following the file as the owner pairs and unpairs."""
+"""The worker's main loop, which serves every grant and follows changes to the grants file."""
 
 import asyncio
 import fcntl
@@ -16,14 +16,14 @@ from soba.sandbox.profile import profile_for
 from soba.sandbox.workspace import Workspace
 from soba.system.files import make_private_dir
 from soba.worker import grants
+from soba.worker.concurrency import ConcurrencyLimiter
 from soba.worker.connection import keep_connected
 from soba.worker.grant_worker import GrantWorker
 from soba.worker.grants import Grant
-from soba.worker.slots import Slots
 
 
-def can_confine() -> bool:
-    """Whether a command can be kept to one folder here. Seatbelt is not trusted with that."""
+def can_confine_commands() -> bool:
+    """Whether a sandbox here can confine a command to one folder. Seatbelt is not trusted to."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
         backend = select_backend(
@@ -32,10 +32,13 @@ def can_confine() -> bool:
     return backend is not None and backend.name != "seatbelt"
 
 
-async def serve(home: HomePaths, most_runs: int, log: Callable[[str], None]) -> None:
-    """Until SIGINT or SIGTERM, on which runs are ended and their hubs told."""
-    make_private_dir(grants.folder_of(home))
-    with (grants.folder_of(home) / "lock").open("w") as lock:
+async def serve(home: HomePaths, max_runs: int, log: Callable[[str], None]) -> None:
+    """Serve every grant until SIGINT or SIGTERM, then end the runs and notify their hubs.
+
+    Raises ConfigError if another worker is already running for this home.
+    """
+    make_private_dir(grants.worker_folder(home))
+    with (grants.worker_folder(home) / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -43,21 +46,24 @@ async def serve(home: HomePaths, most_runs: int, log: Callable[[str], None]) -> 
         stop = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        await _serve(home, most_runs, log, stop)
+        await _serve_grants(home, max_runs, log, stop)
 
 
-async def _serve(
-    home: HomePaths, most_runs: int, log: Callable[[str], None], stop: asyncio.Event
+async def _serve_grants(
+    home: HomePaths, max_runs: int, log: Callable[[str], None], stop: asyncio.Event
 ) -> None:
-    slots, pool, has_shell = Slots(most_runs), RuntimePool(), can_confine()
+    """Keep one task running for each grant in the file, until `stop` is set."""
+    limiter, pool, has_shell = ConcurrencyLimiter(max_runs), RuntimePool(), can_confine_commands()
     if not has_shell:
         log("No sandbox here can keep a command to one folder, so apps get no shell.")
-    lines: dict[Grant, asyncio.Task[None]] = {}
+    tasks: dict[Grant, asyncio.Task[None]] = {}
 
-    async def hold(grant: Grant) -> None:
+    async def serve_grant(grant: Grant) -> None:
         try:
             await keep_connected(
-                GrantWorker(grant, slots, pool, has_shell, lambda text: log(f"{grant.app}: {text}"))
+                GrantWorker(
+                    grant, limiter, pool, has_shell, lambda text: log(f"{grant.app}: {text}")
+                )
             )
         except SobaError as error:
             log(f"{grant.app}: {error}")
@@ -65,17 +71,17 @@ async def _serve(
     try:
         current = grants.read(home)
         while not stop.is_set():
-            with suppress(ConfigError):  # as while the owner edits it by hand
+            with suppress(ConfigError):  # the owner may be editing the file by hand
                 current = grants.read(home)
-            for grant in lines.keys() - current:
-                lines[grant].cancel()
-                await asyncio.wait([lines.pop(grant)])
-            slots.apps = len(current)
-            lines |= {g: asyncio.create_task(hold(g)) for g in current if g not in lines}
+            for grant in tasks.keys() - current:
+                tasks[grant].cancel()
+                await asyncio.wait([tasks.pop(grant)])
+            limiter.grant_count = len(current)
+            tasks |= {g: asyncio.create_task(serve_grant(g)) for g in current if g not in tasks}
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), 0.5)
     finally:
-        for task in lines.values():
+        for task in tasks.values():
             task.cancel()
-        await asyncio.gather(*lines.values(), return_exceptions=True)
+        await asyncio.gather(*tasks.values(), return_exceptions=True)
         await pool.aclose()

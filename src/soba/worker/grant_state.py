@@ -1,0 +1,106 @@
+"""The state that a grant's runs and completions share: offers, spending and secrets."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+
+from soba.config.credentials import known_secrets
+from soba.config.loader import Config
+from soba.config.providers import EMBEDDED
+from soba.core.errors import SobaError, StorageError
+from soba.core.offers import MachineOffers, RuntimeChoice, UnavailableRuntime
+from soba.core.results import Result
+from soba.runtimes.pool import RuntimePool
+from soba.worker import grant_policy
+from soba.worker.concurrency import ConcurrencyLimiter
+from soba.worker.grants import Grant, SpendingLedger
+
+_PLAN_LIMIT_COOLDOWN_SECONDS = 900
+
+
+class GrantState:
+    """What one grant currently offers and has spent, and the resources that its work uses."""
+
+    def __init__(
+        self,
+        grant: Grant,
+        limiter: ConcurrencyLimiter,
+        pool: RuntimePool,
+        has_shell: bool,
+        log: Callable[[str], None],
+        on_budget_spent: Callable[[], None],
+    ) -> None:
+        """`on_budget_spent` is called after each charge that leaves nothing of the budget."""
+        self.owner_config = grant_policy.load_owner_config()
+        self.grant = grant
+        self.limiter = limiter
+        self.pool = pool
+        self.log = log
+        self.ledger = SpendingLedger(self.owner_config.home, grant)
+        self.secrets = known_secrets(self.owner_config)
+        self.closing = False
+        """Whether the worker is shutting down, and so starts no more runs."""
+        self.offers_stale = asyncio.Event()
+        """Set when the offers should be detected again."""
+        self.send_pending = asyncio.Event()
+        """Set when there may be a new status or new events to send to the hub."""
+        self._has_shell = has_shell
+        self._on_budget_spent = on_budget_spent
+        self._detected = MachineOffers()
+        self._cooldown_until: dict[str, float] = {}
+
+    async def refresh_offers(self) -> None:
+        """Detect the runtimes and load the owner's settings again. On an error, offer nothing."""
+        self.offers_stale.clear()
+        try:
+            self._detected = await grant_policy.detect_offers(self.grant, self._has_shell)
+            self.owner_config = grant_policy.load_owner_config()
+            self.secrets = known_secrets(self.owner_config)
+        except SobaError as error:
+            self.log(f"Nothing is offered: {error}")
+            self._detected = MachineOffers()
+        self.send_pending.set()
+
+    def offers(self) -> MachineOffers:
+        """The detected runtimes, less those that their cost or a plan's limit rules out now."""
+        allowed = grant_policy.filter_by_cost(self._detected, self.grant, self.ledger.remaining)
+        cooling = [name for name, until in self._cooldown_until.items() if until > time.monotonic()]
+        return MachineOffers(
+            tuple(offer for offer in allowed.offers if offer.id not in cooling),
+            (
+                *allowed.withheld,
+                *(
+                    UnavailableRuntime(name, "Its plan's limit is reached.", "wait")
+                    for name in cooling
+                ),
+            ),
+        )
+
+    def spend(self, dollars: float) -> None:
+        """Charge the grant's budget. A failure to save the ledger is logged, not raised."""
+        try:
+            self.ledger.add(dollars)
+        except StorageError as error:
+            self.log(str(error))
+        self.send_pending.set()
+        if self.ledger.remaining <= 0:
+            self._on_budget_spent()
+
+    def update_offers_after(self, result: Result) -> None:
+        """Pause a runtime that reached its plan's limit, or detect again after another failure."""
+        if result.error and result.error.code == "plan_limit":
+            self._cooldown_until[result.runtime] = time.monotonic() + _PLAN_LIMIT_COOLDOWN_SECONDS
+        elif result.status == "failed":
+            self.offers_stale.set()
+
+    @contextlib.asynccontextmanager
+    async def keep_model_loaded(self, config: Config, choice: RuntimeChoice) -> AsyncIterator[None]:
+        """Keep the embedded model, which is slow to load, in memory for a while after the block.
+
+        Does nothing if `choice` is another runtime.
+        """
+        async with contextlib.AsyncExitStack() as stack:
+            if choice.runtime == EMBEDDED:
+                await stack.enter_async_context(self.pool.borrowed(config, EMBEDDED, choice.model))
+            yield
