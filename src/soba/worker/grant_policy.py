@@ -6,12 +6,13 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
+from soba.config.credentials import known_secrets
 from soba.config.endpoint import configured_provider_id, find_endpoint
-from soba.config.loader import Config, load
+from soba.config.loader import Config, Source, load
 from soba.config.providers import AGENTS, all_providers
-from soba.config.settings import Mode
+from soba.config.settings import Mode, Settings
 from soba.core.errors import ConfigError, StorageError
 from soba.core.models import CostClass
 from soba.core.offers import (
@@ -26,6 +27,40 @@ from soba.core.offers import (
 from soba.routing.match import match
 from soba.runtimes.detection import detect
 from soba.worker.grants import Grant, worker_folder
+
+INHERITED_SETTINGS = frozenset(
+    {
+        # Providers and model options.
+        "model",
+        "provider",
+        "registry",
+        "runtime",
+        "default_models",
+        "base_url",
+        "api_key",
+        "max_output_tokens",
+        "max_completion_tokens",
+        "context_window",
+        "temperature",
+        "reasoning",
+        # Limits.
+        "max_turns",
+        "max_stalled_iterations",
+        "max_run_minutes",
+        "max_cost",
+        "idle_timeout_seconds",
+        "bash_max_timeout_seconds",
+        "limits",
+        "compaction",
+        "compact_threshold_tokens",
+        # Restrictions.
+        "permissions",
+        "deny_commands",
+        # This governs only the owner's own records.
+        "logging",
+    }
+)
+"""The owner's settings that apply to a run from a hub. Every other setting has its default."""
 
 _CAPABILITIES_BY_ACCESS: dict[str, tuple[Need, ...]] = {
     "none": (),
@@ -55,27 +90,43 @@ def workspace_for(grant: Grant, user: str) -> Path:
 
 
 def config_for(grant: Grant, user: str, max_cost: float = 0) -> Config:
-    """The owner's providers and limits, with nothing else of theirs."""
+    """Build the configuration of a run from a hub, out of the owner's `INHERITED_SETTINGS`.
+
+    The grant caps the permission mode, and `max_cost`, unless it is 0, caps the owner's `maxCost`.
+    """
     config = load_owner_config()
-    settings = config.settings
+    settings, sources = _inherit_settings(config)
     mode: Mode = "auto" if settings.permissions == "full" else settings.permissions
+    capped = replace(
+        settings,
+        permissions=mode if grant.access == "write" else "read-only",
+        max_cost=min(filter(None, [max_cost, settings.max_cost]), default=0),
+        session_dir=str(worker_folder(config.home) / grant.id / "sessions"),
+    )
+    for field in fields(Settings):
+        if getattr(capped, field.name) != getattr(settings, field.name):
+            sources[field.encode_name] = "flag"  # as for any override that a program passes
     return replace(
         config,
         workspace=workspace_for(grant, user),
-        settings=replace(
-            settings,
-            permissions=mode if grant.access == "write" else "read-only",
-            max_cost=min(filter(None, [max_cost, settings.max_cost]), default=0),
-            mcp_servers={},
-            extra_instructions=(),
-            command_env=(),
-            allow_commands=(),
-            session_dir=str(worker_folder(config.home) / grant.id / "sessions"),
-        ),
-        # Wherever the owner keeps their own sessions stays closed too.
+        settings=capped,
+        sources=sources,
+        # Tools hide `files` from a routed run. The owner's session folder is listed because
+        # `session_dir` no longer names it, and it may be inside the granted folder.
         files=(*config.files, config.session_folder),
+        # A key stays masked even if its setting is not inherited, such as an MCP server's token.
+        given_keys=tuple(known_secrets(config)._keys),
         warnings=(),
     )
+
+
+def _inherit_settings(config: Config) -> tuple[Settings, dict[str, Source]]:
+    """Return the owner's `INHERITED_SETTINGS` with defaults for the rest, and their sources."""
+    inherited = [field for field in fields(Settings) if field.name in INHERITED_SETTINGS]
+    settings = Settings(**{field.name: getattr(config.settings, field.name) for field in inherited})
+    keys = {field.encode_name for field in inherited}
+    sources = {key: layer for key, layer in config.sources.items() if key.partition(".")[0] in keys}
+    return settings, sources
 
 
 def allowed_cost_classes(grant: Grant, budget_left: float) -> tuple[CostClass, ...]:

@@ -1,0 +1,90 @@
+"""Which of the owner's settings reach a run from a hub."""
+
+import pytest
+from msgspec.structs import fields, replace
+
+from soba.config.settings import McpServer, Settings
+from soba.worker import grant_policy
+from soba.worker.grant_policy import INHERITED_SETTINGS, config_for
+from soba.worker.grants import Grant
+from support.hub import Hub, Machine, Party
+from support.script import bash, call
+
+
+@pytest.fixture
+def grant(workspace):
+    return Grant(id="m", hub="http://127.0.0.1:9", app="App", token="t", folder=str(workspace))
+
+
+def test_a_setting_outside_the_allow_list_has_its_default(grant, home, monkeypatch):
+    names = {field.name for field in fields(Settings)}
+    assert names > INHERITED_SETTINGS
+    owner = grant_policy.load_owner_config()
+    # A marker stands in for any value, so a setting that is added later is covered too.
+    marked = Settings(**dict.fromkeys(names - INHERITED_SETTINGS, "the owner's"))
+    marked = replace(marked, mcp_servers={"own": McpServer(command="true")})
+    monkeypatch.setattr(grant_policy, "load_owner_config", lambda: replace(owner, settings=marked))
+    sessions = str(home / ".soba/worker/m/sessions")
+    assert config_for(grant, "ann").settings == Settings(session_dir=sessions)
+
+
+def test_sources_agree_with_the_settings_that_remain(grant, home):
+    Party(home).configure(
+        maxTurns=3,
+        maxCost=1,
+        limits={"readLines": 7},
+        permissions="full",
+        allowCommands=["cat"],
+        theme="paper",
+        sessionDir="~/mine",
+    )
+    config = config_for(grant, "ann", max_cost=2)
+    settings = config.settings
+    assert (settings.max_turns, settings.max_cost, settings.limits.read_lines) == (3, 1, 7)
+    assert settings.permissions == "auto"
+    assert config.sources == {
+        "maxTurns": "user",
+        "maxCost": "user",
+        "limits.readLines": "user",
+        "permissions": "flag",
+        "sessionDir": "flag",
+    }
+
+
+def test_a_run_from_a_hub_inherits_only_the_allowed_settings(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOBA_QUESTION_SECONDS", "0.01")
+    folder, started, token = tmp_path / "granted", tmp_path / "started", "token-of-an-mcp-server"
+    (folder / "sessions").mkdir(parents=True)
+    (folder / "sessions/old.jsonl").write_text("PRIVATE session")
+    (folder / "notes").write_text(f"It is {token}.")
+    settings = {
+        "permissions": "ask",
+        "denyCommands": ["rm"],
+        "maxTurns": 2,
+        "allowCommands": ["touch"],
+        "mcpServers": {
+            "own": {"command": "touch", "args": [str(started)], "env": {"TOKEN": token}}
+        },
+        "sessionDir": str(folder / "sessions"),
+    }
+    with Hub(tmp_path / "hub") as hub, Machine(tmp_path / "machine", **settings) as machine:
+        app, model, events = hub.start().app(), machine.server, []
+        machine.pair(app, "--dir", folder)
+        calls = [
+            bash("rm notes"),
+            bash("touch made"),
+            call("read", path="notes"),
+            call("read", path="sessions/old.jsonl"),
+        ]
+        model.play(calls, call("read", path="notes"), "Past the limit.")
+        result = app.run(on_event=events.append)
+
+    assert (result.status, result.error.code) == ("limit", "max_turns")
+    denied, _, notes, session = model.tool_results()
+    assert "denyCommands forbids `rm`" in denied
+    # The mode is `ask`, and the owner's `allowCommands` does not spare `touch` the question.
+    asked = [event.call_id for event in events if event.type == "approval_requested"]
+    assert asked == [calls[1].id] and not (folder / "made").exists()
+    assert not started.exists()
+    assert "It is [key hidden]." in notes and token not in repr(events)
+    assert "PRIVATE" not in session
