@@ -19,6 +19,9 @@ class Secrets:
         # Longest first, so that a key which contains another is hidden whole.
         self._keys = sorted(real, key=len, reverse=True)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
     def scrub(self, text: str) -> str:
         """Mask each key, and each long start or end of one, as a cut line leaves."""
         text = self.scrub_whole(text)
