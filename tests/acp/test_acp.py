@@ -315,3 +315,10 @@ def test_tools_and_events_of_other_runtimes(workspace):
         ("Patch", "other"),
     ]
     assert "Not a diff" in sent[3].content[0].content.text
+
+
+def test_a_file_tool_of_claude_code_is_titled_with_its_path(workspace):
+    sent = []
+    view = View(sent.append, workspace, takes_notices=False)
+    view.show(events.ToolStarted("1", "Write", {"file_path": "a.py", "content": "x"}))
+    assert sent[0].title == "Write a.py"

@@ -9,6 +9,7 @@ import pytest
 from babel.messages import extract, mofile, pofile
 
 import soba as api
+from soba.core import formatting
 from support.command import configure, defining
 from support.long_session import is_summary
 from support.screen import DOWN, ESC, F2, F4, SHIFT_TAB, UP, Screen
@@ -340,6 +341,8 @@ def test_every_message_is_translated(language):
     wanted = {
         found[2] for found in extract.extract_from_dir(folder, keywords={"_": None, "N_": None})
     }
+    receipt = extract.extract_from_file("python", formatting.__file__, {"translate": None})
+    wanted |= {found[1] for found in receipt}
     base = folder / f"locale/{language}/LC_MESSAGES/soba"
     with base.with_suffix(".po").open("rb") as source, base.with_suffix(".mo").open("rb") as built:
         written, compiled = (

@@ -7,7 +7,6 @@ from typing import Any
 
 import acp
 from acp import schema
-
 from soba.acp.errors import explained, failure
 from soba.acp.mcp_servers import Server, with_servers
 from soba.acp.prompts import Block

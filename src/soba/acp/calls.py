@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from acp import schema
-
 from soba.acp import diffs
-from soba.acp.markdown import fenced
 from soba.core import formatting
 from soba.core.approvals import ApprovalRequest
 from soba.core.events import ToolFinished
+from soba.core.markdown import code_block
 from soba.core.text import escape_control_characters, strip_control_characters
 
 _KINDS: dict[str, schema.ToolKind] = {
@@ -37,7 +36,10 @@ class Call:
         self._kind = _KINDS.get(name.lower(), "other")
         self._path = arguments.get("path") or arguments.get("file_path")
         self._output = ""
-        about = formatting.call_subject(name.lower(), arguments) or self._path or ""
+        if self._path and self._kind in ("read", "edit"):  # Claude Code's `file_path` counts too
+            about = self._path
+        else:
+            about = formatting.call_subject(name.lower(), arguments)
         plain = self._kind == "execute" and about
         self._title = formatting.one_line(f"{about}" if plain else f"{name} {about}", 200)
 
@@ -62,7 +64,9 @@ class Call:
         """The title may be cut short, so the content has all of what is to be allowed."""
         shown = self._change(request.diff)
         subject = (
-            "" if shown["content"] else f"\n\n{fenced(escape_control_characters(request.subject))}"
+            ""
+            if shown["content"]
+            else f"\n\n{code_block(escape_control_characters(request.subject))}"
         )
         shown["content"].insert(0, _text(escape_control_characters(request.reason) + subject))
         return schema.ToolCallUpdate(
@@ -106,7 +110,7 @@ class Call:
 
 
 def _output(text: str) -> schema.ContentToolCallContent:
-    return _text(fenced(strip_control_characters(text)))
+    return _text(code_block(strip_control_characters(text)))
 
 
 def _text(markdown: str) -> schema.ContentToolCallContent:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from acp import schema
-
 from soba.acp.outbox import Update
 from soba.config.endpoint import Endpoint
 from soba.config.providers import AGENTS

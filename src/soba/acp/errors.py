@@ -5,7 +5,6 @@ import logging
 from collections.abc import Iterator
 
 from acp import RequestError
-
 from soba.core.errors import NothingConfigured, SobaError
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates

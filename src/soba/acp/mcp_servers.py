@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from acp import schema
 from msgspec.structs import replace
 
+from acp import schema
 from soba.config.loader import Config
 from soba.config.settings import McpServer
 from soba.config.validation import convert_or_raise

@@ -5,10 +5,9 @@ import contextlib
 from urllib.parse import unquote
 
 from acp import schema
-
-from soba.acp.markdown import fenced
 from soba.core.errors import ConfigError
 from soba.core.images import Image, image_of, media_type
+from soba.core.markdown import code_block
 
 Block = (
     schema.TextContentBlock
@@ -38,11 +37,11 @@ def task_of(blocks: list[Block]) -> tuple[str, list[Image]]:
             case schema.EmbeddedResourceContentBlock(resource=resource):
                 words.append(name := _name(resource.uri))
                 if isinstance(resource, schema.TextResourceContents):
-                    attached.append(f"{name}:\n{fenced(resource.text)}")
+                    attached.append(f"{name}:\n{code_block(resource.text)}")
                 elif media_type(data := _decoded(resource.blob)):
                     images.append(_image(name, data))
                 else:
-                    attached.append(f"{name}:\n{fenced(_text(name, data))}")
+                    attached.append(f"{name}:\n{code_block(_text(name, data))}")
             case _:
                 raise ConfigError(f"Soba does not take {block.type}.")
     task = ""

@@ -7,9 +7,9 @@ import signal
 import stat
 from typing import cast
 
-import acp
 from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
 
+import acp
 from soba.acp.agent import Agent, Configure
 from soba.core.errors import ConfigError
 

@@ -3,10 +3,10 @@
 import contextlib
 from pathlib import Path
 
-import acp
-from acp import schema
 from msgspec.structs import replace
 
+import acp
+from acp import schema
 from soba.acp.choices import Choices
 from soba.acp.errors import explained, failure
 from soba.acp.outbox import Outbox

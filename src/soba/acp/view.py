@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from acp import schema
 
+from acp import schema
 from soba.acp.calls import Call
-from soba.acp.markdown import receipt
 from soba.acp.outbox import Update
 from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest
+from soba.core.markdown import code_span
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
 
 _STATUSES: dict[str, schema.PlanEntryStatus] = {"active": "in_progress", "done": "completed"}
@@ -81,7 +81,8 @@ class View:
             case events.RunFinished(result=result):
                 self._streams.clear()
                 self._progress = ""
-                self._say(receipt(result))
+                receipt = formatting.receipt(result, quote=code_span)
+                self._say("\n".join(f"- {line}" for line, _kind in receipt))
                 # A stop reason has no words, whereas a failure's go in the request's error.
                 if result.error and result.status in ("limit", "stalled"):
                     self._notice("warning", result.error.message)

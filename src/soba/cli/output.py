@@ -15,6 +15,7 @@ from soba.core.text import strip_control_characters
 _DIFF_LINES = 20
 _OUTPUT_LINES = 5
 _MARKS = {"pending": "[ ]", "active": "[>]", "done": "[x]"}
+_RECEIPT_COLOURS = {"changed": "bold", "passed": "green", "failed": "red", "unchecked": "yellow"}
 
 # JSON may hold these as they are, but a terminal, or a reader that splits lines, acts on them.
 _RAW_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -142,8 +143,8 @@ class PlainOutput:
 
     def _finish(self, result: Result) -> None:
         self._settle()
-        for text, colour in formatting.receipt(result):
-            self._say(text, colour)
+        for text, kind in formatting.receipt(result):
+            self._say(text, _RECEIPT_COLOURS[kind])
         if result.error:
             self._say(f"soba: {result.error.message}", "red")
         usage = result.usage

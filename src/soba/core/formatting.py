@@ -1,16 +1,18 @@
-"""Short descriptions of calls and amounts, which every front end shows alike."""
+"""Short descriptions of tool calls, results and amounts, shared by every front end."""
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from soba.core.results import Result
 from soba.core.text import escape_control_characters
 
-_MOST_PATHS = 20
-_SUBJECTS = {
+ReceiptLineKind = Literal["changed", "passed", "failed", "unchecked"]
+
+_MAX_PATHS = 20
+_SUBJECT_ARGUMENTS = {
     "read": ("path",),
     "write": ("path",),
     "edit": ("path",),
@@ -18,59 +20,82 @@ _SUBJECTS = {
     "bash": ("command",),
     "web_search": ("query",),
     "recall": ("query",),
-    "plan": (),
 }
 
 
 def call_subject(tool: str, arguments: dict[str, Any]) -> str:
-    """What a call is about."""
-    if tool not in _SUBJECTS and (main := arguments.get("command") or arguments.get("path")):
-        return str(main)
-    if tool in _SUBJECTS:
-        return " ".join(str(arguments[key]) for key in _SUBJECTS[tool] if arguments.get(key))
+    """Describe what a tool call acts on, such as its path or its command.
+
+    An app's tool can have a built-in's name and other arguments. It is then described as any
+    other tool is: by its `command` or `path`, or else by all its arguments as JSON.
+    """
+    if tool == "plan" and "steps" in arguments:  # front ends show the steps separately
+        return ""
+    keys = _SUBJECT_ARGUMENTS.get(tool, ())
+    if any(key in arguments for key in keys):
+        return " ".join(str(arguments[key]) for key in keys if arguments.get(key))
+    if subject := arguments.get("command") or arguments.get("path"):
+        return str(subject)
     return msgspec.json.encode(arguments).decode() if arguments else ""
 
 
 def one_line(text: str, length: int) -> str:
+    """Fit `text` on one line of at most `length` characters, with control characters escaped."""
     line = " ".join(escape_control_characters(text[: 4 * length]).split())
     return line if len(line) <= length and len(text) <= 4 * length else f"{line[: length - 1]}…"
 
 
-def receipt(result: Result, quote: Callable[[str], str] = str) -> list[tuple[str, str]]:
-    """What changed and what was checked afterwards: each line, and its colour in a terminal."""
+def receipt(
+    result: Result, translate: Callable[..., str] = str.format, quote: Callable[[str], str] = str
+) -> list[tuple[str, ReceiptLineKind]]:
+    """List what a run changed and what was checked afterwards, as lines with their kinds.
+
+    The list is empty if nothing changed. `translate(message, **values)` puts a message in the
+    user's language and fills it in; `bin/translate` finds the messages by that name. `quote`
+    marks up each path and command.
+    """
     if not result.changed:
         return []
-    more = len(result.changed) - _MOST_PATHS
-    paths = ", ".join(quote(one_line(path, 200)) for path in result.changed[:_MOST_PATHS])
-    lines = [(f"Changed: {paths}" + f", and {more} more" * (more > 0), "bold")]
+    paths = ", ".join(quote(one_line(path, 200)) for path in result.changed[:_MAX_PATHS])
+    if (hidden := len(result.changed) - _MAX_PATHS) > 0:
+        paths = translate("{paths}, and {count} more", paths=paths, count=hidden)
+    lines: list[tuple[str, ReceiptLineKind]] = [
+        (translate("Changed: {paths}", paths=paths), "changed")
+    ]
     for check in result.checks:
-        how = "did not finish" if check.exit_code is None else f"exit {check.exit_code}"
-        text = f"Checked: {quote(one_line(check.command, 120))} ({how})"
-        lines.append((text, "green" if check.exit_code == 0 else "red"))
+        if check.exit_code is None:
+            outcome = translate("did not finish")
+        else:
+            outcome = translate("exit {code}", code=check.exit_code)
+        command = quote(one_line(check.command, 120))
+        text = translate("Checked: {command} ({outcome})", command=command, outcome=outcome)
+        lines.append((text, "passed" if check.exit_code == 0 else "failed"))
     if not result.checks:
-        lines.append(("Not checked: no command ran after the last change.", "yellow"))
+        lines.append((translate("Not checked: no command ran after the last change."), "unchecked"))
     return lines
 
 
 def plural(count: int, noun: str) -> str:
-    """A count with its noun, as in "1 turn" and "2 turns"."""
+    """Format a count with its noun, as in "1 turn" and "2 turns"."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def tokens(count: int) -> str:
+    """Abbreviate a token count, as in "950", "32.8k" and "1.2M"."""
     if count >= 999_500:
         return f"{count / 1e6:.3g}M"
     return f"{count / 1000:.3g}k" if count >= 1000 else str(count)
 
 
 def dollars(cost: float) -> str:
+    """Format a cost in US dollars, with four decimals below $1 so that it never reads as free."""
     if 0 < cost < 0.00005:
         return "<$0.0001"
     return f"${cost:.4f}" if 0 < cost < 1 else f"${cost:.2f}"
 
 
 def local_time(stamp: str) -> str:
-    """A stored UTC time, in the user's zone."""
+    """Format an ISO timestamp in the user's time zone. Other text is returned as it is."""
     try:
         return datetime.fromisoformat(stamp).astimezone().strftime("%Y-%m-%d %H:%M:%S")
     except ValueError:

@@ -22,6 +22,7 @@ from soba.tui.writing import Writer, diff_style, plain
 _DIFF_LINES = 16
 _OUTPUT_LINES = 5
 _REPLAYED = 30
+_RECEIPT_STYLES = {"changed": "accent", "passed": "good", "failed": "bad", "unchecked": "warning"}
 
 
 class View(Writer):
@@ -191,21 +192,8 @@ class View(Writer):
 
     def _result(self, result: Result) -> None:
         self.terminal.gap()
-        if result.changed:
-            more = f" (+{len(result.changed) - 20})" * (len(result.changed) > 20)
-            paths = ", ".join(map(escape_control_characters, result.changed[:20])) + more
-            self.say(_("Changed: {paths}", paths=paths), "accent")
-            for check in result.checks:
-                command = formatting.one_line(check.command, 120)
-                code = (
-                    _("did not finish")
-                    if check.exit_code is None
-                    else _("exit {code}", code=check.exit_code)
-                )
-                line = _("Checked: {command} ({outcome})", command=command, outcome=code)
-                self.say(line, "good" if check.exit_code == 0 else "bad")
-            if not result.checks:
-                self.say(_("Not checked: no command ran after the last change."), "warning")
+        for line, kind in formatting.receipt(result, translate=_):
+            self.say(line, _RECEIPT_STYLES[kind])
         if result.status == "cancelled":
             self.warn(_("Cancelled."))
         elif result.error:
