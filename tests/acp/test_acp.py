@@ -304,7 +304,7 @@ async def test_an_agent_is_among_the_models(server, workspace, monkeypatch):
 
 def test_tools_and_events_of_other_runtimes(workspace):
     sent = []
-    view = View(sent.append, workspace, takes_notices=False)
+    view = View(sent.append, workspace, supports_notices=False)
     view.show(events.Event())
     view.show(events.ToolStarted("1", "Bash", {"command": "ls"}))
     view.show(events.ToolStarted("2", "Odd", {"path": ["x"]}))
@@ -319,6 +319,6 @@ def test_tools_and_events_of_other_runtimes(workspace):
 
 def test_a_file_tool_of_claude_code_is_titled_with_its_path(workspace):
     sent = []
-    view = View(sent.append, workspace, takes_notices=False)
+    view = View(sent.append, workspace, supports_notices=False)
     view.show(events.ToolStarted("1", "Write", {"file_path": "a.py", "content": "x"}))
     assert sent[0].title == "Write a.py"

@@ -15,7 +15,7 @@ from support.script import Turn, bash
 # Each life is a fork of one warm interpreter, which spares a hundred start-ups.
 LIVES = """
 import os, sys
-from soba.cli import main, one_shot, set_up
+from soba.cli import main, one_shot, setup_wizard
 import httpcore2, soba.models.wires.chat, tree_sitter_bash
 for line in sys.stdin:
     if not (child := os.fork()):

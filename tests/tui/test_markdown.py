@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.theme import Theme
 
 from soba.core.text import apply_carriage_returns, strip_control_characters
-from soba.tui.highlighting import Highlighter
-from soba.tui.markdown import Stream, inline
+from soba.tui.highlighting import SyntaxHighlighter
+from soba.tui.markdown import MarkdownStream, render_inline
 from soba.tui.themes import ROLES
 
 
@@ -23,12 +23,12 @@ class Paper:
     def print(self, renderable, wrap=True):
         self.console.print(renderable, soft_wrap=not wrap)
 
-    def gap(self):
+    def blank_line(self):
         pass
 
 
 def shown(source):
-    stream = Stream(paper := Paper())
+    stream = MarkdownStream(paper := Paper())
     stream.feed(source)
     stream.close()
     return [line.rstrip() for line in paper.console.file.getvalue().splitlines()]
@@ -58,7 +58,7 @@ def test_a_nested_list_is_not_code():
 
 @pytest.mark.parametrize("text", ["__init__.py", "a*b*c", "x**2 + y**2", "a/**/*.py b/**/*.c"])
 def test_code_in_prose_keeps_its_characters(text):
-    assert inline(f"See {text}, **now** or _later_.").plain == f"See {text}, now or later."
+    assert render_inline(f"See {text}, **now** or _later_.").plain == f"See {text}, now or later."
 
 
 def test_table_cells():
@@ -84,7 +84,7 @@ def test_highlighting_is_linear_and_follows_a_string_across_lines(monkeypatch):
     lines = ['x = """', *["    return 1"] * 150, '"""', *["    return 1"] * 150]
     colours = [
         {span.style.color for span in text.spans}
-        for text in map(Highlighter("python", "one-dark").line, lines)
+        for text in map(SyntaxHighlighter("python", "one-dark").highlight_line, lines)
     ]
     assert len(colours[150]) == 1 and len(colours[-1]) > 1
     assert len("".join(lexed)) < 2 * len("\n".join(lines))

@@ -18,10 +18,10 @@ from soba.tui import language
 def test_the_receipt_is_translated_and_its_values_stay_text(code, overflow, outcome):
     paths = ("{paths}", *map(str, range(1, 22)))
     result = Result(status="completed", changed=paths, checks=(Check("echo {0}", 1),))
-    language.choose(code)
+    language.set_language(code)
     try:
         (changed, _), (checked, kind) = receipt(result, language._)
     finally:
-        language.choose("en")
+        language.set_language("en")
     assert "{paths}, 1, 2" in changed and changed.endswith(overflow)
     assert "echo {0}" in checked and outcome in checked and kind == "failed"

@@ -1,4 +1,4 @@
-"""The protocol's methods, and the sessions that one editor has open."""
+"""The Agent Client Protocol's methods, and the sessions that one editor has open."""
 
 import asyncio
 import os
@@ -7,18 +7,18 @@ from typing import Any
 
 import acp
 from acp import schema
-from soba.acp.errors import explained, failure
-from soba.acp.mcp_servers import Server, with_servers
-from soba.acp.prompts import Block
-from soba.acp.thread import Thread
+from soba.acp.editor_session import EditorSession
+from soba.acp.errors import request_error, translate_errors
+from soba.acp.mcp_servers import EditorMcpServer, with_editor_servers
+from soba.acp.prompts import PromptBlock
 from soba.config.credentials import known_secrets
 from soba.config.loader import Config
 from soba.core.version import __version__
 from soba.session.local import SessionOptions
 from soba.store import sessions
 
-Configure = Callable[[str | None], Config]
-"""Gives the configuration of a folder, or with None that of the process's own."""
+ConfigLoader = Callable[[str | None], Config]
+"""Loads a workspace folder's configuration. None means the folder that `soba acp` was given."""
 
 _CAPABILITIES = schema.AgentCapabilities(
     load_session=True,
@@ -31,57 +31,73 @@ _CAPABILITIES = schema.AgentCapabilities(
         additional_directories=schema.SessionAdditionalDirectoriesCapabilities(),
     ),
 )
-_SET_UP = schema.TerminalAuthMethod(
+_SETUP_AUTH_METHOD = schema.TerminalAuthMethod(
     id="set-up", name="Set up a model", description="Choose a provider", args=["--set-up"]
 )
 
 
-class Agent:
-    """The SDK finds these methods by name, and passes each field of a request as a keyword."""
+class AcpAgent:
+    """Handles one editor's requests under the Agent Client Protocol.
+
+    The SDK finds these methods by name, and passes each field of a request as a keyword.
+    """
 
     _client: acp.Client
 
-    def __init__(self, configure: Configure) -> None:
-        self._configure = configure
-        self._threads: dict[str, Thread] = {}
-        self._takes_notices = False
+    def __init__(self, load_config: ConfigLoader) -> None:
+        self._load_config = load_config
+        self._sessions: dict[str, EditorSession] = {}
+        self._supports_notices = False
 
     def on_connect(self, client: acp.Client) -> None:
+        """Keep the connection, over which updates and permission requests go to the editor."""
         self._client = client
 
     async def initialize(
         self, client_capabilities: schema.ClientCapabilities | None, **_: Any
     ) -> schema.InitializeResponse:
-        can = client_capabilities or schema.ClientCapabilities()
-        self._takes_notices = bool(can.session and can.session.notices)
+        """Note the editor's capabilities, and reply with Soba's."""
+        capabilities = client_capabilities or schema.ClientCapabilities()
+        self._supports_notices = bool(capabilities.session and capabilities.session.notices)
         return schema.InitializeResponse(
             protocol_version=acp.PROTOCOL_VERSION,
             agent_capabilities=_CAPABILITIES,
-            auth_methods=[_SET_UP] if can.auth and can.auth.terminal else [],
+            auth_methods=[_SETUP_AUTH_METHOD]
+            if capabilities.auth and capabilities.auth.terminal
+            else [],
             agent_info=schema.Implementation(name="soba", title="Soba", version=__version__),
         )
 
     async def authenticate(self, method_id: str, **_: Any) -> None:
-        """The set-up has saved its choice already, and each session reads that as it opens."""
-        if method_id != _SET_UP.id:
-            raise failure("config", f"There is no method of authentication `{method_id}`.")
+        """Acknowledge that the editor has run `soba acp --set-up`.
+
+        There is nothing else to do: the choice is saved, and each session reads it as it opens.
+        """
+        if method_id != _SETUP_AUTH_METHOD.id:
+            raise request_error("config", f"There is no method of authentication `{method_id}`.")
 
     async def new_session(self, **request: Any) -> schema.NewSessionResponse:
-        thread = await self._open(None, **request)
-        return schema.NewSessionResponse(session_id=thread.id, **await thread.choices.offer())
+        """Open a new session in the requested folder."""
+        editor_session = await self._open(None, **request)
+        return schema.NewSessionResponse(
+            session_id=editor_session.id, **await editor_session.config_options.response_fields()
+        )
 
     async def resume_session(self, session_id: str, **request: Any) -> schema.ResumeSessionResponse:
-        thread = await self._open(session_id, **request)
-        return schema.ResumeSessionResponse(**await thread.choices.offer())
+        """Open a saved session without sending its history."""
+        editor_session = await self._open(session_id, **request)
+        return schema.ResumeSessionResponse(**await editor_session.config_options.response_fields())
 
     async def load_session(self, session_id: str, **request: Any) -> schema.LoadSessionResponse:
-        thread = await self._open(session_id, **request)
-        await thread.replay()
-        return schema.LoadSessionResponse(**await thread.choices.offer())
+        """Open a saved session, and send its history to the editor."""
+        editor_session = await self._open(session_id, **request)
+        await editor_session.replay()
+        return schema.LoadSessionResponse(**await editor_session.config_options.response_fields())
 
     async def list_sessions(self, cwd: str | None, **_: Any) -> schema.ListSessionsResponse:
-        with explained():
-            config = self._configure(cwd)
+        """List the saved sessions of the workspace `cwd`, or with None of every workspace."""
+        with translate_errors():
+            config = self._load_config(cwd)
             workspace = config.workspace if cwd else None
             saved = sessions.summaries(config.session_folder, None, workspace)
         return schema.ListSessionsResponse(
@@ -95,58 +111,72 @@ class Agent:
         )
 
     async def close_session(self, session_id: str, **_: Any) -> None:
-        if thread := self._threads.pop(session_id, None):
-            await thread.aclose()
+        """Close a session. An id that is not open is ignored."""
+        if editor_session := self._sessions.pop(session_id, None):
+            await editor_session.aclose()
 
-    async def prompt(self, session_id: str, prompt: list[Block], **_: Any) -> schema.PromptResponse:
-        return await self._thread(session_id).prompt(prompt)
+    async def prompt(
+        self, session_id: str, prompt: list[PromptBlock], **_: Any
+    ) -> schema.PromptResponse:
+        """Run a prompt in an open session, and reply when the run ends."""
+        return await self._find_session(session_id).prompt(prompt)
 
     async def cancel(self, session_id: str, **_: Any) -> None:
-        if thread := self._threads.get(session_id):
-            thread.session.cancel()
+        """Cancel the session's run, if there is one."""
+        if editor_session := self._sessions.get(session_id):
+            editor_session.session.cancel()
 
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
-        await self._thread(session_id).choose("mode", mode_id)
+        """Set the permission mode, for an editor that predates configuration options."""
+        await self._find_session(session_id).set_option("mode", mode_id)
 
     async def set_config_option(
         self, session_id: str, config_id: str, value: str | bool, **_: Any
     ) -> schema.SetSessionConfigOptionResponse:
-        thread = self._thread(session_id)
-        await thread.choose(config_id, str(value))
-        return schema.SetSessionConfigOptionResponse(config_options=[*thread.choices.options()])
+        """Set the permission mode, model or reasoning, and reply with all the options."""
+        editor_session = self._find_session(session_id)
+        await editor_session.set_option(config_id, str(value))
+        return schema.SetSessionConfigOptionResponse(
+            config_options=[*editor_session.config_options.current()]
+        )
 
     async def aclose(self) -> None:
-        await asyncio.gather(*(thread.aclose() for thread in self._threads.values()))
+        """Close every open session."""
+        await asyncio.gather(
+            *(editor_session.aclose() for editor_session in self._sessions.values())
+        )
 
-    def _thread(self, session_id: str) -> Thread:
-        if session_id not in self._threads:
-            raise failure("session", f"The session `{session_id}` is not open. Load it first.")
-        return self._threads[session_id]
+    def _find_session(self, session_id: str) -> EditorSession:
+        if session_id not in self._sessions:
+            raise request_error(
+                "session", f"The session `{session_id}` is not open. Load it first."
+            )
+        return self._sessions[session_id]
 
     async def _open(
         self,
         resume: str | None,
         /,
         cwd: str,
-        mcp_servers: list[Server] | None,
+        mcp_servers: list[EditorMcpServer] | None,
         additional_directories: list[str] | None,
         **_: Any,
-    ) -> Thread:
+    ) -> EditorSession:
         added = additional_directories or []
         for folder in (cwd, *added):
             if not os.path.isabs(folder):
-                raise failure("config", f"The folder `{folder}` must be an absolute path.")
-        with explained():
-            config = with_servers(self._configure(cwd), mcp_servers or [])
+                raise request_error("config", f"The folder `{folder}` must be an absolute path.")
+        with translate_errors():
+            config = with_editor_servers(self._load_config(cwd), mcp_servers or [])
             secrets = known_secrets(config)
         options = SessionOptions(resume=resume, added=added)
-        if resume in self._threads:  # an editor that reloads a thread does not close it first
-            earlier = self._threads.pop(resume)
+        if resume in self._sessions:  # an editor reloads a session without closing it first
+            earlier = self._sessions.pop(resume)
             await earlier.aclose()
-            if not earlier.log.exists():
+            if not earlier.log_path.exists():
                 options = SessionOptions(name=resume, added=added)
-        thread = Thread(self._client)
-        with explained(secrets):
-            await thread.open(config, options, self._takes_notices)
-        self._threads[thread.id] = thread
-        return thread
+        editor_session = EditorSession(self._client)
+        with translate_errors(secrets):
+            await editor_session.open(config, options, self._supports_notices)
+        self._sessions[editor_session.id] = editor_session
+        return editor_session

@@ -1,4 +1,4 @@
-"""A unified diff as the old and new text that editors want."""
+"""Parsing a unified diff into the old and new text that editors want."""
 
 import os
 import re
@@ -10,7 +10,9 @@ from msgspec import Struct
 _RANGES = re.compile(r"@@ -\d+(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 
 
-class Hunk(Struct, frozen=True):
+class DiffHunk(Struct, frozen=True):
+    """One changed region of a file, with its context. `line` is where the new text starts."""
+
     path: str
     line: int
     old: str | None
@@ -18,8 +20,8 @@ class Hunk(Struct, frozen=True):
     new: str
 
 
-def parse(diff: str, workspace: Path) -> Iterator[Hunk | str]:
-    """Each hunk with its context, and each note, such as that the diff was cut short."""
+def parse(diff: str, workspace: Path) -> Iterator[DiffHunk | str]:
+    """Yield each hunk, and as a string each other line, such as a note that the diff was cut."""
     lines = _lines(diff)
     path, created = "", False
     for line in lines:
@@ -37,9 +39,11 @@ def parse(diff: str, workspace: Path) -> Iterator[Hunk | str]:
                 if line[0] not in " +-":
                     note = line
                     break
-                old += [line[1:]] * (line[0] != "+")
-                new += [line[1:]] * (line[0] != "-")
-            yield Hunk(path, int(ranges[2]), None if created else "".join(old), "".join(new))
+                if line[0] != "+":
+                    old.append(line[1:])
+                if line[0] != "-":
+                    new.append(line[1:])
+            yield DiffHunk(path, int(ranges[2]), None if created else "".join(old), "".join(new))
             if note:
                 yield note
         else:
@@ -47,6 +51,6 @@ def parse(diff: str, workspace: Path) -> Iterator[Hunk | str]:
 
 
 def _lines(diff: str) -> Iterator[str]:
-    """Each with its ending, unless the diff marks it as having none."""
+    """Yield each line with its newline, unless the diff marks it as having none."""
     for line, unended in re.findall(r"(.*)\n(\\ .*\n)?", diff.removesuffix("\n") + "\n"):
         yield line if unended else f"{line}\n"

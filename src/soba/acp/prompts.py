@@ -1,4 +1,4 @@
-"""An editor's prompt as a task and its images."""
+"""Converting an editor's prompt into a task and its images."""
 
 import base64
 import contextlib
@@ -9,7 +9,7 @@ from soba.core.errors import ConfigError
 from soba.core.images import Image, image_of, media_type
 from soba.core.markdown import code_block
 
-Block = (
+PromptBlock = (
     schema.TextContentBlock
     | schema.ImageContentBlock
     | schema.AudioContentBlock
@@ -18,9 +18,10 @@ Block = (
 )
 
 
-def task_of(blocks: list[Block]) -> tuple[str, list[Image]]:
-    """A resource is named where the user mentioned it, and its text follows the whole task.
+def parse_prompt(blocks: list[PromptBlock]) -> tuple[str, list[Image]]:
+    """Return the task's text and its images, or raise ConfigError for unsupported content.
 
+    An embedded resource is named where the user mentioned it, and its text follows the whole task.
     A link is only named, so that the model reads it with its tools and under their permissions.
     """
     words: list[str] = []
@@ -31,44 +32,47 @@ def task_of(blocks: list[Block]) -> tuple[str, list[Image]]:
             case schema.TextContentBlock():
                 words.append(block.text)
             case schema.ResourceContentBlock():
-                words.append(_name(block.uri))
+                words.append(_display_name(block.uri))
             case schema.ImageContentBlock():
-                images.append(_image("An image", _decoded(block.data)))
+                images.append(_decode_image("An image", _decode_base64(block.data)))
             case schema.EmbeddedResourceContentBlock(resource=resource):
-                words.append(name := _name(resource.uri))
+                words.append(name := _display_name(resource.uri))
                 if isinstance(resource, schema.TextResourceContents):
                     attached.append(f"{name}:\n{code_block(resource.text)}")
-                elif media_type(data := _decoded(resource.blob)):
-                    images.append(_image(name, data))
+                elif media_type(data := _decode_base64(resource.blob)):
+                    images.append(_decode_image(name, data))
                 else:
-                    attached.append(f"{name}:\n{code_block(_text(name, data))}")
+                    attached.append(f"{name}:\n{code_block(_decode_text(name, data))}")
             case _:
                 raise ConfigError(f"Soba does not take {block.type}.")
     task = ""
     for word in words:
         task += word if task[-1:].isspace() or word[:1].isspace() else f" {word}"
-    return "\n\n".join([task.strip(), *attached]) or "(See the image.)" * bool(images), images
+    task = "\n\n".join([task.strip(), *attached])
+    if images and not task:
+        task = "(See the image.)"
+    return task, images
 
 
-def _name(uri: str) -> str:
+def _display_name(uri: str) -> str:
     return unquote(uri.removeprefix("file://")) if uri.startswith("file:///") else uri
 
 
-def _decoded(text: str) -> bytes:
+def _decode_base64(text: str) -> bytes:
     try:
         return base64.b64decode(text)
     except ValueError:
         raise ConfigError("An attachment is not valid base64.") from None
 
 
-def _image(name: str, data: bytes) -> Image:
+def _decode_image(name: str, data: bytes) -> Image:
     try:
         return image_of(data)
     except ValueError as error:
         raise ConfigError(f"{name} {error}.") from None
 
 
-def _text(name: str, data: bytes) -> str:
+def _decode_text(name: str, data: bytes) -> str:
     with contextlib.suppress(UnicodeError):
         if b"\0" not in data:
             return data.decode()

@@ -1,4 +1,4 @@
-"""Serving one editor on the standard streams, until it leaves or a signal comes."""
+"""Serving the Agent Client Protocol on standard input and output."""
 
 import asyncio
 import contextlib
@@ -10,13 +10,14 @@ from typing import cast
 from acp.core import DEFAULT_STDIO_BUFFER_LIMIT_BYTES
 
 import acp
-from soba.acp.agent import Agent, Configure
+from soba.acp.agent import AcpAgent, ConfigLoader
 from soba.core.errors import ConfigError
 
 
-async def serve(configure: Configure) -> None:
+async def serve(load_config: ConfigLoader) -> None:
+    """Serve one editor until it disconnects or a signal arrives, and then close its sessions."""
     reader, writer = await _take_streams()
-    agent = Agent(configure)
+    agent = AcpAgent(load_config)
     # The SDK's protocol lists every method, and it answers "not found" for those left out.
     serving = asyncio.create_task(acp.run_agent(cast(acp.Agent, agent), writer, reader))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -29,7 +30,10 @@ async def serve(configure: Configure) -> None:
 
 
 async def _take_streams() -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    """After this, what a library or a child process prints goes to stderr."""
+    """Reserve stdin and stdout for the protocol.
+
+    After this, whatever a library or a child process prints goes to stderr.
+    """
     if not all(stat.S_IFMT(os.fstat(fd).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK) for fd in (0, 1)):
         raise ConfigError("`soba acp` is for an editor to start, with pipes as stdin and stdout.")
     with contextlib.redirect_stdout(os.fdopen(os.dup(1), "w")):

@@ -1,4 +1,4 @@
-"""A session's events, and its saved messages, as the protocol's updates."""
+"""Converting a session's events and saved messages into the protocol's updates."""
 
 import contextlib
 import uuid
@@ -9,32 +9,35 @@ from typing import Any, Literal
 import msgspec
 
 from acp import schema
-from soba.acp.calls import Call
-from soba.acp.outbox import Update
+from soba.acp.tool_calls import ToolCallView
+from soba.acp.update_queue import SessionUpdate
 from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest
 from soba.core.markdown import code_span
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
 
-_STATUSES: dict[str, schema.PlanEntryStatus] = {"active": "in_progress", "done": "completed"}
+_PLAN_STATUSES: dict[str, schema.PlanEntryStatus] = {"active": "in_progress", "done": "completed"}
 
 _Chunk = type[schema.AgentMessageChunk | schema.AgentThoughtChunk]
 
 
 class View:
+    """Shows a session in an editor, by passing the protocol's updates to `send`."""
+
     def __init__(
-        self, send: Callable[[Update], None], workspace: Path, takes_notices: bool
+        self, send: Callable[[SessionUpdate], None], workspace: Path, supports_notices: bool
     ) -> None:
         self._send = send
         self._workspace = workspace
-        self._takes_notices = takes_notices
-        self._calls: dict[str, Call] = {}
-        self._asking = ""
+        self._supports_notices = supports_notices
+        self._calls: dict[str, ToolCallView] = {}
+        self._approval_call_id = ""
         self._streams: dict[_Chunk, str] = {}
-        """The id of the text, and of the thought, that the current message has begun."""
+        """The message id of each kind of chunk, text or thought, that is being streamed."""
         self._progress = ""
 
     def show(self, event: events.Event) -> None:
+        """Send the updates for one event. A kind of event that has none is ignored."""
         match event:
             case events.TextDelta():
                 self._stream(schema.AgentMessageChunk, event.text)
@@ -47,59 +50,65 @@ class View:
                     self._stream(schema.AgentMessageChunk, event.text)
                 self._streams.clear()
             case events.ToolStarted():
-                self._start(event.call_id, event.name, event.arguments)
+                self._start_call(event.call_id, event.name, event.arguments)
             case events.ToolOutput() if call := self._calls.get(event.call_id):
-                self._send(call.printed(event.text))
+                self._send(call.output_received(event.text))
             case events.ApprovalRequested():
-                self._asking = event.call_id
+                self._approval_call_id = event.call_id
             case events.ApprovalResolved(allowed=True) if call := self._calls.get(event.call_id):
                 self._send(call.allowed())
             case events.ToolFinished():
-                self._send(self._call(event.call_id, event.name).finished(event))
+                self._send(self._find_or_start_call(event.call_id, event.name).finished(event))
                 del self._calls[event.call_id]
             case events.PlanUpdated():
                 entries = [
                     schema.PlanEntry(
                         content=step.text,
                         priority="medium",
-                        status=_STATUSES.get(step.status, "pending"),
+                        status=_PLAN_STATUSES.get(step.status, "pending"),
                     )
                     for step in event.steps
                 ]
                 self._send(schema.AgentPlanUpdate(entries=entries))
             case events.CompactionFinished() if event.method != "none":
                 sizes = f"{formatting.tokens(event.before)} to {formatting.tokens(event.after)}"
-                self._notice("info", f"Compacted from {sizes} tokens.")
+                self._send_notice("info", f"Compacted from {sizes} tokens.")
             case events.Notice(code="progress"):
                 if event.message != self._progress:
                     self._progress = event.message
-                    self._notice("info", f"{event.message}…")
+                    self._send_notice("info", f"{event.message}…")
             case events.Notice():
                 if event.code == "retry":
                     self._streams.clear()
-                self._notice(event.level, event.message)
+                self._send_notice(event.level, event.message)
             case events.RunFinished(result=result):
                 self._streams.clear()
                 self._progress = ""
                 receipt = formatting.receipt(result, quote=code_span)
-                self._say("\n".join(f"- {line}" for line, _kind in receipt))
-                # A stop reason has no words, whereas a failure's go in the request's error.
+                self._send_message("\n".join(f"- {line}" for line, _kind in receipt))
+                # A stop reason carries no message. A failure's is sent in the request's error.
                 if result.error and result.status in ("limit", "stalled"):
-                    self._notice("warning", result.error.message)
+                    self._send_notice("warning", result.error.message)
 
-    def question(self, request: ApprovalRequest) -> schema.ToolCallUpdate:
-        """Questions come one at a time, each just after the event that names its call."""
-        return self._call(self._asking, request.tool).question(request)
+    def permission_request(self, request: ApprovalRequest) -> schema.ToolCallUpdate:
+        """Describe the tool call that `request` is about.
+
+        Requests come one at a time, each just after the event that names its call.
+        """
+        return self._find_or_start_call(self._approval_call_id, request.tool).permission_request(
+            request
+        )
 
     def replay(self, messages: Iterable[Message]) -> None:
+        """Send saved messages as the updates that they would have made live."""
         for message in messages:
             match message:
                 case UserMessage(author="user"):
-                    self._user(message)
+                    self._send_user_message(message)
                 case AssistantMessage():
                     self.show(events.MessageFinished(message.text, message.reasoning))
                     for call in message.calls:
-                        self._start(call.id, call.name, _arguments(call.arguments))
+                        self._start_call(call.id, call.name, _parse_arguments(call.arguments))
                 case ToolMessage(effect=effect):
                     code = effect.exit_code if effect else None
                     fields = (message.call_id, message.name, message.text, message.is_error)
@@ -107,7 +116,7 @@ class View:
                     if effect and effect.plan is not None:
                         self.show(events.PlanUpdated(effect.plan))
 
-    def _user(self, message: UserMessage) -> None:
+    def _send_user_message(self, message: UserMessage) -> None:
         key = uuid.uuid4().hex
         text = schema.TextContentBlock(text=message.text)
         self._send(schema.UserMessageChunk(content=text, message_id=key))
@@ -115,33 +124,34 @@ class View:
             block = schema.ImageContentBlock(data=image.base64, mime_type=image.media_type)
             self._send(schema.UserMessageChunk(content=block, message_id=key))
 
-    def _start(self, call_id: str, name: str, arguments: dict[str, Any]) -> Call:
-        call = self._calls[call_id] = Call(name, arguments, self._workspace)
+    def _start_call(self, call_id: str, name: str, arguments: dict[str, Any]) -> ToolCallView:
+        call = self._calls[call_id] = ToolCallView(name, arguments, self._workspace)
         self._send(call.started())
         return call
 
-    def _call(self, call_id: str, name: str) -> Call:
-        return self._calls.get(call_id) or self._start(call_id, name, {})
+    def _find_or_start_call(self, call_id: str, name: str) -> ToolCallView:
+        return self._calls.get(call_id) or self._start_call(call_id, name, {})
 
     def _stream(self, chunk: _Chunk, text: str) -> None:
         if text:
             key = self._streams.setdefault(chunk, uuid.uuid4().hex)
             self._send(chunk(content=schema.TextContentBlock(text=text), message_id=key))
 
-    def _notice(self, level: Literal["info", "warning"], message: str) -> None:
-        if self._takes_notices and message:
+    def _send_notice(self, level: Literal["info", "warning"], message: str) -> None:
+        if self._supports_notices and message:
             self._send(schema.SessionUpdateNotice(severity=level, title=message))
         else:
-            self._say(f"> {'**Warning:** ' * (level == 'warning')}{message}")
+            label = "**Warning:** " if level == "warning" else ""
+            self._send_message(f"> {label}{message}")
 
-    def _say(self, markdown: str) -> None:
-        """Soba's own words. The blank lines are for editors that run messages together."""
+    def _send_message(self, markdown: str) -> None:
+        """Send a message from Soba itself, padded for editors that run messages together."""
         if markdown:
             text = schema.TextContentBlock(text=f"\n\n{markdown}\n\n")
             self._send(schema.AgentMessageChunk(content=text, message_id=uuid.uuid4().hex))
 
 
-def _arguments(text: str) -> dict[str, Any]:
+def _parse_arguments(text: str) -> dict[str, Any]:
     with contextlib.suppress(msgspec.DecodeError, RecursionError):
         return msgspec.json.decode(text, type=dict[str, Any])
     return {}

@@ -1,4 +1,4 @@
-"""The flags that commands share, and the configuration that they stand for."""
+"""The argument parser, the flags that commands share, and loading the configuration from them."""
 
 import argparse
 import os
@@ -30,9 +30,9 @@ COMMANDS = {
     "completion": "print the completion script for bash, zsh or fish",
     "doctor": "say which sandbox is in force, and what it cannot enforce",
 }
-"""Each subcommand, which is the module of that name, and its summary."""
+"""Each subcommand's summary. A subcommand is the `main` of the module that has its name."""
 
-_WORDS = {
+_FLAG_COMPLETIONS = {
     "permissions": get_args(Mode),
     "reasoning": REASONING_WORDS,
     "provider": (*VENDORS, OLLAMA, EMBEDDED),
@@ -41,7 +41,7 @@ _WORDS = {
     "theme": get_args(Settings.__annotations__["theme"]),
 }
 
-_TAKE_A_VALUE = {
+_FLAGS_WITH_VALUES = {
     *("--config", "--workspace", "--add-dir", "--image", "-s", "--session"),
     *(flag for option in OPTIONS if option.const is None for flag in option.flags),
 }
@@ -49,7 +49,10 @@ _STRAY_WORDS = re.compile(r"unrecognized arguments: [^-]|argument [^-]\w*: inval
 
 
 def split_command(arguments: list[str]) -> tuple[str | None, list[str]]:
-    """The subcommand, if the first word that is not a flag's is one, and the other arguments."""
+    """Return the subcommand, or None if there is none, and the other arguments.
+
+    Only the first word that is neither a flag nor a flag's value can be a subcommand.
+    """
     is_value = False
     for position, argument in enumerate(arguments):
         if is_value:
@@ -61,12 +64,15 @@ def split_command(arguments: list[str]) -> tuple[str | None, list[str]]:
         elif argument == "--" or not argument.startswith("-"):
             break
         else:
-            is_value = argument in _TAKE_A_VALUE
+            is_value = argument in _FLAGS_WITH_VALUES
     return None, arguments
 
 
 class Parser(argparse.ArgumentParser):
-    """Flags cannot be abbreviated, or each new one would break somebody's script."""
+    """An argument parser that adds `--debug` and shell completion, and raises ConfigError.
+
+    Flags cannot be abbreviated, or each new one would break somebody's script.
+    """
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(
@@ -75,14 +81,16 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--debug", action="store_true", help="show the traceback of an error")
 
     def parse_args(self, *arguments: Any, **keywords: Any) -> Any:
-        self._complete()
+        """Parse the arguments, unless a shell is asking for completions."""
+        self._answer_completion_request()
         return super().parse_args(*arguments, **keywords)
 
     def parse_intermixed_args(self, *arguments: Any, **keywords: Any) -> Any:
-        self._complete()
+        """Parse flags and positionals in any order, unless a shell is asking for completions."""
+        self._answer_completion_request()
         return super().parse_intermixed_args(*arguments, **keywords)
 
-    def _complete(self) -> None:
+    def _answer_completion_request(self) -> None:
         """If a shell is asking for completions, give them and exit."""
         if "_ARGCOMPLETE" in os.environ:
             import argcomplete
@@ -90,6 +98,7 @@ class Parser(argparse.ArgumentParser):
             argcomplete.autocomplete(self, always_complete_options=False)
 
     def error(self, message: str) -> NoReturn:
+        """Raise a usage error as ConfigError, with advice, and with possible keys masked."""
         if message.startswith("unrecognized"):  # a mistyped flag's value may be a key
             message = re.sub(r"(?<=[= ])(?!--?[a-z])\S{20,}", "…", message)
         advice = f"See: {self.prog} --help"
@@ -99,34 +108,38 @@ class Parser(argparse.ArgumentParser):
 
 
 def count_or_all(text: str) -> int:
-    """How many to list, where 0 is all."""
+    """Parse the number of items to list, where 0 means all.
+
+    argparse shows this function's name in its error message.
+    """
     if (value := int(text)) < 0:
         raise ValueError(text)
     return value
 
 
-def offer(action: argparse.Action, words: Iterable[str]) -> None:
-    """Have a shell complete an argument with `words`, without holding it to them."""
+def complete_with(action: argparse.Action, words: Iterable[str]) -> None:
+    """Have a shell complete an argument with `words`. Other values are still accepted."""
     vars(action)["completer"] = lambda **_: words
 
 
-def offer_providers(action: argparse.Action, more: Iterable[str] = ()) -> None:
+def complete_with_providers(action: argparse.Action, more: Iterable[str] = ()) -> None:
+    """Have a shell complete an argument with the providers' ids, and with `more`."""
     vars(action)["completer"] = lambda **_: [*all_providers(load().settings.registry), *more]
 
 
-def _adder(holder: argparse._ActionsContainer, hidden: bool) -> Callable[..., object]:
+def _flag_adder(group: argparse._ActionsContainer, hidden: bool) -> Callable[..., object]:
     def add(*flags: str, help: str, **keywords: Any) -> None:
         shown = not hidden or "_ARGCOMPLETE" in os.environ
-        action = holder.add_argument(*flags, help=help if shown else argparse.SUPPRESS, **keywords)
-        if action.dest in _WORDS:
-            offer(action, _WORDS[action.dest])
+        action = group.add_argument(*flags, help=help if shown else argparse.SUPPRESS, **keywords)
+        if action.dest in _FLAG_COMPLETIONS:
+            complete_with(action, _FLAG_COMPLETIONS[action.dest])
 
     return add
 
 
-def add_settings(parser: argparse.ArgumentParser, *, hidden: bool = False) -> None:
-    """Add the flags that `configuration` reads."""
-    add = _adder(parser.add_argument_group("settings"), hidden)
+def add_setting_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> None:
+    """Add the flags that `load_config` reads. `hidden` leaves them out of the help."""
+    add = _flag_adder(parser.add_argument_group("settings"), hidden)
     add("--workspace", metavar="DIR", default=".", help="the folder to work in")
     add("--config", metavar="FILE", help="a configuration file over your own")
     for option in OPTIONS:
@@ -142,7 +155,8 @@ def add_settings(parser: argparse.ArgumentParser, *, hidden: bool = False) -> No
             add(*option.flags, dest=option.key, metavar=option.value, help=option.help)
 
 
-def configuration(parsed: argparse.Namespace) -> Config:
+def load_config(parsed: argparse.Namespace) -> Config:
+    """Load the configuration, with the parsed setting flags as its top layer."""
     overrides: dict[str, Any] = {}
     for option in OPTIONS:
         if (text := getattr(parsed, option.key, None)) is not None:
@@ -156,12 +170,14 @@ def configuration(parsed: argparse.Namespace) -> Config:
 
 def add_run_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> None:
     """Add the flags of a run that are not settings."""
-    add = _adder(parser, hidden)
-    past = add if hidden else parser.add_mutually_exclusive_group().add_argument
-    past("-c", "--continue", dest="latest", action="store_true", help="go on with the last session")
-    past("-s", "--session", metavar="ID", help="go on with a session")
-    past("-r", "--resume", action="store_true", help="pick a session to go on with")
-    past("--no-session", action="store_true", help="do not save the session")
+    add = _flag_adder(parser, hidden)
+    add_session_flag = add if hidden else parser.add_mutually_exclusive_group().add_argument
+    add_session_flag(
+        "-c", "--continue", dest="latest", action="store_true", help="go on with the last session"
+    )
+    add_session_flag("-s", "--session", metavar="ID", help="go on with a session")
+    add_session_flag("-r", "--resume", action="store_true", help="pick a session to go on with")
+    add_session_flag("--no-session", action="store_true", help="do not save the session")
     add(
         "--add-dir", metavar="DIR", action="append", default=[], help="open another folder to tools"
     )

@@ -1,4 +1,4 @@
-"""`soba completion`: the script that sets a shell up, and the answers that it then asks for."""
+"""`soba completion`: the shell's completion script, and reading the requests that it makes."""
 
 import os
 import shlex
@@ -8,6 +8,7 @@ from soba.cli.arguments import Parser, split_command
 
 
 def main(arguments: list[str]) -> int:
+    """Print the completion script for a shell, and return the exit code."""
     import argcomplete
 
     parser = Parser(
@@ -22,7 +23,10 @@ def main(arguments: list[str]) -> int:
 
 
 def command_being_completed() -> str | None:
-    """The subcommand on the line. It is taken off, so that its parser sees only the rest."""
+    """Return the subcommand on the line that a shell is completing, if there is one.
+
+    It is removed from COMP_LINE, so that the subcommand's parser sees only the rest.
+    """
     line = os.environ.get("COMP_LINE", "")[: int(os.environ.get("COMP_POINT", 0))]
     whole, _, partial = line.rpartition(" ")
     with suppress(ValueError):

@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterable
 
-from soba.cli.arguments import Parser, add_run_flags, add_settings, configuration
+from soba.cli.arguments import Parser, add_run_flags, add_setting_flags, load_config
 from soba.cli.output import print_json
 from soba.config import provider_editing, setting_names, user_file
 from soba.config.credentials import known_secrets
@@ -20,6 +20,7 @@ _ACTIONS = {"show": (), "set": ("KEY", "VALUE"), "unset": ("KEY",), "path": (), 
 
 
 def main(arguments: list[str]) -> int:
+    """Run `soba config` with its arguments, and return the exit code."""
     parser = Parser(
         prog="soba config",
         usage="soba config show [--json] | set KEY VALUE | unset KEY | path | schema",
@@ -34,7 +35,7 @@ def main(arguments: list[str]) -> int:
         setting_names.DEFAULTS if parsed_args.words else _ACTIONS
     )
     add_run_flags(parser, hidden=True)
-    add_settings(parser, hidden=True)
+    add_setting_flags(parser, hidden=True)
     parsed = parser.parse_intermixed_args(arguments)
     action, *values = parsed.words or ["show"]
     if action not in _ACTIONS:
@@ -45,7 +46,7 @@ def main(arguments: list[str]) -> int:
         _warn([f"`{action}` changes only your own file, and not {parsed.config}."])
     match action:
         case "show":
-            _show(configuration(parsed), parsed.json)
+            _show(load_config(parsed), parsed.json)
         case "set":
             _set(*values)
         case "unset":

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from soba.cli.arguments import Parser, add_settings, configuration
+from soba.cli.arguments import Parser, add_setting_flags, load_config
 from soba.cli.output import print_json
 from soba.config.loader import Config
 from soba.core.text import strip_control_characters
@@ -34,32 +34,33 @@ class _Report(msgspec.Struct):
 
 
 def main(arguments: list[str]) -> int:
+    """Print the sandbox report, as text or JSON, and return the exit code."""
     parser = Parser(
         prog="soba doctor",
         description="Say which sandbox is in force, and what it cannot enforce.",
         conflict_handler="resolve",
     )
-    add_settings(parser, hidden=True)
+    add_setting_flags(parser, hidden=True)
     parser.add_argument("--workspace", default=".", metavar="DIR", help="the folder to try it in")
     parser.add_argument("--config", metavar="FILE", help="a further configuration file")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    given = parser.parse_args(arguments)
-    report = _examine(configuration(given))
-    if given.json:
+    parsed = parser.parse_args(arguments)
+    report = _build_report(load_config(parsed))
+    if parsed.json:
         print_json(report, indent=2)
     else:
-        print(_describe(report))
+        print(_format_report(report))
     return 0
 
 
-def _examine(config: Config) -> _Report:
+def _build_report(config: Config) -> _Report:
     hidden = (*credential_paths(), config.home.config, config.home.state)
     with tempfile.TemporaryDirectory(prefix="soba-") as temp:
         workspace = Workspace(config.workspace, Path(os.path.realpath(temp)), hidden=hidden)
         choice = select_backend(profile_for(workspace), requested_backend())
     backend = choice.backend
     gaps = backend.gaps() if backend else [(name, "There is no sandbox.") for name in PROMISES]
-    gaps += _own_gaps(backend, workspace) if backend else []
+    gaps += _installation_gaps(backend, workspace) if backend else []
     promises = []
     for name, promise in PROMISES.items():
         own = [gap for broken, gap in gaps if broken == name]
@@ -74,8 +75,8 @@ def _examine(config: Config) -> _Report:
     )
 
 
-def _own_gaps(backend: SandboxBackend, workspace: Workspace) -> list[Gap]:
-    """Those that come of where Soba is installed."""
+def _installation_gaps(backend: SandboxBackend, workspace: Workspace) -> list[Gap]:
+    """Return the gaps that come from Soba being installed inside the workspace."""
     gaps = [
         f"Soba runs from {path}, which {backend.name} cannot close: a command can plant code "
         "there that Soba imports. Install bubblewrap, or install Soba outside the workspace."
@@ -91,11 +92,11 @@ def _own_gaps(backend: SandboxBackend, workspace: Workspace) -> list[Gap]:
     return [("soba", gap) for gap in gaps]
 
 
-def _describe(report: _Report) -> str:
+def _format_report(report: _Report) -> str:
     lines = [f"Sandbox: {report.backend} ({report.detail})"]
     lines += [f"  not {name}: {reason}" for name, reason in report.others.items()]
-    unused = ", so commands run unasked and with no sandbox" * (report.permissions == "full")
-    lines.append(f"Permissions: {report.permissions}{unused}")
+    caveat = ", so commands run unasked and with no sandbox" if report.permissions == "full" else ""
+    lines.append(f"Permissions: {report.permissions}{caveat}")
     if enforced := [promise for promise in report.promises if promise.enforced]:
         lines += ["", "Enforced:", *(f"  {promise.promise}." for promise in enforced)]
     if report.backend == "none":

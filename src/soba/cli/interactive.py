@@ -19,39 +19,40 @@ if TYPE_CHECKING:
 
 
 def run_interface(config: Config, prompt: str, parsed: argparse.Namespace) -> int:
+    """Run the interactive interface, starting with `prompt` if any, and return the exit code."""
     if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
         raise ConfigError("The interface needs a terminal. Give a task, without -i or -r.")
     if not os.isatty(0):  # what was piped in has been read, and is in the task
         os.dup2(os.open(os.ttyname(sys.stdout.fileno()), os.O_RDWR), 0)
         sys.stdin = open(0, closefd=False)  # noqa: SIM115
 
-    def opening() -> "StartupOptions":
+    def load_options() -> "StartupOptions":
         from soba.cli.one_shot import session_options
-        from soba.cli.update_check import update_is_waiting
+        from soba.cli.update_check import update_is_available
         from soba.session.attachments import load_images
         from soba.tui.session_controller import StartupOptions
 
         options, images = session_options(config, parsed), load_images(parsed.image)
-        return StartupOptions(options, prompt, images, parsed.resume, update_is_waiting(config))
+        return StartupOptions(options, prompt, images, parsed.resume, update_is_available(config))
 
     async def run(typed: str) -> None:
-        from soba.tui.interface import Interface  # slow, so only once the keys are held
+        from soba.tui.app import InteractiveApp  # slow, so only once typing is captured
 
         coloured = not parsed.no_color and not os.environ.get("NO_COLOR")
-        await Interface(config, coloured).run(opening, typed)
+        await InteractiveApp(config, coloured).run(load_options, typed)
 
     if parsed.debug:
         from soba.cli.debug import show_tracebacks
 
         show_tracebacks(config)
-    with _keys_held() as typed:
+    with _capture_typeahead() as typed:
         asyncio.run(run(typed))
     return 0
 
 
 @contextlib.contextmanager
-def _keys_held() -> Iterator[str]:
-    """Stop the terminal from echoing keys and rewriting Enter, and give what was typed so far."""
+def _capture_typeahead() -> Iterator[str]:
+    """Stop the terminal from echoing keys and rewriting Enter, and yield what was typed so far."""
     before, modes = termios.tcgetattr(0), termios.tcgetattr(0)
     modes[tty.IFLAG] &= ~termios.ICRNL
     modes[tty.LFLAG] &= ~(termios.ECHO | termios.ICANON)

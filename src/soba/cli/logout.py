@@ -1,6 +1,6 @@
 """`soba logout`: forget saved keys."""
 
-from soba.cli.arguments import Parser, offer_providers
+from soba.cli.arguments import Parser, complete_with_providers
 from soba.config.credentials import SERVICES, save_key, saved_keys
 from soba.config.home import find_home
 from soba.core.errors import ConfigError
@@ -8,12 +8,13 @@ from soba.core.text import strip_control_characters
 
 
 def main(arguments: list[str]) -> int:
+    """Delete one saved key or all of them, and return the exit code."""
     parser = Parser(prog="soba logout", description="Forget a key that `soba login` saved.")
     which = parser.add_mutually_exclusive_group()
     one = which.add_argument(
         "name", metavar="PROVIDER", nargs="?", help="needed if there are several"
     )
-    offer_providers(one, SERVICES)
+    complete_with_providers(one, SERVICES)
     which.add_argument("--all", action="store_true", help="forget every key")
     parsed = parser.parse_args(arguments)
     home = find_home()

@@ -13,6 +13,7 @@ from soba.core.text import strip_control_characters
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run the `soba` command, by default with the process's arguments, and return the exit code."""
     return guarded(_dispatch, sys.argv[1:] if arguments is None else arguments)
 
 
@@ -28,9 +29,10 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def guarded(command: Callable[[list[str]], int], arguments: list[str]) -> int:
-    # Starting makes many objects and no garbage, which the default of 700 keeps looking for.
+    """Run `command` as the entry point, turning its errors into messages and exit codes."""
+    # Start-up makes many objects and no garbage, so the default of 700 collects for nothing.
     gc.set_threshold(50_000)
-    # So does Python as it exits.
+    # Freezing skips the equally useless collection that Python makes as it exits.
     atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
@@ -42,14 +44,14 @@ def guarded(command: Callable[[list[str]], int], arguments: list[str]) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        return _report(error, debug="--debug" in arguments)
+        return _report_error(error, debug="--debug" in arguments)
 
 
-def _report(error: Exception, debug: bool) -> int:
+def _report_error(error: Exception, debug: bool) -> int:
     if debug:
         import traceback
 
-        # Its causes are the libraries' own errors, in which no key has been hidden.
+        # The chained causes are left out: they are libraries' errors, with no keys masked.
         traceback.print_exception(error, chain=False)
     if isinstance(error, OSError):
         # What is still buffered would fail again, noisily, as Python exits.

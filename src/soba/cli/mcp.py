@@ -25,6 +25,7 @@ _ADD_FORMS = "soba mcp add NAME -- COMMAND [ARGUMENT…], or soba mcp add NAME -
 
 
 def main(arguments: list[str]) -> int:
+    """Run `soba mcp` with its arguments, and return the exit code."""
     # What follows `--` is another program's, and argparse would drop a second `--` from it.
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     parser, command = _parser(), arguments[cut + 1 :]
@@ -33,14 +34,14 @@ def main(arguments: list[str]) -> int:
         parser.error("only `add` takes a command")
     match parsed.action:
         case "add":
-            _add(find_home(), parsed.name, _entry(parsed, command))
+            _add(find_home(), parsed.name, _entry_from_flags(parsed, command))
         case "remove":
             _remove(find_home(), parsed.name)
         case "login":
             _log_in(load(".", parsed.config), parsed.name)
         case "logout":
             config = load(".", parsed.config)
-            had = TokenStore(config.home).forget(_address(config, parsed.name).url)
+            had = TokenStore(config.home).forget(_remote_address(config, parsed.name).url)
             print(
                 f"Signed out of {escape_control_characters(parsed.name)}."
                 if had
@@ -79,7 +80,7 @@ def _parser() -> Parser:
     return parser
 
 
-def _entry(parsed: argparse.Namespace, command: list[str]) -> dict[str, Any]:
+def _entry_from_flags(parsed: argparse.Namespace, command: list[str]) -> dict[str, Any]:
     if bool(command) == bool(parsed.url):
         raise ConfigError(f"Give a command or a URL: {_ADD_FORMS}")
     if parsed.header if command else parsed.env or parsed.cwd:
@@ -93,15 +94,15 @@ def _entry(parsed: argparse.Namespace, command: list[str]) -> dict[str, Any]:
     entry = {
         "command": command[0] if command else None,
         "args": command[1:],
-        "env": _pairs(parsed.env, "=", "--env takes NAME=VALUE."),
+        "env": _parse_pairs(parsed.env, "=", "--env takes NAME=VALUE."),
         "cwd": os.path.abspath(folder) if folder and folder[0] not in "~$" else folder,
         "url": parsed.url,
-        "headers": _pairs(parsed.header, ":", "--header takes 'NAME: VALUE'."),
+        "headers": _parse_pairs(parsed.header, ":", "--header takes 'NAME: VALUE'."),
     }
     return {key: value for key, value in entry.items() if value}
 
 
-def _pairs(written: list[str], separator: str, form: str) -> dict[str, str]:
+def _parse_pairs(written: list[str], separator: str, form: str) -> dict[str, str]:
     parts = [text.partition(separator) for text in written]
     if not all(name.strip() and found for name, found, _ in parts):
         raise ConfigError(form)
@@ -113,7 +114,7 @@ def _add(home: HomePaths, name: str, entry: dict[str, Any]) -> None:
         raise ConfigError("A server needs a name.")
     validate_settings({"mcpServers": {name: entry}}, "soba mcp add")
     with editing_settings(home) as content:
-        servers = _written(content, home)
+        servers = _servers_section(content, home)
         if name in servers:
             raise ConfigError(f"{name} is taken. First run: soba mcp remove {shlex.quote(name)}")
         servers[name] = entry
@@ -122,26 +123,26 @@ def _add(home: HomePaths, name: str, entry: dict[str, Any]) -> None:
 
 def _remove(home: HomePaths, name: str) -> None:
     with editing_settings(home) as content:
-        servers = _written(content, home)
+        servers = _servers_section(content, home)
         if name not in servers:
             raise ConfigError(
                 f"{home.config_file} has no server {name}.{did_you_mean(name, servers)}"
             )
         entry = servers.pop(name)
-    with suppress(ConfigError):  # a broken entry must stay open to removal
+    with suppress(ConfigError):  # an invalid entry must still be removable
         TokenStore(home).forget(
             address_of(convert_or_raise(entry, McpServer, name), load().workspace).url
         )
     print(f"Removed {escape_control_characters(name)}.")
 
 
-def _written(content: dict[str, Any], home: HomePaths) -> dict[str, Any]:
+def _servers_section(content: dict[str, Any], home: HomePaths) -> dict[str, Any]:
     if not isinstance(servers := content.setdefault("mcpServers", {}), dict):
         raise ConfigError(f"{home.config_file}: `mcpServers` must be an object, in braces.")
     return servers
 
 
-def _address(config: Config, name: str) -> ServerAddress:
+def _remote_address(config: Config, name: str) -> ServerAddress:
     servers = config.settings.mcp_servers
     if name not in servers:
         raise ConfigError(f"There is no MCP server {name}.{did_you_mean(name, servers)}")
@@ -151,7 +152,7 @@ def _address(config: Config, name: str) -> ServerAddress:
 
 
 def _log_in(config: Config, name: str) -> None:
-    address = _address(config, name)
+    address = _remote_address(config, name)
     if address.has_credentials:
         raise ConfigError(f"{name} has credentials in its entry. Remove them to sign in instead.")
     from soba.tools.mcp.remote import log_in
@@ -163,17 +164,17 @@ def _log_in(config: Config, name: str) -> None:
 def _list(config: Config, as_json: bool) -> None:
     secrets = known_secrets(config)
     rows = [
-        (name, secrets.scrub(_target(entry)), entry.disabled)
+        (name, secrets.scrub(_command_or_url(entry)), entry.disabled)
         for name, entry in config.settings.mcp_servers.items()
     ]
     if as_json:
         print_json([{"name": n, "target": t, "disabled": off} for n, t, off in rows], indent=2)
     elif rows:
-        cells = [(name + " (disabled)" * off, target) for name, target, off in rows]
+        cells = [(f"{name} (disabled)" if off else name, target) for name, target, off in rows]
         print_table(("NAME", "COMMAND OR URL"), cells)
     else:
         print(f"No MCP server is set up. Add one with: {_ADD_FORMS}")
 
 
-def _target(entry: McpServer) -> str:
+def _command_or_url(entry: McpServer) -> str:
     return redact_url(entry.url) if entry.url else shlex.join([entry.command or "", *entry.args])

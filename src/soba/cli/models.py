@@ -3,7 +3,7 @@
 import asyncio
 import sys
 
-from soba.cli.arguments import Parser, add_settings, configuration
+from soba.cli.arguments import Parser, add_setting_flags, load_config
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.credentials import known_secrets
@@ -16,6 +16,7 @@ _FIELDS = ("provider", "id", "context_window", "max_output", "assumed", "reasoni
 
 
 def main(arguments: list[str]) -> int:
+    """Print the models. The exit code is 1 if a listing failed and no model was found."""
     parser = Parser(
         prog="soba models",
         usage="soba models [--provider ID] [--json]",
@@ -23,9 +24,9 @@ def main(arguments: list[str]) -> int:
         "~ marks a window that no source gave, and that is assumed.",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
-    add_settings(parser, hidden=True)
+    add_setting_flags(parser, hidden=True)
     parsed = parser.parse_args(arguments)
-    config = configuration(parsed)
+    config = load_config(parsed)
     active = configured_provider_id(config)
     if active and (parsed.provider or parsed.baseUrl):
         endpoint = find_endpoint(config, active)
@@ -36,7 +37,7 @@ def main(arguments: list[str]) -> int:
 
     for one in found:
         provider = one.endpoint.provider
-        # Most machines have no Ollama, which is no news.
+        # Most machines have no Ollama, so its absence is reported only if it was chosen.
         if one.problem and (provider.id != OLLAMA or provider.id == active):
             message = f"Cannot list the models of {redact_url(provider.base_url)}: {one.problem}"
             print(strip_control_characters(known_secrets(config).scrub(message)), file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Carrying out one run for the command line."""
+"""Running one task from the command line, without the interactive interface."""
 
 import argparse
 import asyncio
@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from soba.cli.debug import show_tracebacks
 from soba.cli.output import JsonOutput, PlainOutput
-from soba.cli.questions import confirmed, terminal_approver
-from soba.cli.style import Style
+from soba.cli.style import AnsiStyle
+from soba.cli.terminal_prompts import confirm, terminal_approver
 from soba.config.loader import Config
 from soba.core.results import Result
 from soba.core.text import escape_control_characters
@@ -22,15 +22,17 @@ _EXIT_CODES = {"completed": 0, "failed": 1, "limit": 3, "stalled": 3, "cancelled
 
 
 def run_once(config: Config, prompt: str, parsed: argparse.Namespace) -> int:
+    """Run `prompt`, printing its progress and its answer, and return the exit code."""
     if parsed.debug:
         show_tracebacks(config)
     result = asyncio.run(_run(config, prompt, parsed))
-    if sys.stderr.isatty() and not parsed.json and _update_is_waiting(config):
+    if sys.stderr.isatty() and not parsed.json and _update_is_available(config):
         print("A newer Soba is available. To get it: soba update", file=sys.stderr)
     return _EXIT_CODES[result.status if result else "cancelled"]
 
 
 def session_options(config: Config, parsed: argparse.Namespace) -> SessionOptions:
+    """Build a session's options from the run flags, finding the latest session for `-c`."""
     latest = parsed.latest and sessions.latest(config.session_folder, config.workspace)
     return SessionOptions(
         resume=latest or parsed.session,
@@ -42,7 +44,7 @@ def session_options(config: Config, parsed: argparse.Namespace) -> SessionOption
 
 
 async def _run(config: Config, prompt: str, parsed: argparse.Namespace) -> Result | None:
-    style = Style(sys.stderr, parsed.no_color)
+    style = AnsiStyle(sys.stderr, parsed.no_color)
     output = JsonOutput() if parsed.json else PlainOutput(style, resumable=not parsed.no_session)
     options = replace(session_options(config, parsed), approve=terminal_approver(style))
     images = load_images(parsed.image)
@@ -54,26 +56,26 @@ async def _run(config: Config, prompt: str, parsed: argparse.Namespace) -> Resul
     try:
         async with open_local(config, options) as session:
             result = await session.run(prompt, output.show, images)
-            while options.approve and not parsed.json and await _moved_on(session, result):
+            while options.approve and not parsed.json and await _offer_failover(session, result):
                 result = await session.run("Go on.", output.show)
             return result
     except asyncio.CancelledError:
         return None
 
 
-async def _moved_on(session: LocalSession, result: Result) -> bool:
+async def _offer_failover(session: LocalSession, result: Result) -> bool:
     """At a plan's limit, offer the next runtime, and say whether the user took it."""
     if not (result.error and result.error.code == "plan_limit"):
         return False
     if not (choice := await session.helm.suggestion()):
         return False
     name = escape_control_characters(f"{choice.runtime}/{choice.model or 'auto'}")
-    if taken := await confirmed(f"Go on with {name} ({choice.cost_class})?"):
+    if taken := await confirm(f"Go on with {name} ({choice.cost_class})?"):
         await session.switch(choice.runtime, choice.model)
     return taken
 
 
-def _update_is_waiting(config: Config) -> bool:
-    from soba.cli.update_check import update_is_waiting
+def _update_is_available(config: Config) -> bool:
+    from soba.cli.update_check import update_is_available
 
-    return update_is_waiting(config)
+    return update_is_available(config)

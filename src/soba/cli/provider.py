@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from soba.cli.arguments import Parser, offer_providers
+from soba.cli.arguments import Parser, complete_with_providers
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config import provider_editing
@@ -25,6 +25,7 @@ _MODEL_FORM = "id[=Display name][,contextWindow[,maxOutput]]"
 
 
 def main(arguments: list[str]) -> int:
+    """Run `soba provider` with its arguments, and return the exit code."""
     parser = Parser(prog="soba provider", description="The endpoints that serve models.")
     actions = parser.add_subparsers(dest="action", metavar="ACTION")
     for name, summary in {
@@ -36,34 +37,36 @@ def main(arguments: list[str]) -> int:
     }.items():
         action = actions.add_parser(name, help=summary, description=summary.capitalize() + ".")
         if name != "list":
-            offer_providers(action.add_argument("id", metavar="ID"))
+            complete_with_providers(action.add_argument("id", metavar="ID"))
         if name in ("list", "show"):
             action.add_argument("--json", action="store_true", help="print JSON")
             action.add_argument("--config", metavar="FILE", help="a file over your own")
         if name == "add":
-            _add_flags(action)
+            _add_definition_flags(action)
     parsed = parser.parse_args(arguments or ["list"])
     home = find_home()
     match parsed.action:
         case "show":
-            print_json(_facts(load(".", parsed.config), parsed.id), indent=2)
+            print_json(_provider_details(load(".", parsed.config), parsed.id), indent=2)
         case "use":
             find_endpoint(load(), parsed.id)
-            _say_active(parsed.id, provider_editing.use(home, parsed.id))
+            _print_active(parsed.id, provider_editing.use(home, parsed.id))
         case "remove":
             provider_editing.remove(home, parsed.id)
             print(f"Removed {parsed.id}.")
         case "add":
-            notes = provider_editing.add(home, _definition(parsed), activate=parsed.set_active)
+            notes = provider_editing.add(
+                home, _definition_from_flags(parsed), activate=parsed.set_active
+            )
             print(f"Added {parsed.id}.")
             if parsed.set_active:
-                _say_active(parsed.id, notes)
+                _print_active(parsed.id, notes)
         case _:
             _list(load(".", getattr(parsed, "config", None)), getattr(parsed, "json", False))
     return 0
 
 
-def _add_flags(parser: argparse.ArgumentParser) -> None:
+def _add_definition_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--base-url", dest="baseUrl", metavar="URL", help="such as https://llm.example.com/v1")
     add("--api-key-env", dest="apiKeyEnv", metavar="VAR", help="the variable that holds its key")
@@ -75,7 +78,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
     add("--set-active", action="store_true", help="also make it the active provider")
 
 
-def _definition(parsed: argparse.Namespace) -> ProviderDefinition:
+def _definition_from_flags(parsed: argparse.Namespace) -> ProviderDefinition:
     written: dict[str, Any] | None = {}
     place = parsed.from_file or "soba provider add"
     if parsed.from_file:
@@ -88,7 +91,7 @@ def _definition(parsed: argparse.Namespace) -> ProviderDefinition:
         if (value := getattr(parsed, key)) is not None:
             written[key] = value
     if parsed.model:
-        written["models"] = [_model(text) for text in parsed.model]
+        written["models"] = [_parse_model(text) for text in parsed.model]
     if "baseUrl" not in written:
         raise ConfigError("A provider needs an address. Add: --base-url URL")
     definition = convert_or_raise(written, ProviderDefinition, place)
@@ -97,7 +100,7 @@ def _definition(parsed: argparse.Namespace) -> ProviderDefinition:
     return definition
 
 
-def _model(text: str) -> dict[str, Any]:
+def _parse_model(text: str) -> dict[str, Any]:
     names, *sizes = (part.strip() for part in text.split(","))
     model, _, name = names.partition("=")
     if len(sizes) > 2 or not all(
@@ -109,7 +112,7 @@ def _model(text: str) -> dict[str, Any]:
     return {"id": model.strip(), "name": name.strip() or None, **given}
 
 
-def _say_active(provider_id: str, notes: list[str]) -> None:
+def _print_active(provider_id: str, notes: list[str]) -> None:
     print(f"The active provider is {provider_id}.", *notes, sep="\n")
 
 
@@ -119,11 +122,11 @@ def _key_state(endpoint: Endpoint) -> str:
     return f"missing ({endpoint.provider.api_key_env})" if endpoint.lacks_key else "not needed"
 
 
-def _facts(config: Config, provider_id: str) -> dict[str, Any]:
+def _provider_details(config: Config, provider_id: str) -> dict[str, Any]:
     endpoint = find_endpoint(config, provider_id)
     provider = endpoint.provider
-    facts: dict[str, Any] = msgspec.to_builtins(provider)
-    return facts | {
+    details: dict[str, Any] = msgspec.to_builtins(provider)
+    return details | {
         "baseUrl": redact_url(provider.base_url),
         "adapter": provider.adapter,
         "costClass": endpoint.cost_class,
@@ -133,18 +136,20 @@ def _facts(config: Config, provider_id: str) -> dict[str, Any]:
 
 
 def _list(config: Config, as_json: bool) -> None:
-    providers = [_facts(config, name) for name in all_providers(config.settings.registry)]
+    providers = [
+        _provider_details(config, name) for name in all_providers(config.settings.registry)
+    ]
     if as_json:
         print_json(providers, indent=2)
         return
     rows = [
         (
-            "*" * facts["active"],
-            facts["id"],
-            facts["adapter"],
-            facts["key"],
-            "a child process" if facts["id"] == EMBEDDED else facts["baseUrl"],
+            "*" if details["active"] else "",
+            details["id"],
+            details["adapter"],
+            details["key"],
+            "a child process" if details["id"] == EMBEDDED else details["baseUrl"],
         )
-        for facts in providers
+        for details in providers
     ]
     print_table(("", "ID", "WIRE", "KEY", "ADDRESS"), rows)

@@ -3,7 +3,7 @@
 import asyncio
 from typing import get_args
 
-from soba.cli.arguments import Parser, add_settings, configuration
+from soba.cli.arguments import Parser, add_setting_flags, load_config
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.core.models import CostClass
@@ -13,6 +13,7 @@ from soba.runtimes.detection import detect
 
 
 def main(arguments: list[str]) -> int:
+    """Print the ranked runtimes and the rejected ones. The exit code is 1 if none matches."""
     parser = Parser(
         prog="soba route",
         description="Match a request against this machine, running nothing. Lists are separated\n"
@@ -25,20 +26,20 @@ def main(arguments: list[str]) -> int:
         "--needs": "of files, shell",
     }
     for flag, summary in lists.items():
-        parser.add_argument(flag, action="extend", type=_words, metavar="LIST", help=summary)
+        parser.add_argument(flag, action="extend", type=_split_list, metavar="LIST", help=summary)
     parser.add_argument("--json", action="store_true", help="print JSON")
-    add_settings(parser, hidden=True)
+    add_setting_flags(parser, hidden=True)
     parsed = parser.parse_args(arguments)
     model, runtime, parsed.model, parsed.runtime = parsed.model, parsed.runtime, None, None
-    config = configuration(parsed)
-    wish = parse_requirements(
+    config = load_config(parsed)
+    requirements = parse_requirements(
         accept=parsed.accept,
-        runtimes=parsed.runtimes or (runtime and _words(runtime)),
+        runtimes=parsed.runtimes or (runtime and _split_list(runtime)),
         needs=parsed.needs,
         model=model,
         max_cost=config.settings.max_cost,
     )
-    route = match({"": asyncio.run(detect(config))}, wish)
+    route = match({"": asyncio.run(detect(config))}, requirements)
     if parsed.json:
         print_json(route, indent=2)
     else:
@@ -51,5 +52,5 @@ def main(arguments: list[str]) -> int:
     return 0 if route.choices else 1
 
 
-def _words(text: str) -> list[str]:
+def _split_list(text: str) -> list[str]:
     return text.replace(",", " ").split()

@@ -1,24 +1,32 @@
-"""`soba "task"`: one run in the current folder."""
+"""`soba ["task"]`: the default command, which runs a task or opens the interactive interface."""
 
 import os
 import select
 import sys
 from contextlib import suppress
 
-from soba.cli.arguments import COMMANDS, Parser, add_run_flags, add_settings, configuration, offer
+from soba.cli.arguments import (
+    COMMANDS,
+    Parser,
+    add_run_flags,
+    add_setting_flags,
+    complete_with,
+    load_config,
+)
 from soba.config.loader import Config
 from soba.core.errors import ConfigError, NothingConfigured, StorageError
 from soba.core.version import __version__
 
 MAX_PIPED_BYTES = 8 << 20
-_QUIET_SECONDS = 2
-_ONE_TYPO = 0.82
-"""`docter` is this like `doctor`, and `logic` is less like `login`."""
+_STDIN_HINT_SECONDS = 2
+_TYPO_SIMILARITY = 0.82
+"""The difflib ratio of a typo: `docter` for `doctor` reaches it, `logic` for `login` does not."""
 
 
-def parser() -> Parser:
+def build_parser() -> Parser:
+    """Build the top-level parser, whose help also lists the subcommands."""
     commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
-    made = Parser(
+    parser = Parser(
         prog="soba",
         usage='soba [flags] ["task"]\n       soba COMMAND ...',
         description="Do a task in the current folder. Piped input is added to it, or is the task.\n"
@@ -27,26 +35,30 @@ def parser() -> Parser:
         "exit codes: 0 completed, 1 failed, 2 bad usage or configuration,\n"
         "            3 stopped by a limit or a stall, 130 cancelled",
     )
-    task = made.add_argument("task", nargs="*", help="what to do")
-    offer(task, COMMANDS)
-    made.add_argument("-v", "--version", action="version", version=f"soba {__version__}")
-    add_run_flags(made)
-    add_settings(made)
-    return made
+    task = parser.add_argument("task", nargs="*", help="what to do")
+    complete_with(task, COMMANDS)
+    parser.add_argument("-v", "--version", action="version", version=f"soba {__version__}")
+    add_run_flags(parser)
+    add_setting_flags(parser)
+    return parser
 
 
 def main(arguments: list[str]) -> int:
+    """Run the task or open the interface, and return the exit code.
+
+    At a terminal with no model configured, the setup wizard runs first.
+    """
     # parse_intermixed_args forgets `--` before Python 3.13.
     end = arguments.index("--") if "--" in arguments else len(arguments)
-    parsed = parser().parse_intermixed_args(arguments[:end])
-    config = configuration(parsed)
+    parsed = build_parser().parse_intermixed_args(arguments[:end])
+    config = load_config(parsed)
     task = " ".join([*parsed.task, *arguments[end + 1 :]]).strip()
     piped = _piped_input(has_task=bool(task))
-    goes_on = parsed.latest or parsed.session or parsed.resume
-    if not (piped or goes_on or parsed.interactive or "--" in arguments):
+    resuming = parsed.latest or parsed.session or parsed.resume
+    if not (piped or resuming or parsed.interactive or "--" in arguments):
         if parsed.task in (["help"], ["version"]):
-            parser().parse_args([f"--{task}"])
-        _refuse_mistyped(parsed.task)
+            build_parser().parse_args([f"--{task}"])
+        _reject_mistyped_command(parsed.task)
     prompt = "\n\n".join(filter(None, [task, piped]))
     at_terminal = os.isatty(0) and sys.stdout.isatty() and not parsed.json
     interactive = parsed.interactive or parsed.resume or (not prompt and at_terminal)
@@ -56,30 +68,33 @@ def main(arguments: list[str]) -> int:
         raise ConfigError('There is no task. Give one: soba "explain this repository"')
     _create_user_file(config)
     if interactive:
-        from soba.cli.interactive import run_interface as work
+        from soba.cli.interactive import run_interface as front_end
     else:
-        from soba.cli.one_shot import run_once as work
+        from soba.cli.one_shot import run_once as front_end
 
     try:
-        return work(config, prompt, parsed)
+        return front_end(config, prompt, parsed)
     except NothingConfigured:
         if parsed.json or not (os.isatty(0) and sys.stderr.isatty()):
             raise
-    from soba.cli.set_up import dialogue
+    from soba.cli.setup_wizard import run_setup_wizard
 
-    dialogue(config)
-    return work(configuration(parsed), prompt, parsed)
+    run_setup_wizard(config)
+    return front_end(load_config(parsed), prompt, parsed)
 
 
-def _refuse_mistyped(words: list[str]) -> None:
-    """A task can be short too, so this is only for words that are all but surely a command."""
+def _reject_mistyped_command(words: list[str]) -> None:
+    """Raise ConfigError if the task is almost certainly a mistyped subcommand.
+
+    The test is strict, as a real task can be short too.
+    """
     match words:
         case ["help", name] if name in COMMANDS:
             meant = [name, "--help"]
         case [word] | [word, "list" | "show"] if word.isalpha():
             import difflib
 
-            if not (near := difflib.get_close_matches(word, COMMANDS, 1, _ONE_TYPO)):
+            if not (near := difflib.get_close_matches(word, COMMANDS, 1, _TYPO_SIMILARITY)):
                 return
             meant = [*near, *words[1:]]
         case _:
@@ -92,7 +107,7 @@ def _refuse_mistyped(words: list[str]) -> None:
 def _piped_input(has_task: bool) -> str:
     if not sys.stdin or sys.stdin.isatty():
         return ""
-    if has_task and not select.select([sys.stdin], [], [], _QUIET_SECONDS)[0]:
+    if has_task and not select.select([sys.stdin], [], [], _STDIN_HINT_SECONDS)[0]:
         print("Waiting for piped input. If there is none, add: < /dev/null", file=sys.stderr)
     data = sys.stdin.buffer.read(MAX_PIPED_BYTES + 1)
     if len(data) > MAX_PIPED_BYTES:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from soba.cli.arguments import Parser, add_settings, configuration, count_or_all
+from soba.cli.arguments import Parser, add_setting_flags, count_or_all, load_config
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.credentials import known_secrets
@@ -19,6 +19,7 @@ from soba.system.files import find_by_id, newest_first
 
 
 def main(arguments: list[str]) -> int:
+    """Run `soba runs` with its arguments, and return the exit code."""
     parser = Parser(
         prog="soba runs",
         usage="soba runs list [-n COUNT] [--json] | show [RUN] [--json] | diff [RUN]",
@@ -33,23 +34,23 @@ def main(arguments: list[str]) -> int:
         "-n", dest="count", type=count_or_all, default=20, help="how many to list; 0 is all"
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
-    add_settings(parser, hidden=True)
+    add_setting_flags(parser, hidden=True)
     parsed = parser.parse_intermixed_args(arguments)
-    config = configuration(parsed)
+    config = load_config(parsed)
     folder = config.home.runs
     if parsed.action == "diff":
         from soba.snapshots.tracker import snapshot_repository
 
-        shadow, secrets = snapshot_repository(config), known_secrets(config)
+        snapshots, secrets = snapshot_repository(config), known_secrets(config)
         if sys.stdout.isatty():
             print(
                 strip_control_characters(
-                    secrets.scrub(asyncio.run(run_changes.diff(shadow, parsed.run)))
+                    secrets.scrub(asyncio.run(run_changes.diff(snapshots, parsed.run)))
                 ),
                 end="",
             )
         else:  # a pipe gets every byte as it is, whatever the encoding, so that the patch applies
-            patch = asyncio.run(run_changes.patch(shadow, parsed.run)).decode(
+            patch = asyncio.run(run_changes.patch(snapshots, parsed.run)).decode(
                 errors="surrogateescape"
             )
             sys.stdout.buffer.write(secrets.scrub(patch).encode(errors="surrogateescape"))

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from soba.cli.arguments import Parser, add_settings, configuration, count_or_all
+from soba.cli.arguments import Parser, add_setting_flags, count_or_all, load_config
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.core import formatting
@@ -16,6 +16,7 @@ from soba.system.files import find_by_id
 
 
 def main(arguments: list[str]) -> int:
+    """Run `soba sessions` with its arguments, and return the exit code."""
     parser = Parser(
         prog="soba sessions",
         usage="soba sessions list [-n COUNT] [--json] | show [ID] | export [ID] | delete ID",
@@ -32,9 +33,9 @@ def main(arguments: list[str]) -> int:
         "-n", dest="count", type=count_or_all, default=20, help="how many to list; 0 is all"
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
-    add_settings(parser, hidden=True)
+    add_setting_flags(parser, hidden=True)
     parsed = parser.parse_intermixed_args(arguments)
-    config = configuration(parsed)
+    config = load_config(parsed)
     folder = config.session_folder
     if parsed.action == "list":
         _list(sessions.summaries(folder, parsed.count or None), parsed.json)

@@ -8,6 +8,7 @@ from soba.core.text import escape_control_characters
 
 
 def print_table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print a heading and rows in aligned columns, with each cell escaped and on one line."""
     cells = [
         [" ".join(escape_control_characters(cell).split()) for cell in row]
         for row in (heading, *rows)

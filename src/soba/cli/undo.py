@@ -2,22 +2,23 @@
 
 import asyncio
 
-from soba.cli.arguments import Parser, add_settings, configuration
+from soba.cli.arguments import Parser, add_setting_flags, load_config
 from soba.core.text import escape_control_characters
 from soba.snapshots import run_changes
 from soba.snapshots.tracker import snapshot_repository
 
 
 def main(arguments: list[str]) -> int:
+    """Undo a run, print the files that were restored or removed, and return the exit code."""
     parser = Parser(
         prog="soba undo",
         description="Put back what the latest run changed here. Again, for the run before that.",
     )
     parser.add_argument("run", metavar="RUN", nargs="?", help="another run's id")
     parser.add_argument("--force", action="store_true", help="also overwrite later edits")
-    add_settings(parser, hidden=True)
+    add_setting_flags(parser, hidden=True)
     parsed = parser.parse_args(arguments)
-    config = configuration(parsed)
+    config = load_config(parsed)
     undone = asyncio.run(
         run_changes.undo(snapshot_repository(config), parsed.run, force=parsed.force)
     )

@@ -5,17 +5,18 @@ import subprocess
 import sys
 
 from soba.cli.arguments import Parser
-from soba.cli.update_check import UpdateError, latest_commit, origin
+from soba.cli.update_check import UpdateError, install_source, latest_commit
 from soba.core.errors import ConfigError
 
 
 def main(arguments: list[str]) -> int:
+    """Install an update, or with `--check` only report one, and return the exit code."""
     parser = Parser(
         prog="soba update", description="Update Soba from the git URL that it came from."
     )
     parser.add_argument("--check", action="store_true", help="only say whether there is an update")
     parsed = parser.parse_args(arguments)
-    if not (source := origin()):
+    if not (source := install_source()):
         raise ConfigError(
             "This copy was not installed from a git URL, so it is left alone. "
             "In a checkout, run `git pull`; otherwise install a newer wheel."
@@ -32,7 +33,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _install(requirement: str) -> None:
-    """Always by URL: the name on the index is not this project's."""
+    """Reinstall Soba from its git URL, never by name: that name on PyPI is another project's."""
     if importlib.util.find_spec("pip"):
         pip = [sys.executable, "-P", "-m", "pip", "install", "--quiet"]
         # Dependencies first, so that a failure leaves a copy that runs. The version number need

@@ -1,4 +1,4 @@
-"""The git source that this copy was installed from, and whether that has moved on.
+"""Checking whether the git source that this copy was installed from has a newer commit.
 
 Run as a program, it asks the source and saves the answer in the file that its argument names.
 """
@@ -17,54 +17,60 @@ from soba.config.loader import Config
 from soba.core.errors import SobaError
 from soba.system.files import replace_file
 
-_DAY = 86_400
-_SECONDS = 30
+_CHECK_INTERVAL_SECONDS = 86_400
+_GIT_TIMEOUT_SECONDS = 30
 
 
 class UpdateError(SobaError):
+    """The installation's source could not be reached, or the installer failed."""
+
     code = "update"
 
 
-class _Revision(Struct):
+class _VcsInfo(Struct):
     vcs: str
     commit_id: str
     requested_revision: str | None = None
 
 
-class Origin(Struct):
-    """What the installer recorded, in `direct_url.json`."""
+class InstallSource(Struct):
+    """The URL and commit that Soba was installed from, as recorded in `direct_url.json`."""
 
     url: str
-    vcs_info: _Revision
+    vcs_info: _VcsInfo
     subdirectory: str | None = None
 
     @property
     def requirement(self) -> str:
+        """The `git+` URL that installs the same branch, tag or commit again."""
         revision = self.vcs_info.requested_revision
         folder = f"#subdirectory={self.subdirectory}" if self.subdirectory else ""
         return f"git+{self.url}{f'@{revision}' if revision else ''}{folder}"
 
 
-class _Check(Struct):
+class _SavedCheck(Struct):
     version: int = 1
     time: float = 0
     installed: str = ""
     latest: str = ""
 
 
-def origin() -> Origin | None:
-    """None for a source checkout, a wheel, or anything else that did not come from a git URL."""
+def install_source() -> InstallSource | None:
+    """Return the git source of this installation, or None for a checkout, a wheel or the like."""
     from importlib import metadata
 
     with suppress(metadata.PackageNotFoundError, ValueError):
         recorded = metadata.distribution("soba-agent").read_text("direct_url.json") or ""
-        found = msgspec.json.decode(recorded, type=Origin)
+        found = msgspec.json.decode(recorded, type=InstallSource)
         return found if found.vcs_info.vcs == "git" else None
     return None
 
 
-def latest_commit(source: Origin) -> str:
-    """The commit that the installed branch or tag now names. A pinned commit names itself."""
+def latest_commit(source: InstallSource) -> str:
+    """Ask the source which commit the installed branch or tag now names.
+
+    A pinned commit names itself. Raises UpdateError if the source cannot be reached.
+    """
     name = source.vcs_info.requested_revision or "HEAD"
     names = [f"refs/tags/{name}^{{}}", f"refs/heads/{name}", f"refs/tags/{name}", name]
     try:
@@ -75,27 +81,30 @@ def latest_commit(source: Origin) -> str:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=_SECONDS,
+            timeout=_GIT_TIMEOUT_SECONDS,
             check=True,
         ).stdout
     except (OSError, subprocess.SubprocessError) as error:
-        said = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
+        reason = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
         raise UpdateError(
-            f"Cannot reach the source that Soba was installed from: {said}"
+            f"Cannot reach the source that Soba was installed from: {reason}"
         ) from error
     commits = {line.split()[1]: line.split()[0] for line in listed.splitlines()}
     return next((commits[one] for one in names if one in commits), source.vcs_info.commit_id)
 
 
-def update_is_waiting(config: Config) -> bool:
-    """What the last check found. Once a day this also starts the next, and does not wait for it."""
+def update_is_available(config: Config) -> bool:
+    """Return whether the last check found an update.
+
+    Once a day this also starts the next check, and does not wait for it.
+    """
     if not (config.settings.auto_update and sys.stderr.isatty()):
         return False
-    path, last = config.home.state / "update.json", _Check()
+    path, last = config.home.state / "update.json", _SavedCheck()
     with suppress(OSError, ValueError):
-        last = msgspec.json.decode(path.read_bytes(), type=_Check)
-    due = not 0 <= time.time() - last.time < _DAY
-    if not (due or last.latest != last.installed) or not (source := origin()):
+        last = msgspec.json.decode(path.read_bytes(), type=_SavedCheck)
+    due = not 0 <= time.time() - last.time < _CHECK_INTERVAL_SECONDS
+    if not (due or last.latest != last.installed) or not (source := install_source()):
         return False
     if due:
         last.time = time.time()
@@ -108,7 +117,7 @@ def update_is_waiting(config: Config) -> bool:
 def _check_in_background(path: Path, config: Config) -> None:
     from soba.config.credentials import key_variables
 
-    # Nothing that a sandboxed command could have planted is on its PATH, and no key goes with it.
+    # The child gets no keys, and no PATH folder that a sandboxed command could have written to.
     folders = [
         Path(os.path.realpath(folder)) for folder in os.get_exec_path() if os.path.isabs(folder)
     ]
@@ -125,6 +134,6 @@ def _check_in_background(path: Path, config: Config) -> None:
     )
 
 
-if __name__ == "__main__" and (installed := origin()):
-    check = _Check(1, time.time(), installed.vcs_info.commit_id, latest_commit(installed))
+if __name__ == "__main__" and (installed := install_source()):
+    check = _SavedCheck(1, time.time(), installed.vcs_info.commit_id, latest_commit(installed))
     replace_file(Path(sys.argv[1]), msgspec.json.encode(check).decode())

@@ -16,7 +16,8 @@ def to_markdown(entries: Iterable[Entry | None]) -> Iterator[str]:
     for entry in entries:
         match entry:
             case SessionHeader():
-                yield f"# Session {entry.id}\n\nBegun {entry.created} in {code_span(entry.workspace)}."
+                workspace = code_span(entry.workspace)
+                yield f"# Session {entry.id}\n\nBegun {entry.created} in {workspace}."
             case RunBegan():
                 model = code_span(f"{entry.runtime}/{entry.model}")
                 yield f"## Run {entry.run_id}\n\n{entry.time}, {model}"

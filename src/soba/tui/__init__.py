@@ -1,1 +1,1 @@
-"""The interactive interface. It consumes a session's events and calls the session, and no more."""
+"""The interactive terminal interface. It only consumes a session's events and calls its methods."""

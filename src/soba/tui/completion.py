@@ -1,4 +1,4 @@
-"""Completing commands, their arguments, and paths after `@`."""
+"""Completing slash commands, their arguments, and paths after `@`."""
 
 import heapq
 import itertools
@@ -6,7 +6,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,52 +15,59 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
 from soba.core.errors import ToolError
-from soba.tui.commands import all_commands
+from soba.tui.commands.registry import all_commands
 from soba.tui.language import _
 
 if TYPE_CHECKING:
-    from soba.tui.interface import Interface
+    from soba.tui.session_controller import SessionController
 
-_MOST_FILES = 100_000
-_MOST_OFFERED = 50
-_FRESH_SECONDS = 5
+_MAX_FILES = 100_000
+_MAX_COMPLETIONS = 50
+_CACHE_SECONDS = 5
 
 
-class Completions(Completer):
-    """It lists files, so it is run in a thread."""
+class InputCompleter(Completer):
+    """Completes slash commands and `@` paths in the input.
 
-    def __init__(self, interface: "Interface") -> None:
-        self._interface = interface
+    Run it in a thread, as it lists files. `get_controller` returns None until the session is open.
+    """
+
+    def __init__(
+        self, workspace: Path, get_controller: "Callable[[], SessionController | None]"
+    ) -> None:
+        self._workspace, self._get_controller = workspace, get_controller
         self._files: tuple[float, list[str]] | None = None
+        """When the cached listing expires, and its paths."""
 
     def get_completions(
         self, document: Document, complete_event: CompleteEvent
     ) -> Iterator[Completion]:
+        """Yield the completions of the command, argument or path before the cursor."""
         text = document.text_before_cursor
         if command := re.fullmatch(r"/([\w-]*)(?: +(\S*))?", text):
-            yield from self._command(*command.groups())
+            yield from self._complete_command(*command.groups())
         elif mention := re.search(r"(?<!\S)@(\S*)$", text[-300:]):
-            yield from self._paths(mention[1])
+            yield from self._complete_path(mention[1])
 
-    def _command(self, name: str, argument: str | None) -> Iterator[Completion]:
+    def _complete_command(self, name: str, argument: str | None) -> Iterator[Completion]:
         commands = all_commands()
         if argument is None:
             for command in commands.values():
                 if command.name.startswith(name):
                     word = f"/{command.name}"
                     yield Completion(word, -len(name) - 1, display_meta=_(command.summary))
-        elif name in commands and self._interface.ready.is_set():
-            arguments = commands[name].arguments
-            for word in arguments(self._interface) if arguments else ():
+        elif name in commands and (controller := self._get_controller()):
+            choices = commands[name].argument_choices
+            for word in choices(controller) if choices else ():
                 if argument.casefold() in word.casefold():
                     yield Completion(word, -len(argument))
 
-    def _paths(self, typed: str) -> Iterator[Completion]:
+    def _complete_path(self, typed: str) -> Iterator[Completion]:
         if not self._files or time.monotonic() > self._files[0]:
-            files = _list_files(self._interface.config.workspace)
+            files = _list_files(self._workspace)
             parents = set(map(os.path.dirname, files))
             files += {f"{up}/" for name in parents for up in Path(name, "_").parents[:-1]}
-            self._files = (time.monotonic() + _FRESH_SECONDS, files)
+            self._files = (time.monotonic() + _CACHE_SECONDS, files)
         wanted = typed.casefold()
 
         def rank(path: str) -> tuple[bool, int, str]:
@@ -69,7 +76,7 @@ class Completions(Completer):
             return not any(start.startswith(wanted) for start in starts), path.count("/"), path
 
         matches = (path for path in self._files[1] if wanted in path.casefold())
-        for path in heapq.nsmallest(_MOST_OFFERED, matches, key=rank):
+        for path in heapq.nsmallest(_MAX_COMPLETIONS, matches, key=rank):
             yield Completion(f'@"{path}"' if " " in path else f"@{path}", -len(typed) - 1, path)
 
 
@@ -93,7 +100,7 @@ def _list_files(workspace: Path) -> list[str]:
         with subprocess.Popen(
             command, cwd=workspace, env={"HOME": str(Path.home())}, **pipes
         ) as process:  # type: ignore[call-overload]
-            lines = list(itertools.islice(process.stdout, _MOST_FILES))
+            lines = list(itertools.islice(process.stdout, _MAX_FILES))
             process.kill()
         return [path for line in lines if (path := os.fsdecode(line[:-1])).isprintable()]
     return []

@@ -1,4 +1,4 @@
-"""The programs that are given the terminal: the user's own command, and their editor."""
+"""Handing the terminal to another program: the user's `!` command, or their editor."""
 
 import asyncio
 import contextlib
@@ -15,21 +15,23 @@ from prompt_toolkit.document import Document
 from soba.core.errors import ConfigError
 from soba.core.text import replace_surrogates
 from soba.system.process import start_process
+from soba.tui.interface import TerminalUI
 from soba.tui.language import _
 
 if TYPE_CHECKING:
-    from soba.tui.interface import Interface
+    from soba.tui.session_controller import SessionController
 
 _EDITORS = ("editor", "nano", "vi")
 _GRACE_SECONDS = 1
 
 
-async def run_directly(ui: "Interface", command: str) -> None:
-    """The user's own command, in their own shell and environment. The model is not told."""
-    ui.view.user(f"!{command}")
-    ui.conductor.session.toolbox.shell.restore()
+async def run_shell_command(controller: "SessionController", command: str) -> None:
+    """Run the user's `!` command in their own shell and environment. The model is not told."""
+    ui = controller.ui
+    ui.view.print_user_text(f"!{command}")
+    controller.session.toolbox.shell.restore()
 
-    async def borrow() -> None:
+    async def run_program() -> None:
         async with in_terminal():
             shell = os.environ.get("SHELL") or "/bin/sh"
             try:
@@ -38,18 +40,21 @@ async def run_directly(ui: "Interface", command: str) -> None:
                 raise ConfigError(f"{shell}: {error}") from error
             # Ends a line that the command left open: only then do the spaces reach the next row.
             ui.terminal.output.write_raw(" " * ui.terminal.width + "\r\x1b[K")
-        ui.view.say(_("exit {code}", code=code), "bad" if code else "muted")
-        ui.terminal.gap()
+        ui.view.print_text(_("exit {code}", code=code), "bad" if code else "muted")
+        ui.terminal.blank_line()
 
-    await ui.lend(borrow)
+    await ui.suspend_for(run_program)
 
 
-async def edit_draft(ui: "Interface") -> None:
-    """The draft stays as it was unless the editor succeeds, and leaves UTF-8."""
+async def edit_draft(ui: TerminalUI) -> None:
+    """Open the input in the user's editor.
+
+    The input stays as it was unless the editor succeeds and saves valid UTF-8.
+    """
     editor = os.environ.get("VISUAL", "").strip() or os.environ.get("EDITOR", "").strip()
     editor = editor or next(filter(shutil.which, _EDITORS), _EDITORS[-1])
 
-    async def borrow() -> None:
+    async def run_program() -> None:
         with tempfile.TemporaryDirectory(prefix="soba-") as folder:
             path = Path(folder, "task.md")
             path.write_bytes(replace_surrogates(ui.draft.text).encode())
@@ -59,13 +64,13 @@ async def edit_draft(ui: "Interface") -> None:
                 ui.draft.document = Document(path.read_text("utf-8").removesuffix("\n"))
 
     try:
-        await ui.lend(borrow)
+        await ui.suspend_for(run_program)
     except (OSError, ValueError) as error:
         raise ConfigError(f"{editor}: {error}") from error
 
 
 async def _run(command: list[str], folder: Path | None) -> int:
-    """Gives the exit code, as a shell would. If this is cancelled, the program is ended."""
+    """Run a program and return its exit code as a shell would. Cancelling this ends the program."""
     process = await start_process(*command, cwd=folder)
     try:
         code = await process.wait()

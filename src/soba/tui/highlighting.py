@@ -1,4 +1,4 @@
-"""Colouring code a line at a time, at a cost that does not grow with the block."""
+"""Syntax highlighting one line at a time, at a cost that does not grow with the code block."""
 
 import functools
 
@@ -10,9 +10,9 @@ from rich.style import Style
 from rich.syntax import Syntax
 from rich.text import Text
 
-from soba.tui.writing import plain
+from soba.tui.scrollback import plain_text
 
-_LONGEST = 2000
+_MAX_SOURCE_CHARACTERS = 2000
 
 
 @functools.lru_cache(maxsize=32)
@@ -23,20 +23,24 @@ def _lexer(language: str) -> Lexer | None:
         return None
 
 
-class Highlighter:
-    """All that it keeps of earlier lines is those that opened a string or comment still open."""
+class SyntaxHighlighter:
+    """Highlights the lines of one code block as they arrive.
+
+    Of earlier lines it keeps only those that opened a string or comment which is still open.
+    """
 
     def __init__(self, language: str, theme: str) -> None:
         self._lexer = _lexer(language) if language else None
         self._theme = Syntax.get_theme(theme)
-        self._opening = ""
+        self._open_context = ""
 
-    def line(self, line: str) -> Text:
-        text = plain(line)
-        if not self._lexer or len(line) > _LONGEST:
+    def highlight_line(self, line: str) -> Text:
+        """Colour the block's next line. A very long line, or an unknown language, stays plain."""
+        text = plain_text(line)
+        if not self._lexer or len(line) > _MAX_SOURCE_CHARACTERS:
             return text
-        source = f"{self._opening}{line}\n"
-        end, inside, throughout = -len(self._opening), False, True
+        source = f"{self._open_context}{line}\n"
+        end, inside, throughout = -len(self._open_context), False, True
         for kind, value in self._lexer.get_tokens(source):
             start, end = end, end + len(value)
             if end > 0 and value:
@@ -45,8 +49,8 @@ class Highlighter:
                 if kind not in Error:  # a line out of its context can look wrong
                     style = self._theme.get_style_for_token(kind)
                     text.stylize(Style(color=style.color, bold=style.bold), max(0, start), end)
-        if not inside or len(source) > _LONGEST:
-            self._opening = ""
-        elif not (throughout and self._opening):
-            self._opening = source
+        if not inside or len(source) > _MAX_SOURCE_CHARACTERS:
+            self._open_context = ""
+        elif not (throughout and self._open_context):
+            self._open_context = source
         return text

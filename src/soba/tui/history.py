@@ -1,4 +1,4 @@
-"""What the user has typed before, kept across sessions."""
+"""The history of the user's input, kept across sessions."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,35 +11,40 @@ from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
 from soba.system.files import make_private_dir, replace_file
 
-_KEPT = 1000
-_LONGEST = 20_000
+_MAX_ENTRIES = 1000
+_MAX_ENTRY_CHARACTERS = 20_000
 
 
-class _Line(msgspec.Struct):
+class _HistoryEntry(msgspec.Struct):
     version: int
     text: str
 
 
 class SavedHistory(History):
-    """It is only a convenience, so a file that cannot be read or written is done without."""
+    """The input history, stored as a file of JSON lines.
+
+    It is only a convenience, so a failure to read or write the file is ignored.
+    """
 
     def __init__(self, path: Path, secrets: Secrets) -> None:
         super().__init__()
         self._path, self._secrets = path, secrets
 
     def load_history_strings(self) -> Iterable[str]:
+        """Yield the latest entries, newest first, and trim the file if it has grown too long."""
         lines: list[bytes] = []
         with suppress(OSError):
             lines = self._path.read_bytes().splitlines(keepends=True)
-            if len(lines) > 2 * _KEPT:
-                replace_file(self._path, b"".join(lines[-_KEPT:]).decode(errors="replace"))
-        for line in reversed(lines[-_KEPT:]):
+            if len(lines) > 2 * _MAX_ENTRIES:
+                replace_file(self._path, b"".join(lines[-_MAX_ENTRIES:]).decode(errors="replace"))
+        for line in reversed(lines[-_MAX_ENTRIES:]):
             with suppress(ValueError):
-                yield msgspec.json.decode(line, type=_Line).text
+                yield msgspec.json.decode(line, type=_HistoryEntry).text
 
     def store_string(self, string: str) -> None:
-        if len(string) <= _LONGEST:
-            line = _Line(1, replace_surrogates(self._secrets.scrub(string)))
+        """Append an entry with its secrets masked. A very long entry is not saved."""
+        if len(string) <= _MAX_ENTRY_CHARACTERS:
+            line = _HistoryEntry(1, replace_surrogates(self._secrets.scrub(string)))
             with suppress(OSError):
                 make_private_dir(self._path.parent)
                 self._path.touch(0o600)

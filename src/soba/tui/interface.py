@@ -1,185 +1,127 @@
-"""The interface's state, and what it does with what the user enters."""
+"""The state that the interface's parts share, and the operations that they perform on it."""
 
 import asyncio
-import contextlib
-import importlib
-import signal
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from prompt_toolkit.application import Application
 from prompt_toolkit.buffer import Buffer
-from prompt_toolkit.completion import ThreadedCompleter
+from prompt_toolkit.completion import Completer
 from prompt_toolkit.document import Document
-from prompt_toolkit.input.typeahead import store_typeahead
-from prompt_toolkit.input.vt100_parser import Vt100Parser
-from prompt_toolkit.styles import DynamicStyle, Style
 
 from soba.config.credentials import known_secrets
 from soba.config.loader import Config
 from soba.core.errors import SobaError
-from soba.tui import commands, external_programs, keys, language, layout
-from soba.tui.completion import Completions
-from soba.tui.dialogues import Dialogue
+from soba.tui.dialogs import Dialog
 from soba.tui.history import SavedHistory
 from soba.tui.language import _
-from soba.tui.live import Live
-from soba.tui.renderer import ReflowingRenderer
+from soba.tui.live_area import LiveArea
 from soba.tui.terminal import Terminal
-from soba.tui.themes import THEMES, live_styles
 
 if TYPE_CHECKING:
-    from soba.tui.session_controller import SessionController, StartupOptions
-    from soba.tui.status import Status
+    from soba.tui.status_line import StatusLine
     from soba.tui.view import View
 
-_LONG_SECONDS = 10
+_BELL_AFTER_SECONDS = 10
 
 
-class Interface:
-    """The prompt comes first. The session, and all that it imports, follow while the user types."""
+class TerminalUI:
+    """The terminal interface's input, dialogs, live area and background tasks.
+
+    It knows nothing of the session, the commands or the keys, which are all built on it. A
+    background task's SobaError goes to `on_error`, and `on_task_done` follows every task that is
+    not cancelled.
+    """
 
     view: "View"
-    conductor: "SessionController"
+    """Set by the session controller, as rich is too slow to import before the first frame."""
 
-    def __init__(self, config: Config, coloured: bool) -> None:
+    def __init__(
+        self,
+        config: Config,
+        coloured: bool,
+        completer: Completer,
+        on_error: Callable[[SobaError], Awaitable[None]],
+        on_task_done: Callable[[], None],
+    ) -> None:
         self.config = config
-        language.choose(config.settings.lang)
         self.terminal = Terminal(config.settings.theme, coloured)
-        self.live = Live()
-        self.status: Status | None = None
-        self.dialogue: Dialogue | None = None
-        self.work: asyncio.Task[None] | None = None
+        self.live = LiveArea()
+        self.status: StatusLine | None = None
+        self.dialog: Dialog | None = None
+        self.exclusive_task: asyncio.Task[None] | None = None
         """The run, or the command, that has the session to itself."""
-        self.ready = asyncio.Event()
         self.last_typed = 0.0
         self.draft = Buffer(
             multiline=True,
             history=SavedHistory(config.home.state / "history.jsonl", known_secrets(config)),
-            completer=ThreadedCompleter(Completions(self)),
+            completer=completer,
             complete_while_typing=True,
-            on_text_changed=self._typed,
+            on_text_changed=self._on_draft_changed,
         )
-        self.line = Buffer(
+        """The main input, where the user writes a task or a command."""
+        self.dialog_input = Buffer(
             multiline=False,
-            on_text_changed=lambda line: self.dialogue.typed(line.text) if self.dialogue else None,
+            on_text_changed=lambda line: (
+                self.dialog.on_text_changed(line.text) if self.dialog else None
+            ),
         )
-        styles = {name: Style.from_dict(live_styles(theme)) for name, theme in THEMES.items()}
-        self.app: Application[None] = Application(
-            layout=layout.build(self),
-            key_bindings=keys.bindings(self),
-            style=DynamicStyle(lambda: styles[self.terminal.theme]),
-            output=self.terminal.output,
-            erase_when_done=True,
-        )
-        # Esc also starts the codes of other keys, so it is known only after these two waits.
-        self.app.ttimeoutlen, self.app.timeoutlen = 0.03, 0.03
-        self.app.renderer = ReflowingRenderer(self.app.renderer.style, self.terminal.output)
-        self.terminal.app = self.app
-        self._borrower: asyncio.Task[Any] | None = None
+        self._on_error, self._on_task_done = on_error, on_task_done
+        self._external_task: asyncio.Task[Any] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._one_dialogue = asyncio.Lock()
+        self._dialog_lock = asyncio.Lock()
 
-    async def run(self, opening: "Callable[[], StartupOptions]", typed: str = "") -> None:
-        """Raises whatever kept the session from opening, with the terminal restored."""
-        loop = asyncio.get_running_loop()
-        loop.set_exception_handler(lambda _loop, context: self._crash(context.get("exception")))
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            loop.add_signal_handler(number, self.leave)
-        # Ctrl-\ is for a program that has the terminal, which would inherit SIG_IGN.
-        loop.add_signal_handler(signal.SIGQUIT, lambda: None)
-        Vt100Parser(lambda key: store_typeahead(self.app.input, [key])).feed_and_flush(typed)
-        self.spawn(self._start(opening))  # which begins once the first frame is drawn
-        try:
-            with contextlib.suppress(EOFError):
-                await self.app.run_async(set_exception_handler=False)
-        finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-            if self.ready.is_set():
-                await self.conductor.close()
-            self.terminal.lent = False
-            self.terminal.flush()
-
-    async def _start(self, opening: "Callable[[], StartupOptions]") -> None:
-        await asyncio.to_thread(importlib.import_module, "soba.tui.session_controller")
-        from soba.tui.session_controller import SessionController
-
-        try:
-            self.conductor = SessionController(self, opening())
-            await self.conductor.start()
-        except SobaError as error:
-            self._crash(error)
-            return
-        self.conductor.begin()  # its task goes before any that was typed meanwhile
-        self.ready.set()
-        while True:
-            await asyncio.sleep(0.1)
-            if self.work and not self.dialogue:
-                self.app.invalidate()  # turns the spinner
+    @property
+    def app(self) -> Application[Any]:
+        """The prompt_toolkit application that draws the live area."""
+        return self.terminal.app
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Do `work` beside the keyboard. An expected error is shown, and any other ends the app."""
+        """Run `work` in the background. A SobaError is reported, and any other ends the app."""
 
-        async def guarded() -> None:
+        async def run_and_report() -> None:
             try:
                 await work
             except SobaError as error:
-                await self.ready.wait()
-                self.view.fail(self.conductor.session.secrets.scrub(str(error)))
+                await self._on_error(error)
             except Exception as error:
-                self._crash(error)
-            if self.ready.is_set():
-                self.conductor.refresh()
+                self.crash(error)
+            self._on_task_done()
 
-        task = asyncio.create_task(guarded())
+        task = asyncio.create_task(run_and_report())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         task.add_done_callback(lambda _task: work.close())
         return task
 
-    def submit(self, text: str) -> None:
-        async def enter() -> None:
-            await self.ready.wait()
-            one_line = "\n" not in text
-            if one_line and commands.is_command(text):
-                await commands.execute(self, text.strip(), echo=True)
-            elif one_line and text.startswith("!"):
-                await external_programs.run_directly(self, text[1:])
-            else:
-                await self.conductor.say(text[1:] if text.startswith((" !", " /")) else text)
+    async def cancel_background_tasks(self) -> None:
+        """Cancel everything that `spawn` started, and wait for it to end."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
-        self.spawn(enter())
-
-    def put_back(self, text: str) -> None:
-        """Return `text` to the input, before whatever has been typed since."""
+    def return_to_input(self, text: str) -> None:
+        """Put `text` back in the input, before whatever has been typed since."""
         self.draft.document = Document("\n".join(filter(None, [text, self.draft.text])))
 
-    def command(self, text: str) -> None:
-        """Do what a key stands for."""
+    async def run_exclusive(self, activity: str, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Run `work` once the session is free, with a spinner that is labelled `activity`.
 
-        async def execute() -> None:
-            await self.ready.wait()
-            await commands.execute(self, text, echo=False)
-
-        self.spawn(execute())
-
-    async def alone(self, activity: str, work: Callable[[], Awaitable[Any]]) -> Any:
-        """Do `work` once the session is free, with a spinner. Esc cancels it, and gives None."""
-        while self.work:
-            await asyncio.wait([self.work])
-        began = self.live.began = time.monotonic()
+        Returns its result, or None if it is cancelled, as by Esc. The bell rings after long work.
+        """
+        while self.exclusive_task:
+            await asyncio.wait([self.exclusive_task])
+        started_at = self.live.started_at = time.monotonic()
         self.live.activity, self.live.hint = activity, ""
-        task = self.work = asyncio.ensure_future(work())
+        task = self.exclusive_task = asyncio.ensure_future(work())
 
-        def ended(_task: object) -> None:
-            self.work = self.live.began = None
-            if time.monotonic() - began > _LONG_SECONDS:
+        def on_done(_task: object) -> None:
+            self.exclusive_task = self.live.started_at = None
+            if time.monotonic() - started_at > _BELL_AFTER_SECONDS:
                 self.terminal.bell()
 
-        task.add_done_callback(ended)
+        task.add_done_callback(on_done)
         try:
             await asyncio.wait([task])
         finally:
@@ -188,48 +130,52 @@ class Interface:
                 await asyncio.wait([task])
         return None if task.cancelled() else task.result()
 
-    async def ask(self, dialogue: Dialogue) -> Any:
-        async with self._one_dialogue:
-            self.line.reset()
+    async def ask(self, dialog: Dialog) -> Any:
+        """Show `dialog` once any other has closed, and return its answer: None if dismissed."""
+        async with self._dialog_lock:
+            self.dialog_input.reset()
             self.draft.complete_state = None
-            self.dialogue = dialogue
-            self.app.layout.focus(self.line)
-            self.terminal.repaint()
+            self.dialog = dialog
+            self.app.layout.focus(self.dialog_input)
+            self.terminal.request_repaint()
             try:
-                return await dialogue.answer
+                return await dialog.answer
             finally:
-                self.dialogue = None
+                self.dialog = None
                 self.app.layout.focus(self.draft)
-                self.terminal.repaint()
+                self.terminal.request_repaint()
 
-    async def lend(self, borrower: Callable[[], Awaitable[Any]]) -> None:
-        """Hold back all printing while another program has the terminal."""
+    async def suspend_for(self, program: Callable[[], Awaitable[Any]]) -> None:
+        """Run `program`, which takes over the terminal, and hold back printing until it ends."""
         self.terminal.flush()
-        self.terminal.lent, self._borrower = True, asyncio.current_task()
+        self.terminal.suspended, self._external_task = True, asyncio.current_task()
         try:
-            await borrower()
+            await program()
         finally:
-            self.terminal.lent, self._borrower = False, None
-            self.terminal.repaint()
+            self.terminal.suspended, self._external_task = False, None
+            self.terminal.request_repaint()
 
-    def cancel(self) -> None:
-        if self.work:
-            self.work.cancel()
+    def cancel_exclusive(self) -> None:
+        """Cancel the run or the command that `run_exclusive` is running, if any."""
+        if self.exclusive_task:
+            self.exclusive_task.cancel()
 
-    def leave(self, *, confirm: bool = False) -> None:
+    def exit(self, *, confirm: bool = False) -> None:
+        """End the interface. With `confirm`, the first call only shows how to exit."""
         hint = _("Ctrl-C again, or Ctrl-D, leaves.")
         if confirm and self.live.hint != hint:
             self.live.hint = hint
         elif self.app.is_running and not self.app.is_done:
             self.app.exit()
-            if self._borrower:  # the app cannot end until it has the terminal back
-                self._borrower.cancel()
+            if self._external_task:  # the app cannot end until it has the terminal back
+                self._external_task.cancel()
 
-    def _typed(self, _draft: Buffer) -> None:
+    def crash(self, error: BaseException | None) -> None:
+        """End the interface with `error`, which is raised once the terminal is restored."""
+        if error and self.app.is_running and not self.app.is_done:
+            self.app.exit(exception=error)
+
+    def _on_draft_changed(self, _draft: Buffer) -> None:
         self.last_typed = time.monotonic()
         if self.draft.text:
             self.live.hint = ""
-
-    def _crash(self, error: BaseException | None) -> None:
-        if error and self.app.is_running and not self.app.is_done:
-            self.app.exit(exception=error)

@@ -1,4 +1,4 @@
-"""The interface's own words, in the user's language."""
+"""Translating the interface's messages into the user's language."""
 
 import gettext
 from pathlib import Path
@@ -9,16 +9,18 @@ _catalogue = gettext.NullTranslations()
 current = "en"
 
 
-def choose(language: str) -> None:
+def set_language(language: str) -> None:
+    """Translate into `language` from now on. One that has no catalogue gets English."""
     global _catalogue, current
     folder = Path(__file__).with_name("locale")
     _catalogue, current = gettext.translation("soba", folder, [language], fallback=True), language
 
 
 def _(message: str, **values: object) -> str:
+    """Translate `message`, and fill in its `{placeholders}` from `values`."""
     return _catalogue.gettext(message).format(**values)
 
 
 def N_(message: str) -> str:
-    """Marks a message that is translated later, where it is shown."""
+    """Mark a message for the catalogues without translating it. `_` does that where it is shown."""
     return message

@@ -1,7 +1,6 @@
-"""The live area: what is under way, the input, a menu or a dialogue, and the status line."""
+"""The live area's layout: the current activity, the input, menus, dialogs and the status line."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from prompt_toolkit.filters import Condition
 from prompt_toolkit.layout import (
@@ -19,17 +18,15 @@ from prompt_toolkit.layout import (
 from prompt_toolkit.layout.processors import AfterInput, ConditionalProcessor
 from prompt_toolkit.widgets import SearchToolbar
 
-from soba.tui.dialogues import Question
+from soba.tui.dialogs import QuestionDialog
+from soba.tui.interface import TerminalUI
 from soba.tui.language import _
-from soba.tui.live import Row
+from soba.tui.text_fitting import Row
 
-if TYPE_CHECKING:
-    from soba.tui.interface import Interface
-
-_INPUT_ROWS = 10
+_MAX_INPUT_ROWS = 10
 
 
-def _rows(source: Callable[[], list[Row]]) -> ConditionalContainer:
+def _rows_window(source: Callable[[], list[Row]]) -> ConditionalContainer:
     def text() -> Row:
         return [part for row in source() for part in (*row, ("", "\n"))][:-1]
 
@@ -37,15 +34,18 @@ def _rows(source: Callable[[], list[Row]]) -> ConditionalContainer:
     return ConditionalContainer(window, Condition(lambda: bool(source())))
 
 
-def build(ui: "Interface") -> Layout:
-    """No row is as wide as the terminal, as one that is would be rewrapped by a resize."""
+def build_layout(ui: TerminalUI) -> Layout:
+    """Build the prompt_toolkit layout, which reads its content from `ui` at each frame.
+
+    No row is as wide as the terminal, because a resize would rewrap such a row.
+    """
     terminal = ui.terminal
 
     def live() -> list[Row]:
-        return [] if ui.dialogue else ui.live.rows(terminal.width - 1, terminal.height >= 20)
+        return [] if ui.dialog else ui.live.rows(terminal.width - 1, terminal.height >= 20)
 
-    def dialogue() -> list[Row]:
-        return ui.dialogue.rows(terminal.width - 1, terminal.height) if ui.dialogue else []
+    def dialog() -> list[Row]:
+        return ui.dialog.rows(terminal.width - 1, terminal.height) if ui.dialog else []
 
     def status() -> list[Row]:
         return [
@@ -53,8 +53,10 @@ def build(ui: "Interface") -> Layout:
         ]
 
     def placeholder() -> str:
-        hint = _("Type to steer the run") if ui.work else _("Describe a task, or type /help")
-        return "" if ui.dialogue else f" {hint}"
+        hint = (
+            _("Type to steer the run") if ui.exclusive_task else _("Describe a task, or type /help")
+        )
+        return "" if ui.dialog else f" {hint}"
 
     search = SearchToolbar(ignore_case=True, backward_search_prompt=lambda: _("History: "))
     empty = Condition(lambda: not ui.draft.text and not ui.app.layout.is_searching)
@@ -66,31 +68,29 @@ def build(ui: "Interface") -> Layout:
             preview_search=True,
         ),
         get_line_prefix=lambda line, wraps: [("class:accent", "  " if line or wraps else "› ")],
-        height=lambda: Dimension(max=max(1, min(_INPUT_ROWS, terminal.height // 2))),
+        height=lambda: Dimension(max=max(1, min(_MAX_INPUT_ROWS, terminal.height // 2))),
         wrap_lines=True,
         dont_extend_height=True,
     )
     line = Window(
-        BufferControl(ui.line),
-        get_line_prefix=lambda *_: [
-            ("class:accent bold", (ui.dialogue and ui.dialogue.prompt) or "")
-        ],
+        BufferControl(ui.dialog_input),
+        get_line_prefix=lambda *_: [("class:accent bold", (ui.dialog and ui.dialog.prompt) or "")],
         height=1,
     )
-    has_line = Condition(lambda: ui.dialogue is not None)
-    asking = Condition(lambda: isinstance(ui.dialogue, Question))
+    has_line = Condition(lambda: ui.dialog is not None)
+    asking = Condition(lambda: isinstance(ui.dialog, QuestionDialog))
     menu = VSplit([Window(width=1), CompletionsMenu(max_height=8, scroll_offset=1), Window()])
     return Layout(
         HSplit(
             [
-                _rows(live),
-                ConditionalContainer(_rows(dialogue), asking),
+                _rows_window(live),
+                ConditionalContainer(_rows_window(dialog), asking),
                 ConditionalContainer(line, has_line),
-                ConditionalContainer(_rows(dialogue), ~asking),
+                ConditionalContainer(_rows_window(dialog), ~asking),
                 ConditionalContainer(draft, ~has_line | (asking & ~empty)),
                 search,
                 ConditionalContainer(menu, Condition(lambda: ui.draft.complete_state is not None)),
-                _rows(status),
+                _rows_window(status),
             ],
             align=VerticalAlign.TOP,
         ),

@@ -1,4 +1,4 @@
-"""Finding the top of the live area after the terminal has rewrapped it."""
+"""A prompt_toolkit renderer that stays correct when a resize rewraps the live area."""
 
 import os
 from typing import Any
@@ -10,19 +10,29 @@ from prompt_toolkit.renderer import Renderer
 
 
 class ReflowingRenderer(Renderer):
-    """A narrowed window wraps the last frame onto more rows, and all of them must be erased."""
+    """A renderer that finds the top of the live area after the window has been narrowed.
+
+    The terminal wraps the last frame onto more rows, and all of them must be erased.
+    """
 
     def erase(self, leave_alternate_screen: bool = True) -> None:
-        self._follow_reflow()
+        """Erase the last frame, including the rows that rewrapping added."""
+        self._adjust_for_reflow()
         super().erase(leave_alternate_screen)
 
     def render(self, app: Application[Any], layout: Layout, is_done: bool = False) -> None:
-        self._follow_reflow()  # a frame can come before the signal does
+        """Draw a frame, starting from where the last one now begins."""
+        self._adjust_for_reflow()  # a frame can come before the resize signal does
         super().render(app, layout, is_done)
 
-    def _follow_reflow(self) -> None:
+    def _adjust_for_reflow(self) -> None:
         screen, width = self._last_screen, self.output.get_size().columns
-        if not screen or not self._last_size or width >= self._last_size.columns or _cuts_rows():
+        if (
+            not screen
+            or not self._last_size
+            or width >= self._last_size.columns
+            or _truncates_on_resize()
+        ):
             return
         rows = self._cursor_pos.x // width
         styled: dict[str, bool] = self._style_string_has_style or {}
@@ -33,7 +43,10 @@ class ReflowingRenderer(Renderer):
         self._cursor_pos, self._last_screen = Point(x=width - 1, y=rows), None
 
 
-def _cuts_rows() -> bool:
-    """xterm and the Linux console do not rewrap, so there more rows would be finished output."""
+def _truncates_on_resize() -> bool:
+    """Whether the terminal cuts rows instead of rewrapping, as xterm and the Linux console do.
+
+    Erasing extra rows there would erase finished output.
+    """
     term = os.environ.get("TERM", "")
     return term == "linux" or (term.startswith("xterm") and "XTERM_VERSION" in os.environ)

@@ -1,4 +1,4 @@
-"""The interface's side of a session: opening it, running tasks in it, and answering it."""
+"""The interface's side of a session: opening it, running tasks in it, and asking for approvals."""
 
 import contextlib
 from pathlib import Path
@@ -6,176 +6,214 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core import events
+from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest, Decision, refusal
 from soba.core.errors import SobaError
 from soba.core.images import Image
 from soba.core.results import Result
 from soba.core.version import __version__
 from soba.session.local import LocalSession, SessionOptions, open_local
-from soba.tui import answers, commands
-from soba.tui.dialogues import Line, Question
-from soba.tui.interface import Interface
+from soba.store import sessions
+from soba.tui.approval_answers import parse_decision
+from soba.tui.dialogs import PickerDialog, PickerItem, QuestionDialog, TextDialog
+from soba.tui.input_syntax import escape_as_task
+from soba.tui.interface import TerminalUI
 from soba.tui.language import _
-from soba.tui.status import Status
+from soba.tui.status_line import StatusLine
 from soba.tui.view import View
 
-_GO_ON = "Go on."
-_CHANGE_STATUS = (events.UsageReported, events.CompactionFinished, events.Notice, events.RunStarted)
+_CONTINUE_PROMPT = "Go on."
+_MAX_LISTED_SESSIONS = 200
+_STATUS_EVENTS = (events.UsageReported, events.CompactionFinished, events.Notice, events.RunStarted)
 
 
 class StartupOptions(Struct, frozen=True):
-    """What the command line asked for."""
+    """What the command line asked the interface to start with."""
 
     options: SessionOptions
     task: str = ""
     images: tuple[Image, ...] = ()
-    """They go with the first task that is not refused."""
+    """Attached to the first task that is not refused."""
     pick_session: bool = False
-    update_is_waiting: bool = False
+    update_is_available: bool = False
 
 
 class SessionController:
+    """Owns the open session, sends it the user's input, and shows its events in `ui`."""
+
     session: LocalSession
 
-    def __init__(self, ui: Interface, opening: StartupOptions) -> None:
-        self._ui = ui
+    def __init__(self, ui: TerminalUI, startup: StartupOptions) -> None:
+        self.ui = ui
         ui.view = View(ui.terminal, ui.live)
-        self._opening = opening
-        self._options = replace(opening.options, approve=self._approve)
+        self._startup = startup
+        self._options = replace(startup.options, approve=self._approve)
         self._stack = contextlib.AsyncExitStack()
-        self._at_limit = False
-        self.last: Result | None = None
+        self._at_turn_limit = False
+        self.last_result: Result | None = None
 
     async def start(self) -> None:
+        """Open the first session, and print the banner and the end of its history."""
         await self._open(self._options)
-        workspace = str(self._ui.config.workspace).replace(str(Path.home()), "~", 1)
-        self._ui.view.say(f"Soba {__version__} · {workspace}", "accent")
-        self._ui.view.say(_("F2 model · F4 reasoning · Shift-Tab permissions · @ files · ! shell"))
-        if self._opening.update_is_waiting:
-            self._ui.view.say(_("A newer Soba is available. To get it: soba update"), "warning")
-        self._welcome()
+        workspace = str(self.ui.config.workspace).replace(str(Path.home()), "~", 1)
+        self.ui.view.print_text(f"Soba {__version__} · {workspace}", "accent")
+        self.ui.view.print_text(
+            _("F2 model · F4 reasoning · Shift-Tab permissions · @ files · ! shell")
+        )
+        if self._startup.update_is_available:
+            self.ui.view.print_text(
+                _("A newer Soba is available. To get it: soba update"), "warning"
+            )
+        self._show_session()
 
-    def begin(self) -> None:
-        if self._opening.pick_session:
-            self._ui.spawn(self._resume_then_work())
-        elif self._opening.task:
-            self._ui.spawn(self.say(self._opening.task))
+    def start_initial_task(self) -> None:
+        """Start, in the background, the session picker and the task from the command line."""
+        if self._startup.pick_session:
+            self.ui.spawn(self._pick_session_then_run())
+        elif self._startup.task:
+            self.ui.spawn(self.send(self._startup.task))
 
     async def reopen(self, resume: str | None) -> None:
-        """Move to a new session or a saved one. The choices made in this one carry over."""
+        """Move to the saved session `resume`, or to a new one. The user's choices carry over."""
         earlier = self.session
         save = self._options.save or resume is not None
         await self._open(replace(self._options, resume=resume, save=save, like=earlier))
-        self._at_limit, self.last, self._ui.live.plan = False, None, ()
-        self._ui.view.say(_("Session {id}", id=self.session.id))
-        self._welcome()
+        self._at_turn_limit, self.last_result, self.ui.live.plan = False, None, ()
+        self.ui.view.print_text(_("Session {id}", id=self.session.id))
+        self._show_session()
+
+    async def resume(self, session_id: str) -> None:
+        """Move to a saved session. With an empty id, let the user pick one or back out."""
+        ui = self.ui
+        if not session_id:
+            choices = [
+                PickerItem(s.id, s.title, [formatting.local_time(s.updated), s.id])
+                for s in self.other_sessions()
+            ]
+            if not choices:
+                ui.view.print_text(_("This folder has no other session."))
+                return
+            heading = (_("First task"), _("Updated"), _("Session"))
+            session_id = await ui.ask(PickerDialog(_("Session"), choices, heading))
+        if session_id:
+            await ui.run_exclusive(_("Working"), lambda: self.reopen(session_id))
+
+    def other_sessions(self) -> list[sessions.SessionSummary]:
+        """List this workspace's latest saved sessions, without the open one."""
+        config = self.ui.config
+        saved = sessions.summaries(config.session_folder, _MAX_LISTED_SESSIONS, config.workspace)
+        return [summary for summary in saved if summary.id != self.session.id]
 
     async def switch(self, runtime: str, model: str | None) -> None:
+        """Move the session to another runtime or model, and print which it now uses."""
         await self.session.switch(runtime, model)
         name = f"{self.session.runtime.id}/{self.session.runtime.model}"
-        self._ui.view.say(_("Model: {name}", name=name))
+        self.ui.view.print_text(_("Model: {name}", name=name))
 
     async def close(self) -> None:
+        """Close the session and, if it was saved, print the command that resumes it."""
         await self._stack.aclose()
         if self.session.conversation.messages and self._options.save:
-            self._ui.view.say(_("To go on: soba -s {id}", id=self.session.id))
+            self.ui.view.print_text(_("To go on: soba -s {id}", id=self.session.id))
 
-    async def say(self, text: str) -> None:
-        """Start a run, or steer the one that is under way."""
-        ui = self._ui
+    async def send(self, text: str) -> None:
+        """Start a run with `text`, or steer the run that is under way.
+
+        Empty text continues a run that stopped at the turn limit, and otherwise does nothing.
+        """
+        ui = self.ui
         if not text.strip():
-            if not self._at_limit or ui.work:
+            if not self._at_turn_limit or ui.exclusive_task:
                 return
-            text = _GO_ON
+            text = _CONTINUE_PROMPT
         if self.session.steer(text):
             return
-        await ui.alone(_("Working"), lambda: self._run(text))
+        await ui.run_exclusive(_("Working"), lambda: self._run(text))
 
-    def listen(self, event: events.Event) -> None:
-        self._ui.view.show(event)
+    def on_event(self, event: events.Event) -> None:
+        """Show one of the session's events, and update the status line if it affects that."""
+        self.ui.view.show(event)
         if isinstance(event, events.RunFinished):
-            self.last = event.result
-        elif isinstance(event, _CHANGE_STATUS):
+            self.last_result = event.result
+        elif isinstance(event, _STATUS_EVENTS):
             self.refresh()
 
     def refresh(self) -> None:
+        """Show the session's pending notices, and recompute the status line."""
         session = self.session
         for notice in session.take_notices():
-            self._ui.view.show(notice)
+            self.ui.view.show(notice)
         name = f"{session.runtime.id}/{session.runtime.model}"
-        self._ui.status = Status(name, session.standing(), session.cost, session.permissions)
-        self._ui.terminal.repaint()
+        self.ui.status = StatusLine(name, session.standing(), session.cost, session.permissions)
+        self.ui.terminal.request_repaint()
 
     async def _open(self, options: SessionOptions) -> None:
         stack = contextlib.AsyncExitStack()
-        self.session = await stack.enter_async_context(open_local(self._ui.config, options))
+        self.session = await stack.enter_async_context(open_local(self.ui.config, options))
         stack, self._stack = self._stack, stack
-        self._ui.live.queued = self.session.conversation.steering
+        self.ui.live.queued = self.session.conversation.steering
         await stack.aclose()
 
-    def _welcome(self) -> None:
-        self._ui.view.replay(self.session.conversation.body)
+    def _show_session(self) -> None:
+        self.ui.view.replay(self.session.conversation.body)
         self.refresh()
-        self._ui.terminal.gap()
+        self.ui.terminal.blank_line()
 
-    async def _resume_then_work(self) -> None:
-        from soba.tui.commands.sessions import resume
-
-        unpicked, task = self.session, self._opening.task
+    async def _pick_session_then_run(self) -> None:
+        initial, task = self.session, self._startup.task
         try:
-            await resume(self._ui, "")
+            await self.resume("")
         finally:
-            if self.session is unpicked:
-                self._ui.put_back(commands.as_task(task))
-        if self.session is not unpicked:
-            await self.say(task)
+            if self.session is initial:
+                self.ui.return_to_input(escape_as_task(task))
+        if self.session is not initial:
+            await self.send(task)
 
     async def _run(self, text: str) -> None:
-        ui = self._ui
-        ui.view.user(text)
-        self._at_limit = False
-        begun = False
+        ui = self.ui
+        ui.view.print_user_text(text)
+        self._at_turn_limit = False
+        started = False
 
-        def listen(event: events.Event) -> None:
-            nonlocal begun
+        def on_event(event: events.Event) -> None:
+            nonlocal started
             if isinstance(event, events.RunStarted):
-                begun, self._opening = True, replace(self._opening, images=())
-            self.listen(event)
+                started, self._startup = True, replace(self._startup, images=())
+            self.on_event(event)
 
-        # What the model never got goes back to the user.
+        # Text that never reached the model goes back to the input.
         refused = []
         try:
-            result = await self.session.run(text, listen, self._opening.images)
+            result = await self.session.run(text, on_event, self._startup.images)
         except SobaError:
-            refused = [] if begun else [text]
+            refused = [] if started else [text]
             raise
         finally:
             steering = self.session.conversation.steering
-            if unheard := [*refused, *steering]:
-                ui.put_back(commands.as_task("\n".join(unheard)))
+            if undelivered := [*refused, *steering]:
+                ui.return_to_input(escape_as_task("\n".join(undelivered)))
                 steering.clear()
         if result.error and result.error.code == "max_turns":
-            self._at_limit = True
+            self._at_turn_limit = True
             ui.live.hint = _("Press Enter to go on.")
         elif result.error and result.error.code == "plan_limit":
-            ui.spawn(self._offer_another(result.runtime))
+            ui.spawn(self._offer_failover(result.runtime))
 
-    async def _offer_another(self, spent: str) -> None:
-        ui = self._ui
-        if not (choice := await ui.alone(_("Working"), self.session.helm.suggestion)):
+    async def _offer_failover(self, exhausted: str) -> None:
+        ui = self.ui
+        if not (choice := await ui.run_exclusive(_("Working"), self.session.helm.suggestion)):
             return
         name = f"{choice.runtime}/{choice.model or 'auto'}"
         title = _(
             "{runtime} has reached its plan's limit. Go on with {next} ({cost})?",
-            runtime=spent,
+            runtime=exhausted,
             next=name,
             cost=choice.cost_class,
         )
         ui.terminal.bell()
-        if await ui.ask(Question(title, {"y": _("yes"), "n": _("no")})) == "y":
+        if await ui.ask(QuestionDialog(title, {"y": _("yes"), "n": _("no")})) == "y":
             await self.switch(choice.runtime, choice.model)
-            await self.say(_GO_ON)
+            await self.send(_CONTINUE_PROMPT)
 
     async def _approve(self, request: ApprovalRequest) -> Decision:
         scope = {
@@ -183,10 +221,10 @@ class SessionController:
             "command": _("yes, and this exact command for the rest of the session"),
         }.get(request.kind, _("yes, and this tool for the rest of the session"))
         options = {"y": _("yes, once"), "a": scope, "n": _("no, and tell the model why")}
-        answer = await self._ui.ask(Question(_("Allow this?"), options))
+        answer = await self.ui.ask(QuestionDialog(_("Allow this?"), options))
         if answer not in ("n", None):
-            return answers.decision(answer)
-        reason = answer and await self._ui.ask(Line(_("Why not? (Enter skips) ")))
+            return parse_decision(answer)
+        reason = answer and await self.ui.ask(TextDialog(_("Why not? (Enter skips) ")))
         if reason is None:
-            self._ui.cancel()
+            self.ui.cancel_exclusive()
         return refusal(reason or "")

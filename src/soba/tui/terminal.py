@@ -1,4 +1,4 @@
-"""The terminal itself: finished output goes once into its own scrollback, above the live area."""
+"""Terminal output: finished text is written once to the scrollback, above the live area."""
 
 import asyncio
 import io
@@ -20,17 +20,21 @@ if TYPE_CHECKING:
 _FRAME_SECONDS = 1 / 30
 
 
-class _Output(Vt100_Output):
-    """Holds back its flushes on request, so that an erase and a repaint arrive as one frame."""
+class _BufferedOutput(Vt100_Output):
+    """An output that skips flushes while `holding`, so an erase and a repaint are one frame."""
 
     holding = False
 
     def flush(self) -> None:
+        """Send what has been written to the terminal, unless it is being held."""
         if not self.holding:
             super().flush()
 
     def erase_down(self) -> None:
-        """From the start of the row. tmux copies the screen to its scrollback on ESC[J at home."""
+        """Erase from the start of the cursor's row to the end of the screen.
+
+        A plain ESC[J at the home position would make tmux copy the screen to its scrollback.
+        """
         self.write_raw("\r\x1b[2K\x1b7\x1b[B\x1b[J\x1b8")
 
 
@@ -40,14 +44,17 @@ def _size() -> Size:
 
 
 class Terminal:
-    """Nothing that is printed is kept, so the cost of a frame does not grow with the history."""
+    """Prints rich text to the terminal's scrollback, in frames, and redraws the live area below.
+
+    Nothing that is printed is kept, so the cost of a frame does not grow with the history.
+    """
 
     app: Application[Any]
 
     def __init__(self, theme: str, coloured: bool) -> None:
         true_colour = os.environ.get("COLORTERM") in ("truecolor", "24bit")
         depth = ColorDepth.DEPTH_24_BIT if true_colour else ColorDepth.DEPTH_8_BIT
-        self.output = _Output(
+        self.output = _BufferedOutput(
             sys.stdout,
             _size,
             term=os.environ.get("TERM"),
@@ -56,53 +63,60 @@ class Terminal:
             enable_cpr=False,
         )
         self.theme = theme
-        self.lent = False
-        """Another program has the terminal, and printing waits."""
+        self.suspended = False
+        """Whether another program has the terminal, so that printing must wait."""
         self._coloured, self._true_colour = coloured, true_colour
         self._consoles: dict[str, Console] = {}
-        self._waiting: list[str] = []
-        self._frame: asyncio.TimerHandle | None = None
-        self._after_gap = False
+        self._pending: list[str] = []
+        self._frame_timer: asyncio.TimerHandle | None = None
+        self._after_blank_line = False
 
     @property
     def width(self) -> int:
+        """The current number of columns."""
         return _size().columns
 
     @property
     def height(self) -> int:
+        """The current number of rows."""
         return _size().rows
 
     def print(self, renderable: "RenderableType", *, wrap: bool = True) -> None:
-        """Unless it is to `wrap`, a long line is left to the terminal, and so copies as one."""
+        """Queue `renderable` for the next frame.
+
+        Without `wrap`, a long line is left for the terminal to wrap, so that it copies as one line.
+        """
         console = self._console()
         console.size = (self.width, self.height)
         with console.capture() as capture:
             console.print(renderable, soft_wrap=not wrap)
         self._write("".join(f"{line.rstrip(' ')}\n" for line in capture.get().split("\n")[:-1]))
-        self._after_gap = False
+        self._after_blank_line = False
 
-    def gap(self) -> None:
-        """One empty line, however often it is asked for."""
-        if not self._after_gap:
+    def blank_line(self) -> None:
+        """Print an empty line, unless the last line printed was one of these."""
+        if not self._after_blank_line:
             self._write("\n")
-            self._after_gap = True
+            self._after_blank_line = True
 
     def bell(self) -> None:
+        """Ring the terminal's bell with the next frame."""
         self._write("\a")
 
-    def repaint(self) -> None:
-        """Draw the next frame soon, with whatever else has changed by then."""
-        if not self._frame:
-            self._frame = asyncio.get_running_loop().call_later(_FRAME_SECONDS, self.flush)
+    def request_repaint(self) -> None:
+        """Schedule the next frame, which will include whatever else has changed by then."""
+        if not self._frame_timer:
+            self._frame_timer = asyncio.get_running_loop().call_later(_FRAME_SECONDS, self.flush)
 
     def flush(self) -> None:
-        if self._frame:
-            self._frame.cancel()
-        self._frame, app, output = None, self.app, self.output
-        if self.lent:
+        """Write the queued text and redraw the live area now, unless output is suspended."""
+        if self._frame_timer:
+            self._frame_timer.cancel()
+        self._frame_timer, app, output = None, self.app, self.output
+        if self.suspended:
             return
         live = app.is_running and not app.is_done
-        text, self._waiting = "".join(self._waiting), []
+        text, self._pending = "".join(self._pending), []
         if not (text and live):
             output.write_raw(text)
             output.flush()
@@ -123,8 +137,8 @@ class Terminal:
             output.flush()
 
     def _write(self, text: str) -> None:
-        self._waiting.append(text)
-        self.repaint()
+        self._pending.append(text)
+        self.request_repaint()
 
     def _console(self) -> "Console":
         if self.theme not in self._consoles:

@@ -1,9 +1,14 @@
-"""Colours. None paints the background, so `paper` is for a light terminal and the rest for dark."""
+"""Colour themes.
+
+No theme paints the background, so `paper` is for a light terminal and the rest for a dark one.
+"""
 
 from msgspec import Struct
 
 
 class Theme(Struct, frozen=True):
+    """The colour for each role that text can have in the interface."""
+
     accent: str
     muted: str
     good: str
@@ -11,7 +16,7 @@ class Theme(Struct, frozen=True):
     bad: str
     code: str
     panel: str
-    """Behind a menu."""
+    """The background of the completion menu."""
     panel_text: str
     syntax: str
     """The name of a Pygments style."""
@@ -42,7 +47,7 @@ ROLES = ("accent", "muted", "good", "warning", "bad", "code")
 
 
 def live_styles(theme: Theme) -> dict[str, str]:
-    """prompt_toolkit's styles for the live area."""
+    """Return the theme as prompt_toolkit's styles for the live area."""
     panel = f"noreverse bg:{theme.panel} {theme.panel_text}"
     return {role: getattr(theme, role) for role in ROLES} | {
         "completion-menu": panel,

@@ -1,16 +1,19 @@
-"""The MCP servers of this session."""
+"""`/mcp`: the session's MCP servers and their tools."""
 
-from soba.tui.commands import Command
-from soba.tui.interface import Interface
+from soba.tui.commands.base import SlashCommand
 from soba.tui.language import N_, _
+from soba.tui.session_controller import SessionController
 
 
-async def _mcp(ui: Interface, argument: str) -> None:
-    if not (servers := ui.conductor.session.toolbox.mcp):
-        ui.view.say(_("No MCP server is set up. Add one with: soba mcp add"))
+async def _mcp(controller: SessionController, argument: str) -> None:
+    ui = controller.ui
+    if not (servers := controller.session.toolbox.mcp):
+        ui.view.print_text(_("No MCP server is set up. Add one with: soba mcp add"))
         return
-    await ui.alone(_("Working"), servers.ready)
-    ui.view.pairs([(one.name, one.problem or ", ".join(one.tools)) for one in servers.states()])
+    await ui.run_exclusive(_("Working"), servers.ready)
+    ui.view.print_pairs(
+        [(one.name, one.problem or ", ".join(one.tools)) for one in servers.states()]
+    )
 
 
-COMMANDS = (Command("mcp", N_("show the MCP servers and their tools"), _mcp, alone=True),)
+COMMANDS = (SlashCommand("mcp", N_("show the MCP servers and their tools"), _mcp, exclusive=True),)

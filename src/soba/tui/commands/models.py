@@ -1,4 +1,4 @@
-"""Choosing the model and its reasoning, for this sitting only."""
+"""`/model` and `/reasoning`. Neither changes the saved settings."""
 
 import asyncio
 
@@ -11,53 +11,55 @@ from soba.core.offers import Offer, OfferedModel, UnavailableRuntime
 from soba.models.reasoning import controls
 from soba.runtimes.agents.runtime import probe
 from soba.runtimes.model_inventory import ModelInventory, inventory, ready_endpoints
-from soba.tui.commands import Command
-from soba.tui.dialogues import Choice, Picker
-from soba.tui.interface import Interface
+from soba.tui.commands.base import SlashCommand
+from soba.tui.dialogs import PickerDialog, PickerItem
 from soba.tui.language import N_, _
+from soba.tui.session_controller import SessionController
 
-_known: dict[str, list[Choice]] = {}
+_cached_models: dict[str, list[PickerItem]] = {}
 """Each provider's models as last seen, which the picker shows while it asks again."""
 
 
-async def _model(ui: Interface, name: str) -> None:
-    runtime = ui.conductor.session.runtime
+async def _model(controller: SessionController, name: str) -> None:
+    runtime = controller.session.runtime
     prefix, slash, rest = name.partition("/")
     chosen = (runtime.id, name)
-    if slash and prefix in (*AGENTS, *all_providers(ui.config.settings.registry)):
+    if slash and prefix in (*AGENTS, *all_providers(controller.ui.config.settings.registry)):
         chosen = (prefix, rest)
-    if name or (chosen := await _pick(ui)):
-        await switch(ui, *chosen)
+    if name or (chosen := await _pick_model(controller)):
+        await switch_when_idle(controller, *chosen)
 
 
-async def switch(ui: Interface, runtime: str, model: str | None) -> None:
-    await ui.alone(_("Working"), lambda: ui.conductor.switch(runtime, model))
+async def switch_when_idle(controller: SessionController, runtime: str, model: str | None) -> None:
+    """Move the session to a runtime and model once it is free. Esc cancels the move."""
+    await controller.ui.run_exclusive(_("Working"), lambda: controller.switch(runtime, model))
 
 
-async def _pick(ui: Interface) -> tuple[str, str]:
-    runtime = ui.conductor.session.runtime
+async def _pick_model(controller: SessionController) -> tuple[str, str]:
+    ui = controller.ui
+    runtime = controller.session.runtime
     current = (runtime.id, runtime.model)
     endpoints = {endpoint.provider.id: endpoint for endpoint in ready_endpoints(ui.config)}
     names = [*endpoints, *AGENTS]
     waiting, failed = set(names), list[str]()
     heading = (_("Model"), _("Window"), _("$/M in, out"), _("Reasoning"))
-    picker = Picker(_("Model"), [], heading, current)
+    picker = PickerDialog(_("Model"), [], heading, current)
 
     def refill() -> None:
-        choices = [choice for name in names for choice in _known.get(name, ())]
+        choices = [choice for name in names for choice in _cached_models.get(name, ())]
         if all(choice.value != current for choice in choices):
-            choices.insert(0, Choice(current, "/".join(current), ["", "", ""]))
-        picker.fill(choices)
+            choices.insert(0, PickerItem(current, "/".join(current), ["", "", ""]))
+        picker.set_choices(choices)
         unlisted = _("cannot list: {names}", names=", ".join(failed)) if failed else ""
         picker.note = _("refreshing…") if waiting else unlisted
-        ui.terminal.repaint()
+        ui.terminal.request_repaint()
 
     async def refresh(name: str) -> None:
         if name in AGENTS:
-            _known[name] = _agent_choices(await probe(name, ui.config))
+            _cached_models[name] = _agent_choices(await probe(name, ui.config))
         else:
             found = await inventory(ui.config, endpoints[name], refresh=True)
-            _known[name] = _choices(found)
+            _cached_models[name] = _provider_choices(found)
             if found.problem and (name != OLLAMA or name == runtime.id):
                 failed.append(name)
         waiting.discard(name)
@@ -72,21 +74,23 @@ async def _pick(ui: Interface) -> tuple[str, str]:
     return chosen
 
 
-def _choices(found: ModelInventory) -> list[Choice]:
+def _provider_choices(found: ModelInventory) -> list[PickerItem]:
     words = {"free": _("free"), "unknown": _("unknown")}
     choices = []
     for model in found.models:
         window, _output, price, reasoning = model.columns()
         details = [window, words.get(price, price), reasoning]
-        choices.append(Choice((model.provider, model.id), f"{model.provider}/{model.id}", details))
+        choices.append(
+            PickerItem((model.provider, model.id), f"{model.provider}/{model.id}", details)
+        )
     return choices
 
 
-def _agent_choices(offer: Offer | UnavailableRuntime) -> list[Choice]:
+def _agent_choices(offer: Offer | UnavailableRuntime) -> list[PickerItem]:
     if isinstance(offer, UnavailableRuntime):
         return []
     return [
-        Choice(
+        PickerItem(
             (offer.id, model.id),
             f"{offer.id}/{model.id}",
             ["-", offer.cost_class, " ".join(controls(model.reasoning)) or "-"],
@@ -95,29 +99,30 @@ def _agent_choices(offer: Offer | UnavailableRuntime) -> list[Choice]:
     ]
 
 
-async def _reasoning(ui: Interface, word: str) -> None:
-    session = ui.conductor.session
-    standing = session.standing()
-    choices = list(standing.choices)
+async def _reasoning(controller: SessionController, word: str) -> None:
+    session = controller.session
+    status = session.standing()
+    choices = list(status.choices)
     if word:
         settings = convert_or_raise({"reasoning": long_reasoning(word)}, Settings, "/reasoning")
         session.request_reasoning(settings.reasoning or ProviderDefault())
-    elif len(choices) == 1 and standing.requested == choices[0]:
-        ui.view.say(_("This model declares no reasoning control."))
+    elif len(choices) == 1 and status.requested == choices[0]:
+        controller.ui.view.print_text(_("This model declares no reasoning control."))
     else:
-        place = choices.index(standing.effective) if standing.effective in choices else -1
+        place = choices.index(status.effective) if status.effective in choices else -1
         session.request_reasoning(choices[(place + 1) % len(choices)])
 
 
-def _model_names(ui: Interface) -> list[str]:
-    return [choice.label for choices in list(_known.values()) for choice in choices]
+def _model_names(controller: SessionController) -> list[str]:
+    return [choice.label for choices in list(_cached_models.values()) for choice in choices]
 
 
-def _levels(ui: Interface) -> list[str]:
-    return [str(choice) for choice in ui.status.standing.choices] if ui.status else []
+def _reasoning_levels(controller: SessionController) -> list[str]:
+    ui = controller.ui
+    return [str(choice) for choice in ui.status.runtime.choices] if ui.status else []
 
 
 COMMANDS = (
-    Command("model", N_("choose a model"), _model, _model_names, alone=True),
-    Command("reasoning", N_("cycle or set the reasoning"), _reasoning, _levels),
+    SlashCommand("model", N_("choose a model"), _model, _model_names, exclusive=True),
+    SlashCommand("reasoning", N_("cycle or set the reasoning"), _reasoning, _reasoning_levels),
 )

@@ -1,20 +1,21 @@
-"""Moving the session to another runtime."""
+"""`/runtime`: moving the session to another runtime."""
 
 from soba.config.providers import AGENTS, all_providers
 from soba.runtimes.detection import detect
-from soba.tui.commands import Command
-from soba.tui.commands.models import switch
-from soba.tui.dialogues import Choice, Picker
-from soba.tui.interface import Interface
+from soba.tui.commands.base import SlashCommand
+from soba.tui.commands.models import switch_when_idle
+from soba.tui.dialogs import PickerDialog, PickerItem
 from soba.tui.language import N_, _
+from soba.tui.session_controller import SessionController
 
 
-async def _runtime(ui: Interface, name: str) -> None:
-    if not name and (report := await ui.alone(_("Working"), lambda: detect(ui.config))):
-        for withheld in report.withheld:
-            ui.view.say(f"{withheld.id}: {withheld.reason} → {withheld.fix}")
+async def _runtime(controller: SessionController, name: str) -> None:
+    ui = controller.ui
+    if not name and (report := await ui.run_exclusive(_("Working"), lambda: detect(ui.config))):
+        for unavailable in report.withheld:
+            ui.view.print_text(f"{unavailable.id}: {unavailable.reason} → {unavailable.fix}")
         choices = [
-            Choice(
+            PickerItem(
                 offer.id,
                 offer.id,
                 [offer.cost_class, offer.default_model or "Auto", offer.version or ""],
@@ -22,17 +23,23 @@ async def _runtime(ui: Interface, name: str) -> None:
             for offer in report.offers
         ]
         heading = (_("Runtime"), _("Cost"), _("Model"), _("Version"))
-        name = await ui.ask(Picker(_("Runtime"), choices, heading, ui.conductor.session.runtime.id))
+        name = await ui.ask(
+            PickerDialog(_("Runtime"), choices, heading, controller.session.runtime.id)
+        )
     if name:
-        await switch(ui, name, None)
+        await switch_when_idle(controller, name, None)
 
 
-def _names(ui: Interface) -> list[str]:
-    return [*AGENTS, *all_providers(ui.config.settings.registry)]
+def _runtime_names(controller: SessionController) -> list[str]:
+    return [*AGENTS, *all_providers(controller.ui.config.settings.registry)]
 
 
 COMMANDS = (
-    Command(
-        "runtime", N_("choose a runtime, and hand the session to it"), _runtime, _names, alone=True
+    SlashCommand(
+        "runtime",
+        N_("choose a runtime, and hand the session to it"),
+        _runtime,
+        _runtime_names,
+        exclusive=True,
     ),
 )

@@ -1,4 +1,4 @@
-"""Settings, changed for this sitting only."""
+"""`/permissions`, `/config`, `/theme` and `/lang`. None changes the saved settings."""
 
 import json
 from typing import Any, cast, get_args
@@ -9,10 +9,10 @@ from soba.config.display import shown_settings
 from soba.config.providers import AGENTS
 from soba.config.settings import Mode
 from soba.tui import language
-from soba.tui.commands import Command, one_of
-from soba.tui.dialogues import Choice, Picker
-from soba.tui.interface import Interface
+from soba.tui.commands.base import SlashCommand, one_of
+from soba.tui.dialogs import PickerDialog, PickerItem
 from soba.tui.language import LANGUAGES, N_, _
+from soba.tui.session_controller import SessionController
 from soba.tui.themes import THEMES
 
 _MODES = get_args(Mode)
@@ -25,19 +25,19 @@ _NEXT_MODE: dict[Mode, Mode] = {
 }
 
 
-async def _permissions(ui: Interface, word: str) -> None:
-    session = ui.conductor.session
+async def _permissions(controller: SessionController, word: str) -> None:
+    session = controller.session
     mode = cast(Mode, one_of(word, _MODES)) if word else _NEXT_MODE[session.permissions]
     session.permissions = mode
     if mode == "full":
-        ui.view.warn(_("Commands now run with no sandbox, and nothing asks."))
+        controller.ui.view.print_warning(_("Commands now run with no sandbox, and nothing asks."))
 
 
-def _in_force(ui: Interface) -> dict[str, dict[str, Any]]:
-    """The settings, under what has been chosen here."""
-    session, settings = ui.conductor.session, shown_settings(ui.config)
+def _effective_settings(controller: SessionController) -> dict[str, dict[str, Any]]:
+    """Return the configured settings, overridden by what the user has chosen in the interface."""
+    session, settings = controller.session, shown_settings(controller.ui.config)
     chosen: dict[str, object] = {
-        "theme": ui.terminal.theme,
+        "theme": controller.ui.terminal.theme,
         "lang": language.current,
         "permissions": session.permissions,
     }
@@ -53,44 +53,60 @@ def _in_force(ui: Interface) -> dict[str, dict[str, Any]]:
     return settings
 
 
-async def _config(ui: Interface, word: str) -> None:
+async def _config(controller: SessionController, word: str) -> None:
+    ui = controller.ui
     rows = [
         (key, f"{json.dumps(row['value'], ensure_ascii=False)}  ({row['source']})")
-        for key, row in _in_force(ui).items()
+        for key, row in _effective_settings(controller).items()
         if (word.lower() in key.lower() if word else row["source"] != "default")
     ]
-    ui.view.pairs([(_("File"), str(ui.config.home.config_file)), *rows])
-    ui.view.say(_("/config KEY shows a default. To save a setting: soba config set KEY VALUE"))
+    ui.view.print_pairs([(_("File"), str(ui.config.home.config_file)), *rows])
+    ui.view.print_text(
+        _("/config KEY shows a default. To save a setting: soba config set KEY VALUE")
+    )
 
 
 async def _choose(
-    ui: Interface, word: str, title: str, labels: dict[str, str], current: str
+    controller: SessionController, word: str, title: str, labels: dict[str, str], current: str
 ) -> str:
     if word:
         return one_of(word, labels)
-    choices = [Choice(value, label) for value, label in labels.items()]
-    return await ui.ask(Picker(title, choices, current=current)) or current
+    choices = [PickerItem(value, label) for value, label in labels.items()]
+    return await controller.ui.ask(PickerDialog(title, choices, current=current)) or current
 
 
-async def _theme(ui: Interface, word: str) -> None:
+async def _theme(controller: SessionController, word: str) -> None:
+    ui = controller.ui
     labels = {name: name for name in THEMES}
-    ui.terminal.theme = await _choose(ui, word, _("Theme"), labels, ui.terminal.theme)
-    _say_how_to_keep(ui, "theme", ui.terminal.theme)
+    ui.terminal.theme = await _choose(controller, word, _("Theme"), labels, ui.terminal.theme)
+    _print_save_hint(controller, "theme", ui.terminal.theme)
 
 
-async def _lang(ui: Interface, word: str) -> None:
+async def _lang(controller: SessionController, word: str) -> None:
     labels = {code: f"{code}  {name}" for code, name in LANGUAGES.items()}
-    language.choose(await _choose(ui, word, _("Language"), labels, language.current))
-    _say_how_to_keep(ui, "lang", language.current)
+    language.set_language(await _choose(controller, word, _("Language"), labels, language.current))
+    _print_save_hint(controller, "lang", language.current)
 
 
-def _say_how_to_keep(ui: Interface, key: str, value: str) -> None:
-    ui.view.say(_("To keep it: soba config set {key} {value}", key=key, value=value))
+def _print_save_hint(controller: SessionController, key: str, value: str) -> None:
+    controller.ui.view.print_text(
+        _("To keep it: soba config set {key} {value}", key=key, value=value)
+    )
 
 
 COMMANDS = (
-    Command("permissions", N_("cycle or set the permission mode"), _permissions, lambda ui: _MODES),
-    Command("config", N_("show the settings"), _config, lambda ui: shown_settings(ui.config)),
-    Command("theme", N_("choose the colours"), _theme, lambda ui: THEMES),
-    Command("lang", N_("choose the language"), _lang, lambda ui: LANGUAGES),
+    SlashCommand(
+        "permissions",
+        N_("cycle or set the permission mode"),
+        _permissions,
+        lambda controller: _MODES,
+    ),
+    SlashCommand(
+        "config",
+        N_("show the settings"),
+        _config,
+        lambda controller: shown_settings(controller.ui.config),
+    ),
+    SlashCommand("theme", N_("choose the colours"), _theme, lambda controller: THEMES),
+    SlashCommand("lang", N_("choose the language"), _lang, lambda controller: LANGUAGES),
 )

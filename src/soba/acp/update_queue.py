@@ -1,4 +1,4 @@
-"""One session's updates, sent in order for a listener that cannot wait."""
+"""Sending a session's updates to the editor, in order."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ import logging
 import acp
 from acp import schema
 
-Update = (
+SessionUpdate = (
     schema.UserMessageChunk
     | schema.AgentMessageChunk
     | schema.AgentThoughtChunk
@@ -20,16 +20,22 @@ Update = (
 )
 
 
-class Outbox:
+class UpdateQueue:
+    """Sends one session's updates in the background, so that an event listener need not await."""
+
     def __init__(self, client: acp.Client, session_id: str) -> None:
-        self._queue: asyncio.Queue[Update] = asyncio.Queue()
+        self._queue: asyncio.Queue[SessionUpdate] = asyncio.Queue()
         self._sending = asyncio.create_task(self._send(client, session_id))
 
-    def put(self, update: Update) -> None:
+    def put(self, update: SessionUpdate) -> None:
+        """Queue an update, and return at once."""
         self._queue.put_nowait(update)
 
     async def flush(self) -> None:
-        """Call before a response or a question, which must not overtake the updates."""
+        """Wait until the queued updates are sent, or the queue is closed.
+
+        Call this before a response or a permission request, which must not overtake the updates.
+        """
         flushed = asyncio.create_task(self._queue.join())
         try:
             await asyncio.wait([flushed, self._sending], return_when=asyncio.FIRST_COMPLETED)
@@ -37,6 +43,7 @@ class Outbox:
             flushed.cancel()
 
     def close(self) -> None:
+        """Stop sending, and drop whatever is still queued."""
         self._sending.cancel()
 
     async def _send(self, client: acp.Client, session_id: str) -> None:

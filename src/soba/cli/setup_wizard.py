@@ -1,4 +1,4 @@
-"""The dialogue that a terminal gets when no model is set up."""
+"""The first-run questions that choose a model, asked at a terminal when none is configured."""
 
 import asyncio
 import sys
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from soba.cli.login import ask_key, keep_key
+from soba.cli.login import ask_key, check_and_save_key
 from soba.config import provider_editing
 from soba.config.loader import Config
 from soba.config.providers import AGENTS, EMBEDDED, VENDORS
@@ -20,17 +20,18 @@ from soba.runtimes.detection import detect
 
 T = TypeVar("T")
 
-_OWN = "endpoint"
-_TRIES = 3
+_CUSTOM_PROVIDER_ID = "endpoint"
+_MAX_ATTEMPTS = 3
 
 
-def dialogue(config: Config) -> None:
+def run_setup_wizard(config: Config) -> None:
+    """Ask who should serve the model, and for a key if one is needed, and save the answers."""
     choices = {
         offer.id: f"{offer.name}, which is on this machine ({offer.cost_class})"
         for offer in asyncio.run(detect(config, AGENTS)).offers
     }
     choices |= {vendor.id: f"{vendor.name}, with an API key" for vendor in VENDORS.values()}
-    choices[_OWN] = "Another endpoint that speaks Chat Completions"
+    choices[_CUSTOM_PROVIDER_ID] = "Another endpoint that speaks Chat Completions"
     choices[EMBEDDED] = "A small, weak model on this machine: no key, a 6 GB download"
     lines = [f"  {number:>2}  {text}" for number, text in enumerate(choices.values(), 1)]
     print("Soba needs a model. Who should serve it?", *lines, sep="\n", file=sys.stderr)
@@ -39,45 +40,50 @@ def dialogue(config: Config) -> None:
     while not (chosen := answers.get(_ask(f"Number (1-{len(choices)}): ").lower())):
         pass
 
-    if chosen == _OWN:
-        _own_endpoint(config)
+    if chosen == _CUSTOM_PROVIDER_ID:
+        _set_up_custom_endpoint(config)
     elif chosen in AGENTS:
         with editing_settings(config.home) as content:
             set_setting(content, "runtime", chosen, "The set-up")
     else:
         if chosen in VENDORS:
             prompt = f"Key for {chosen} (not shown): "
-            _insist(ask_key, prompt, lambda key: keep_key(config.home, chosen, key))
+            _ask_until_valid(
+                ask_key, prompt, lambda key: check_and_save_key(config.home, chosen, key)
+            )
         provider_editing.use(config.home, chosen)
     print(f"Saved your choice in {config.home.config_file}.\n", file=sys.stderr)
 
 
-def _own_endpoint(config: Config) -> None:
+def _set_up_custom_endpoint(config: Config) -> None:
     def define(address: str) -> ProviderDefinition:
         return convert_or_raise(
-            {"id": _OWN, "baseUrl": address}, ProviderDefinition, "The endpoint"
+            {"id": _CUSTOM_PROVIDER_ID, "baseUrl": address}, ProviderDefinition, "The endpoint"
         )
 
-    def keep(key: str) -> None:
+    def save_if_given(key: str) -> None:
         if key.strip():
-            keep_key(config.home, _OWN, key)
+            check_and_save_key(config.home, _CUSTOM_PROVIDER_ID, key)
 
-    definition = _insist(_ask, "Address, such as http://localhost:8080/v1: ", define)
+    definition = _ask_until_valid(_ask, "Address, such as http://localhost:8080/v1: ", define)
     if model := _ask("Model (Enter for the one that it lists): "):
         definition = replace(definition, default_model=model)
-    _insist(ask_key, "Key (not shown; Enter for none): ", keep)
+    _ask_until_valid(ask_key, "Key (not shown; Enter for none): ", save_if_given)
     provider_editing.add(config.home, definition, activate=True)
 
 
-def _insist(ask: Callable[[str], str], prompt: str, take: Callable[[str], T]) -> T:
-    """Ask again if `take` refuses, but not for ever, as an ended input gives an empty key."""
-    for _ in range(_TRIES - 1):
+def _ask_until_valid(ask: Callable[[str], str], prompt: str, accept: Callable[[str], T]) -> T:
+    """Ask until `accept` does not raise ConfigError, and return its result.
+
+    Attempts are limited, because an input that has ended gives an empty key for ever.
+    """
+    for _ in range(_MAX_ATTEMPTS - 1):
         answer = ask(prompt)
         try:
-            return take(answer)
+            return accept(answer)
         except ConfigError as error:
             print(strip_control_characters(str(error)), file=sys.stderr)
-    return take(ask(prompt))
+    return accept(ask(prompt))
 
 
 def _ask(prompt: str) -> str:

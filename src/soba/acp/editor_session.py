@@ -1,4 +1,4 @@
-"""One session as an editor holds it: its prompts, its questions and its history."""
+"""A session that an editor has open: its prompts, permission requests and history."""
 
 import contextlib
 from pathlib import Path
@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 import acp
 from acp import schema
-from soba.acp.choices import Choices
-from soba.acp.errors import explained, failure
-from soba.acp.outbox import Outbox
-from soba.acp.prompts import Block, task_of
+from soba.acp.config_options import SessionConfigOptions
+from soba.acp.errors import request_error, translate_errors
+from soba.acp.prompts import PromptBlock, parse_prompt
+from soba.acp.update_queue import UpdateQueue
 from soba.acp.view import View
 from soba.config.loader import Config
 from soba.core import events
@@ -21,63 +21,72 @@ from soba.engine.conversation import pair_tool_results
 from soba.session.local import LocalSession, SessionOptions, open_local
 from soba.store import sessions
 
-_ALWAYS = {"edit": "every edit", "command": "this exact command", "tool": "this tool"}
+_ALWAYS_SCOPES = {"edit": "every edit", "command": "this exact command", "tool": "this tool"}
 
 
-class Thread:
+class EditorSession:
+    """Connects one local session to an editor. Call `open` before anything else."""
+
     id: str
     session: LocalSession
-    choices: Choices
-    _outbox: Outbox
+    config_options: SessionConfigOptions
+    _updates: UpdateQueue
     _view: View
 
     def __init__(self, client: acp.Client) -> None:
         self._client = client
         self._stack = contextlib.AsyncExitStack()
 
-    async def open(self, config: Config, options: SessionOptions, takes_notices: bool) -> None:
+    async def open(self, config: Config, options: SessionOptions, supports_notices: bool) -> None:
+        """Open the session, with its approvals and updates going to the editor."""
         opening = open_local(config, replace(options, approve=self._approve))
         self.session = await self._stack.enter_async_context(opening)
         self.id = options.resume or self.session.id
-        self._outbox = Outbox(self._client, self.id)
-        self._view = View(self._outbox.put, config.workspace, takes_notices)
-        self.choices = Choices(self.session, self._outbox.put)
+        self._updates = UpdateQueue(self._client, self.id)
+        self._view = View(self._updates.put, config.workspace, supports_notices)
+        self.config_options = SessionConfigOptions(self.session, self._updates.put)
 
     @property
-    def log(self) -> Path:
-        """It is there only from the first prompt on."""
+    def log_path(self) -> Path:
+        """The session's log file, which exists only once there has been a prompt."""
         return self.session.config.session_folder / f"{self.session.id}.jsonl"
 
     async def aclose(self) -> None:
-        self.choices.close()
+        """Close the session, and stop sending its updates."""
+        self.config_options.close()
         try:
             await self._stack.aclose()
         finally:
-            self._outbox.close()
+            self._updates.close()
 
     async def replay(self) -> None:
-        """From the log, which also has what compaction has taken from the model."""
-        with explained(self.session.secrets):
-            entries = sessions.all_entries(self.log) if self.log.exists() else ()
+        """Send the whole history to the editor.
+
+        It is read from the log, which still has the messages that compaction removed.
+        """
+        with translate_errors(self.session.secrets):
+            entries = sessions.all_entries(self.log_path) if self.log_path.exists() else ()
             self._view.replay(
                 pair_tool_results(entry for entry in entries if isinstance(entry, Message))
             )
             self._report_usage()
-        await self._outbox.flush()
+        await self._updates.flush()
 
-    async def choose(self, option: str, value: str) -> None:
-        with explained(self.session.secrets):
-            await self.choices.choose(option, value)
+    async def set_option(self, option: str, value: str) -> None:
+        """Apply a configuration option, and send the updates and notices that result."""
+        with translate_errors(self.session.secrets):
+            await self.config_options.set_option(option, value)
         for notice in self.session.take_notices():
             self._view.show(notice)
-        await self._outbox.flush()
+        await self._updates.flush()
 
-    async def prompt(self, blocks: list[Block]) -> schema.PromptResponse:
+    async def prompt(self, blocks: list[PromptBlock]) -> schema.PromptResponse:
+        """Run a prompt, and return its stop reason and usage. A failure raises RequestError."""
         # Nothing may be awaited before the run begins, or a cancel that follows closely is lost.
-        with explained(self.session.secrets):
-            task, images = task_of(blocks)
-            result = await self.session.run(task, self._listen, images)
-        await self._outbox.flush()
+        with translate_errors(self.session.secrets):
+            task, images = parse_prompt(blocks)
+            result = await self.session.run(task, self._on_event, images)
+        await self._updates.flush()
         used = result.usage
         usage = schema.Usage(
             total_tokens=used.input_tokens + used.output_tokens,
@@ -89,7 +98,7 @@ class Thread:
         )
         return schema.PromptResponse(stop_reason=_stop_reason(result), usage=usage)
 
-    def _listen(self, event: events.Event) -> None:
+    def _on_event(self, event: events.Event) -> None:
         self._view.show(event)
         if isinstance(event, events.UsageReported | events.CompactionFinished):
             self._report_usage()
@@ -98,17 +107,17 @@ class Thread:
         session = self.session
         cost = None if session.cost is None else schema.Cost(amount=session.cost, currency="USD")
         used, size = session.standing().tokens, session.runtime.context_window
-        self._outbox.put(schema.UsageUpdate(used=used, size=size, cost=cost))
+        self._updates.put(schema.UsageUpdate(used=used, size=size, cost=cost))
 
     async def _approve(self, request: ApprovalRequest) -> Decision:
-        call = self._view.question(request)
-        always = f"Allow {_ALWAYS[request.kind]} in this session"
+        call = self._view.permission_request(request)
+        always = f"Allow {_ALWAYS_SCOPES[request.kind]} in this session"
         options = [
             schema.PermissionOption(option_id="once", name="Allow", kind="allow_once"),
             schema.PermissionOption(option_id="always", name=always, kind="allow_always"),
             schema.PermissionOption(option_id="reject", name="Reject", kind="reject_once"),
         ]
-        await self._outbox.flush()
+        await self._updates.flush()
         outcome = (await self._client.request_permission(self.id, call, options)).outcome
         if isinstance(outcome, schema.AllowedOutcome):  # the SDK's name for any that is selected
             chosen = outcome.option_id
@@ -118,7 +127,7 @@ class Thread:
 
 
 def _stop_reason(result: Result) -> schema.StopReason:
-    """Raises for a run that failed, as the protocol has no stop reason for that."""
+    """Return the protocol's stop reason, or raise for a failed run, for which it has none."""
     if result.status == "cancelled":
         return "cancelled"
     if not result.error:
@@ -126,5 +135,5 @@ def _stop_reason(result: Result) -> schema.StopReason:
     if result.error.code == "refused":
         return "refusal"
     if result.status == "failed":
-        raise failure(result.error.code, result.error.message)
+        raise request_error(result.error.code, result.error.message)
     return "max_tokens" if result.error.code == "output_limit" else "max_turn_requests"

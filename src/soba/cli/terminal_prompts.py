@@ -1,18 +1,18 @@
-"""Asking for approval at the terminal, even when standard input is a pipe."""
+"""Asking the user questions at the terminal, even when standard input is a pipe."""
 
 import asyncio
 import os
 import sys
 import termios
 
-from soba.cli.style import Style
+from soba.cli.style import AnsiStyle
 from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.protocols import Approver
 from soba.core.text import escape_control_characters
 
 
-def terminal_approver(style: Style) -> Approver | None:
-    """None if there is no terminal at which a person would see the question."""
+def terminal_approver(style: AnsiStyle) -> Approver | None:
+    """Return an approver that asks at the terminal, or None if nobody would see the question."""
     try:
         os.close(os.open("/dev/tty", os.O_RDWR))
     except OSError:
@@ -21,20 +21,21 @@ def terminal_approver(style: Style) -> Approver | None:
         return None
 
     async def ask(request: ApprovalRequest) -> Decision:
-        from soba.tui.answers import decision
+        from soba.tui.approval_answers import parse_decision
 
-        return decision(await ask_line(_question(request, style)))
+        return parse_decision(await ask_line(_format_request(request, style)))
 
     return ask
 
 
-async def confirmed(question: str) -> bool:
-    from soba.tui.answers import letter
+async def confirm(question: str) -> bool:
+    """Ask a yes-or-no question at the terminal. Any answer but yes is no."""
+    from soba.tui.approval_answers import option_letter
 
-    return letter(await ask_line(f"{question} [y/N] ")) == "y"
+    return option_letter(await ask_line(f"{question} [y/N] ")) == "y"
 
 
-def _question(request: ApprovalRequest, style: Style) -> str:
+def _format_request(request: ApprovalRequest, style: AnsiStyle) -> str:
     lines = [
         style(f"? {escape_control_characters(request.reason)}", "yellow"),
         *(
@@ -54,7 +55,7 @@ def _question(request: ApprovalRequest, style: Style) -> str:
 
 
 async def ask_line(question: str) -> str:
-    """A line from the terminal. Unlike input(), this can be cancelled."""
+    """Show `question` and read a line from the terminal. Unlike input(), this can be cancelled."""
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     with open("/dev/tty", "r+b", buffering=0) as terminal:
         # What was typed before the question was shown is no answer to it.

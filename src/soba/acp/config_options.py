@@ -1,11 +1,11 @@
-"""What the user can choose in a session: the permission mode, the model and its reasoning."""
+"""What an editor's user can choose in a session: the permission mode, model and reasoning."""
 
 import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from acp import schema
-from soba.acp.outbox import Update
+from soba.acp.update_queue import SessionUpdate
 from soba.config.endpoint import Endpoint
 from soba.config.providers import AGENTS
 from soba.config.settings import Mode
@@ -24,48 +24,54 @@ _MODES: dict[Mode, str] = {
     "auto": "Edits the workspace, and runs commands in the sandbox",
     "full": "No sandbox",
 }
-_LISTING_SECONDS = 2
+_LISTING_TIMEOUT_SECONDS = 2
 
 
-class Choices:
-    def __init__(self, session: LocalSession, send: Callable[[Update], None]) -> None:
+class SessionConfigOptions:
+    """Lists one session's options for the editor, and applies the user's choices."""
+
+    def __init__(self, session: LocalSession, send: Callable[[SessionUpdate], None]) -> None:
         self._session = session
         self._send = send
-        self._offered = False
+        self._responded = False
         self._models: dict[str, list[str]] = {}
         self._listings: list[asyncio.Task[None]] = []
 
-    async def offer(self) -> dict[str, Any]:
-        """The fields of a response that opens a session. Agents and slow providers follow later."""
+    async def response_fields(self) -> dict[str, Any]:
+        """Start listing models, and return the fields of a response that opens a session.
+
+        The models of agents and of slow providers are sent later, as updates.
+        """
         config = self._session.config
 
-        async def look(endpoint: Endpoint) -> None:
+        async def list_provider_models(endpoint: Endpoint) -> None:
             found = await inventory(config, endpoint)
             self._models[endpoint.provider.id] += [f"{m.provider}/{m.id}" for m in found.models]
-            if self._offered:
-                self._announce()
+            if self._responded:
+                self._send_options()
 
-        async def look_for_agent(name: str) -> None:
+        async def list_agent_models(name: str) -> None:
             if isinstance(found := await probe(name, config), Offer):
                 self._models[name] = [f"{name}/auto", *(f"{name}/{m.id}" for m in found.models)]
-                self._announce()
+                self._send_options()
 
         for endpoint in ready_endpoints(config):
             self._models[endpoint.provider.id] = []
-            self._listings.append(asyncio.create_task(look(endpoint)))
+            self._listings.append(asyncio.create_task(list_provider_models(endpoint)))
         if self._listings:
-            await asyncio.wait(self._listings, timeout=_LISTING_SECONDS)
-        self._offered = True
-        self._listings += [asyncio.create_task(look_for_agent(name)) for name in AGENTS]
+            await asyncio.wait(self._listings, timeout=_LISTING_TIMEOUT_SECONDS)
+        self._responded = True
+        self._listings += [asyncio.create_task(list_agent_models(name)) for name in AGENTS]
         # Editors that predate configuration options know only `modes`.
         modes = [schema.SessionMode(id=m, name=m, description=text) for m, text in _MODES.items()]
         current = self._session.permissions
         return {
             "modes": schema.SessionModeState(current_mode_id=current, available_modes=modes),
-            "config_options": self.options(),
+            "config_options": self.current(),
         }
 
-    def options(self) -> list[schema.SessionConfigOptionSelect]:
+    def current(self) -> list[schema.SessionConfigOptionSelect]:
+        """Return each option, with its current value and the values that are known so far."""
         session = self._session
         model = f"{session.runtime.id}/{session.runtime.model}"
         models = [name for names in self._models.values() for name in names]
@@ -73,14 +79,15 @@ class Choices:
             _select("mode", "Permissions", "mode", session.permissions, dict(_MODES.items())),
             _select("model", "Model", "model", model, dict.fromkeys(models)),
         ]
-        if len(levels := self._levels()) > 1:
+        if len(levels := self._reasoning_levels()) > 1:
             level = str(session.standing().effective)
             options.append(
                 _select("reasoning", "Reasoning", "thought_level", level, dict.fromkeys(levels))
             )
         return options
 
-    async def choose(self, option: str, value: str) -> None:
+    async def set_option(self, option: str, value: str) -> None:
+        """Apply a choice and send the new options. An unknown one raises ConfigError."""
         session = self._session
         if option == "mode":
             session.permissions = _one_of({mode: mode for mode in _MODES}, value, "mode")
@@ -89,27 +96,31 @@ class Choices:
             runtime, _, model = value.partition("/")
             await session.switch(runtime, model or None)
         elif option == "reasoning":
-            session.request_reasoning(_one_of(self._levels(), value, "reasoning level"))
+            session.request_reasoning(_one_of(self._reasoning_levels(), value, "reasoning level"))
         else:
             raise ConfigError(f"There is no option `{option}`.")
-        self._announce()
+        self._send_options()
 
     def close(self) -> None:
+        """Cancel the model listings that are still running."""
         for listing in self._listings:
             listing.cancel()
 
-    def _levels(self) -> dict[str, Reasoning]:
-        standing = self._session.standing()
-        return {str(level): level for level in (*standing.choices, standing.effective)}
+    def _reasoning_levels(self) -> dict[str, Reasoning]:
+        status = self._session.standing()
+        return {str(level): level for level in (*status.choices, status.effective)}
 
-    def _announce(self) -> None:
-        self._send(schema.ConfigOptionUpdate(config_options=[*self.options()]))
+    def _send_options(self) -> None:
+        self._send(schema.ConfigOptionUpdate(config_options=[*self.current()]))
 
 
 def _select(
     key: str, name: str, category: str, current: str, values: dict[str, str | None]
 ) -> schema.SessionConfigOptionSelect:
-    """`values` gives each one's description. The current one is offered even if it is unlisted."""
+    """Build a drop-down option from `values`, which maps each value to its description.
+
+    The current value is offered even if it is not among them.
+    """
     options = [
         schema.SessionConfigSelectOption(value=value, name=value, description=text)
         for value, text in (values if current in values else {current: None} | values).items()

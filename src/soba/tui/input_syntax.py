@@ -1,0 +1,16 @@
+"""Telling a task from a slash command or a `!` shell command in the input."""
+
+import re
+
+
+def is_slash_command(text: str) -> bool:
+    """Whether `text` starts with `/name`. A path does not count: it has a second slash or a dot."""
+    return bool(re.match(r"/[\w-]*(\s|$)", text))
+
+
+def escape_as_task(text: str) -> str:
+    """Put a space before text that looks like a command, so that it is sent as a task.
+
+    The space is saved with the text, so it is not run from the history either.
+    """
+    return f" {text}" if text.startswith("!") or is_slash_command(text) else text
