@@ -16,7 +16,8 @@ from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.home import HomePaths, find_home
 from soba.config.loader import load
-from soba.config.providers import AGENTS, all_providers
+from soba.config.providers import all_providers
+from soba.config.runtime_registry import RUNTIMES
 from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError
 from soba.core.text import escape_control_characters
@@ -120,7 +121,7 @@ def _pair(home: HomePaths, parsed: argparse.Namespace) -> None:
     from soba.worker.connection import validate_hub_url
     from soba.worker.pairing import pair
 
-    known = [*AGENTS, *all_providers(load("~").settings.registry), "custom"]
+    known = [*RUNTIMES, *all_providers(load("~").settings.registry), "custom"]
     for name in parsed.runtime:
         if name not in known:
             raise ConfigError(f"There is no runtime `{name}`.{did_you_mean(name, known)}")
@@ -136,7 +137,7 @@ def _pair(home: HomePaths, parsed: argparse.Namespace) -> None:
             raise ConfigError(f"An app cannot be given Soba's own folder, {own}, or part of it.")
     if folder == resolve_path("~/soba-apps"):
         raise ConfigError(f"{folder} holds every app's folder. Name one inside it.")
-    for name in AGENTS.keys() & set(parsed.runtime):
+    for name in RUNTIMES.keys() & set(parsed.runtime):
         print(f"{_AGENT_WARNINGS[name]} Its vendor's terms restrict use by third parties.")
         if sys.stdin.isatty() and input("Grant it? [y/N] ").strip().lower() not in ("y", "yes"):
             raise ConfigError("Nothing was paired.")

@@ -11,7 +11,8 @@ from soba.config.endpoint import redact_url
 from soba.config.files import read_json_object
 from soba.config.home import HomePaths
 from soba.config.loader import named_provider
-from soba.config.providers import AD_HOC, AGENTS, EMBEDDED, built_in
+from soba.config.providers import AD_HOC, EMBEDDED, built_in
+from soba.config.runtime_registry import RUNTIMES
 from soba.config.setting_names import SPELLINGS
 from soba.config.settings import ProviderDefinition
 from soba.config.user_file import editing_settings, remove_setting, set_setting
@@ -27,7 +28,7 @@ _BOUND_KEYS = ("model", "registry.activeModelId", "baseUrl", "apiKey", "runtime"
 
 def add(home: HomePaths, provider: ProviderDefinition, *, activate: bool) -> list[str]:
     """Define `provider`. Return what the user should be told of activating it."""
-    if provider.id in (*_RESERVED, *AGENTS):
+    if provider.id in (*_RESERVED, *RUNTIMES):
         raise ConfigError(f"The id `{provider.id}` is Soba's own. Choose another.")
     with editing_settings(home) as content:
         own = _own(home, content)
@@ -83,7 +84,7 @@ def set_key(home: HomePaths, key: str, value: Any) -> list[str]:
                     notes.append(f"`{other}` is removed, as it named another provider.")
         if SPELLINGS.get(key, key) in ("provider", "runtime") and isinstance(value, str):
             with contextlib.suppress(ConfigError):  # a broken file must stay open to repair
-                ids = [*_known(home, content), *AGENTS, AD_HOC]
+                ids = [*_known(home, content), *RUNTIMES, AD_HOC]
                 if value not in ids:
                     notes.append(f"There is no {key} `{value}` yet.{did_you_mean(value, ids)}")
     return notes
@@ -149,7 +150,7 @@ def _save_outgoing_key(home: HomePaths, successor: str) -> list[str]:
     """
     content = read_json_object(home.config_file) or {}
     active, address = _endpoint(home, content)
-    if not active or address or active in (successor, *AGENTS):
+    if not active or address or active in (successor, *RUNTIMES):
         return []
     key = _values(home, content).get("apiKey")
     if not key or saved_keys(home).get(active) == key:

@@ -4,7 +4,6 @@ import os
 
 from msgspec.structs import replace
 
-from soba.config.runtime_registry import RUNTIMES
 from soba.config.settings import ProviderDefinition, Registry
 
 AD_HOC = "custom"
@@ -74,7 +73,6 @@ VENDORS = {vendor.id: vendor for vendor in _VENDORS}
 """The built-in providers that take a key, in the order in which one is chosen unasked."""
 
 
-AGENTS = RUNTIMES
 OLLAMA_KEY_VARIABLE = "OLLAMA_API_KEY"
 
 _EMBEDDED = ProviderDefinition(

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from soba.config.providers import AGENTS
+from soba.config.runtime_registry import RUNTIMES
 from soba.core.errors import SobaError
 from soba.core.hub_protocol import DEFAULT_USER, CompletionChunk, Name, StartCompletion
 from soba.core.models import CostClass
@@ -86,7 +86,7 @@ async def chat_completions(request: Request) -> Response:
     body = await body_of(request, dict[str, Any])
     given: ChatRequest = checked(body, ChatRequest, "The body")
     runtime, _, model = given.model.partition("/")
-    if runtime in AGENTS:
+    if runtime in RUNTIMES:
         message = f"{runtime} has its own loop, and cannot serve here. Use soba.run() or /v1/runs."
         raise ApiError(400, "agent_runtime", message)
     if field := next((name for name in NOT_SERVED if body.get(name)), None):

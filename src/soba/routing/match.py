@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from soba.config.providers import AGENTS
+from soba.config.runtime_registry import RUNTIMES
 from soba.core.offers import (
     METERED,
     MachineOffers,
@@ -69,7 +69,9 @@ def _judge(offer: Offer, wish: RuntimeRequirements, machine: str) -> RuntimeChoi
         return f"`{name}` cannot call tools."
     if wish.app_tools and not offer.app_tools:
         return "It cannot call an app's tools."
-    reports_cost = AGENTS[offer.id].reports_cost if offer.id in AGENTS else offer.family == "agent"
+    reports_cost = (
+        RUNTIMES[offer.id].reports_cost if offer.id in RUNTIMES else offer.family == "agent"
+    )
     if wish.max_cost and cost_class in METERED and not (model.pricing or reports_cost):
         return f"The price of `{name or 'auto'}` is unknown, so `max_cost` cannot be kept."
     return RuntimeChoice(offer.id, name, cost_class, machine)

@@ -19,6 +19,7 @@ from soba.core.models import CostClass, Reasoning
 from soba.core.offers import RuntimeChoice
 from soba.core.results import Result
 from soba.core.text import replace_surrogates
+from soba.engine.conversation import pair_tool_results
 from soba.engine.run import stopped
 from soba.engine.runner import Runner
 from soba.engine.runtime import RuntimeStatus
@@ -172,6 +173,10 @@ class LocalSession:
         """The messages that follow the capsule."""
         return self._log.conversation.body
 
+    def logged_messages(self) -> list[Message]:
+        """Every message of the session, including those that compaction has removed."""
+        return pair_tool_results(self._log.messages())
+
     @property
     def capsule(self) -> Capsule | None:
         """The summary that stands in for compacted history, if there is one."""
@@ -271,9 +276,20 @@ class LocalSession:
         repository = snapshot_repository(self.config, self._toolbox.workspace)
         return self.secrets.scrub(await run_changes.diff(repository))
 
+    async def last_changes(self) -> run_changes.RunChanges:
+        """The record of the run that `undo` would put back, which may be another session's."""
+        repository = snapshot_repository(self.config, self._toolbox.workspace)
+        async with repository.held():
+            return await run_changes.load(repository, None)
+
     def restore_protected_paths(self) -> None:
         """Undo what background commands did to git's controls. Call it before the user's git."""
         self._toolbox.shell.restore()
+
+    async def wait_for_mcp_servers(self) -> None:
+        """Wait until each MCP server has started or failed."""
+        if self._toolbox.mcp:
+            await self._toolbox.mcp.ready()
 
     def mcp_servers(self) -> list["ServerState"]:
         """The state and the tools of each configured MCP server."""

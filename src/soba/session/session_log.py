@@ -90,6 +90,11 @@ class SessionLog:
         """Write the whole window, so that resuming reads nothing before it."""
         self.append(Checkpoint(messages, capsule, served_by=self.served_by))
 
+    def messages(self) -> Iterator[Message]:
+        """Every message that has been logged, as it was first written."""
+        entries = map(sessions.decoded, self._journal.lines())
+        return (entry for entry in entries if isinstance(entry, Message))
+
     def archive(self) -> Iterator[tuple[int, Message]]:
         """The messages before the last checkpoint, each with its line's number."""
         held: list[tuple[int, bytes]] = []

@@ -11,7 +11,8 @@ from msgspec.structs import fields, replace
 from soba.config.credentials import known_secrets
 from soba.config.endpoint import configured_provider_id, find_endpoint
 from soba.config.loader import Config, Source, load
-from soba.config.providers import AGENTS, all_providers
+from soba.config.providers import all_providers
+from soba.config.runtime_registry import RUNTIMES
 from soba.config.settings import Settings
 from soba.core.errors import ConfigError, StorageError
 from soba.core.models import CostClass
@@ -148,7 +149,7 @@ async def detect_offers(grant: Grant, has_shell: bool) -> MachineOffers:
     endpoints = [find_endpoint(config, name) for name in dict.fromkeys(providers)]
     wanted = grant.runtimes or [one.provider.id for one in endpoints if one.cost_class == "local"]
     found = await detect(config, wanted)
-    present = [*AGENTS, *(one.provider.id for one in endpoints if not one.lacks_key)]
+    present = [*RUNTIMES, *(one.provider.id for one in endpoints if not one.lacks_key)]
     metered = {one.provider.id for one in endpoints if one.cost_class in METERED}
     withheld = []
     for name in present:
