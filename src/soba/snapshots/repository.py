@@ -18,7 +18,7 @@ from soba.core.errors import StorageError
 from soba.snapshots.exclusions import exclusions
 from soba.snapshots.git_index import UserIndexes
 from soba.system.files import make_private_dir
-from soba.system.process import start_process
+from soba.system.process import signal_child, start_process
 
 MAX_FILE_BYTES = 16 << 20
 MAX_NEW_FILES = 150_000
@@ -308,8 +308,7 @@ class SnapshotRepository:
             output, complaint = await process.communicate(given or None)
         finally:
             if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process.pid, signal.SIGKILL)
+                signal_child(process, signal.SIGKILL)
                 await process.communicate()
         if process.returncode and (arguments[0], process.returncode) != ("check-ignore", 1):
             said = complaint.decode(errors="replace").strip().partition("\n")[0]

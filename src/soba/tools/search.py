@@ -17,7 +17,7 @@ from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.policy.permissions import Permissions
 from soba.sandbox.ripgrep import ripgrep
 from soba.system.git import repository_root
-from soba.system.process import start_process
+from soba.system.process import signal_child, start_process
 from soba.tools import globs
 
 _SECONDS = 60
@@ -205,10 +205,7 @@ async def _scan(query: _Query, *command: str) -> _Found:
             raise ToolError(message.removeprefix("rg: ") + hint)
         return found
     finally:
-        if process.returncode is None:
-            # Not process.kill(), which can reap the child behind the event loop's back.
-            with suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGKILL)
+        signal_child(process, signal.SIGKILL)
         # The process counts as ended only once both of its pipes are read to the end.
         await asyncio.gather(process.stdout.read(), complaint, process.wait())
 

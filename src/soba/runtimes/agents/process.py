@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import os
-import signal
 from collections.abc import AsyncIterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import msgspec
 
 from soba.core.errors import ModelError
 from soba.core.text import strip_control_characters
-from soba.system.process import start_process
+from soba.system.process import send_signal, start_process, stop_process
 
 _LONGEST_LINE = 64 << 20
 _STDERR_BYTES = 2000
@@ -49,12 +48,13 @@ class AgentProcess:
         """TERM, on which these programs end their own commands, and KILL only after a wait."""
         assert self.process.stdin
         self.process.stdin.close()
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, number)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_GRACE_SECONDS):
-                    await self._drain()
+        await stop_process(
+            partial(send_signal, self.process.pid, group=True),
+            self._drain,
+            term_timeout=_GRACE_SECONDS,
+            kill_timeout=_GRACE_SECONDS,
+            kill_on_cancel=False,
+        )
         self._listener.cancel()
 
     async def _drain(self) -> None:

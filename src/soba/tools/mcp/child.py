@@ -6,10 +6,9 @@ children running if the server itself exits when its input ends.
 
 import asyncio
 import math
-import os
-import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from typing import Any, cast
 
 import anyio
@@ -18,12 +17,13 @@ from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
 from soba.core.errors import ToolError
+from soba.system.process import finishes_within, send_signal, stop_process
 from soba.tools.mcp.entry import ServerCommand
 from soba.tools.shell.reaper import OrphanReaper
 
 _STDERR_BYTES = 1500
 # How long a server has to exit after its input ends, after TERM, and after KILL.
-_PATIENCE = {None: 0.5, signal.SIGTERM: 1.0, signal.SIGKILL: 2.0}
+_EXIT_SECONDS, _TERM_SECONDS, _KILL_SECONDS = 0.5, 1.0, 2.0
 _DRAIN_SECONDS = 0.1
 
 
@@ -76,18 +76,16 @@ class StdioServerProcess(asyncio.SubprocessProtocol):
 
     async def _end(self, process: asyncio.SubprocessTransport) -> None:
         try:
-            for number, patience in _PATIENCE.items():
-                if number:
-                    _signal(process, number)
-                if await _within(self._exited, patience):
-                    if not number and (code := process.get_returncode()):
-                        self._cause += f" It exited with code {code if code > 0 else 128 - code}."
-                    break
-            _signal(process, signal.SIGKILL)
-            await _within(self._drained, _DRAIN_SECONDS)
-        except asyncio.CancelledError:
-            _signal(process, signal.SIGKILL)
-            raise
+            exited_by_itself = await stop_process(
+                partial(send_signal, process.get_pid(), group=True),
+                self._exited.wait,
+                exit_timeout=_EXIT_SECONDS,
+                term_timeout=_TERM_SECONDS,
+                kill_timeout=_KILL_SECONDS,
+            )
+            if exited_by_itself and (code := process.get_returncode()):
+                self._cause += f" It exited with code {code if code > 0 else 128 - code}."
+            await finishes_within(self._drained.wait, _DRAIN_SECONDS)
         finally:
             process.close()
 
@@ -135,14 +133,3 @@ async def _write(
             if not stdin.is_closing():
                 line = sent.message.model_dump_json(by_alias=True, exclude_unset=True)
                 stdin.write(f"{line}\n".encode())
-
-
-def _signal(process: asyncio.SubprocessTransport, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.get_pid(), number)
-
-
-async def _within(event: asyncio.Event, seconds: float) -> bool:
-    with anyio.move_on_after(seconds):
-        await event.wait()
-    return event.is_set()

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from soba.sandbox.backend import Launch
 from soba.sandbox.file_identity import file_identities
+from soba.system.process import signal_child
 
 WAITER = ("/bin/sh", "-s")
 """What a gate's launch is to run."""
@@ -103,9 +104,7 @@ class PendingProcess:
             self._input.write(line)
 
     def discard(self) -> None:
-        if self.leader.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.leader.pid, signal.SIGKILL)
+        signal_child(self.leader, signal.SIGKILL, group=True)
         self._close_table()
         self._input.close()
         self.output.close()

@@ -7,11 +7,13 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from soba.system.process import finishes_within, send_signal, stop_process
 from soba.tools.shell.pending_process import PendingProcess
 from soba.tools.shell.reaper import OrphanReaper
 
 _DRAIN_SECONDS = 0.1
 _GRACE_SECONDS = 0.08
+_MAX_KILL_ROUNDS = 10
 _CHUNK_BYTES = 65536
 
 
@@ -48,23 +50,23 @@ class CommandProcess:
 
     async def wait(self, seconds: float) -> int | None:
         """The shell's exit code, or None if it is still running after `seconds`."""
-        if not await _within(self._exited, seconds):
+        await finishes_within(self._exited.wait, seconds)
+        if not self._exited.is_set():
             return None
         # A child that was left running holds the pipe open for as long as it likes.
-        await _within(self._drained, _DRAIN_SECONDS)
+        if not self._drained.is_set():
+            await finishes_within(self._drained.wait, _DRAIN_SECONDS)
         code = self._leader.returncode
         return code if code >= 0 else 128 - code
 
     async def end(self) -> None:
         """End whatever is left: by TERM, then by KILL. Cancelling this only skips the wait."""
+        finished = self._exited.is_set() and self._drained.is_set()
         try:
-            if not (self._exited.is_set() and self._drained.is_set()):
-                self._signal(signal.SIGTERM)
-                await _within(self._drained, _GRACE_SECONDS)
+            await stop_process(
+                self._signal, self._drained.wait, term_timeout=0 if finished else _GRACE_SECONDS
+            )
         finally:
-            for _ in range(10):  # one may fork between being found and being killed
-                if not self._signal(signal.SIGKILL):
-                    break
             self._read()
             self._loop.remove_reader(self._pipe)
             self._pipe.close()
@@ -97,17 +99,22 @@ class CommandProcess:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._exited.set)
 
-    def _signal(self, number: int) -> bool:
-        """Signal the group and those who left it, and say whether there was any of the latter."""
-        group, strays = self._leader.pid, False
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(group, number)
+    def _signal(self, number: int) -> None:
+        """Signal the command's process group, and the processes that have left it."""
+        # A process may fork between being found and being killed.
+        for _ in range(_MAX_KILL_ROUNDS if number == signal.SIGKILL else 1):
+            send_signal(self._leader.pid, number, group=True)
+            if not self._signal_escaped(number):
+                break
+
+    def _signal_escaped(self, number: int) -> bool:
+        """Signal the command's processes that left its group, and return whether there were any."""
+        group, found = self._leader.pid, False
         for pid in () if self._older is None else _process_ids() - self._older:
             with suppress(OSError):
                 if os.getpgid(pid) != group and (os.getsid(pid) == group or self._marked(pid)):
-                    os.kill(pid, number)
-                    strays = True
-        return strays
+                    found |= send_signal(pid, number)
+        return found
 
     def _marked(self, pid: int) -> bool:
         with open(f"/proc/{pid}/environ", "rb") as file:
@@ -119,10 +126,3 @@ def _process_ids() -> set[int]:
         return {int(name) for name in os.listdir("/proc") if name.isdigit()}
     except OSError:  # macOS, where the process group is all that there is to go by
         return set()
-
-
-async def _within(event: asyncio.Event, seconds: float) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()

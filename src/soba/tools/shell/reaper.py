@@ -1,8 +1,11 @@
 """A small process that ends a session's commands if Soba dies and so cannot."""
 
 import os
+import signal
 import subprocess
 from contextlib import suppress
+
+from soba.system.process import signal_child
 
 # Each line lists the process groups that are running. The input ends when Soba does.
 _SCRIPT = """while read -r line; do groups=$line; done
@@ -42,7 +45,7 @@ class OrphanReaper:
 
     def close(self) -> None:
         with self._process:
-            self._process.kill()
+            signal_child(self._process, signal.SIGKILL)
 
     def _report(self) -> None:
         assert self._process.stdin
