@@ -1,8 +1,6 @@
 """What happened in a workspace since a snapshot, and how much of that can be put back."""
 
 import os
-import struct
-import sys
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +16,7 @@ from soba.snapshots.repository import (
     folders_above,
     stamp,
 )
+from soba.system.files import birth_time_ns
 
 # File systems stamp times from a clock that lags, and some only in whole seconds.
 _CLOCK_SLACK = 0.02
@@ -103,14 +102,6 @@ def _since(moment: float, snapshot: Snapshot) -> bool:
 
 def _born(path: Path, status: os.stat_result) -> float:
     """When a file was made, which moving it does not change. Failing that, when it was written."""
-    if sys.platform == "linux":
-        import ctypes
-
-        cwd, no_follow, birth = -100, 0x100, 0x800  # from statx(2), which `os` lacks
-        found = ctypes.create_string_buffer(256)
-        statx = getattr(ctypes.pythonapi, "statx", None)
-        if statx and statx(cwd, os.fsencode(path), no_follow, birth, found) == 0:
-            known, seconds, nanoseconds = struct.unpack_from("=I76xqI", found)
-            if known & birth and seconds:
-                return float(seconds + nanoseconds / 1e9)
+    if born := birth_time_ns(path):
+        return born / 10**9
     return getattr(status, "st_birthtime", status.st_mtime)

@@ -1,10 +1,15 @@
 """Paths, private folders and atomic writes."""
 
 import os
+import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from soba.core.errors import SessionError
+
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
 
 
 def resolve_path(path: str | os.PathLike[str]) -> Path:
@@ -35,6 +40,31 @@ def replace_file(path: Path, text: str, *, sync: bool = True) -> None:
     except BaseException:
         os.unlink(draft)
         raise
+
+
+def birth_time_ns(path: str | os.PathLike[str]) -> int | None:
+    """Return when a file was created, from Linux's statx(2), which `os` lacks.
+
+    A symbolic link is not followed. The result is None on another system, for a missing file, and
+    on a file system that keeps no such time.
+    """
+    if sys.platform != "linux" or not (statx := _statx()):
+        return None
+    import ctypes
+    import struct
+
+    status = ctypes.create_string_buffer(256)  # struct statx
+    if statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, status):
+        return None
+    mask, seconds, nanoseconds = struct.unpack_from("=I76xqI", status)
+    return seconds * 10**9 + nanoseconds if mask & _STATX_BTIME else None
+
+
+@cache
+def _statx() -> Any:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None), "statx", None)
 
 
 def newest_first(folder: Path, suffix: str = ".jsonl") -> list[Path]:
