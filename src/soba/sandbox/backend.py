@@ -68,6 +68,8 @@ class SandboxBackend(Protocol):
     detail: str
     closes_inside: bool
     """Whether it can keep part of a writable folder read-only."""
+    can_confine_reads: bool
+    """Whether it is trusted to keep a command's reads inside a confined workspace."""
     has_tmp: bool
     """Whether a command can write to /tmp."""
     limits: tuple[str, ...]

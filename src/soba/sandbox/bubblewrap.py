@@ -17,6 +17,7 @@ _Mounts = dict[str, tuple[str, ...]]
 class Bubblewrap:
     name = "bubblewrap"
     closes_inside = True
+    can_confine_reads = True
     has_tmp = True
     limits: tuple[str, ...] = (
         "/tmp is the session's own temp folder.",

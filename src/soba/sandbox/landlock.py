@@ -53,6 +53,7 @@ def kernel_abi() -> int:
 class Landlock:
     name = "landlock"
     closes_inside = False
+    can_confine_reads = True
     has_tmp = False
 
     def __init__(self) -> None:

@@ -28,6 +28,7 @@ class Seatbelt:
     name = "seatbelt"
     detail = "untested"
     closes_inside = True
+    can_confine_reads = False
     has_tmp = False
     limits: tuple[str, ...] = (
         "Write to $TMPDIR, as /tmp is read-only.",
