@@ -1,6 +1,7 @@
-"""Whether a session's costs follow its window and not its history, and what a snapshot costs.
+"""Benchmarks of a long session's cost per turn and per resume, and of a snapshot's cost.
 
-Run it with the Python that Soba is installed in. It exits with 1 if a ratio misses its target.
+A session's costs should depend on its context window, not on its history. Run this with the Python
+that Soba is installed in. It exits with 1 if a ratio misses its target.
 """
 
 import asyncio
@@ -23,9 +24,11 @@ from support.server import ModelServer
 REPEATS = 9
 
 
-def report(name, ours, theirs, unit, target):
-    print(f"{name}: {ours:.1f} against {theirs:.1f} {unit}, {ours / theirs:.2f} (at most {target})")
-    return ours / theirs <= target
+def report(name, measured, baseline, unit, target):
+    """Print a measurement beside its baseline, and return whether their ratio meets `target`."""
+    ratio = measured / baseline
+    print(f"{name}: {measured:.1f} against {baseline:.1f} {unit}, {ratio:.2f} (at most {target})")
+    return ratio <= target
 
 
 def turn_times(server):
@@ -43,8 +46,8 @@ def turn_times(server):
     return result.session_id, [1000 * (b - a) for a, b in pairwise(arrivals.values())]
 
 
-def resume(server, session):
-    """Milliseconds and peak MiB of a command that goes on with a session for one turn."""
+def measure_resume(server, session):
+    """Return the milliseconds and peak MiB of a command that resumes a session for one turn."""
     server.otherwise = "Hello."
     flags = ["--base-url", server.url, "--context-window", "16384", "-s", session, "Hello"]
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
@@ -58,7 +61,8 @@ def resume(server, session):
     return tuple(map(float, subprocess.check_output(command).split()))
 
 
-def sessions(server, home):
+def benchmark_sessions(server, home):
+    """Measure late turns and large resumes, and yield whether each meets its target."""
     session, gaps = turn_times(server)
     early, late = (statistics.mean(gaps[n - 50 : n + 50]) for n in (200, 2000))
     yield report("A turn near 2,000 against one near 200", late, early, "ms", 1.5)
@@ -68,13 +72,16 @@ def sessions(server, home):
     window = history[history.rindex(b'{"type":"checkpoint"') :]
     (folder / "small.jsonl").write_bytes(header + b"\n" + window)
     (folder / "large.jsonl").write_bytes(header + b"\n" + history * (10**8 // len(history) + 1))
-    runs = [(resume(server, "large"), resume(server, "small")) for _ in range(REPEATS)]
+    runs = [
+        (measure_resume(server, "large"), measure_resume(server, "small")) for _ in range(REPEATS)
+    ]
     for index, unit in enumerate(("ms", "MiB")):
         large, small = (statistics.median(run[side][index] for run in runs) for side in (0, 1))
         yield report("Resuming 100 MB against its window alone", large, small, unit, 1.2)
 
 
-async def snapshots(home, workspace):
+async def benchmark_snapshots(home, workspace):
+    """Time snapshots of 50,000 files against `git status`, and return whether the target is met."""
     for number in range(50_000):
         path = workspace / f"package{number // 100}/module{number}.py"
         path.parent.mkdir(exist_ok=True)
@@ -86,11 +93,10 @@ async def snapshots(home, workspace):
 
     async def snapshot():
         start = time.perf_counter()
-        shadow = SnapshotRepository(
-            home / "snapshots", workspace, "git", []
-        )  # afresh, as in a new process
-        async with shadow.held():
-            await shadow.snapshot()
+        # A new object each time, as in a new process.
+        repository = SnapshotRepository(home / "snapshots", workspace, "git", [])
+        async with repository.held():
+            await repository.snapshot()
         return 1000 * (time.perf_counter() - start)
 
     def status():
@@ -100,11 +106,12 @@ async def snapshots(home, workspace):
 
     print(f"The first snapshot of 50,000 files: {await snapshot() / 1000:.1f} s")
     runs = [(await snapshot(), status()) for _ in range(REPEATS)]
-    ours, theirs = map(statistics.median, zip(*runs, strict=True))
-    return report("A later one against git status", ours, theirs, "ms", 3)
+    measured, baseline = map(statistics.median, zip(*runs, strict=True))
+    return report("A later one against git status", measured, baseline, "ms", 3)
 
 
 def main():
+    """Run the benchmarks in a scratch home, and return the exit code."""
     with tempfile.TemporaryDirectory() as scratch, ModelServer() as server:
         home, workspace, repository = (Path(scratch, name) for name in ("home", "work", "repo"))
         for folder in (home, workspace, repository):
@@ -113,9 +120,9 @@ def main():
         os.environ.update(PATH=os.defpath, HOME=str(home), LANG="C.UTF-8")
         server.keeps_requests = False
         os.chdir(workspace)
-        met = list(sessions(server, home))
+        met = list(benchmark_sessions(server, home))
         os.chdir(repository)
-        met.append(asyncio.run(snapshots(home, repository)))
+        met.append(asyncio.run(benchmark_snapshots(home, repository)))
     return 0 if all(met) else 1
 
 

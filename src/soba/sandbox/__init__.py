@@ -1,1 +1,1 @@
-"""Confining a command: a policy says what it may touch, and a back end enforces that."""
+"""Sandboxing commands: a profile says what one may touch, and a back end enforces that."""

@@ -1,4 +1,4 @@
-"""What each back end provides, and the promises that it is held to."""
+"""The interface of a sandbox back end, and the guarantees that each one should give."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -26,46 +26,50 @@ PROMISES: dict[Promise, str] = {
 
 
 Gap = tuple[Promise, str]
-"""A promise, and one way in which it is not kept."""
+"""A guarantee, and one way in which a back end falls short of it."""
 
-NEW_REPOSITORIES: Gap = (
+NEW_REPOSITORIES_GAP: Gap = (
     "controls",
     "A repository nested in the workspace is not covered, nor one that was made after a "
     "command started, from that command.",
 )
 
 
-ATTEMPTS = 10
-"""To set a sandbox up while other programs take its mount points away, as by closing a socket."""
+MAX_SETUP_ATTEMPTS = 10
+"""How often to try setting up a sandbox, which fails if a mount point vanishes meanwhile."""
 
 
 class SandboxUnavailable(Exception):
     """A back end does not work on this machine. The message says why."""
 
 
-class Launch(Struct, frozen=True):
-    """How to start a command."""
+class LaunchSpec(Struct, frozen=True):
+    """The command line and process options that start a command inside a sandbox."""
 
     argv: Sequence[str]
-    descriptors: tuple[int, ...] = ()
+    pass_fds: tuple[int, ...] = ()
     """Open files that the new process needs."""
-    prepare: Callable[[], None] | None = None
-    """Confines the thread that calls it, for good, and whatever that then starts."""
-    contained: bool = False
-    """Killing the process group ends even the processes that have left it."""
-    exposed: Sequence[Path] = ()
-    """The protected paths that it cannot stop the command from changing."""
-    mounts: Sequence[str] = ()
-    """Its mount points. It fails if one goes away first, and lets go of one that is replaced."""
-    plan: Sequence[str] | None = None
-    """All that it does, to compare launches by. Only one that has a plan is started ahead."""
+    confine_thread: Callable[[], None] | None = None
+    """Permanently confines the thread that calls it, and every process that thread starts."""
+    group_kill_ends_all: bool = False
+    """Whether killing the process group ends even the processes that have left it."""
+    unenforced_paths: Sequence[Path] = ()
+    """The protected paths that the back end cannot stop the command from changing."""
+    mount_points: Sequence[str] = ()
+    """Setup fails if one of these goes away first, and a mount is lost if its path is replaced."""
+    fingerprint: Sequence[str] | None = None
+    """All of the sandbox's options, for comparing launches. Only one that has it is pre-started."""
 
 
 class SandboxBackend(Protocol):
-    """Constructing one raises Unavailable if the machine lacks what it is built on."""
+    """An operating system mechanism that confines commands.
+
+    Constructing one raises SandboxUnavailable if the machine lacks that mechanism.
+    """
 
     name: str
     detail: str
+    """What `soba doctor` shows beside the name, such as a path or a version."""
     closes_inside: bool
     """Whether it can keep part of a writable folder read-only."""
     can_confine_reads: bool
@@ -75,7 +79,13 @@ class SandboxBackend(Protocol):
     limits: tuple[str, ...]
     """Harmless things that it stops too, as sentences for the user and the model."""
 
-    def launch(self, policy: SandboxProfile, argv: Sequence[str]) -> AbstractContextManager[Launch]:
-        """A way to run `argv` under `policy`, good until the context ends."""
+    def launch_spec(
+        self, profile: SandboxProfile, argv: Sequence[str]
+    ) -> AbstractContextManager[LaunchSpec]:
+        """Describe how to run `argv` under `profile`.
 
-    def gaps(self) -> list[Gap]: ...
+        The result is valid until the context ends.
+        """
+
+    def gaps(self) -> list[Gap]:
+        """List the ways in which this back end falls short of the sandbox's guarantees."""

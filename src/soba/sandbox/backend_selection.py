@@ -1,4 +1,4 @@
-"""Choosing the back end."""
+"""Choosing the sandbox back end that works on this machine."""
 
 import os
 import subprocess
@@ -7,51 +7,53 @@ import sys
 from msgspec import Struct
 
 from soba.core.errors import ConfigError
-from soba.sandbox.backend import ATTEMPTS, SandboxBackend, SandboxUnavailable
+from soba.sandbox.backend import MAX_SETUP_ATTEMPTS, SandboxBackend, SandboxUnavailable
 from soba.sandbox.profile import SandboxProfile
 
 _PLATFORMS = {"bubblewrap": "linux", "landlock": "linux", "seatbelt": "darwin"}
 
 
 class BackendSelection(Struct, frozen=True):
+    """The back end that was chosen, if any, and why the others were not."""
+
     backend: SandboxBackend | None
     others: dict[str, str]
     """Why each other back end is not in force."""
 
 
 def requested_backend() -> str | None:
-    """The back end that SOBA_SANDBOX names, if it is set."""
+    """Return the back end that SOBA_SANDBOX names, if set. Raises ConfigError for a bad name."""
     name = os.environ.get("SOBA_SANDBOX") or None
     if name not in (None, "none", *_PLATFORMS):
         raise ConfigError(f"SOBA_SANDBOX is `{name}`. Use {', '.join(_PLATFORMS)} or none.")
     return name
 
 
-def select_backend(policy: SandboxProfile, wanted: str | None) -> BackendSelection:
-    """The first back end that works. If the `wanted` one does not, no other stands in for it."""
+def select_backend(profile: SandboxProfile, requested: str | None) -> BackendSelection:
+    """Choose the first back end that works. If one is `requested`, no other is tried."""
     chosen, others = None, {}
     for name, platform in _PLATFORMS.items():
         if sys.platform != platform:
             others[name] = f"it needs {'macOS' if platform == 'darwin' else 'Linux'}"
-        elif wanted not in (None, name):
-            others[name] = f"SOBA_SANDBOX is {wanted}"
+        elif requested not in (None, name):
+            others[name] = f"SOBA_SANDBOX is {requested}"
         elif chosen:
             others[name] = f"{chosen.name} comes first"
         else:
             try:
-                backend = _load(name, policy)
-                _try_out(backend, policy)
+                backend = _create_backend(name, profile)
+                _probe(backend, profile)
                 chosen = backend
             except SandboxUnavailable as reason:
                 others[name] = str(reason)
     return BackendSelection(chosen, others)
 
 
-def _load(name: str, policy: SandboxProfile) -> SandboxBackend:
+def _create_backend(name: str, profile: SandboxProfile) -> SandboxBackend:
     if name == "bubblewrap":
         from soba.sandbox.bubblewrap import Bubblewrap
 
-        return Bubblewrap(policy)
+        return Bubblewrap(profile)
     if name == "landlock":
         from soba.sandbox.landlock import Landlock
 
@@ -61,16 +63,16 @@ def _load(name: str, policy: SandboxProfile) -> SandboxBackend:
     return Seatbelt()
 
 
-def _try_out(backend: SandboxBackend, policy: SandboxProfile) -> None:
+def _probe(backend: SandboxBackend, profile: SandboxProfile) -> None:
     """Run a command, since being installed proves little: containers often forbid a back end."""
-    complaints: list[str] = []
-    while len(complaints) < ATTEMPTS:
+    errors: list[str] = []
+    while len(errors) < MAX_SETUP_ATTEMPTS:
         try:
-            with backend.launch(policy, ["/bin/sh", "-c", ":"]) as launch:
+            with backend.launch_spec(profile, ["/bin/sh", "-c", ":"]) as launch:
                 done = subprocess.run(
                     launch.argv,
-                    pass_fds=launch.descriptors,
-                    preexec_fn=launch.prepare,
+                    pass_fds=launch.pass_fds,
+                    preexec_fn=launch.confine_thread,
                     env={},
                     stdin=subprocess.DEVNULL,
                     capture_output=True,
@@ -80,8 +82,8 @@ def _try_out(backend: SandboxBackend, policy: SandboxProfile) -> None:
             raise SandboxUnavailable(f"it cannot start a command: {error}") from error
         if not done.returncode:
             return
-        said = done.stderr.decode(errors="replace").strip() or f"exit code {done.returncode}"
-        if said in complaints:  # so it was no accident
+        message = done.stderr.decode(errors="replace").strip() or f"exit code {done.returncode}"
+        if message in errors:  # a repeated error is no race with another program
             break
-        complaints.append(said)
-    raise SandboxUnavailable(f"it cannot start a command: {said}")
+        errors.append(message)
+    raise SandboxUnavailable(f"it cannot start a command: {message}")

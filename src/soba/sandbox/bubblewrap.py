@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from soba.sandbox import seccomp
-from soba.sandbox.backend import NEW_REPOSITORIES, Gap, Launch, SandboxUnavailable
+from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, LaunchSpec, SandboxUnavailable
 from soba.sandbox.profile import SandboxProfile, parents
 from soba.system.programs import trusted_program
 
@@ -15,6 +15,8 @@ _Mounts = dict[str, tuple[str, ...]]
 
 
 class Bubblewrap:
+    """The Linux back end that runs each command under `bwrap`, in namespaces of its own."""
+
     name = "bubblewrap"
     closes_inside = True
     can_confine_reads = True
@@ -24,48 +26,54 @@ class Bubblewrap:
         "Each command has its own localhost, so a server and its client go in one command.",
     )
 
-    def __init__(self, policy: SandboxProfile) -> None:
-        program = trusted_program("bwrap", policy.writable)
+    def __init__(self, profile: SandboxProfile) -> None:
+        program = trusted_program("bwrap", profile.writable)
         if program is None:
             raise SandboxUnavailable("bwrap is not installed (its package is called bubblewrap)")
         self._program = self.detail = program
         # A network namespace holds these families. It does not hold a virtual machine's vsock.
-        self._filter = seccomp.program([seccomp.UNIX, seccomp.INET, seccomp.INET6, seccomp.NETLINK])
+        self._filter = seccomp.build_filter(
+            [seccomp.UNIX, seccomp.INET, seccomp.INET6, seccomp.NETLINK]
+        )
 
     @contextmanager
-    def launch(self, policy: SandboxProfile, argv: Sequence[str]) -> Iterator[Launch]:
+    def launch_spec(self, profile: SandboxProfile, argv: Sequence[str]) -> Iterator[LaunchSpec]:
+        """Wrap `argv` in a `bwrap` command line, which reads its seccomp filter from a pipe."""
         # No --new-session or --die-with-parent: the command has no terminal anyway, and the
         # namespace's first process must stay in the process group, whose end is then its own.
         options = ["--unshare-pid", "--unshare-net", "--unshare-ipc", "--cap-drop", "ALL"]
-        if policy.overrides_owner():  # in a user namespace this would not reach others' files
+        if profile.needs_dac_override():  # in a user namespace this would not reach others' files
             options += ["--cap-add", "CAP_DAC_OVERRIDE"]
         else:
             options.append("--unshare-user-try")
-        mounts = _mounts(policy)
+        mounts = _plan_mounts(profile)
         for point in sorted(mounts):  # a folder sorts before what is in it
             options += [*mounts[point], point]
         for point, option in sorted(mounts.items()):  # last, as mount points may be made inside
             if option == ("--tmpfs",):
                 options += ["--remount-ro", point]
-        options += ["--chdir", str(policy.folder)]
+        options += ["--chdir", str(profile.folder)]
 
         source, sink = os.pipe()
         try:
             with open(sink, "wb") as pipe:
                 pipe.write(self._filter)
             wrapped = [self._program, *options, "--seccomp", str(source), *argv]
-            yield Launch(
+            yield LaunchSpec(
                 wrapped,
-                descriptors=(source,),
-                contained=True,
-                exposed=[path for path in policy.protected if not _closed(str(path), mounts)],
-                mounts=[*mounts, *_made_in_temp(mounts, policy)],
-                plan=options,
+                pass_fds=(source,),
+                group_kill_ends_all=True,
+                unenforced_paths=[
+                    path for path in profile.protected if not _is_read_only(str(path), mounts)
+                ],
+                mount_points=[*mounts, *_mount_points_in_temp(mounts, profile)],
+                fingerprint=options,
             )
         finally:
             os.close(source)
 
     def gaps(self) -> list[Gap]:
+        """List what mounts, which are fixed when a command starts, cannot enforce."""
         return [
             ("writes", "A file system that is mounted while a command runs can be open to it."),
             ("credentials", "One that is made or replaced while a command runs is open to it."),
@@ -79,78 +87,81 @@ class Bubblewrap:
                 "One that is missing or is a symbolic link can be made or replaced. Soba undoes "
                 "that when the command ends, and before another starts.",
             ),
-            NEW_REPOSITORIES,
+            NEW_REPOSITORIES_GAP,
         ]
 
 
-def _made_in_temp(mounts: _Mounts, policy: SandboxProfile) -> list[str]:
+def _mount_points_in_temp(mounts: _Mounts, profile: SandboxProfile) -> list[str]:
     """Where the mount points below a replaced /tmp really are."""
-    if mounts.get("/tmp") != ("--bind", str(policy.temp)):
+    if mounts.get("/tmp") != ("--bind", str(profile.temp)):
         return []
-    return [f"{policy.temp}{point[4:]}" for point in mounts if os.path.dirname(point) == "/tmp"]
+    return [f"{profile.temp}{point[4:]}" for point in mounts if os.path.dirname(point) == "/tmp"]
 
 
-def _closed(path: str, mounts: _Mounts) -> bool:
+def _is_read_only(path: str, mounts: _Mounts) -> bool:
     return path in mounts and mounts[path][0] in ("--ro-bind", "--tmpfs")
 
 
-def _mountable(path: str) -> bool:
-    """A missing path is not: its mount point would be left behind in the user's folder."""
+def _is_mountable(path: str) -> bool:
+    """Whether a path exists and is no link.
+
+    Mounting on a missing path would leave the mount point behind in the user's folder.
+    """
     return os.access(path, os.F_OK) and not os.path.islink(path)
 
 
-def _mounts(policy: SandboxProfile) -> _Mounts:
+def _plan_mounts(profile: SandboxProfile) -> _Mounts:
     mounts: _Mounts = {}
-    entries = {path: access for path, access in policy.entries.items() if _mountable(path)}
+    entries = {path: access for path, access in profile.entries.items() if _is_mountable(path)}
     for path, access in entries.items():
         if access != "none":
             mounts[path] = ("--bind" if access == "write" else "--ro-bind", path)
-        elif policy.access(os.path.dirname(path)) == "none":
+        elif profile.access(os.path.dirname(path)) == "none":
             continue
         elif os.path.isdir(path):
             mounts[path] = ("--tmpfs",)
         else:
             mounts[path] = ("--ro-bind", os.devnull)
-    # A mount point cannot be renamed. Any other folder above a closed path could be, and the
+    # A mount point cannot be renamed. Any other folder above a restricted path could be, and the
     # next command would find that path open under its new name.
-    closed = (path for path, access in entries.items() if access != "write")
-    for parent in {parent for path in closed for parent in parents(path)}:
-        if parent not in mounts and policy.access(parent) == "write":
+    restricted = (path for path, access in entries.items() if access != "write")
+    for parent in {parent for path in restricted for parent in parents(path)}:
+        if parent not in mounts and profile.access(parent) == "write":
             mounts[parent] = ("--bind", parent)
 
-    for path, access in policy.entries.items():  # such as /bin, where all of / is not there
+    for path, access in profile.entries.items():  # such as /bin, where all of / is not there
         if (
             access == "read"
             and os.path.islink(path)
-            and policy.access(os.path.dirname(path)) == "none"
+            and profile.access(os.path.dirname(path)) == "none"
         ):
             mounts[path] = ("--symlink", os.readlink(path))
     mounts |= {"/dev": ("--dev",), "/proc": ("--proc",)}
     # These two hold most sockets, and many programs write to /tmp whatever TMPDIR says.
-    for shared, option in (("/tmp", ("--bind", str(policy.temp))), ("/run", ("--tmpfs",))):
-        if shared not in mounts and _mountable(shared) and policy.access(shared) != "write":
+    for shared, option in (("/tmp", ("--bind", str(profile.temp))), ("/run", ("--tmpfs",))):
+        if shared not in mounts and _is_mountable(shared) and profile.access(shared) != "write":
             mounts[shared] = option
-            for branch in _branches(shared, policy):
+            for branch in _entries_to_keep(shared, profile):
                 mounts.setdefault(branch, ("--ro-bind", branch))
 
-    for socket in _sockets():
+    for socket in _unix_sockets():
         above = next(filter(mounts.__contains__, parents(socket)), None)
         if above and mounts[above][1:] == (above,):  # the real folder shows there
             mounts[socket] = ("--ro-bind", os.devnull)
     return mounts
 
 
-def _branches(shared: str, policy: SandboxProfile) -> set[str]:
-    """The entries of a replaced folder that hold the workspace, the home folder or programs."""
-    needed = [*policy.readable, *policy.writable, os.path.expanduser("~"), *os.get_exec_path()]
+def _entries_to_keep(shared: str, profile: SandboxProfile) -> set[str]:
+    """List the entries of a replaced folder that hold the workspace, the home or programs."""
+    needed = [*profile.readable, *profile.writable, os.path.expanduser("~"), *os.get_exec_path()]
     inside = [
         path for path in map(os.path.normpath, map(str, needed)) if path.startswith(f"{shared}/")
     ]
     branches = {"/".join(path.split("/")[:3]) for path in inside}
-    return {path for path in branches if os.path.exists(path) and policy.access(path) != "none"}
+    return {path for path in branches if os.path.exists(path) and profile.access(path) != "none"}
 
 
-def _sockets() -> set[str]:
+def _unix_sockets() -> set[str]:
     """The Unix sockets in use. A read-only mount does not stop a connection to one."""
     names, found = set(), set()
     with suppress(OSError), open("/proc/net/unix", "rb") as table:

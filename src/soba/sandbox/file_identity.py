@@ -9,16 +9,17 @@ from collections.abc import Iterable
 
 from soba.system.files import birth_time_ns
 
-Anchors = dict[str, object]
-"""For each path, what differs once it is replaced. Take them before the mounts are made."""
+FileIdentities = dict[str, object]
+"""For each path, a value that differs once the file there is replaced."""
 
 
-def file_identities(paths: Iterable[str]) -> Anchors:
+def file_identities(paths: Iterable[str]) -> FileIdentities:
+    """Identify the file now at each path. Call this before the mounts are made."""
     return {path: _identity(path) for path in paths}
 
 
 def _identity(path: str) -> object:
-    """An inode's number alone will not do, as it is used again once it is free."""
+    """Combine the inode number with a time, since a freed number is used again."""
     try:
         status = os.lstat(path)
     except OSError:

@@ -1,4 +1,4 @@
-"""Keeping what Soba runs and imports, with no sandbox, out of its commands' reach.
+"""Stopping commands from changing the code that Soba itself runs and imports unsandboxed.
 
 This matters only when Soba lies in a writable folder, as in a project's own virtual environment.
 """
@@ -14,15 +14,13 @@ from types import CodeType
 
 import msgspec
 
-import soba
-
-_PACKAGE = Path(soba.__file__).parent
+_PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = Path(msgspec.__file__).parent.parent
 
 
 @lru_cache(maxsize=16)
-def installed_in(folders: tuple[Path, ...]) -> tuple[Path, ...]:
-    """The outermost parts of Soba's Python environment inside `folders`, and links to them.
+def installation_paths_in(folders: tuple[Path, ...]) -> tuple[Path, ...]:
+    """List the outermost parts of Soba's Python environment inside `folders`, and links to them.
 
     A source checkout is not among them, as it may be the very project that is being edited.
     """
@@ -39,7 +37,7 @@ def installed_in(folders: tuple[Path, ...]) -> tuple[Path, ...]:
 
 
 def source_in(folders: Sequence[Path]) -> Path | None:
-    """Soba's own package, if it lies in one of `folders`."""
+    """Return the folder of Soba's own package, if it overlaps one of `folders`."""
     package = _PACKAGE.resolve()
     around = any(folder.is_relative_to(package) for folder in folders)
     return package if around or _inside(package, folders) else None
@@ -47,11 +45,13 @@ def source_in(folders: Sequence[Path]) -> Path | None:
 
 def freeze_imports(folders: tuple[Path, ...]) -> None:
     """Stop later imports from finding what is written to `folders`, for the rest of the process."""
-    if source_in(folders) and not any(isinstance(finder, _Held) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Held())
+    if source_in(folders) and not any(
+        isinstance(finder, _FrozenFinder) for finder in sys.meta_path
+    ):
+        sys.meta_path.insert(0, _FrozenFinder())
     # `python -m` and PYTHONPATH put the project on the path. An app that embeds Soba may need it.
     if "soba.cli.main" in sys.modules:
-        needed = (_LIBRARIES.resolve(), *installed_in(folders))
+        needed = (_LIBRARIES.resolve(), *installation_paths_in(folders))
         for entry in list(sys.path):
             real = Path(entry).resolve()
             if _inside(real, folders) and not _inside(real, needed):
@@ -62,26 +62,29 @@ def _inside(path: Path, folders: Sequence[Path]) -> bool:
     return any(map(path.is_relative_to, folders))
 
 
-class _Loader(SourceFileLoader):
+class _FrozenLoader(SourceFileLoader):
+    """Loads a module from source that was read earlier."""
+
     source = b""
 
     def get_code(self, fullname: str) -> CodeType:
-        """Never from `__pycache__`, which is as writable as the source."""
+        """Compile the saved source. `__pycache__` is ignored, being as writable as the source."""
         return compile(self.source, self.path, "exec", dont_inherit=True)
 
 
-class _Held:
-    """Finds Soba's modules as they are now, however late they are imported."""
+class _FrozenFinder:
+    """Finds Soba's modules as they were when this was made, however late they are imported."""
 
     def __init__(self) -> None:
         self._loaders = {}
         for file in filter(Path.is_file, _PACKAGE.rglob("*.py")):
             parts = file.relative_to(_PACKAGE.parent).with_suffix("").parts
             name = ".".join(parts).removesuffix(".__init__")
-            self._loaders[name] = loader = _Loader(name, str(file))
+            self._loaders[name] = loader = _FrozenLoader(name, str(file))
             loader.source = file.read_bytes()
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        """Find a saved module, and refuse any module of Soba's that was added since."""
         if loader := self._loaders.get(name):
             return spec_from_file_location(name, loader.path, loader=loader)
         if name.startswith("soba."):

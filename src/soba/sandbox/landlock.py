@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from soba.sandbox import seccomp
-from soba.sandbox.backend import NEW_REPOSITORIES, Gap, Launch, SandboxUnavailable
+from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, LaunchSpec, SandboxUnavailable
 from soba.sandbox.profile import SandboxProfile
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_ASK_VERSION = _PATH_BENEATH = 1
+_GET_VERSION = _PATH_BENEATH = 1
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _SECCOMP_FILTER = 22, 38, 2
 _CAPABILITIES_V3, _CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
 
@@ -35,7 +35,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.syscall.restype = ctypes.c_long
 
 
-def _call(function: str, *arguments: int | bytes) -> int:
+def _call_libc(function: str, *arguments: int | bytes) -> int:
     words = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
     result: int = getattr(_libc, function)(*words)
     if result < 0:
@@ -44,13 +44,16 @@ def _call(function: str, *arguments: int | bytes) -> int:
 
 
 def kernel_abi() -> int:
+    """Return the kernel's Landlock ABI version. Raises SandboxUnavailable if it has none."""
     try:
-        return _call("syscall", _CREATE_RULESET, 0, 0, _ASK_VERSION)
+        return _call_libc("syscall", _CREATE_RULESET, 0, 0, _GET_VERSION)
     except OSError as error:
         raise SandboxUnavailable(f"this kernel does not offer it ({error.strerror})") from error
 
 
 class Landlock:
+    """The Linux back end that confines a command with Landlock rules and a seccomp filter."""
+
     name = "landlock"
     closes_inside = False
     can_confine_reads = True
@@ -72,33 +75,37 @@ class Landlock:
             self.limits += ("A command cannot open Unix sockets, even its own.",)
         if not self._rights & _REFER:
             self.limits += ("A file can be copied to another folder, but not renamed into it.",)
-        self._filter = ctypes.create_string_buffer(seccomp.program(families))
+        self._filter = ctypes.create_string_buffer(seccomp.build_filter(families))
 
     @contextmanager
-    def launch(self, policy: SandboxProfile, argv: Sequence[str]) -> Iterator[Launch]:
+    def launch_spec(self, profile: SandboxProfile, argv: Sequence[str]) -> Iterator[LaunchSpec]:
+        """Build a ruleset for `profile`, which the thread that starts `argv` applies to itself."""
         scopes = _ABSTRACT_SOCKETS_AND_SIGNALS if self._abi >= _SCOPES_SINCE else 0
         handled = struct.pack("QQQ", self._rights, 0, scopes)
-        kept = _CAP_DAC_OVERRIDE if policy.overrides_owner() else 0
+        kept = _CAP_DAC_OVERRIDE if profile.needs_dac_override() else 0
         capabilities = struct.pack("6I", kept, kept, 0, 0, 0, 0)
         header = struct.pack("Ii", _CAPABILITIES_V3, 0)
         program = struct.pack("HP", len(self._filter) // 8, ctypes.addressof(self._filter))
-        ruleset = _call("syscall", _CREATE_RULESET, handled, len(handled), 0)
+        ruleset = _call_libc("syscall", _CREATE_RULESET, handled, len(handled), 0)
 
-        # All is made ready beforehand, so that the forked process has only system calls to make.
-        def prepare() -> None:
-            _call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-            _call("capset", header, capabilities)
-            _call("syscall", _RESTRICT_SELF, ruleset, 0)
-            _call("prctl", _PR_SET_SECCOMP, _SECCOMP_FILTER, program, 0, 0)
+        # The arguments are built above, so that a forked process has only system calls to make.
+        def confine_thread() -> None:
+            _call_libc("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+            _call_libc("capset", header, capabilities)
+            _call_libc("syscall", _RESTRICT_SELF, ruleset, 0)
+            _call_libc("prctl", _PR_SET_SECCOMP, _SECCOMP_FILTER, program, 0, 0)
 
         try:
-            for path, rights in _grants(policy):
-                _grant(ruleset, path, rights & self._rights)
-            yield Launch(argv, prepare=prepare, exposed=policy.protected)
+            for path, rights in _rules(profile):
+                _add_rule(ruleset, path, rights & self._rights)
+            yield LaunchSpec(
+                argv, confine_thread=confine_thread, unenforced_paths=profile.protected
+            )
         finally:
             os.close(ruleset)
 
     def gaps(self) -> list[Gap]:
+        """List what Landlock cannot enforce, which depends on the kernel's version."""
         gaps: list[Gap] = [
             ("writes", "The mode and times of the user's files can be changed anywhere."),
             ("writes", f"Shared memory, {_SHARED_MEMORY} included, is writable."),
@@ -109,7 +116,7 @@ class Landlock:
                 "Landlock cannot close part of a writable folder. Soba undoes a change when the "
                 "command ends, and before another starts.",
             ),
-            NEW_REPOSITORIES,
+            NEW_REPOSITORIES_GAP,
             ("ending", "One that leaves the command's session and clears its environment stays."),
         ]
         if not self._rights & _TRUNCATE:
@@ -121,38 +128,40 @@ class Landlock:
         return gaps
 
 
-def _grants(policy: SandboxProfile) -> Iterator[tuple[str, int]]:
+def _rules(profile: SandboxProfile) -> Iterator[tuple[str, int]]:
     read, write = _EXECUTE | _READ_FILE, ~_MAKE_DEVICE
-    hidden = list(map(str, policy.hidden))
-    for folder in policy.readable:
+    hidden = list(map(str, profile.hidden))
+    for folder in profile.readable:
         yield str(folder), _READ_DIR
-        yield from ((path, read) for path in _around(str(folder), [*hidden, "/dev"]))
-    # Closing a path inside a writable folder stops new files beside it, so only a real one counts.
+        yield from ((path, read) for path in _paths_excluding(str(folder), [*hidden, "/dev"]))
+    # Hiding a path in a writable folder stops new files beside it, so missing ones are skipped.
     present = [path for path in hidden if os.access(path, os.F_OK)]
     # Other programs' shared memory is no part of the system that a confined command may read.
-    shared = [_SHARED_MEMORY] * (policy.access("/") != "none")
-    for name in (*map(str, policy.writable), *shared):
-        yield from ((path, write) for path in _around(name, present))
+    shared = [_SHARED_MEMORY] if profile.access("/") != "none" else []
+    for name in (*map(str, profile.writable), *shared):
+        yield from ((path, write) for path in _paths_excluding(name, present))
     yield from ((device, _FILE_RIGHTS) for device in _DEVICES)
 
 
-def _around(folder: str, closed: Sequence[str]) -> Iterator[str]:
-    """The fewest paths that cover all of `folder` but `closed`."""
-    if folder in closed:
+def _paths_excluding(folder: str, excluded: Sequence[str]) -> Iterator[str]:
+    """Yield the fewest paths that cover all of `folder` but `excluded`."""
+    if folder in excluded:
         return
     prefix = os.path.join(folder, "")
-    inside = [path for path in closed if path.startswith(prefix)]
+    inside = [path for path in excluded if path.startswith(prefix)]
     if not inside:
         yield folder
     elif not os.path.islink(folder):
         leading = {path.removeprefix(prefix).partition("/")[0] for path in inside}
         with suppress(OSError):
             for name in os.listdir(folder):
-                yield from _around(prefix + name, inside) if name in leading else [prefix + name]
+                yield from (
+                    _paths_excluding(prefix + name, inside) if name in leading else [prefix + name]
+                )
 
 
-def _grant(ruleset: int, path: str, rights: int) -> None:
-    """A path that is gone or is a link gets nothing: a link is judged by where it leads."""
+def _add_rule(ruleset: int, path: str, rights: int) -> None:
+    """Grant rights on a path. A missing path or a link is skipped: a link's target decides."""
     with suppress(OSError):
         target = os.open(path, os.O_PATH | os.O_NOFOLLOW)
         try:
@@ -161,6 +170,6 @@ def _grant(ruleset: int, path: str, rights: int) -> None:
                 rule = struct.pack(
                     "=Qi", rights & (-1 if stat.S_ISDIR(mode) else _FILE_RIGHTS), target
                 )
-                _call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
+                _call_libc("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
         finally:
             os.close(target)

@@ -1,4 +1,4 @@
-"""What a sandboxed command may touch. It never has the network, so that needs no field."""
+"""The paths that a sandboxed command may read and write. It never has the network."""
 
 import os
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from soba.sandbox.git_repository import repository_of
+from soba.sandbox.git_layout import find_git_layout
 from soba.sandbox.workspace import Workspace
 
 Access = Literal["none", "read", "write"]
 
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/nix/store")
+_SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/nix/store")
 # Only root can read these, but a worker may be root.
 _SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/ssh", "/etc/ssl/private")
 
@@ -28,7 +28,11 @@ def parents(path: str) -> Iterator[str]:
 
 
 class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
-    """The nearest entry above a path decides for it, and between equals the strictest."""
+    """The file access that one sandboxed command gets.
+
+    The nearest entry at or above a path decides for it. If a path is listed twice, the stricter
+    wins.
+    """
 
     folder: Path
     """Where the command starts."""
@@ -38,13 +42,18 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
     protected: tuple[Path, ...] = ()
     """Read-only, though inside a writable folder. One may be missing, or a symbolic link."""
     installed: tuple[Path, ...] = ()
-    """Read-only too, but too large to put back where a back end cannot close it."""
+    """Soba's own installation.
+
+    Read-only, but too large to restore if a back end cannot enforce that.
+    """
     hidden: tuple[Path, ...] = ()
+    """Neither readable nor writable."""
     partial_tree: bool = False
-    """It can write the history of the workspace's repository, but not all of its files."""
+    """Whether the history of the workspace's repository is writable, but not all of its files."""
 
     @cached_property
     def entries(self) -> dict[str, Access]:
+        """The access to each listed path."""
         groups: list[tuple[tuple[Path, ...], Access]] = [
             (self.readable, "read"),
             (self.writable, "write"),
@@ -55,52 +64,56 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
         return {str(path): access for paths, access in groups for path in paths}
 
     def access(self, path: Path | str) -> Access:
+        """Return the access to an absolute path, which its nearest entry decides."""
         nearest = next(filter(self.entries.__contains__, (str(path), *parents(str(path)))), None)
         return self.entries[nearest] if nearest else "none"
 
-    def overrides_owner(self) -> bool:
-        """Whether root works in someone else's folder, as in a container, and so needs
-        CAP_DAC_OVERRIDE. That capability gets past neither a read-only mount nor Landlock.
+    def needs_dac_override(self) -> bool:
+        """Whether root works in another user's folder, as in a container.
+
+        The command then needs CAP_DAC_OVERRIDE, which gets past neither a read-only mount nor
+        Landlock.
         """
         return os.geteuid() == 0 and self.folder.stat().st_uid != 0
 
 
 def profile_for(workspace: Workspace, *, read_only: bool = False) -> SandboxProfile:
-    """The policy for the workspace as it is now: a command may have made a repository in it."""
-    system = _SYSTEM if workspace.confined else ("/",)
+    """Build the profile for a workspace as it is now, since a command may add a repository."""
+    system = _SYSTEM_FOLDERS if workspace.confined else ("/",)
+    secrets = _SYSTEM_SECRETS if workspace.confined else ()
     outside = (*map(Path, system), *workspace.shown)
-    policy = SandboxProfile(
+    profile = SandboxProfile(
         folder=workspace.root,
         temp=workspace.temp,
         readable=(*outside, *workspace.folders),
         writable=(workspace.temp,),
-        hidden=(*workspace.hidden, *map(Path, _SYSTEM_SECRETS * workspace.confined)),
+        hidden=(*workspace.hidden, *map(Path, secrets)),
     )
     folders, controls = list(workspace.folders), list(workspace.locked)
-    top = workspace.root
+    work_tree = workspace.root
     for folder in (workspace.root, *workspace.added):
         controls.append(folder / ".soba")
-        if repository := repository_of(folder):
-            controls += repository.controls
+        if repository := find_git_layout(folder):
+            controls += repository.control_paths
             if (
-                repository.store
+                repository.git_folder
                 and not workspace.confined
-                and policy.access(repository.store) != "none"
+                and profile.access(repository.git_folder) != "none"
             ):
-                folders.append(repository.store)
-                top = repository.top if folder == workspace.root else top
+                folders.append(repository.git_folder)
+                work_tree = repository.work_tree if folder == workspace.root else work_tree
     if read_only:
-        return structs.replace(policy, readable=(*outside, *folders))
+        return structs.replace(profile, readable=(*outside, *folders))
 
-    policy = structs.replace(policy, writable=tuple(folders))
+    profile = structs.replace(profile, writable=tuple(folders))
     controls += [Path(os.path.realpath(path)) for path in controls if os.path.islink(path)]
     controls += filter(Path.is_symlink, workspace.installed)
     # Listing a path that is not writable anyway could only open it up: a link can lead anywhere.
-    protected = [path for path in dict.fromkeys(controls) if policy.access(path) == "write"]
-    installed = [path for path in workspace.installed if policy.access(path) == "write"]
+    protected = [path for path in dict.fromkeys(controls) if profile.access(path) == "write"]
+    installed = [path for path in workspace.installed if profile.access(path) == "write"]
     return structs.replace(
-        policy,
+        profile,
         protected=tuple(protected),
         installed=tuple(installed),
-        partial_tree=policy.access(top) != "write",
+        partial_tree=profile.access(work_tree) != "write",
     )

@@ -1,4 +1,4 @@
-"""Undoing a command's changes to the protected paths that its back end could not close."""
+"""Undoing a command's changes to protected paths that its back end could not make read-only."""
 
 import os
 import shutil
@@ -12,60 +12,62 @@ from msgspec import Struct
 
 from soba.sandbox.workspace import Workspace
 
-_LARGEST_COPY = 1 << 20
+_MAX_COPY_BYTES = 1 << 20
 
 
-class _Entry(Struct, frozen=True):
+class _SavedFile(Struct, frozen=True):
     mode: int
     content: bytes | None = None
     """A file's bytes, or where a link leads."""
-    stamp: int = 0
-    """The time of the last change, for what cannot be copied and so can only be set aside."""
+    changed_ns: int = 0
+    """The ctime of a file that cannot be copied, and so can only be moved away if it changes."""
 
 
 class ProtectedPathRestorer:
-    """Remembers paths for as long as any sandboxed command of a session runs.
+    """Saves protected paths while a session's sandboxed commands run, and restores them.
 
-    Commands share one record: a record of its own could take another's change for the original.
+    Commands share one record. With its own, a command could take another's change for the original.
     """
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._hidden = set(map(str, workspace.hidden))  # Soba's own files, which it may be writing
-        self._before: dict[str, dict[str, _Entry]] = {}
-        self._commands = 0
+        self._originals: dict[str, dict[str, _SavedFile]] = {}
+        self._running_commands = 0
 
     def enter(self, paths: Sequence[Path]) -> None:
-        """A command that could change `paths` is about to start. `leave` must follow."""
-        self._commands += 1
+        """Save `paths` before a command that could change them starts. `leave` must follow."""
+        self._running_commands += 1
         for path in map(str, paths):
-            if path not in self._before:
-                self._before[path] = self._record(path)
+            if path not in self._originals:
+                self._originals[path] = self._record(path)
 
     def leave(self) -> str:
-        """A command has ended: `restore`, and after the last one forget."""
+        """Call `restore` for a command that has ended, and drop the record after the last one."""
         try:
             return self.restore()
         finally:
-            self._commands -= 1
-            if not self._commands:
-                self._before.clear()
+            self._running_commands -= 1
+            if not self._running_commands:
+                self._originals.clear()
 
     def restore(self) -> str:
-        """Put back what changed, and say what that was.
+        """Put back what changed, and return a message about it, which is empty if nothing did.
 
-        The change may be the user's own, so what is taken away is kept in the temp folder.
+        The change may be the user's own, so the changed version is kept in the temp folder.
         """
-        undone, failed, aside = [], [], ""
-        for root, before in self._before.items():
+        undone, failed, backup_folder = [], [], ""
+        for root, before in self._originals.items():
             parent = os.path.dirname(root)
             if self._record(root) == before or not os.path.lexists(parent):
                 continue
             try:
                 if os.path.realpath(parent) != parent:  # writing there would follow a new link
                     raise NotADirectoryError(parent)
-                aside = aside or tempfile.mkdtemp(prefix="undone-", dir=self._workspace.temp)
-                self._put_back(root, before, aside)
+                backup_folder = backup_folder or tempfile.mkdtemp(
+                    prefix="undone-", dir=self._workspace.temp
+                )
+                self._restore_tree(root, before, backup_folder)
                 undone.append(os.path.relpath(root, self._workspace.root))
             except OSError:
                 failed.append(os.path.relpath(root, self._workspace.root))
@@ -73,7 +75,7 @@ class ProtectedPathRestorer:
         if undone:
             notes.append(
                 f"The sandbox keeps {', '.join(undone)} read-only, so a change made while a "
-                f"sandboxed command ran was undone. The changed version is in {aside}."
+                f"sandboxed command ran was undone. The changed version is in {backup_folder}."
             )
         if failed:
             notes.append(
@@ -81,14 +83,14 @@ class ProtectedPathRestorer:
             )
         return " ".join(notes)
 
-    def _put_back(self, root: str, before: dict[str, _Entry], aside: str) -> None:
+    def _restore_tree(self, root: str, before: dict[str, _SavedFile], backup_folder: str) -> None:
         now = self._record(root)
         for path, entry in now.items():
             old = before.get(path)
             if old and stat.S_ISDIR(old.mode) and stat.S_ISDIR(entry.mode):
                 os.chmod(path, stat.S_IMODE(old.mode))
             elif old != entry and os.path.lexists(path):  # else it went with its folder
-                shutil.move(path, tempfile.mkdtemp(dir=aside))
+                shutil.move(path, tempfile.mkdtemp(dir=backup_folder))
         for path, entry in before.items():
             if os.path.lexists(path):
                 continue
@@ -101,8 +103,8 @@ class ProtectedPathRestorer:
                     file.write(entry.content)
                     os.fchmod(file.fileno(), stat.S_IMODE(entry.mode))
 
-    def _record(self, root: str) -> dict[str, _Entry]:
-        """All that is at and under `root`, each folder before its content."""
+    def _record(self, root: str) -> dict[str, _SavedFile]:
+        """Read everything at and under `root`, each folder before its content."""
         entries, waiting = {}, [root]
         while waiting:
             if (path := waiting.pop()) in self._hidden:
@@ -110,13 +112,13 @@ class ProtectedPathRestorer:
             with suppress(OSError):
                 status = os.lstat(path)
                 mode = status.st_mode
-                entries[path] = _Entry(mode, stamp=status.st_ctime_ns)
+                entries[path] = _SavedFile(mode, changed_ns=status.st_ctime_ns)
                 if stat.S_ISDIR(mode):
-                    entries[path] = _Entry(mode)
+                    entries[path] = _SavedFile(mode)
                     waiting += [f"{path}/{name}" for name in os.listdir(path)]
                 elif stat.S_ISLNK(mode):
-                    entries[path] = _Entry(mode, os.readlink(os.fsencode(path)))
-                elif stat.S_ISREG(mode) and status.st_size <= _LARGEST_COPY:
+                    entries[path] = _SavedFile(mode, os.readlink(os.fsencode(path)))
+                elif stat.S_ISREG(mode) and status.st_size <= _MAX_COPY_BYTES:
                     with open(path, "rb", buffering=0) as file:
-                        entries[path] = _Entry(mode, file.read())
+                        entries[path] = _SavedFile(mode, file.read())
         return entries

@@ -1,4 +1,4 @@
-"""Choosing the ripgrep that Soba runs with no sandbox, before any command can plant one."""
+"""Choosing the ripgrep that Soba runs unsandboxed, before any command can substitute its own."""
 
 import fcntl
 import os

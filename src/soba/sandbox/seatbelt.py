@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from soba.sandbox.backend import NEW_REPOSITORIES, Gap, Launch
+from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, LaunchSpec
 from soba.sandbox.profile import Access, SandboxProfile
 
 _BASE = """(version 1)
@@ -25,6 +25,8 @@ _RULES: dict[Access, str] = {
 
 
 class Seatbelt:
+    """The macOS back end, which runs each command under `sandbox-exec`."""
+
     name = "seatbelt"
     detail = "untested"
     closes_inside = True
@@ -36,27 +38,31 @@ class Seatbelt:
     )
 
     @contextmanager
-    def launch(self, policy: SandboxProfile, argv: Sequence[str]) -> Iterator[Launch]:
-        # Paths go in as parameters, so that no name can be read as part of the profile.
+    def launch_spec(self, profile: SandboxProfile, argv: Sequence[str]) -> Iterator[LaunchSpec]:
+        """Wrap `argv` in a `sandbox-exec` command line with a rule for each path of `profile`."""
+        # Paths go in as parameters, so that no name can be read as part of the rules.
         parameters: list[str] = []
 
-        def named(path: Path | str) -> str:
+        def parameter(path: Path | str) -> str:
             parameters.append(f"-DP{len(parameters)}={path}")
             return f'(param "P{len(parameters) - 1}")'
 
         # The last rule that matches decides, and a folder sorts before what is in it.
-        entries = sorted(policy.entries.items())
-        rules = [_RULES[access].format(f"(subpath {named(path)})") for path, access in entries]
-        # Renaming a folder above a closed path would move that path out from under its rule.
-        closed = (*policy.protected, *policy.installed, *policy.hidden)
-        for parent in {p for path in closed for p in path.parents}:
-            rules.append(f"(deny file-write-unlink (literal {named(parent)}))")
-        yield Launch(["/usr/bin/sandbox-exec", "-p", _BASE + "\n".join(rules), *parameters, *argv])
+        entries = sorted(profile.entries.items())
+        rules = [_RULES[access].format(f"(subpath {parameter(path)})") for path, access in entries]
+        # Renaming a folder above a restricted path would move that path out from under its rule.
+        restricted = (*profile.protected, *profile.installed, *profile.hidden)
+        for parent in {p for path in restricted for p in path.parents}:
+            rules.append(f"(deny file-write-unlink (literal {parameter(parent)}))")
+        yield LaunchSpec(
+            ["/usr/bin/sandbox-exec", "-p", _BASE + "\n".join(rules), *parameters, *argv]
+        )
 
     def gaps(self) -> list[Gap]:
+        """List what the Seatbelt rules do not enforce."""
         return [
             ("writes", "Shared memory is writable."),
             ("processes", "Their command lines and environment may be readable through sysctl."),
-            NEW_REPOSITORIES,
+            NEW_REPOSITORIES_GAP,
             ("ending", "One that leaves the command's process group stays."),
         ]

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from soba.core.errors import ToolError
-from soba.sandbox.installation import installed_in
+from soba.sandbox.installation import installation_paths_in
 
 # Relative to the user's home folder.
 _CREDENTIALS = (
@@ -44,22 +44,22 @@ _CREDENTIALS = (
     ".ollama",
     ".local/share/opencode",
 )
-_MOVABLE = {
+_XDG_VARIABLES = {
     ".config": "XDG_CONFIG_HOME",
     ".cache": "XDG_CACHE_HOME",
     ".local/share": "XDG_DATA_HOME",
 }
 _CREDENTIAL_VARIABLES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GNUPGHOME")
 
-# Inside a git folder, whatever names a program for git to run, or another git folder to obey.
-GIT_CONTROLS = ("hooks", "config", "config.worktree", "commondir")
+# The entries of a git folder that name a program for git to run, or another git folder to use.
+GIT_CONTROL_NAMES = ("hooks", "config", "config.worktree", "commondir")
 
 
 def credential_paths() -> tuple[Path, ...]:
     """The usual places of this user's credentials, resolved, whether they exist or not."""
     home = os.path.expanduser("~")
     paths = [os.path.join(home, name) for name in _CREDENTIALS]
-    for usual, variable in _MOVABLE.items():
+    for usual, variable in _XDG_VARIABLES.items():
         if moved := os.environ.get(variable):
             paths += (moved + name[len(usual) :] for name in _CREDENTIALS if name.startswith(usual))
     paths += filter(None, map(os.environ.get, _CREDENTIAL_VARIABLES))
@@ -67,12 +67,15 @@ def credential_paths() -> tuple[Path, ...]:
 
 
 def _within(path: Path, folder: Path) -> bool:
-    """For resolved paths. With pathlib's own test, this was a third of the time of a read."""
+    """Whether one resolved path is inside another. pathlib's test took a third of a read's time."""
     return f"{path}/".startswith(f"{folder}/") or not folder.name
 
 
 class Workspace(Struct, frozen=True):
-    """Every path here is absolute and free of symbolic links."""
+    """The folders that a session may use, and the rules for reading and writing paths in them.
+
+    Every path here is absolute and free of symbolic links.
+    """
 
     root: Path
     temp: Path
@@ -92,46 +95,49 @@ class Workspace(Struct, frozen=True):
 
     @property
     def folders(self) -> tuple[Path, ...]:
+        """The writable folders: the root, those that the user added, and the temp folder."""
         return (self.root, *self.added, self.temp)
 
     @property
     def installed(self) -> tuple[Path, ...]:
-        """What Soba itself runs from, where that is inside these folders. It is read-only."""
-        return installed_in(self.folders)
+        """The parts of Soba's own installation that are inside `folders`. They are read-only."""
+        return installation_paths_in(self.folders)
 
     def expanded(self, path: str) -> str:
-        """A path for one of Soba's tools, which may start with the name that commands know."""
+        """Expand a leading `$TMPDIR` in a path given to a tool, as a command's shell would."""
         start, slash, rest = path.partition("/")
         return f"{self.temp}{slash}{rest}" if start in ("$TMPDIR", "${TMPDIR}") else path
 
     def locate(self, path: str) -> Path:
-        """Where a path from the model really points, with no judgement on it."""
+        """Resolve a path from the model against the root, without checking access to it."""
         if "\0" in path:
             raise ToolError("A path cannot hold a NUL character.")
         return Path(os.path.realpath(self.root / os.path.expanduser(path)))
 
     def readable(self, path: str) -> Path:
+        """Resolve a path from the model, and raise ToolError unless tools may read it."""
         target = self.locate(path)
-        holders = [f for f in (*self.folders, *self.shown) if _within(target, f)]
-        if not holders:
-            raise ToolError(
+        containing = [f for f in (*self.folders, *self.shown) if _within(target, f)]
+        if not containing:
+            message = (
                 f"{path} is outside the workspace ({self.root}). "
                 "The user can add a folder with --add-dir."
-                + " For scratch files, use $TMPDIR in place of /tmp."
-                * path.startswith("/tmp/")
             )
-        nearest = max(holders, key=lambda folder: len(folder.parts))
+            if path.startswith("/tmp/"):
+                message += " For scratch files, use $TMPDIR in place of /tmp."
+            raise ToolError(message)
+        nearest = max(containing, key=lambda folder: len(folder.parts))
         if any(_within(target, h) and _within(h, nearest) for h in self.hidden):
             raise ToolError(f"{path} may hold credentials, so it is closed to tools.")
         return target
 
     def writable(self, path: str) -> Path:
+        """Resolve a path from the model, and raise ToolError unless tools may write to it."""
         target = self.readable(path)
         if any(map(target.is_relative_to, self.installed)):
             raise ToolError(f"{path} is read-only: Soba itself runs from there.")
-        if any(map(target.is_relative_to, (*self.shown, *self.locked))) or self._is_protected(
-            target
-        ):
+        read_only = (*self.shown, *self.locked)
+        if any(map(target.is_relative_to, read_only)) or self._is_protected(target):
             raise ToolError(
                 f"{path} is read-only: what is written there could run outside the sandbox."
             )
@@ -143,14 +149,14 @@ class Workspace(Struct, frozen=True):
             if target.is_relative_to(folder):
                 parts = [part.lower() for part in target.relative_to(folder).parts]
                 in_git = parts[parts.index(".git") + 1 :] if ".git" in parts else None
-                if ".soba" in parts or in_git == [] or set(in_git or ()) & set(GIT_CONTROLS):
+                if ".soba" in parts or in_git == [] or set(in_git or ()) & set(GIT_CONTROL_NAMES):
                     return True
             # By where the names lead, as any of them may be a link to an ordinary folder.
-            for name in (".soba", *(f".git/{control}" for control in GIT_CONTROLS)):
+            for name in (".soba", *(f".git/{control}" for control in GIT_CONTROL_NAMES)):
                 if target.is_relative_to(os.path.realpath(folder / name)):
                     return True
         return False
 
     def display(self, target: Path) -> str:
-        """A resolved path as people and models know it: relative if it is in the workspace."""
+        """Format a resolved path for users and models: relative if it is in the workspace."""
         return str(target.relative_to(self.root) if target.is_relative_to(self.root) else target)

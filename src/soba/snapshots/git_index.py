@@ -1,4 +1,7 @@
-"""Which paths the user's git tracks, from its index alone: its configuration names programs."""
+"""Reading the user's git index to learn which paths are tracked.
+
+Git is not run for this, because a repository's configuration can name programs for it to run.
+"""
 
 import os
 import struct
@@ -10,21 +13,24 @@ from pathlib import Path
 from soba.system.git import git_folder, repository_root
 
 
-class UserIndexes:
-    """Each index is parsed again only once it has changed. A damaged one tracks nothing."""
+class GitIndexReader:
+    """Reads and caches the indexes of the git repositories in and around a workspace.
+
+    An index is parsed again only once it has changed. A damaged one tracks nothing.
+    """
 
     def __init__(self, workspace: Path) -> None:
         self._workspace = workspace
         self._parsed: dict[Path, tuple[object, list[bytes]]] = {}
 
-    def tracked(self, paths: Iterable[str]) -> set[str]:
-        """Those that the nearest repository tracks, or that are folders above what it tracks."""
+    def filter_tracked(self, paths: Iterable[str]) -> set[str]:
+        """Return the paths that their nearest repository tracks, or that hold a tracked file."""
         found = set()
         nearest: dict[str, tuple[bytes, list[bytes]]] = {}
         for path in paths:
             folder, _, name = path.rpartition("/")
             if folder not in nearest:
-                nearest[folder] = self._nearest(self._workspace / folder)
+                nearest[folder] = self._nearest_index(self._workspace / folder)
             prefix, names = nearest[folder]
             wanted = prefix + os.fsencode(name) + b"/"
             at = bisect_left(names, wanted)
@@ -32,15 +38,15 @@ class UserIndexes:
                 found.add(path)
         return found
 
-    def _nearest(self, folder: Path) -> tuple[bytes, list[bytes]]:
+    def _nearest_index(self, folder: Path) -> tuple[bytes, list[bytes]]:
         """The folder's path in its repository, and that repository's paths, each with a slash."""
         if top := repository_root(folder):
             prefix = b"".join(os.fsencode(f"{part}/") for part in folder.relative_to(top).parts)
             with suppress(OSError, ValueError):
-                return prefix, self._names(git_folder(top) / "index")
+                return prefix, self._read_index(git_folder(top) / "index")
         return b"", []
 
-    def _names(self, index: Path) -> list[bytes]:
+    def _read_index(self, index: Path) -> list[bytes]:
         status = index.stat()
         identity = status.st_ino, status.st_mtime_ns, status.st_size
         if index not in self._parsed or self._parsed[index][0] != identity:
@@ -56,12 +62,12 @@ class UserIndexes:
 def _parse(data: bytes) -> list[bytes]:
     for hash_size in (20, 32):  # only the configuration says which
         with suppress(ValueError, IndexError, struct.error):
-            return _entries(data, hash_size)
+            return _parse_entries(data, hash_size)
     return []
 
 
-def _entries(data: bytes, hash_size: int) -> list[bytes]:
-    """Versions 2 to 4 of gitformat-index(5)."""
+def _parse_entries(data: bytes, hash_size: int) -> list[bytes]:
+    """List the paths in an index of version 2 to 4, as gitformat-index(5) describes it."""
     version, count = struct.unpack_from(">II", data, 4)
     names, name, start = [], b"", 12
     for _ in range(count):

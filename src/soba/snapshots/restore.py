@@ -1,4 +1,4 @@
-"""Putting stored versions into a workspace: all of them, or none."""
+"""Restoring stored versions of files into a workspace, either all of them or none."""
 
 import contextlib
 import os
@@ -9,65 +9,65 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from soba.snapshots.exclusions import STAGE
-from soba.snapshots.repository import SnapshotRepository, Version
+from soba.snapshots.exclusions import STAGING_PREFIX
+from soba.snapshots.repository import SnapshotRepository, StoredVersion
 from soba.system.files import make_private_dir
 
 
-async def swap(
-    shadow: SnapshotRepository,
-    changes: Mapping[str, tuple[Version, Version]],
-    kept_in: Path,
+async def restore_files(
+    repository: SnapshotRepository,
+    changes: Mapping[str, tuple[StoredVersion, StoredVersion]],
+    backup_folder: Path,
     commit: Callable[[], None],
 ) -> None:
-    """Give each path the first of its versions, and keep what was there in a new folder.
+    """Give each path the first of its two versions, and back up what it held.
 
-    The files are written beside the workspace's own, and then only renamed. Any error, also in
-    `commit`, renames them back.
+    The files are written to a staging folder in the workspace, and then only renamed. Any error,
+    also in `commit`, renames them back. `backup_folder` must not exist yet.
     """
-    root = shadow.workspace
+    root = repository.workspace
     wanted = {name: before for name, (before, _) in changes.items() if before}
     present = {
         name: (root / name).lstat()
         for name in sorted(changes)
-        if not blocker(root, name) and os.path.lexists(root / name)
+        if not blocking_ancestor(root, name) and os.path.lexists(root / name)
     }
     # A file that the run renamed has its mode and its owner under the new name.
     renamed = {changes[name][1]: status for name, status in present.items() if name not in wanted}
-    stage = Path(tempfile.mkdtemp(prefix=STAGE, dir=root))
-    old, new = stage / "old", stage / "new"
-    back: list[Callable[[], object]] = []
+    staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=root))
+    old, new = staging / "old", staging / "new"
+    rollback: list[Callable[[], object]] = []
     try:
-        await shadow.export(wanted, new)
+        await repository.export(wanted, new)
         for name, version in wanted.items():
-            _inherit(new / name, present.get(name) or renamed.get(version))
+            _copy_owner_and_mode(new / name, present.get(name) or renamed.get(version))
         make_private_dir(old)
         for name in present:
             if os.path.lexists(root / name):  # or it went with its folder
                 make_private_dir((old / name).parent)
                 shutil.move(root / name, old / name)
-                back.append(partial(shutil.move, old / name, root / name))
+                rollback.append(partial(shutil.move, old / name, root / name))
         for name in wanted:
             for folder in reversed(Path(name).parents[:-1]):
                 if not (root / folder).is_dir():
                     (root / folder).mkdir()
-                    back.append((root / folder).rmdir)
-            back.append(partial((root / name).unlink, missing_ok=True))
+                    rollback.append((root / folder).rmdir)
+            rollback.append(partial((root / name).unlink, missing_ok=True))
             shutil.move(new / name, root / name)
-        make_private_dir(kept_in.parent)
-        back.append(partial(shutil.rmtree, kept_in, ignore_errors=True))
-        shutil.copytree(old, kept_in, symlinks=True, copy_function=_link_or_copy)
+        make_private_dir(backup_folder.parent)
+        rollback.append(partial(shutil.rmtree, backup_folder, ignore_errors=True))
+        shutil.copytree(old, backup_folder, symlinks=True, copy_function=_link_or_copy)
         commit()
     except BaseException:
-        for action in reversed(back):  # if one fails, the stage stays, with the only copies
+        for action in reversed(rollback):  # if one fails, keep the staging folder's only copies
             action()
-        shutil.rmtree(stage, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
         raise
-    shutil.rmtree(stage, ignore_errors=True)
+    shutil.rmtree(staging, ignore_errors=True)
 
 
-def blocker(workspace: Path, name: str) -> str | None:
-    """The file or link that stands where one of the path's folders should be."""
+def blocking_ancestor(workspace: Path, name: str) -> str | None:
+    """Return the file or link that stands where one of the path's folders should be, if any."""
     for parent in reversed(Path(name).parents[:-1]):
         place = workspace / parent
         if place.is_symlink() or (place.exists() and not place.is_dir()):
@@ -75,8 +75,11 @@ def blocker(workspace: Path, name: str) -> str | None:
     return None
 
 
-def _inherit(target: Path, status: os.stat_result | None) -> None:
-    """A snapshot knows only whether a file is executable, and a private file must stay private."""
+def _copy_owner_and_mode(target: Path, status: os.stat_result | None) -> None:
+    """Give a restored file the owner and mode of the file that it replaces.
+
+    A snapshot records only whether a file is executable, and a private file must stay private.
+    """
     if status is None:
         return
     for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):

@@ -1,4 +1,4 @@
-"""Paths, private folders and atomic writes."""
+"""Paths, private folders, atomic writes, birth times, and finding a log by its id."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
 
 
 def resolve_path(path: str | os.PathLike[str]) -> Path:
-    """A path as a user typed it, with `~` expanded and symbolic links resolved."""
+    """Make a path that a user typed absolute, expanding `~` and resolving symbolic links."""
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
@@ -29,16 +29,16 @@ def replace_file(path: Path, text: str, *, sync: bool = True) -> None:
     import tempfile
 
     target = resolve_path(path)
-    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+    descriptor, temporary = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     try:
         with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
             file.flush()
             if sync:
                 os.fsync(descriptor)
-        os.replace(draft, target)
+        os.replace(temporary, target)
     except BaseException:
-        os.unlink(draft)
+        os.unlink(temporary)
         raise
 
 
@@ -68,6 +68,7 @@ def _statx() -> Any:
 
 
 def newest_first(folder: Path, suffix: str = ".jsonl") -> list[Path]:
+    """List the files in `folder` that end in `suffix`, most recently modified first."""
     dated = []
     for path in folder.glob(f"*{suffix}"):
         with suppress(OSError):
@@ -75,17 +76,23 @@ def newest_first(folder: Path, suffix: str = ".jsonl") -> list[Path]:
     return [path for _, path in sorted(dated, reverse=True)]
 
 
-def find_by_id(folder: Path, wanted: str, kind: str = "session", suffix: str = ".jsonl") -> Path:
-    """The log whose id is `wanted`, or the only one whose id or random part starts with it."""
-    paths = sorted(folder.glob(f"*{suffix}")) if wanted else []
-    matches = [path for path in paths if path.stem == wanted] or [
+def find_by_id(
+    folder: Path, id_or_prefix: str, kind: str = "session", suffix: str = ".jsonl"
+) -> Path:
+    """Find the log with this id, or the only one whose id or random part has this prefix.
+
+    Raises SessionError, which calls the log a `kind`, if none or several match.
+    """
+    paths = sorted(folder.glob(f"*{suffix}")) if id_or_prefix else []
+    matches = [path for path in paths if path.stem == id_or_prefix] or [
         path
         for path in paths
-        if path.stem.startswith(wanted) or path.stem.partition("-")[2].startswith(wanted)
+        if path.stem.startswith(id_or_prefix)
+        or path.stem.partition("-")[2].startswith(id_or_prefix)
     ]
     if not matches:
-        raise SessionError(f"There is no {kind} `{wanted}` in {folder}.")
+        raise SessionError(f"There is no {kind} `{id_or_prefix}` in {folder}.")
     if len(matches) > 1:
         some = ", ".join(path.stem for path in matches[-5:])
-        raise SessionError(f"`{wanted}` matches {len(matches)} {kind}s, such as {some}.")
+        raise SessionError(f"`{id_or_prefix}` matches {len(matches)} {kind}s, such as {some}.")
     return matches[0]

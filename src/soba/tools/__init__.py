@@ -1,1 +1,1 @@
-"""What a model can do on this machine: files, search, the shell and its sandbox."""
+"""The tools that a model can call: files, search, the shell, plans, web search and MCP."""

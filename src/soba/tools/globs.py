@@ -1,4 +1,4 @@
-"""The `glob` of a search, in the forms that models write it."""
+"""Parsing and matching the search tool's `glob` argument, in the forms that models write it."""
 
 import re
 from collections.abc import Sequence
@@ -7,27 +7,31 @@ from pathlib import Path
 
 from soba.core.errors import ToolError
 
-_MOST_GLOBS = 100
-_TOO_MANY = f"`glob` has over {_MOST_GLOBS} alternatives. Use fewer."
+_MAX_GLOBS = 100
+_TOO_MANY = f"`glob` has over {_MAX_GLOBS} alternatives. Use fewer."
 
 
-def alternatives(text: str, root: Path) -> list[str]:
-    """Globs with no braces. One that excludes starts with `!`, and one from the top with `/`."""
+def parse(text: str, root: Path) -> list[str]:
+    """Expand braces and commas into a list of simple globs.
+
+    One that excludes starts with `!`, and one that is anchored at the top starts with `/`.
+    """
     found = []
     for whole in _expand_braces(text.removeprefix("./")):
-        # A comma parts two globs, unless it is in a file's name.
+        # A comma separates two globs, unless it is in a file's name.
         for glob in dict.fromkeys([whole, *filter(None, map(str.strip, whole.split(",")))]):
             bare = re.sub(rf"^({re.escape(str(root))}|\.)/", "/", glob.removeprefix("!"))
             excludes = "!" in (whole[:1], glob[:1])
-            found += ["!" * excludes + bare.replace("[^", "[!")] * bool(bare)
-    if len(found) > _MOST_GLOBS:
+            if bare := bare.replace("[^", "[!"):
+                found.append(f"!{bare}" if excludes else bare)
+    if len(found) > _MAX_GLOBS:
         raise ToolError(_TOO_MANY)
     return found
 
 
-def select(globs: Sequence[str], *spellings: str) -> bool:
-    """Whether the file that has these paths is wanted."""
-    hits = [g for g in globs if any(_matches(g.removeprefix("!"), path) for path in spellings)]
+def is_selected(globs: Sequence[str], *paths: str) -> bool:
+    """Whether the globs include a file and do not exclude it, by any of its equivalent `paths`."""
+    hits = [g for g in globs if any(_matches(g.removeprefix("!"), path) for path in paths)]
     only_excludes = all(glob.startswith("!") for glob in globs)
     return (only_excludes or bool(hits)) and not any(glob.startswith("!") for glob in hits)
 
@@ -41,16 +45,16 @@ def _expand_braces(glob: str) -> list[str]:
             waiting += [before + choice + after for choice in braces[1].split(",")]
         else:
             finished.append(glob)
-        if len(finished) > _MOST_GLOBS:
+        if len(finished) > _MAX_GLOBS:
             raise ToolError(_TOO_MANY)
     return finished
 
 
 def _matches(glob: str, path: str) -> bool:
-    """A glob with no slash is for the file's name, and one that ends in a slash for a folder."""
+    """Match one glob. With no slash it applies to the name, and with a final slash to a folder."""
     if "/" not in glob:
         return fnmatchcase(path.rpartition("/")[2], glob)
-    whole = (glob + "**" * glob.endswith("/")).removeprefix("/")
+    whole = (f"{glob}**" if glob.endswith("/") else glob).removeprefix("/")
     return _matches_parts(whole.split("/"), path.split("/"))
 
 

@@ -17,6 +17,8 @@ class _Arguments(msgspec.Struct):
 
 
 class PlanTool:
+    """The tool with which a model shows the user its to-do list."""
+
     read_only = True
     spec = ToolSpec(
         "plan",
@@ -41,14 +43,15 @@ class PlanTool:
     )
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
+        """Replace the whole plan, and emit it as a `PlanUpdated` event."""
         try:
-            given = msgspec.convert(arguments, _Arguments, strict=False)
+            args = msgspec.convert(arguments, _Arguments, strict=False)
         except msgspec.ValidationError as error:
             raise ToolError(
                 f'{error}. Send {{"steps": [{{"text": "...", "status": "pending"}}]}}, '
                 f"where a status is one of: {', '.join(_STATUSES)}."
             ) from None
-        steps = tuple(PlanStep(step) if isinstance(step, str) else step for step in given.steps)
+        steps = tuple(PlanStep(step) if isinstance(step, str) else step for step in args.steps)
         if not all(step.text.strip() for step in steps):
             raise ToolError("Every step needs a `text`.")
         context.emit(PlanUpdated(steps=steps))

@@ -1,4 +1,4 @@
-"""A child process that speaks one JSON object a line."""
+"""An agent's command-line program, run as a child process that exchanges JSON lines."""
 
 import asyncio
 import contextlib
@@ -13,26 +13,31 @@ from soba.core.errors import ModelError
 from soba.core.text import strip_control_characters
 from soba.system.process import send_signal, start_process, stop_process
 
-_LONGEST_LINE = 64 << 20
+_MAX_LINE_BYTES = 64 << 20
 _STDERR_BYTES = 2000
 _GRACE_SECONDS = 3
 
 
 class AgentProcess:
+    """A running agent program, which sends and receives one JSON object per line."""
+
     def __init__(self, process: asyncio.subprocess.Process, name: str) -> None:
         self.process = process
         self._name = name
         self._stderr = b""
-        self._listener = asyncio.create_task(self._listen())
+        self._stderr_reader = asyncio.create_task(self._read_stderr())
 
     def send(self, message: object) -> None:
-        """A child that has gone shows in `receive`."""
+        """Write one message. If the child has exited, the next `receive` reports that."""
         assert self.process.stdin
         if not self.process.stdin.is_closing():
             self.process.stdin.write(msgspec.json.encode(message) + b"\n")
 
     async def receive(self) -> dict[str, Any]:
-        """The next object. Other lines are passed over. Raises ModelError once the child ends."""
+        """Return the next JSON object, skipping other lines.
+
+        Raises ModelError once the child ends.
+        """
         assert self.process.stdout
         try:
             while line := await self.process.stdout.readline():
@@ -40,12 +45,15 @@ class AgentProcess:
                     return msgspec.json.decode(line, type=dict[str, Any])
         except ValueError as error:
             raise ModelError("runtime", f"{self._name} sent a line of over 64 MiB.") from error
-        await asyncio.wait([self._listener], timeout=1)
+        await asyncio.wait([self._stderr_reader], timeout=1)
         lines = strip_control_characters(self._stderr.decode(errors="replace")).strip().splitlines()
         raise ModelError("runtime", f"{self._name} ended early. {' '.join(lines[-3:])}".strip())
 
-    async def end(self) -> None:
-        """TERM, on which these programs end their own commands, and KILL only after a wait."""
+    async def stop(self) -> None:
+        """End the agent's process group with TERM, and with KILL only after a grace period.
+
+        An agent ends its own commands on TERM, so a cancel does not cut that time short.
+        """
         assert self.process.stdin
         self.process.stdin.close()
         await stop_process(
@@ -55,7 +63,7 @@ class AgentProcess:
             kill_timeout=_GRACE_SECONDS,
             kill_on_cancel=False,
         )
-        self._listener.cancel()
+        self._stderr_reader.cancel()
 
     async def _drain(self) -> None:
         assert self.process.stdout
@@ -63,7 +71,7 @@ class AgentProcess:
             pass
         await self.process.wait()
 
-    async def _listen(self) -> None:
+    async def _read_stderr(self) -> None:
         assert self.process.stderr
         while chunk := await self.process.stderr.read(1 << 16):
             self._stderr = (self._stderr + chunk)[-_STDERR_BYTES:]
@@ -73,6 +81,10 @@ class AgentProcess:
 async def start_agent_process(
     name: str, command: Sequence[str], environment: Mapping[str, str], folder: Path
 ) -> AsyncIterator[AgentProcess]:
+    """Run an agent program in its own session until the block ends.
+
+    Raises ModelError, which calls the program `name`, if it cannot start.
+    """
     try:
         process = await start_process(
             *command,
@@ -81,7 +93,7 @@ async def start_agent_process(
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            limit=_LONGEST_LINE,
+            limit=_MAX_LINE_BYTES,
             start_new_session=True,
         )
     except (OSError, ValueError) as error:
@@ -90,4 +102,4 @@ async def start_agent_process(
     try:
         yield child
     finally:
-        await child.end()
+        await child.stop()

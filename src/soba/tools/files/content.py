@@ -1,4 +1,4 @@
-"""How a file's bytes look to the model: UTF-8 with LF endings, and no byte order mark."""
+"""Converting between a file's bytes and the model's view: UTF-8, LF endings, no byte order mark."""
 
 from codecs import BOM_UTF8
 
@@ -7,29 +7,38 @@ UNDECODED = "\ufffd"
 
 
 def is_binary(data: bytes) -> bool:
+    """Whether the data has a NUL byte in its first 8 KiB."""
     return b"\0" in data[:8192]
 
 
 def split_bom(data: bytes) -> tuple[bytes, bytes]:
+    """Split data into its UTF-8 byte order mark, which may be empty, and the rest."""
     bom = BOM_UTF8 if data.startswith(BOM_UTF8) else b""
     return bom, data[len(bom) :]
 
 
 def with_lf(data: bytes) -> bytes:
+    """Convert CRLF line endings to LF."""
     return data.replace(b"\r\n", b"\n")
 
 
-def shown(data: bytes) -> str:
+def display_text(data: bytes) -> str:
+    """Decode bytes as the model sees them, with LF endings and invalid UTF-8 replaced."""
     return with_lf(data).decode(errors="replace")
 
 
 def crlf_note(data: bytes) -> str:
-    """For a change that changes nothing, which may have been meant to convert the endings."""
-    return " Its lines end in CRLF, which is kept. To convert it, use bash." * (b"\r\n" in data)
+    """Return a hint that CRLF endings are kept, if the data has any.
+
+    It follows a change that changes nothing, which may have been meant to convert the endings.
+    """
+    if b"\r\n" in data:
+        return " Its lines end in CRLF, which is kept. To convert it, use bash."
+    return ""
 
 
-def in_style_of(original: bytes, data: bytes) -> bytes:
-    """`data` with the byte order mark of `original`, and the line ending that it uses most."""
+def match_bom_and_newlines(original: bytes, data: bytes) -> bytes:
+    """Give `data` the byte order mark of `original`, and the line ending that it uses most."""
     if is_binary(original):
         return data
     if lines := original.count(b"\n"):
@@ -40,13 +49,13 @@ def in_style_of(original: bytes, data: bytes) -> bytes:
     return bom + data.removeprefix(bom)
 
 
-def common_ends(one: bytes, other: bytes) -> tuple[int, int]:
-    """How many bytes the two share at the start, and how many more at the end."""
-    head = _common_start(one, other)
-    return head, _common_start(one[head:][::-1], other[head:][::-1])
+def common_prefix_and_suffix(one: bytes, other: bytes) -> tuple[int, int]:
+    """Count the bytes that the two share at the start, and how many more at the end."""
+    head = _common_prefix(one, other)
+    return head, _common_prefix(one[head:][::-1], other[head:][::-1])
 
 
-def _common_start(one: bytes, other: bytes) -> int:
+def _common_prefix(one: bytes, other: bytes) -> int:
     # Halving compares whole slices at once; a loop over bytes takes a second for a large file.
     low, high = 0, min(len(one), len(other))
     while low < high:

@@ -5,19 +5,22 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 
-from soba.tools.files.content import common_ends, is_binary, split_bom
+from soba.tools.files.content import common_prefix_and_suffix, is_binary, split_bom
 
-_CONTEXT = 3
-_MOST_LINES = 10_000
-_MOST_BYTES = 100_000
-_SECONDS = 0.1
-_CUT = "[The rest of this diff is too large to show.]\n"
+_CONTEXT_LINES = 3
+_MAX_LINES = 10_000
+_MAX_BYTES = 100_000
+_MATCH_SECONDS = 0.1
+_TRUNCATED_NOTE = "[The rest of this diff is too large to show.]\n"
 
 _Hunk = Sequence[tuple[str, int, int, int, int]]
 
 
 def unified_diff(name: str, before: bytes | None, after: bytes, *, whole: bool = True) -> str:
-    """`before` is None for a new file. Unless `whole`, it is only the start of the old one."""
+    """Format a change to the file `name` as a unified diff, truncated if it is large.
+
+    `before` is None for a new file. Unless `whole`, it is only the start of the old file.
+    """
     header = f"--- {'/dev/null' if before is None else f'a/{name}'}\n+++ b/{name}\n"
     if before and is_binary(before):
         header += "[The old content is binary, and is not shown.]\n"
@@ -27,43 +30,50 @@ def unified_diff(name: str, before: bytes | None, after: bytes, *, whole: bool =
     start, tail = _unchanged_ends(before, after)
     old, new = _lines(before[start : len(before) - tail]), _lines(after[start : len(after) - tail])
     hunks = _hunks(old, new)
-    if max(len(old), len(new)) == _MOST_LINES:
+    if max(len(old), len(new)) == _MAX_LINES:
         whole = False
-        hunks = hunks[:-1] or hunks  # the last may only show that the two were cut at unlike places
+        hunks = hunks[:-1] or hunks  # the last hunk may come only from the truncation
 
     skipped = before.count(b"\n", 0, start)
     text = bytearray()
-    for line in itertools.chain.from_iterable(_format(h, old, new, skipped) for h in hunks):
+    for line in itertools.chain.from_iterable(_format_hunk(h, old, new, skipped) for h in hunks):
         text += line
-        if len(text) > _MOST_BYTES:
+        if len(text) > _MAX_BYTES:
             # Whole lines only, since half of a key would not be recognised and hidden.
             del text[-len(line) :]
             whole = False
             break
-    return header + text.replace(b"\r\n", b"\n").decode(errors="replace") + ("" if whole else _CUT)
+    return (
+        header
+        + text.replace(b"\r\n", b"\n").decode(errors="replace")
+        + ("" if whole else _TRUNCATED_NOTE)
+    )
 
 
 def _unchanged_ends(before: bytes, after: bytes) -> tuple[int, int]:
     """The bytes at the start and at the end that lie beyond the changes and their context."""
-    start, tail = common_ends(before, after)
+    start, tail = common_prefix_and_suffix(before, after)
     end = len(before) - tail
-    for _ in range(_CONTEXT + 1):
+    for _ in range(_CONTEXT_LINES + 1):
         start = max(0, before.rfind(b"\n", 0, start))
         end = before.find(b"\n", end) + 1 or len(before)
     return start and start + 1, len(before) - end
 
 
 def _lines(data: bytes) -> list[bytes]:
-    return list(itertools.islice(io.BytesIO(data), _MOST_LINES))
+    return list(itertools.islice(io.BytesIO(data), _MAX_LINES))
 
 
 def _hunks(old: list[bytes], new: list[bytes]) -> list[_Hunk]:
     from difflib import Match, SequenceMatcher
 
-    deadline = time.monotonic() + _SECONDS
+    deadline = time.monotonic() + _MATCH_SECONDS
 
-    class Hurried(SequenceMatcher[bytes]):
-        """Matching is cubic at worst. What is left at the deadline shows as replaced outright."""
+    class DeadlineMatcher(SequenceMatcher[bytes]):
+        """A matcher that stops at the deadline, since matching is cubic at worst.
+
+        What is still unmatched then shows as replaced outright.
+        """
 
         def find_longest_match(
             self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None
@@ -72,10 +82,10 @@ def _hunks(old: list[bytes], new: list[bytes]) -> list[_Hunk]:
                 return Match(alo, blo, 0)
             return super().find_longest_match(alo, ahi, blo, bhi)
 
-    return list(Hurried(None, old, new).get_grouped_opcodes(_CONTEXT))
+    return list(DeadlineMatcher(None, old, new).get_grouped_opcodes(_CONTEXT_LINES))
 
 
-def _format(hunk: _Hunk, old: list[bytes], new: list[bytes], skipped: int) -> Iterator[bytes]:
+def _format_hunk(hunk: _Hunk, old: list[bytes], new: list[bytes], skipped: int) -> Iterator[bytes]:
     def span(start: int, end: int) -> bytes:
         return b"%d,%d" % (skipped + start + (end > start), end - start)
 

@@ -1,6 +1,6 @@
 """Opening and replacing files at resolved paths.
 
-No link is followed here. A path is judged once it is resolved, so a link on it now was put there
+No link is followed here. Access is checked on the resolved path, so a link on it now was put there
 since, perhaps by a background command, and could lead anywhere.
 """
 
@@ -16,14 +16,14 @@ from typing import BinaryIO, NamedTuple
 from soba.core.errors import ToolError
 
 HEAD_BYTES = 1 << 20
-"""How much of a file `Version.of` must be given."""
+"""How much of a file `FileVersion.of` must be given."""
 
 # Unlike O_RDONLY, these two pass through a folder that may be entered but not listed.
-_ENTER = getattr(os, "O_PATH", getattr(os, "O_SEARCH", os.O_RDONLY))
+_TRAVERSE_FLAG = getattr(os, "O_PATH", getattr(os, "O_SEARCH", os.O_RDONLY))
 
 
 class FileVersion(NamedTuple):
-    """Tells a file's contents apart. A small file stays the same through `touch` and `chmod`."""
+    """A fingerprint of a file's content. For a small file, `touch` and `chmod` do not change it."""
 
     size: int
     digest: int
@@ -31,6 +31,7 @@ class FileVersion(NamedTuple):
 
     @classmethod
     def of(cls, data: bytes, status: os.stat_result) -> "FileVersion":
+        """Fingerprint a file from its status and at least its first `HEAD_BYTES` bytes."""
         modified = status.st_mtime_ns if status.st_size > HEAD_BYTES else 0
         return cls(status.st_size, zlib.crc32(data[:HEAD_BYTES]), modified)
 
@@ -54,8 +55,8 @@ def translate_os_errors(action: str, path: str) -> Iterator[None]:
 
 
 @contextmanager
-def _entered(folder: Path, *, create: bool = False) -> Iterator[int]:
-    flags = _ENTER | os.O_DIRECTORY | os.O_NOFOLLOW
+def _open_folder(folder: Path, *, create: bool = False) -> Iterator[int]:
+    flags = _TRAVERSE_FLAG | os.O_DIRECTORY | os.O_NOFOLLOW
     current = os.open(folder.anchor, flags)
     try:
         for name in folder.parts[1:]:
@@ -76,7 +77,7 @@ def _entered(folder: Path, *, create: bool = False) -> Iterator[int]:
 
 def open_file(target: Path) -> BinaryIO:
     """Open a regular file to read. Anything else could block, or act on being opened."""
-    with _entered(target.parent) as folder:
+    with _open_folder(target.parent) as folder:
         name = target.name or "."
         mode = os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode
         if stat.S_ISDIR(mode):
@@ -86,9 +87,9 @@ def open_file(target: Path) -> BinaryIO:
         return open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb")
 
 
-def entries(target: Path) -> Iterator[bytes]:
-    """The names in a folder, in no order. A folder's name ends in a slash."""
-    with _entered(target) as folder:
+def list_folder(target: Path) -> Iterator[bytes]:
+    """Yield the names in a folder, in no order. A subfolder's name ends in a slash."""
+    with _open_folder(target) as folder:
         listed = os.open(".", os.O_RDONLY, dir_fd=folder)
     try:
         with os.scandir(listed) as found:
@@ -102,36 +103,36 @@ def entries(target: Path) -> Iterator[bytes]:
         os.close(listed)
 
 
-def store(target: Path, data: bytes, like: os.stat_result | None) -> FileVersion:
-    """Put all of `data` at `target`, or nothing, with the mode and the owner of `like`."""
-    draft = f".soba-{os.urandom(6).hex()}.tmp"
-    with _entered(target.parent, create=True) as folder:
+def store(target: Path, data: bytes, original: os.stat_result | None) -> FileVersion:
+    """Write a file atomically, creating its folders, with the mode and owner of `original`."""
+    temporary = f".soba-{os.urandom(6).hex()}.tmp"
+    with _open_folder(target.parent, create=True) as folder:
         # A rename needs only the folder's permission, and would ignore the file's own.
-        if like and not os.access(target.name, os.W_OK, dir_fd=folder):
+        if original and not os.access(target.name, os.W_OK, dir_fd=folder):
             raise PermissionError(errno.EACCES, "the file is read-only")
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        descriptor = os.open(draft, flags, 0o600 if like else 0o666, dir_fd=folder)
+        descriptor = os.open(temporary, flags, 0o600 if original else 0o666, dir_fd=folder)
         try:
             with open(descriptor, "wb") as file:
                 file.write(data)
                 file.flush()
-                if like:
-                    _inherit(descriptor, like)
+                if original:
+                    _copy_owner_and_mode(descriptor, original)
                 os.fsync(descriptor)
                 status = os.fstat(descriptor)
-            os.replace(draft, target.name, src_dir_fd=folder, dst_dir_fd=folder)
+            os.replace(temporary, target.name, src_dir_fd=folder, dst_dir_fd=folder)
         except BaseException:
             with suppress(OSError):
-                os.unlink(draft, dir_fd=folder)
+                os.unlink(temporary, dir_fd=folder)
             raise
     return FileVersion.of(data, status)
 
 
-def _inherit(descriptor: int, like: os.stat_result) -> None:
+def _copy_owner_and_mode(descriptor: int, original: os.stat_result) -> None:
     # Any member may set the group but only root the owner, and some file systems have neither
     # owners nor modes. The mode comes last because a change of owner clears its set-id bits.
-    for owner, group in ((-1, like.st_gid), (like.st_uid, -1)):
+    for owner, group in ((-1, original.st_gid), (original.st_uid, -1)):
         with suppress(OSError):
             os.fchown(descriptor, owner, group)
     with suppress(PermissionError):
-        os.fchmod(descriptor, stat.S_IMODE(like.st_mode))
+        os.fchmod(descriptor, stat.S_IMODE(original.st_mode))

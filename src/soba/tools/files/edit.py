@@ -9,13 +9,20 @@ import msgspec
 from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import MASK, Secrets
-from soba.tools.files.content import common_ends, crlf_note, is_binary, shown, split_bom, with_lf
-from soba.tools.files.nearest import explain_miss
+from soba.tools.files.content import (
+    common_prefix_and_suffix,
+    crlf_note,
+    display_text,
+    is_binary,
+    split_bom,
+    with_lf,
+)
+from soba.tools.files.edit_hints import explain_mismatch
 from soba.tools.files.writer import LOADED_BYTES, MASK_REFUSAL, FileWriter, OriginalFile
 
-_MOST_MATCHES = 50_000
-_LONGEST_SHOWN = 160
-_MATCHES_NAMED = 10
+_MAX_MATCHES = 50_000
+_MAX_SHOWN_LINE_BYTES = 160
+_MAX_LISTED = 10
 
 
 class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -26,6 +33,8 @@ class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class EditTool:
+    """The tool that replaces exact text in an existing file."""
+
     read_only = False
     spec = ToolSpec(
         "edit",
@@ -43,15 +52,16 @@ class EditTool:
         },
     )
 
-    def __init__(self, changes: FileWriter, secrets: Secrets) -> None:
-        self._changes = changes
+    def __init__(self, writer: FileWriter, secrets: Secrets) -> None:
+        self._writer = writer
         self._secrets = secrets
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-        given = msgspec.convert(arguments, _Arguments, strict=False)
-        original = self._changes.load_existing(given.path)
+        """Replace the one match of `old`, or every match with `all`, keeping line endings."""
+        args = msgspec.convert(arguments, _Arguments, strict=False)
+        original = self._writer.load_existing(args.path)
         _require_editable(original)
-        old, new = with_lf(given.old.encode()), with_lf(given.new.encode())
+        old, new = with_lf(args.old.encode()), with_lf(args.new.encode())
         if not old:
             raise ToolError(
                 "`old` is empty. To insert, give a nearby line as `old` and repeat it in `new`. "
@@ -64,25 +74,25 @@ class EditTool:
         bom, body = split_bom(original.data)
         text = with_lf(body)
         # Overlapping matches make one edit ambiguous, but cannot all be replaced.
-        step, most = (len(old), _MOST_MATCHES) if given.all else (1, _MATCHES_NAMED)
-        places = list(islice(_find(text, old, step), most + 1))
+        step, max_matches = (len(old), _MAX_MATCHES) if args.all else (1, _MAX_LISTED)
+        offsets = list(islice(_find(text, old, step), max_matches + 1))
         mask = MASK.encode()
-        uses_mask = new.count(mask) > old.count(mask) or (mask in old and not places)
-        if uses_mask and self._secrets.found_in(shown(body)):
+        uses_mask = new.count(mask) > old.count(mask) or (mask in old and not offsets)
+        if uses_mask and self._secrets.found_in(display_text(body)):
             raise ToolError(MASK_REFUSAL)
-        if not places:
-            hint = explain_miss(text, old, new, context.max_bytes // 2)
-            raise ToolError(f"`old` was not found in {given.path}. {hint}")
-        if len(places) > 1 and not given.all:
-            raise _ambiguous(given.path, text, old, places)
-        if len(places) > most or len(places) * (len(new) - len(old)) > LOADED_BYTES:
-            raise ToolError(f"That is too much to replace at once in {given.path}. Use bash.")
+        if not offsets:
+            hint = explain_mismatch(text, old, new, context.max_bytes // 2)
+            raise ToolError(f"`old` was not found in {args.path}. {hint}")
+        if len(offsets) > 1 and not args.all:
+            raise _ambiguous_match_error(args.path, text, old, offsets)
+        if len(offsets) > max_matches or len(offsets) * (len(new) - len(old)) > LOADED_BYTES:
+            raise ToolError(f"That is too much to replace at once in {args.path}. Use bash.")
 
-        line = _line_at(text, places[0])
-        where = f"at line {line}" if len(places) == 1 else f"in {len(places)} places"
-        data = bom + _replace(body, places, old, new)
-        summary = f"Edited {given.path} {where}."
-        return await self._changes.apply("edit", original, data, summary, context)
+        line = _line_number(text, offsets[0])
+        where = f"at line {line}" if len(offsets) == 1 else f"in {len(offsets)} places"
+        data = bom + _replace(body, offsets, old, new)
+        summary = f"Edited {args.path} {where}."
+        return await self._writer.apply("edit", original, data, summary, context)
 
 
 def _require_editable(original: OriginalFile) -> None:
@@ -95,61 +105,66 @@ def _require_editable(original: OriginalFile) -> None:
 
 
 def _find(text: bytes, old: bytes, step: int) -> Iterator[int]:
-    place = text.find(old)
-    while place >= 0:
-        yield place
-        place = text.find(old, place + step)
+    offset = text.find(old)
+    while offset >= 0:
+        yield offset
+        offset = text.find(old, offset + step)
 
 
-def _line_at(text: bytes, place: int) -> int:
-    return text.count(b"\n", 0, place) + 1
+def _line_number(text: bytes, offset: int) -> int:
+    return text.count(b"\n", 0, offset) + 1
 
 
-def _line_around(text: bytes, place: int) -> str:
-    """A line too long to show is left out whole, as half of a key would not be masked."""
-    end = text.find(b"\n", place)
-    line = text[text.rfind(b"\n", 0, place) + 1 : end if end >= 0 else None]
-    return f"{_line_at(text, place)}: {shown(line) if len(line) <= _LONGEST_SHOWN else '...'}"
+def _quote_line(text: bytes, offset: int) -> str:
+    """Show a line with its number. A long one is omitted, as half of a key would not be masked."""
+    end = text.find(b"\n", offset)
+    line = text[text.rfind(b"\n", 0, offset) + 1 : end if end >= 0 else None]
+    quoted = display_text(line) if len(line) <= _MAX_SHOWN_LINE_BYTES else "..."
+    return f"{_line_number(text, offset)}: {quoted}"
 
 
-def _ambiguous(path: str, text: bytes, old: bytes, places: list[int]) -> ToolError:
-    lines = ", ".join(str(_line_at(text, place)) for place in places[:_MATCHES_NAMED])
-    more = ", ..." if len(places) > _MATCHES_NAMED else ""
+def _ambiguous_match_error(path: str, text: bytes, old: bytes, offsets: list[int]) -> ToolError:
+    lines = ", ".join(str(_line_number(text, offset)) for offset in offsets[:_MAX_LISTED])
+    more = ", ..." if len(offsets) > _MAX_LISTED else ""
+    count = max(text.count(old), len(offsets))
     return ToolError(
-        f"`old` matches {max(text.count(old), len(places))} places in {path} (lines {lines}{more})."
+        f"`old` matches {count} places in {path} (lines {lines}{more})."
         " Add nearby lines to `old` to pick one, or set `all` to true to replace every one.\n"
-        + "\n".join(dict.fromkeys(_line_around(text, place) for place in places[:_MATCHES_NAMED]))
+        + "\n".join(dict.fromkeys(_quote_line(text, offset) for offset in offsets[:_MAX_LISTED]))
     )
 
 
-def _replace(body: bytes, places: list[int], old: bytes, new: bytes) -> bytes:
-    """`body` with `new` for `old` at each of `places`, which count a CRLF as one byte."""
+def _replace(body: bytes, offsets: list[int], old: bytes, new: bytes) -> bytes:
+    """Put `new` in place of `old` at each of `offsets`, which count a CRLF as one byte."""
     # What the two share is not rewritten, so in a file of mixed endings it keeps its own.
-    head, tail = common_ends(old, new)
+    head, tail = common_prefix_and_suffix(old, new)
     removed, added = len(old) - head - tail, new[head : len(new) - tail]
     result = bytearray()
     end = counted = 0
     line_end, ending = -1, b"\n"
-    for place in places:
-        start = _advance(body, end, place + head - counted)
+    for offset in offsets:
+        start = _advance(body, end, offset + head - counted)
         if start > line_end:
             line_end, ending = _ending_at(body, start)
         result += body[end:start]
         result += added.replace(b"\n", ending)
-        end, counted = _advance(body, start, removed), place + head + removed
+        end, counted = _advance(body, start, removed), offset + head + removed
     return bytes(result) + body[end:]
 
 
-def _advance(body: bytes, place: int, count: int) -> int:
-    """The place `count` bytes further on, where a CRLF is one byte and is never split."""
+def _advance(body: bytes, offset: int, count: int) -> int:
+    """Move an offset on by `count` bytes, where a CRLF is one byte and is never split."""
     while count:
-        place, count = place + count, body.count(b"\r\n", place, place + count + 1)
-    return place
+        offset, count = offset + count, body.count(b"\r\n", offset, offset + count + 1)
+    return offset
 
 
-def _ending_at(body: bytes, place: int) -> tuple[int, bytes]:
-    """Where the line at `place` ends, and how. An unfinished line goes by the one before."""
-    found = body.find(b"\n", place)
+def _ending_at(body: bytes, offset: int) -> tuple[int, bytes]:
+    """Return where the line at `offset` ends, and its line ending.
+
+    A last line with no ending takes that of the line before.
+    """
+    found = body.find(b"\n", offset)
     newline = found if found >= 0 else body.rfind(b"\n")
     ending = b"\r\n" if body.endswith(b"\r\n", 0, newline + 1) else b"\n"
     return found if found >= 0 else len(body), ending

@@ -1,4 +1,4 @@
-"""The link to one server: making it, using it, making it again, and ending it."""
+"""The connection to one MCP server: connecting, sending requests, reconnecting and closing."""
 
 import asyncio
 import logging
@@ -17,9 +17,9 @@ from soba.config.home import HomePaths
 from soba.config.settings import McpServer
 from soba.core.errors import SobaError, ToolError
 from soba.core.version import __version__
-from soba.tools.mcp.child import StdioServerProcess
 from soba.tools.mcp.entry import ServerAddress, ServerCommand, seconds
-from soba.tools.mcp.remote import Remote, explained
+from soba.tools.mcp.remote import HttpServerSession, describe_oauth_error
+from soba.tools.mcp.stdio import StdioServerProcess
 
 T = TypeVar("T")
 
@@ -33,7 +33,10 @@ for _name in ("mcp", "client"):
 
 
 class McpConnection:
-    """Every failure is a ToolError. A link that is lost is made again for the next request."""
+    """A client of one MCP server, which reconnects on the next request after a loss.
+
+    Every failure raises ToolError.
+    """
 
     def __init__(
         self, name: str, entry: McpServer, target: ServerCommand | ServerAddress, home: HomePaths
@@ -42,53 +45,56 @@ class McpConnection:
         self.instructions = ""
         self.has_resources = False
         self._name, self._entry, self._target, self._home = name, entry, target, home
-        self._peer: StdioServerProcess | Remote
+        self._transport: StdioServerProcess | HttpServerSession
         self._client: Client | None = None
-        self._holder: asyncio.Task[None] | None = None
+        self._session_task: asyncio.Task[None] | None = None
         self._scope = anyio.CancelScope()
-        self._settled, self._tools_changed = asyncio.Event(), asyncio.Event()
+        self._start_finished, self._tools_changed = asyncio.Event(), asyncio.Event()
         self._failure = ""
-        self._linking = asyncio.Lock()
+        self._connect_lock = asyncio.Lock()
 
     async def open(self) -> Client:
-        """Cancelling this leaves the start to go on."""
-        async with self._linking:
-            if self._settled.is_set() and not (self._client and self._peer.alive):
+        """Connect if need be, and return the SDK's client. A cancel does not stop the attempt."""
+        async with self._connect_lock:
+            if self._start_finished.is_set() and not (self._client and self._transport.alive):
                 await self.aclose()
-            if not self._holder:
-                self._scope, self._settled = anyio.CancelScope(), asyncio.Event()
-                self._holder = asyncio.create_task(self._hold())
-            await self._settled.wait()
+            if not self._session_task:
+                self._scope, self._start_finished = anyio.CancelScope(), asyncio.Event()
+                self._session_task = asyncio.create_task(self._run_session())
+            await self._start_finished.wait()
             if not self._client:
                 raise ToolError(self._failure)
             return self._client
 
     async def aclose(self) -> None:
-        if self._holder:
+        """Disconnect, which ends the server if it is a child process."""
+        if self._session_task:
             self._scope.cancel()
-            await asyncio.wait([self._holder])
-            self._holder = None
+            await asyncio.wait([self._session_task])
+            self._session_task = None
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        """Call one of the server's tools, within the configured timeout."""
         return await self._request(lambda client: client.call_tool(tool, arguments))
 
     async def read(self, uri: str) -> types.ReadResourceResult:
+        """Fetch the content of one of the server's resources."""
         return await self._request(lambda client: client.read_resource(uri))
 
     async def resources(self) -> list[tuple[str, str]]:
-        """The URI or URI template of each resource, and what it is."""
+        """List the URI or URI template of each resource, with its description."""
 
-        async def listed(client: Client) -> list[tuple[str, str]]:
-            found = await _all(client.list_resources, "resources", "uri")
+        async def list_all(client: Client) -> list[tuple[str, str]]:
+            found = await _fetch_all_pages(client.list_resources, "resources", "uri")
             with suppress(MCPError):  # many servers lack this method
-                found |= await _all(
+                found |= await _fetch_all_pages(
                     client.list_resource_templates, "resource_templates", "uri_template"
                 )
             return [(uri, one.description or one.name) for uri, one in found.items()]
 
-        return await self._request(listed)
+        return await self._request(list_all)
 
-    async def _request(self, send: Callable[[Client], Awaitable[T]], again: bool = True) -> T:
+    async def _request(self, send: Callable[[Client], Awaitable[T]], retry: bool = True) -> T:
         client, limit = await self.open(), seconds(self._entry.timeout)
         try:
             async with asyncio.timeout(limit):
@@ -98,48 +104,57 @@ class McpConnection:
                 f"No answer came in {limit:g} s, so the call was cancelled. It may have had effect."
             ) from error
         except (SessionNotFoundError, ConnectionClosedError) as error:
-            async with self._linking:
+            async with self._connect_lock:
                 if client is self._client:
                     await self.aclose()
             # Only a request that was refused for its session is known not to have run.
-            if again and isinstance(error, SessionNotFoundError):
-                return await self._request(send, again=False)
-            raise ToolError(self._explain(error) + self._peer.remarks()) from error
+            if retry and isinstance(error, SessionNotFoundError):
+                return await self._request(send, retry=False)
+            raise ToolError(
+                self._describe_error(error) + self._transport.failure_details()
+            ) from error
         except Exception as error:
-            remarks = self._peer.remarks() if isinstance(self._peer, Remote) else ""
-            raise ToolError(self._explain(error) + remarks) from error
+            failure_details = (
+                self._transport.failure_details()
+                if isinstance(self._transport, HttpServerSession)
+                else ""
+            )
+            raise ToolError(self._describe_error(error) + failure_details) from error
 
-    async def _hold(self) -> None:
-        """The SDK's contexts must be entered and left in one task, which is this."""
+    async def _run_session(self) -> None:
+        """Own the session from start to end, as the SDK's contexts must stay in one task."""
         limit = seconds(self._entry.startup_timeout)
         self._scope.deadline = anyio.current_time() + limit
-        failure, remark = f"It did not start in {limit:g} s.", True
+        failure, add_details = f"It did not start in {limit:g} s.", True
         try:
             with self._scope:
                 # Some older servers exit when they are probed for the newer, sessionless protocol.
                 try:
-                    await self._serve("legacy")
+                    await self._connect_and_watch("legacy")
                 except Exception as error:
-                    if self._settled.is_set() or type(_innermost(error)) is not MCPError:
+                    if self._start_finished.is_set() or type(_innermost(error)) is not MCPError:
                         raise
-                    await self._serve("auto")
+                    await self._connect_and_watch("auto")
         except Exception as error:
-            failure, remark = self._explain(error), not isinstance(_innermost(error), OAuthError)
+            failure, add_details = (
+                self._describe_error(error),
+                not isinstance(_innermost(error), OAuthError),
+            )
         finally:
             self._client = None
-            self._failure = failure + self._peer.remarks() * remark
-            self._settled.set()
+            self._failure = failure + self._transport.failure_details() if add_details else failure
+            self._start_finished.set()
 
-    async def _serve(self, mode: str) -> None:
+    async def _connect_and_watch(self, mode: str) -> None:
         if isinstance(self._target, ServerCommand):
-            self._peer = StdioServerProcess(self._target, _MAX_MESSAGE_BYTES)
+            self._transport = StdioServerProcess(self._target, _MAX_MESSAGE_BYTES)
         else:
-            self._peer = Remote(self._target, self._home, _MAX_MESSAGE_BYTES)
+            self._transport = HttpServerSession(self._target, self._home, _MAX_MESSAGE_BYTES)
         async with Client(
-            self._peer.streams(),
+            self._transport.streams(),
             mode=mode,
             client_info=_CLIENT,
-            message_handler=self._hear,
+            message_handler=self._on_message,
             validate_tool_results=False,
             cache=None,
         ) as client:
@@ -148,7 +163,7 @@ class McpConnection:
             await self._list_tools(client)
             self._scope.deadline = math.inf
             self._client = client
-            self._settled.set()
+            self._start_finished.set()
             while await self._tools_changed.wait():
                 with suppress(MCPError, OAuthError, ValueError):  # the earlier list stands
                     await self._list_tools(client)
@@ -156,19 +171,19 @@ class McpConnection:
     async def _list_tools(self, client: Client) -> None:
         self._tools_changed.clear()
         if client.server_capabilities.tools is not None:
-            found = await _all(client.list_tools, "tools", "name")
+            found = await _fetch_all_pages(client.list_tools, "tools", "name")
             self.tools = [found[name] for name in sorted(found)]
 
-    async def _hear(self, message: object) -> None:
+    async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             self._tools_changed.set()
 
-    def _explain(self, error: BaseException) -> str:
+    def _describe_error(self, error: BaseException) -> str:
         match error := _innermost(error):
             case AuthorizationRequiredError():
                 return f"It needs the user to sign in: soba mcp login {shlex.quote(self._name)}"
             case OAuthError():
-                return explained(error)
+                return describe_oauth_error(error)
             case SobaError():
                 return str(error)
             case ConnectionClosedError(__cause__=None):
@@ -182,8 +197,10 @@ def _innermost(error: BaseException) -> BaseException:
     return _innermost(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-async def _all(fetch: Callable[..., Awaitable[Any]], items: str, key: str) -> dict[str, Any]:
-    """Each item of a paged list once, by its `key`, even if the cursors go round."""
+async def _fetch_all_pages(
+    fetch: Callable[..., Awaitable[Any]], items: str, key: str
+) -> dict[str, Any]:
+    """Collect a paged list's items by their `key`, stopping if a cursor repeats."""
     found: dict[str, Any] = {}
     cursor: str | None = None
     seen: set[str] = set()

@@ -1,4 +1,4 @@
-"""From a server's entry in the configuration to exactly what is started or reached."""
+"""Resolving an MCP server's configuration into the command to run or the URL to connect to."""
 
 import os
 import re
@@ -23,30 +23,38 @@ _RELATIVE = re.compile(r"\.\.?(/|$)")
 
 
 class ServerCommand(Struct, frozen=True):
+    """How to start an MCP server as a child process."""
+
     argv: list[str]
     folder: Path
     variables: dict[str, str]
 
 
 class ServerAddress(Struct, frozen=True):
+    """How to reach an MCP server over HTTP."""
+
     url: str
     headers: dict[str, str]
     legacy: bool
-    """It speaks HTTP+SSE, which came before Streamable HTTP."""
+    """Whether the server speaks HTTP+SSE, which came before Streamable HTTP."""
 
     @property
     def has_credentials(self) -> bool:
+        """Whether an Authorization header or the URL holds credentials, so OAuth is not used."""
         named = "authorization" in map(str.lower, self.headers)
         return named or bool(re.match(r"\w+://[^/?#]*@", self.url))
 
 
-def seconds(written: float) -> float:
-    """Some clients write a timeout in seconds, up to an hour, and others in milliseconds."""
-    return written / 1000 if written > 3600 else written
+def seconds(value: float) -> float:
+    """Convert a configured timeout to seconds.
+
+    Other clients' files use either unit, so a value of over an hour is taken as milliseconds.
+    """
+    return value / 1000 if value > 3600 else value
 
 
 def expanded_secrets(entry: McpServer) -> Secrets:
-    """The keys that `${VAR}` brings in, which the configuration alone does not show."""
+    """Collect the keys that `${VAR}` brings in, which the configuration alone does not show."""
     texts = [("", text) for text in (entry.url or "", *entry.args)]
     return Secrets(
         os.environ.get(name, "").strip()
@@ -57,6 +65,7 @@ def expanded_secrets(entry: McpServer) -> Secrets:
 
 
 def address_of(entry: McpServer, workspace: Path) -> ServerAddress:
+    """Expand the variables in a server's URL and headers. Raises ConfigError if one is invalid."""
     known = _variables(workspace)
     url = _expand(entry.url or "", known)
     if not re.match(r"https?://[^\s/?#]+\S*$", url):
@@ -72,7 +81,10 @@ def address_of(entry: McpServer, workspace: Path) -> ServerAddress:
 def program_of(
     entry: McpServer, config: Config, workspace: Workspace, secrets: Secrets
 ) -> ServerCommand:
-    """A server runs outside the sandbox, so only what the user wrote may lead to the workspace."""
+    """Resolve a server's command line, working folder and environment.
+
+    A server runs outside the sandbox, so only what the user wrote may lead into the workspace.
+    """
     trusted = [f for f in os.get_exec_path() if os.path.isabs(f) and not _inside(f, workspace)]
     path = {"PATH": os.pathsep.join(trusted) or os.defpath}
     known = _variables(workspace.root) | path
@@ -84,15 +96,22 @@ def program_of(
         if not folder.is_dir():
             raise ConfigError(f"Its `cwd`, {folder}, is not a folder.")
     else:
-        base, folder = workspace.root, _neutral_folder(config, workspace)
+        base, folder = workspace.root, _default_working_folder(config, workspace)
         arguments = [str(base / one) if _RELATIVE.match(one) else one for one in arguments]
     command = os.path.expanduser(_expand(entry.command or "", known))
-    found = str(base / command) if "/" in command else _find(command, variables["PATH"], workspace)
+    found = (
+        str(base / command)
+        if "/" in command
+        else _find_program(command, variables["PATH"], workspace)
+    )
     return ServerCommand([found, *arguments], folder, variables)
 
 
-def _neutral_folder(config: Config, workspace: Workspace) -> Path:
-    """`python -m` looks for code in the working directory, and `npx` in its parents too."""
+def _default_working_folder(config: Config, workspace: Workspace) -> Path:
+    """Return a folder outside the workspace for a server to run in.
+
+    `python -m` looks for code in the working directory, and `npx` in its parents too.
+    """
     folder = config.home.state / "mcp"
     if _inside(folder, workspace):
         return Path("/")
@@ -100,7 +119,7 @@ def _neutral_folder(config: Config, workspace: Workspace) -> Path:
     return folder
 
 
-def _find(command: str, path: str, workspace: Workspace) -> str:
+def _find_program(command: str, path: str, workspace: Workspace) -> str:
     for folder in filter(os.path.isabs, path.split(os.pathsep)):
         found = shutil.which(command, path=folder)
         # A folder of the workspace is here only by the entry's own PATH. A link into it is not.

@@ -1,4 +1,4 @@
-"""A server that is reached over HTTP, and signing in to one."""
+"""The HTTP transports for an MCP server, and signing in to one with OAuth."""
 
 import asyncio
 import functools
@@ -23,8 +23,11 @@ from soba.tools.mcp.tokens import TokenStore
 _TIMEOUT = httpx2.Timeout(30, read=None)
 
 
-class Remote:
-    """One session with a server. It refreshes saved tokens, and never asks anyone to sign in."""
+class HttpServerSession:
+    """One session with an MCP server over HTTP.
+
+    It refreshes saved tokens, and never asks anyone to sign in.
+    """
 
     alive = True
 
@@ -32,16 +35,17 @@ class Remote:
         self._address, self._home, self._max_bytes = address, home, max_message_bytes
         self._status = 200
 
-    def remarks(self) -> str:
-        """What may explain a failure."""
+    def failure_details(self) -> str:
+        """Return text to append to an error: the last POST's status, if that was a failure."""
         return f" It answered HTTP {self._status}." if self._status >= 400 else ""
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
+        """Connect by Streamable HTTP or HTTP+SSE, and yield the SDK's message streams."""
         url, size = self._address.url, self._max_bytes
-        await asyncio.to_thread(_trust)
+        await asyncio.to_thread(_ssl_context)
         auth = None if self._address.has_credentials else _auth(url, self._home)
-        http = _client(url, auth=auth, event_hooks={"response": [self._observe]})
+        http = _client(url, auth=auth, event_hooks={"response": [self._on_response]})
         http.headers.update(self._address.headers)
         if self._address.legacy:
             async with sse_client(
@@ -55,7 +59,7 @@ class Remote:
         async with http, transport as streams:
             yield streams
 
-    async def _observe(self, response: httpx2.Response) -> None:
+    async def _on_response(self, response: httpx2.Response) -> None:
         if response.request.method != "POST":
             return
         self._status = response.status_code
@@ -70,11 +74,11 @@ def log_in(url: str, home: HomePaths) -> None:
     try:
         asyncio.run(authorize_in_browser(_auth(url, home)))
     except OAuthError as error:
-        raise SobaError(f"Cannot sign in. {explained(error)}") from error
+        raise SobaError(f"Cannot sign in. {describe_oauth_error(error)}") from error
 
 
-def explained(error: OAuthError) -> str:
-    """The SDK wraps what the token store raises, which says more than the wrapping."""
+def describe_oauth_error(error: OAuthError) -> str:
+    """Describe an OAuth failure, preferring the token store's own error to the SDK's wrapper."""
     cause = error.__cause__
     if isinstance(cause, SobaError):
         return str(cause)
@@ -92,12 +96,12 @@ def _client(url: str, **options: Any) -> httpx2.AsyncClient:
         **httpx_proxy_options(url, other_hosts=True),
         headers={"User-Agent": f"soba/{__version__}"},
         timeout=_TIMEOUT,
-        verify=_trust(),
+        verify=_ssl_context(),
         **options,
     )
 
 
 @functools.cache
-def _trust() -> ssl.SSLContext:
-    """Slow to load, and the SDK makes a client for every OAuth request."""
+def _ssl_context() -> ssl.SSLContext:
+    """Load the certificates once: that is slow, and the SDK makes a client per OAuth request."""
     return httpx2.create_ssl_context()

@@ -1,4 +1,4 @@
-"""What a server returns, as text and images for a model."""
+"""Converting an MCP server's results into text and images for a model."""
 
 import base64
 import json
@@ -15,34 +15,36 @@ _MAX_IMAGES = 8
 
 
 def of_call(result: "types.CallToolResult") -> ToolResult:
-    parts = [_block(block) for block in result.content]
+    """Convert the result of an MCP tool call, with a note for content that a model cannot take."""
+    parts = [_convert_block(block) for block in result.content]
     # Where there is text, the protocol has it repeat the structured content.
     if result.structured_content is not None and all(b.type != "text" for b in result.content):
         parts.append(json.dumps(result.structured_content, ensure_ascii=False))
-    return _joined(parts, result.is_error)
+    return _join_parts(parts, result.is_error)
 
 
 def of_resource(result: "types.ReadResourceResult") -> ToolResult:
-    return _joined(map(_contents, result.contents), False)
+    """Convert the contents of an MCP resource into a tool result."""
+    return _join_parts(map(_convert_resource, result.contents), False)
 
 
-def _block(block: "types.ContentBlock") -> str | Image:
+def _convert_block(block: "types.ContentBlock") -> str | Image:
     if block.type == "text":
         return block.text
     if block.type == "resource":
-        return _contents(block.resource)
+        return _convert_resource(block.resource)
     if block.type == "resource_link":
         return f"Resource {block.uri}: {block.description or block.name}"
-    return _binary(block.data, block.mime_type)
+    return _convert_binary(block.data, block.mime_type)
 
 
-def _contents(resource: Any) -> str | Image:
+def _convert_resource(resource: Any) -> str | Image:
     if hasattr(resource, "text"):
         return str(resource.text)
-    return _binary(resource.blob, resource.mime_type or "binary")
+    return _convert_binary(resource.blob, resource.mime_type or "binary")
 
 
-def _binary(encoded: str, kind: str) -> str | Image:
+def _convert_binary(encoded: str, kind: str) -> str | Image:
     try:
         data = base64.b64decode(encoded)
         return data.decode(errors="replace") if kind.startswith("text/") else image_of(data)
@@ -51,7 +53,7 @@ def _binary(encoded: str, kind: str) -> str | Image:
         return f"[Content of type {kind} is left out{reason}.]"
 
 
-def _joined(parts: Iterable[str | Image], is_error: bool) -> ToolResult:
+def _join_parts(parts: Iterable[str | Image], is_error: bool) -> ToolResult:
     lines: list[str] = []
     images: list[Image] = []
     for part in parts:

@@ -1,4 +1,4 @@
-"""The variables that a command starts with."""
+"""The environment variables that a command starts with."""
 
 import os
 import shutil
@@ -8,12 +8,13 @@ from pathlib import Path
 
 from soba.core.secrets import Secrets
 
-# Nothing works without these, and a weak password can be a word in one.
-_PLACES = ("PATH", "HOME", "XDG_CONFIG_HOME")
-_INHERITED = (*_PLACES, "USER", "LOGNAME", "LANG", "LANGUAGE", "TZ")
+# These pass even if they contain a secret: commands need them, and a weak password can be a word
+# in a path.
+_ESSENTIAL = ("PATH", "HOME", "XDG_CONFIG_HOME")
+_INHERITED = (*_ESSENTIAL, "USER", "LOGNAME", "LANG", "LANGUAGE", "TZ")
 
 # Nobody is there to press a key. Git's editor succeeds, so that a prepared message is accepted.
-_UNATTENDED = {
+_NON_INTERACTIVE = {
     "TERM": "dumb",
     "PAGER": "cat",
     "GIT_PAGER": "cat",
@@ -24,15 +25,15 @@ _UNATTENDED = {
 }
 
 # The tools that ignore XDG_CACHE_HOME, at least on macOS or when an older cache exists.
-_CACHES = {
+_CACHE_VARIABLES = {
     "npm_config_cache": "npm",
     "CCACHE_DIR": "ccache",
     "GOCACHE": "go-build",
     "PIP_CACHE_DIR": "pip",
     "CLANG_MODULE_CACHE_PATH": "clang",
 }
-# What these keep in the user's cache was installed, and cannot be made again with no network.
-_INSTALLED = (
+# These folders of the user's cache hold downloads, which cannot be fetched again with no network.
+_DOWNLOAD_CACHES = (
     "Cypress",
     "deno",
     "huggingface",
@@ -44,14 +45,14 @@ _INSTALLED = (
 
 
 def inherited(
-    named: Sequence[str], key_variables: frozenset[str], secrets: Secrets
+    extra_names: Sequence[str], key_variables: frozenset[str], secrets: Secrets
 ) -> tuple[dict[str, str], list[str]]:
-    """The environment of any command, and the names that were kept out of it for holding a key."""
-    variables, withheld = dict(_UNATTENDED), []
+    """Return a command's base environment, and the names withheld from it for holding a key."""
+    variables, withheld = dict(_NON_INTERACTIVE), []
     for name in os.environ:
-        if name in named or name in _INHERITED or name.startswith("LC_"):
+        if name in extra_names or name in _INHERITED or name.startswith("LC_"):
             value = os.environ[name]
-            if name in key_variables or (name not in _PLACES and secrets.found_in(value)):
+            if name in key_variables or (name not in _ESSENTIAL and secrets.found_in(value)):
                 withheld.append(name)
             else:
                 variables[name] = value
@@ -59,18 +60,20 @@ def inherited(
 
 
 def private_caches(temp: Path) -> dict[str, str]:
-    """Variables that move caches into the temp folder.
+    """Create a cache folder inside `temp`, and return the variables that point tools to it.
 
-    The user's own stay read-only: code that is planted in a cache runs later, outside the sandbox.
+    The user's own caches stay read-only: code written to one would run later, outside the sandbox.
     """
     cache = temp / "cache"
-    users = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    with suppress(OSError):  # most often because an earlier command has had it made
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    with suppress(OSError):  # most often because it was made for an earlier command
         cache.mkdir()
-        for name in _INSTALLED:
-            if (users / name).is_dir():
-                (cache / name).symlink_to(users / name)
+        for name in _DOWNLOAD_CACHES:
+            if (user_cache / name).is_dir():
+                (cache / name).symlink_to(user_cache / name)
         # pre-commit writes beside its index, which names the installed hooks by absolute path.
         (cache / "pre-commit").mkdir()
-        shutil.copyfile(users / "pre-commit/db.db", cache / "pre-commit/db.db")
-    return {"XDG_CACHE_HOME": str(cache)} | {v: str(cache / name) for v, name in _CACHES.items()}
+        shutil.copyfile(user_cache / "pre-commit/db.db", cache / "pre-commit/db.db")
+    return {"XDG_CACHE_HOME": str(cache)} | {
+        v: str(cache / name) for v, name in _CACHE_VARIABLES.items()
+    }

@@ -1,7 +1,7 @@
 """Starting commands, each in a sandbox of its own.
 
-Setting bubblewrap up takes longer than a short command, so the next one's sandbox is made ahead.
-It is used only if nothing that it was made from has changed.
+Setting bubblewrap up takes longer than a short command, so a spare sandbox is started for the next
+command in advance. It is used only if nothing that it was made from has changed.
 """
 
 import asyncio
@@ -11,27 +11,31 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from soba.sandbox.backend import ATTEMPTS, Launch, SandboxBackend
+from soba.sandbox.backend import MAX_SETUP_ATTEMPTS, LaunchSpec, SandboxBackend
 from soba.sandbox.profile import SandboxProfile
 from soba.sandbox.protected_paths import ProtectedPathRestorer
-from soba.tools.shell.pending_process import WAITER, PendingProcess
+from soba.tools.shell.pending_process import WAITING_SHELL, PendingProcess
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.reaper import OrphanReaper
 
 _SPARE_SECONDS = 60
-"""An idle sandbox keeps the file systems that it shows from being unmounted."""
+"""How long a spare is kept. An idle sandbox stops its file systems from being unmounted."""
 
 
 class Sandbox(Struct, frozen=True):
+    """The back end and the profile that confine one command."""
+
     backend: SandboxBackend
     policy: SandboxProfile
 
 
 class CommandLauncher:
-    def __init__(self, folder: Path, guard: ProtectedPathRestorer) -> None:
+    """Starts a session's commands, keeping a spare sandbox ready for the next one."""
+
+    def __init__(self, folder: Path, restorer: ProtectedPathRestorer) -> None:
         self._folder = folder
-        self._guard = guard
-        self._watcher: OrphanReaper | None = None
+        self._restorer = restorer
+        self._reaper: OrphanReaper | None = None
         self._spare: tuple[PendingProcess, asyncio.TimerHandle] | None = None
 
     async def start(
@@ -39,69 +43,79 @@ class CommandLauncher:
         argv: Sequence[str],
         sandbox: Sandbox | None,
         variables: dict[str, str],
-        sink: Callable[[bytes], None],
+        on_output: Callable[[bytes], None],
     ) -> CommandProcess:
-        """A sandboxed process has entered the guard, which its owner must leave when it ends."""
-        gate = await self._ready(sandbox, variables)
+        """Start `argv`, and pass its output to `on_output` as it comes.
+
+        For a sandboxed command this calls the restorer's `enter`, and the caller must call `leave`
+        when the command ends.
+        """
+        pending = await self._acquire(sandbox, variables)
         if sandbox:
-            self._guard.enter(gate.launch.exposed)
+            self._restorer.enter(pending.launch.unenforced_paths)
         try:
-            process = CommandProcess(gate, argv, sink, self._watching())
+            process = CommandProcess(pending, argv, on_output, self._ensure_reaper())
         except BaseException:
-            gate.discard()
+            pending.discard()
             if sandbox:
-                self._guard.leave()
+                self._restorer.leave()
             raise
-        if gate.launch.plan and not self._spare:
+        if pending.launch.fingerprint and not self._spare:
             with suppress(OSError):  # the next command will meet the same error, and report it
-                self._keep(self._gate(sandbox, variables))
+                self._keep_spare(self._spawn(sandbox, variables))
         return process
 
     def close(self) -> None:
-        self._drop()
-        if self._watcher:
-            self._watcher.close()
+        """End the spare sandbox and the orphan reaper."""
+        self._discard_spare()
+        if self._reaper:
+            self._reaper.close()
 
-    async def _ready(self, sandbox: Sandbox | None, variables: dict[str, str]) -> PendingProcess:
-        for _ in range(ATTEMPTS):
-            gate = self._gate(sandbox, variables)
-            if spare := self._take():
+    async def _acquire(self, sandbox: Sandbox | None, variables: dict[str, str]) -> PendingProcess:
+        for _ in range(MAX_SETUP_ATTEMPTS):
+            pending = self._spawn(sandbox, variables)
+            if spare := self._take_spare():
                 # Only a new launch shows if the spare is current. It becomes the next spare.
-                if spare.can_replace(gate):
-                    self._keep(gate)
-                    gate = spare
+                if spare.can_replace(pending):
+                    self._keep_spare(pending)
+                    pending = spare
                 else:
                     spare.discard()
             try:
-                if await gate.ready():
-                    return gate
+                if await pending.wait_ready():
+                    return pending
             except BaseException:
-                gate.discard()
+                pending.discard()
                 raise
-            gate.discard()
-        said = gate.complaint.decode(errors="replace").strip()
-        raise OSError(said or "its shell ended as it started")
+            pending.discard()
+        message = pending.startup_output.decode(errors="replace").strip()
+        raise OSError(message or "its shell ended as it started")
 
-    def _gate(self, sandbox: Sandbox | None, variables: dict[str, str]) -> PendingProcess:
-        plain = nullcontext(Launch(WAITER))
-        with sandbox.backend.launch(sandbox.policy, WAITER) if sandbox else plain as launch:
-            return PendingProcess(launch, self._folder, variables, self._watching().token)
+    def _spawn(self, sandbox: Sandbox | None, variables: dict[str, str]) -> PendingProcess:
+        spec = (
+            sandbox.backend.launch_spec(sandbox.policy, WAITING_SHELL)
+            if sandbox
+            else nullcontext(LaunchSpec(WAITING_SHELL))
+        )
+        with spec as launch:
+            return PendingProcess(launch, self._folder, variables, self._ensure_reaper().token)
 
-    def _watching(self) -> OrphanReaper:
-        if not (self._watcher and self._watcher.alive):
-            self._watcher = OrphanReaper()
-        return self._watcher
+    def _ensure_reaper(self) -> OrphanReaper:
+        if not (self._reaper and self._reaper.alive):
+            self._reaper = OrphanReaper()
+        return self._reaper
 
-    def _keep(self, gate: PendingProcess) -> None:
-        self._spare = gate, asyncio.get_running_loop().call_later(_SPARE_SECONDS, self._drop)
+    def _keep_spare(self, pending: PendingProcess) -> None:
+        expiry = asyncio.get_running_loop().call_later(_SPARE_SECONDS, self._discard_spare)
+        self._spare = pending, expiry
 
-    def _take(self) -> PendingProcess | None:
+    def _take_spare(self) -> PendingProcess | None:
         if not self._spare:
             return None
-        (gate, expiry), self._spare = self._spare, None
+        (pending, expiry), self._spare = self._spare, None
         expiry.cancel()
-        return gate
+        return pending
 
-    def _drop(self) -> None:
-        if gate := self._take():
-            gate.discard()
+    def _discard_spare(self) -> None:
+        if pending := self._take_spare():
+            pending.discard()

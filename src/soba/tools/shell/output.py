@@ -1,4 +1,4 @@
-"""What a command prints, kept within bounds while it is read."""
+"""Masking, truncating and logging a command's output as it is read."""
 
 import codecs
 import os
@@ -9,8 +9,8 @@ from pathlib import Path
 
 from soba.core.secrets import Secrets
 
-FILE_BYTES = 8 << 20
-_LONGEST_KEY = 2048
+MAX_FILE_BYTES = 8 << 20
+_MAX_KEY_CHARACTERS = 2048
 
 
 class OutputMasker:
@@ -20,23 +20,25 @@ class OutputMasker:
         self._secrets = secrets
         self._sink = sink
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held = ""
+        self._pending = ""
 
     def feed(self, chunk: bytes) -> None:
-        text = self._secrets.scrub_whole(self._held + self._decoder.decode(chunk))
+        """Pass a chunk on as masked text, holding back an end that could be the start of a key."""
+        text = self._secrets.scrub_whole(self._pending + self._decoder.decode(chunk))
         # A key has no white space, so only an unfinished word can be the start of one.
-        cut = max(len(text) - _LONGEST_KEY, text.rfind("\n") + 1, text.rfind(" ") + 1)
-        self._held = text[cut:]
+        cut = max(len(text) - _MAX_KEY_CHARACTERS, text.rfind("\n") + 1, text.rfind(" ") + 1)
+        self._pending = text[cut:]
         if cut:
             self._sink(self._secrets.scrub(text[:cut]))
 
     def finish(self) -> None:
-        if rest := self._held + self._decoder.decode(b"", final=True):
+        """Pass on the text that was held back, once the output has ended."""
+        if rest := self._pending + self._decoder.decode(b"", final=True):
             self._sink(self._secrets.scrub(rest))
 
 
 class OutputFile:
-    """A new file in the temp folder. Failing to write it, as on a full disk, stops no command."""
+    """A size-limited log file in the temp folder. Write errors, as on a full disk, are ignored."""
 
     def __init__(self, temp: Path, prefix: str) -> None:
         # A fresh name, as a command could put a link at any name that it can foresee.
@@ -46,30 +48,32 @@ class OutputFile:
 
     @property
     def deleted(self) -> bool:
+        """Whether the file has been removed from its folder."""
         return os.fstat(self._file).st_nlink == 0
 
     def write(self, data: bytes) -> None:
-        """Add as much as fits under the cap."""
+        """Append as much of `data` as fits within the size limit."""
         with suppress(OSError):
-            self.size += os.pwrite(self._file, data[: FILE_BYTES - self.size], self.size)
+            self.size += os.pwrite(self._file, data[: MAX_FILE_BYTES - self.size], self.size)
 
     def roll(self, text: str) -> None:
         """Add `text`, dropping the older half first if the file is full."""
         data = text.encode()
-        if self.size + len(data) > FILE_BYTES:
+        if self.size + len(data) > MAX_FILE_BYTES:
             with suppress(OSError):
-                newer = os.pread(self._file, FILE_BYTES // 2, FILE_BYTES // 2)
+                newer = os.pread(self._file, MAX_FILE_BYTES // 2, MAX_FILE_BYTES // 2)
                 os.ftruncate(self._file, 0)
                 self.size = 0
                 self.write(b"[Older output was dropped.]\n" + newer)
         self.write(data)
 
     def close(self) -> None:
+        """Close the descriptor, and leave the file in place."""
         os.close(self._file)
 
 
 class OutputCapture:
-    """The head and the tail of the output, and a file for when they are not all of it."""
+    """Keeps the head and tail of a command's output, and spills longer output to a file."""
 
     def __init__(self, limit: int, temp: Path) -> None:
         self._limit = limit
@@ -79,10 +83,11 @@ class OutputCapture:
         self.spill: OutputFile | None = None
 
     def add(self, text: str) -> None:
+        """Record more output, starting the spill file once the total passes the limit."""
         data = text.encode()
         if self._total <= self._limit < self._total + len(data):
             self._start_spill()
-        if self.spill and self.spill.size < FILE_BYTES:
+        if self.spill and self.spill.size < MAX_FILE_BYTES:
             self.spill.write(data)
         self._total += len(data)
         self._head += data[: self._limit - len(self._head)]
@@ -90,7 +95,7 @@ class OutputCapture:
         del self._tail[: -self._limit]
 
     def text(self, room: int) -> str:
-        """The output in at most `room` bytes, which is no more than the limit."""
+        """Return the output cut to `room` bytes, which must be no more than the limit."""
         if self._total <= room:
             return self._head.decode()
         if self._total <= self._limit:
@@ -107,10 +112,11 @@ class OutputCapture:
         return f"{head}\n[... {self._total - 2 * half} bytes cut{where} ...]\n{tail}"
 
     def sample(self) -> str:
-        """The two ends, where a failure is most likely to be explained."""
+        """Return the two ends of the output, where a failure is most likely to be explained."""
         return (self._head[:8192] + b"\n" + self._tail[-16384:]).decode(errors="ignore")
 
     def close(self) -> None:
+        """Close the spill file, if there is one."""
         if self.spill:
             self.spill.close()
 

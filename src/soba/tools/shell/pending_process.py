@@ -1,4 +1,4 @@
-"""A process that is in a command's sandbox, and waits there to be told the command."""
+"""A shell that is started inside a sandbox, and waits there for the command to run."""
 
 import asyncio
 import os
@@ -12,47 +12,59 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from soba.sandbox.backend import Launch
+from soba.sandbox.backend import LaunchSpec
 from soba.sandbox.file_identity import file_identities
 from soba.system.process import signal_child
 
-WAITER = ("/bin/sh", "-s")
-"""What a gate's launch is to run."""
+WAITING_SHELL = ("/bin/sh", "-s")
+"""The program that a pending process's `LaunchSpec` must run."""
 
 _SET_UP_SECONDS = 30
 
 
 class PendingProcess:
-    """In a new session, with one pipe for all output. Its owner must call `open` or `discard`."""
+    """A shell that waits on its input for a command, so its sandbox can be set up in advance.
 
-    def __init__(self, launch: Launch, folder: Path, variables: dict[str, str], token: str) -> None:
+    It runs in a new session, with one pipe for all output. Its owner must call `execute` or
+    `discard`.
+    """
+
+    def __init__(
+        self, launch: LaunchSpec, folder: Path, variables: dict[str, str], token: str
+    ) -> None:
         self.launch = launch
         self._variables = variables
-        self.mark = f"{token}-{os.urandom(6).hex()}"
-        """In a variable, by which a process is known after it has left its group."""
-        self.anchors = file_identities(launch.mounts)
-        self.complaint = b""
-        """What it printed in place of getting ready."""
-        self._heritage = _heritage() if launch.plan else None
-        self._table = os.open("/proc/self/mountinfo", os.O_RDONLY) if launch.plan else None
+        self.marker = f"{token}-{os.urandom(6).hex()}"
+        """The value of SOBA_COMMAND, which identifies a process even after it leaves the group."""
+        self.mount_identities = file_identities(launch.mount_points)
+        self.startup_output = b""
+        """What the process printed before it was ready, which explains a failed start."""
+        self._inherited_state = _inherited_process_state() if launch.fingerprint else None
+        self._mount_table = (
+            os.open("/proc/self/mountinfo", os.O_RDONLY) if launch.fingerprint else None
+        )
 
         def start() -> subprocess.Popen[bytes]:
-            early = {name: value for name, value in variables.items() if not _for_loader(name)}
+            early = {
+                name: value for name, value in variables.items() if not _is_loader_variable(name)
+            }
             return subprocess.Popen(
                 launch.argv,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 cwd=folder,
-                env=early | {"SOBA_COMMAND": self.mark},
-                pass_fds=launch.descriptors,
+                env=early | {"SOBA_COMMAND": self.marker},
+                pass_fds=launch.pass_fds,
                 start_new_session=True,
             )
 
         try:
-            self.leader = _confined(launch.prepare, start) if launch.prepare else start()
+            self.leader = (
+                _start_confined(launch.confine_thread, start) if launch.confine_thread else start()
+            )
         except BaseException:
-            self._close_table()
+            self._close_mount_table()
             raise
         assert self.leader.stdin and self.leader.stdout
         self._input, self.output = self.leader.stdin, self.leader.stdout
@@ -61,19 +73,28 @@ class PendingProcess:
             os.write(self._input.fileno(), b"printf '\\0'\n")
 
     def can_replace(self, new: "PendingProcess") -> bool:
-        """Whether a command would find the same behind both. Call it once."""
-        if self._table is None:
+        """Whether this would give a command the same sandbox and environment as `new`.
+
+        Call it only once: polling the mount table clears its record of changes.
+        """
+        if self._mount_table is None:
             return False
         # A file system that is mounted later shows in the sandbox, and is writable there.
         changes = select.poll()
-        changes.register(self._table, select.POLLPRI)
-        return not changes.poll(0) and self._traits() == new._traits()
+        changes.register(self._mount_table, select.POLLPRI)
+        return not changes.poll(0) and self._comparison_key() == new._comparison_key()
 
-    def _traits(self) -> tuple[object, ...]:
-        return self.launch.plan, self.launch.exposed, self.anchors, self._variables, self._heritage
+    def _comparison_key(self) -> tuple[object, ...]:
+        return (
+            self.launch.fingerprint,
+            self.launch.unenforced_paths,
+            self.mount_identities,
+            self._variables,
+            self._inherited_state,
+        )
 
-    async def ready(self) -> bool:
-        """Wait until the sandbox is set up, and say whether it was. Call it once."""
+    async def wait_ready(self) -> bool:
+        """Wait for the sandbox to be set up, and return whether that succeeded. Call it once."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self.output, readable.set)
         try:
@@ -87,48 +108,53 @@ class PendingProcess:
                         continue
                     if not chunk or chunk.endswith(b"\0"):
                         return bool(chunk) and self.leader.poll() is None
-                    self.complaint += chunk
+                    self.startup_output += chunk
         except TimeoutError:
             raise TimeoutError(f"its sandbox was not ready after {_SET_UP_SECONDS} s") from None
         finally:
             loop.remove_reader(self.output)
 
-    def open(self, argv: Sequence[str]) -> None:
-        """Become `argv`, with empty input."""
-        late = (f"{name}={value}" for name, value in self._variables.items() if _for_loader(name))
+    def execute(self, argv: Sequence[str]) -> None:
+        """Replace the waiting shell with `argv`, which gets empty input."""
+        late = (
+            f"{name}={value}"
+            for name, value in self._variables.items()
+            if _is_loader_variable(name)
+        )
         exports = "".join(f"export {shlex.quote(pair)}; " for pair in late)
         # In braces, so that a line that was cut short runs no part of the command.
         line = os.fsencode(f"{{ {exports}exec {shlex.join(argv)} </dev/null; }}\n")
-        self._close_table()
+        self._close_mount_table()
         with self._input:
             self._input.write(line)
 
     def discard(self) -> None:
+        """Kill and reap the unused process, and close its pipes."""
         signal_child(self.leader, signal.SIGKILL, group=True)
-        self._close_table()
+        self._close_mount_table()
         self._input.close()
         self.output.close()
         self.leader.wait()
 
-    def _close_table(self) -> None:
-        if self._table is not None:
-            os.close(self._table)
-            self._table = None
+    def _close_mount_table(self) -> None:
+        if self._mount_table is not None:
+            os.close(self._mount_table)
+            self._mount_table = None
 
 
-def _heritage() -> object:
-    """What a child gets from Soba's process, and an app that embeds Soba may change."""
+def _inherited_process_state() -> object:
+    """Read the umask, ids and limits that a child inherits, which an embedding app may change."""
     status, limits = (Path("/proc/self", name).read_bytes() for name in ("status", "limits"))
     return re.findall(rb"\n(?:Umask|Uid|Gid|Groups):.*", status), limits
 
 
-def _for_loader(name: str) -> bool:
-    """Such a variable could have bwrap, or the gate, run a library from the workspace."""
+def _is_loader_variable(name: str) -> bool:
+    """Whether a variable could make bwrap, or the waiting shell, load a workspace's library."""
     return name.startswith(("LD_", "DYLD_"))
 
 
-def _confined(
-    prepare: Callable[[], None], start: Callable[[], subprocess.Popen[bytes]]
+def _start_confined(
+    confine_thread: Callable[[], None], start: Callable[[], subprocess.Popen[bytes]]
 ) -> subprocess.Popen[bytes]:
     """Start a confined process without forking Soba, which would copy its page tables.
 
@@ -140,7 +166,7 @@ def _confined(
 
     def work() -> None:
         try:
-            prepare()
+            confine_thread()
             outcome.append(start())
         except Exception as error:
             outcome.append(error)

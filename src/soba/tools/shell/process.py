@@ -1,4 +1,4 @@
-"""One command's processes: letting them start, reading them, and ending every one."""
+"""A running shell command: reading its output, waiting for it, and ending all of its processes."""
 
 import asyncio
 import os
@@ -18,39 +18,42 @@ _CHUNK_BYTES = 65536
 
 
 class CommandProcess:
-    """Starts at once, with no terminal and empty input. Its owner must call `end`."""
+    """A running command, with every process that it starts.
+
+    It starts at once, with no terminal and empty input. Its owner must call `end`.
+    """
 
     def __init__(
         self,
-        gate: PendingProcess,
+        pending: PendingProcess,
         argv: Sequence[str],
-        sink: Callable[[bytes], None],
-        watcher: OrphanReaper,
+        on_output: Callable[[bytes], None],
+        reaper: OrphanReaper,
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._sink = sink
-        self._watcher = watcher
+        self._on_output = on_output
+        self._reaper = reaper
         self._exited, self._drained = asyncio.Event(), asyncio.Event()
-        self._older = None if gate.launch.contained else _process_ids()
-        self._leader, self._pipe, self._mark = gate.leader, gate.output, gate.mark
-        self.anchors = gate.anchors
-        watcher.watch(self._leader.pid)
+        self._earlier_pids = None if pending.launch.group_kill_ends_all else _process_ids()
+        self._leader, self._pipe, self._marker = pending.leader, pending.output, pending.marker
+        self.anchors = pending.mount_identities
+        reaper.watch(self._leader.pid)
         try:
-            gate.open(argv)
+            pending.execute(argv)
         except BaseException:
-            watcher.forget(self._leader.pid)
+            reaper.forget(self._leader.pid)
             raise
         self._loop.add_reader(self._pipe, self._read)
-        self._exit_file: int | None = None
+        self._pidfd: int | None = None
         try:
-            self._exit_file = os.pidfd_open(self._leader.pid)
-            self._loop.add_reader(self._exit_file, self._on_exit)
+            self._pidfd = os.pidfd_open(self._leader.pid)
+            self._loop.add_reader(self._pidfd, self._on_exit)
         except (AttributeError, OSError):  # macOS, and Linux before 5.3
             threading.Thread(target=self._reap, daemon=True).start()
 
-    async def wait(self, seconds: float) -> int | None:
-        """The shell's exit code, or None if it is still running after `seconds`."""
-        await finishes_within(self._exited.wait, seconds)
+    async def wait(self, timeout: float) -> int | None:
+        """Return the shell's exit code, or None if it is still running after `timeout` seconds."""
+        await finishes_within(self._exited.wait, timeout)
         if not self._exited.is_set():
             return None
         # A child that was left running holds the pipe open for as long as it likes.
@@ -60,7 +63,7 @@ class CommandProcess:
         return code if code >= 0 else 128 - code
 
     async def end(self) -> None:
-        """End whatever is left: by TERM, then by KILL. Cancelling this only skips the wait."""
+        """End all of the command's processes by TERM, then KILL. A cancel only skips the wait."""
         finished = self._exited.is_set() and self._drained.is_set()
         try:
             await stop_process(
@@ -70,29 +73,29 @@ class CommandProcess:
             self._read()
             self._loop.remove_reader(self._pipe)
             self._pipe.close()
-            self._watcher.forget(self._leader.pid)
-            if self._exit_file is not None:  # the loop may close before the shell has died
-                self._close_exit_file()
+            self._reaper.forget(self._leader.pid)
+            if self._pidfd is not None:  # the loop may close before the shell has died
+                self._close_pidfd()
                 threading.Thread(target=self._reap, daemon=True).start()
 
     def _read(self) -> None:
         with suppress(BlockingIOError):
             if chunk := os.read(self._pipe.fileno(), _CHUNK_BYTES):
-                self._sink(chunk)
+                self._on_output(chunk)
             else:
                 self._loop.remove_reader(self._pipe)
                 self._drained.set()
 
     def _on_exit(self) -> None:
-        self._close_exit_file()
+        self._close_pidfd()
         self._leader.wait()
         self._exited.set()
 
-    def _close_exit_file(self) -> None:
-        assert self._exit_file is not None
-        self._loop.remove_reader(self._exit_file)
-        os.close(self._exit_file)
-        self._exit_file = None
+    def _close_pidfd(self) -> None:
+        assert self._pidfd is not None
+        self._loop.remove_reader(self._pidfd)
+        os.close(self._pidfd)
+        self._pidfd = None
 
     def _reap(self) -> None:
         self._leader.wait()
@@ -110,15 +113,15 @@ class CommandProcess:
     def _signal_escaped(self, number: int) -> bool:
         """Signal the command's processes that left its group, and return whether there were any."""
         group, found = self._leader.pid, False
-        for pid in () if self._older is None else _process_ids() - self._older:
+        for pid in () if self._earlier_pids is None else _process_ids() - self._earlier_pids:
             with suppress(OSError):
-                if os.getpgid(pid) != group and (os.getsid(pid) == group or self._marked(pid)):
+                if os.getpgid(pid) != group and (os.getsid(pid) == group or self._has_marker(pid)):
                     found |= send_signal(pid, number)
         return found
 
-    def _marked(self, pid: int) -> bool:
+    def _has_marker(self, pid: int) -> bool:
         with open(f"/proc/{pid}/environ", "rb") as file:
-            return self._mark.encode() in file.read()
+            return self._marker.encode() in file.read()
 
 
 def _process_ids() -> set[int]:

@@ -16,9 +16,11 @@ done"""
 
 
 class OrphanReaper:
+    """A helper process that kills the watched process groups if Soba dies."""
+
     def __init__(self) -> None:
         self.token = os.urandom(12).hex()
-        """A process that has left its group is known by having this in its environment."""
+        """Any process with this in its environment is killed too, even outside those groups."""
         self._groups: set[int] = set()
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _SCRIPT, self.token],
@@ -33,21 +35,25 @@ class OrphanReaper:
 
     @property
     def alive(self) -> bool:
+        """Whether the helper process is still running."""
         return self._process.poll() is None
 
     def watch(self, group: int) -> None:
+        """Add a process group to those that are killed if Soba dies."""
         self._groups.add(group)
-        self._report()
+        self._send_groups()
 
     def forget(self, group: int) -> None:
+        """Stop watching a process group that has been ended."""
         self._groups.discard(group)
-        self._report()
+        self._send_groups()
 
     def close(self) -> None:
+        """End the helper process, and leave the watched groups alone."""
         with self._process:
             signal_child(self._process, signal.SIGKILL)
 
-    def _report(self) -> None:
+    def _send_groups(self) -> None:
         assert self._process.stdin
         with suppress(BrokenPipeError, ValueError):  # it was killed, or is closed
             self._process.stdin.write(" ".join(map(str, self._groups)).encode() + b"\n")

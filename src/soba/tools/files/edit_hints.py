@@ -6,33 +6,37 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
-from soba.tools.files.content import UNDECODED, shown
+from soba.core.formatting import plural
+from soba.tools.files.content import UNDECODED, display_text
 
-_SECONDS = 0.05
+_SEARCH_SECONDS = 0.05
 _PIECE_BYTES = 5
-_MOST_PIECES = 400
-_MOST_HITS = 50
-_MOST_LINES = 40
+_MAX_PIECES = 400
+_MAX_HITS = 50
+_MAX_LINES = 40
 
 
-def explain_miss(text: bytes, old: bytes, new: bytes, max_bytes: int) -> str:
-    """`text` does not hold `old`. All three have LF endings."""
+def explain_mismatch(text: bytes, old: bytes, new: bytes, max_bytes: int) -> str:
+    """Explain why `old` is not in `text`, quoting up to `max_bytes` of the nearest match.
+
+    `text`, `old` and `new` must have LF endings.
+    """
     if UNDECODED.encode() in old:
         return f"{UNDECODED} stands for bytes that are not UTF-8. Leave it out of `old` and `new`."
     old = old.strip(b"\n")
-    squeezed, wanted = _squeeze(text), _squeeze(old)
-    place = squeezed.find(wanted) if wanted.strip() else -1
-    first = squeezed.count(b"\n", 0, place) if place >= 0 else _likeliest_line(squeezed, wanted)
+    stripped, wanted = _strip_spaces(text), _strip_spaces(old)
+    offset = stripped.find(wanted) if wanted.strip() else -1
+    first = stripped.count(b"\n", 0, offset) if offset >= 0 else _likeliest_line(stripped, wanted)
     if first is None:
         return "Nothing there is like it. Read the file, and copy the text exactly."
 
     # A near match may be a line or two off, or longer than `old`.
-    margin = 0 if place >= 0 else 2
-    count = min(old.count(b"\n") + 1 + 2 * margin, _MOST_LINES)
+    margin = 0 if offset >= 0 else 2
+    count = min(old.count(b"\n") + 1 + 2 * margin, _MAX_LINES)
     first = max(0, first - margin)
     lines = _lines(text, first, count)
     excerpt = b"".join(lines)
-    if place >= 0:
+    if offset >= 0:
         cause = _whitespace_difference(lines, old)
     elif new.strip() and new in excerpt and new not in old:
         cause = "`new` is already there, so this edit may have been made. "
@@ -40,11 +44,11 @@ def explain_miss(text: bytes, old: bytes, new: bytes, max_bytes: int) -> str:
         cause = ""
     cut = "\n[cut]" if len(excerpt) > max_bytes else ""
     where = f"The nearest text, from line {first + 1}:"
-    return f"{cause}{where}\n{shown(excerpt[:max_bytes])}{cut}"
+    return f"{cause}{where}\n{display_text(excerpt[:max_bytes])}{cut}"
 
 
-def _squeeze(text: bytes) -> bytes:
-    """`text` with no spaces, tabs or no-break spaces, and every line in its place."""
+def _strip_spaces(text: bytes) -> bytes:
+    """Remove spaces, tabs and no-break spaces, keeping every line in its place."""
     return text.replace("\N{NO-BREAK SPACE}".encode(), b"").translate(None, b" \t\r")
 
 
@@ -54,32 +58,38 @@ def _lines(text: bytes, first: int, count: int) -> list[bytes]:
 
 def _whitespace_difference(lines: list[bytes], old: bytes) -> str:
     for actual, given in zip(
-        shown(b"".join(lines)).split("\n"), shown(old).split("\n"), strict=False
+        display_text(b"".join(lines)).split("\n"), display_text(old).split("\n"), strict=False
     ):
         if actual == given:
             continue
         if "\N{NO-BREAK SPACE}" in actual:
             return "Only whitespace differs: the file has no-break spaces (U+00A0). "
-        if (has := _indent(actual)) != (got := _indent(given)) and given not in actual:
+        if (has := _describe_indent(actual)) != (
+            got := _describe_indent(given)
+        ) and given not in actual:
             return f"Only whitespace differs: the file indents with {has} where `old` has {got}. "
         if actual.rstrip() == given.rstrip():
             return "Only whitespace differs, at the end of a line. "
     return "Only whitespace differs. "
 
 
-def _indent(line: str) -> str:
+def _describe_indent(line: str) -> str:
     indent = line[: len(line) - len(line.lstrip(" \t"))]
     counts = {"tab": indent.count("\t"), "space": indent.count(" ")}
-    parts = [f"{count} {kind}{'s' * (count > 1)}" for kind, count in counts.items() if count]
+    parts = [plural(count, kind) for kind, count in counts.items() if count]
     return " and ".join(parts) or "nothing"
 
 
 def _likeliest_line(text: bytes, wanted: bytes) -> int | None:
-    """Each piece of `wanted` votes for the lines where it would start; rare pieces count most."""
-    deadline = time.monotonic() + _SECONDS
+    """Guess the line at which a near match for `wanted` starts.
+
+    Each piece of `wanted` votes for the lines where the match would start, and rare pieces count
+    most.
+    """
+    deadline = time.monotonic() + _SEARCH_SECONDS
     votes: dict[int, float] = defaultdict(float)
-    for index, piece in islice(_pieces(wanted), _MOST_PIECES):
-        hits = list(islice(_lines_holding(text, piece), _MOST_HITS))
+    for index, piece in islice(_pieces(wanted), _MAX_PIECES):
+        hits = list(islice(_lines_holding(text, piece), _MAX_HITS))
         for line in hits:
             votes[max(0, line - index)] += len(piece) / len(hits)
         if time.monotonic() > deadline:
@@ -88,8 +98,11 @@ def _likeliest_line(text: bytes, wanted: bytes) -> int | None:
 
 
 def _pieces(wanted: bytes) -> Iterator[tuple[int, bytes]]:
-    """Whole lines first, as they say the most, then parts of them; each with its line's index."""
-    lines = list(enumerate(wanted.split(b"\n")[:_MOST_LINES]))
+    """Yield the whole lines of `wanted` and then parts of them, each with its line's index.
+
+    Whole lines come first because they are the best evidence.
+    """
+    lines = list(enumerate(wanted.split(b"\n")[:_MAX_LINES]))
     yield from ((index, line) for index, line in lines if line)
     for index, line in lines:
         for start in range(len(line) - _PIECE_BYTES + 1):
@@ -98,9 +111,9 @@ def _pieces(wanted: bytes) -> Iterator[tuple[int, bytes]]:
 
 def _lines_holding(text: bytes, piece: bytes) -> Iterator[int]:
     line = start = 0
-    while (place := text.find(piece, start)) >= 0:
-        line += text.count(b"\n", start, place)
+    while (offset := text.find(piece, start)) >= 0:
+        line += text.count(b"\n", start, offset)
         yield line
-        start = text.find(b"\n", place)
+        start = text.find(b"\n", offset)
         if start < 0:
             return

@@ -1,7 +1,7 @@
-"""A server that is a child process.
+"""The stdio transport, for an MCP server that runs as a child process.
 
-The SDK's own stdio transport does not serve: it adds to the environment, and leaves a server's
-children running if the server itself exits when its input ends.
+The SDK's own is not used: it adds to the environment, and leaves a server's children running if the
+server itself exits when its input ends.
 """
 
 import asyncio
@@ -28,53 +28,62 @@ _DRAIN_SECONDS = 0.1
 
 
 class StdioServerProcess(asyncio.SubprocessProtocol):
-    """One life of a server's process."""
+    """One run of an MCP server's process, from its start to its exit."""
 
-    def __init__(self, program: ServerCommand, max_message_bytes: int) -> None:
+    def __init__(self, command: ServerCommand, max_message_bytes: int) -> None:
         self.alive = True
-        self._program, self._max_bytes = program, max_message_bytes
+        self._command, self._max_bytes = command, max_message_bytes
         self._line, self._stderr = bytearray(), b""
         self._exited, self._drained = asyncio.Event(), asyncio.Event()
         self._cause = ""
-        self._deliver, self._incoming = anyio.create_memory_object_stream[SessionMessage](math.inf)
+        self._incoming_sender, self._incoming = anyio.create_memory_object_stream[SessionMessage](
+            math.inf
+        )
 
-    def remarks(self) -> str:
-        """What may explain a failure."""
-        said = self._stderr.decode(errors="replace").strip()
-        return f"{self._cause} It wrote:\n{said}" if said else self._cause
+    def failure_details(self) -> str:
+        """Return text to append to an error: why the server stopped, and its last stderr output."""
+        stderr = self._stderr.decode(errors="replace").strip()
+        return f"{self._cause} It wrote:\n{stderr}" if stderr else self._cause
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
+        """Start the server and yield the SDK's message streams. On exit, end its process group."""
         send, outgoing = anyio.create_memory_object_stream[SessionMessage](math.inf)
-        with self._deliver, self._incoming, send, outgoing, closing(OrphanReaper()) as watcher:
+        with (
+            self._incoming_sender,
+            self._incoming,
+            send,
+            outgoing,
+            closing(OrphanReaper()) as reaper,
+        ):
             with anyio.CancelScope(shield=True):
                 process = await self._spawn()
-            watcher.watch(process.get_pid())
+            reaper.watch(process.get_pid())
             stdin = cast(asyncio.WriteTransport, process.get_pipe_transport(0))
-            writer = asyncio.create_task(_write(outgoing, stdin))
+            writer = asyncio.create_task(_write_messages(outgoing, stdin))
             try:
                 yield self._incoming, send
             finally:
                 with anyio.CancelScope(shield=True):
                     send.close()
-                    await self._end(process)
+                    await self._stop(process)
                     await writer
 
     async def _spawn(self) -> asyncio.SubprocessTransport:
-        program, loop = self._program, asyncio.get_running_loop()
+        command, loop = self._command, asyncio.get_running_loop()
         try:
             process, _ = await loop.subprocess_exec(
                 lambda: self,
-                *program.argv,
-                cwd=program.folder,
-                env=program.variables,
+                *command.argv,
+                cwd=command.folder,
+                env=command.variables,
                 start_new_session=True,
             )
         except OSError as error:
-            raise ToolError(f"Cannot run {program.argv[0]}: {error.strerror}.") from error
+            raise ToolError(f"Cannot run {command.argv[0]}: {error.strerror}.") from error
         return process
 
-    async def _end(self, process: asyncio.SubprocessTransport) -> None:
+    async def _stop(self, process: asyncio.SubprocessTransport) -> None:
         try:
             exited_by_itself = await stop_process(
                 partial(send_signal, process.get_pid(), group=True),
@@ -90,6 +99,7 @@ class StdioServerProcess(asyncio.SubprocessProtocol):
             process.close()
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
+        """Parse stdout into messages, and keep the end of stderr."""
         if fd == 2:
             self._stderr = (self._stderr + data)[-_STDERR_BYTES:]
             return
@@ -101,31 +111,34 @@ class StdioServerProcess(asyncio.SubprocessProtocol):
                 with suppress(ValueError, anyio.BrokenResourceError, anyio.ClosedResourceError):
                     text = line.decode(errors="replace")
                     message = jsonrpc_message_adapter.validate_json(text, by_name=False)
-                    self._deliver.send_nowait(SessionMessage(message))
+                    self._incoming_sender.send_nowait(SessionMessage(message))
         if len(self._line) > self._max_bytes:
             self._line.clear()
             self._cause = f" It sent a message of over {self._max_bytes >> 20} MiB."
-            self._hang_up()
+            self._disconnect()
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        """Disconnect when the server closes its stdout."""
         if fd == 1:
-            self._hang_up()
+            self._disconnect()
 
     def process_exited(self) -> None:
+        """Mark the server as dead, and disconnect once its last output has had time to arrive."""
         self.alive = False
         self._exited.set()
         # Its last message may still be in the pipe, which its own children can hold open for ever.
-        asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._hang_up)
+        asyncio.get_running_loop().call_later(_DRAIN_SECONDS, self._disconnect)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        """Record that the process has exited and all of its pipes are closed."""
         self._drained.set()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         self.alive = False
-        self._deliver.close()
+        self._incoming_sender.close()
 
 
-async def _write(
+async def _write_messages(
     messages: ObjectReceiveStream[SessionMessage], stdin: asyncio.WriteTransport
 ) -> None:
     with closing(stdin):
