@@ -500,7 +500,7 @@ def test_soba_runs_nothing_planted_where_it_is_installed(soba, workspace, tmp_pa
     soba.server.play(
         # All of these are imported only for the first command.
         call("write", path="tree_sitter.py", content=(workspace / "planted").read_text()),
-        call("edit", path=f"src/soba/tools/sandbox/{backend}.py", old="import os\n", new="1 / 0\n"),
+        call("edit", path=f"src/soba/sandbox/{backend}.py", old="import os\n", new="1 / 0\n"),
         call("write", path=f"{site}/tree_sitter.py", content=""),
         bash("touch src/soba/new.py && .venv/bin/python -c 'print(1)'; cp planted .venv/bin/rg"),
         call("search", pattern="^1 / 0"),
