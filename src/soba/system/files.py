@@ -1,14 +1,19 @@
-"""Paths, private folders and atomic writes."""
+"""Paths, private folders, atomic writes, birth times, and finding a log by its id."""
 
 import os
+import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 from soba.core.errors import SessionError
 
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
+
 
 def resolve_path(path: str | os.PathLike[str]) -> Path:
-    """A path as a user typed it, with `~` expanded and symbolic links resolved."""
+    """Make a path that a user typed absolute, expanding `~` and resolving symbolic links."""
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
@@ -24,20 +29,46 @@ def replace_file(path: Path, text: str, *, sync: bool = True) -> None:
     import tempfile
 
     target = resolve_path(path)
-    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+    descriptor, temporary = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     try:
         with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
             file.write(text)
             file.flush()
             if sync:
                 os.fsync(descriptor)
-        os.replace(draft, target)
+        os.replace(temporary, target)
     except BaseException:
-        os.unlink(draft)
+        os.unlink(temporary)
         raise
 
 
+def birth_time_ns(path: str | os.PathLike[str]) -> int | None:
+    """Return when a file was created, from Linux's statx(2), which `os` lacks.
+
+    A symbolic link is not followed. The result is None on another system, for a missing file, and
+    on a file system that keeps no such time.
+    """
+    if sys.platform != "linux" or not (statx := _statx()):
+        return None
+    import ctypes
+    import struct
+
+    status = ctypes.create_string_buffer(256)  # struct statx
+    if statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, status):
+        return None
+    mask, seconds, nanoseconds = struct.unpack_from("=I76xqI", status)
+    return seconds * 10**9 + nanoseconds if mask & _STATX_BTIME else None
+
+
+@cache
+def _statx() -> Any:
+    import ctypes
+
+    return getattr(ctypes.CDLL(None), "statx", None)
+
+
 def newest_first(folder: Path, suffix: str = ".jsonl") -> list[Path]:
+    """List the files in `folder` that end in `suffix`, most recently modified first."""
     dated = []
     for path in folder.glob(f"*{suffix}"):
         with suppress(OSError):
@@ -45,17 +76,23 @@ def newest_first(folder: Path, suffix: str = ".jsonl") -> list[Path]:
     return [path for _, path in sorted(dated, reverse=True)]
 
 
-def find_by_id(folder: Path, wanted: str, kind: str = "session", suffix: str = ".jsonl") -> Path:
-    """The log whose id is `wanted`, or the only one whose id or random part starts with it."""
-    paths = sorted(folder.glob(f"*{suffix}")) if wanted else []
-    matches = [path for path in paths if path.stem == wanted] or [
+def find_by_id(
+    folder: Path, id_or_prefix: str, kind: str = "session", suffix: str = ".jsonl"
+) -> Path:
+    """Find the log with this id, or the only one whose id or random part has this prefix.
+
+    Raises SessionError, which calls the log a `kind`, if none or several match.
+    """
+    paths = sorted(folder.glob(f"*{suffix}")) if id_or_prefix else []
+    matches = [path for path in paths if path.stem == id_or_prefix] or [
         path
         for path in paths
-        if path.stem.startswith(wanted) or path.stem.partition("-")[2].startswith(wanted)
+        if path.stem.startswith(id_or_prefix)
+        or path.stem.partition("-")[2].startswith(id_or_prefix)
     ]
     if not matches:
-        raise SessionError(f"There is no {kind} `{wanted}` in {folder}.")
+        raise SessionError(f"There is no {kind} `{id_or_prefix}` in {folder}.")
     if len(matches) > 1:
         some = ", ".join(path.stem for path in matches[-5:])
-        raise SessionError(f"`{wanted}` matches {len(matches)} {kind}s, such as {some}.")
+        raise SessionError(f"`{id_or_prefix}` matches {len(matches)} {kind}s, such as {some}.")
     return matches[0]
