@@ -135,7 +135,7 @@ def test_a_blocked_function_does_not_hold_up_cancelling(soba, server):
 
 def untyped(order): ...
 def variadic(*orders: int): ...
-def read(path: str): ...
+def mcp__shop__read(path: str): ...
 def generator():
     yield
 
@@ -148,7 +148,7 @@ def generator():
         ([generator], "generator"),
         ([lambda: 1], "cannot be a tool's name"),
         (["ship"], "needs a function"),
-        ([read], "`read` is taken"),
+        ([mcp__shop__read], "`mcp__shop__read` is taken"),
         ([ship, ship], "`ship` is taken"),
     ],
 )

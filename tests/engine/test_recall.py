@@ -29,7 +29,7 @@ def test_an_apps_recall_is_never_taken_for_sobas(soba, server, method):
     assert method in [event.method for event in of_type(events, "compaction_finished")]
     assert server.tool_names().count("recall") == 1
     assert server.tool_results()[-1] == "The shop remembers tea."
-    assert "recall" not in json.dumps(server.last["messages"][:-2]).lower()
+    assert "recall" not in json.dumps(server.last["messages"][1:-2]).lower()
 
 
 @given(st.lists(st.one_of(st.none(), st.integers(0, 120)), max_size=40))

@@ -98,8 +98,12 @@ def test_an_apps_tool_may_have_the_name_of_a_built_in(agent):
         api.Tool(name, "Look in the shop.", schema, lambda sku, name=name: f"{name} found {sku}")
         for name in names
     ]
-    offered = getattr(agent, "offered_name", lambda name: name)
-    agent.play([agent.app_tool(offered(name), sku="tea") for name in names], "Done.")
+    # Codex keeps its own tools' names, so the model sees the app's under others.
+    renamed = (
+        {"web_search", "exec_command", "update_plan", "Bash"} if agent.runtime == "codex" else ()
+    )
+    offered = [f"app__{name}" if name in renamed else name for name in names]
+    agent.play([agent.app_tool(name, sku="tea") for name in offered], "Done.")
     events = []
     api.run("Find it", overrides={"runtime": agent.runtime}, tools=tools, on_event=events.append)
     results = {event.name: event.text for event in of_type(events, "tool_finished")}

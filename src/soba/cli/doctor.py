@@ -9,7 +9,9 @@ import msgspec
 from soba.cli.arguments import Parser, add_setting_flags, load_config
 from soba.cli.output import print_json
 from soba.config.loader import Config
+from soba.config.settings import Mode
 from soba.core.text import strip_control_characters
+from soba.policy.modes import LEVELS
 from soba.sandbox.backend import PROMISES, Gap, SandboxBackend
 from soba.sandbox.backend_selection import requested_backend, select_backend
 from soba.sandbox.installation import source_in
@@ -27,7 +29,7 @@ class _Promise(msgspec.Struct):
 class _Report(msgspec.Struct):
     backend: str
     detail: str
-    permissions: str
+    permissions: Mode
     others: dict[str, str]
     promises: list[_Promise]
     limits: tuple[str, ...]
@@ -95,7 +97,8 @@ def _installation_gaps(backend: SandboxBackend, workspace: Workspace) -> list[Ga
 def _format_report(report: _Report) -> str:
     lines = [f"Sandbox: {report.backend} ({report.detail})"]
     lines += [f"  not {name}: {reason}" for name, reason in report.others.items()]
-    caveat = ", so commands run unasked and with no sandbox" if report.permissions == "full" else ""
+    restricted = LEVELS[report.permissions].restricted
+    caveat = "" if restricted else ", so commands run unasked and with no sandbox"
     lines.append(f"Permissions: {report.permissions}{caveat}")
     if enforced := [promise for promise in report.promises if promise.enforced]:
         lines += ["", "Enforced:", *(f"  {promise.promise}." for promise in enforced)]

@@ -51,6 +51,8 @@ class _CallState(Struct):
     """Set once the call has been announced."""
     arguments: dict[str, Any] = {}
     passed_before_hooks: bool = False
+    blocked: bool = False
+    """A hook, the policy or the user stopped it, so the after-hooks do not see it."""
     may_have_acted: bool = False
     changes_files: list[Action] = []
     """Its allowed actions that may change the workspace. The first took a snapshot."""
@@ -128,6 +130,7 @@ class ToolPipeline:
         state = self._state(call_id)
         if state.passed_before_hooks:
             return
+        state.blocked = True
         for hook in self._hooks.before:
             try:
                 await hook(name, arguments)
@@ -135,7 +138,7 @@ class ToolPipeline:
                 raise
             except Exception as error:
                 raise ActionDenied(f"A hook failed: {error!r}.") from error
-        state.passed_before_hooks = True
+        state.passed_before_hooks, state.blocked = True, False
 
     async def authorize(self, call_id: str, action: Action) -> None:
         """Apply the policy, ask if it says so, and take a snapshot. Raises ActionDenied."""
@@ -143,11 +146,13 @@ class ToolPipeline:
             raise ActionDenied("This run has no workspace.")
         state = self._state(call_id)
         verdict = permissions.decide(action)
+        state.blocked = True
         if isinstance(verdict, Deny):
             raise ActionDenied(verdict.reason)
         if isinstance(verdict, Ask):
             await self._ask(call_id, state, verdict)
             permissions.record_approval(verdict)
+        state.blocked = False
         # The snapshot follows the question, as the user is likeliest to edit while one waits.
         if self._tracker and permissions.may_change_files(action):
             if not state.changes_files:
@@ -168,7 +173,8 @@ class ToolPipeline:
         context = ToolContext(call_id, max_bytes, self._run.emit, authorize, self._run_child)
         state.may_have_acted = True
         result = await call_tool(tool, arguments, context)
-        result = await self._run_after_hooks(name, arguments, result)
+        if not state.blocked:
+            result = await self._run_after_hooks(name, arguments, result)
         if state.changes_files:
             # A file tool knows what it wrote. Whatever else changed meanwhile is the user's.
             only_edits = all(isinstance(action, EditFiles) for action in state.changes_files)
@@ -184,7 +190,7 @@ class ToolPipeline:
         state = self._state(call_id)
         if state.executed:
             result = replace(result, effect=state.executed.effect)
-        elif state.call:
+        elif state.call and not state.blocked:
             result = await self._run_after_hooks(state.call.name, state.arguments, result)
         return await self._with_changes(result, None) if may_change else result
 

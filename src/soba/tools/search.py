@@ -128,7 +128,7 @@ class SearchTool:
             problem = "is not a regular file or a folder" if target.exists() else "does not exist"
             raise ToolError(f"{args.path} {problem}. To filter by name, use `glob`.")
         folder = target if target.is_dir() else target.parent
-        hidden = () if self._permissions.mode == "full" else workspace.hidden
+        hidden = workspace.hidden if self._permissions.level.restricted else ()
         return _Query(
             folder=folder,
             file="" if target == folder else target.name,

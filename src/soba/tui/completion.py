@@ -4,6 +4,7 @@ import heapq
 import itertools
 import os
 import re
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
 from soba.core.errors import ToolError
+from soba.system.process import signal_child
 from soba.tui.commands.registry import all_commands
 from soba.tui.language import _
 
@@ -101,6 +103,6 @@ def _list_files(workspace: Path) -> list[str]:
             command, cwd=workspace, env={"HOME": str(Path.home())}, **pipes
         ) as process:  # type: ignore[call-overload]
             lines = list(itertools.islice(process.stdout, _MAX_FILES))
-            process.kill()
+            signal_child(process, signal.SIGKILL)
         return [path for line in lines if (path := os.fsdecode(line[:-1])).isprintable()]
     return []

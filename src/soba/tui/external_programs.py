@@ -1,11 +1,10 @@
 """Handing the terminal to another program: the user's `!` command, or their editor."""
 
-import asyncio
-import contextlib
 import os
 import shlex
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from prompt_toolkit.document import Document
 
 from soba.core.errors import ConfigError
 from soba.core.text import replace_surrogates
-from soba.system.process import start_process
+from soba.system.process import signal_child, start_process, stop_process
 from soba.tui.interface import TerminalUI
 from soba.tui.language import _
 
@@ -76,8 +75,11 @@ async def _run(command: list[str], folder: Path | None) -> int:
         code = await process.wait()
         return code if code >= 0 else 128 - code
     finally:
-        for end in (process.terminate, process.kill):
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError, TimeoutError):
-                    end()
-                    await asyncio.wait_for(process.wait(), _GRACE_SECONDS)
+        if process.returncode is None:
+            await stop_process(
+                partial(signal_child, process),
+                process.wait,
+                term_timeout=_GRACE_SECONDS,
+                kill_timeout=_GRACE_SECONDS,
+                kill_on_cancel=False,
+            )

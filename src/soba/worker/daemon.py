@@ -23,13 +23,13 @@ from soba.worker.grants import Grant
 
 
 def can_confine_commands() -> bool:
-    """Whether a sandbox here can confine a command to one folder. Seatbelt is not trusted to."""
+    """Whether a sandbox here can confine a command to one folder."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch).resolve()
         backend = select_backend(
             profile_for(Workspace(folder, folder, confined=True)), requested_backend()
         ).backend
-    return backend is not None and backend.name != "seatbelt"
+    return backend is not None and backend.can_confine_reads
 
 
 async def serve(home: HomePaths, max_runs: int, log: Callable[[str], None]) -> None:

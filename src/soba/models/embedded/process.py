@@ -28,6 +28,7 @@ from soba.models.embedded.child_protocol import (
 )
 from soba.models.embedded.model_source import ModelSource, parse_model_name
 from soba.system import process
+from soba.system.process import signal_child
 
 # What Python, huggingface_hub and the engine need. No provider's key is among them.
 _INHERITED_VARIABLES = {
@@ -143,8 +144,7 @@ def _crash_message(status: int, log: Path) -> str:
 
 async def _kill(child: asyncio.subprocess.Process) -> None:
     # The child holds nothing that SIGKILL could corrupt, so it gets no grace period.
-    with contextlib.suppress(ProcessLookupError):
-        child.kill()
+    signal_child(child, signal.SIGKILL)
     if child.stdin:
         child.stdin.close()
     await child.wait()

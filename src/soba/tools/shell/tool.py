@@ -172,7 +172,7 @@ class BashTool:
             policy = profile_for(self._workspace)
             self._choice = await asyncio.to_thread(select_backend, policy, self._wanted)
             backend = self._choice.backend
-            if backend and self._workspace.confined and backend.name == "seatbelt":
+            if backend and self._workspace.confined and not backend.can_confine_reads:
                 self._choice = msgspec.structs.replace(self._choice, backend=None)
             if backend is None:
                 message = "No sandbox is in force, so every command asks. `soba doctor` says why."

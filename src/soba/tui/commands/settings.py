@@ -5,6 +5,7 @@ from typing import Any, cast, get_args
 
 from soba.config.display import shown_settings
 from soba.config.settings import Mode
+from soba.policy.modes import LEVELS
 from soba.tui import language
 from soba.tui.commands.base import SlashCommand, one_of
 from soba.tui.dialogs import PickerDialog, PickerItem
@@ -26,7 +27,7 @@ async def _permissions(controller: SessionController, word: str) -> None:
     session = controller.session
     mode = cast(Mode, one_of(word, _MODES)) if word else _NEXT_MODE[session.permissions]
     session.permissions = mode
-    if mode == "full":
+    if not LEVELS[mode].restricted:
         controller.ui.view.print_warning(_("Commands now run with no sandbox, and nothing asks."))
 
 

@@ -12,7 +12,14 @@ from soba.runtimes.agents.codex.rpc import CodexConnection, CodexRpcError, Json,
 from soba.runtimes.agents.driver import AgentProgram
 
 # Codex has no method that lists them.
-_TOOLS = ("exec_command", "write_stdin", "apply_patch", "update_plan", "view_image", "web_search")
+NATIVE_TOOLS = (
+    "exec_command",
+    "write_stdin",
+    "apply_patch",
+    "update_plan",
+    "view_image",
+    "web_search",
+)
 
 
 def price_of(model: str) -> Pricing | None:
@@ -40,7 +47,7 @@ async def probe(program: AgentProgram) -> Offer | UnavailableRuntime:
             version=version[1] if version else None,
             family="agent",
             models=models,
-            native_tools=_TOOLS,
+            native_tools=NATIVE_TOOLS,
             cost_class="own-key" if metered else "subscription",
             pricing=models[0].pricing if models else None,
             signed_in=True if account else None,

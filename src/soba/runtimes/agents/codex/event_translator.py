@@ -10,20 +10,26 @@ from soba.core.messages import PlanStep, ToolEffect
 from soba.core.protocols import ToolResult
 from soba.models.listing import get_path
 from soba.runtimes.agents.agent_bridge import AgentBridge
+from soba.runtimes.agents.codex.detection import NATIVE_TOOLS
 from soba.runtimes.agents.codex.rpc import Json
 
 _PREVIEW_CHARACTERS = 64_000
 _SHELL = re.compile(r"(/usr|/usr/local|/opt/homebrew)?/bin/(ba|z|da)?sh")
-_RESERVED = "mcp"
+_ALIAS_PREFIX = "app__"
+# Its hooks know `exec_command` as `Bash`.
+_RESERVED_NAMES = (*NATIVE_TOOLS, "Bash")
 
 
 def alias(tool: str) -> str:
-    """An app tool's name for Codex, which keeps some for its own MCP servers."""
-    return f"app__{tool}" if tool.startswith(_RESERVED) else tool
+    """An app tool's name for Codex, which keeps some names for its own tools and MCP servers."""
+    reserved = tool in _RESERVED_NAMES or tool.startswith("mcp")
+    return _ALIAS_PREFIX + tool if reserved else tool
 
 
 def unaliased(name: str) -> str:
-    return name.removeprefix("app__") if name.startswith(alias(_RESERVED)) else name
+    """The app's own name for the tool that Codex calls `name`."""
+    tool = name.removeprefix(_ALIAS_PREFIX)
+    return tool if alias(tool) == name else name
 
 
 def script_of(command: str) -> str:
