@@ -95,7 +95,7 @@ async def benchmark_snapshots(home, workspace):
         start = time.perf_counter()
         # A new object each time, as in a new process.
         repository = SnapshotRepository(home / "snapshots", workspace, "git", [])
-        async with repository.held():
+        async with repository.lock():
             await repository.snapshot()
         return 1000 * (time.perf_counter() - start)
 

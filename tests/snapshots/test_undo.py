@@ -408,7 +408,7 @@ def test_all_that_changes_under_an_outside_agent_is_the_runs(project, tmp_path):
     async def run():
         tracker = ChangeTracker(load(project), Workspace(project, tmp_path / "tmp"), print)
         tracker.begin("run", "session")
-        tracker.unattended = True
+        tracker.counts_all_changes = True
         await tracker.before()
         for name in ("a.txt", "new", "a.txt"):
             sh(f"echo more >> {name}")

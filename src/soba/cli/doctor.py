@@ -12,7 +12,7 @@ from soba.config.loader import Config
 from soba.config.settings import Mode
 from soba.core.text import strip_control_characters
 from soba.policy.modes import LEVELS
-from soba.sandbox.backend import PROMISES, Gap, SandboxBackend
+from soba.sandbox.backend import GUARANTEES, Gap, SandboxBackend
 from soba.sandbox.backend_selection import requested_backend, select_backend
 from soba.sandbox.installation import source_in
 from soba.sandbox.profile import profile_for
@@ -61,10 +61,10 @@ def _build_report(config: Config) -> _Report:
         workspace = Workspace(config.workspace, Path(os.path.realpath(temp)), hidden=hidden)
         choice = select_backend(profile_for(workspace), requested_backend())
     backend = choice.backend
-    gaps = backend.gaps() if backend else [(name, "There is no sandbox.") for name in PROMISES]
+    gaps = backend.gaps() if backend else [(name, "There is no sandbox.") for name in GUARANTEES]
     gaps += _installation_gaps(backend, workspace) if backend else []
     promises = []
-    for name, promise in PROMISES.items():
+    for name, promise in GUARANTEES.items():
         own = [gap for broken, gap in gaps if broken == name]
         promises.append(_Promise(name, promise, not own, own))
     return _Report(
@@ -83,7 +83,7 @@ def _installation_gaps(backend: SandboxBackend, workspace: Workspace) -> list[Ga
         f"Soba runs from {path}, which {backend.name} cannot close: a command can plant code "
         "there that Soba imports. Install bubblewrap, or install Soba outside the workspace."
         for path in workspace.installed
-        if not backend.closes_inside
+        if not backend.can_protect_subpaths
     ]
     source = source_in(workspace.folders)
     if source and not any(map(source.is_relative_to, workspace.installed)):

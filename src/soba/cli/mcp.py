@@ -18,7 +18,7 @@ from soba.config.user_file import editing_settings
 from soba.config.validation import convert_or_raise, did_you_mean, validate_settings
 from soba.core.errors import ConfigError
 from soba.core.text import escape_control_characters
-from soba.tools.mcp.entry import ServerAddress, address_of
+from soba.tools.mcp.server_config import ServerAddress, resolve_address
 from soba.tools.mcp.tokens import TokenStore
 
 _ADD_FORMS = "soba mcp add NAME -- COMMAND [ARGUMENT…], or soba mcp add NAME --url URL"
@@ -131,7 +131,7 @@ def _remove(home: HomePaths, name: str) -> None:
         entry = servers.pop(name)
     with suppress(ConfigError):  # an invalid entry must still be removable
         TokenStore(home).forget(
-            address_of(convert_or_raise(entry, McpServer, name), load().workspace).url
+            resolve_address(convert_or_raise(entry, McpServer, name), load().workspace).url
         )
     print(f"Removed {escape_control_characters(name)}.")
 
@@ -148,14 +148,14 @@ def _remote_address(config: Config, name: str) -> ServerAddress:
         raise ConfigError(f"There is no MCP server {name}.{did_you_mean(name, servers)}")
     if not servers[name].url:
         raise ConfigError(f"{name} is a command, which has no sign-in. Give it a key in `env`.")
-    return address_of(servers[name], config.workspace)
+    return resolve_address(servers[name], config.workspace)
 
 
 def _log_in(config: Config, name: str) -> None:
     address = _remote_address(config, name)
     if address.has_credentials:
         raise ConfigError(f"{name} has credentials in its entry. Remove them to sign in instead.")
-    from soba.tools.mcp.remote import log_in
+    from soba.tools.mcp.http_transport import log_in
 
     log_in(address.url, config.home)
     print(f"Signed in to {escape_control_characters(name)}.")

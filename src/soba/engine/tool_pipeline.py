@@ -197,7 +197,7 @@ class ToolPipeline:
     async def track_all_changes(self) -> None:
         """Count all that changes from now on as the run's. An agent need not announce its edits."""
         if self._tracker and self._permissions and self._permissions.level.can_write:
-            self._tracker.unattended = True
+            self._tracker.counts_all_changes = True
             await self._tracker.before()
 
     def mask_result(self, result: ToolResult, max_bytes: int) -> ToolResult:

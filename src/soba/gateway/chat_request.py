@@ -116,7 +116,9 @@ def _reasoning(
         return EffortLevel(effort)
     if effort == "none" and Toggle(False) in reasoning.supported_choices(support):
         return Toggle(False)
-    return reasoning.effective(EffortLevel(effort), support, settings.wire, settings.dialect)[0]
+    return reasoning.resolve_reasoning(
+        EffortLevel(effort), support, settings.wire, settings.dialect
+    )[0]
 
 
 def _messages(parsed: list[_Message]) -> list[Message]:

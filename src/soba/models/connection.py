@@ -44,7 +44,7 @@ class ProviderConnection:
         self.endpoint = endpoint
         address = endpoint.provider.base_url
         self.address = redact_url(address)
-        self.at_vendor = any(address == vendor.base_url for vendor in VENDORS.values())
+        self.is_vendor_url = any(address == vendor.base_url for vendor in VENDORS.values())
         try:
             self._base = urlsplit(address)
             if self._base.scheme not in ("http", "https") or not self._base.hostname:

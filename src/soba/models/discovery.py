@@ -11,10 +11,10 @@ from soba.core.models import ReasoningSupport
 from soba.models.connection import ProviderConnection
 from soba.models.listing import (
     ModelListing,
-    efforts,
     first_positive_int,
     get_list,
     get_path,
+    known_efforts,
     parse_listing,
 )
 
@@ -27,7 +27,9 @@ _OLLAMA_DEFAULT_WINDOW = 4096
 _cache: dict[tuple[str, str, str | None], list[ModelListing]] = {}
 
 
-async def discover(connection: ProviderConnection, *, refresh: bool = False) -> list[ModelListing]:
+async def discover_models(
+    connection: ProviderConnection, *, refresh: bool = False
+) -> list[ModelListing]:
     """List the endpoint's models, cached for the life of the process. Raises ModelError."""
     provider = connection.endpoint.provider
     key = (provider.adapter, provider.base_url, connection.endpoint.key)
@@ -54,7 +56,7 @@ async def _list_models(connection: ProviderConnection) -> list[ModelListing]:
         for model in models:
             model.id = model.id.removeprefix("models/")
     may_be_local = provider.id not in VENDORS or provider.id == "openai"
-    if may_be_local and not connection.at_vendor and not all(m.context_window for m in models):
+    if may_be_local and not connection.is_vendor_url and not all(m.context_window for m in models):
         await _fill_from_local_server(connection, models)
     return models
 
@@ -98,7 +100,7 @@ def _fill_from_lm_studio(model: ModelListing, entry: dict[str, Any]) -> None:
     published = first_positive_int(entry, "max_context_length")
     model.context_window = min(filter(None, loaded), default=published)
     model.vision = get_path(entry, "capabilities.vision")
-    if levels := efforts(get_list(entry, "capabilities.reasoning.allowed_options")):
+    if levels := known_efforts(get_list(entry, "capabilities.reasoning.allowed_options")):
         model.reasoning = ReasoningSupport("effort", levels)
 
 

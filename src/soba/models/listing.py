@@ -57,7 +57,7 @@ def first_positive_int(entry: Any, *paths: str) -> int | None:
     return next((count for count in counts if type(count) is int and count > 0), None)
 
 
-def efforts(names: list[Any]) -> tuple[Effort, ...]:
+def known_efforts(names: list[Any]) -> tuple[Effort, ...]:
     """Return the known reasoning efforts among `names`, from lowest to highest."""
     return tuple(effort for effort in _EFFORTS if effort in names)
 
@@ -89,16 +89,16 @@ def _reasoning(entry: dict[str, Any]) -> ReasoningSupport | None:
     if isinstance(routed := entry.get("reasoning"), dict):  # OpenRouter
         optional = not routed.get("mandatory")
         any_level = routed.get("supported_efforts", ()) is None
-        levels = _EFFORTS if any_level else efforts(get_list(routed, "supported_efforts"))
+        levels = _EFFORTS if any_level else known_efforts(get_list(routed, "supported_efforts"))
         levels = tuple(level for level in levels if optional or level != "none")
         return _support(levels, bool(routed.get("supports_max_tokens")), optional)
     if names := get_list(entry, "effort.supported_levels"):  # DeepSeek
-        return _support(efforts(names), budget=False, toggle=True)
+        return _support(known_efforts(names), budget=False, toggle=True)
     if kinds := get_path(entry, "capabilities.thinking.types"):  # Anthropic
         adaptive = bool(get_path(kinds, "adaptive.supported"))
         offered = [e for e in _EFFORTS if get_path(entry, f"capabilities.effort.{e}.supported")]
         return _support(
-            efforts(offered) if adaptive else (),
+            known_efforts(offered) if adaptive else (),
             budget=bool(get_path(kinds, "enabled.supported")),
             toggle=adaptive and bool(get_path(kinds, "disabled.supported")),
         )

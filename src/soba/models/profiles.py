@@ -19,7 +19,7 @@ def vendors_of(model: str) -> list[str]:
     return [vendor for vendor, models in _load_profiles().items() if model in models]
 
 
-def profile(provider: str, model: str) -> ModelListing | None:
+def find_profile(provider: str, model: str) -> ModelListing | None:
     """Return the shipped profile of a model, or None if there is none.
 
     Prices and reasoning controls belong to one vendor, so any other provider gets the profile

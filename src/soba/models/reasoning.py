@@ -39,7 +39,7 @@ def takes_budget(support: ReasoningSupport | None) -> bool:
     return support is not None and (support.control == "budget" or support.supports_budget)
 
 
-def controls(support: ReasoningSupport | None) -> list[str]:
+def control_names(support: ReasoningSupport | None) -> list[str]:
     """List the short names of the reasoning settings that a model accepts, besides `default`."""
     names = [str(choice) for choice in supported_choices(support)[1:]]
     if takes_budget(support):
@@ -53,7 +53,7 @@ def unsupported_reason(requested: Reasoning, support: ReasoningSupport | None) -
         isinstance(requested, Budget) and takes_budget(support)
     ):
         return ""
-    names = ", ".join(controls(support))
+    names = ", ".join(control_names(support))
     return f"the model declares {f'only {names}' if names else 'no reasoning control'}"
 
 
@@ -63,7 +63,7 @@ def fallback_notice(requested: Reasoning, reason: str) -> Notice:
     return Notice(code="reasoning", message=message, level="warning")
 
 
-def effective(
+def resolve_reasoning(
     requested: Reasoning, support: ReasoningSupport | None, wire: WireName, dialect: Dialect
 ) -> tuple[Reasoning, str]:
     """Return the reasoning to send, and the reason if it is not what was requested.

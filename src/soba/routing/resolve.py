@@ -20,10 +20,10 @@ from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError, ModelError, NothingConfigured
 from soba.core.models import CostClass
 from soba.core.offers import METERED
-from soba.models.catalog import ModelInfo, find_listed
 from soba.models.connection import ProviderConnection
-from soba.models.discovery import discover
+from soba.models.discovery import discover_models
 from soba.models.listing import ModelListing
+from soba.models.model_info import ModelInfo, find_listing
 from soba.models.profiles import vendors_of
 from soba.store.log_entries import ServedBy
 
@@ -196,8 +196,8 @@ async def _first_available(config: Config) -> ResolvedRuntime:
     ollama = find_endpoint(config, OLLAMA)
     with contextlib.suppress(ModelError):
         async with contextlib.aclosing(ProviderConnection(ollama)) as connection:
-            listing = await discover(connection)
-        if find_listed(ollama, named or "", listing) or any(
+            listing = await discover_models(connection)
+        if find_listing(ollama, named or "", listing) or any(
             model.tools and not model.remote for model in listing
         ):
             return ResolvedRuntime(OLLAMA, reason="Ollama is running")

@@ -6,10 +6,10 @@ from soba.config.providers import VENDORS
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit, Notice
 from soba.core.models import ProviderDefault
-from soba.models.catalog import ModelInfo, defined, describe
 from soba.models.connection import ProviderConnection
-from soba.models.discovery import discover
+from soba.models.discovery import discover_models
 from soba.models.listing import ModelListing
+from soba.models.model_info import ModelInfo, find_definition, resolve_model_info
 from soba.routing.resolve import defined_default, embedded_model, listed_default, shipped_default
 
 
@@ -19,7 +19,9 @@ def describe_embedded_model(config: Config, endpoint: Endpoint, model: str | Non
 
     model = embedded_model(config, model)
     embedded.check(model)
-    return describe(endpoint, model, [], config.settings.window or embedded.DEFAULT_WINDOW)
+    return resolve_model_info(
+        endpoint, model, [], config.settings.window or embedded.DEFAULT_WINDOW
+    )
 
 
 async def describe_served_model(
@@ -43,7 +45,7 @@ async def describe_served_model(
     listing: list[ModelListing] = []
     if not model or _lacks_facts(config, connection, model):
         try:
-            listing = await discover(connection)
+            listing = await discover_models(connection)
         except ModelError as error:
             problem = f"Cannot list the models of {connection.address}: {error}."
             if not (model or shipped_default(provider)):
@@ -54,7 +56,9 @@ async def describe_served_model(
             if error.code not in ("connection", "auth"):
                 notify(Notice(code="discovery", message=problem))
 
-    info = describe(endpoint, model or _unnamed(connection, listing), listing, settings.window)
+    info = resolve_model_info(
+        endpoint, model or _unnamed(connection, listing), listing, settings.window
+    )
     if settings.max_cost and not info.pricing:
         raise ConfigError(
             f"`maxCost` cannot be kept, as the price of {info.id} is unknown. "
@@ -75,10 +79,10 @@ async def describe_served_model(
 def _lacks_facts(config: Config, connection: ProviderConnection, model: str) -> bool:
     """Whether a listing is worth waiting for."""
     settings, endpoint = config.settings, connection.endpoint
-    known = describe(endpoint, model, [], settings.window)
-    own = defined(endpoint, model)
+    known = resolve_model_info(endpoint, model, [], settings.window)
+    own = find_definition(endpoint, model)
     # Anywhere but at the vendor, the server's own window outranks the published one.
-    settled = settings.window or (own and own.context_window) or connection.at_vendor
+    settled = settings.window or (own and own.context_window) or connection.is_vendor_url
     return bool(
         known.assumed
         or not settled

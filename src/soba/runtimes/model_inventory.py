@@ -9,10 +9,10 @@ from soba.config.endpoint import Endpoint, configured_provider_id, find_endpoint
 from soba.config.loader import Config
 from soba.config.providers import EMBEDDED, all_providers
 from soba.core.errors import ConfigError, ModelError
-from soba.models.catalog import ModelInfo, describe
 from soba.models.connection import ProviderConnection
-from soba.models.discovery import discover
+from soba.models.discovery import discover_models
 from soba.models.listing import ModelListing
+from soba.models.model_info import ModelInfo, resolve_model_info
 
 
 class ModelInventory(Struct, frozen=True):
@@ -50,10 +50,10 @@ async def inventory(config: Config, endpoint: Endpoint, *, refresh: bool = False
         try:
             endpoint.require_key()
             async with contextlib.aclosing(ProviderConnection(endpoint)) as connection:
-                listing = await discover(connection, refresh=refresh)
+                listing = await discover_models(connection, refresh=refresh)
         except (ConfigError, ModelError) as error:
             problem = error
     ids = [*(model.id for model in provider.models), *(entry.id for entry in listing)]
     ids = ids or list(filter(None, [provider.default_model]))
-    models = [describe(endpoint, model, listing, window) for model in dict.fromkeys(ids)]
+    models = [resolve_model_info(endpoint, model, listing, window) for model in dict.fromkeys(ids)]
     return ModelInventory(endpoint, models, problem)

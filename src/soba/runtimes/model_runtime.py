@@ -26,9 +26,9 @@ from soba.engine.run_context import RunContext
 from soba.engine.runtime import RuntimeStatus
 from soba.engine.usage_estimator import UsageEstimatingModel
 from soba.models import reasoning
-from soba.models.catalog import ModelInfo, describe
 from soba.models.client import ModelClient
 from soba.models.connection import ProviderConnection
+from soba.models.model_info import ModelInfo, resolve_model_info
 from soba.models.request_settings import RequestSettings, dialect_of
 from soba.routing.resolve import configured_model
 from soba.runtimes.model_description import describe_embedded_model, describe_served_model
@@ -163,7 +163,9 @@ class ModelRuntime:
         choices = [
             choice
             for choice in reasoning.supported_choices(self.info.reasoning)
-            if not reasoning.effective(choice, self.info.reasoning, target.wire, target.dialect)[1]
+            if not reasoning.resolve_reasoning(
+                choice, self.info.reasoning, target.wire, target.dialect
+            )[1]
         ]
         if reasoning.takes_budget(self.info.reasoning) and len(choices) == 1:
             choices += map(Budget, _BUDGETS)
@@ -216,7 +218,7 @@ class ModelRuntime:
         self._client = ModelClient(connection, self._first_target, self.info.pricing, idle)
 
     async def _start_embedded(self, emit: Emit) -> None:
-        from soba.models.embedded.sharing import shared_model_process
+        from soba.models.embedded.shared_process import shared_model_process
 
         window = self._config.settings.window
         folder = self._config.home.models
@@ -227,14 +229,14 @@ class ModelRuntime:
             Notice(code="progress", message="The model is reading the task, which is slow on a CPU")
         )
         if served.context_window != self.info.context_window:
-            self.info = describe(self.endpoint, self.model, [], served.context_window)
+            self.info = resolve_model_info(self.endpoint, self.model, [], served.context_window)
             self._first_target = self._target()
         # The socket is private, so a key that was given for another purpose stays out of it.
         self._use(ProviderConnection(Endpoint(self.endpoint.provider), served.socket))
 
     def _output(self, sent: Reasoning) -> int:
         settings, info = self._config.settings, self.info
-        output = settings.output or info.sensible_output
+        output = settings.output or info.default_max_output
         if isinstance(sent, Budget) and (
             not settings.output or reasoning.budget_exceeds_output(sent, output)
         ):
@@ -247,7 +249,7 @@ class ModelRuntime:
         dialect = dialect_of(provider)
         if settings.max_completion_tokens or "prefer_max_completion_tokens" in info.compatibility:
             dialect = replace(dialect, completion_limit=True)
-        sent, reason = reasoning.effective(
+        sent, reason = reasoning.resolve_reasoning(
             self.requested, info.reasoning, provider.adapter, dialect
         )
         output = self._output(sent)

@@ -12,9 +12,9 @@ from soba.config.loader import Config
 from soba.config.providers import EMBEDDED, OLLAMA, VENDORS
 from soba.core.errors import ConfigError, ModelError
 from soba.core.offers import METERED, Offer, OfferedModel, UnavailableRuntime
-from soba.models.catalog import ModelInfo
 from soba.models.connection import ProviderConnection
 from soba.models.listing import get_path
+from soba.models.model_info import ModelInfo
 from soba.routing.resolve import offered_default
 from soba.runtimes.model_inventory import inventory
 

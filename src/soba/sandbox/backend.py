@@ -9,11 +9,11 @@ from msgspec import Struct
 
 from soba.sandbox.profile import SandboxProfile
 
-Promise = Literal[
+Guarantee = Literal[
     "writes", "network", "sockets", "credentials", "processes", "controls", "soba", "ending"
 ]
 
-PROMISES: dict[Promise, str] = {
+GUARANTEES: dict[Guarantee, str] = {
     "writes": "Writes stay in the workspace, its git folder, added folders and the temp folder",
     "network": "There is no network",
     "sockets": "Other programs' Unix sockets are out of reach",
@@ -25,7 +25,7 @@ PROMISES: dict[Promise, str] = {
 }
 
 
-Gap = tuple[Promise, str]
+Gap = tuple[Guarantee, str]
 """A guarantee, and one way in which a back end falls short of it."""
 
 NEW_REPOSITORIES_GAP: Gap = (
@@ -70,7 +70,7 @@ class SandboxBackend(Protocol):
     name: str
     detail: str
     """What `soba doctor` shows beside the name, such as a path or a version."""
-    closes_inside: bool
+    can_protect_subpaths: bool
     """Whether it can keep part of a writable folder read-only."""
     can_confine_reads: bool
     """Whether it is trusted to keep a command's reads inside a confined workspace."""

@@ -18,7 +18,7 @@ class Bubblewrap:
     """The Linux back end that runs each command under `bwrap`, in namespaces of its own."""
 
     name = "bubblewrap"
-    closes_inside = True
+    can_protect_subpaths = True
     can_confine_reads = True
     has_tmp = True
     limits: tuple[str, ...] = (

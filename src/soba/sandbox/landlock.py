@@ -55,7 +55,7 @@ class Landlock:
     """The Linux back end that confines a command with Landlock rules and a seccomp filter."""
 
     name = "landlock"
-    closes_inside = False
+    can_protect_subpaths = False
     can_confine_reads = True
     has_tmp = False
 

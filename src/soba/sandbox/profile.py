@@ -81,7 +81,7 @@ def profile_for(workspace: Workspace, *, read_only: bool = False) -> SandboxProf
     """Build the profile for a workspace as it is now, since a command may add a repository."""
     system = _SYSTEM_FOLDERS if workspace.confined else ("/",)
     secrets = _SYSTEM_SECRETS if workspace.confined else ()
-    outside = (*map(Path, system), *workspace.shown)
+    outside = (*map(Path, system), *workspace.extra_readable)
     profile = SandboxProfile(
         folder=workspace.root,
         temp=workspace.temp,
@@ -89,7 +89,7 @@ def profile_for(workspace: Workspace, *, read_only: bool = False) -> SandboxProf
         writable=(workspace.temp,),
         hidden=(*workspace.hidden, *map(Path, secrets)),
     )
-    folders, controls = list(workspace.folders), list(workspace.locked)
+    folders, controls = list(workspace.folders), list(workspace.read_only_files)
     work_tree = workspace.root
     for folder in (workspace.root, *workspace.added):
         controls.append(folder / ".soba")

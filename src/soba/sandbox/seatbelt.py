@@ -29,7 +29,7 @@ class Seatbelt:
 
     name = "seatbelt"
     detail = "untested"
-    closes_inside = True
+    can_protect_subpaths = True
     can_confine_reads = False
     has_tmp = False
     limits: tuple[str, ...] = (

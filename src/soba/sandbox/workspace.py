@@ -86,9 +86,9 @@ class Workspace(Struct, frozen=True):
 
     One may lie inside the workspace, and the workspace may lie inside one: the nearer decides.
     """
-    locked: tuple[Path, ...] = ()
+    read_only_files: tuple[Path, ...] = ()
     """Files that may be read but not written, wherever they are."""
-    shown: tuple[Path, ...] = ()
+    extra_readable: tuple[Path, ...] = ()
     """More folders that may be read, though not written."""
     confined: bool = False
     """Commands can read only these folders and the system's own, and never leave the sandbox."""
@@ -103,7 +103,7 @@ class Workspace(Struct, frozen=True):
         """The parts of Soba's own installation that are inside `folders`. They are read-only."""
         return installation_paths_in(self.folders)
 
-    def expanded(self, path: str) -> str:
+    def expand_tmpdir(self, path: str) -> str:
         """Expand a leading `$TMPDIR` in a path given to a tool, as a command's shell would."""
         start, slash, rest = path.partition("/")
         return f"{self.temp}{slash}{rest}" if start in ("$TMPDIR", "${TMPDIR}") else path
@@ -117,7 +117,7 @@ class Workspace(Struct, frozen=True):
     def readable(self, path: str) -> Path:
         """Resolve a path from the model, and raise ToolError unless tools may read it."""
         target = self.locate(path)
-        containing = [f for f in (*self.folders, *self.shown) if _within(target, f)]
+        containing = [f for f in (*self.folders, *self.extra_readable) if _within(target, f)]
         if not containing:
             message = (
                 f"{path} is outside the workspace ({self.root}). "
@@ -136,7 +136,7 @@ class Workspace(Struct, frozen=True):
         target = self.readable(path)
         if any(map(target.is_relative_to, self.installed)):
             raise ToolError(f"{path} is read-only: Soba itself runs from there.")
-        read_only = (*self.shown, *self.locked)
+        read_only = (*self.extra_readable, *self.read_only_files)
         if any(map(target.is_relative_to, read_only)) or self._is_protected(target):
             raise ToolError(
                 f"{path} is read-only: what is written there could run outside the sandbox."

@@ -279,7 +279,7 @@ class LocalSession:
     async def last_changes(self) -> run_changes.RunChanges:
         """The record of the run that `undo` would put back, which may be another session's."""
         repository = snapshot_repository(self.config, self._toolbox.workspace)
-        async with repository.held():
+        async with repository.lock():
             return await run_changes.load(repository, None)
 
     def restore_protected_paths(self) -> None:

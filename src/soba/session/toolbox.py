@@ -65,9 +65,11 @@ class Toolbox:
             temp=_private_temp(),
             added=folders,
             hidden=tuple(dict.fromkeys([*credential_paths(), *map(resolve_path, own)])),
-            locked=config.files,
+            read_only_files=config.files,
             confined=access is not None,
-            shown=tuple(f for f in self.skills.values() if not config.workspace.is_relative_to(f)),
+            extra_readable=tuple(
+                f for f in self.skills.values() if not config.workspace.is_relative_to(f)
+            ),
         )
         self.permissions = Permissions(self.workspace, settings)
         earlier = (m.effect for m in history if isinstance(m, ToolMessage) and m.effect)

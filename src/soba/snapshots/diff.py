@@ -37,14 +37,14 @@ class SnapshotDiff(Struct, kw_only=True):
     overflow: WorkspaceTooLargeError | None = None
     """The limit that the workspace exceeded, if that left other changes unknown."""
 
-    def among(self, paths: Collection[str]) -> "SnapshotDiff":
+    def restricted_to(self, paths: Collection[str]) -> "SnapshotDiff":
         """Return only the restorable changes to `paths`, with the folders created for them."""
         changes = {path: pair for path, pair in self.changes.items() if path in paths}
         folders = self.folders & folders_above(changes)
         return SnapshotDiff(after=self.after, changes=changes, folders=folders)
 
 
-async def measure(repository: SnapshotRepository, before: Snapshot) -> SnapshotDiff:
+async def diff_since(repository: SnapshotRepository, before: Snapshot) -> SnapshotDiff:
     """Take a new snapshot and compare it with `before`. The repository must be locked."""
     diff = SnapshotDiff()
     try:

@@ -86,7 +86,7 @@ class SnapshotRepository:
         """The index's identity when the last snapshot was taken, and that snapshot."""
 
     @contextlib.asynccontextmanager
-    async def held(self) -> AsyncIterator[None]:
+    async def lock(self) -> AsyncIterator[None]:
         """Lock the repository against other sessions in this workspace, creating it if need be."""
         try:
             make_private_dir(self.folder)
@@ -105,7 +105,7 @@ class SnapshotRepository:
         finally:
             self._lock = None
 
-    def at_work(self) -> IO[str]:
+    def mark_run_active(self) -> IO[str]:
         """Mark that a run is changing the workspace, until the returned file is closed.
 
         The repository must be locked.

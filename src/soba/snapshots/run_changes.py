@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from soba.core.errors import SessionError, SobaError, StorageError
 from soba.core.text import replace_surrogates
-from soba.snapshots.diff import SnapshotDiff, measure
+from soba.snapshots.diff import SnapshotDiff, diff_since
 from soba.snapshots.repository import Snapshot, SnapshotRepository, StoredVersion
 from soba.snapshots.restore import blocking_ancestor, restore_files
 from soba.system.files import find_by_id, make_private_dir, newest_first, replace_file
@@ -82,7 +82,7 @@ class RunChanges(Struct, kw_only=True):
         """
         if step.changes and self.pending and step.after:
             self.trees += [self.pending.tree, step.after.tree]
-        self.folders |= step.among(step.changes).folders if shared else step.folders
+        self.folders |= step.restricted_to(step.changes).folders if shared else step.folders
         self.left |= step.left
         self.partial |= bool(step.overflow)
         changes = {change.path: change for change in self.changes}
@@ -102,7 +102,7 @@ class UndoResult(Struct, frozen=True):
     run: RunChanges
     restored: list[str]
     removed: list[str]
-    kept_in: Path
+    backup_folder: Path
     """The folder that holds each file as it was just before the undo."""
 
 
@@ -153,7 +153,7 @@ async def _resolve_pending(repository: SnapshotRepository, run: RunChanges) -> R
     They are marked as shared, since they cannot be told from changes that were made later.
     """
     if run.pending:
-        run.add(await measure(repository, run.pending), shared=True)
+        run.add(await diff_since(repository, run.pending), shared=True)
         run.pending = None
     return run
 
@@ -172,7 +172,7 @@ async def patch(
     repository: SnapshotRepository, run_id: str | None = None, *, binary: bool = True
 ) -> bytes:
     """Return a run's changes, byte for byte, in the form that `git apply` takes."""
-    async with repository.held():
+    async with repository.lock():
         run = await load(repository, run_id)
         if reason := _why_nothing_restorable(run):
             raise UndoError(reason)
@@ -198,7 +198,7 @@ async def undo(
     raises once, and is skipped from then on. `newly_undone` reports the undo to the run's own
     session, and to the session whose id is `by`.
     """
-    async with repository.held():
+    async with repository.lock():
         if repository.has_active_run():
             raise UndoError("Nothing was undone: a run is at work here. Let it end, or cancel it.")
         run = await load(repository, run_id)
@@ -279,7 +279,7 @@ def _changes_to_undo(
     return wanted
 
 
-async def tidy(repository: SnapshotRepository) -> None:
+async def prune_old(repository: SnapshotRepository) -> None:
     """Delete all but the latest runs' records, and the snapshots of long-unused workspaces."""
     oldest = time.time() - _KEPT_DAYS * 86400
     for lock in repository.folder.parent.glob("*/lock"):

@@ -15,7 +15,7 @@ from soba.core.messages import UserMessage
 from soba.core.text import head_and_tail, replace_surrogates
 from soba.sandbox.workspace import Workspace, credential_paths
 from soba.snapshots import run_changes
-from soba.snapshots.diff import SnapshotDiff, measure
+from soba.snapshots.diff import SnapshotDiff, diff_since
 from soba.snapshots.repository import SnapshotRepository
 from soba.snapshots.run_changes import RunChanges
 from soba.system.programs import trusted_program
@@ -63,12 +63,12 @@ class ChangeTracker:
         """A background command was alive at the pending snapshot."""
         self._watch: asyncio.Task[None] | None = None
         """Set while the pending snapshot is from the end of a step, for a background command."""
-        self.unattended = False
+        self.counts_all_changes = False
         """An outside agent is at work for the whole run, so all that changes is the run's."""
 
     def begin(self, run_id: str, session_id: str) -> None:
         self._run = RunChanges(run_id=run_id, session_id=session_id)
-        self._seen, self._unreported, self.unattended = set(), [], False
+        self._seen, self._unreported, self.counts_all_changes = set(), [], False
 
     def undo_notes(self, session_id: str) -> list[UserMessage]:
         """What the model must be told, so as not to believe in changes that are gone."""
@@ -86,7 +86,7 @@ class ChangeTracker:
         await self._stop_watching()
         if self._off:
             self._note_gap()
-        if self._off or (self.unattended and self._run.pending):
+        if self._off or (self.counts_all_changes and self._run.pending):
             return
         slow = Notice(code="progress", message="Taking a snapshot, for undo")
         timer = asyncio.get_running_loop().call_later(_SLOW_SECONDS, self._notify, slow)
@@ -94,8 +94,8 @@ class ChangeTracker:
             self._shadow = shadow = self._shadow or snapshot_repository(
                 self._config, self._workspace
             )
-            async with shadow.held():
-                self._mark = self._mark or shadow.at_work()
+            async with shadow.lock():
+                self._mark = self._mark or shadow.mark_run_active()
                 self._accompanied = self._has_background()
                 self._run.pending = await shadow.snapshot()
                 run_changes.save(shadow, self._run)
@@ -112,14 +112,16 @@ class ChangeTracker:
     async def pause(self, only: tuple[str, ...] | None = ()) -> None:
         """End a step, and leave its paths for the next `after` to report."""
         await self._stop_watching()
-        watch = not self.unattended and self._has_background()
-        await self._measure(None if self.unattended else only, go_on=self.unattended or watch)
+        watch = not self.counts_all_changes and self._has_background()
+        await self._measure(
+            None if self.counts_all_changes else only, go_on=self.counts_all_changes or watch
+        )
         if watch and self._run.pending:
             self._watch = asyncio.create_task(self._see_out())
 
     async def end(self) -> tuple[str, ...]:
         """The changes that no finished step has reported, such as a cancelled command's."""
-        self.unattended = False
+        self.counts_all_changes = False
         try:
             await self._stop_watching()
             await self._measure(None)
@@ -129,8 +131,8 @@ class ChangeTracker:
             self._mark = None
         if self._shadow and not self._run.empty:
             with contextlib.suppress(SobaError):
-                async with self._shadow.held():
-                    await run_changes.tidy(self._shadow)
+                async with self._shadow.lock():
+                    await run_changes.prune_old(self._shadow)
         return self._report()
 
     def _report(self) -> tuple[str, ...]:
@@ -159,8 +161,8 @@ class ChangeTracker:
                 self._note_gap()
             return
         try:
-            async with shadow.held():
-                step = await measure(shadow, run.pending)
+            async with shadow.lock():
+                step = await diff_since(shadow, run.pending)
                 self._take(step, only)
                 run.folders = {f for f in run.folders if os.path.isdir(shadow.workspace / f)}
                 run.pending = step.after if go_on else None
@@ -176,7 +178,7 @@ class ChangeTracker:
         if only is None:
             self._run.add(step)
         else:
-            own = step.among(only)
+            own = step.restricted_to(only)
             own.left = set(only) - own.changes.keys()
             self._run.add(own)
             if self._accompanied:  # the rest may be a background command's, or the user's

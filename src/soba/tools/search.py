@@ -123,7 +123,7 @@ class SearchTool:
 
     def _query(self, args: _Arguments, max_bytes: int) -> _Query:
         workspace = self._permissions.workspace
-        target = self._permissions.readable(workspace.expanded(args.path or "."))
+        target = self._permissions.readable(workspace.expand_tmpdir(args.path or "."))
         if not (target.is_dir() or target.is_file()):
             problem = "is not a regular file or a folder" if target.exists() else "does not exist"
             raise ToolError(f"{args.path} {problem}. To filter by name, use `glob`.")

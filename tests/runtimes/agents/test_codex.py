@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import soba
-from soba.models.profiles import profile
+from soba.models.profiles import find_profile
 from soba.runtimes.agents import codex as driver
 from soba.runtimes.agents.driver import AgentProgram
 from support import responses
@@ -159,7 +159,7 @@ def test_a_resumed_thread_takes_the_new_mode_and_instructions(codex, workspace, 
     assert "Use spaces." in json.dumps(codex.server.last) and len(codex.server.tool_results()) == 3
     usage = second.result.usage  # Codex's own total spans both runs
     assert (usage.input_tokens, usage.cached_tokens, usage.output_tokens) == (3000, 400, 20)
-    assert second.result.cost == pytest.approx(profile("openai", MODEL).pricing.cost(usage))
+    assert second.result.cost == pytest.approx(find_profile("openai", MODEL).pricing.cost(usage))
 
 
 def test_other_tools_or_a_lost_thread_start_from_a_capsule(codex):

@@ -23,7 +23,7 @@ from soba.engine.conversation import Conversation
 from soba.engine.run import RunOutcome, stopped
 from soba.engine.run_context import RunContext
 from soba.engine.runtime import RuntimeStatus
-from soba.models.profiles import profile
+from soba.models.profiles import find_profile
 from soba.models.reasoning import fallback_notice, supported_choices, unsupported_reason
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.driver import AgentDriver, AgentProgram, AgentTask
@@ -149,7 +149,7 @@ def _describe_model(offer: Offer, model: str | None, vendor: str) -> OfferedMode
     """Auto is the first model, as each program lists its default first. Both take unlisted ids."""
     if listed := next((one for one in offer.models if model in (None, one.id)), None):
         return listed
-    if not (model and (known := profile(vendor, model))):
+    if not (model and (known := find_profile(vendor, model))):
         return OfferedModel(model or "auto")
     efforts = known.reasoning and known.reasoning.supported_efforts
     support = ReasoningSupport("effort", efforts) if efforts else None

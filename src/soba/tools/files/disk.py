@@ -103,7 +103,7 @@ def list_folder(target: Path) -> Iterator[bytes]:
         os.close(listed)
 
 
-def store(target: Path, data: bytes, original: os.stat_result | None) -> FileVersion:
+def write_atomically(target: Path, data: bytes, original: os.stat_result | None) -> FileVersion:
     """Write a file atomically, creating its folders, with the mode and owner of `original`."""
     temporary = f".soba-{os.urandom(6).hex()}.tmp"
     with _open_folder(target.parent, create=True) as folder:

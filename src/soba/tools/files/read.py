@@ -17,7 +17,7 @@ from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.policy.permissions import Permissions
 from soba.tools.files import disk
 from soba.tools.files.content import UNDECODED, display_text, is_binary, split_bom
-from soba.tools.files.missing import explain_missing
+from soba.tools.files.missing_file import explain_missing
 
 _CHUNK_BYTES = 1 << 20
 _NOTE_BYTES = 256
@@ -67,7 +67,7 @@ class ReadTool:
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
         """Read the path, and record which version of a text file the model has now seen."""
         args = msgspec.convert(arguments, _Arguments, strict=False)
-        target = self._permissions.readable(self._permissions.workspace.expanded(args.path))
+        target = self._permissions.readable(self._permissions.workspace.expand_tmpdir(args.path))
         name = self._permissions.workspace.display(target)
         room = context.max_bytes - _NOTE_BYTES - len(os.fsencode(name))
         span = _PageRange(

@@ -14,7 +14,7 @@ from soba.policy.permissions import Permissions
 from soba.tools.files import disk
 from soba.tools.files.content import crlf_note
 from soba.tools.files.diff import unified_diff
-from soba.tools.files.missing import explain_missing
+from soba.tools.files.missing_file import explain_missing
 
 LOADED_BYTES = 8 << 20
 """The most of one file that is held in memory."""
@@ -49,7 +49,7 @@ class FileWriter:
 
     def load(self, path: str) -> OriginalFile:
         """The file at `path`, if the model may change it."""
-        target = self._permissions.writable(self._permissions.workspace.expanded(path))
+        target = self._permissions.writable(self._permissions.workspace.expand_tmpdir(path))
         with disk.translate_os_errors("change", path):
             try:
                 with disk.open_file(target) as file:
@@ -90,7 +90,7 @@ class FileWriter:
                 "Read the file again."
             )
         with disk.translate_os_errors(tool, original.path):
-            version = disk.store(current.target, data, current.status)
+            version = disk.write_atomically(current.target, data, current.status)
         # Editing one part of a stale file does not show the model what changed in the others.
         if not self.is_stale(current):
             self._seen[current.target] = version

@@ -17,8 +17,8 @@ from soba.config.home import HomePaths
 from soba.config.settings import McpServer
 from soba.core.errors import SobaError, ToolError
 from soba.core.version import __version__
-from soba.tools.mcp.entry import ServerAddress, ServerCommand, seconds
-from soba.tools.mcp.remote import HttpServerSession, describe_oauth_error
+from soba.tools.mcp.http_transport import HttpServerSession, describe_oauth_error
+from soba.tools.mcp.server_config import ServerAddress, ServerCommand, timeout_seconds
 from soba.tools.mcp.stdio import StdioServerProcess
 
 T = TypeVar("T")
@@ -95,7 +95,7 @@ class McpConnection:
         return await self._request(list_all)
 
     async def _request(self, send: Callable[[Client], Awaitable[T]], retry: bool = True) -> T:
-        client, limit = await self.open(), seconds(self._entry.timeout)
+        client, limit = await self.open(), timeout_seconds(self._entry.timeout)
         try:
             async with asyncio.timeout(limit):
                 return await send(client)
@@ -123,7 +123,7 @@ class McpConnection:
 
     async def _run_session(self) -> None:
         """Own the session from start to end, as the SDK's contexts must stay in one task."""
-        limit = seconds(self._entry.startup_timeout)
+        limit = timeout_seconds(self._entry.startup_timeout)
         self._scope.deadline = anyio.current_time() + limit
         failure, add_details = f"It did not start in {limit:g} s.", True
         try:

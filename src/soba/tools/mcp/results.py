@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _MAX_IMAGES = 8
 
 
-def of_call(result: "types.CallToolResult") -> ToolResult:
+def convert_call_result(result: "types.CallToolResult") -> ToolResult:
     """Convert the result of an MCP tool call, with a note for content that a model cannot take."""
     parts = [_convert_block(block) for block in result.content]
     # Where there is text, the protocol has it repeat the structured content.
@@ -23,7 +23,7 @@ def of_call(result: "types.CallToolResult") -> ToolResult:
     return _join_parts(parts, result.is_error)
 
 
-def of_resource(result: "types.ReadResourceResult") -> ToolResult:
+def convert_resource_result(result: "types.ReadResourceResult") -> ToolResult:
     """Convert the contents of an MCP resource into a tool result."""
     return _join_parts(map(_convert_resource, result.contents), False)
 

@@ -15,7 +15,12 @@ from soba.core.protocols import ToolProtocol
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail, strip_control_characters
 from soba.policy.permissions import Permissions
-from soba.tools.mcp.entry import address_of, expanded_secrets, program_of, seconds
+from soba.tools.mcp.server_config import (
+    expanded_secrets,
+    resolve_address,
+    resolve_command,
+    timeout_seconds,
+)
 from soba.tools.mcp.tools import McpTool, McpToolNames, caller, listing, reader
 
 if TYPE_CHECKING:
@@ -96,15 +101,15 @@ class McpServers:
     async def _connect(self, server: _Server) -> None:
         config, entry = self._config, server.entry
         target = (
-            program_of(entry, config, self._permissions.workspace, self._secrets)
+            resolve_command(entry, config, self._permissions.workspace, self._secrets)
             if entry.command
-            else address_of(entry, config.workspace)
+            else resolve_address(entry, config.workspace)
         )
         # The SDK takes about a second to import, during which the interface must stay alive.
         await asyncio.to_thread(importlib.import_module, "soba.tools.mcp.connection")
         from soba.tools.mcp.connection import McpConnection
 
-        deadline = asyncio.get_running_loop().time() + seconds(entry.startup_timeout)
+        deadline = asyncio.get_running_loop().time() + timeout_seconds(entry.startup_timeout)
         connection = server.connection = McpConnection(server.name, entry, target, config.home)
         await connection.open()
         server.instructions = connection.instructions

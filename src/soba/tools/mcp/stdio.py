@@ -18,7 +18,7 @@ from mcp.types import jsonrpc_message_adapter
 
 from soba.core.errors import ToolError
 from soba.system.process import finishes_within, send_signal, stop_process
-from soba.tools.mcp.entry import ServerCommand
+from soba.tools.mcp.server_config import ServerCommand
 from soba.tools.shell.reaper import OrphanReaper
 
 _STDERR_BYTES = 1500

@@ -71,7 +71,7 @@ def caller(
     name: str, tool: "types.Tool", connection: "McpConnection"
 ) -> tuple[ToolSpec, bool, Send]:
     async def send(arguments: dict[str, Any]) -> ToolResult:
-        return results.of_call(await connection.call(tool.name, arguments))
+        return results.convert_call_result(await connection.call(tool.name, arguments))
 
     description = head_and_tail(tool.description or tool.name, _MAX_DESCRIPTION_BYTES)
     read_only = bool(tool.annotations and tool.annotations.read_only_hint)
@@ -81,7 +81,7 @@ def caller(
 def reader(name: str, connection: "McpConnection") -> tuple[ToolSpec, bool, Send]:
     async def send(arguments: dict[str, Any]) -> ToolResult:
         if uri := msgspec.convert(arguments.get("uri"), str | None):
-            return results.of_resource(await connection.read(uri))
+            return results.convert_resource_result(await connection.read(uri))
         return ToolResult(listing(await connection.resources()) or "There are no resources.")
 
     description = "Read one of this server's resources. With no uri, list them all."

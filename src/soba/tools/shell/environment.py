@@ -44,7 +44,7 @@ _DOWNLOAD_CACHES = (
 )
 
 
-def inherited(
+def base_environment(
     extra_names: Sequence[str], key_variables: frozenset[str], secrets: Secrets
 ) -> tuple[dict[str, str], list[str]]:
     """Return a command's base environment, and the names withheld from it for holding a key."""

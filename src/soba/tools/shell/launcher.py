@@ -26,7 +26,7 @@ class Sandbox(Struct, frozen=True):
     """The back end and the profile that confine one command."""
 
     backend: SandboxBackend
-    policy: SandboxProfile
+    profile: SandboxProfile
 
 
 class CommandLauncher:
@@ -93,7 +93,7 @@ class CommandLauncher:
 
     def _spawn(self, sandbox: Sandbox | None, variables: dict[str, str]) -> PendingProcess:
         spec = (
-            sandbox.backend.launch_spec(sandbox.policy, WAITING_SHELL)
+            sandbox.backend.launch_spec(sandbox.profile, WAITING_SHELL)
             if sandbox
             else nullcontext(LaunchSpec(WAITING_SHELL))
         )

@@ -56,7 +56,7 @@ class OutputFile:
         with suppress(OSError):
             self.size += os.pwrite(self._file, data[: MAX_FILE_BYTES - self.size], self.size)
 
-    def roll(self, text: str) -> None:
+    def append_rotating(self, text: str) -> None:
         """Add `text`, dropping the older half first if the file is full."""
         data = text.encode()
         if self.size + len(data) > MAX_FILE_BYTES:

@@ -36,7 +36,7 @@ class CommandProcess:
         self._exited, self._drained = asyncio.Event(), asyncio.Event()
         self._earlier_pids = None if pending.launch.group_kill_ends_all else _process_ids()
         self._leader, self._pipe, self._marker = pending.leader, pending.output, pending.marker
-        self.anchors = pending.mount_identities
+        self.mount_identities = pending.mount_identities
         reaper.watch(self._leader.pid)
         try:
             pending.execute(argv)

@@ -121,7 +121,7 @@ class BashTool:
         return self._environment()[0]
 
     def _environment(self) -> tuple[dict[str, str], list[str]]:
-        variables, withheld = environment.inherited(
+        variables, withheld = environment.base_environment(
             self._settings.command_env, self._key_variables, self._secrets
         )
         return variables | {"TMPDIR": str(self._workspace.temp)}, withheld
@@ -235,7 +235,7 @@ class BashTool:
 
             notes = [undone] if undone else []
             if sandbox and sandbox_is_likely_cause(
-                given.command, capture.sample(), code, sandbox.policy
+                given.command, capture.sample(), code, sandbox.profile
             ):
                 notes.append(self._blame(sandbox))
             if code is None:
@@ -258,8 +258,8 @@ class BashTool:
         )
 
     def _blame(self, sandbox: Sandbox) -> str:
-        read_only = sandbox.policy.writable == (self._workspace.temp,)
-        installed = sandbox.policy.installed if sandbox.backend.closes_inside else ()
+        read_only = sandbox.profile.writable == (self._workspace.temp,)
+        installed = sandbox.profile.installed if sandbox.backend.can_protect_subpaths else ()
         return " ".join(
             [
                 "The sandbox may have caused a failure: it has no network, hides credentials, and",
@@ -285,7 +285,7 @@ class BashTool:
         self, given: _Arguments, sandbox: Sandbox | None, context: ToolContext
     ) -> ToolResult:
         log = OutputFile(self._workspace.temp, "background-")
-        output = OutputMasker(self._secrets, log.roll)
+        output = OutputMasker(self._secrets, log.append_rotating)
         try:
             process = await self._start(given, sandbox, output, context)
         except BaseException:
@@ -317,8 +317,10 @@ class BashTool:
         """
         deadline, code, notes = time.monotonic() + seconds, None, []
         try:
-            controls = set(map(str, sandbox.policy.protected)) if sandbox else set()
-            held = {path: found for path, found in process.anchors.items() if path in controls}
+            controls = set(map(str, sandbox.profile.protected)) if sandbox else set()
+            held = {
+                path: found for path, found in process.mount_identities.items() if path in controls
+            }
             while code is None and not log.deleted and time.monotonic() < deadline:
                 if file_identities(held) != held:
                     notes.append(_REPLACED)
@@ -334,5 +336,5 @@ class BashTool:
                     self._leave(sandbox),
                     "Stopped." if code is None else f"Exit code {code}.",
                 ]
-                log.roll("".join(f"\n[{note}]" for note in notes if note) + "\n")
+                log.append_rotating("".join(f"\n[{note}]" for note in notes if note) + "\n")
                 log.close()

@@ -46,7 +46,7 @@ async def _undo(controller: SessionController, word: str) -> None:
             )
         if undone.run.caveat:
             ui.view.print_warning(undone.run.caveat)
-        facts = {"id": undone.run.run_id, "folder": undone.kept_in}
+        facts = {"id": undone.run.run_id, "folder": undone.backup_folder}
         ui.view.print_text(_("Undid run {id}. What it replaced is in {folder}", **facts))
 
 

@@ -9,7 +9,7 @@ from soba.config.settings import Settings
 from soba.config.validation import convert_or_raise
 from soba.core.models import ProviderDefault
 from soba.core.offers import Offer, OfferedModel, UnavailableRuntime
-from soba.models.reasoning import controls
+from soba.models.reasoning import control_names
 from soba.runtimes.detection import probe
 from soba.runtimes.model_inventory import ModelInventory, inventory, ready_endpoints
 from soba.tui.commands.base import SlashCommand
@@ -94,7 +94,7 @@ def _agent_choices(offer: Offer | UnavailableRuntime | None) -> list[PickerItem]
         PickerItem(
             (offer.id, model.id),
             f"{offer.id}/{model.id}",
-            ["-", offer.cost_class, " ".join(controls(model.reasoning)) or "-"],
+            ["-", offer.cost_class, " ".join(control_names(model.reasoning)) or "-"],
         )
         for model in (OfferedModel("auto"), *offer.models)
     ]

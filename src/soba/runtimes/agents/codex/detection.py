@@ -5,8 +5,8 @@ import re
 from soba.core.errors import ModelError
 from soba.core.models import Pricing, ReasoningSupport
 from soba.core.offers import Offer, OfferedModel, UnavailableRuntime
-from soba.models.listing import efforts, get_path
-from soba.models.profiles import profile
+from soba.models.listing import get_path, known_efforts
+from soba.models.profiles import find_profile
 from soba.runtimes.agents.codex.errors import SIGN_IN
 from soba.runtimes.agents.codex.rpc import CodexConnection, CodexRpcError, Json, connected
 from soba.runtimes.agents.driver import AgentProgram
@@ -23,7 +23,7 @@ NATIVE_TOOLS = (
 
 
 def price_of(model: str) -> Pricing | None:
-    listed = profile("openai", model)
+    listed = find_profile("openai", model)
     return listed.pricing if listed else None
 
 
@@ -81,8 +81,8 @@ def _model(name: str, entry: Json, metered: bool) -> OfferedModel:
     named = [
         get_path(level, "reasoningEffort") for level in entry.get("supportedReasoningEfforts", [])
     ]
-    levels = efforts(named)
-    listed = profile("openai", name)
+    levels = known_efforts(named)
+    listed = find_profile("openai", name)
     return OfferedModel(
         name,
         name=entry.get("displayName"),

@@ -106,7 +106,7 @@ def _filesystem(permissions: Permissions, program: Path) -> dict[str, str]:
     for path in (*(folder / ".soba" for folder in folders), *installed):
         if can_write and _protected(permissions, path):
             entries[path] = "read"
-    for path in workspace.locked:
+    for path in workspace.read_only_files:
         hidden = any(map(path.is_relative_to, workspace.hidden))  # an entry would open it
         if can_write and path.exists() and not hidden and _protected(permissions, path):
             entries[path] = "read"

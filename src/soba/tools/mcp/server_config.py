@@ -15,7 +15,7 @@ from soba.core.errors import ConfigError
 from soba.core.secrets import Secrets
 from soba.sandbox.workspace import Workspace
 from soba.system.files import make_private_dir, resolve_path
-from soba.tools.shell.environment import inherited
+from soba.tools.shell.environment import base_environment
 
 _REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile("key|token|secret|password|authorization|cookie", re.IGNORECASE)
@@ -45,7 +45,7 @@ class ServerAddress(Struct, frozen=True):
         return named or bool(re.match(r"\w+://[^/?#]*@", self.url))
 
 
-def seconds(value: float) -> float:
+def timeout_seconds(value: float) -> float:
     """Convert a configured timeout to seconds.
 
     Other clients' files use either unit, so a value of over an hour is taken as milliseconds.
@@ -64,7 +64,7 @@ def expanded_secrets(entry: McpServer) -> Secrets:
     )
 
 
-def address_of(entry: McpServer, workspace: Path) -> ServerAddress:
+def resolve_address(entry: McpServer, workspace: Path) -> ServerAddress:
     """Expand the variables in a server's URL and headers. Raises ConfigError if one is invalid."""
     known = _variables(workspace)
     url = _expand(entry.url or "", known)
@@ -78,7 +78,7 @@ def address_of(entry: McpServer, workspace: Path) -> ServerAddress:
     return ServerAddress(url, headers, legacy)
 
 
-def program_of(
+def resolve_command(
     entry: McpServer, config: Config, workspace: Workspace, secrets: Secrets
 ) -> ServerCommand:
     """Resolve a server's command line, working folder and environment.
@@ -88,7 +88,7 @@ def program_of(
     trusted = [f for f in os.get_exec_path() if os.path.isabs(f) and not _inside(f, workspace)]
     path = {"PATH": os.pathsep.join(trusted) or os.defpath}
     known = _variables(workspace.root) | path
-    variables = inherited((), key_variables(config), secrets)[0] | path
+    variables = base_environment((), key_variables(config), secrets)[0] | path
     variables |= {name: _expand(value, known) for name, value in entry.env.items()}
     arguments = [_expand(argument, known) for argument in entry.args]
     if entry.cwd:

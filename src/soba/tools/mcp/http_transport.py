@@ -16,7 +16,7 @@ from soba.config.home import HomePaths
 from soba.core.errors import SobaError
 from soba.core.version import __version__
 from soba.system.http import httpx_proxy_options
-from soba.tools.mcp.entry import ServerAddress
+from soba.tools.mcp.server_config import ServerAddress
 from soba.tools.mcp.tokens import TokenStore
 
 # Starts and calls have deadlines of their own, and a stream of events may rightly be silent.

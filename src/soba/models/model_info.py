@@ -9,8 +9,8 @@ from soba.config.settings import Compatibility, ModelDefinition
 from soba.core.formatting import tokens
 from soba.core.models import FREE, Pricing, ReasoningSupport
 from soba.models.listing import ModelListing
-from soba.models.profiles import profile
-from soba.models.reasoning import controls
+from soba.models.profiles import find_profile
+from soba.models.reasoning import control_names
 
 ASSUMED_WINDOW = 32_768
 _ASSUMED_OUTPUT = 8192
@@ -36,7 +36,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     remote: bool = False
 
     @property
-    def sensible_output(self) -> int:
+    def default_max_output(self) -> int:
         """The output limit to request when the user sets none.
 
         It can be below the model's maximum, as some servers count the requested output against the
@@ -55,22 +55,24 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
             f"~{window}" if self.assumed else window,
             tokens(self.max_output) if self.max_output else "-",
             "free" if self.pricing == FREE else price,
-            " ".join(controls(self.reasoning)) or "-",
+            " ".join(control_names(self.reasoning)) or "-",
         )
 
 
-def defined(endpoint: Endpoint, model: str) -> ModelDefinition | None:
+def find_definition(endpoint: Endpoint, model: str) -> ModelDefinition | None:
     """Return the model's entry in the provider's definition, if it has one."""
     return next((entry for entry in endpoint.provider.models if entry.id == model), None)
 
 
-def find_listed(endpoint: Endpoint, model: str, listing: list[ModelListing]) -> ModelListing | None:
+def find_listing(
+    endpoint: Endpoint, model: str, listing: list[ModelListing]
+) -> ModelListing | None:
     """Find a model in an endpoint's listing. On Ollama, the `:latest` tag may be left out."""
     names = (model, f"{model}:latest") if endpoint.provider.adapter == "ollama" else (model,)
     return next((entry for entry in listing if entry.id in names), None)
 
 
-def describe(
+def resolve_model_info(
     endpoint: Endpoint, model: str, listing: list[ModelListing], window: int | None = None
 ) -> ModelInfo:
     """Merge what is known about a model: first its definition, then `listing`, then its profile.
@@ -78,8 +80,8 @@ def describe(
     `window` is the user's explicit value, and overrides them all. Only the exact id is looked up,
     never a part of it.
     """
-    definition, listed = defined(endpoint, model), find_listed(endpoint, model, listing)
-    sources = [definition, listed, profile(endpoint.provider.id, model)]
+    definition, listed = find_definition(endpoint, model), find_listing(endpoint, model, listing)
+    sources = [definition, listed, find_profile(endpoint.provider.id, model)]
 
     def first(field: str) -> Any:
         values = (getattr(source, field, None) for source in sources)
