@@ -2,11 +2,14 @@ import json
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
 
 import soba
+from soba.config.runtime_registry import RUNTIMES, RuntimeEntry
+from soba.session.toolbox import Toolbox
 from support.command import configure, defining
 from support.hub import Hub
 from support.script import bash
@@ -89,3 +92,31 @@ def test_the_editors_examples_start_a_real_command():
             agent.stdin.write(json.dumps(hello).encode() + b"\n")
             agent.stdin.flush()
             assert json.loads(agent.stdout.readline())["result"]["agentInfo"]["name"] == "soba"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    made_by_the_reader = ("count_lines.py", "echo.py")
+    roots = (ROOT, ROOT / "src/soba")
+    named = re.findall(r"[` ]((?:\w+/)+\w+\.py)\b", page.read_text())
+    if page.parent.name != "contributing":
+        named = [path for path in named if path.startswith(("tests/", "examples/", "benchmarks/"))]
+    missing = [path for path in named if not any((root / path).exists() for root in roots)]
+    assert [path for path in missing if not path.endswith(made_by_the_reader)] == []
+
+
+def test_the_guides_tool_passes_the_guides_test(soba, workspace, monkeypatch):
+    tool, test, _ = examples("python", "docs/contributing/extending.md")
+    exec(tool + test, names := {"__name__": "guide"})
+    monkeypatch.setattr(
+        Toolbox, "loop_tools", lambda self: [names["CountLinesTool"](self.permissions)]
+    )
+    names["test_it_counts_the_lines_of_files_in_the_workspace_only"](soba, workspace)
+
+
+def test_the_guides_runtime_answers(monkeypatch):
+    module = types.ModuleType("echo")
+    exec(examples("python", "docs/contributing/extending.md")[-1], vars(module))
+    monkeypatch.setitem(sys.modules, "echo", module)
+    monkeypatch.setitem(RUNTIMES, "echo", RuntimeEntry(id="echo", name="E", factory="echo:FACTORY"))
+    assert soba.run("Hello", overrides={"runtime": "echo"}).text == "You said: Hello"

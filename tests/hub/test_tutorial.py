@@ -7,7 +7,7 @@ from pathlib import Path
 from support.hub import Hub, Machine
 from support.script import call
 
-PAGE = (Path(__file__).parent.parent / "docs/apps/hub-tutorial.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/apps/hub-tutorial.md").read_text()
 
 
 def test_the_python_examples_print_the_output_shown(server, tmp_path, monkeypatch, capsys):
