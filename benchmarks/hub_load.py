@@ -22,12 +22,12 @@ from websockets.asyncio.client import connect
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
-from soba.hub import accounts, machines
+from soba.hub import machines, tickets
 from soba.hub.database import Database
 from support.hub import App, Hub
 from support.servers import Nats, Postgres, query
 
-WORKERS, FEW, STREAMS = 2000, 200, 200
+WORKERS, BASELINE_WORKERS, STREAMS = 2000, 200, 200
 SECONDS = 30
 EVENT_SECONDS = 0.04
 """As often as a real worker cuts a model's text into events."""
@@ -38,13 +38,14 @@ OFFER = {"id": "lab", "name": "lab", "family": "model", "cost_class": "local"}
 REPORT = {"offers": [OFFER | {"models": MODELS, "default_model": "model-0"}]}
 
 
-async def worker(port: int, token: str, connected: asyncio.Event) -> None:
+async def fake_worker(port: int, token: str, connected: asyncio.Event) -> None:
+    """Connect as a worker, and answer one run with text deltas that hold their own due times."""
     address, headers = f"ws://127.0.0.1:{port}/v1/worker", {"Authorization": f"Bearer {token}"}
     options = {"proxy": None, "compression": None, "ping_interval": 10}
-    async with connect(address, additional_headers=headers, **options) as link:
-        await link.send(json.dumps({"type": "status", "version": 1, "report": REPORT}))
+    async with connect(address, additional_headers=headers, **options) as socket:
+        await socket.send(json.dumps({"type": "status", "version": 1, "report": REPORT}))
         connected.set()
-        start = json.loads(await link.recv())
+        start = json.loads(await socket.recv())
         batch, first = {"type": "events", "run": start["run"], "attempt": 1}, 0
         began, over = time.time(), False
         # Like a real one, it has one batch in flight, and sends all that has piled up in the next.
@@ -54,15 +55,15 @@ async def worker(port: int, token: str, connected: asyncio.Event) -> None:
             events = [{"type": "text_delta", "text": f"{began + n * EVENT_SECONDS} "} for n in due]
             if time.time() - began > SECONDS:
                 events.append({"type": "run_finished", "result": {"status": "completed"}})
-            await link.send(json.dumps(batch | {"first": first, "events": events}))
-            while (ack := json.loads(await link.recv()))["type"] != "ack":
+            await socket.send(json.dumps(batch | {"first": first, "events": events}))
+            while (ack := json.loads(await socket.recv()))["type"] != "ack":
                 pass
             first, over = ack["received"], ack["over"]
-        await link.wait_closed()
+        await socket.wait_closed()
 
 
-async def stream(http: httpx2.AsyncClient, user: str) -> list[float]:
-    """How late each event was."""
+async def measure_stream_delays(http: httpx2.AsyncClient, user: str) -> list[float]:
+    """Start a run, and return how many seconds late each of its deltas arrived."""
     run = (await http.post("/v1/runs", json={"prompt": "Hi", "user": user})).json()["id"]
     delays, event = [], {}
     async with http.stream("GET", f"/v1/runs/{run}/events") as response:
@@ -78,59 +79,69 @@ async def stream(http: httpx2.AsyncClient, user: str) -> list[float]:
     return delays
 
 
-async def match_time(http: httpx2.AsyncClient) -> float:
-    """The median of `/v1/route`, as a multiple of `/healthz` between the same requests."""
-    routes, bare = [], []
+async def measure_match_time(http: httpx2.AsyncClient) -> float:
+    """Return the median time of `/v1/route`, as a multiple of that of `/healthz` in between."""
+    routes, baselines = [], []
     for number in range(1000):
-        begun = time.perf_counter()
-        answer = await http.post("/v1/route", json={"user": f"u{number % (FEW // 2) * 2}"})
-        routes.append((middle := time.perf_counter()) - begun)
+        started = time.perf_counter()
+        answer = await http.post(
+            "/v1/route", json={"user": f"u{number % (BASELINE_WORKERS // 2) * 2}"}
+        )
+        routes.append((middle := time.perf_counter()) - started)
         await http.get("/healthz")
-        bare.append(time.perf_counter() - middle)
+        baselines.append(time.perf_counter() - middle)
         assert len(answer.json()["choices"]) == 26
     print(f"  match: {statistics.median(routes) * 1000:.2f} ms")
-    return statistics.median(routes) / statistics.median(bare)
+    return statistics.median(routes) / statistics.median(baselines)
 
 
 @contextlib.contextmanager
-def cores(**processes: psutil.Process) -> Iterator[None]:
+def report_cpu_use(**processes: psutil.Process) -> Iterator[None]:
+    """Print how many cores each process used during the `with` block."""
+
     def used(process: psutil.Process) -> float:
         return sum(sum(one.cpu_times()[:4]) for one in (process, *process.children()))
 
-    before, begun = {name: used(one) for name, one in processes.items()}, time.monotonic()
+    before, started = {name: used(one) for name, one in processes.items()}, time.monotonic()
     yield
     for name, one in processes.items():
-        print(f"  {name}: {(used(one) - before[name]) / (time.monotonic() - begun):.3f} cores")
+        print(f"  {name}: {(used(one) - before[name]) / (time.monotonic() - started):.3f} cores")
 
 
 def pair(database: Database, app_id: str, number: int) -> str:
-    """Every other machine is shared, as those are candidates for every user."""
-    holder = accounts.Holder(app_id, None if number % 2 else f"u{number}")
+    """Pair a machine and return its token.
+
+    Every other machine is shared, as those are candidates for every user.
+    """
+    owner = tickets.TicketOwner(app_id, None if number % 2 else f"u{number}")
     with database.engine.begin() as db:
-        return machines.pair(db, accounts.issue(db, "pairing", holder), "machine").token
+        return machines.pair(db, tickets.issue(db, "pairing", owner), "machine").token
 
 
 async def measure(hub: Hub, app: App, watched: dict[str, psutil.Process]) -> bool:
+    """Run every stage, print the figures, and return whether they are within budget."""
     database, tasks, times = Database(hub.database), [], []
     limits = httpx2.Limits(max_connections=None)
     async with httpx2.AsyncClient(
         base_url=hub.url, headers=app.http.headers, trust_env=False, timeout=120, limits=limits
     ) as http:
-        for count in (FEW, WORKERS):
+        for count in (BASELINE_WORKERS, WORKERS):
             while len(tasks) < count:
                 token, connected = pair(database, app.id, len(tasks)), asyncio.Event()
-                tasks.append(asyncio.create_task(worker(hub.port, token, connected)))
+                tasks.append(asyncio.create_task(fake_worker(hub.port, token, connected)))
                 await connected.wait()
             await asyncio.sleep(3)
             print(f"{count} workers: {watched['replica'].memory_info().rss >> 20} MiB")
-            times.append(await match_time(http))
-        print(f"Match at {WORKERS} over match at {FEW}: {times[1] / times[0]:.2f}")
+            times.append(await measure_match_time(http))
+        print(f"Match at {WORKERS} over match at {BASELINE_WORKERS}: {times[1] / times[0]:.2f}")
         print("Idle:")
-        with cores(**watched):
+        with report_cpu_use(**watched):
             await asyncio.sleep(SECONDS)
         print(f"{STREAMS} streams:")
-        with cores(**watched):
-            streams = await asyncio.gather(*(stream(http, f"u{n * 2}") for n in range(STREAMS)))
+        with report_cpu_use(**watched):
+            streams = await asyncio.gather(
+                *(measure_stream_delays(http, f"u{n * 2}") for n in range(STREAMS))
+            )
         assert f"soba_workers {WORKERS}.0" in (await http.get("/metrics")).text
     delays = sorted(delay for one in streams for delay in one)
     late = (f"{delays[int(len(delays) * part)]:.2f} s" for part in (0.5, 0.99))
@@ -147,6 +158,7 @@ async def measure(hub: Hub, app: App, watched: dict[str, psutil.Process]) -> boo
 
 
 def main() -> int:
+    """Start PostgreSQL, NATS and a hub, run the benchmark, and return the exit code."""
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     os.environ.clear()

@@ -87,7 +87,7 @@ def test_a_storm(tmp_path, server):
                 continue
             target.kill()
             time.sleep(chance.uniform(0, 1))
-            target.start(*("--grace-seconds", "20") * isinstance(target, Hub))
+            target.start(*(("--grace-seconds", "20") if isinstance(target, Hub) else ()))
         for one in running:
             one.result()
         stored = query(database, "SELECT run_id, data FROM events ORDER BY run_id, seq")

@@ -15,7 +15,7 @@ import pytest
 import sqlalchemy as sa
 from playwright.sync_api import expect, sync_playwright
 
-from soba.hub import engines, tables
+from soba.hub import db_engines, tables
 from support.hub import Hub, Machine, Party, until
 from support.programs import need
 from support.script import Turn, bash, call
@@ -65,7 +65,7 @@ def lengthen(app, run, kind, count=2500):
         (run, seq, msgspec.json.encode({"type": kind, "text": "filler ", "seq": seq}))
         for seq in range(last + 1, last + count + 1)
     ]
-    engine = engines.open_engine(app.hub.database or str(app.hub.home / ".soba/hub.db"))
+    engine = db_engines.open_engine(app.hub.database or str(app.hub.home / ".soba/hub.db"))
     with engine.begin() as db:
         db.execute(sa.insert(tables.events).values(rows))
         db.execute(tables.runs.update().filter_by(id=run).values(last_seq=last + count))

@@ -20,13 +20,16 @@ if TYPE_CHECKING:
 DEFAULT_PORT = 8787
 
 
+# argparse puts these two functions' names in its errors: "invalid amount value".
 def amount(text: str) -> float:
+    """Parse an argument as a number from 0 to a billion."""
     if not 0 <= (value := float(text)) <= 1e9:
         raise ValueError(text)
     return value
 
 
 def count(text: str) -> int:
+    """Parse an argument as a positive integer that fits in 32 bits."""
     if not 0 < (value := int(text)) < 2**31:
         raise ValueError(text)
     return value
@@ -36,22 +39,24 @@ def _parser() -> Parser:
     parser = Parser(prog="soba hub", description="The server through which apps reach machines.")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
 
-    def leaf(holder: Any, name: str, summary: str, *words: str) -> argparse.ArgumentParser:
-        made: argparse.ArgumentParser = holder.add_parser(
+    def add_command(
+        subparsers: Any, name: str, summary: str, *positionals: str
+    ) -> argparse.ArgumentParser:
+        command: argparse.ArgumentParser = subparsers.add_parser(
             name, help=summary, description=f"{summary.capitalize()}."
         )
-        for word in words:
-            made.add_argument(word.lower(), metavar=word)
-        made.add_argument(
+        for metavar in positionals:
+            command.add_argument(metavar.lower(), metavar=metavar)
+        command.add_argument(
             "--database",
             metavar="URL",
             help="a file, or postgresql://…; by default hub.db in Soba's home",
         )
         if name != "serve":
-            made.add_argument("--json", action="store_true", help="print JSON")
-        return made
+            command.add_argument("--json", action="store_true", help="print JSON")
+        return command
 
-    serve = leaf(commands, "serve", "run the hub").add_argument
+    serve = add_command(commands, "serve", "run the hub").add_argument
     serve("--host", default="127.0.0.1", help="the address to listen on; by default loopback")
     serve("--port", type=int, default=DEFAULT_PORT, help=f"by default {DEFAULT_PORT}")
     serve("--url", help="where people and machines reach it, if not at that address")
@@ -85,77 +90,86 @@ def _parser() -> Parser:
     apps = commands.add_parser("app", help="create, list and change apps").add_subparsers(
         dest="action", required=True
     )
-    leaf(apps, "list", "list the apps")
-    for made in (
-        leaf(apps, "create", "create an app, and print its key once", "NAME"),
-        leaf(apps, "set", "change an app's limits", "APP"),
+    add_command(apps, "list", "list the apps")
+    for command in (
+        add_command(apps, "create", "create an app, and print its key once", "NAME"),
+        add_command(apps, "set", "change an app's limits", "APP"),
     ):
-        made.add_argument(
+        command.add_argument(
             "--monthly-budget", type=amount, metavar="USD", help="for the hub's own providers"
         )
-        made.add_argument("--rate-limit", type=count, metavar="N", help="requests a minute")
+        command.add_argument("--rate-limit", type=count, metavar="N", help="requests a minute")
     keys = commands.add_parser("key", help="list, create, rotate and revoke keys").add_subparsers(
         dest="action", required=True
     )
-    leaf(keys, "list", "list an app's keys", "APP")
-    leaf(keys, "create", "give an app another key", "APP")
-    leaf(keys, "rotate", "revoke a key, and print the one that replaces it", "KEY_ID")
-    leaf(keys, "revoke", "revoke a key", "KEY_ID")
-    leaf(commands, "pair", "print a code for a machine that serves all of an app's users", "APP")
-    leaf(commands, "link", "print a sign-in link for the operator").add_argument(
+    add_command(keys, "list", "list an app's keys", "APP")
+    add_command(keys, "create", "give an app another key", "APP")
+    add_command(keys, "rotate", "revoke a key, and print the one that replaces it", "KEY_ID")
+    add_command(keys, "revoke", "revoke a key", "KEY_ID")
+    add_command(
+        commands, "pair", "print a code for a machine that serves all of an app's users", "APP"
+    )
+    add_command(commands, "link", "print a sign-in link for the operator").add_argument(
         "--url", help="the hub's address; by default where its SQLite file was last served"
     )
-    leaf(commands, "move", "copy a stopped hub's file into an empty database").add_argument(
+    add_command(commands, "move", "copy a stopped hub's file into an empty database").add_argument(
         "--to", metavar="URL", help="postgresql://…; by default SOBA_HUB_DATABASE"
     )
     return parser
 
 
 def main(arguments: list[str]) -> int:
+    """Run a `soba hub` subcommand, and return its exit code."""
     parsed = _parser().parse_args(arguments)
     require_extra(
         "hub", "alembic", "jinja2", "prometheus_client", "sqlalchemy", "starlette", "uvicorn"
     )
     from sqlalchemy.exc import OperationalError
 
-    from soba.hub import db_copy, engines
-    from soba.hub.database import Database, cause_of
+    from soba.hub import db_copy, db_engines
+    from soba.hub.database import Database, driver_message
     from soba.hub.errors import ApiError
 
-    usual = env_value("SOBA_HUB_DATABASE")
-    if parsed.command == "move" and usual and not engines.file_of(usual):
-        parsed.to, usual = parsed.to or usual, None
-    address = parsed.database or usual or str(find_home().state / "hub.db")
-    file = engines.file_of(address)
-    if parsed.command == "move" and (not (file and parsed.to) or engines.file_of(parsed.to)):
+    from_env = env_value("SOBA_HUB_DATABASE")
+    if parsed.command == "move" and from_env and not db_engines.sqlite_path(from_env):
+        parsed.to, from_env = parsed.to or from_env, None
+    address = parsed.database or from_env or str(find_home().state / "hub.db")
+    file = db_engines.sqlite_path(address)
+    if parsed.command == "move" and (not (file and parsed.to) or db_engines.sqlite_path(parsed.to)):
         raise ConfigError("A hub moves from a SQLite --database --to a postgresql:// URL.")
-    begins = parsed.command in ("serve", "link") or getattr(parsed, "name", None) is not None
-    if file and not (begins or file.is_file()):
+    creates_database = (
+        parsed.command in ("serve", "link") or getattr(parsed, "name", None) is not None
+    )
+    if file and not (creates_database or file.is_file()):
         raise ConfigError(f"There is no hub at {file}. Start one: soba hub serve")
-    served_at = file and file.with_name(f"{file.name}.url")
+    url_file = file and file.with_name(f"{file.name}.url")
     if parsed.command == "link" and not parsed.url:
-        known = served_at and served_at.is_file() and served_at.read_text().strip()
-        parsed.url = known or f"http://127.0.0.1:{DEFAULT_PORT}"
+        saved_url = url_file and url_file.is_file() and url_file.read_text().strip()
+        parsed.url = saved_url or f"http://127.0.0.1:{DEFAULT_PORT}"
     with contextlib.closing(Database(address)) as database:
         if parsed.command == "serve":
             from soba.cli.hub_serve import serve
 
-            return serve(database, parsed, served_at)
+            return serve(database, parsed, url_file)
         try:
-            moves = parsed.command == "move"
-            found = db_copy.move(database, parsed.to) if moves else _manage(database, parsed)
-            _show(found, parsed.json)
+            is_move = parsed.command == "move"
+            found = (
+                db_copy.copy_to_postgresql(database, parsed.to)
+                if is_move
+                else _run_admin_command(database, parsed)
+            )
+            _print_result(found, parsed.json)
         except OperationalError as error:
-            raise ConfigError(f"The database failed: {cause_of(error)}.") from error
+            raise ConfigError(f"The database failed: {driver_message(error)}.") from error
         except ApiError as error:
             raise ConfigError(str(error)) from error
     return 0
 
 
-def _manage(
+def _run_admin_command(
     database: "Database", parsed: argparse.Namespace
 ) -> dict[str, Any] | list[dict[str, Any]]:
-    from soba.hub import accounts, admin
+    from soba.hub import accounts, admin, tickets
 
     with database.engine.begin() as db:
         app = accounts.find_app(db, parsed.app) if "app" in parsed else None
@@ -180,23 +194,23 @@ def _manage(
                 app_id = app_id or accounts.revoke_key(db, parsed.key_id)
                 return dict(zip(("id", "key"), accounts.create_key(db, app_id), strict=True))
             case "pair", _:
-                return {"code": accounts.issue(db, "pairing", accounts.Holder(app_id))}
-        token = accounts.issue(db, "link", accounts.Holder())
+                return {"code": tickets.issue(db, "pairing", tickets.TicketOwner(app_id))}
+        token = tickets.issue(db, "link", tickets.TicketOwner())
         return {"url": f"{parsed.url.rstrip('/')}/sign-in/{token}"}
 
 
-def _show(found: dict[str, Any] | list[dict[str, Any]], as_json: bool) -> None:
+def _print_result(found: dict[str, Any] | list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         print_json(found)
     elif isinstance(found, dict):
         for name, value in found.items():
             print(f"{name}: {value}")
     elif found:
-        rows = [[_cell(name, value) for name, value in row.items()] for row in found]
+        rows = [[_format_cell(name, value) for name, value in row.items()] for row in found]
         print_table([name.upper() for name in found[0]], rows)
 
 
-def _cell(name: str, value: Any) -> str:
+def _format_cell(name: str, value: Any) -> str:
     if value is None:
         return "-"
     if name.endswith("_at"):

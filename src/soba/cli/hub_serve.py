@@ -1,4 +1,4 @@
-"""`soba hub serve`."""
+"""`soba hub serve`: open the listening socket, handle signals, and run the hub."""
 
 import argparse
 import asyncio
@@ -15,27 +15,29 @@ from soba.config.extras import require_extra
 from soba.config.loader import Config, load
 from soba.config.providers import env_value
 from soba.core.errors import ConfigError
-from soba.hub import accounts, machines, server
+from soba.hub import accounts, machine_leases, machines, server, tables, tickets
 from soba.hub.database import Database
 from soba.hub.state import Hub, HubOptions
-from soba.hub.tables import apps, tickets
 
-_OWN_APP = "local"
+_LOCAL_APP_NAME = "local"
 
 
-def serve(database: Database, parsed: argparse.Namespace, served_at: Path | None) -> int:
-    """`served_at` is a file in which to leave the hub's address, for `soba hub link`."""
-    # From the home folder, so that no workspace has a say.
+def serve(database: Database, parsed: argparse.Namespace, url_file: Path | None) -> int:
+    """Run the hub until a signal stops it, and return the exit code.
+
+    The hub's URL is written to `url_file`, where `soba hub link` finds it.
+    """
+    # From the home folder, so that no workspace's settings apply.
     config = load("~", parsed.config)
     nats = parsed.nats or env_value("SOBA_HUB_NATS")
     if nats:
-        if not database.shared:
+        if not database.supports_replicas:
             raise ConfigError("Replicas share one database, so --nats needs a postgresql:// one.")
         require_extra("cluster", "nats")
     # Each worker and each stream is an open file, and the usual limit is 1,024.
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     if parsed.url and not parsed.url.startswith(("http://", "https://")):
         raise ConfigError("--url must start with https:// or http://.")
     family = socket.AF_INET6 if ":" in parsed.host else socket.AF_INET
@@ -45,29 +47,34 @@ def serve(database: Database, parsed: argparse.Namespace, served_at: Path | None
         raise ConfigError(
             f"Cannot listen on {parsed.host}, port {parsed.port}: {error}."
         ) from error
-    # Inherited by each connection. Without it, every streamed piece waits for the last one's ACK.
+    # Inherited by each connection. Without it, every streamed chunk waits for the last one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(parsed.host, parsed.host)
-    local = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-    url = (parsed.url or local).rstrip("/")
-    if served_at:
-        served_at.write_text(f"{url}\n")
-    policy = HubOptions(
+    local_url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    url = (parsed.url or local_url).rstrip("/")
+    if url_file:
+        url_file.write_text(f"{url}\n")
+    options = HubOptions(
         url=url,
-        retention=max(1, parsed.retention_days * 86_400),
-        grace=parsed.grace_seconds,
-        drain=parsed.drain_seconds,
+        retention_seconds=max(1, parsed.retention_days * 86_400),
+        grace_seconds=parsed.grace_seconds,
+        drain_seconds=parsed.drain_seconds,
     )
     with listener:
         asyncio.run(
             _run(
-                Hub(database, config, policy), listener, local if parsed.with_worker else None, nats
+                Hub(database, config, options),
+                listener,
+                local_url if parsed.with_worker else None,
+                nats,
             )
         )
     return 0
 
 
-async def _run(hub: Hub, listener: socket.socket, worker_at: str | None, nats: str | None) -> None:
+async def _run(
+    hub: Hub, listener: socket.socket, worker_hub_url: str | None, nats: str | None
+) -> None:
     def stop(number: int) -> None:
         if number == signal.SIGINT or hub.draining.is_set():
             hub.closing.set()
@@ -77,34 +84,34 @@ async def _run(hub: Hub, listener: socket.socket, worker_at: str | None, nats: s
         asyncio.get_running_loop().add_signal_handler(number, stop, number)
     worker: asyncio.subprocess.Process | None = None
 
-    async def ready() -> None:
+    async def on_ready() -> None:
         nonlocal worker
-        if token := await hub.db.run(_first_link):
-            print(f"Sign in as the operator: {hub.policy.url}/sign-in/{token}")
-        if worker_at:
-            machine = await _pair_this_machine(hub, worker_at)
+        if token := await hub.db.run(_operator_sign_in_token):
+            print(f"Sign in as the operator: {hub.options.url}/sign-in/{token}")
+        if worker_hub_url:
+            machine = await _pair_this_machine(hub, worker_hub_url)
             worker = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "soba.cli.worker", "--until-input-ends"),
                 stdin=asyncio.subprocess.PIPE,
                 start_new_session=True,
             )
-            # The first run may follow at once on the line below.
+            # Wait for the worker to connect: a run may start as soon as the URL is printed.
             while worker.returncode is None and not hub.draining.is_set():
-                if await hub.db.run(machines.connection_of, machine):
-                    row = await hub.db.run(machines.owned, machine, None)
-                    if not machines.described(row).offers:
+                if await hub.db.run(machine_leases.live_connection, machine):
+                    row = await hub.db.run(machines.find_owned, machine, None)
+                    if not machines.describe(row).offers:
                         print("Warning: it has no model to offer yet. See: soba-worker --status")
                     break
                 await asyncio.sleep(0.05)
-        print(f"The hub is at {hub.policy.url}", flush=True)
+        print(f"The hub is at {hub.options.url}", flush=True)
 
     try:
         async with contextlib.AsyncExitStack() as stack:
             if nats:
-                from soba.hub.nats_bridge import bridged
+                from soba.hub.nats_bridge import nats_transport
 
-                await stack.enter_async_context(bridged(hub.bus, nats))
-            await server.serve(hub, listener, ready)
+                await stack.enter_async_context(nats_transport(hub.bus, nats))
+            await server.serve(hub, listener, on_ready)
     finally:
         if worker:
             with contextlib.suppress(ProcessLookupError):
@@ -112,37 +119,41 @@ async def _run(hub: Hub, listener: socket.socket, worker_at: str | None, nats: s
             await worker.wait()
 
 
-def _first_link(db: sa.Connection) -> str | None:
-    """While no operator is signed in. A link in the log of a hub in use would be a spare key."""
-    if db.execute(tickets.select().filter_by(kind="cookie", app_id=None)).first():
+def _operator_sign_in_token(db: sa.Connection) -> str | None:
+    """Issue a sign-in token for the operator, unless one is already signed in.
+
+    The link is printed, and in the log of a hub in use it would be a spare credential.
+    """
+    if db.execute(tables.tickets.select().filter_by(kind="cookie", app_id=None)).first():
         return None
-    return accounts.issue(db, "link", accounts.Holder())
+    return tickets.issue(db, "link", tickets.TicketOwner())
 
 
 async def _pair_this_machine(hub: Hub, address: str) -> str:
+    """Pair this machine for `--with-worker`, reusing an earlier grant, and return its id."""
     from msgspec.structs import replace
 
     from soba.worker import grants, pairing
 
     config: Config = hub.config
     for grant in grants.read(config.home):
-        known = await hub.db.run(machines.by_token, grant.token)
+        known = await hub.db.run(machines.find_by_token, grant.token)
         if grant.shared and known:
             grants.put(config.home, grant.id, replace(grant, hub=address))
             print(f"This machine is paired. For another key: soba hub key create {grant.app}")
             return grant.id
 
     def prepare(db: sa.Connection) -> tuple[str, str]:
-        if app_id := db.scalar(sa.select(apps.c.id).filter_by(name=_OWN_APP)):
+        if app_id := db.scalar(sa.select(tables.apps.c.id).filter_by(name=_LOCAL_APP_NAME)):
             key = accounts.create_key(db, app_id)[1]
         else:
-            app_id, key = accounts.create_app(db, _OWN_APP, 0, accounts.DEFAULT_RATE_LIMIT)
-        return key, accounts.issue(db, "pairing", accounts.Holder(app_id))
+            app_id, key = accounts.create_app(db, _LOCAL_APP_NAME, 0, accounts.DEFAULT_RATE_LIMIT)
+        return key, tickets.issue(db, "pairing", tickets.TicketOwner(app_id))
 
     key, code = await hub.db.run(prepare)
     wanted = grants.Grant(id="", hub=address, app="", token="", folder="")
     grant, _ = await asyncio.to_thread(pairing.pair, config.home, wanted, code, None)
-    print(f"This machine serves the app `{_OWN_APP}` with its local models.")
+    print(f"This machine serves the app `{_LOCAL_APP_NAME}` with its local models.")
     print(f"Each user of the app gets a folder in {grant.folder}")
-    print(f"The app's key, shown once:\n  export SOBA_HUB_URL={hub.policy.url} SOBA_HUB_KEY={key}")
+    print(f"The app's key, shown once:\n  export SOBA_HUB_URL={hub.options.url} SOBA_HUB_KEY={key}")
     return grant.id

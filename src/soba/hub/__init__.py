@@ -1,1 +1,1 @@
-"""The server that apps call and workers dial. It never imports `tools`."""
+"""The hub: the server that apps call and workers connect to. It never imports `tools`."""

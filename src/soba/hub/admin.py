@@ -1,17 +1,18 @@
-"""What the operator sees and changes, on the command line and on the pages alike."""
+"""The operator's queries and updates, shared by the command line and the web pages."""
 
 from typing import Any
 
 import sqlalchemy as sa
 
-from soba.hub.accounts import month
+from soba.hub.billing import current_month
 from soba.hub.tables import apps, keys, spending
 
 
 def list_apps(db: sa.Connection) -> list[dict[str, Any]]:
+    """List every app, oldest first, with its limits and its hosted spending this month."""
     this_month = (
         (spending.c.app_id == apps.c.id)
-        & (spending.c.month == month())
+        & (spending.c.month == current_month())
         & (spending.c.cost_class == "hosted")
     )
     spent = sa.func.coalesce(spending.c.dollars, 0).label("spent")
@@ -25,6 +26,7 @@ def list_apps(db: sa.Connection) -> list[dict[str, Any]]:
 
 
 def list_keys(db: sa.Connection, app_id: str) -> list[dict[str, Any]]:
+    """List the ids and dates of an app's keys, including revoked ones."""
     found = db.execute(keys.select().filter_by(app_id=app_id).order_by(keys.c.created))
     return [
         {
@@ -39,6 +41,7 @@ def list_keys(db: sa.Connection, app_id: str) -> list[dict[str, Any]]:
 def set_limits(
     db: sa.Connection, app_id: str, budget: float | None, rate_limit: int | None
 ) -> None:
+    """Change an app's monthly budget and rate limit. None leaves a value as it is."""
     given = {"monthly_budget": budget, "rate_limit": rate_limit}
     if changes := {name: value for name, value in given.items() if value is not None}:
         db.execute(apps.update().filter_by(id=app_id).values(**changes))

@@ -1,7 +1,8 @@
-"""Messages between connections.
+"""Publish and subscribe between the hub's connections, within a replica and across replicas.
 
-What matters is in the database, and a message about it only says that it is worth looking now.
-So a lost one delays, and never drops. Completions alone travel here whole, as they are not stored.
+Durable state is in the database, and a notification only tells subscribers to read it now, so a
+lost notification causes a delay and loses no data. Completions are not stored, so their content
+travels on the bus itself.
 """
 
 import asyncio
@@ -9,89 +10,105 @@ import contextlib
 from collections.abc import Iterator
 from typing import Protocol
 
-_MOST_BYTES = 64 << 20
+_MAX_UNREAD_BYTES = 64 << 20
 
 
-def of_run(run_id: str) -> str:
+def run_subject(run_id: str) -> str:
+    """Return the subject that is notified when a run changes."""
     return f"run.{run_id}"
 
 
-def of_machine(machine_id: str) -> str:
+def machine_subject(machine_id: str) -> str:
+    """Return the subject that is notified when a machine, or the hub itself, has work."""
     return f"machine.{machine_id or 'hosted'}"
 
 
-class Overrun(Exception):
-    """A subscriber fell too far behind."""
+class SubscriptionOverflow(Exception):
+    """A subscriber let more unread bytes pile up than its limit allows."""
 
 
 class Subscription:
-    def __init__(self, most_bytes: int) -> None:
+    """One subscriber's queue of unread messages, bounded by their total size."""
+
+    def __init__(self, max_bytes: int) -> None:
         self._messages: list[bytes] = []
-        self._room = self._most = most_bytes
-        self._news = asyncio.Event()
+        self._free_bytes = self._max_bytes = max_bytes
+        self._arrived = asyncio.Event()
 
     def put(self, message: bytes) -> None:
-        self._room -= len(message)
-        if message and self._room >= 0:
+        """Queue a message and wake the subscriber. An empty message only wakes it."""
+        self._free_bytes -= len(message)
+        if message and self._free_bytes >= 0:
             self._messages.append(message)
-        self._news.set()
+        self._arrived.set()
 
-    async def take(self, seconds: float | None = None) -> list[bytes]:
-        """All that has come but nudges, after waiting up to `seconds` for anything."""
+    async def receive(self, timeout: float | None = None) -> list[bytes]:
+        """Wait up to `timeout` seconds to be woken, and return the queued messages.
+
+        The list is empty after a timeout or a bare notification. Raises `SubscriptionOverflow` if a
+        message was dropped.
+        """
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._news.wait()
-        self._news.clear()
-        if self._room < 0:
-            raise Overrun
-        messages, self._messages, self._room = self._messages, [], self._most
+            async with asyncio.timeout(timeout):
+                await self._arrived.wait()
+        self._arrived.clear()
+        if self._free_bytes < 0:
+            raise SubscriptionOverflow
+        messages, self._messages, self._free_bytes = self._messages, [], self._max_bytes
         return messages
 
 
-class Beyond(Protocol):
-    """The way to the other replicas. None of these waits, and they take effect in order."""
+class ClusterTransport(Protocol):
+    """Carries bus messages between replicas. No call blocks, and they take effect in order."""
 
     @property
-    def connected(self) -> bool: ...
-
-    def send(self, subject: str, message: bytes) -> None: ...
-
-    def listen(self, subject: str) -> None: ...
-
-    def ignore(self, subject: str) -> None: ...
-
-
-class Bus:
-    def __init__(self) -> None:
-        self.beyond: Beyond | None = None
-        self._subscribers: dict[str, set[Subscription]] = {}
-
-    def nudge(self, subject: str) -> None:
-        """Wake every subscriber, on every replica."""
-        self.deliver(subject)
-        if self.beyond:
-            self.beyond.send(subject, b"")
+    def connected(self) -> bool:
+        """Whether messages can reach the other replicas now."""
 
     def send(self, subject: str, message: bytes) -> None:
-        """To a subject that has one subscriber, on whichever replica that is."""
-        if not self.deliver(subject, message) and self.beyond:
-            self.beyond.send(subject, message)
+        """Publish a message to the other replicas. It may be lost."""
 
-    def reaches(self, subject: str) -> bool:
-        """False if a message to it is sure not to arrive now."""
-        return subject in self._subscribers or bool(self.beyond and self.beyond.connected)
+    def subscribe(self, subject: str) -> None:
+        """Start delivering the other replicas' messages on a subject to the local bus."""
 
-    def deliver(self, subject: str, message: bytes = b"") -> bool:
-        """To this replica's subscribers, if it has any."""
+    def unsubscribe(self, subject: str) -> None:
+        """Stop delivering the other replicas' messages on a subject."""
+
+
+class MessageBus:
+    """Delivers messages by subject, locally and through the cluster transport if there is one."""
+
+    def __init__(self) -> None:
+        self.transport: ClusterTransport | None = None
+        self._subscribers: dict[str, set[Subscription]] = {}
+
+    def notify(self, subject: str) -> None:
+        """Wake every subscriber to a subject, on every replica."""
+        self.deliver_locally(subject)
+        if self.transport:
+            self.transport.send(subject, b"")
+
+    def send(self, subject: str, message: bytes) -> None:
+        """Send a message to a subject's only subscriber, on whichever replica it is."""
+        if not self.deliver_locally(subject, message) and self.transport:
+            self.transport.send(subject, message)
+
+    def can_reach(self, subject: str) -> bool:
+        """Return False if a message to this subject is certain not to arrive now."""
+        return subject in self._subscribers or bool(self.transport and self.transport.connected)
+
+    def deliver_locally(self, subject: str, message: bytes = b"") -> bool:
+        """Deliver to this replica's subscribers only, and return whether there are any."""
         for subscription in self._subscribers.get(subject, ()):
             subscription.put(message)
         return subject in self._subscribers
 
     @contextlib.contextmanager
-    def subscribe(self, subject: str, most_bytes: int = _MOST_BYTES) -> Iterator[Subscription]:
-        subscription = Subscription(most_bytes)
-        if self.beyond and subject not in self._subscribers:
-            self.beyond.listen(subject)
+    def subscribe(self, subject: str, max_bytes: int = _MAX_UNREAD_BYTES) -> Iterator[Subscription]:
+        """Subscribe to a subject for the duration of a `with` block."""
+        subscription = Subscription(max_bytes)
+        if self.transport and subject not in self._subscribers:
+            self.transport.subscribe(subject)
         self._subscribers.setdefault(subject, set()).add(subscription)
         try:
             yield subscription
@@ -99,5 +116,5 @@ class Bus:
             self._subscribers[subject].remove(subscription)
             if not self._subscribers[subject]:
                 del self._subscribers[subject]
-                if self.beyond:
-                    self.beyond.ignore(subject)
+                if self.transport:
+                    self.transport.unsubscribe(subject)

@@ -1,4 +1,7 @@
-"""The database. All work on it is a plain function of a connection, run as one transaction."""
+"""Async access to the hub's database, with retries, health tracking and migrations.
+
+Each unit of work is a plain function of a connection, run in a thread as one transaction.
+"""
 
 import asyncio
 import contextlib
@@ -13,59 +16,64 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import sqlalchemy as sa
 
 from soba.core.errors import ConfigError
-from soba.hub import engines
+from soba.hub import db_engines
 from soba.hub.errors import ApiError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_TRIES = 3
-_PAUSE_SECONDS = 0.5
+_MAX_TRIES = 3
+_RETRY_SECONDS = 0.5
 _STALL_SECONDS = 3
-_LOST_SECONDS = 10
-_DEADLOCK = "40P01"
+_UNREACHABLE_SECONDS = 10
+_DEADLOCK_SQLSTATE = "40P01"
 _log = logging.getLogger("soba.hub")
 
 
 class DatabaseUnavailable(ApiError):
-    """The transaction may or may not have been committed."""
+    """The database could not be reached. The transaction may or may not have committed."""
 
     def __init__(self) -> None:
-        super().__init__(503, "unavailable", "The hub cannot reach its database.", wait=1)
+        super().__init__(503, "unavailable", "The hub cannot reach its database.", retry_after=1)
 
 
 class Database:
+    """Runs transactions on SQLite or PostgreSQL in a thread pool."""
+
     def __init__(self, address: str) -> None:
-        """`address` is a file's path, or a URL. The schema is brought up to date."""
+        """Open the database at `address`, a file's path or a URL, and migrate its schema."""
         try:
-            self.engine = engines.open_engine(address)
+            self.engine = db_engines.open_engine(address)
             with self.engine.begin() as connection:
                 _migrate(connection)
         except (sa.exc.SQLAlchemyError, OSError) as error:
-            raise ConfigError(f"Cannot open the database: {cause_of(error)}.") from error
-        self.shared = self.engine.dialect.name == "postgresql"
-        """Whether several replicas can use it."""
+            raise ConfigError(f"Cannot open the database: {driver_message(error)}.") from error
+        self.supports_replicas = self.engine.dialect.name == "postgresql"
         # SQLite has one writer, so more threads would only wait for one another.
-        self._threads = ThreadPoolExecutor(engines.CONNECTIONS if self.shared else 1, "database")
-        self._well_since: float | None = time.monotonic()
-        self._answered = time.monotonic()
-        self._unbracketed = (
+        self._threads = ThreadPoolExecutor(
+            db_engines.POOL_SIZE if self.supports_replicas else 1, "database"
+        )
+        self._healthy_since: float | None = time.monotonic()
+        self._last_success = time.monotonic()
+        self._autocommit_engine = (
             self.engine.execution_options(isolation_level="AUTOCOMMIT")
-            if self.shared
+            if self.supports_replicas
             else self.engine
         )
-        self._owed: set[asyncio.Task[Any]] = set()
+        self._background_tasks: set[asyncio.Task[Any]] = set()
 
     @property
-    def well_for(self) -> float:
-        """The seconds since this process started, or last found the database away or stalled."""
-        since = self._well_since
+    def healthy_seconds(self) -> float:
+        """The time since this process started, or the database last failed or stalled."""
+        since = self._healthy_since
         return time.monotonic() - since if since else 0
 
     @property
-    def lost(self) -> bool:
-        """Whether it has been away for so long that another replica may serve better."""
-        return self.shared and time.monotonic() - self._answered > _LOST_SECONDS
+    def unreachable(self) -> bool:
+        """Whether PostgreSQL has been silent so long that another replica may serve better."""
+        return (
+            self.supports_replicas and time.monotonic() - self._last_success > _UNREACHABLE_SECONDS
+        )
 
     async def run(
         self,
@@ -73,46 +81,54 @@ class Database:
         *arguments: P.args,
         **keywords: P.kwargs,
     ) -> T:
-        """Once begun, the transaction ends in order even if the caller is cancelled.
+        """Run `work(connection, ...)` as one transaction, and return its result.
 
-        `work` is done again if it was rolled back, so it must change nothing but the database.
+        Once begun, the transaction finishes even if the caller is cancelled. `work` may be run
+        again after a rollback, so it must change nothing but the database.
         """
         return await self._submit(self.engine, lambda db: work(db, *arguments, **keywords))
 
-    async def each_alone(self, work: Callable[[sa.Connection], T]) -> T:
-        """With every statement committed at once, so that a replica that freezes holds no row."""
-        return await self._submit(self._unbracketed, work)
+    async def run_autocommit(self, work: Callable[[sa.Connection], T]) -> T:
+        """Run `work`, committing each statement at once, so a frozen replica holds no lock.
 
-    async def insist(
+        On SQLite, which has no replicas, this is an ordinary transaction.
+        """
+        return await self._submit(self._autocommit_engine, work)
+
+    async def run_with_retry(
         self,
         work: Callable[Concatenate[sa.Connection, P], T],
         *arguments: P.args,
         **keywords: P.kwargs,
     ) -> T:
-        """Wait out an outage. `work` may be committed twice, if the first answer was lost."""
+        """Run `work` as a transaction, retrying for as long as the database is unavailable.
+
+        `work` may be committed twice, if the reply to the first commit was lost.
+        """
         while True:
             with contextlib.suppress(DatabaseUnavailable):
                 return await self.run(work, *arguments, **keywords)
-            await asyncio.sleep(_PAUSE_SECONDS)
+            await asyncio.sleep(_RETRY_SECONDS)
 
-    def soon(
+    def run_in_background(
         self,
         work: Callable[Concatenate[sa.Connection, P], T],
         *arguments: P.args,
         **keywords: P.kwargs,
     ) -> "asyncio.Task[T]":
-        """Insist in the background, as code that is being cancelled must."""
-        task = asyncio.create_task(self.insist(work, *arguments, **keywords))
-        self._owed.add(task)
-        task.add_done_callback(self._owed.discard)
+        """Start `run_with_retry` as a task, for callers that cannot wait, as when cancelled."""
+        task = asyncio.create_task(self.run_with_retry(work, *arguments, **keywords))
+        self._background_tasks.add(task)
+        task.add_done_callback(self._background_tasks.discard)
         return task
 
-    async def settle(self, seconds: float) -> None:
-        """Wait for what `soon` has begun."""
-        if self._owed:
-            await asyncio.wait(self._owed, timeout=seconds)
+    async def wait_for_background(self, timeout: float) -> None:
+        """Wait up to `timeout` seconds for the tasks that `run_in_background` started."""
+        if self._background_tasks:
+            await asyncio.wait(self._background_tasks, timeout=timeout)
 
     def close(self) -> None:
+        """Cancel queued work, wait for running transactions, and close the connections."""
         self._threads.shutdown(cancel_futures=True)
         self.engine.dispose()
 
@@ -121,8 +137,10 @@ class Database:
             self._threads, self._transact, engine, work, time.monotonic()
         )
 
-    def _transact(self, engine: sa.Engine, work: Callable[[sa.Connection], T], asked: float) -> T:
-        for left in reversed(range(_TRIES)):
+    def _transact(
+        self, engine: sa.Engine, work: Callable[[sa.Connection], T], submitted: float
+    ) -> T:
+        for tries_left in reversed(range(_MAX_TRIES)):
             committing = False
             try:
                 with engine.begin() as connection:
@@ -132,34 +150,34 @@ class Database:
                 broken = error.connection_invalidated
                 if not (broken or isinstance(error, sa.exc.OperationalError)):
                     raise
-                deadlock = getattr(error.orig, "sqlstate", "") == _DEADLOCK
-                if self._well_since and not deadlock:
-                    self._well_since = None
-                    _log.warning("The database cannot be reached: %s", cause_of(error))
-                if committing or not left or not (broken or deadlock):
+                deadlock = getattr(error.orig, "sqlstate", "") == _DEADLOCK_SQLSTATE
+                if self._healthy_since and not deadlock:
+                    self._healthy_since = None
+                    _log.warning("The database cannot be reached: %s", driver_message(error))
+                if committing or not tries_left or not (broken or deadlock):
                     raise DatabaseUnavailable from None
             else:
                 break
-        self._answered = now = time.monotonic()
-        if not self._well_since or now - asked > _STALL_SECONDS:
-            self._well_since = now
+        self._last_success = now = time.monotonic()
+        if not self._healthy_since or now - submitted > _STALL_SECONDS:
+            self._healthy_since = now
         return result
 
 
-def cause_of(error: Exception) -> str:
-    """The driver's own words, without the statement and its values."""
+def driver_message(error: Exception) -> str:
+    """Return the first line of the driver's error, without the statement and its values."""
     return str(getattr(error, "orig", error)).partition("\n")[0].rstrip(".")
 
 
-def take_turn(db: sa.Connection, name: str) -> None:
-    """Wait until no other transaction holds `name`, and hold it to the end of this one."""
+def advisory_lock(db: sa.Connection, name: str) -> None:
+    """Wait for the lock called `name`, and hold it until this transaction ends."""
     if db.dialect.name == "postgresql":  # on SQLite, every transaction has the whole file
         number = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], signed=True)
         db.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.literal(number, sa.BigInteger))))
 
 
-def without_limits(db: sa.Connection) -> None:
-    """For a transaction that works through whole tables."""
+def relax_timeouts(db: sa.Connection) -> None:
+    """Lift PostgreSQL's time limits for a transaction that works through whole tables."""
     if db.dialect.name == "postgresql":
         db.exec_driver_sql("SET LOCAL statement_timeout = 0")
         db.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10min'")
@@ -168,8 +186,8 @@ def without_limits(db: sa.Connection) -> None:
 def _migrate(connection: sa.Connection) -> None:
     from alembic import command, config, util
 
-    without_limits(connection)
-    take_turn(connection, "migrations")
+    relax_timeouts(connection)
+    advisory_lock(connection, "migrations")
     settings = config.Config(attributes={"connection": connection})
     folder = str(Path(__file__).with_name("migrations"))
     settings.set_main_option("script_location", folder.replace("%", "%%"))

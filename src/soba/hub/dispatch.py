@@ -1,4 +1,4 @@
-"""What is done to a run from outside: sending it to its machine, answering it, ending it."""
+"""Controls runs in progress: sends them to machines, answers, cancels and recovers them."""
 
 import time
 from collections.abc import Collection
@@ -9,67 +9,75 @@ import sqlalchemy as sa
 
 from soba.core.hub_protocol import CallReply, CancelRun, HubMessage, RunRequest, StartRun
 from soba.core.offers import MachineOffers, RuntimeChoice
-from soba.hub import runs as lives
-from soba.hub.database import take_turn
+from soba.hub import runs as run_store
 from soba.hub.errors import ApiError
 from soba.hub.machines import HOSTED
-from soba.hub.runs import Run
+from soba.hub.runs import RunRow
 from soba.hub.state import HubOptions
-from soba.hub.tables import events, machines, runs, sessions, tickets, waits
+from soba.hub.tables import machines, runs, waits
 
-_AT_ONCE = 200
+_BATCH_SIZE = 200
 _RENEWAL_SECONDS = 5
-"""By when a live replica has renewed its leases, once the database is back."""
+"""How long a live replica needs to renew its leases after the database comes back."""
 
-Sent = frozenset[tuple[str, str, int]]
-"""What one connection has been told: a kind of message, a run, and an attempt or an event."""
+SentMessages = frozenset[tuple[str, str, int]]
+"""The messages sent on one connection, each as (kind, run id, attempt number or event `seq`)."""
 
 _REPLIES = sa.select(waits.c.seq, waits.c.reply).where(waits.c.reply.is_not(None))
-_ANSWERED = _REPLIES.where(waits.c.run_id == runs.c.id).exists()
-_OPEN = (
-    sa.select(runs.c.id, runs.c.attempt, runs.c.cancelling, _ANSWERED)
+_HAS_REPLY = _REPLIES.where(waits.c.run_id == runs.c.id).exists()
+_UNFINISHED_RUNS = (
+    sa.select(runs.c.id, runs.c.attempt, runs.c.cancelling, _HAS_REPLY)
     .where(runs.c.machine_id == sa.bindparam("machine"), runs.c.finished.is_(None))
     .order_by(runs.c.created)
 )
 
 
-def orders(
-    db: sa.Connection, machine_id: str, sent: Sent, only: Collection[str] | None = None
-) -> tuple[list[HubMessage], Sent]:
-    """What a machine has yet to hear on this connection, and what it will then have heard."""
-    found: list[HubMessage] = []
+def pending_messages(
+    db: sa.Connection, machine_id: str, sent: SentMessages, only_runs: Collection[str] | None = None
+) -> tuple[list[HubMessage], SentMessages]:
+    """Return the messages not yet sent on a machine's connection, and the new `sent`."""
+    messages: list[HubMessage] = []
     wanted: set[tuple[str, str, int]] = set()
-    for run_id, attempt, cancelling, answered in db.execute(_OPEN, {"machine": machine_id}).all():
-        if only is not None and run_id not in only:
+    for run_id, attempt, cancelling, has_reply in db.execute(
+        _UNFINISHED_RUNS, {"machine": machine_id}
+    ).all():
+        if only_runs is not None and run_id not in only_runs:
             continue
         wanted.add(start := ("start", run_id, attempt))
-        if start not in sent and (order := _dispatch(db, machine_id, run_id, attempt)):
-            found.append(order)
+        if start not in sent and (message := _mark_dispatched(db, machine_id, run_id, attempt)):
+            messages.append(message)
         if cancelling:
             wanted.add(cancel := ("cancel", run_id, attempt))
-            found += [CancelRun(run_id)] * (cancel not in sent)
-        for seq, reply in db.execute(_REPLIES.filter_by(run_id=run_id)) if answered else ():
+            if cancel not in sent:
+                messages.append(CancelRun(run_id))
+        for seq, reply in db.execute(_REPLIES.filter_by(run_id=run_id)) if has_reply else ():
             wanted.add(key := ("reply", run_id, seq))
             if key not in sent:
-                found.append(msgspec.json.decode(reply, type=CallReply))
-    # A run that the hub has ended by itself must not go on out there.
-    found += [
+                messages.append(msgspec.json.decode(reply, type=CallReply))
+    # A run that the hub has ended by itself must also stop on the machine.
+    messages += [
         CancelRun(run)
         for kind, run, _ in sent - wanted
         if kind == "start" and not any(run == w[1] for w in wanted)
     ]
-    return found, frozenset(wanted)
+    return messages, frozenset(wanted)
 
 
-def awaited(db: sa.Connection) -> list[str]:
-    """The machines that have yet to act on a new run, a cancellation or a reply."""
-    news = ~runs.c.dispatched | runs.c.cancelling | _ANSWERED
-    query = sa.select(runs.c.machine_id).where(runs.c.finished.is_(None), news)
+def machines_with_pending_messages(db: sa.Connection) -> list[str]:
+    """List the machines that have yet to act on a new run, a cancellation or a reply."""
+    pending = ~runs.c.dispatched | runs.c.cancelling | _HAS_REPLY
+    query = sa.select(runs.c.machine_id).where(runs.c.finished.is_(None), pending)
     return list(db.scalars(query.distinct()))
 
 
-def _dispatch(db: sa.Connection, machine_id: str, run_id: str, attempt: int) -> StartRun | None:
-    """Marked before it is sent: from here on the run may have done something."""
+def _mark_dispatched(
+    db: sa.Connection, machine_id: str, run_id: str, attempt: int
+) -> StartRun | None:
+    """Mark a run as dispatched and return its start message, or None if the attempt is stale.
+
+    The mark is stored before the message is sent, because from then on the run may have had
+    effects.
+    """
     change = runs.update().filter_by(
         id=run_id, machine_id=machine_id, attempt=attempt, finished=None
     )
@@ -80,18 +88,20 @@ def _dispatch(db: sa.Connection, machine_id: str, run_id: str, attempt: int) -> 
     return StartRun(run.id, attempt, run.received, run.session_id, request, choice)
 
 
-def reply(
+def store_reply(
     db: sa.Connection,
-    run: Run,
+    run: RunRow,
     kind: Literal["tool", "question"],
-    which: str | int,
+    call_id_or_seq: str | int,
     ok: bool,
     text: str,
 ) -> None:
-    """Answer the call with that id, or the question with that `seq`. The first answer counts."""
-    place = {"seq": which} if isinstance(which, int) else {"call_id": which}
+    """Store the answer to a tool call (by id) or a question (by `seq`). The first one counts."""
+    selector = (
+        {"seq": call_id_or_seq} if isinstance(call_id_or_seq, int) else {"call_id": call_id_or_seq}
+    )
     if not (
-        wait := db.execute(waits.select().filter_by(run_id=run.id, kind=kind, **place)).first()
+        wait := db.execute(waits.select().filter_by(run_id=run.id, kind=kind, **selector)).first()
     ):
         raise ApiError(409, "not_waiting", "The run is not waiting for that.")
     answer = msgspec.json.encode(CallReply(run.id, wait.call_id, kind, ok, text))
@@ -100,69 +110,68 @@ def reply(
     )
 
 
-def cancel(db: sa.Connection, run_id: str, app_id: str | None, user: str | None = None) -> Run:
-    run = lives.find(db, run_id, app_id, user, hold=True)
+def cancel_run(
+    db: sa.Connection, run_id: str, app_id: str | None, user: str | None = None
+) -> RunRow:
+    """Ask a run's machine to cancel it, and return the updated row.
+
+    The run ends at once if it has not been dispatched or its machine is offline.
+    """
+    run = run_store.find(db, run_id, app_id, user, lock=True)
     if run.finished is None:
         until = db.scalar(sa.select(machines.c.online_until).where(machines.c.id == run.machine_id))
         if run.dispatched and (run.machine_id == HOSTED or (until or 0) > time.time()):
             db.execute(runs.update().filter_by(id=run.id).values(cancelling=True))
         else:
-            lives.end(db, run, "cancelled", "cancelled", "The run was cancelled.")
-    return lives.find(db, run_id)
+            run_store.abort(db, run, "cancelled", "cancelled", "The run was cancelled.")
+    return run_store.find(db, run_id)
 
 
-def revoke(db: sa.Connection, machine_id: str, hosted: MachineOffers) -> list[Run]:
-    """Forget a machine. Returns the runs that it had."""
+def remove_machine(db: sa.Connection, machine_id: str, hosted: MachineOffers) -> list[RunRow]:
+    """Delete a machine, end or move its unfinished runs, and return those runs."""
     db.execute(machines.delete().where(machines.c.id == machine_id))
-    held = lives.ROWS.filter_by(machine_id=machine_id, finished=None).with_for_update()
-    return [_lose(db, run, "The machine was revoked.", hosted) for run in db.execute(held).all()]
+    unfinished = run_store.SELECT_RUNS.filter_by(
+        machine_id=machine_id, finished=None
+    ).with_for_update()
+    return [
+        _handle_lost_run(db, run, "The machine was revoked.", hosted)
+        for run in db.execute(unfinished).all()
+    ]
 
 
-def sweep(
-    db: sa.Connection, policy: HubOptions, well_for: float, hosted: MachineOffers
-) -> list[Run]:
-    """End, or move, each run whose machine or replica has been gone for too long.
+def sweep_lost_runs(
+    db: sa.Connection, options: HubOptions, healthy_seconds: float, hosted: MachineOffers
+) -> list[RunRow]:
+    """End or move each run whose machine or replica has been gone too long, and return them.
 
-    Neither is blamed for a time in which it could not have been heard, before `well_for`.
+    Leases cannot be renewed during an outage, so nothing counts as lost until the database has been
+    healthy for long enough.
     """
     now = time.time()
-    since = now - policy.grace if well_for > policy.grace else -1
+    since = now - options.grace_seconds if healthy_seconds > options.grace_seconds else -1
     present = sa.exists().where(machines.c.id == runs.c.machine_id, machines.c.online_until > since)
-    lapsed = runs.c.dispatched & (runs.c.lease < (now if well_for > _RENEWAL_SECONDS else 0))
+    lapsed = runs.c.dispatched & (runs.c.lease < (now if healthy_seconds > _RENEWAL_SECONDS else 0))
     lost = sa.case((runs.c.machine_id == HOSTED, lapsed), else_=~present)
     query = (
-        lives.ROWS.where(runs.c.finished.is_(None), lost)
-        .limit(_AT_ONCE)
+        run_store.SELECT_RUNS.where(runs.c.finished.is_(None), lost)
+        .limit(_BATCH_SIZE)
         .with_for_update(skip_locked=True)
     )
     return [
-        _lose(db, run, "The machine went away, and did not come back.", hosted)
+        _handle_lost_run(db, run, "The machine went away, and did not come back.", hosted)
         for run in db.execute(query).all()
     ]
 
 
-def _lose(db: sa.Connection, run: Run, why: str, hosted: MachineOffers) -> Run:
-    if run.machine_id == HOSTED:  # all that such a run does passes through its stored events
-        lives.conclude(
-            db, run, lives.failed(run, "hub_lost", "The hub that ran it stopped."), hosted
+def _handle_lost_run(db: sa.Connection, run: RunRow, reason: str, hosted: MachineOffers) -> RunRow:
+    if run.machine_id == HOSTED:  # its stored events record everything that it did
+        run_store.finish_or_fail_over(
+            db, run, run_store.error_result(run, "hub_lost", "The hub that ran it stopped."), hosted
         )
-    elif run.dispatched:  # it may have done things that were never heard of
-        lives.end(db, run, "failed", "machine_lost", why)
+    elif run.dispatched:  # it may have had effects that were never reported
+        run_store.abort(db, run, "failed", "machine_lost", reason)
     else:
-        lives.conclude(db, run, lives.failed(run, "machine_lost", why), hosted)
-    return lives.find(db, run.id)
-
-
-def forget(db: sa.Connection, retention: float) -> int:
-    """Delete the content of old runs. How and when each ended stays. Returns how many."""
-    now = time.time()
-    old = sa.select(runs.c.id).where(runs.c.finished < now - retention, runs.c.request.is_not(None))
-    take_turn(db, "forget")
-    ids = db.scalars(old.limit(_AT_ONCE)).all()
-    db.execute(events.delete().where(events.c.run_id.in_(ids)))
-    db.execute(runs.update().where(runs.c.id.in_(ids)).values(request=None, result=None))
-    db.execute(
-        sessions.delete().where(sessions.c.used < now - retention, sessions.c.active_run.is_(None))
-    )
-    db.execute(tickets.delete().where(tickets.c.expires < now))
-    return len(ids)
+        run_store.finish_or_fail_over(
+            db, run, run_store.error_result(run, "machine_lost", reason), hosted
+        )
+    return run_store.find(db, run.id)

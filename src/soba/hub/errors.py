@@ -1,4 +1,4 @@
-"""The hub's way of saying no."""
+"""The error that the hub turns into an HTTP error response."""
 
 from typing import Any
 
@@ -6,14 +6,20 @@ from soba.core.errors import SobaError
 
 
 class ApiError(SobaError):
+    """A failed request, with its HTTP status and a machine-readable code."""
+
     def __init__(
-        self, status: int, code: str, message: str, *, wait: int | None = None, **more: Any
+        self, status: int, code: str, message: str, *, retry_after: int | None = None, **extra: Any
     ) -> None:
-        """`more` joins the error's fields, and `wait` is its Retry-After."""
+        """`retry_after` is the Retry-After header, and `extra` adds fields to the body."""
         super().__init__(message)
-        self.status, self.code, self.wait, self.more = status, code, wait, more
+        self.status, self.code, self.retry_after, self.extra = status, code, retry_after, extra
 
 
 def not_found(what: str) -> ApiError:
-    """Also for what is another app's or another user's, which must not be told from nothing."""
+    """Return a 404 error.
+
+    It is also the answer for another app's or user's resource, whose existence must not be
+    revealed.
+    """
     return ApiError(404, "not_found", f"There is no such {what}.")

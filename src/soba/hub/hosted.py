@@ -23,7 +23,7 @@ from soba.engine.run import Run
 from soba.engine.run_context import RunContext, RunLimits, RunOutcome, stopped
 from soba.engine.usage_estimator import UsageEstimator
 from soba.gateway.chat_completions import CompletionUsage
-from soba.hub import accounts, bus, dispatch, runs, tables
+from soba.hub import billing, bus, dispatch, runs, tables
 from soba.hub.machines import HOSTED
 from soba.hub.state import Hub
 from soba.hub.tables import sessions
@@ -67,12 +67,12 @@ class HostedRuns:
             attempt.run.stop(_ABANDONED)
 
     async def serve(self) -> None:
-        hub, sent = self._hub, dispatch.Sent()
-        with hub.bus.subscribe(bus.of_machine(HOSTED)) as news:
+        hub, sent = self._hub, dispatch.SentMessages()
+        with hub.bus.subscribe(bus.machine_subject(HOSTED)) as news:
             async with asyncio.TaskGroup() as group:
                 while True:
                     held = [(one.start.run, one.start.attempt) for one in self._active]
-                    found, sent = await hub.db.insist(self._claim, sent, held)
+                    found, sent = await hub.db.run_with_retry(self._claim, sent, held)
                     for order in found:
                         if isinstance(order, StartRun):
                             self._active.add(attempt := _Attempt(hub, order))
@@ -80,7 +80,7 @@ class HostedRuns:
                         elif isinstance(order, CancelRun | CallReply):
                             for attempt in self._active:
                                 attempt.obey(order)
-                    await news.take(1)
+                    await news.receive(1)
 
     async def _attend(self, attempt: "_Attempt") -> None:
         try:
@@ -89,8 +89,8 @@ class HostedRuns:
             self._active.remove(attempt)
 
     def _claim(
-        self, db: sa.Connection, sent: dispatch.Sent, held: list[tuple[str, int]]
-    ) -> tuple[list[HubMessage], dispatch.Sent]:
+        self, db: sa.Connection, sent: dispatch.SentMessages, held: list[tuple[str, int]]
+    ) -> tuple[list[HubMessage], dispatch.SentMessages]:
         """An attempt that some replica has begun is never begun again, only swept.
 
         Its number is the fence: once the run has ended or moved on, that replica can neither
@@ -98,7 +98,7 @@ class HostedRuns:
         """
         table = tables.runs
         ids: list[str] = []
-        until = time.time() + self._hub.policy.lease
+        until = time.time() + self._hub.options.lease_seconds
         renew = table.update().filter_by(finished=None).values(lease=until).returning(table.c.id)
         if held:
             ids += db.scalars(renew.where(sa.tuple_(table.c.id, table.c.attempt).in_(held)))
@@ -108,7 +108,7 @@ class HostedRuns:
             )
             if fresh := db.scalars(waiting.with_for_update(skip_locked=True)).all():
                 ids += db.scalars(renew.where(table.c.id.in_(fresh)))
-        return dispatch.orders(db, HOSTED, sent, set(ids))
+        return dispatch.pending_messages(db, HOSTED, sent, set(ids))
 
 
 class _Attempt:
@@ -133,13 +133,13 @@ class _Attempt:
 
     async def carry_out(self) -> None:
         hub, start, run = self._hub, self.start, self.run
-        self._app_id, history = await hub.db.insist(_load, start.run)
+        self._app_id, history = await hub.db.run_with_retry(_load, start.run)
         sending = asyncio.create_task(self._send())
         try:
             minutes = hub.config.settings.max_run_minutes
             ending = await run.carry_out(self._work(history), minutes)
             if run.has_acted:
-                await hub.db.insist(_save, start, history)
+                await hub.db.run_with_retry(_save, start, history)
             result = Result(
                 status=ending.status,
                 text=run.text,
@@ -165,7 +165,11 @@ class _Attempt:
         async def may_go_on() -> RunOutcome | None:
             """All that the run has spent is stored first, so no request starts on a stale sum."""
             await asyncio.shield(self._store())
-            if ending := _ABANDONED if self._over else await hub.db.insist(_why_stop, start):
+            if (
+                ending := _ABANDONED
+                if self._over
+                else await hub.db.run_with_retry(_why_stop, start)
+            ):
                 return ending
             self._sent_bytes = len(msgspec.json.encode([history.messages, request.tools]))
             self._asking = True
@@ -198,7 +202,7 @@ class _Attempt:
     def _charge_by_estimate(self, received_bytes: int) -> None:
         tally = CompletionUsage(self._sent_bytes * self._asking, received_bytes)
         if self._runtime and (dollars := tally.dollars(self._runtime)):
-            self._hub.db.soon(accounts.spend, self._app_id, "hosted", dollars)
+            self._hub.db.run_in_background(billing.record_request, self._app_id, "hosted", dollars)
 
     def _hear(self, event: Event) -> None:
         self._unreported.observe(event)
@@ -222,9 +226,11 @@ class _Attempt:
         async with self._storing:
             while outbox.waiting and not self._over:
                 batch = EventBatch(start.run, start.attempt, outbox.acknowledged, outbox.batch())
-                ack, stored = await hub.db.insist(runs.ingest, HOSTED, batch, hub.hosted)
-                hub.announce([stored] if stored else [], to_machine=False)
-                hub.count_endings([stored] if stored else [])
+                ack, stored = await hub.db.run_with_retry(
+                    runs.store_events, HOSTED, batch, hub.hosted_offers
+                )
+                hub.notify_changed([stored] if stored else [], to_machine=False)
+                hub.count_finished([stored] if stored else [])
                 outbox.acknowledge(ack.received)
                 self._over = ack.over
 
@@ -247,7 +253,7 @@ def _payer(db: sa.Connection, start: StartRun) -> str | None:
 def _why_stop(db: sa.Connection, start: StartRun) -> RunOutcome | None:
     if not (app_id := _payer(db, start)):
         return _ABANDONED
-    return _SPENT if accounts.budget_left(db, app_id) <= 0 else None
+    return _SPENT if billing.budget_left(db, app_id) <= 0 else None
 
 
 def _save(db: sa.Connection, start: StartRun, history: _History) -> None:

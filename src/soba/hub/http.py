@@ -1,4 +1,4 @@
-"""What all of the hub's routes share: keys, bounded bodies, and errors in OpenAI's shape."""
+"""Request parsing, authentication and JSON responses, shared by the hub's routes."""
 
 from typing import Any, TypeVar
 
@@ -16,56 +16,65 @@ from soba.hub.state import Hub
 T = TypeVar("T")
 
 
-def hub_of(request: Request) -> Hub:
+def get_hub(request: Request) -> Hub:
+    """Return the hub that is serving a request."""
     hub: Hub = request.app.state.hub
     return hub
 
 
-def key_of(request: Request) -> str:
+def bearer_token(request: Request) -> str:
+    """Return the token in the Authorization header, or an empty string."""
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
-async def caller_of(request: Request, counted: bool = True) -> accounts.Caller:
-    return await hub_of(request).db.each_alone(
-        lambda db: accounts.admit(db, key_of(request), counted)
+async def authenticate_request(request: Request, rate_limited: bool = True) -> accounts.ApiCaller:
+    """Check a request's API key and its app's rate limit, and return the caller."""
+    return await get_hub(request).db.run_autocommit(
+        lambda db: accounts.authenticate(db, bearer_token(request), rate_limited)
     )
 
 
-async def read(request: Request, most: int = MAX_BODY_BYTES) -> bytearray:
-    too_large = ApiError(413, "request_too_large", f"A body may have {most:,} bytes at most.")
-    if int(request.headers.get("content-length", 0)) > most:
+async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytearray:
+    """Read a request's body, failing with 413 if it exceeds `max_bytes`."""
+    too_large = ApiError(413, "request_too_large", f"A body may have {max_bytes:,} bytes at most.")
+    if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
-        if len(data) > most:
+        if len(data) > max_bytes:
             raise too_large
     return data
 
 
-async def body_of(request: Request, kind: type[T], most: int = MAX_BODY_BYTES) -> T:
+async def read_json(request: Request, kind: type[T], max_bytes: int = MAX_BODY_BYTES) -> T:
+    """Decode a request's JSON body as `kind`, failing with 400 if it is invalid."""
     try:
-        return msgspec.json.decode(await read(request, most), type=kind)
+        return msgspec.json.decode(await read_body(request, max_bytes), type=kind)
     except (ValueError, RecursionError) as error:
         raise ApiError(
             400, "invalid_request", f"The body is not what this takes: {error}."
         ) from error
 
 
-def checked(value: Any, kind: Any, what: str) -> Any:
-    """A value from a path or a header."""
+def validate(value: Any, kind: Any, what: str) -> Any:
+    """Convert a value from a request to `kind`, failing with a 400 that names it as `what`."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except ValueError as error:
         raise ApiError(400, "invalid_request", f"{what} is not valid: {error}.") from error
 
 
-def answer(value: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+def json_response(
+    value: object, status: int = 200, headers: dict[str, str] | None = None
+) -> Response:
+    """Encode a struct or plain value as a JSON response."""
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
-async def refuse(request: Request, error: Exception) -> Response:
+async def error_response(request: Request, error: Exception) -> Response:
+    """Convert any exception to a JSON error in OpenAI's format, hiding unexpected ones' text."""
     headers: dict[str, str] = {}
     if isinstance(error, HTTPException):
         headers |= error.headers or {}
@@ -77,7 +86,7 @@ async def refuse(request: Request, error: Exception) -> Response:
     elif not isinstance(error, ApiError):
         error = ApiError(500, "internal", "The hub has a fault. Its log says where.")
     body = error_body(str(error), error.code, error.status)
-    body["error"] |= error.more
-    if error.wait is not None:
-        headers["Retry-After"] = str(error.wait)
-    return answer(body, error.status, headers)
+    body["error"] |= error.extra
+    if error.retry_after is not None:
+        headers["Retry-After"] = str(error.retry_after)
+    return json_response(body, error.status, headers)

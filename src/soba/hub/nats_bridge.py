@@ -1,6 +1,7 @@
-"""Carries the bus between replicas, over NATS.
+"""Carries bus messages between replicas over NATS.
 
-A message is cut into frames that NATS will take. It arrives whole and at most once, or not at all.
+A message is split into frames that fit NATS's payload limit. It arrives whole and at most once, or
+not at all.
 """
 
 import asyncio
@@ -17,54 +18,61 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from soba.core.errors import ConfigError
-from soba.hub.bus import Bus
+from soba.hub.bus import MessageBus
 
-_HEAD = struct.Struct("!8sIII")
-"""The replica, its number for the message, the frame's offset, and the message's length."""
+_FRAME_HEADER = struct.Struct("!8sIII")
+"""The sender's replica id, its message number, the frame's offset and the message's length."""
 
 _CONNECT_SECONDS = 5
-_HOPELESS_SECONDS = 10
-_MOST_QUEUED_BYTES = 128 << 20
+_REPLACE_CLIENT_SECONDS = 10
+_MAX_QUEUED_BYTES = 128 << 20
 _log = logging.getLogger("soba.hub")
 
 
 @contextlib.asynccontextmanager
-async def bridged(bus: Bus, addresses: str) -> AsyncIterator[None]:
-    """`addresses` is one URL, or several of one NATS cluster with commas between them."""
+async def nats_transport(bus: MessageBus, addresses: str) -> AsyncIterator[None]:
+    """Connect a bus to NATS for the duration of an `async with` block.
+
+    `addresses` is one URL, or a comma-separated list of one NATS cluster's URLs.
+    """
     servers = [address.strip() for address in addresses.split(",")]
     if not all(server.startswith(("nats://", "tls://")) for server in servers):
         raise ConfigError("--nats takes a nats:// or tls:// URL.")
-    bridge = _Bridge(bus, servers)
-    await bridge.connect()
-    working = asyncio.create_task(bridge.work())
-    bus.beyond = bridge
+    transport = _NatsTransport(bus, servers)
+    await transport.connect()
+    task = asyncio.create_task(transport.run())
+    bus.transport = transport
     try:
         yield
     finally:
-        bus.beyond = None
+        bus.transport = None
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(bridge.steps.join(), 1)
-        working.cancel()
-        await bridge.close()
+            await asyncio.wait_for(transport.operations.join(), 1)
+        task.cancel()
+        await transport.close()
 
 
-class _Bridge:
-    def __init__(self, bus: Bus, servers: list[str]) -> None:
-        self.steps: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
+class _NatsTransport:
+    """A `ClusterTransport` that queues its calls and performs them in order on a NATS client."""
+
+    def __init__(self, bus: MessageBus, servers: list[str]) -> None:
+        self.operations: asyncio.Queue[Callable[[], Awaitable[None]]] = asyncio.Queue()
         self._bus = bus
         self._servers = servers
         self._subjects: set[str] = set()
         self._client = Client()
-        self._name = os.urandom(8)
-        self._count = self._queued_bytes = 0
+        self._replica_id = os.urandom(8)
+        self._message_number = self._queued_bytes = 0
         self._subscriptions: dict[str, Subscription] = {}
-        self._trouble = "it does not answer"
+        self._last_error = "it does not answer"
 
     async def connect(self) -> None:
-        async def note(error: Exception) -> None:
-            self._trouble = str(error) or self._trouble
+        """Connect a new client, raising `ConfigError` if NATS cannot be reached."""
 
-        async def lost() -> None:
+        async def on_error(error: Exception) -> None:
+            self._last_error = str(error) or self._last_error
+
+        async def on_disconnect() -> None:
             if not self._client.is_closed:
                 _log.warning("NATS cannot be reached. Runs go on, more slowly.")
 
@@ -78,90 +86,104 @@ class _Bridge:
                     max_reconnect_attempts=-1,
                     reconnect_time_wait=1,
                     ping_interval=5,
-                    error_cb=note,
-                    disconnected_cb=lost,
+                    error_cb=on_error,
+                    disconnected_cb=on_disconnect,
                 )
         except TimeoutError:
-            raise ConfigError(f"Cannot reach NATS: {self._trouble}.") from None
-        except (errors.Error, ValueError):  # whose words could hold the password
+            raise ConfigError(f"Cannot reach NATS: {self._last_error}.") from None
+        except (errors.Error, ValueError):  # their messages could contain the password
             raise ConfigError("--nats is not a valid URL.") from None
 
     async def close(self) -> None:
+        """Close the client, ignoring connection errors."""
         with contextlib.suppress(errors.Error, OSError):
             await asyncio.wait_for(self._client.close(), 1)
 
     @property
     def connected(self) -> bool:
+        """Whether the client is connected to a NATS server now."""
         return self._client.is_connected
 
     def send(self, subject: str, message: bytes) -> None:
-        if self.connected and self._queued_bytes < _MOST_QUEUED_BYTES:
+        """Queue a message, or drop it if NATS is unreachable or the queue is full."""
+        if self.connected and self._queued_bytes < _MAX_QUEUED_BYTES:
             self._queued_bytes += len(message)
-            self.steps.put_nowait(functools.partial(self._send, subject, message))
+            self.operations.put_nowait(functools.partial(self._send, subject, message))
 
-    def listen(self, subject: str) -> None:
+    def subscribe(self, subject: str) -> None:
+        """Queue a subscription, and remember it for any replacement client."""
         self._subjects.add(subject)
-        self.steps.put_nowait(functools.partial(self._listen, subject))
+        self.operations.put_nowait(functools.partial(self._subscribe, subject))
 
-    def ignore(self, subject: str) -> None:
+    def unsubscribe(self, subject: str) -> None:
+        """Queue the end of a subscription."""
         self._subjects.discard(subject)
-        self.steps.put_nowait(functools.partial(self._ignore, subject))
+        self.operations.put_nowait(functools.partial(self._unsubscribe, subject))
 
-    async def work(self) -> None:
-        """The client reconnects by itself, unless it is stuck on unsent data or has given up."""
+    async def run(self) -> None:
+        """Perform queued operations until cancelled, replacing a client that stays offline.
+
+        The client reconnects by itself, unless it is stuck on unsent data or has given up.
+        """
         while True:
-            stepping, away = asyncio.create_task(self._take_steps()), 0
+            processing, offline_seconds = asyncio.create_task(self._process_operations()), 0
             try:
-                while (away := 0 if self.connected else away + 1) < _HOPELESS_SECONDS:
+                while (
+                    offline_seconds := 0 if self.connected else offline_seconds + 1
+                ) < _REPLACE_CLIENT_SECONDS:
                     await asyncio.sleep(1)
             finally:
-                stepping.cancel()
+                processing.cancel()
             await self.close()
             while True:
                 with contextlib.suppress(ConfigError):
                     await self.connect()
                     break
                 await asyncio.sleep(1)
-            self.steps, self._queued_bytes, self._subscriptions = asyncio.Queue(), 0, {}
+            self.operations, self._queued_bytes, self._subscriptions = asyncio.Queue(), 0, {}
             for subject in self._subjects:
-                self.listen(subject)
+                self.subscribe(subject)
 
-    async def _take_steps(self) -> None:
+    async def _process_operations(self) -> None:
         while True:
-            step = await self.steps.get()
-            with contextlib.suppress(errors.Error, OSError):  # which is a lost message
-                await step()
-            self.steps.task_done()
+            operation = await self.operations.get()
+            with contextlib.suppress(errors.Error, OSError):  # the bus tolerates a lost message
+                await operation()
+            self.operations.task_done()
 
     async def _send(self, subject: str, message: bytes) -> None:
         self._queued_bytes -= len(message)
-        self._count = (self._count + 1) % 2**32
-        room = self._client.max_payload - _HEAD.size
-        for offset in range(0, len(message) or 1, room):
-            head = _HEAD.pack(self._name, self._count, offset, len(message))
-            await self._client.publish(f"soba.{subject}", head + message[offset : offset + room])
+        self._message_number = (self._message_number + 1) % 2**32
+        frame_bytes = self._client.max_payload - _FRAME_HEADER.size
+        for offset in range(0, len(message) or 1, frame_bytes):
+            header = _FRAME_HEADER.pack(
+                self._replica_id, self._message_number, offset, len(message)
+            )
+            await self._client.publish(
+                f"soba.{subject}", header + message[offset : offset + frame_bytes]
+            )
 
-    async def _listen(self, subject: str) -> None:
-        begun: dict[bytes, tuple[int, bytearray]] = {}
+    async def _subscribe(self, subject: str) -> None:
+        partial: dict[bytes, tuple[int, bytearray]] = {}
         client = self._client
 
         async def receive(frame: Msg) -> None:
-            if client is not self._client:  # one that was given up must not deliver twice
+            if client is not self._client:  # a replaced client must not deliver twice
                 return
-            sender, number, offset, length = _HEAD.unpack_from(frame.data)
-            earlier, data = begun.pop(sender, (number, bytearray()))
+            sender, number, offset, length = _FRAME_HEADER.unpack_from(frame.data)
+            partial_number, data = partial.pop(sender, (number, bytearray()))
             if not offset:
                 data = bytearray()
-            elif (earlier, len(data)) != (number, offset):
+            elif (partial_number, len(data)) != (number, offset):
                 return
-            data += frame.data[_HEAD.size :]
+            data += frame.data[_FRAME_HEADER.size :]
             if len(data) < length:
-                begun[sender] = number, data
+                partial[sender] = number, data
             else:
-                self._bus.deliver(subject, bytes(data))
+                self._bus.deliver_locally(subject, bytes(data))
 
         self._subscriptions[subject] = await self._client.subscribe(f"soba.{subject}", cb=receive)
 
-    async def _ignore(self, subject: str) -> None:
+    async def _unsubscribe(self, subject: str) -> None:
         if subscription := self._subscriptions.pop(subject, None):
             await subscription.unsubscribe()

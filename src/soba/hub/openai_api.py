@@ -1,4 +1,7 @@
-"""The OpenAI-compatible endpoint. It is stateless, and stores no content."""
+"""The OpenAI-compatible endpoints, which are stateless and store no content.
+
+The handlers' docstrings are published in the OpenAPI document.
+"""
 
 import asyncio
 import contextlib
@@ -19,21 +22,21 @@ from soba.core.hub_protocol import DEFAULT_USER, CompletionChunk, Name, StartCom
 from soba.core.models import CostClass
 from soba.core.offers import UNMETERED, RuntimeChoice, RuntimeRequirements
 from soba.gateway.chat_completions import NOT_SERVED, CompletionUsage, complete, error_chunk
-from soba.hub import accounts, machines, relay
-from soba.hub.accounts import Caller
+from soba.hub import accounts, billing, completion_relay, machine_leases, machines, matching
+from soba.hub.accounts import ApiCaller
 from soba.hub.errors import ApiError
-from soba.hub.http import answer, body_of, caller_of, checked, hub_of
+from soba.hub.http import authenticate_request, get_hub, json_response, read_json, validate
 from soba.hub.machines import HOSTED
 from soba.hub.state import Hub
 from soba.runtimes.model_runtime import ModelRuntime
 
-_LOOK_SECONDS = 1
-_MOST_TRIED = 3
-_COUNT_SECONDS = 5
+_ABORT_CHECK_SECONDS = 1
+_MAX_RUNTIMES_TRIED = 3
+_CHARGE_WAIT_SECONDS = 5
 
 
-class ChatRequest(Struct):
-    """The fields that the hub itself reads. OpenAI's others go to the model."""
+class ChatCompletionRequest(Struct):
+    """The fields of a chat completion that the hub reads. OpenAI's others go to the model."""
 
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
     model: Name = "auto"
@@ -44,26 +47,26 @@ class ChatRequest(Struct):
     n: Annotated[int, Meta(ge=1, le=1)] | None = None
 
 
-def _asked(request: Request, user: str | None) -> tuple[str, tuple[CostClass, ...]]:
+def _user_and_cost_classes(request: Request, user: str | None) -> tuple[str, tuple[CostClass, ...]]:
     header = request.headers.get("soba-accept")
     accept = (
-        checked(header.replace(",", " ").split(), tuple[CostClass, ...], "Soba-Accept")
+        validate(header.replace(",", " ").split(), tuple[CostClass, ...], "Soba-Accept")
         if header
         else UNMETERED
     )
-    return user or checked(
+    return user or validate(
         request.headers.get("soba-user") or DEFAULT_USER, Name, "Soba-User"
     ), accept
 
 
 async def list_models(request: Request) -> Response:
     """`auto`, and each `runtime/model` that could serve this user within Soba-Accept."""
-    hub, caller = hub_of(request), await caller_of(request)
-    user, accept = _asked(request, None)
-    found = await hub.db.run(machines.serving, caller.app_id, user)
+    hub, caller = get_hub(request), await authenticate_request(request)
+    user, accept = _user_and_cost_classes(request, None)
+    found = await hub.db.run(machines.list_for_user, caller.app_id, user)
     offers = [offer for machine in found if machine.online for offer in machine.offers]
-    if await hub.db.run(accounts.budget_left, caller.app_id) > 0:
-        offers += hub.hosted.offers
+    if await hub.db.run(billing.budget_left, caller.app_id) > 0:
+        offers += hub.hosted_offers.offers
     names = {"auto": "soba"} | {
         f"{offer.id}/{model.id}": cost_class
         for offer in offers
@@ -72,48 +75,50 @@ async def list_models(request: Request) -> Response:
         and (cost_class := model.cost_class or offer.cost_class) in accept
     }
     data = [
-        {"id": name, "object": "model", "created": 0, "owned_by": owner}
-        for name, owner in names.items()
+        {"id": model_id, "object": "model", "created": 0, "owned_by": owner}
+        for model_id, owner in names.items()
     ]
-    return answer({"object": "list", "data": data})
+    return json_response({"object": "list", "data": data})
 
 
 async def chat_completions(request: Request) -> Response:
     """One completion, by a model runtime on the user's machine or on the hub."""
-    hub, caller = hub_of(request), await caller_of(request)
-    if hub.leaving:
-        raise ApiError(503, "draining", "This replica is stopping.", wait=1)
-    body = await body_of(request, dict[str, Any])
-    given: ChatRequest = checked(body, ChatRequest, "The body")
-    runtime, _, model = given.model.partition("/")
+    hub, caller = get_hub(request), await authenticate_request(request)
+    if hub.refusing_work:
+        raise ApiError(503, "draining", "This replica is stopping.", retry_after=1)
+    body = await read_json(request, dict[str, Any])
+    fields: ChatCompletionRequest = validate(body, ChatCompletionRequest, "The body")
+    runtime, _, model = fields.model.partition("/")
     if runtime in AGENTS:
         message = f"{runtime} has its own loop, and cannot serve here. Use soba.run() or /v1/runs."
         raise ApiError(400, "agent_runtime", message)
-    if field := next((name for name in NOT_SERVED if body.get(name)), None):
+    if field := next((key for key in NOT_SERVED if body.get(key)), None):
         raise ApiError(400, "invalid_request", f"`{field}` is not served here.")
-    user, accept = _asked(request, given.user)
-    runtimes = None if given.model == "auto" else (runtime,)
-    wish = RuntimeRequirements(
+    user, accept = _user_and_cost_classes(request, fields.user)
+    runtimes = None if fields.model == "auto" else (runtime,)
+    requirements = RuntimeRequirements(
         accept=accept,
         runtimes=runtimes,
         model=model or None,
-        app_tools=bool(given.tools),
+        app_tools=bool(fields.tools),
         family="model",
     )
-    route = await hub.db.run(machines.route, caller.app_id, user, wish, hub.hosted)
+    route = await hub.db.run(
+        matching.match_runtimes, caller.app_id, user, requirements, hub.hosted_offers
+    )
     if not route.choices:
         reasons = " ".join(f"{one.runtime}: {one.reason}" for one in route.passed_over)
         raise ApiError(
             409, "no_runtime", f"No runtime matches. {reasons}", passed_over=route.passed_over
         )
 
-    for choice in route.choices[:_MOST_TRIED]:
-        pieces = _pieces(hub, caller, choice, body)
-        first = await _unless_gone(request, pieces)
+    for choice in route.choices[:_MAX_RUNTIMES_TRIED]:
+        chunks = _run_completion(hub, caller, choice, body)
+        first = await _first_chunk(request, chunks)
         if first.status is None:
             break
-        await pieces.aclose()
-        if first.status < 500:  # only a failure of the runtime is worth trying the next for
+        await chunks.aclose()
+        if first.status < 500:  # try the next runtime only if this one was at fault
             break
     headers = {"Soba-Cost-Class": choice.cost_class, "Cache-Control": "no-store"}
     if first.retry_after is not None:
@@ -121,65 +126,71 @@ async def chat_completions(request: Request) -> Response:
     if first.status is not None:
         return Response(b"".join(first.data), first.status, headers, "application/json")
     return StreamingResponse(
-        _stream(first, pieces), 200, headers | {"X-Accel-Buffering": "no"}, "text/event-stream"
+        _to_sse(first, chunks), 200, headers | {"X-Accel-Buffering": "no"}, "text/event-stream"
     )
 
 
-async def _unless_gone(
-    request: Request, pieces: AsyncGenerator[CompletionChunk, None]
+async def _first_chunk(
+    request: Request, chunks: AsyncGenerator[CompletionChunk, None]
 ) -> CompletionChunk:
-    """The first piece. If the app hangs up first, the model is not left to work for nobody."""
-    first = asyncio.ensure_future(anext(pieces))
-    gone = asyncio.ensure_future(request.receive())
+    """Wait for the first chunk, cancelling the completion if the app disconnects first."""
+    first = asyncio.ensure_future(anext(chunks))
+    disconnect = asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([first, gone], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([first, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if first.done():
             return first.result()
         raise ApiError(400, "invalid_request", "The request was cut short.")
     finally:
-        gone.cancel()
+        disconnect.cancel()
         first.cancel()
 
 
-async def _stream(
-    piece: CompletionChunk, pieces: AsyncGenerator[CompletionChunk, None]
+async def _to_sse(
+    chunk: CompletionChunk, chunks: AsyncGenerator[CompletionChunk, None]
 ) -> AsyncIterator[bytes]:
-    async with contextlib.aclosing(pieces):
+    async with contextlib.aclosing(chunks):
         while True:
-            # Written afresh, as a line break in a machine's JSON would start an event of its own.
-            lines = [b"data: %s\n\n" % msgspec.json.format(data, indent=-1) for data in piece.data]
-            yield b"".join([*lines, b"data: [DONE]\n\n" * (piece.last and piece.status is None)])
-            if piece.ends:
+            # Reformatted, as a line break in a machine's JSON would start an event of its own.
+            lines = [b"data: %s\n\n" % msgspec.json.format(data, indent=-1) for data in chunk.data]
+            if chunk.last and chunk.status is None:
+                lines.append(b"data: [DONE]\n\n")
+            yield b"".join(lines)
+            if chunk.ends:
                 return
-            piece = await anext(pieces)
+            chunk = await anext(chunks)
 
 
-async def _pieces(
-    hub: Hub, caller: Caller, choice: RuntimeChoice, body: dict[str, Any]
+async def _run_completion(
+    hub: Hub, caller: ApiCaller, choice: RuntimeChoice, body: dict[str, Any]
 ) -> AsyncGenerator[CompletionChunk, None]:
-    """Always ends with a piece that is `last`. What it cost is counted however it ends."""
-    name, tally, looked = accounts.new_id("cmp"), CompletionUsage(), time.monotonic()
+    """Yield a completion's chunks, from a hosted runtime or from a machine.
+
+    The last chunk always has `ends` set. The cost is recorded however the completion ends.
+    """
+    completion_id, usage, last_check = accounts.new_id("cmp"), CompletionUsage(), time.monotonic()
     runtime: ModelRuntime | None = None
     connection: str | None = None
-    looking: asyncio.Task[CompletionChunk | None] | None = (
-        None  # beside the stream, which must not wait
-    )
-    counted = False
+    # A separate task, so that the stream never waits for the database.
+    abort_check: asyncio.Task[CompletionChunk | None] | None = None
+    charged = False
 
-    def count(dollars: float) -> "asyncio.Task[None]":
-        nonlocal counted
-        counted = True
-        return hub.db.soon(accounts.spend, caller.app_id, choice.cost_class, dollars)
+    def charge(dollars: float) -> "asyncio.Task[None]":
+        nonlocal charged
+        charged = True
+        return hub.db.run_in_background(
+            billing.record_request, caller.app_id, choice.cost_class, dollars
+        )
 
     def finish() -> None:
-        hub.completions -= 1
-        if looking:
-            looking.cancel()
-        if not counted:
-            count(tally.dollars(runtime) if runtime else 0)
+        hub.active_completions -= 1
+        if abort_check:
+            abort_check.cancel()
+        if not charged:
+            charge(usage.dollars(runtime) if runtime else 0)
 
     async with contextlib.AsyncExitStack() as stack:
-        hub.completions += 1
+        hub.active_completions += 1
         stack.callback(finish)
         if choice.machine == HOSTED:
             try:
@@ -187,34 +198,43 @@ async def _pieces(
                     hub.pool.borrowed(hub.config, choice.runtime, choice.model)
                 )
             except SobaError:
-                yield error_chunk(name, f"The hub cannot open {choice.runtime}.", "runtime", 502)
+                yield error_chunk(
+                    completion_id, f"The hub cannot open {choice.runtime}.", "runtime", 502
+                )
                 return
-            source = complete(name, runtime, body, tally)
-        elif connection := await hub.db.run(machines.connection_of, choice.machine):
-            order = StartCompletion(name, replace(choice, machine=""), body)
-            source = relay.relayed(hub.bus, connection, order)
+            source = complete(completion_id, runtime, body, usage)
+        elif connection := await hub.db.run(machine_leases.live_connection, choice.machine):
+            start = StartCompletion(completion_id, replace(choice, machine=""), body)
+            source = completion_relay.request_completion(hub.bus, connection, start)
         else:
-            yield relay.gone(name)
+            yield completion_relay.machine_lost_chunk(completion_id)
             return
-        async for piece in await stack.enter_async_context(contextlib.aclosing(source)):
-            if piece.ends:
-                counting = count(piece.cost)
-                if runtime and piece.cost:  # the app's next request must find the budget smaller
-                    await asyncio.wait([counting], timeout=_COUNT_SECONDS)
-            elif looking and looking.done():
-                piece, looking, looked = looking.result() or piece, None, time.monotonic()
-            elif not looking and time.monotonic() - looked > _LOOK_SECONDS:
-                looking = asyncio.create_task(hub.db.insist(_end, caller, name, choice, connection))
-            if piece.data or piece.ends:
-                yield piece
+        async for chunk in await stack.enter_async_context(contextlib.aclosing(source)):
+            if chunk.ends:
+                charging = charge(chunk.cost)
+                if runtime and chunk.cost:  # the app's next request must find the budget smaller
+                    await asyncio.wait([charging], timeout=_CHARGE_WAIT_SECONDS)
+            elif abort_check and abort_check.done():
+                chunk = abort_check.result() or chunk
+                abort_check, last_check = None, time.monotonic()
+            elif not abort_check and time.monotonic() - last_check > _ABORT_CHECK_SECONDS:
+                abort_check = asyncio.create_task(
+                    hub.db.run_with_retry(_abort_reason, caller, completion_id, choice, connection)
+                )
+            if chunk.data or chunk.ends:
+                yield chunk
 
 
-def _end(
-    db: sa.Connection, caller: Caller, name: str, choice: RuntimeChoice, connection: str | None
+def _abort_reason(
+    db: sa.Connection,
+    caller: ApiCaller,
+    completion_id: str,
+    choice: RuntimeChoice,
+    connection: str | None,
 ) -> CompletionChunk | None:
-    """Why a completion must not go on, if it must not."""
-    if not accounts.still_admitted(db, caller):
-        return error_chunk(name, "The key was revoked.", "invalid_api_key", 401)
-    if connection and connection != machines.connection_of(db, choice.machine):
-        return relay.gone(name)
+    """Return the error that should end a completion now, or None if it may continue."""
+    if not accounts.is_key_active(db, caller):
+        return error_chunk(completion_id, "The key was revoked.", "invalid_api_key", 401)
+    if connection and connection != machine_leases.live_connection(db, choice.machine):
+        return completion_relay.machine_lost_chunk(completion_id)
     return None

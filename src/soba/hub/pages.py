@@ -1,4 +1,4 @@
-"""The Soba app: pages for a machine's owner, and for the hub's operator."""
+"""Routes for the web pages of machine owners and of the hub's operator."""
 
 import hmac
 from collections.abc import Awaitable, Callable
@@ -20,11 +20,20 @@ from soba.core import formatting
 from soba.core.hub_protocol import Count, Name, SetDefaultModel
 from soba.core.text import escape_control_characters
 from soba.engine.remote_run import ANSWER_SECONDS
-from soba.hub import accounts, dispatch, machines, relay, runs, views
-from soba.hub.accounts import Holder
+from soba.hub import (
+    accounts,
+    completion_relay,
+    dispatch,
+    machine_leases,
+    machines,
+    page_data,
+    runs,
+    tickets,
+)
 from soba.hub.api import revoke_machine
 from soba.hub.errors import ApiError, not_found
-from soba.hub.http import checked, hub_of, read
+from soba.hub.http import get_hub, read_body, validate
+from soba.hub.tickets import TicketOwner
 
 _COOKIE = "soba_session"
 _HEADERS = {
@@ -35,7 +44,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
-_FORM_BYTES = 16 << 10
+_MAX_FORM_BYTES = 16 << 10
 
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("soba.hub"), autoescape=True, undefined=jinja2.StrictUndefined
@@ -43,160 +52,167 @@ _templates = jinja2.Environment(
 _templates.filters.update(
     dollars=formatting.dollars,
     tokens=formatting.tokens,
-    spelled=escape_control_characters,
-    ago=views.ago,
-    keeping_name=views.keeping_name,
+    escape_controls=escape_control_characters,
+    time_ago=page_data.time_ago,
+    with_name_flag=page_data.with_name_flag,
 )
 _templates.globals["answer_minutes"] = ANSWER_SECONDS // 60
 
 Form = dict[str, str]
-Page = Callable[[Request, Holder, Form], Awaitable[Response]]
+PageHandler = Callable[[Request, TicketOwner, Form], Awaitable[Response]]
 
 
-def _token(request: Request) -> str:
-    """What a form must send back. Another site cannot know it, as it cannot read the cookie."""
-    return accounts.digest(f"form {request.cookies.get(_COOKIE, '')}")
+def _csrf_token(request: Request) -> str:
+    """Return the token that a form must send back. Other sites cannot read its source cookie."""
+    return accounts.sha256_hex(f"form {request.cookies.get(_COOKIE, '')}")
 
 
 def _render(
-    request: Request, name: str, holder: Holder | None, status: int = 200, **values: Any
+    request: Request, name: str, viewer: TicketOwner | None, status: int = 200, **values: Any
 ) -> Response:
     text = _templates.get_template(f"{name}.html").render(
-        holder=holder, token=_token(request), **values
+        viewer=viewer, token=_csrf_token(request), **values
     )
     return HTMLResponse(text, status, _HEADERS)
 
 
-def _go(path: str) -> Response:
+def _redirect(path: str) -> Response:
     return RedirectResponse(path, 303, _HEADERS)
 
 
-def _route(method: str, path: str, page: Page) -> Route:
+def _signed_in_route(method: str, path: str, page: PageHandler) -> Route:
+    """Build a route that requires a sign-in cookie, and a CSRF token for a POST."""
+
     async def handle(request: Request) -> Response:
         cookie = request.cookies.get(_COOKIE, "")
-        db, holder = hub_of(request).db, None
+        db, viewer = get_hub(request).db, None
         try:
-            holder = await db.run(accounts.holder_of, "cookie", cookie, use_up=False)
-            if not holder:
+            viewer = await db.run(tickets.find_owner, "cookie", cookie, consume=False)
+            if not viewer:
                 raise ApiError(401, "", "You are not signed in. Ask your app for a sign-in link.")
             for value in request.path_params.values():
-                checked(value, Name, "The address")
-            form = dict(parse_qsl((await read(request, _FORM_BYTES)).decode(errors="replace")))
+                validate(value, Name, "The address")
+            form = dict(
+                parse_qsl((await read_body(request, _MAX_FORM_BYTES)).decode(errors="replace"))
+            )
             if method == "POST" and not hmac.compare_digest(
-                form.get("token", "").encode(), _token(request).encode()
+                form.get("token", "").encode(), _csrf_token(request).encode()
             ):
                 raise ApiError(403, "", "That form has expired. Load its page again.")
-            return await page(request, holder, form)
+            return await page(request, viewer, form)
         except ApiError as error:
-            return _render(request, "message", holder, error.status, message=str(error))
+            return _render(request, "message", viewer, error.status, message=str(error))
 
     return Route(path, handle, methods=[method])
 
 
 async def _sign_in(request: Request) -> Response:
-    def trade(db: sa.Connection) -> str | None:
-        holder = accounts.holder_of(db, "link", request.path_params["token"], use_up=True)
-        return accounts.issue(db, "cookie", holder) if holder else None
+    def redeem_link(db: sa.Connection) -> str | None:
+        viewer = tickets.find_owner(db, "link", request.path_params["token"], consume=True)
+        return tickets.issue(db, "cookie", viewer) if viewer else None
 
-    hub = hub_of(request)
+    hub = get_hub(request)
     if request.method == "HEAD":  # a link checker must not use the link up
         return Response(headers=_HEADERS)
-    if not (cookie := await hub.db.run(trade)):
+    if not (cookie := await hub.db.run(redeem_link)):
         return _render(request, "message", None, 403, message="This link is used or has expired.")
-    response, secure = _go("/"), hub.policy.url.startswith("https:")
-    response.set_cookie(_COOKIE, cookie, accounts.LIFETIMES["cookie"], secure=secure, httponly=True)
+    response, secure = _redirect("/"), hub.options.url.startswith("https:")
+    response.set_cookie(
+        _COOKIE, cookie, tickets.LIFETIME_SECONDS["cookie"], secure=secure, httponly=True
+    )
     return response
 
 
-async def _sign_out(request: Request, holder: Holder, form: Form) -> Response:
-    await hub_of(request).db.run(
-        accounts.holder_of, "cookie", request.cookies[_COOKIE], use_up=True
+async def _sign_out(request: Request, viewer: TicketOwner, form: Form) -> Response:
+    await get_hub(request).db.run(
+        tickets.find_owner, "cookie", request.cookies[_COOKIE], consume=True
     )
-    response = _go("/")
+    response = _redirect("/")
     response.delete_cookie(_COOKIE)
     return response
 
 
-async def _home(request: Request, holder: Holder, form: Form) -> Response:
-    db = hub_of(request).db
-    if holder.app_id is None:
-        return _render(request, "operator", holder, apps=await db.run(views.for_operator))
-    return _render(request, "owner", holder, **await db.run(views.for_owner, holder))
+async def _home_page(request: Request, viewer: TicketOwner, form: Form) -> Response:
+    db = get_hub(request).db
+    if viewer.app_id is None:
+        return _render(request, "operator", viewer, apps=await db.run(page_data.operator_page))
+    return _render(request, "owner", viewer, **await db.run(page_data.owner_page, viewer))
 
 
-async def _own_machine(request: Request, holder: Holder) -> machines.Machine:
-    row = await hub_of(request).db.run(
-        machines.owned, request.path_params["id"], holder.app_id, holder.user
+async def _viewers_machine(request: Request, viewer: TicketOwner) -> machines.MachineInfo:
+    row = await get_hub(request).db.run(
+        machines.find_owned, request.path_params["id"], viewer.app_id, viewer.user
     )
-    return machines.described(row)
+    return machines.describe(row)
 
 
-async def _runtime(request: Request, holder: Holder, form: Form) -> Response:
-    machine = await _own_machine(request, holder)
+async def _runtime_page(request: Request, viewer: TicketOwner, form: Form) -> Response:
+    machine = await _viewers_machine(request, viewer)
     offer = next((one for one in machine.offers if one.id == request.path_params["runtime"]), None)
     if not offer:
         raise not_found("runtime on offer")
     if request.method != "POST":
-        return _render(request, "runtime", holder, machine=machine, offer=offer)
-    # The choice is saved on the machine, and the operator speaks only for a shared one.
-    hub = hub_of(request)
-    connection = await hub.db.run(machines.connection_of, machine.id)
-    if (holder.app_id is None and not machine.shared) or not connection:
+        return _render(request, "runtime", viewer, machine=machine, offer=offer)
+    # The choice is saved on the machine, and the operator may change only a shared one.
+    hub = get_hub(request)
+    connection = await hub.db.run(machine_leases.live_connection, machine.id)
+    if (viewer.app_id is None and not machine.shared) or not connection:
         raise ApiError(409, "", "Only its owner can change this, while the machine is online.")
-    order = SetDefaultModel(offer.id, form.get("model"))
-    hub.bus.send(relay.of_connection(connection), msgspec.json.encode(order))
-    return _go(f"/machines/{machine.id}/runtimes/{quote(offer.id, safe='')}")
+    message = SetDefaultModel(offer.id, form.get("model"))
+    hub.bus.send(completion_relay.connection_subject(connection), msgspec.json.encode(message))
+    return _redirect(f"/machines/{machine.id}/runtimes/{quote(offer.id, safe='')}")
 
 
-async def _revoke_machine(request: Request, holder: Holder, form: Form) -> Response:
-    await revoke_machine(hub_of(request), (await _own_machine(request, holder)).id)
-    return _go("/")
+async def _revoke_machine(request: Request, viewer: TicketOwner, form: Form) -> Response:
+    await revoke_machine(get_hub(request), (await _viewers_machine(request, viewer)).id)
+    return _redirect("/")
 
 
-async def _revoke_key(request: Request, holder: Holder, form: Form) -> Response:
-    if holder.app_id is not None:
+async def _revoke_key(request: Request, viewer: TicketOwner, form: Form) -> Response:
+    if viewer.app_id is not None:
         raise not_found("page")
-    await hub_of(request).db.run(accounts.revoke_key, request.path_params["id"])
-    return _go("/")
+    await get_hub(request).db.run(accounts.revoke_key, request.path_params["id"])
+    return _redirect("/")
 
 
-async def _own_run(request: Request, holder: Holder) -> runs.Run:
-    if holder.app_id is None:  # the operator's pages show no user's content
+async def _viewers_run(request: Request, viewer: TicketOwner) -> runs.RunRow:
+    if viewer.app_id is None:  # the operator's pages show no user's content
         raise not_found("run")
-    return await hub_of(request).db.run(
-        runs.find, request.path_params["id"], holder.app_id, holder.user
+    return await get_hub(request).db.run(
+        runs.find, request.path_params["id"], viewer.app_id, viewer.user
     )
 
 
-async def _run(request: Request, holder: Holder, form: Form) -> Response:
-    run = await _own_run(request, holder)
-    return _render(request, "run", holder, **await hub_of(request).db.run(views.for_run, run))
+async def _run_page(request: Request, viewer: TicketOwner, form: Form) -> Response:
+    run = await _viewers_run(request, viewer)
+    return _render(request, "run", viewer, **await get_hub(request).db.run(page_data.run_page, run))
 
 
-async def _cancel(request: Request, holder: Holder, form: Form) -> Response:
-    hub, run = hub_of(request), await _own_run(request, holder)
-    hub.announce([await hub.db.run(dispatch.cancel, run.id, holder.app_id)])
-    return _go(f"/runs/{run.id}")
+async def _cancel_run(request: Request, viewer: TicketOwner, form: Form) -> Response:
+    hub, run = get_hub(request), await _viewers_run(request, viewer)
+    hub.notify_changed([await hub.db.run(dispatch.cancel_run, run.id, viewer.app_id)])
+    return _redirect(f"/runs/{run.id}")
 
 
-async def _answer(request: Request, holder: Holder, form: Form) -> Response:
-    hub, run = hub_of(request), await _own_run(request, holder)
+async def _answer_question(request: Request, viewer: TicketOwner, form: Form) -> Response:
+    hub, run = get_hub(request), await _viewers_run(request, viewer)
     # On a shared machine, the run's user is not the one whose answer counts.
-    await hub.db.run(machines.owned, run.machine_id, holder.app_id, holder.user)
-    seq, allowed = checked(form.get("seq"), Count, "The question"), form.get("answer") == "allow"
-    await hub.db.run(dispatch.reply, run, "question", seq, allowed, form.get("reason", ""))
-    hub.announce([run])
-    return _go(f"/runs/{run.id}")
+    await hub.db.run(machines.find_owned, run.machine_id, viewer.app_id, viewer.user)
+    seq, allowed = validate(form.get("seq"), Count, "The question"), form.get("answer") == "allow"
+    await hub.db.run(dispatch.store_reply, run, "question", seq, allowed, form.get("reason", ""))
+    hub.notify_changed([run])
+    return _redirect(f"/runs/{run.id}")
 
 
-async def _no_page(request: Request) -> Response:
+async def _not_found_page(request: Request) -> Response:
     return _render(request, "message", None, 404, message="There is no such page.")
 
 
-class _ForBrowsers(Route):
-    """A program still gets its errors as JSON."""
+class _BrowserOnlyRoute(Route):
+    """A route that matches only requests for HTML, so programs still get errors as JSON."""
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        """Match only if the request accepts HTML and is outside the API."""
         wants_page = "text/html" in Headers(scope=scope).get("accept", "")
         if wants_page and not scope["path"].startswith("/v1/"):
             return super().matches(scope)
@@ -205,14 +221,17 @@ class _ForBrowsers(Route):
 
 ROUTES = [
     Route("/sign-in/{token}", _sign_in),
-    _route("POST", "/sign-out", _sign_out),
-    _route("GET", "/", _home),
-    *(_route(method, "/machines/{id}/runtimes/{runtime}", _runtime) for method in ("GET", "POST")),
-    _route("POST", "/machines/{id}/revoke", _revoke_machine),
-    _route("POST", "/keys/{id}/revoke", _revoke_key),
-    _route("GET", "/runs/{id}", _run),
-    _route("POST", "/runs/{id}/cancel", _cancel),
-    _route("POST", "/runs/{id}/answer", _answer),
+    _signed_in_route("POST", "/sign-out", _sign_out),
+    _signed_in_route("GET", "/", _home_page),
+    *(
+        _signed_in_route(method, "/machines/{id}/runtimes/{runtime}", _runtime_page)
+        for method in ("GET", "POST")
+    ),
+    _signed_in_route("POST", "/machines/{id}/revoke", _revoke_machine),
+    _signed_in_route("POST", "/keys/{id}/revoke", _revoke_key),
+    _signed_in_route("GET", "/runs/{id}", _run_page),
+    _signed_in_route("POST", "/runs/{id}/cancel", _cancel_run),
+    _signed_in_route("POST", "/runs/{id}/answer", _answer_question),
     Mount("/static", StaticFiles(directory=Path(__file__).with_name("static"))),
-    _ForBrowsers("/{rest:path}", _no_page),
+    _BrowserOnlyRoute("/{rest:path}", _not_found_page),
 ]

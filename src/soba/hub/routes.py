@@ -1,126 +1,109 @@
-"""The table of the API's routes, from which both the router and the OpenAPI document are made."""
+"""The table of API routes, from which both the router and the OpenAPI document are built."""
 
-import functools
-import inspect
-import re
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
 from soba.core.hub_protocol import Count, Name, RouteRequest, ToolAnswer
-from soba.core.offers import MatchResult, RejectedRuntime
-from soba.core.version import __version__
+from soba.core.offers import MatchResult
 from soba.hub import api, openai_api
-from soba.hub.machines import Paired
+from soba.hub.machines import PairResponse
 
 
 class Operation(Struct, frozen=True):
+    """One API route: its handler, and what the OpenAPI document says about it."""
+
+    id: str
+    """The public `operationId`. Generated clients name a method after it, so it never changes."""
     method: str
     path: str
     handler: Callable[[Request], Awaitable[Response]]
     status: int = 200
     takes: Any = None
+    """The type of the request body."""
     gives: Any = None
+    """The type of the JSON response."""
     headers: dict[str, Any] = {}
     streams: bool = False
-    keyless: bool = False
+    public: bool = False
+    """Whether the route needs no bearer token."""
 
 
-class Problem(Struct):
-    message: str
-    type: str
-    code: str
-    param: None = None
-    passed_over: tuple[RejectedRuntime, ...] = ()
-
-
-class Error(Struct):
-    error: Problem
-
-
-_WHO = {"Soba-User": Name, "Soba-Accept": str}
-_JSON = dict[str, Any]
+_USER_HEADERS = {"Soba-User": Name, "Soba-Accept": str}
+_JSON_OBJECT = dict[str, Any]
 
 OPERATIONS = (
-    Operation("POST", "/v1/users/{user}/link", api.link, gives=api.Link),
-    Operation("GET", "/v1/users/{user}/machines", api.list_machines, gives=api.Machines),
-    Operation("DELETE", "/v1/machines/{id}", api.delete_machine, 204),
-    Operation("POST", "/v1/route", api.route, takes=RouteRequest, gives=MatchResult),
+    Operation("link", "POST", "/v1/users/{user}/link", api.create_link, gives=api.UserLink),
     Operation(
-        "POST", "/v1/runs", api.create_run, 201, api.NewRun, api.RunState, {"Idempotency-Key": Name}
+        "list_machines",
+        "GET",
+        "/v1/users/{user}/machines",
+        api.list_machines,
+        gives=api.MachineList,
     ),
-    Operation("GET", "/v1/runs/{id}", api.get_run, gives=api.RunState),
+    Operation("delete_machine", "DELETE", "/v1/machines/{id}", api.delete_machine, 204),
     Operation(
+        "route", "POST", "/v1/route", api.explain_route, takes=RouteRequest, gives=MatchResult
+    ),
+    Operation(
+        "create_run",
+        "POST",
+        "/v1/runs",
+        api.create_run,
+        201,
+        api.CreateRunRequest,
+        api.RunState,
+        {"Idempotency-Key": Name},
+    ),
+    Operation("get_run", "GET", "/v1/runs/{id}", api.get_run, gives=api.RunState),
+    Operation(
+        "run_events",
         "GET",
         "/v1/runs/{id}/events",
-        api.run_events,
+        api.stream_run_events,
         headers={"Last-Event-ID": Count},
         streams=True,
     ),
-    Operation("POST", "/v1/runs/{id}/cancel", api.cancel_run, gives=api.RunState),
-    Operation("POST", "/v1/runs/{id}/tool-results", api.tool_results, 204, ToolAnswer),
-    Operation("GET", "/v1/models", openai_api.list_models, gives=_JSON, headers=_WHO),
+    Operation("cancel_run", "POST", "/v1/runs/{id}/cancel", api.cancel_run, gives=api.RunState),
     Operation(
+        "tool_results",
+        "POST",
+        "/v1/runs/{id}/tool-results",
+        api.submit_tool_result,
+        204,
+        ToolAnswer,
+    ),
+    Operation(
+        "list_models",
+        "GET",
+        "/v1/models",
+        openai_api.list_models,
+        gives=_JSON_OBJECT,
+        headers=_USER_HEADERS,
+    ),
+    Operation(
+        "chat_completions",
         "POST",
         "/v1/chat/completions",
         openai_api.chat_completions,
         200,
-        openai_api.ChatRequest,
-        _JSON,
-        _WHO,
+        openai_api.ChatCompletionRequest,
+        _JSON_OBJECT,
+        _USER_HEADERS,
         streams=True,
     ),
-    Operation("POST", "/v1/pair", api.pair, 201, api.Pairing, Paired, keyless=True),
-    Operation("POST", "/v1/unpair", api.unpair, 204),
+    Operation(
+        "pair",
+        "POST",
+        "/v1/pair",
+        api.pair_machine,
+        201,
+        api.PairRequest,
+        PairResponse,
+        public=True,
+    ),
+    Operation("unpair", "POST", "/v1/unpair", api.unpair_machine, 204),
 )
-
-
-@functools.cache
-def openapi() -> dict[str, Any]:
-    kinds = [Error, Name, Count, str, *(k for o in OPERATIONS for k in (o.takes, o.gives) if k)]
-    found, components = msgspec.json.schema_components(
-        kinds, ref_template="#/components/schemas/{name}"
-    )
-    schemas = dict(zip(kinds, found, strict=True))
-
-    def json(kind: Any) -> dict[str, Any]:
-        return {"application/json": {"schema": schemas[kind]}} if kind else {}
-
-    paths: dict[str, dict[str, Any]] = {}
-    for one in OPERATIONS:
-        parameters = [
-            {"name": name, "in": "path", "required": True, "schema": schemas[Name]}
-            for name in re.findall(r"{(\w+)}", one.path)
-        ]
-        parameters += [
-            {"name": n, "in": "header", "schema": schemas[k]} for n, k in one.headers.items()
-        ]
-        content: dict[str, Any] = json(one.gives) | (
-            {"text/event-stream": {}} if one.streams else {}
-        )
-        paths.setdefault(one.path, {})[one.method.lower()] = {
-            "operationId": one.handler.__name__,
-            "summary": inspect.getdoc(one.handler),
-            "parameters": parameters,
-            "security": [] if one.keyless else [{"key": []}],
-            "responses": {
-                str(one.status): {"description": "Done", "content": content},
-                "default": {"description": "An error", "content": json(Error)},
-            },
-            **(
-                {"requestBody": {"required": True, "content": json(one.takes)}} if one.takes else {}
-            ),
-        }
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "Soba hub", "version": __version__},
-        "paths": paths,
-        "components": {
-            "schemas": components,
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
-        },
-    }

@@ -1,6 +1,6 @@
-"""A run's life in the database: accepted, fed with events, and ended exactly once.
+"""Stores runs: creates each one, appends its events, and ends it exactly once.
 
-Every change to a run holds its row, so its events are numbered with no gap and no repeat.
+Every change to a run locks its row, so its events are numbered with no gap and no repeat.
 """
 
 import time
@@ -17,8 +17,8 @@ from soba.core.hub_protocol import EventBatch, EventsAck, RunRequest
 from soba.core.models import CostClass
 from soba.core.offers import MachineOffers, RuntimeChoice
 from soba.core.results import Result, RunError, RunStatus
-from soba.hub import accounts, machines
-from soba.hub.database import take_turn
+from soba.hub import accounts, billing, matching
+from soba.hub.database import advisory_lock
 from soba.hub.errors import ApiError, not_found
 from soba.hub.machines import HOSTED
 from soba.hub.tables import events, runs, sessions, waits
@@ -26,28 +26,28 @@ from soba.routing.match import failover_notice
 
 MAX_RUN_BYTES = 256 << 20
 
-Run = sa.Row[*tuple[Any, ...]]
-"""A row of `ROWS`."""
+RunRow = sa.Row[*tuple[Any, ...]]
+"""A row of `SELECT_RUNS`."""
 
-# Without the request, which can be large. `kept` says whether the content is still stored.
-ROWS = sa.select(
+# Without the request, which can be large. `has_content` says whether the content is still stored.
+SELECT_RUNS = sa.select(
     *(column for column in runs.c if column.name != "request"),
-    runs.c.request.is_not(None).label("kept"),
+    runs.c.request.is_not(None).label("has_content"),
 )
 # These are run for each batch of events, and building a statement takes longer than running it.
-_FIND = ROWS.where(runs.c.id == sa.bindparam("run"))
-_HOLD = _FIND.with_for_update()
-_CHANGE = runs.update().where(runs.c.id == sa.bindparam("run"))
-_STORE = events.insert()
+_FIND = SELECT_RUNS.where(runs.c.id == sa.bindparam("run"))
+_FIND_AND_LOCK = _FIND.with_for_update()
+_UPDATE_RUN = runs.update().where(runs.c.id == sa.bindparam("run"))
+_INSERT_EVENTS = events.insert()
 
-_PREVIEWS = ("text_delta", "reasoning_delta")
-_ACTS = ("message", "tool_started")
-_WAITS = {"tool_requested": "tool", "approval_requested": "question"}
-_WAIT_ENDS = {"tool_finished": "tool", "approval_resolved": "question"}
+_DELTA_EVENTS = ("text_delta", "reasoning_delta")
+_ACTION_EVENTS = ("message", "tool_started")
+_WAIT_START_EVENTS = {"tool_requested": "tool", "approval_requested": "question"}
+_WAIT_END_EVENTS = {"tool_finished": "tool", "approval_resolved": "question"}
 
 
-class _Seen(Struct):
-    """What the hub reads of a worker's event. The rest is passed on as it is."""
+class _EventFields(Struct):
+    """The fields that the hub reads in a worker's event. The others are stored unchanged."""
 
     type: str
     call_id: str = ""
@@ -64,28 +64,39 @@ def find(
     app_id: str | None = None,
     user: str | None = None,
     *,
-    hold: bool = False,
-) -> Run:
-    run = db.execute(_HOLD if hold else _FIND, {"run": run_id}).first()
+    lock: bool = False,
+) -> RunRow:
+    """Return a run's row, failing with 404 unless it belongs to that app and user.
+
+    None matches any app or any user. `lock` holds the row until the transaction ends.
+    """
+    run = db.execute(_FIND_AND_LOCK if lock else _FIND, {"run": run_id}).first()
     if not run or app_id not in (None, run.app_id) or user not in (None, run.user_id):
         raise not_found("run")
     return run
 
 
-def request_of(db: sa.Connection, run: Run) -> RunRequest | None:
+def load_request(db: sa.Connection, run: RunRow) -> RunRequest | None:
+    """Return the request that started a run, or None if its content has been deleted."""
     stored = db.scalar(sa.select(runs.c.request).filter_by(id=run.id))
     return msgspec.json.decode(stored, type=RunRequest) if stored else None
 
 
-def accept(
-    db: sa.Connection, app_id: str, request: RunRequest, key: str | None, hosted: MachineOffers
-) -> Run:
-    """Match a request and store its run, or return the run that its idempotency key has."""
+def create(
+    db: sa.Connection,
+    app_id: str,
+    request: RunRequest,
+    idempotency_key: str | None,
+    hosted: MachineOffers,
+) -> RunRow:
+    """Choose a runtime and store a new run, or return the run that has this idempotency key."""
     encoded = msgspec.json.encode(request)
-    fingerprint = accounts.digest(encoded.decode())
-    if key:
-        take_turn(db, f"{app_id} {key}")
-        earlier = db.execute(ROWS.filter_by(app_id=app_id, idempotency_key=key)).first()
+    fingerprint = accounts.sha256_hex(encoded.decode())
+    if idempotency_key:
+        advisory_lock(db, f"{app_id} {idempotency_key}")
+        earlier = db.execute(
+            SELECT_RUNS.filter_by(app_id=app_id, idempotency_key=idempotency_key)
+        ).first()
         if earlier and earlier.request_hash != fingerprint:
             raise ApiError(
                 409, "idempotency_conflict", "This Idempotency-Key was used for another request."
@@ -95,14 +106,16 @@ def accept(
 
     run_id, now = accounts.new_id("run"), time.time()
     session_id = request.session or accounts.new_id("ses")
-    choice = _choose(db, app_id, request, hosted)
-    place = {"machine_id": choice.machine, "runtime": choice.runtime}
+    choice = _choose_runtime(db, app_id, request, hosted)
+    location = {"machine_id": choice.machine, "runtime": choice.runtime}
     if request.session:
         db.execute(sessions.update().filter_by(id=session_id).values(active_run=run_id, used=now))
     else:
-        whose = {"app_id": app_id, "user_id": request.user}
+        owner = {"app_id": app_id, "user_id": request.user}
         db.execute(
-            sessions.insert().values(id=session_id, active_run=run_id, used=now, **whose, **place)
+            sessions.insert().values(
+                id=session_id, active_run=run_id, used=now, **owner, **location
+            )
         )
     db.execute(
         runs.insert().values(
@@ -110,7 +123,7 @@ def accept(
             app_id=app_id,
             user_id=request.user,
             session_id=session_id,
-            idempotency_key=key,
+            idempotency_key=idempotency_key,
             request_hash=fingerprint,
             request=encoded,
             attempt=1,
@@ -120,28 +133,28 @@ def accept(
             last_seq=0,
             size=0,
             created=now,
-            **_placed(choice),
+            **_assignment_columns(choice),
         )
     )
     model = choice.model or "auto"
     started = RunStarted(session_id=session_id, runtime=choice.runtime, model=model, workspace="")
-    _append(db, find(db, run_id), [started, _routed(choice)])
+    _append_events(db, find(db, run_id), [started, _routed_event(choice)])
     return find(db, run_id)
 
 
-def _choose(
+def _choose_runtime(
     db: sa.Connection, app_id: str, request: RunRequest, hosted: MachineOffers
 ) -> RuntimeChoice:
     session = None
     if request.session:
-        whose = {"id": request.session, "app_id": app_id, "user_id": request.user}
+        owner = {"id": request.session, "app_id": app_id, "user_id": request.user}
         if not (
-            session := db.execute(sessions.select().filter_by(**whose).with_for_update()).first()
+            session := db.execute(sessions.select().filter_by(**owner).with_for_update()).first()
         ):
             raise not_found("session")
         if session.active_run:
             raise ApiError(409, "session_busy", f"The session is busy with {session.active_run}.")
-    route = machines.route(
+    route = matching.match_runtimes(
         db,
         app_id,
         request.user,
@@ -149,7 +162,7 @@ def _choose(
         hosted,
         session.machine_id if session else None,
     )
-    staying = [one for one in route.choices if session and one.runtime == session.runtime]
+    staying = [item for item in route.choices if session and item.runtime == session.runtime]
     if choices := staying or (route.choices if not session or request.handoff else ()):
         return choices[0]
     message = "No runtime matches the request."
@@ -158,7 +171,7 @@ def _choose(
     raise ApiError(409, "no_runtime", message, passed_over=route.passed_over)
 
 
-def _placed(choice: RuntimeChoice) -> dict[str, Any]:
+def _assignment_columns(choice: RuntimeChoice) -> dict[str, Any]:
     return {
         "machine_id": choice.machine,
         "runtime": choice.runtime,
@@ -170,7 +183,7 @@ def _placed(choice: RuntimeChoice) -> dict[str, Any]:
     }
 
 
-def _routed(choice: RuntimeChoice) -> Routed:
+def _routed_event(choice: RuntimeChoice) -> Routed:
     return Routed(
         runtime=choice.runtime,
         model=choice.model or "auto",
@@ -180,8 +193,8 @@ def _routed(choice: RuntimeChoice) -> Routed:
     )
 
 
-def _append(
-    db: sa.Connection, run: Run, new: Sequence[Event | dict[str, Any]], **changes: Any
+def _append_events(
+    db: sa.Connection, run: RunRow, new: Sequence[Event | dict[str, Any]], **changes: Any
 ) -> None:
     rows = []
     for seq, event in enumerate(new, run.last_seq + 1):
@@ -189,110 +202,119 @@ def _append(
         data = msgspec.json.encode(fields | {"run_id": run.id, "seq": seq})
         rows.append({"run_id": run.id, "seq": seq, "data": data})
     if rows:
-        db.execute(_STORE, rows)
+        db.execute(_INSERT_EVENTS, rows)
     size = run.size + sum(len(row["data"]) for row in rows)
     db.execute(
-        _CHANGE, {"run": run.id, "last_seq": run.last_seq + len(rows), "size": size, **changes}
+        _UPDATE_RUN, {"run": run.id, "last_seq": run.last_seq + len(rows), "size": size, **changes}
     )
 
 
-def ingest(
+def store_events(
     db: sa.Connection, machine_id: str, batch: EventBatch, hosted: MachineOffers
-) -> tuple[EventsAck, Run | None]:
-    """Store what is new in a batch. Returns the run too, unless the attempt is stale."""
-    run = db.execute(_HOLD, {"run": batch.run}).first()
+) -> tuple[EventsAck, RunRow | None]:
+    """Store the events in a batch that are new, and end the run if they say so.
+
+    Returns the acknowledgement and the run's row, which is None if the attempt is stale.
+    """
+    run = db.execute(_FIND_AND_LOCK, {"run": batch.run}).first()
     if not run or (run.machine_id, run.attempt, run.finished) != (machine_id, batch.attempt, None):
         return EventsAck(batch.run, batch.attempt, 0, over=True), None
     try:
         if batch.first > run.received:
             raise ValueError("some are missing")
-        fresh = [
+        new_events = [
             msgspec.json.decode(raw, type=dict[str, Any])
             for raw in batch.events[run.received - batch.first :]
         ]
-        seen = [msgspec.convert(event, _Seen) for event in fresh]
+        parsed = [msgspec.convert(event, _EventFields) for event in new_events]
         if run.size > MAX_RUN_BYTES:
             raise ValueError(f"they are over {MAX_RUN_BYTES >> 20} MiB")
-        if any("\0" in one.call_id + one.runtime + one.model for one in seen):
+        if any("\0" in item.call_id + item.runtime + item.model for item in parsed):
             raise ValueError("one holds a NUL character")
     except (ValueError, RecursionError) as error:
-        end(db, run, "failed", "bad_events", f"The machine's events cannot be stored: {error}.")
+        abort(db, run, "failed", "bad_events", f"The machine's events cannot be stored: {error}.")
         return EventsAck(run.id, run.attempt, 0, over=True), find(db, run.id)
 
-    changes: dict[str, Any] = {"received": run.received + len(fresh)}
+    changes: dict[str, Any] = {"received": run.received + len(new_events)}
     kept: list[dict[str, Any]] = []
     result = None
-    for event, one in zip(fresh, seen, strict=True):
-        if one.type == "run_finished":
-            result = one.result or Result(status="failed")
+    for event, item in zip(new_events, parsed, strict=True):
+        if item.type == "run_finished":
+            result = item.result or Result(status="failed")
             break
-        if one.type == "run_started" or (
-            one.type == "routed" and one.runtime == changes.get("runtime", run.runtime)
+        if item.type == "run_started" or (
+            item.type == "routed" and item.runtime == changes.get("runtime", run.runtime)
         ):
-            continue  # the hub has said both already
-        if one.type in _PREVIEWS and kept and kept[-1]["type"] == one.type:
+            continue  # the hub stored its own copy of each when it assigned the run
+        if item.type in _DELTA_EVENTS and kept and kept[-1]["type"] == item.type:
             # The busier the hub, the longer the batches, and the fewer rows they need.
             kept[-1]["text"] = f"{kept[-1].get('text', '')}{event.get('text', '')}"
             continue
         kept.append(event)
-        changes |= _take_note(
-            db, run, one, run.last_seq + len(kept), changes.get("cost_class", run.cost_class)
+        changes |= _apply_event(
+            db, run, item, run.last_seq + len(kept), changes.get("cost_class", run.cost_class)
         )
-    _append(db, run, kept, **changes)
+    _append_events(db, run, kept, **changes)
     if result:
-        conclude(db, find(db, run.id), result, hosted)
+        finish_or_fail_over(db, find(db, run.id), result, hosted)
     ack = EventsAck(run.id, run.attempt, changes["received"], over=result is not None)
     return ack, find(db, run.id) if result else run
 
 
-def _take_note(
-    db: sa.Connection, run: Run, event: _Seen, seq: int, cost_class: str
+def _apply_event(
+    db: sa.Connection, run: RunRow, event: _EventFields, seq: int, cost_class: str
 ) -> dict[str, Any]:
-    """Do what one event calls for, and return what it changes in the run's row."""
-    if kind := _WAITS.get(event.type):
+    """Record an event's waits and spending, and return its changes to the run's row."""
+    if kind := _WAIT_START_EVENTS.get(event.type):
         db.execute(waits.insert().values(run_id=run.id, seq=seq, kind=kind, call_id=event.call_id))
-    elif kind := _WAIT_ENDS.get(event.type):
+    elif kind := _WAIT_END_EVENTS.get(event.type):
         db.execute(waits.delete().filter_by(run_id=run.id, kind=kind, call_id=event.call_id))
     elif event.type == "usage":
-        accounts.spend(db, run.app_id, cost_class, max(0, min(event.cost or 0, 1e6)))
+        billing.record_request(db, run.app_id, cost_class, max(0, min(event.cost or 0, 1e6)))
     elif event.type == "routed" and (event.cost_class == "hosted") == (run.machine_id == HOSTED):
         return {"runtime": event.runtime, "model": event.model, "cost_class": event.cost_class}
-    return {"acted": True} if event.type in _ACTS else {}
+    return {"acted": True} if event.type in _ACTION_EVENTS else {}
 
 
-def conclude(db: sa.Connection, run: Run, result: Result, hosted: MachineOffers) -> None:
-    """End the run, unless it failed having done nothing and can start on the next offer."""
-    may_move = result.status == "failed" and not (run.acted or run.cancelling)
-    if may_move and (request := request_of(db, run)) and not request.session:
+def finish_or_fail_over(
+    db: sa.Connection, run: RunRow, result: Result, hosted: MachineOffers
+) -> None:
+    """End a run, or move it to the next runtime if it failed before doing anything."""
+    may_fail_over = result.status == "failed" and not (run.acted or run.cancelling)
+    if may_fail_over and (request := load_request(db, run)) and not request.session:
         tried = f"{run.tried} {run.machine_id}/{run.runtime}"
-        route = machines.route(db, run.app_id, run.user_id, request.requirements, hosted)
+        route = matching.match_runtimes(db, run.app_id, run.user_id, request.requirements, hosted)
         for choice in route.choices:
             if f"{choice.machine}/{choice.runtime}" not in tried.split():
-                why = result.error.message if result.error else "It failed."
-                moved = {"attempt": run.attempt + 1, "tried": tried, **_placed(choice)}
-                _append(
-                    db, run, [failover_notice(choice, run.runtime, why), _routed(choice)], **moved
+                reason = result.error.message if result.error else "It failed."
+                moved = {"attempt": run.attempt + 1, "tried": tried, **_assignment_columns(choice)}
+                _append_events(
+                    db,
+                    run,
+                    [failover_notice(choice, run.runtime, reason), _routed_event(choice)],
+                    **moved,
                 )
                 return
     _finish(db, run, result)
 
 
-def failed(run: Run, code: str, message: str, status: RunStatus = "failed") -> Result:
+def error_result(run: RunRow, code: str, message: str, status: RunStatus = "failed") -> Result:
+    """Build the result of a run that the hub itself ends with an error."""
     error = RunError(code, message)
     return Result(status=status, error=error, runtime=run.runtime, model=run.model or "auto")
 
 
-def end(db: sa.Connection, run: Run, status: RunStatus, code: str, message: str) -> None:
-    """End a run whose machine cannot be asked to."""
-    _finish(db, run, failed(run, code, message, status))
+def abort(db: sa.Connection, run: RunRow, status: RunStatus, code: str, message: str) -> None:
+    """End a run in the database, without its machine's help and without failing over."""
+    _finish(db, run, error_result(run, code, message, status))
 
 
-def _finish(db: sa.Connection, run: Run, result: Result) -> None:
+def _finish(db: sa.Connection, run: RunRow, result: Result) -> None:
     result, now = replace(result, session_id=run.session_id), time.time()
-    ending = {"status": result.status, "result": msgspec.json.encode(result), "finished": now}
-    _append(db, run, [RunFinished(result=result)], **ending)
+    columns = {"status": result.status, "result": msgspec.json.encode(result), "finished": now}
+    _append_events(db, run, [RunFinished(result=result)], **columns)
     db.execute(waits.delete().filter_by(run_id=run.id))
-    place = {"machine_id": run.machine_id, "runtime": run.runtime}
+    location = {"machine_id": run.machine_id, "runtime": run.runtime}
     db.execute(
-        sessions.update().filter_by(id=run.session_id).values(active_run=None, used=now, **place)
+        sessions.update().filter_by(id=run.session_id).values(active_run=None, used=now, **location)
     )

@@ -1,4 +1,4 @@
-"""Putting the hub together, and keeping it running."""
+"""Builds the hub's web application, and runs it with its periodic tasks until shutdown."""
 
 import asyncio
 import contextlib
@@ -17,28 +17,31 @@ from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
 
 from soba.core.hub_protocol import MAX_MESSAGE_BYTES
-from soba.hub import dispatch, hosted, pages
+from soba.hub import dispatch, hosted, pages, retention
 from soba.hub.database import DatabaseUnavailable
 from soba.hub.errors import ApiError
-from soba.hub.http import answer, hub_of, refuse
-from soba.hub.offers import HostedOffers
-from soba.hub.routes import OPERATIONS, Operation, openapi
+from soba.hub.hosted_offers import HostedOffers
+from soba.hub.http import error_response, get_hub, json_response
+from soba.hub.openapi_document import build_openapi_document
+from soba.hub.routes import OPERATIONS, Operation
 from soba.hub.state import Hub
-from soba.hub.worker_connections import Links
+from soba.hub.worker_connections import WorkerConnections
 
-_READY_SECONDS = 3
-_NOTICE_SECONDS = 5
-_LAST_WORDS_SECONDS = 3
+_READINESS_TIMEOUT_SECONDS = 3
+_LOAD_BALANCER_SECONDS = 5
+_FINAL_WRITES_SECONDS = 3
 _log = logging.getLogger("soba.hub")
 
 
-def _measured(operation: Operation) -> Route:
+def _route_with_metrics(operation: Operation) -> Route:
+    """Build an API route that records its latency and response status."""
+
     async def handle(request: Request) -> Response:
-        hub, start = hub_of(request), time.perf_counter()
+        hub, start = get_hub(request), time.perf_counter()
         try:
             response = await operation.handler(request)
-        except ApiError as refusal:
-            response = await refuse(request, refusal)
+        except ApiError as error:
+            response = await error_response(request, error)
         hub.latency.labels(operation.path).observe(time.perf_counter() - start)
         hub.requests.labels(operation.path, response.status_code).inc()
         return response
@@ -50,40 +53,47 @@ def _measured(operation: Operation) -> Route:
 
 
 async def _health(request: Request) -> Response:
-    return answer({"status": "ok"})
+    return json_response({"status": "ok"})
 
 
 async def _readiness(request: Request) -> Response:
-    """A replica without NATS stays ready: all would fail at once, and runs do not need it."""
-    hub = hub_of(request)
+    """Report whether this replica should get traffic.
+
+    A replica without NATS stays ready, because every replica would fail the check at once, and runs
+    do not need NATS.
+    """
+    hub = get_hub(request)
     if hub.draining.is_set():
         raise ApiError(503, "draining", "This replica is stopping.")
     try:
-        await asyncio.wait_for(hub.db.run(lambda db: db.scalar(sa.select(1))), _READY_SECONDS)
+        await asyncio.wait_for(
+            hub.db.run(lambda db: db.scalar(sa.select(1))), _READINESS_TIMEOUT_SECONDS
+        )
     except TimeoutError:
         raise DatabaseUnavailable from None
-    return answer({"status": "degraded" if hub.cut_off else "ok"})
+    return json_response({"status": "degraded" if hub.nats_disconnected else "ok"})
 
 
 async def _metrics(request: Request) -> Response:
-    return Response(generate_latest(hub_of(request).metrics), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(get_hub(request).metrics), media_type=CONTENT_TYPE_LATEST)
 
 
 async def _openapi(request: Request) -> Response:
-    return answer(openapi())
+    return json_response(build_openapi_document())
 
 
-def application(hub: Hub, links: Links) -> Starlette:
+def create_app(hub: Hub, connections: WorkerConnections) -> Starlette:
+    """Build the Starlette application: the API, the worker socket, monitoring and the pages."""
     routes = [
-        *map(_measured, OPERATIONS),
-        WebSocketRoute("/v1/worker", links.serve),
+        *map(_route_with_metrics, OPERATIONS),
+        WebSocketRoute("/v1/worker", connections.serve),
         Route("/readyz", _readiness),
         Route("/healthz", _health),
         Route("/metrics", _metrics),
         Route("/openapi.json", _openapi),
         *pages.ROUTES,
     ]
-    handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), refuse)
+    handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), error_response)
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.router.redirect_slashes = False
     app.state.hub = hub
@@ -92,20 +102,24 @@ def application(hub: Hub, links: Links) -> Starlette:
 
 class _Server(uvicorn.Server):
     def capture_signals(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
-        """Signals are the command's business."""
+        """Install no signal handlers, because `soba hub serve` has its own."""
         return contextlib.nullcontext()
 
 
-async def serve(hub: Hub, listener: socket.socket, ready: Callable[[], Awaitable[None]]) -> None:
-    """Until `hub.draining` is set, and the drain is over. Runs on machines go on without it."""
-    links, own_runs = Links(hub), hosted.HostedRuns(hub)
+async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaitable[None]]) -> None:
+    """Serve until `hub.draining` is set and the drain has finished.
+
+    `on_ready` is awaited once the server has been started. Runs on machines continue after this
+    returns.
+    """
+    connections, hosted_runs = WorkerConnections(hub), hosted.HostedRuns(hub)
     offers = HostedOffers(hub)
     await offers.refresh()
-    if hub.db.shared and not hub.bus.beyond:
+    if hub.db.supports_replicas and not hub.bus.transport:
         _log.warning("With no --nats, this must be the only replica, or completions will fail.")
     server = _Server(
         uvicorn.Config(
-            application(hub, links),
+            create_app(hub, connections),
             # No access log: the address of a sign-in link is its secret.
             access_log=False,
             log_level="warning",
@@ -120,64 +134,73 @@ async def serve(hub: Hub, listener: socket.socket, ready: Callable[[], Awaitable
     )
 
     async def sweep() -> None:
-        lost = await hub.db.run(
-            lambda db: dispatch.sweep(db, hub.policy, hub.db.well_for, hub.hosted)
+        lost_runs = await hub.db.run(
+            lambda db: dispatch.sweep_lost_runs(
+                db, hub.options, hub.db.healthy_seconds, hub.hosted_offers
+            )
         )
-        hub.announce(lost)
-        hub.count_endings(lost)
+        hub.notify_changed(lost_runs)
+        hub.count_finished(lost_runs)
 
-    async def forget() -> None:
-        while await hub.db.run(dispatch.forget, hub.policy.retention):
+    async def purge() -> None:
+        while await hub.db.run(retention.purge_expired, hub.options.retention_seconds):
             pass
 
-    chores = [
-        asyncio.create_task(_repeat(own_runs.serve, 1)),
-        asyncio.create_task(_repeat(links.tend, 1)),
-        asyncio.create_task(_repeat(links.beat, 1)),
+    periodic_tasks = [
+        asyncio.create_task(_repeat(hosted_runs.serve, 1)),
+        asyncio.create_task(_repeat(connections.renew_leases, 1)),
+        asyncio.create_task(_repeat(connections.heartbeat, 1)),
         asyncio.create_task(_repeat(sweep, 1)),
-        asyncio.create_task(_repeat(forget, min(60, hub.policy.retention))),
+        asyncio.create_task(_repeat(purge, min(60, hub.options.retention_seconds))),
         asyncio.create_task(_repeat(offers.refresh_when_due, 0)),
     ]
     serving = asyncio.create_task(server.serve([listener]))
     try:
-        await ready()
+        await on_ready()
         await hub.draining.wait()
-        await _drain(hub, links, own_runs)
+        await _drain(hub, connections, hosted_runs)
     finally:
         hub.closing.set()
         server.should_exit = True
-        for chore in chores:
-            chore.cancel()
-        await asyncio.gather(serving, *chores, return_exceptions=True)
-        await hub.db.settle(_LAST_WORDS_SECONDS)
+        for task in periodic_tasks:
+            task.cancel()
+        await asyncio.gather(serving, *periodic_tasks, return_exceptions=True)
+        await hub.db.wait_for_background(_FINAL_WRITES_SECONDS)
         await hub.pool.aclose()
 
 
-async def _drain(hub: Hub, links: Links, own_runs: hosted.HostedRuns) -> None:
-    """Go on serving while there is work that no other replica could take over."""
+async def _drain(hub: Hub, connections: WorkerConnections, hosted_runs: hosted.HostedRuns) -> None:
+    """Keep serving, up to the drain timeout, while there is work that no other replica can take."""
     # Time for a load balancer to see that this replica is not ready.
-    notice = time.monotonic() + _NOTICE_SECONDS * bool(hub.bus.beyond)
+    refuse_work_at = time.monotonic() + (_LOAD_BALANCER_SECONDS if hub.bus.transport else 0)
 
-    def needed() -> bool:
-        hub.leaving = time.monotonic() >= notice
-        return own_runs.busy or links.busy or hub.completions > 0 or not hub.leaving
+    def must_keep_serving() -> bool:
+        hub.refusing_work = time.monotonic() >= refuse_work_at
+        return (
+            hosted_runs.busy
+            or connections.busy
+            or hub.active_completions > 0
+            or not hub.refusing_work
+        )
 
-    await _while(lambda: needed() and not hub.closing.is_set(), hub.policy.drain)
-    own_runs.abandon()
-    await _while(lambda: own_runs.busy, _LAST_WORDS_SECONDS)
+    await _wait_while(
+        lambda: must_keep_serving() and not hub.closing.is_set(), hub.options.drain_seconds
+    )
+    hosted_runs.abandon()
+    await _wait_while(lambda: hosted_runs.busy, _FINAL_WRITES_SECONDS)
 
 
-async def _while(condition: Callable[[], bool], seconds: float) -> None:
+async def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while condition() and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
 
 
-async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+async def _repeat(job: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
         try:
-            await chore()
-        except DatabaseUnavailable:  # which the database has logged
+            await job()
+        except DatabaseUnavailable:  # `Database` has already logged it
             pass
         except Exception:
             _log.exception("A chore failed, and is tried again")

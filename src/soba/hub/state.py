@@ -1,4 +1,4 @@
-"""What every part of a running hub shares."""
+"""The options and shared state of a running hub."""
 
 import asyncio
 from collections.abc import Iterable
@@ -8,41 +8,46 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from soba.config.loader import Config
 from soba.core.offers import MachineOffers
-from soba.hub.bus import Bus, of_machine, of_run
+from soba.hub.bus import MessageBus, machine_subject, run_subject
 from soba.hub.database import Database
-from soba.hub.runs import Run
+from soba.hub.runs import RunRow
 from soba.runtimes.pool import RuntimePool
 
 
 class HubOptions(Struct, frozen=True, kw_only=True):
+    """The hub's public URL and time limits, from the flags of `soba hub serve`."""
+
     url: str
     """Where people and machines reach the hub."""
-    retention: float = 7 * 86_400
-    grace: float = 120
+    retention_seconds: float = 7 * 86_400
+    grace_seconds: float = 120
     """How long a run waits for its machine to come back."""
-    drain: float = 30
+    drain_seconds: float = 30
     """How long a hub that is told to stop waits for the work that would end with it."""
 
     @property
-    def lease(self) -> float:
-        """How long a hosted run waits for the replica that runs it."""
-        return max(5, min(30, self.grace))
+    def lease_seconds(self) -> float:
+        """How long a hosted run outlives the last lease renewal by the replica that runs it."""
+        return max(5, min(30, self.grace_seconds))
 
 
 class Hub:
-    def __init__(self, database: Database, config: Config, policy: HubOptions) -> None:
+    """One replica's shared state: its database, bus, settings, shutdown flags and metrics."""
+
+    def __init__(self, database: Database, config: Config, options: HubOptions) -> None:
         self.db = database
         self.config = config
-        self.policy = policy
-        self.bus = Bus()
-        self.hosted = MachineOffers()
+        self.options = options
+        self.bus = MessageBus()
+        self.hosted_offers = MachineOffers()
         self.pool = RuntimePool()
         self.draining = asyncio.Event()
-        self.leaving = False
-        """It is draining, and load balancers have had time to notice."""
+        """Set when the hub is told to stop. Work in progress may still finish."""
+        self.refusing_work = False
+        """Whether the hub is draining, and load balancers have had time to notice."""
         self.closing = asyncio.Event()
-        self.completions = 0
-        """How many are under way."""
+        """Set when the hub stops waiting for work in progress."""
+        self.active_completions = 0
         # No label names an app or a user, as anyone can read these.
         self.metrics = registry = CollectorRegistry()
         self.requests = Counter(
@@ -54,24 +59,29 @@ class Hub:
         self.workers = Gauge("soba_workers", "Connected workers", registry=registry)
         self.streams = Gauge("soba_streams", "Open event streams", registry=registry)
         Gauge("soba_nats_lost", "1 while NATS cannot be reached", registry=registry).set_function(
-            lambda: self.cut_off
+            lambda: self.nats_disconnected
         )
-        self.endings = Counter(
+        self.finished_runs = Counter(
             "soba_runs", "Runs that have ended", ["status", "cost_class"], registry=registry
         )
 
     @property
-    def cut_off(self) -> bool:
-        return bool(self.bus.beyond and not self.bus.beyond.connected)
+    def nats_disconnected(self) -> bool:
+        """Whether this replica is configured to use NATS and cannot reach it."""
+        return bool(self.bus.transport and not self.bus.transport.connected)
 
-    def announce(self, changed: Iterable[Run], *, to_machine: bool = True) -> None:
-        """Tell whoever follows these runs, and their machines, that there is something new."""
+    def notify_changed(self, changed: Iterable[RunRow], *, to_machine: bool = True) -> None:
+        """Wake the event streams of these runs, and their machines' connections.
+
+        With `to_machine` false, a machine is woken only for a run that is still to be dispatched.
+        """
         for run in changed:
-            self.bus.nudge(of_run(run.id))
+            self.bus.notify(run_subject(run.id))
             if to_machine or not run.dispatched:
-                self.bus.nudge(of_machine(run.machine_id))
+                self.bus.notify(machine_subject(run.machine_id))
 
-    def count_endings(self, changed: Iterable[Run]) -> None:
+    def count_finished(self, changed: Iterable[RunRow]) -> None:
+        """Add those of these runs that have ended to the `soba_runs` metric."""
         for run in changed:
             if run.finished is not None:
-                self.endings.labels(run.status, run.cost_class).inc()
+                self.finished_runs.labels(run.status, run.cost_class).inc()

@@ -1,4 +1,4 @@
-"""The hub's state. Times are seconds since the epoch, and secrets are stored only as hashes."""
+"""The hub's database tables. Times are Unix seconds, and secrets are stored only as hashes."""
 
 from sqlalchemy import (
     BigInteger,
@@ -110,11 +110,11 @@ runs = Table(
     Index("runs_by_machine", "machine_id", "finished"),
     Index("runs_by_user", "app_id", "user_id", "created"),
 )
-# Old runs stay for ever, without their content, and must not slow the look for the others.
-_KEPT = runs.c.request.is_not(None)
-Index("runs_kept", runs.c.finished, sqlite_where=_KEPT, postgresql_where=_KEPT)
-_OPEN = runs.c.finished.is_(None)
-Index("runs_open", runs.c.dispatched, sqlite_where=_OPEN, postgresql_where=_OPEN)
+# Old runs stay for ever, without their content, and must not slow queries for the others.
+_HAS_CONTENT = runs.c.request.is_not(None)
+Index("runs_kept", runs.c.finished, sqlite_where=_HAS_CONTENT, postgresql_where=_HAS_CONTENT)
+_UNFINISHED = runs.c.finished.is_(None)
+Index("runs_open", runs.c.dispatched, sqlite_where=_UNFINISHED, postgresql_where=_UNFINISHED)
 
 events = Table(
     "events",

@@ -1,4 +1,4 @@
-"""A worker's connection."""
+"""The WebSocket connections between workers and this replica."""
 
 import asyncio
 import contextlib
@@ -16,124 +16,143 @@ from soba.core.hub_protocol import (
     WorkerMessage,
     WorkerStatus,
 )
-from soba.hub import accounts, bus, dispatch, machines, relay, runs
+from soba.hub import accounts, bus, completion_relay, dispatch, machine_leases, machines, runs
 from soba.hub.database import DatabaseUnavailable
 from soba.hub.state import Hub
 
-_decode = msgspec.json.Decoder(WorkerMessage).decode
+_decode_message = msgspec.json.Decoder(WorkerMessage).decode
 _MAX_STATUS_BYTES = 2 << 20
-_RESTARTING = 1012
-_LOOK_SECONDS = 10
-"""For a run that the hub has ended by itself, if the nudge about that was lost."""
+_SERVICE_RESTART_CODE = 1012
+_POLL_SECONDS = 10
+"""How often to check for runs that the hub ended by itself, in case the notification was lost."""
 
 
-class _Close(Exception):
+class _CloseConnection(Exception):
+    """Raised to close a worker's WebSocket with a code and a reason."""
+
     def __init__(self, code: int, reason: str) -> None:
         self.code, self.reason = code, reason
 
 
-class Links:
-    """This replica's connections. An idle one costs the database nothing of its own."""
+class WorkerConnections:
+    """Accepts and tracks this replica's workers. An idle one causes no queries of its own."""
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._open: set[_Link] = set()
-        self._renewed = time.monotonic()
+        self._connections: set[_WorkerConnection] = set()
+        self._last_renewal = time.monotonic()
 
     @property
     def busy(self) -> bool:
-        return any(one.carrier.counts for one in self._open)
+        """Whether any connection is relaying a completion."""
+        return any(connection.relay.chunk_counts for connection in self._connections)
 
     async def serve(self, socket: WebSocket) -> None:
+        """Authenticate a worker's WebSocket, and serve it until it closes."""
         hub = self._hub
         token = socket.headers.get("authorization", "").removeprefix("Bearer ")
         try:
-            if hub.leaving or hub.db.lost:
+            if hub.refusing_work or hub.db.unreachable:
                 raise DatabaseUnavailable
-            machine = await hub.db.run(machines.by_token, token)
+            machine = await hub.db.run(machines.find_by_token, token)
         except DatabaseUnavailable:
             return await socket.close()
         await socket.accept()
-        own = _Link(hub, socket, machine.id if machine else "")
+        connection = _WorkerConnection(hub, socket, machine.id if machine else "")
         try:
             if not machine:
-                raise _Close(hub_protocol.REVOKED, "This machine is not paired, or was revoked.")
-            self._open.add(own)
+                raise _CloseConnection(
+                    hub_protocol.REVOKED, "This machine is not paired, or was revoked."
+                )
+            self._connections.add(connection)
             with hub.workers.track_inprogress():
-                await own.serve()
-        except* _Close as closes:
+                await connection.serve()
+        except* _CloseConnection as closes:
             close = closes.exceptions[0]
-            assert isinstance(close, _Close)
+            assert isinstance(close, _CloseConnection)
             with contextlib.suppress(WebSocketDisconnect, RuntimeError):
                 await socket.close(close.code, close.reason)
-        except* (WebSocketDisconnect, bus.Overrun, TimeoutError):
+        except* (WebSocketDisconnect, bus.SubscriptionOverflow, TimeoutError):
             pass
         finally:
-            self._open.discard(own)
+            self._connections.discard(connection)
 
-    async def beat(self) -> None:
-        """Also send away each machine that another replica should have, once it is idle."""
-        for one in self._open:
-            one.carrier.beat()
-            if (self._hub.leaving or self._hub.db.lost) and not one.carrier.counts:
-                one.dismissed.set()
+    async def heartbeat(self) -> None:
+        """Send each completion's heartbeat, and dismiss workers that should move elsewhere.
 
-    async def tend(self) -> None:
-        """Renew the leases, and make up for any nudge that was lost."""
-        if not self._open:
+        A worker is dismissed once it has no completion in progress, if this replica is stopping or
+        has lost its database.
+        """
+        cannot_serve = self._hub.refusing_work or self._hub.db.unreachable
+        for connection in self._connections:
+            connection.relay.heartbeat()
+            if cannot_serve and not connection.relay.chunk_counts:
+                connection.dismissed.set()
+
+    async def renew_leases(self) -> None:
+        """Renew the machines' leases when due, and wake any that missed a notification."""
+        if not self._connections:
             return
-        wake = await self._hub.db.run(dispatch.awaited)
-        if time.monotonic() - self._renewed > machines.LEASE_SECONDS / 3:
-            held = [(one.machine, one.id) for one in self._open]
-            wake += await self._hub.db.run(machines.renew, held)
-            self._renewed = time.monotonic()
-        for machine_id in wake:
-            self._hub.bus.deliver(bus.of_machine(machine_id))
+        to_wake = await self._hub.db.run(dispatch.machines_with_pending_messages)
+        if time.monotonic() - self._last_renewal > machine_leases.LEASE_SECONDS / 3:
+            held = [(connection.machine_id, connection.id) for connection in self._connections]
+            to_wake += await self._hub.db.run(machine_leases.renew, held)
+            self._last_renewal = time.monotonic()
+        for machine_id in to_wake:
+            self._hub.bus.deliver_locally(bus.machine_subject(machine_id))
 
 
-class _Link:
+class _WorkerConnection:
+    """One worker's WebSocket: sends it runs and completions, and stores what it reports."""
+
     def __init__(self, hub: Hub, socket: WebSocket, machine_id: str) -> None:
-        self.machine = machine_id
+        self.machine_id = machine_id
         self.id = accounts.new_id("con")
-        self.carrier = relay.Carrier(hub.bus)
+        self.relay = completion_relay.CompletionRelay(hub.bus)
         self.dismissed = asyncio.Event()
         self._hub = hub
         self._socket = socket
-        self._sent: dispatch.Sent = frozenset()
+        self._sent: dispatch.SentMessages = frozenset()
 
     async def serve(self) -> None:
+        """Check the worker's protocol version, then exchange messages until either side closes."""
         hub = self._hub
-        first = await asyncio.wait_for(self._receive(), machines.LEASE_SECONDS)
+        first = await asyncio.wait_for(self._receive(), machine_leases.LEASE_SECONDS)
         if not isinstance(first, WorkerStatus) or first.version != hub_protocol.VERSION:
-            raise _Close(
+            raise _CloseConnection(
                 hub_protocol.INCOMPATIBLE,
                 f"This hub speaks version {hub_protocol.VERSION} of the protocol.",
             )
         with (
-            hub.bus.subscribe(bus.of_machine(self.machine)) as news,
-            hub.bus.subscribe(relay.of_connection(self.id)) as passing,
+            hub.bus.subscribe(bus.machine_subject(self.machine_id)) as notifications,
+            hub.bus.subscribe(completion_relay.connection_subject(self.id)) as relayed,
         ):
             try:
                 async with asyncio.TaskGroup() as group:
-                    group.create_task(self._until_dismissed())
-                    if await hub.db.insist(machines.connect, self.machine, self.id, first):
-                        hub.bus.nudge(bus.of_machine(self.machine))  # so that the earlier one ends
+                    group.create_task(self._close_when_dismissed())
+                    if await hub.db.run_with_retry(
+                        machine_leases.register_connection, self.machine_id, self.id, first
+                    ):
+                        # Wake the connection that this one replaces, so that it closes.
+                        hub.bus.notify(bus.machine_subject(self.machine_id))
                     # Before any acknowledgement: a worker that had been told to forget a run, and
                     # then to start it, would do it twice.
-                    await self._look()
-                    group.create_task(self._listen())
-                    group.create_task(self._tell(news))
-                    group.create_task(self._pass_on(passing))
+                    await self._send_pending()
+                    group.create_task(self._handle_messages())
+                    group.create_task(self._watch_pending(notifications))
+                    group.create_task(self._forward_relayed(relayed))
             finally:
-                self.carrier.close()
-                # A machine that is sent away will be back, so runs may wait for it.
-                sent_away = hub.closing.is_set() or self.dismissed.is_set()
-                until = time.time() + machines.LEASE_SECONDS * sent_away
-                hub.db.soon(machines.leave, self.machine, self.id, until)
+                self.relay.close()
+                # A machine that the hub disconnects will be back, so runs may wait for it.
+                will_return = hub.closing.is_set() or self.dismissed.is_set()
+                until = time.time() + (machine_leases.LEASE_SECONDS if will_return else 0)
+                hub.db.run_in_background(
+                    machine_leases.release_connection, self.machine_id, self.id, until
+                )
 
-    async def _until_dismissed(self) -> None:
+    async def _close_when_dismissed(self) -> None:
         await self.dismissed.wait()
-        raise _Close(_RESTARTING, "This replica cannot serve for now.")
+        raise _CloseConnection(_SERVICE_RESTART_CODE, "This replica cannot serve for now.")
 
     async def _receive(self) -> WorkerMessage | None:
         message = await self._socket.receive()
@@ -141,7 +160,7 @@ class _Link:
             raise WebSocketDisconnect
         data = message.get("bytes") or message.get("text") or b""
         with contextlib.suppress(ValueError, RecursionError):
-            found: WorkerMessage = _decode(data)
+            found: WorkerMessage = _decode_message(data)
             # A run's row takes names from it, and PostgreSQL's text cannot hold a NUL.
             if not isinstance(found, WorkerStatus) or (
                 len(data) <= _MAX_STATUS_BYTES and rb"\u0000" not in msgspec.json.encode(found)
@@ -155,49 +174,54 @@ class _Link:
         except RuntimeError as error:  # it has just closed
             raise WebSocketDisconnect from error
 
-    async def _listen(self) -> None:
+    async def _handle_messages(self) -> None:
         hub = self._hub
         while True:
             match message := await self._receive():
                 case WorkerStatus():
-                    await hub.db.insist(machines.report, self.machine, self.id, message)
+                    await hub.db.run_with_retry(
+                        machine_leases.store_status, self.machine_id, self.id, message
+                    )
                 case EventBatch():
-                    ack, run = await hub.db.insist(self._ingest, message)
-                    hub.announce([run] if run else [], to_machine=False)
-                    hub.count_endings([run] if run else [])
+                    ack, run = await hub.db.run_with_retry(self._store_events, message)
+                    hub.notify_changed([run] if run else [], to_machine=False)
+                    hub.count_finished([run] if run else [])
                     await self._send(msgspec.json.encode(ack))
                 case CompletionChunk():
-                    self.carrier.pass_back(message)
+                    self.relay.send_chunk(message)
 
-    async def _pass_on(self, passing: bus.Subscription) -> None:
+    async def _forward_relayed(self, relayed: bus.Subscription) -> None:
         while True:
-            for message in await passing.take():
-                if self.carrier.admits(message, full=self._hub.leaving):
+            for message in await relayed.receive():
+                if self.relay.should_forward(message, draining=self._hub.refusing_work):
                     await self._send(message)
 
-    async def _tell(self, news: bus.Subscription) -> None:
+    async def _watch_pending(self, notifications: bus.Subscription) -> None:
         while True:
-            await news.take(_LOOK_SECONDS if self._sent else None)
-            await self._look()
+            await notifications.receive(_POLL_SECONDS if self._sent else None)
+            await self._send_pending()
 
-    async def _look(self) -> None:
-        found, self._sent = await self._hub.db.insist(self._orders)
-        for order in found:
-            await self._send(msgspec.json.encode(order))
+    async def _send_pending(self) -> None:
+        found, self._sent = await self._hub.db.run_with_retry(self._load_pending)
+        for message in found:
+            await self._send(msgspec.json.encode(message))
 
-    def _orders(self, db: sa.Connection) -> tuple[list[HubMessage], dispatch.Sent]:
-        self._fence(db)
-        return dispatch.orders(db, self.machine, self._sent)
+    def _load_pending(self, db: sa.Connection) -> tuple[list[HubMessage], dispatch.SentMessages]:
+        self._require_latest_connection(db)
+        return dispatch.pending_messages(db, self.machine_id, self._sent)
 
-    def _ingest(
+    def _store_events(
         self, db: sa.Connection, batch: EventBatch
-    ) -> tuple[hub_protocol.EventsAck, runs.Run | None]:
-        self._fence(db)
-        return runs.ingest(db, self.machine, batch, self._hub.hosted)
+    ) -> tuple[hub_protocol.EventsAck, runs.RunRow | None]:
+        self._require_latest_connection(db)
+        return runs.store_events(db, self.machine_id, batch, self._hub.hosted_offers)
 
-    def _fence(self, db: sa.Connection) -> None:
-        """Only the machine's latest connection may write, and it stays so until the commit."""
-        if (latest := machines.hold(db, self.machine)) is None:
-            raise _Close(hub_protocol.REVOKED, "This machine was revoked.")
+    def _require_latest_connection(self, db: sa.Connection) -> None:
+        """Close this connection unless it is the machine's current one.
+
+        The row stays locked until the commit, so a replaced connection can never write.
+        """
+        if (latest := machine_leases.lock_connection(db, self.machine_id)) is None:
+            raise _CloseConnection(hub_protocol.REVOKED, "This machine was revoked.")
         if latest != self.id:
-            raise _Close(hub_protocol.REPLACED, "This machine has connected again.")
+            raise _CloseConnection(hub_protocol.REPLACED, "This machine has connected again.")

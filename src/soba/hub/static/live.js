@@ -2,25 +2,25 @@
 // the pages still work, by reloading.
 const parts = new Map([...document.querySelectorAll("[data-live]")].map((part) => [part, part.innerHTML]));
 const questions = document.querySelector('[data-live="questions"]');
-let guardTimer;
+let pauseTimer;
 
 // A click that was aimed at what was there before must not answer a question.
-function guard() {
+function pauseButtons() {
   const disable = (on) => questions.querySelectorAll("button").forEach((button) => (button.disabled = on));
   disable(true);
-  clearTimeout(guardTimer);
-  guardTimer = setTimeout(disable, 1000, false);
+  clearTimeout(pauseTimer);
+  pauseTimer = setTimeout(disable, 1000, false);
 }
 
-// A card that stays keeps what was typed in it. One that is over keeps its place while the pointer
+// A card that stays keeps what was typed in it. A resolved one keeps its place while the pointer
 // is on the list, so that no other slides under the pointer.
 function updateQuestions(page, fresh) {
-  const over = [...questions.children].filter((card) => (card.inert = !page.getElementById(card.id)));
-  const removed = questions.matches(":hover") ? [] : over;
+  const resolved = [...questions.children].filter((card) => (card.inert = !page.getElementById(card.id)));
+  const removed = questions.matches(":hover") ? [] : resolved;
   const added = [...fresh.children].filter((card) => !document.getElementById(card.id));
   removed.forEach((card) => card.remove());
   questions.append(...added);
-  if (removed.length || added.length) guard();
+  if (removed.length || added.length) pauseButtons();
 }
 
 async function refresh() {
@@ -40,13 +40,13 @@ async function refresh() {
   }
 }
 
-async function keepUp() {
+async function poll() {
   if (!document.hidden) document.getElementById("stale").hidden = await refresh().then(() => true, () => false);
-  setTimeout(keepUp, 1000);
+  setTimeout(poll, 1000);
 }
 
-if (questions) guard();
-if (parts.size) setTimeout(keepUp, 300);
+if (questions) pauseButtons();
+if (parts.size) setTimeout(poll, 300);
 
 document.addEventListener("submit", (event) => {
   const question = event.target.dataset.confirm;

@@ -8,6 +8,7 @@ down_revision = None
 
 
 def upgrade() -> None:
+    """Create the first release's tables and indexes."""
     op.create_table(
         "apps",
         sa.Column("id", sa.Text(), nullable=False),

@@ -1,4 +1,4 @@
-"""From an address to a SQLite or PostgreSQL engine, set up as the hub needs it."""
+"""Creates the SQLAlchemy engine for a SQLite or PostgreSQL address."""
 
 from pathlib import Path
 from typing import Any
@@ -9,15 +9,19 @@ from soba.config.extras import require_extra
 from soba.core.errors import ConfigError
 from soba.system.files import make_private_dir, resolve_path
 
-CONNECTIONS = 8
+POOL_SIZE = 8
 
-# A replica that freezes, or loses its network, must not keep rows from the others.
-_LIMITS = "SET statement_timeout = '20s'; SET idle_in_transaction_session_timeout = '10s'"
-_PATIENCE = {"connect_timeout": "5", "tcp_user_timeout": "10000", "keepalives_idle": "10"}
+# A replica that freezes, or loses its network, must not keep rows locked.
+_SET_TIMEOUTS = "SET statement_timeout = '20s'; SET idle_in_transaction_session_timeout = '10s'"
+_CONNECTION_TIMEOUTS = {
+    "connect_timeout": "5",
+    "tcp_user_timeout": "10000",
+    "keepalives_idle": "10",
+}
 
 
-def file_of(address: str) -> Path | None:
-    """The SQLite file that an address names, if it names one."""
+def sqlite_path(address: str) -> Path | None:
+    """Return the SQLite file that an address names, or None for a PostgreSQL URL."""
     if address.startswith(("postgresql://", "postgres://")):
         return None
     path = address.removeprefix("sqlite:///")
@@ -27,21 +31,22 @@ def file_of(address: str) -> Path | None:
 
 
 def open_engine(address: str) -> sa.Engine:
-    path = file_of(address)
-    return _sqlite(path) if path else _postgresql(address)
+    """Create an engine with the hub's timeouts, pool size and SQLite pragmas."""
+    path = sqlite_path(address)
+    return _open_sqlite(path) if path else _open_postgresql(address)
 
 
-def _postgresql(address: str) -> sa.Engine:
+def _open_postgresql(address: str) -> sa.Engine:
     require_extra("cluster", "psycopg")
     try:
         url = sa.make_url(address)
-    except ValueError:  # whose words could hold the password
+    except ValueError:  # its message could contain the password
         raise ConfigError("The database's URL has a port that is no number.") from None
     if "@" in (url.host or ""):
         raise ConfigError("In the database's URL, write an @ in the password as %40.")
     engine = sa.create_engine(
-        url.set(drivername="postgresql+psycopg", query={**_PATIENCE, **url.query}),
-        pool_size=CONNECTIONS,
+        url.set(drivername="postgresql+psycopg", query={**_CONNECTION_TIMEOUTS, **url.query}),
+        pool_size=POOL_SIZE,
         max_overflow=0,
         isolation_level="READ COMMITTED",
         hide_parameters=True,
@@ -50,13 +55,13 @@ def _postgresql(address: str) -> sa.Engine:
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, record: object) -> None:
-        connection.execute(_LIMITS)
+        connection.execute(_SET_TIMEOUTS)
         connection.commit()
 
     return engine
 
 
-def _sqlite(path: Path) -> sa.Engine:
+def _open_sqlite(path: Path) -> sa.Engine:
     make_private_dir(path.parent)
     path.touch(0o600)
     engine = sa.create_engine(

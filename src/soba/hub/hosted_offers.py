@@ -1,0 +1,68 @@
+"""Detects which runtimes and models the hub's own providers can offer."""
+
+import asyncio
+import logging
+
+from msgspec.structs import replace
+
+from soba.config.endpoint import configured_provider_id
+from soba.config.providers import VENDORS
+from soba.core.models import FREE
+from soba.core.offers import METERED, MachineOffers, Offer, UnavailableRuntime
+from soba.hub.state import Hub
+from soba.runtimes.detection import detect
+
+_MIN_REFRESH_SECONDS = 1
+_REFRESH_SECONDS = 300
+_log = logging.getLogger("soba.hub")
+
+
+class HostedOffers:
+    """Keeps `Hub.hosted_offers` up to date with the providers that the operator configured.
+
+    The reason that a provider is unavailable goes to the log, and is not shown to apps.
+    """
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._unavailable: tuple[UnavailableRuntime, ...] = ()
+        self._unhealthy_refreshes = 0
+        """How many refreshes in a row found a provider unavailable or not known to be signed in."""
+
+    async def refresh(self) -> None:
+        """Probe the providers, publish their offers, and log any that became unavailable."""
+        hub, config = self._hub, self._hub.config
+        custom = [provider.id for provider in config.settings.registry.custom_providers]
+        wanted = list(filter(None, [*custom, *VENDORS, configured_provider_id(config)]))
+        found = await detect(config, wanted, hub.hosted_offers.offers)
+        for one in found.withheld:
+            if one not in self._unavailable:
+                _log.warning("%s is not offered. %s Fix: %s", one.id, one.reason, one.fix)
+        self._unavailable = found.withheld
+        healthy = not found.withheld and all(offer.signed_in for offer in found.offers)
+        self._unhealthy_refreshes = 0 if healthy else self._unhealthy_refreshes + 1
+        hub.hosted_offers = MachineOffers(tuple(map(_as_hosted_offer, found.offers)))
+
+    async def refresh_when_due(self) -> None:
+        """Sleep and then refresh: sooner, with exponential backoff, if a provider is unhealthy."""
+        delay = (
+            _MIN_REFRESH_SECONDS * 2 ** (self._unhealthy_refreshes - 1)
+            if self._unhealthy_refreshes
+            else _REFRESH_SECONDS
+        )
+        await asyncio.sleep(min(delay, _REFRESH_SECONDS))
+        await self.refresh()
+
+
+def _as_hosted_offer(offer: Offer) -> Offer:
+    """Relabel an offer as `hosted`, dropping models with no price, which a budget needs."""
+    default_pricing = None if offer.cost_class in METERED else FREE
+    priced = (
+        replace(
+            m, cost_class=None, pricing=m.pricing or (None if m.cost_class else default_pricing)
+        )
+        for m in offer.models
+    )
+    models = tuple(model for model in priced if model.pricing)
+    pricing = offer.pricing or default_pricing
+    return replace(offer, models=models, cost_class="hosted", capabilities=(), pricing=pricing)

@@ -1,0 +1,64 @@
+"""Chooses runtimes for a request from a user's machines and the hub's own providers."""
+
+from random import random
+
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from soba.core.offers import (
+    MachineOffers,
+    MatchResult,
+    RejectedRuntime,
+    RuntimeRequirements,
+    UnavailableRuntime,
+)
+from soba.hub import billing
+from soba.hub.machines import HOSTED, describe, list_for_user
+from soba.hub.tables import machines
+from soba.routing.match import match
+
+
+def match_runtimes(
+    db: sa.Connection,
+    app_id: str,
+    user: str,
+    requirements: RuntimeRequirements,
+    hosted: MachineOffers,
+    session_machine: str | None = None,
+) -> MatchResult:
+    """Rank the runtimes that meet the requirements, and say why each other one was rejected.
+
+    `session_machine` restricts the match to the machine that an existing session is on.
+    """
+    if session_machine is None:
+        # Shared machines are shuffled, or the first would get all of an app's runs.
+        candidates = sorted(
+            list_for_user(db, app_id, user), key=lambda m: m.shared and 1 + random()
+        )
+    else:
+        rows = db.execute(
+            machines.select().where(machines.c.id == session_machine, machines.c.app_id == app_id)
+        )
+        candidates = [describe(row) for row in rows]
+    offers = {one.id: MachineOffers(one.offers, one.withheld) for one in candidates if one.online}
+    rejected = [
+        RejectedRuntime("*", f"{one.name} is offline.", one.id)
+        for one in candidates
+        if not one.online
+    ]
+    if not candidates and session_machine != HOSTED:
+        unpaired = "The session's machine was unpaired, or paired anew. Start a new session."
+        rejected.append(
+            RejectedRuntime(
+                "*", unpaired if session_machine else "No machine is paired for this user."
+            )
+        )
+    if hosted.offers and session_machine in (None, HOSTED):
+        if billing.budget_left(db, app_id) <= 0:
+            reason, fix = "The app has no budget left.", "ask the hub's operator"
+            hosted = MachineOffers(
+                (), tuple(UnavailableRuntime(offer.id, reason, fix) for offer in hosted.offers)
+            )
+        offers[HOSTED] = hosted
+    found = match(offers, requirements)
+    return replace(found, passed_over=(*found.passed_over, *rejected))

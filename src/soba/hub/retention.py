@@ -1,0 +1,32 @@
+"""Deletes run content, sessions and tickets that have expired."""
+
+import time
+
+import sqlalchemy as sa
+
+from soba.hub.database import advisory_lock
+from soba.hub.tables import events, runs, sessions, tickets
+
+_BATCH_SIZE = 200
+
+
+def purge_expired(db: sa.Connection, retention_seconds: float) -> int:
+    """Delete the content of one batch of old runs, and return how many there were.
+
+    Each run's status and times are kept. Idle sessions and expired tickets are deleted too.
+    """
+    now = time.time()
+    old = sa.select(runs.c.id).where(
+        runs.c.finished < now - retention_seconds, runs.c.request.is_not(None)
+    )
+    advisory_lock(db, "forget")
+    ids = db.scalars(old.limit(_BATCH_SIZE)).all()
+    db.execute(events.delete().where(events.c.run_id.in_(ids)))
+    db.execute(runs.update().where(runs.c.id.in_(ids)).values(request=None, result=None))
+    db.execute(
+        sessions.delete().where(
+            sessions.c.used < now - retention_seconds, sessions.c.active_run.is_(None)
+        )
+    )
+    db.execute(tickets.delete().where(tickets.c.expires < now))
+    return len(ids)
