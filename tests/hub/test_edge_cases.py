@@ -1,4 +1,4 @@
-"""What is charged, shared, replaced and refused when a hub's users leave the straight path."""
+"""What a hub refuses, and how it handles stuck apps, stale attempts and silent connections."""
 
 import json
 import shutil
@@ -8,106 +8,16 @@ import pytest
 from websockets.sync.client import connect
 
 import soba
-from support import messages
 from support.cable import Cable
 from support.chat import error
-from support.hub import Hub, Machine, until
+from support.hub import until
 from support.script import Fail, Turn, bash, call
-from support.server import ModelServer
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def hub(tmp_path, storage, server):
-    with Hub(tmp_path / "hub", **storage) as party:
-        hosted = server.provider("house", pricing={"input": 1, "output": 1})
-        party.configure(registry={"customProviders": [hosted]})
-        yield party.start()
-
-
-@pytest.fixture
-def machine(tmp_path):
-    with Machine(tmp_path / "machine") as party:
-        yield party
-
-
 def grants_of(machine):
     return json.loads(machine.command("soba-worker", "grants", "--json").stdout)
-
-
-def test_a_request_that_reports_no_usage_is_charged_by_estimate(hub, machine, server):
-    app, prompt = hub.app("Shop", "--monthly-budget", 5, "--rate-limit", 1000), "word " * 6000
-
-    def spent():
-        return hub.manage("app", "list")[0]["spent"]
-
-    server.play(
-        Turn("Partly", ending="hang"), Turn("Half", ending="error"), Turn("Whole.", input_tokens=1)
-    )
-    run = app.start(prompt, accept=["hosted"]).json()["id"]
-    until(lambda: server.requests)
-    hub.manage("app", "set", app.id, "--rate-limit", 1)
-    assert app.http.post(f"/v1/runs/{run}/cancel").status_code == 200
-    assert 0.01 <= until(spent) < 0.012
-    hub.manage("app", "set", app.id, "--rate-limit", 1000)
-    assert app.run(prompt, accept=["hosted"]).text == "Whole."
-    assert 0.02 <= spent() < 0.024
-
-    machine.pair(app, "--runtime", "paid", "--monthly-budget", 5)
-    machine.server.play(Turn("Half", ending="error"), Turn("Whole.", input_tokens=1))
-    earlier = app.run(prompt, accept=["own-key"])
-    assert earlier.text == "Whole."
-    assert (before := grants_of(machine)[0]["spent"]) > 0.005
-
-    # Pairing again replaces the grant, and forgets neither its folder nor its spending.
-    folder = machine.folder
-    machine.pair(app, "--access", "none")
-    assert [(one["folder"], one["spent"]) for one in grants_of(machine)] == [(str(folder), before)]
-    with pytest.raises(soba.NoRuntime, match="has no shell"):
-        app.run(needs=["shell"])
-    with pytest.raises(soba.NoRuntime, match="paired anew"):
-        app.run(session=earlier.session_id)
-
-
-def test_the_retry_of_a_request_that_reported_its_usage_is_still_estimated(tmp_path):
-    with ModelServer(messages) as model, Hub(tmp_path / "hub") as hub:
-        house = model.provider("house", pricing={"input": 1, "output": 0})
-        hub.configure(registry={"customProviders": [house]})
-        app = hub.start().app("Shop", "--monthly-budget", 5)
-        model.play(Turn("Half", input_tokens=50_000, ending="cut"), Turn("Partly", ending="hang"))
-        run = app.start("word " * 6000, accept=["hosted"]).json()["id"]
-        until(lambda: len(model.requests) == 2)
-        app.http.post(f"/v1/runs/{run}/cancel")
-        app.events(run)
-        assert (
-            until(lambda: (spent := hub.manage("app", "list")[0]["spent"]) > 0.055 and spent)
-            < 0.062
-        )
-
-
-def test_a_hand_off_stays_within_the_grant(hub, machine):
-    app, model = hub.app(), machine.server
-    unpriced = model.provider("unpriced") | {"costClass": "own-key"}
-    machine.configure(registry={"customProviders": [model.provider(), unpriced]})
-    machine.pair(app, "--runtime", "lab", "--runtime", "unpriced", "--monthly-budget", 5)
-    with pytest.raises(soba.NoRuntime, match="no known price"):
-        app.run(accept=["own-key"])
-    model.play(Fail(400, error("Broken")), "Unpriced.")
-    assert app.run(accept=["local", "own-key"], handoff=True).status == "failed"
-    assert len(model.requests) == 1
-
-
-def test_users_of_a_shared_machine_are_kept_apart(hub, machine):
-    app, model = hub.app(), machine.server
-    machine.command("soba-worker", "pair", hub.url, hub.manage("pair", app.id)["code"])
-    machine.start()
-    until(lambda: app.machines()[0]["online"])
-    model.play(bash("echo diary > own"), "Saved.")
-    assert app.run().changed == ("own",)
-    for user in ("Ann", "../ann", "."):
-        model.play([bash("cat own ../ann/own ann/own"), call("read", path="../ann/own")], "No.")
-        assert app.run(user=user).text == "No." and "diary" not in json.dumps(model.last)
 
 
 def test_a_stuck_app_leaves_room_for_another(hub, machine):

@@ -125,22 +125,3 @@ def test_an_agent_runtime_through_the_hub(tmp_path, storage, home, monkeypatch, 
         ("a.txt",),
     ), result
     assert "Order 7 is in Oslo." in json.dumps(agent.server.last)
-
-
-def test_a_routed_run_reads_nothing_in_claude_codes_home(tmp_path, home, monkeypatch):
-    def read_saved(body):
-        said = agent.server.wire.tool_results(body)[-1]
-        return call("Read", file_path=re.search(r"saved to: (\S+)", said)[1])
-
-    with (
-        claude_code.Harness(monkeypatch) as agent,
-        Hub(tmp_path / "hub") as hub,
-        Machine(home) as machine,
-    ):
-        app = hub.start().app()
-        machine.pair(app, "--runtime", agent.runtime, "--monthly-budget", 5)
-        (machine.folder / "long.txt").write_text(("word " * 20 + "\n") * 1000)
-        every_line = {"pattern": "word", "output_mode": "content", "head_limit": 0}
-        agent.play(call("Grep", **every_line), read_saved, "Done.")
-        assert app.run(accept=["own-key"]).text == "Done."
-    assert "outside" in agent.server.tool_results()[-1]

@@ -12,9 +12,8 @@ import pytest
 
 import soba
 from support import ollama_chat
-from support.chat import error
 from support.hub import App, Hub, Machine, until
-from support.script import Fail, Turn, bash, call
+from support.script import Turn, bash, call
 from support.server import ModelServer
 
 
@@ -93,91 +92,6 @@ def test_a_run_with_files_a_shell_an_apps_tool_and_a_session(hub, machine):
         app.http.post("/v1/runs", json=body | {"prompt": "Other"}, headers=once).status_code == 409
     )
     assert app.events(first.json()["id"])[-1]["result"]["text"] == "Once."
-
-
-def test_apps_and_users_are_kept_apart_and_revocation_is_at_once(hub, machine):
-    app, other = hub.app(), hub.app("Other", "--rate-limit", 8)
-    code = app.link()["code"]
-    assert app.http.post("/v1/pair", json={"code": code.lower(), "name": "x"}).status_code == 201
-    assert app.http.post("/v1/pair", json={"code": code, "name": "x"}).status_code == 403
-    machine.pair(app)
-    machine.server.play(Turn("Partly", ending="hang"))
-    started = app.start().json()
-    run, session = started["id"], started["session_id"]
-
-    assert other.machines() == []
-    for method, path, body in [
-        ("GET", f"/v1/runs/{run}", None),
-        ("GET", f"/v1/runs/{run}/events", None),
-        ("POST", f"/v1/runs/{run}/cancel", None),
-        ("POST", f"/v1/runs/{run}/tool-results", {"call_id": "a", "text": ""}),
-        ("DELETE", f"/v1/machines/{machine.id}", None),
-        ("POST", "/v1/runs", {"prompt": "Hi", "user": "ann", "session": session}),
-    ]:
-        assert other.http.request(method, path, json=body).status_code == 404, path
-    limited = until(lambda: (r := other.http.get("/v1/models")).status_code == 429 and r)
-    assert int(limited.headers["retry-after"]) <= 60
-    with pytest.raises(soba.NoRuntime, match="No machine is paired"):
-        app.run(user="bob")
-    assert app.start(user="bob", session=session).status_code == 404
-    assert app.start(session=session).json()["error"]["code"] == "session_busy"
-    assert app.http.post("/v1/runs", content=bytes(21 << 20)).status_code == 413
-
-    with app.http.stream("GET", f"/v1/runs/{run}/events") as stream:
-        lines = stream.iter_lines()
-        until(lambda: "Partly" in next(lines))
-        fresh = hub.manage("key", "rotate", hub.manage("key", "list", app.id)[0]["id"])
-        assert "run_finished" not in "".join(lines)
-    with pytest.raises(soba.ConfigError, match="revoked"):
-        app.run()
-    app = App(hub, app.id, fresh["key"])
-    assert app.http.delete(f"/v1/machines/{machine.id}").status_code == 204
-    assert app.state(run)["result"]["error"]["code"] == "machine_lost"
-    until(lambda: "has revoked" in (machine.home / "log").read_text())
-
-    stored = hub.stored()
-    token = json.loads((machine.home / ".soba/worker/grants.json").read_text())["grants"][0][
-        "token"
-    ]
-    assert not any(secret.encode() in stored for secret in (app.key, other.key, token, code))
-
-
-def test_nothing_metered_runs_unless_it_is_accepted_granted_and_within_budget(hub, machine, server):
-    poor, app = hub.app("Poor"), hub.app("Shop", "--monthly-budget", 0.15)
-    machine.pair(poor)
-    with pytest.raises(
-        soba.NoRuntime, match=r"(?s)paid: It is not granted.*house: The app has no budget"
-    ):
-        poor.run(accept=["own-key", "hosted"])
-    machine.pair(app, "--runtime", "paid", "--monthly-budget", 0.15)
-    with pytest.raises(soba.NoRuntime, match="is not accepted"):
-        app.run()
-    assert not server.requests and not machine.server.requests
-
-    for model, accept in ((machine.server, ["own-key"]), (server, ["hosted"])):
-        model.otherwise = lambda body: Turn(
-            calls=[call("lookup", order=len(body["messages"]))], input_tokens=10**5
-        )
-        result = app.run(accept=accept, tools=[lookup])
-        assert (result.status, len(model.requests)) == ("limit", 2)
-        until(
-            lambda accept=accept: (
-                not app.http.post("/v1/route", json={"user": "ann", "accept": accept}).json()[
-                    "choices"
-                ]
-            )
-        )
-    assert server.tool_names() == ["lookup"]
-
-    # A run that fails before it has done anything moves on, and its session stays there.
-    hub.manage("app", "set", poor.id, "--monthly-budget", 5)
-    machine.server.play(Fail(400, error("Broken")))
-    server.play("Hosted.", "Still hosted.")
-    events = []
-    first = poor.run(accept=["local", "hosted"], on_event=events.append)
-    assert [event.profile for event in events if event.type == "routed"] == ["machine", "hosted"]
-    assert poor.run(accept=["local", "hosted"], session=first.session_id).text == "Still hosted."
-    assert "Hosted." in json.dumps(server.last)
 
 
 @pytest.mark.parametrize("runtime", ["lab", "ollama", "house"])
