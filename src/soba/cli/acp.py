@@ -3,14 +3,14 @@
 import argparse
 import asyncio
 
-from soba.cli.arguments import Parser, add_setting_flags, load_config
+from soba.cli.arguments import CommandParser, add_setting_flags, load_config
 from soba.cli.debug import show_tracebacks
 from soba.config.loader import Config
 
 
 def main(arguments: list[str]) -> int:
     """Run `soba acp`, or only the setup wizard with `--set-up`, and return the exit code."""
-    parser = Parser(
+    parser = CommandParser(
         prog="soba acp",
         description="Serve an editor on stdin and stdout. It names each session's workspace.",
     )

@@ -69,7 +69,7 @@ def split_command(arguments: list[str]) -> tuple[str | None, list[str]]:
     return None, arguments
 
 
-class Parser(argparse.ArgumentParser):
+class CommandParser(argparse.ArgumentParser):
     """An argument parser that adds `--debug` and shell completion, and raises ConfigError.
 
     Flags cannot be abbreviated, or each new one would break somebody's script.

@@ -4,14 +4,14 @@ import os
 import shlex
 from contextlib import suppress
 
-from soba.cli.arguments import Parser, split_command
+from soba.cli.arguments import CommandParser, split_command
 
 
 def main(arguments: list[str]) -> int:
     """Print the completion script for a shell, and return the exit code."""
     import argcomplete
 
-    parser = Parser(
+    parser = CommandParser(
         prog="soba completion",
         description="Print the script that turns on completion. In your shell's start-up file:\n"
         '  eval "$(soba completion bash)"     # or zsh, after compinit\n'

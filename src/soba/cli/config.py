@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterable
 
-from soba.cli.arguments import Parser, add_run_flags, add_setting_flags, load_config
+from soba.cli.arguments import CommandParser, add_run_flags, add_setting_flags, load_config
 from soba.cli.output import print_json
 from soba.config import provider_editing, setting_names, user_file
 from soba.config.credentials import known_secrets
@@ -21,7 +21,7 @@ _ACTIONS = {"show": (), "set": ("KEY", "VALUE"), "unset": ("KEY",), "path": (), 
 
 def main(arguments: list[str]) -> int:
     """Run `soba config` with its arguments, and return the exit code."""
-    parser = Parser(
+    parser = CommandParser(
         prog="soba config",
         usage="soba config show [--json] | set KEY VALUE | unset KEY | path | schema",
         description="show    every value in force, and the layer that set it; takes a run's flags\n"

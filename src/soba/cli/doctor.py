@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from soba.cli.arguments import Parser, add_setting_flags, load_config
+from soba.cli.arguments import CommandParser, add_setting_flags, load_config
 from soba.cli.output import print_json
 from soba.config.loader import Config
 from soba.config.settings import Mode
@@ -37,7 +37,7 @@ class _Report(msgspec.Struct):
 
 def main(arguments: list[str]) -> int:
     """Print the sandbox report, as text or JSON, and return the exit code."""
-    parser = Parser(
+    parser = CommandParser(
         prog="soba doctor",
         description="Say which sandbox is in force, and what it cannot enforce.",
         conflict_handler="resolve",

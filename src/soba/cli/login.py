@@ -4,7 +4,12 @@ import getpass
 import re
 import sys
 
-from soba.cli.arguments import Parser, add_setting_flags, complete_with_providers, load_config
+from soba.cli.arguments import (
+    CommandParser,
+    add_setting_flags,
+    complete_with_providers,
+    load_config,
+)
 from soba.config.credentials import SERVICES, save_key
 from soba.config.home import HomePaths
 from soba.config.providers import EMBEDDED, all_providers, env_value
@@ -16,7 +21,7 @@ _MAX_KEY_CHARACTERS = 16_384
 
 def main(arguments: list[str]) -> int:
     """Save a provider's key from a flag, a prompt or a pipe, and return the exit code."""
-    parser = Parser(
+    parser = CommandParser(
         prog="soba login",
         description="Save a key, for you alone. It is typed unseen, or piped in.",
     )

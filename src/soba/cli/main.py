@@ -14,7 +14,7 @@ from soba.core.text import strip_control_characters
 
 def main(arguments: list[str] | None = None) -> int:
     """Run the `soba` command, by default with the process's arguments, and return the exit code."""
-    return guarded(_dispatch, sys.argv[1:] if arguments is None else arguments)
+    return run_entry_point(_dispatch, sys.argv[1:] if arguments is None else arguments)
 
 
 def _dispatch(arguments: list[str]) -> int:
@@ -28,7 +28,7 @@ def _dispatch(arguments: list[str]) -> int:
     return code
 
 
-def guarded(command: Callable[[list[str]], int], arguments: list[str]) -> int:
+def run_entry_point(command: Callable[[list[str]], int], arguments: list[str]) -> int:
     """Run `command` as the entry point, turning its errors into messages and exit codes."""
     # Start-up makes many objects and no garbage, so the default of 700 collects for nothing.
     gc.set_threshold(50_000)

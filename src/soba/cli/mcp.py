@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 from typing import Any
 
-from soba.cli.arguments import Parser
+from soba.cli.arguments import CommandParser
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.credentials import known_secrets
@@ -52,8 +52,10 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _parser() -> Parser:
-    parser = Parser(prog="soba mcp", description="The MCP servers that give the model more tools.")
+def _parser() -> CommandParser:
+    parser = CommandParser(
+        prog="soba mcp", description="The MCP servers that give the model more tools."
+    )
     actions = parser.add_subparsers(dest="action", metavar="ACTION")
     for name, summary in {
         "list": "every server, without starting any",

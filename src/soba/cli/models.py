@@ -3,7 +3,7 @@
 import asyncio
 import sys
 
-from soba.cli.arguments import Parser, add_setting_flags, load_config
+from soba.cli.arguments import CommandParser, add_setting_flags, load_config
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.credentials import known_secrets
@@ -17,7 +17,7 @@ _FIELDS = ("provider", "id", "context_window", "max_output", "assumed", "reasoni
 
 def main(arguments: list[str]) -> int:
     """Print the models. The exit code is 1 if a listing failed and no model was found."""
-    parser = Parser(
+    parser = CommandParser(
         prog="soba models",
         usage="soba models [--provider ID] [--json]",
         description="List the models of one provider, or of all that have a key or need none.\n"

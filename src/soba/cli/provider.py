@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from soba.cli.arguments import Parser, complete_with_providers
+from soba.cli.arguments import CommandParser, complete_with_providers
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config import provider_editing
@@ -26,7 +26,7 @@ _MODEL_FORM = "id[=Display name][,contextWindow[,maxOutput]]"
 
 def main(arguments: list[str]) -> int:
     """Run `soba provider` with its arguments, and return the exit code."""
-    parser = Parser(prog="soba provider", description="The endpoints that serve models.")
+    parser = CommandParser(prog="soba provider", description="The endpoints that serve models.")
     actions = parser.add_subparsers(dest="action", metavar="ACTION")
     for name, summary in {
         "list": "every provider, and whether it has a key",

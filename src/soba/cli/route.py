@@ -3,7 +3,7 @@
 import asyncio
 from typing import get_args
 
-from soba.cli.arguments import Parser, add_setting_flags, load_config
+from soba.cli.arguments import CommandParser, add_setting_flags, load_config
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.core.models import CostClass
@@ -14,7 +14,7 @@ from soba.runtimes.detection import detect
 
 def main(arguments: list[str]) -> int:
     """Print the ranked runtimes and the rejected ones. The exit code is 1 if none matches."""
-    parser = Parser(
+    parser = CommandParser(
         prog="soba route",
         description="Match a request against this machine, running nothing. Lists are separated\n"
         "by commas, best first. --model and --max-cost count too. Exits with 1 if nothing matches.",

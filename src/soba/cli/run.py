@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from soba.cli.arguments import (
     COMMANDS,
-    Parser,
+    CommandParser,
     add_run_flags,
     add_setting_flags,
     complete_with,
@@ -23,10 +23,10 @@ _TYPO_SIMILARITY = 0.82
 """The difflib ratio of a typo: `docter` for `doctor` reaches it, `logic` for `login` does not."""
 
 
-def build_parser() -> Parser:
+def build_parser() -> CommandParser:
     """Build the top-level parser, whose help also lists the subcommands."""
     commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
-    parser = Parser(
+    parser = CommandParser(
         prog="soba",
         usage='soba [flags] ["task"]\n       soba COMMAND ...',
         description="Do a task in the current folder. Piped input is added to it, or is the task.\n"

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from soba.cli.arguments import Parser, add_setting_flags, count_or_all, load_config
+from soba.cli.arguments import CommandParser, add_setting_flags, count_or_all, load_config
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.credentials import known_secrets
@@ -20,7 +20,7 @@ from soba.system.files import find_by_id, newest_first
 
 def main(arguments: list[str]) -> int:
     """Run `soba runs` with its arguments, and return the exit code."""
-    parser = Parser(
+    parser = CommandParser(
         prog="soba runs",
         usage="soba runs list [-n COUNT] [--json] | show [RUN] [--json] | diff [RUN]",
         description="list  the latest runs\n"

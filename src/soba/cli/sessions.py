@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from soba.cli.arguments import Parser, add_setting_flags, count_or_all, load_config
+from soba.cli.arguments import CommandParser, add_setting_flags, count_or_all, load_config
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.core import formatting
@@ -17,7 +17,7 @@ from soba.system.files import find_by_id
 
 def main(arguments: list[str]) -> int:
     """Run `soba sessions` with its arguments, and return the exit code."""
-    parser = Parser(
+    parser = CommandParser(
         prog="soba sessions",
         usage="soba sessions list [-n COUNT] [--json] | show [ID] | export [ID] | delete ID",
         description="list    the latest sessions\n"

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from soba.cli.arguments import Parser, add_setting_flags, load_config
+from soba.cli.arguments import CommandParser, add_setting_flags, load_config
 from soba.core.text import escape_control_characters
 from soba.snapshots import run_changes
 from soba.snapshots.tracker import snapshot_repository
@@ -10,7 +10,7 @@ from soba.snapshots.tracker import snapshot_repository
 
 def main(arguments: list[str]) -> int:
     """Undo a run, print the files that were restored or removed, and return the exit code."""
-    parser = Parser(
+    parser = CommandParser(
         prog="soba undo",
         description="Put back what the latest run changed here. Again, for the run before that.",
     )

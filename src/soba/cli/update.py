@@ -4,14 +4,14 @@ import importlib.util
 import subprocess
 import sys
 
-from soba.cli.arguments import Parser
+from soba.cli.arguments import CommandParser
 from soba.cli.update_check import UpdateError, install_source, latest_commit
 from soba.core.errors import ConfigError
 
 
 def main(arguments: list[str]) -> int:
     """Install an update, or with `--check` only report one, and return the exit code."""
-    parser = Parser(
+    parser = CommandParser(
         prog="soba update", description="Update Soba from the git URL that it came from."
     )
     parser.add_argument("--check", action="store_true", help="only say whether there is an update")

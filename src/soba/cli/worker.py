@@ -9,9 +9,9 @@ import threading
 import time
 from typing import Any
 
-from soba.cli.arguments import Parser
+from soba.cli.arguments import CommandParser
 from soba.cli.hub import amount, count
-from soba.cli.main import guarded
+from soba.cli.main import run_entry_point
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.home import HomePaths, find_home
@@ -39,11 +39,11 @@ _ACCESS_DESCRIPTIONS = {
 
 def main() -> int:
     """Run `soba-worker` with the process's arguments, and return its exit status."""
-    return guarded(_main, sys.argv[1:])
+    return run_entry_point(_main, sys.argv[1:])
 
 
-def _parser() -> Parser:
-    parser = Parser(
+def _parser() -> CommandParser:
+    parser = CommandParser(
         prog="soba-worker", description="With no command, serve the apps that are paired."
     )
     parser.add_argument("--status", action="store_true", help="say what this machine offers")
@@ -173,7 +173,7 @@ def _list_grants(home: HomePaths, as_json: bool) -> None:
     found: list[dict[str, Any]] = [
         {name: getattr(grant, name) for name in fields}
         | {"spent": SpendingLedger(home, grant).spent}
-        for grant in grants.read(home)
+        for grant in grants.load_grants(home)
     ]
     if as_json:
         print_json(found, indent=2)
@@ -192,7 +192,7 @@ def _list_grants(home: HomePaths, as_json: bool) -> None:
 def _unpair(home: HomePaths, wanted: str | None) -> None:
     from soba.worker.pairing import unpair
 
-    found = [grant for grant in grants.read(home) if wanted in (None, grant.id, grant.app)]
+    found = [grant for grant in grants.load_grants(home) if wanted in (None, grant.id, grant.app)]
     if not found:
         which = f"`{wanted}`" if wanted else "to end"
         raise ConfigError(f"There is no grant {which}. See: soba-worker grants")
@@ -224,7 +224,7 @@ def _serve(home: HomePaths, parsed: argparse.Namespace) -> None:
 
     if parsed.until_input_ends:
         threading.Thread(target=stop_when_input_ends, daemon=True).start()
-    if not grants.read(home):
+    if not grants.load_grants(home):
         log("No app is paired yet. Run: soba-worker pair HUB_URL CODE")
     asyncio.run(serve(home, parsed.max_runs, log))
 

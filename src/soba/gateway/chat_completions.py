@@ -42,7 +42,7 @@ _FORWARDED_FIELDS = (
     *("frequency_penalty", "presence_penalty", "reasoning_effort", "logprobs", "top_logprobs"),
     *("verbosity", "prompt_cache_key"),
 )
-NOT_SERVED = ("functions", "function_call", "audio", "prediction", "web_search_options")
+UNSUPPORTED_FIELDS = ("functions", "function_call", "audio", "prediction", "web_search_options")
 """Request fields that are rejected, because dropping them silently would change the answer."""
 
 _Documents = AsyncGenerator[tuple[dict[str, Any], bool], None]

@@ -69,10 +69,10 @@ async def _serve_grants(
             log(f"{grant.app}: {error}")
 
     try:
-        current = grants.read(home)
+        current = grants.load_grants(home)
         while not stop.is_set():
             with suppress(ConfigError):  # the owner may be editing the file by hand
-                current = grants.read(home)
+                current = grants.load_grants(home)
             for grant in tasks.keys() - current:
                 tasks[grant].cancel()
                 await asyncio.wait([tasks.pop(grant)])

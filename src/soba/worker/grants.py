@@ -51,7 +51,7 @@ def _grants_file(home: HomePaths) -> Path:
     return worker_folder(home) / "grants.json"
 
 
-def read(home: HomePaths) -> list[Grant]:
+def load_grants(home: HomePaths) -> list[Grant]:
     """Return every saved grant. Raises ConfigError if the file is invalid or too new."""
     content = read_json_object(_grants_file(home)) or {}
     if content.get("version", VERSION) != VERSION:
@@ -59,10 +59,10 @@ def read(home: HomePaths) -> list[Grant]:
     return convert_or_raise(content, _GrantsFile, str(_grants_file(home))).grants
 
 
-def put(home: HomePaths, grant_id: str, grant: Grant | None) -> None:
+def save_grant(home: HomePaths, grant_id: str, grant: Grant | None) -> None:
     """Save `grant` in place of the one with `grant_id`, or remove that one if `grant` is None."""
     with edit_json_file(_grants_file(home)) as content:
-        others = [one for one in read(home) if one.id != grant_id]
+        others = [one for one in load_grants(home) if one.id != grant_id]
         content |= msgspec.to_builtins(_GrantsFile(grants=[*others, grant] if grant else others))
 
 

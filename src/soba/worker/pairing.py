@@ -56,12 +56,14 @@ def pair(
             f"{requested.hub} answered: {strip_control_characters(message)[:300]}"
         ) from None
     # The id names this grant's folders, which must not become another hub's.
-    if any(grant.id == paired.machine for grant in grants.read(home)):
+    if any(grant.id == paired.machine for grant in grants.load_grants(home)):
         raise ConfigError("The hub gave an id that another grant has.")
     app = strip_control_characters(paired.app)
     slug = re.sub(r"[^a-z0-9]+", "-", app.lower()).strip("-")[:30] or "app"
     identity = (requested.hub, paired.holder or None)
-    earlier = next((one for one in grants.read(home) if (one.hub, one.holder) == identity), None)
+    earlier = next(
+        (one for one in grants.load_grants(home) if (one.hub, one.holder) == identity), None
+    )
     new_folder = Path.home() / "soba-apps" / f"{slug}-{secrets.token_hex(3)}"
     folder = Path(requested.folder or (earlier.folder if earlier else new_folder))
     try:
@@ -76,13 +78,13 @@ def pair(
     if earlier:
         grants.SpendingLedger(home, grant).add(grants.SpendingLedger(home, earlier).spent)
         unpair(home, earlier)
-    grants.put(home, grant.id, grant)
+    grants.save_grant(home, grant.id, grant)
     return grant, earlier is not None
 
 
 def unpair(home: HomePaths, grant: Grant) -> bool:
     """Remove a grant, and return whether the hub was notified. It is removed either way."""
-    grants.put(home, grant.id, None)
+    grants.save_grant(home, grant.id, None)
     with contextlib.suppress(ConfigError):
         response = _post(
             grant.hub, "/v1/unpair", headers={"Authorization": f"Bearer {grant.token}"}
