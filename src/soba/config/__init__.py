@@ -1,1 +1,1 @@
-"""Settings: where they live, how the layers combine, and who may set what."""
+"""Configuration: the settings, the files that hold them, and how their layers combine."""

@@ -1,4 +1,4 @@
-"""Saved keys, and the set of all keys that must stay out of output."""
+"""Saved API keys, and the collection of every secret that must be masked in output."""
 
 import re
 from itertools import pairwise
@@ -16,31 +16,35 @@ from soba.core.secrets import Secrets
 VERSION = 1
 
 SERVICES = {"tavily": "TAVILY_API_KEY"}
-"""What takes a key without being a provider, and that key's variable."""
+"""The services that take an API key but are not model providers, with each key's variable."""
 
 _SECRET_NAME = re.compile("key|token|secret|password|authorization|cookie", re.IGNORECASE)
 _SECRET_FLAG = r"--(key|[\w-]*(api.?key|token|secret|password))"
 _SECRET_QUERY = re.compile("auth|sig|code|pass|credential", re.IGNORECASE)
-_PLACE_NAME = re.compile("[-_](path|file|dir)$", re.IGNORECASE)
-# Long enough to be taken for a key, whatever its name.
-_SHORTEST_UNNAMED = 16
+_PATH_NAME = re.compile("[-_](path|file|dir)$", re.IGNORECASE)
+# A query value of this length is treated as a key, whatever its parameter is called.
+_MIN_UNNAMED_KEY_LENGTH = 16
 
 
-class _Credentials(Struct):
+class _CredentialsFile(Struct):
     version: int = VERSION
     keys: dict[str, str] = {}
 
 
 def saved_keys(home: HomePaths) -> dict[str, str]:
+    """Read the keys that `soba login` saved, by provider or service id."""
     path = home.credentials_file
     content = read_json_object(path) or {}
     if content.get("version", VERSION) != VERSION:
         raise ConfigError(f"{path} was written by a newer Soba. Update Soba.")
-    return convert_or_raise(content, _Credentials, str(path)).keys
+    return convert_or_raise(content, _CredentialsFile, str(path)).keys
 
 
 def save_key(home: HomePaths, name: str, key: str | None) -> bool:
-    """Save `key` for `name`, or with None forget it. Say whether there was one before."""
+    """Save `key` for `name`, or delete the saved key if it is None.
+
+    Returns whether a key was already saved under that name.
+    """
     with edit_json_file(home.credentials_file) as content:
         keys = saved_keys(home)
         had_one = keys.pop(name, None) is not None
@@ -49,7 +53,7 @@ def save_key(home: HomePaths, name: str, key: str | None) -> bool:
 
 
 def key_variables(config: Config) -> frozenset[str]:
-    """The names of the variables that hold a provider's or a service's key."""
+    """The names of the environment variables that hold a provider's or a service's key."""
     providers = [*VENDORS.values(), *config.settings.registry.custom_providers]
     names = (provider.api_key_env for provider in providers)
     return frozenset(
@@ -60,26 +64,27 @@ def key_variables(config: Config) -> frozenset[str]:
 
 
 def known_secrets(config: Config) -> Secrets:
+    """Collect the secrets in the settings, saved keys, environment, URLs and MCP server entries."""
     providers = all_providers(config.settings.registry).values()
     addresses = [config.settings.base_url, *(provider.base_url for provider in providers)]
     found = [
         *config.given_keys,
         *saved_keys(config.home).values(),
         *map(env_value, key_variables(config)),
-        *(part for address in filter(None, addresses) for part in _private_parts(address)),
+        *(part for address in filter(None, addresses) for part in _secrets_in_url(address)),
     ]
     for server in config.settings.mcp_servers.values():
         words = [part for word in server.args for part in word.split("=", 1)]
         flags = (pair for pair in pairwise(words) if re.fullmatch(_SECRET_FLAG, pair[0]))
         for name, value in (*server.env.items(), *server.headers.items(), *flags):
-            if _names_secret(name):
+            if _is_secret_name(name):
                 references = re.findall(r"\$\{(?:env:)?(\w+)", value)
                 found += map(env_value, references) if references else [value.rpartition(" ")[2]]
-        found += _private_parts(server.url or "")
+        found += _secrets_in_url(server.url or "")
     return Secrets(key.strip() for key in found if key)
 
 
-def _private_parts(address: str) -> list[str]:
+def _secrets_in_url(address: str) -> list[str]:
     """The password of a URL, and the query values in which a gateway may put its key."""
     authority, _, query = address.partition("://")[2].partition("?")
     password = authority.rpartition("@")[0].rpartition(":")[2]
@@ -87,11 +92,16 @@ def _private_parts(address: str) -> list[str]:
     return [password, *(value for name, _, value in pairs if _may_be_key(name, value))]
 
 
-def _names_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _PLACE_NAME.search(name)
+def _is_secret_name(name: str) -> bool:
+    """Whether a variable, header or flag name suggests a secret, and not the path to one."""
+    return bool(_SECRET_NAME.search(name)) and not _PATH_NAME.search(name)
 
 
 def _may_be_key(name: str, value: str) -> bool:
-    """An ordinary word that is taken for a key is masked in every file that the model reads."""
-    long = len(value) >= _SHORTEST_UNNAMED and "version" not in name
-    return long or _names_secret(name) or bool(_SECRET_QUERY.search(name))
+    """Whether a URL query parameter looks like a key.
+
+    The test is narrow, as an ordinary word mistaken for a key would be masked in every file that
+    the model reads.
+    """
+    long = len(value) >= _MIN_UNNAMED_KEY_LENGTH and "version" not in name
+    return long or _is_secret_name(name) or bool(_SECRET_QUERY.search(name))

@@ -1,4 +1,4 @@
-"""The settings in force, as they may be shown."""
+"""The effective settings, with secrets masked for display."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from soba.core.secrets import MASK, Secrets
 
 
 def shown_settings(config: Config) -> dict[str, dict[str, Any]]:
-    """Each dotted key's `value`, with secrets masked, and the `source` that set it."""
+    """Map each dotted key to its `value`, with secrets masked, and the `source` that set it."""
     secrets = known_secrets(config)
     values = setting_names.effective(config.settings)
     values["reasoning"] = values["reasoning"] or setting_names.long_reasoning("default")

@@ -1,4 +1,4 @@
-"""From the settings to the endpoint that a run talks to, and the one key that it may be sent."""
+"""Resolving a provider id to its URL and the one API key that may be sent there."""
 
 import re
 
@@ -16,8 +16,10 @@ from soba.system.http import is_loopback
 
 
 class Endpoint(Struct, frozen=True):
+    """A model provider's address, with the API key to send to it."""
+
     provider: ProviderDefinition
-    """Its `base_url` is the address in force."""
+    """The provider, with any `baseUrl` setting applied to its `base_url`."""
     key: str | None = None
     key_source: str = ""
     """Where the key came from, so that a rejection can say what to change."""
@@ -27,6 +29,10 @@ class Endpoint(Struct, frozen=True):
 
     @property
     def lacks_key(self) -> bool:
+        """Whether the endpoint needs an API key and has none.
+
+        A bare `baseUrl` needs one unless it is on this machine or contains credentials.
+        """
         provider = self.provider
         if provider.id == AD_HOC and not provider.api_key_env:
             return not (self.key or is_loopback(provider.base_url) or "@" in provider.base_url)
@@ -34,10 +40,15 @@ class Endpoint(Struct, frozen=True):
 
     @property
     def cost_class(self) -> CostClass:
+        """Who pays for requests: as the provider declares, or inferred from its URL and key."""
         local = not self.key and is_loopback(self.provider.base_url)
         return self.provider.cost_class or ("local" if local else "own-key")
 
     def require_key(self, advice: str = "") -> None:
+        """Raise ConfigError if a needed key is missing, or cannot be sent in an HTTP header.
+
+        `advice` is appended to the message for a provider's missing key.
+        """
         provider = self.provider
         if self.lacks_key and provider.api_key_env:
             raise ConfigError(
@@ -57,12 +68,12 @@ class Endpoint(Struct, frozen=True):
 
 
 def redact_url(address: str) -> str:
-    """A URL without its user, password and query, any of which may be a key."""
+    """Remove a URL's user, password and query, any of which may be a key."""
     return re.sub(r"(?<=://)[^/]*@", "", address).partition("?")[0]
 
 
 def configured_provider_id(config: Config) -> str | None:
-    """The provider that the settings name, if they name one."""
+    """The id of the provider that the settings select, or None if they select none."""
     settings = config.settings
     if settings.provider or settings.base_url:
         return settings.provider or AD_HOC
@@ -70,7 +81,10 @@ def configured_provider_id(config: Config) -> str | None:
 
 
 def find_endpoint(config: Config, provider_id: str) -> Endpoint:
-    """The endpoint of a provider. `baseUrl` and `apiKey` count only for the configured one."""
+    """Resolve a provider's address and key. Raises ConfigError for an unknown provider.
+
+    The `baseUrl` and `apiKey` settings apply only to the provider that the settings select.
+    """
     settings = config.settings
     configured = provider_id == configured_provider_id(config)
     providers = all_providers(settings.registry)
@@ -102,7 +116,10 @@ def find_endpoint(config: Config, provider_id: str) -> Endpoint:
 
 
 def openrouter_hint(config: Config, endpoint: Endpoint) -> str:
-    """Advice for a model whose prefix chose a provider with no key, and may be OpenRouter's id."""
+    """Suggest OpenRouter if the model's prefix selected a provider that has no key.
+
+    OpenRouter's model ids have such prefixes too. The result is "" unless OpenRouter has a key.
+    """
     model = config.settings.model or ""
     prefixed = endpoint.lacks_key and model.startswith(f"{endpoint.provider.id}/")
     if prefixed and find_endpoint(config, "openrouter").key:

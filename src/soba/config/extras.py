@@ -1,4 +1,4 @@
-"""Optional groups of dependencies."""
+"""Checking that an optional group of dependencies (a package extra) is installed."""
 
 import importlib.util
 import shlex
@@ -8,12 +8,12 @@ from soba.core.errors import ConfigError
 
 
 def require_extra(extra: str, *modules: str) -> None:
-    """Raise, with the line that installs `extra`, unless all its `modules` can be imported."""
+    """Raise ConfigError, with the command that installs `extra`, if any of `modules` is missing."""
     if all(importlib.util.find_spec(module) for module in modules):
         return
     from importlib.metadata import requires
 
-    # The line names the extra's own packages, as Soba is on no index to be installed by name.
+    # The command lists the extra's packages, as Soba itself is not on a package index.
     entries = (entry.partition(";") for entry in requires("soba-agent") or ())
     packages = [name.strip() for name, _, marker in entries if extra in marker]
     if importlib.util.find_spec("pip"):

@@ -15,7 +15,7 @@ MAX_BYTES = 1 << 20
 
 
 def read_json_object(path: Path) -> dict[str, Any] | None:
-    """The JSON object in `path`, or None if there is no such file. A blank file is `{}`."""
+    """Read the JSON object in `path`, or None if there is no such file. A blank file is `{}`."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -26,7 +26,9 @@ def read_json_object(path: Path) -> dict[str, Any] | None:
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, the limit for a configuration file.")
     try:
-        value = json.loads(data, object_pairs_hook=_without_conflicts, parse_float=_number)
+        value = json.loads(
+            data, object_pairs_hook=_reject_conflicting_keys, parse_float=_parse_number
+        )
     except json.JSONDecodeError as error:
         if not error.doc.strip():
             return {}
@@ -45,13 +47,13 @@ def read_json_object(path: Path) -> dict[str, Any] | None:
     return value
 
 
-def _number(text: str) -> float:
-    """As in JSON Schema, 12.0 and 1e6 are whole numbers."""
+def _parse_number(text: str) -> float:
+    """Parse a JSON float, giving an int for whole numbers such as 12.0, as JSON Schema does."""
     number = float(text)
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
-def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _reject_conflicting_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found and found[key] != value:
@@ -62,9 +64,10 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def edit_json_file(path: Path) -> Iterator[dict[str, Any]]:
-    """Yield the file's object as it is now, and save it if the block ends without an error.
+    """Yield a file's JSON object for editing, and save it if the block ends without an error.
 
-    Other editors wait meanwhile. The file is replaced whole or not at all, for its owner only.
+    Other writers wait for the lock meanwhile. The file is replaced atomically, and only its owner
+    can read it.
     """
     try:
         make_private_dir(path.parent)

@@ -9,33 +9,46 @@ from soba.system.files import resolve_path
 
 
 class HomePaths(Struct, frozen=True):
-    """`config` holds the two files that a user edits, `state` all else. Usually they are one."""
+    """The locations of the user's Soba files.
+
+    `config` holds the two files that a user edits, and `state` everything else. They are usually
+    the same folder.
+    """
 
     config: Path
     state: Path
 
     @property
     def config_file(self) -> Path:
+        """The user's settings file."""
         return self.config / "config.json"
 
     @property
     def credentials_file(self) -> Path:
+        """The file of saved API keys."""
         return self.config / "credentials.json"
 
     @property
     def runs(self) -> Path:
+        """The folder of run records."""
         return self.state / "runs"
 
     @property
     def snapshots(self) -> Path:
+        """The folder of workspace snapshots, which undo restores from."""
         return self.state / "snapshots"
 
     @property
     def models(self) -> Path:
+        """The folder of downloaded models for the embedded provider."""
         return self.state / "models"
 
 
 def find_home() -> HomePaths:
+    """Locate the user's files: in SOBA_HOME, else in the XDG folders, else in `~/.soba`.
+
+    The XDG folders are used only if Soba's configuration folder exists there.
+    """
     if chosen := os.environ.get("SOBA_HOME"):
         folder = resolve_path(chosen)
         return HomePaths(folder, folder)

@@ -1,4 +1,4 @@
-"""The providers that Soba knows: its own, and those that the user defines."""
+"""The built-in model providers, and their combination with those that the user defines."""
 
 import os
 
@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from soba.config.settings import ProviderDefinition, Registry
 
 AD_HOC = "custom"
-"""The id under which a `baseUrl` with no provider runs."""
+"""The provider id of a `baseUrl` that is given without a provider."""
 
 EMBEDDED = "embedded"
 OLLAMA = "ollama"
@@ -70,7 +70,7 @@ _VENDORS = (
     ),
 )
 VENDORS = {vendor.id: vendor for vendor in _VENDORS}
-"""The built-in providers that take a key, in the order in which one is chosen unasked."""
+"""The built-in providers that take a key, in order of preference for automatic selection."""
 
 
 OLLAMA_KEY_VARIABLE = "OLLAMA_API_KEY"
@@ -81,6 +81,7 @@ _EMBEDDED = ProviderDefinition(
 
 
 def built_in() -> dict[str, ProviderDefinition]:
+    """The built-in providers by id, with OPENAI_BASE_URL and OLLAMA_HOST applied."""
     providers = VENDORS | {OLLAMA: _ollama(), EMBEDDED: _EMBEDDED}
     if address := env_value("OPENAI_BASE_URL"):
         providers["openai"] = replace(providers["openai"], base_url=address)
@@ -93,14 +94,18 @@ def all_providers(registry: Registry) -> dict[str, ProviderDefinition]:
 
 
 def _ollama() -> ProviderDefinition:
-    """`OLLAMA_HOST` is also the address that Ollama listens on, so any part may be missing."""
+    """Build Ollama's definition from `OLLAMA_HOST`.
+
+    That variable is also the address that Ollama listens on, so any part of it may be missing.
+    """
     scheme, _, rest = (env_value("OLLAMA_HOST") or "").rpartition("://")
     authority, slash, path = rest.partition("/")
     host, colon, port = authority.rpartition(":")
     if not (colon and port.isdecimal()):
         host, port = authority, "" if scheme else "11434"
     host = "127.0.0.1" if host in ("", "0.0.0.0", "[::]") else host
-    address = f"{scheme or 'http'}://{host}{':' * bool(port)}{port}{slash}{path}"
+    authority = f"{host}:{port}" if port else host
+    address = f"{scheme or 'http'}://{authority}{slash}{path}"
     local = ProviderDefinition(id=OLLAMA, name="Ollama", base_url=address, adapter="ollama")
     if host == "ollama.com":
         return replace(local, base_url="https://ollama.com", api_key_env=OLLAMA_KEY_VARIABLE)
@@ -108,5 +113,5 @@ def _ollama() -> ProviderDefinition:
 
 
 def env_value(name: str | None) -> str | None:
-    """A variable's value. One that is set but blank counts as unset."""
+    """Read an environment variable. One that is set but blank counts as unset."""
     return os.environ.get(name or "", "").strip() or None

@@ -13,13 +13,14 @@ FILE_NAME = "soba.config.schema.json"
 
 
 def schema_text() -> str:
+    """Generate the schema's JSON text from `Settings`, adding aliases and short forms."""
     definitions: dict[str, Any] = msgspec.json.schema(Settings)["$defs"]
     root = definitions.pop("Settings")
     keys = root["properties"]
-    for second, first in SPELLINGS.items():
-        section, _, field = second.rpartition(".")
+    for alias, canonical in SPELLINGS.items():
+        section, _, field = alias.rpartition(".")
         holder = definitions[section.title()]["properties"] if section else keys
-        holder[field] = {**keys[first], "description": f"Another spelling of `{first}`."}
+        holder[field] = {**keys[canonical], "description": f"Another spelling of `{canonical}`."}
     short = [{"enum": [*REASONING_WORDS, True, False]}, {"type": "integer", "exclusiveMinimum": 0}]
     keys["reasoning"] = {"anyOf": [*short, *keys["reasoning"]["anyOf"]], "default": None}
     keys |= {"$schema": {"type": "string"}, "version": {"const": VERSION}}

@@ -18,18 +18,22 @@ SPELLINGS = {
     "maxAgentIterations": "maxTurns",
     "registry.activeProvider": "provider",
 }
-"""Each second spelling, and the first."""
+"""Maps each alias of a setting to its canonical name."""
 
 REASONING_WORDS = ("default", *get_args(Effort), "on", "off")
 
 
 class Option(Struct, frozen=True):
-    """A setting that has a variable, a flag or both. A flag with a `const` takes no value."""
+    """A setting's environment variable and command-line flags.
+
+    A flag with a `const` takes no value, and sets that one.
+    """
 
     key: str
     variable: str | None
     flags: tuple[str, ...] = ()
     value: str = "N"
+    """The placeholder for the value in `--help`."""
     help: str = ""
     const: bool | None = None
 
@@ -74,12 +78,12 @@ OPTIONS = (
 )
 # fmt: on
 
-_SWITCHES = {"true": True, "1": True, "yes": True, "on": True}
-_SWITCHES |= {"false": False, "0": False, "no": False, "off": False}
+_BOOLEAN_WORDS = {"true": True, "1": True, "yes": True, "on": True}
+_BOOLEAN_WORDS |= {"false": False, "0": False, "no": False, "off": False}
 
 
 def flatten(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each setting in a file's object, under its dotted name."""
+    """Yield each setting in a file's nested object as its dotted name and its value."""
     for key, value in values.items():
         if key in SECTIONS and isinstance(value, dict):
             yield from ((f"{key}.{field}", inner) for field, inner in value.items())
@@ -99,7 +103,7 @@ def assign(values: dict[str, Any], key: str, value: Any) -> None:
 
 
 def effective(settings: Settings) -> dict[str, Any]:
-    """Every setting's dotted name and its value as JSON types."""
+    """Map every setting's dotted name to its value, as JSON types."""
     return dict(flatten(msgspec.json.decode(msgspec.json.encode(settings))))
 
 
@@ -110,12 +114,12 @@ _TEXT_KEYS |= {"registry.activeModelId"}
 
 
 def from_text(key: str, text: str) -> Any:
-    """The value that a user means by typing `text` for `key`. It is validated later."""
+    """Parse the text of a flag or variable into a value for `key`, without validating it."""
     text = text.strip()
     if key in _TEXT_KEYS:
         return text
     if isinstance(DEFAULTS.get(key), bool):
-        return _SWITCHES.get(text.lower(), text)
+        return _BOOLEAN_WORDS.get(text.lower(), text)
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -123,7 +127,10 @@ def from_text(key: str, text: str) -> Any:
 
 
 def long_reasoning(value: Any) -> Any:
-    """A reasoning request's object form, given a short form. Anything else is returned as is."""
+    """Expand a short `reasoning` value, such as "high" or 4096, to its object form.
+
+    Any other value is returned unchanged.
+    """
     word = str(value).strip().lower()
     if word == "default":
         return {"mode": "provider_default"}

@@ -8,7 +8,7 @@ from soba.core.models import CostClass, Pricing, Reasoning, ReasoningSupport
 
 Positive = Annotated[int, Meta(gt=0, le=10**12)]
 Count = Annotated[int, Meta(ge=0, le=10**12)]
-# One that is not above 0 turns compaction off with a warning, and otherwise counts as unset.
+# A size of 0 or less turns compaction off with a warning, and otherwise counts as unset.
 Size = Annotated[int, Meta(ge=-(10**12), le=10**12)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Ratio = Annotated[float, Meta(ge=0, le=1)]
@@ -28,11 +28,11 @@ Compatibility = Literal["single_system_message", "prefer_max_completion_tokens"]
 
 
 class Section(Struct, frozen=True, rename="camel"):
-    """An object in a configuration file."""
+    """The base class of the objects in a configuration file, whose keys are camelCase."""
 
 
 class Limits(Section, frozen=True):
-    """Bounds on one action of a tool."""
+    """Limits on the output and duration of one tool call."""
 
     read_lines: Positive = 400
     read_bytes: Positive = 131072
@@ -42,7 +42,7 @@ class Limits(Section, frozen=True):
 
 
 class Compaction(Section, frozen=True):
-    """When old history is replaced by a capsule."""
+    """When old history is compacted into a summary to free the context window."""
 
     auto: bool = True
     compact_on_turn_complete: bool = True
@@ -57,7 +57,7 @@ class Compaction(Section, frozen=True):
 
 
 class ModelDefinition(Section, frozen=True, omit_defaults=True):
-    """What one source says about a model. Whatever is left out is taken from the next source."""
+    """A model's limits, prices and abilities. Omitted fields come from the next source."""
 
     id: Text
     name: str | None = None
@@ -84,7 +84,7 @@ class ProviderDefinition(Section, frozen=True, omit_defaults=True):
 
 
 class Registry(Section, frozen=True):
-    """The user's own providers."""
+    """The providers that the user defines."""
 
     active_model_id: Text | None = None
     custom_providers: tuple[ProviderDefinition, ...] = ()
@@ -108,11 +108,11 @@ class McpServer(Section, frozen=True, omit_defaults=True):
     disabled: bool = False
     timeout: Annotated[float, Meta(gt=0, le=1e9)] = 120
     startup_timeout: Annotated[float, Meta(gt=0, le=1e9)] = 30
-    # Other clients' spellings of `url` and `type`, which are moved there.
+    # Other MCP clients' aliases for `url` and `type`. `__post_init__` moves their values there.
     server_url: McpUrl | None = None
     http_url: McpUrl | None = None
     transport: str | None = None
-    # Common in other clients' entries, and without effect: only the permission mode approves.
+    # Accepted because other clients use them, but ignored: only the permission mode approves calls.
     description: str = ""
     auto_approve: tuple[str, ...] = ()
     always_allow: tuple[str, ...] = ()
@@ -165,8 +165,10 @@ class Settings(Section, frozen=True):
 
     @property
     def window(self) -> int | None:
+        """The configured context window in tokens, or None if it is unset or not positive."""
         return max(0, self.context_window or 0) or None
 
     @property
     def output(self) -> int | None:
+        """The configured limit on a reply's tokens, or None if it is unset or not positive."""
         return max(0, self.max_output_tokens or 0) or None

@@ -14,7 +14,11 @@ from soba.system.files import replace_file
 
 @contextlib.contextmanager
 def editing_settings(home: HomePaths) -> Iterator[dict[str, Any]]:
-    """Edit the file, creating it if need be. Keys that Soba does not know are kept."""
+    """Yield the user's settings for editing, creating the file if needed, and then save them.
+
+    Keys that Soba does not know are kept. The schema file next to it is refreshed if the settings
+    refer to it.
+    """
     with edit_json_file(home.config_file) as content:
         require_version(content, str(home.config_file))
         reference = f"./{FILE_NAME}"
@@ -26,24 +30,27 @@ def editing_settings(home: HomePaths) -> Iterator[dict[str, Any]]:
 
 
 def set_setting(content: dict[str, Any], key: str, value: Any, place: str) -> list[str]:
-    """Set `key`, which replaces its other spelling. Return the warnings about `value`, or raise."""
+    """Validate and set `key` in `content`, replacing any alias of it, and return the warnings.
+
+    Raises ConfigError for an invalid value. Messages start with `place`.
+    """
     key = SPELLINGS.get(key, key)
-    alone: dict[str, Any] = {}
-    assign(alone, key, value)
-    _, warnings = validate_settings(alone, place)
-    for second, first in SPELLINGS.items():
-        if first == key:
-            _remove(content, second)
-        elif second in dict(flatten(alone)):
-            _remove(content, first)
+    single: dict[str, Any] = {}
+    assign(single, key, value)
+    _, warnings = validate_settings(single, place)
+    for alias, canonical in SPELLINGS.items():
+        if canonical == key:
+            _remove(content, alias)
+        elif alias in dict(flatten(single)):
+            _remove(content, canonical)
     assign(content, key, value)
     return warnings
 
 
 def remove_setting(content: dict[str, Any], key: str) -> bool:
-    """Remove `key` in both its spellings, and say whether it was there."""
+    """Remove `key` and its aliases from `content`, and return whether any was there."""
     key = SPELLINGS.get(key, key)
-    names = [key, *(second for second, first in SPELLINGS.items() if first == key)]
+    names = [key, *(alias for alias, canonical in SPELLINGS.items() if canonical == key)]
     return sum(_remove(content, name) for name in names) > 0
 
 

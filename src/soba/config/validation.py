@@ -1,4 +1,4 @@
-"""Checking what a user wrote, with errors that name the place, the key and the fix."""
+"""Validating configuration, with errors that name the source, the key and the fix."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -11,19 +11,22 @@ from soba.config.settings import Settings
 from soba.core.errors import ConfigError
 
 VERSION = 1
-"""The format of configuration files. A file with no `version` has format 1."""
+"""The format version of configuration files. A file with no `version` has version 1."""
 
 T = TypeVar("T")
 
-_TOP_KEYS = {key.partition(".")[0] for key in DEFAULTS}
+_TOP_LEVEL_KEYS = {key.partition(".")[0] for key in DEFAULTS}
 
 
 def validate_settings(written: dict[str, Any], place: str) -> tuple[dict[str, Any], list[str]]:
-    """The valid settings in `written`, under their first spellings, and warnings for the rest."""
+    """Validate one source's settings, raising a ConfigError that starts with `place`.
+
+    Returns the known settings under their canonical names, and a warning for each unknown key.
+    """
     require_version(written, place)
     values = {key: value for key, value in written.items() if key not in ("$schema", "version")}
-    for second, first in SPELLINGS.items():
-        section, _, field = second.rpartition(".")
+    for alias, canonical in SPELLINGS.items():
+        section, _, field = alias.rpartition(".")
         holder = values
         if section:
             if not isinstance(values.get(section), dict):
@@ -31,20 +34,22 @@ def validate_settings(written: dict[str, Any], place: str) -> tuple[dict[str, An
             holder = values[section] = dict(values[section])
         if (value := holder.pop(field, None)) is None:
             continue
-        if values.get(first) not in (None, value):
+        if values.get(canonical) not in (None, value):
             raise ConfigError(
-                f"{place}: `{first}` and `{second}` are one setting, and they disagree. Remove one."
+                f"{place}: `{canonical}` and `{alias}` are one setting, and they disagree. "
+                "Remove one."
             )
-        values[first] = value
+        values[canonical] = value
     if "reasoning" in values:
         values["reasoning"] = long_reasoning(values["reasoning"])
     settings = convert_or_raise(values, Settings, place)
     # An unknown key is unchecked, and one with a dot in it would be merged into a section.
-    known = {key: value for key, value in values.items() if key in _TOP_KEYS}
+    known = {key: value for key, value in values.items() if key in _TOP_LEVEL_KEYS}
     return known, unknown_keys(values, settings, place)
 
 
 def require_version(written: dict[str, Any], place: str) -> None:
+    """Raise ConfigError unless a file's format `version` is one that this Soba reads."""
     version = written.get("version", VERSION)
     if type(version) is not int or version < VERSION:
         raise ConfigError(f"{place}: `version` is the file's format, and must be {VERSION}.")
@@ -55,19 +60,20 @@ def require_version(written: dict[str, Any], place: str) -> None:
 
 
 def convert_or_raise(value: Any, kind: type[T], place: str) -> T:
+    """Convert `value` to `kind`, or raise a ConfigError that says what `place` should hold."""
     try:
-        # Through JSON, so that text which is not Unicode stops here and not in a request.
+        # Encoding rejects invalid Unicode now, which would otherwise fail later in a request.
         msgspec.json.encode(value)
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).partition(" - at `$")
         key = path.strip(".`")
-        wanted = _wanted(kind, key, problem)
-        key = _with_names(key, value, kind) if "[...]" in key else key
-        if wanted and re.match(r"Expected `(int|float|bool)[^`]*`, got `str`", problem):
-            wanted += ", not text"
-        if wanted:
-            raise ConfigError(f"{place}: `{key}` must be {wanted}.") from error
+        expected = _describe_expected(kind, key, problem)
+        key = _fill_dict_keys(key, value, kind) if "[...]" in key else key
+        if expected and re.match(r"Expected `(int|float|bool)[^`]*`, got `str`", problem):
+            expected += ", not text"
+        if expected:
+            raise ConfigError(f"{place}: `{key}` must be {expected}.") from error
         raise ConfigError(f"{place}: {f'`{key}`: ' if key else ''}{problem}.") from error
     except UnicodeError as error:
         raise ConfigError(f"{place} holds text that is not valid Unicode.") from error
@@ -75,24 +81,24 @@ def convert_or_raise(value: Any, kind: type[T], place: str) -> T:
         raise ConfigError(f"{place} holds a value that is not JSON: {error}.") from error
 
 
-def _with_names(key: str, value: Any, kind: Any) -> str:
-    """`key` with the name of the entry at fault for each `[...]`, which is all msgspec says."""
+def _fill_dict_keys(key: str, value: Any, kind: Any) -> str:
+    """Replace each `[...]` in an error path with the invalid entry's name, which msgspec omits."""
     named = ""
-    for step in _steps(key):
-        if step == "[...]":
+    for segment in _path_segments(key):
+        if segment == "[...]":
             kind = get_args(kind)[1]
-            step = next(name for name, entry in value.items() if not _fits(entry, kind))
-            named, value = f"{named}.{step}", value[step]
-        elif step.startswith("["):
+            segment = next(name for name, entry in value.items() if not _is_valid(entry, kind))
+            named, value = f"{named}.{segment}", value[segment]
+        elif segment.startswith("["):
             kind = get_args(kind)[0]
-            named, value = named + step, list(value)[int(step[1:-1])]
+            named, value = named + segment, list(value)[int(segment[1:-1])]
         else:
-            kind = next(f.type for f in msgspec.structs.fields(kind) if f.encode_name == step)
-            named, value = f"{named}.{step}", value[step]
+            kind = next(f.type for f in msgspec.structs.fields(kind) if f.encode_name == segment)
+            named, value = f"{named}.{segment}", value[segment]
     return named.removeprefix(".")
 
 
-def _fits(value: Any, kind: Any) -> bool:
+def _is_valid(value: Any, kind: Any) -> bool:
     try:
         msgspec.convert(value, kind)
     except msgspec.ValidationError:
@@ -100,17 +106,17 @@ def _fits(value: Any, kind: Any) -> bool:
     return True
 
 
-def _steps(key: str) -> list[str]:
+def _path_segments(key: str) -> list[str]:
     return re.findall(r"\[[^]]*]|[^.[]+", key)
 
 
 def unknown_keys(written: Any, result: msgspec.Struct, place: str) -> list[str]:
-    """A warning for each key that was left out when `written` was converted to `result`."""
-    return [f"{place}: {warning}" for warning in _unknown(written, result)]
+    """List a warning for each key that was ignored when `written` was converted to `result`."""
+    return [f"{place}: {warning}" for warning in _unknown_key_warnings(written, result)]
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest of `known`, with a leading space, or nothing."""
+    """Suggest the closest of `known` in a sentence with a leading space, or "" if none is close."""
     import difflib
 
     names = {name.lower(): name for name in known}
@@ -118,15 +124,18 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean `{names[nearest[0]]}`?" if nearest else ""
 
 
-def _unknown(written: Any, result: Any, path: str = "") -> Iterator[str]:
-    """This follows the values, since looking into the types would slow every start."""
+def _unknown_key_warnings(written: Any, result: Any, path: str = "") -> Iterator[str]:
+    """Yield a warning for each key of `written` that `result` lacks, at any depth.
+
+    This walks the values, because inspecting the types would slow every start.
+    """
     if isinstance(result, msgspec.Struct) and isinstance(written, dict):
         fields = dict(
             zip(result.__struct_encode_fields__, msgspec.structs.astuple(result), strict=True)
         )
         for key, inner in written.items():
             if key in fields or key == result.__struct_config__.tag_field:
-                yield from _unknown(inner, fields.get(key), f"{path}{key}.")
+                yield from _unknown_key_warnings(inner, fields.get(key), f"{path}{key}.")
             elif not path and str(key).partition(".")[0] in SECTIONS:
                 section, _, field = key.partition(".")
                 yield f'`{key}` is ignored. Nest it: "{section}": {{"{field}": ...}}'
@@ -134,29 +143,29 @@ def _unknown(written: Any, result: Any, path: str = "") -> Iterator[str]:
                 yield f"unknown key `{path}{key}` is ignored.{did_you_mean(str(key), fields)}"
     elif isinstance(result, tuple):
         for index, (inner, item) in enumerate(zip(written, result, strict=False)):
-            yield from _unknown(inner, item, f"{path[:-1]}[{index}].")
+            yield from _unknown_key_warnings(inner, item, f"{path[:-1]}[{index}].")
     elif isinstance(result, dict):
         for key, inner in written.items():
-            yield from _unknown(inner, result.get(key), f"{path}{key}.")
+            yield from _unknown_key_warnings(inner, result.get(key), f"{path}{key}.")
 
 
-def _bare(info: Any) -> Any:
-    """`info` without the None of an optional type."""
+def _without_none(info: Any) -> Any:
+    """Unwrap the type information of `X | None` to that of `X`."""
     if isinstance(info, msgspec.inspect.UnionType) and len(info.types) == 2:
         return next(t for t in info.types if not isinstance(t, msgspec.inspect.NoneType))
     return info
 
 
-def _wanted(kind: type, key: str, problem: str) -> str:
-    """What the value at `key` should be, in words. Empty where `problem` says it better."""
+def _describe_expected(kind: type, key: str, problem: str) -> str:
+    """Describe in words what the value at `key` should be, or "" if `problem` says it better."""
     types = msgspec.inspect
     info: Any = types.type_info(kind)
-    for step in _steps(key):
+    for segment in _path_segments(key):
         if isinstance(info, types.StructType):
-            info = next(field.type for field in info.fields if field.encode_name == step)
+            info = next(field.type for field in info.fields if field.encode_name == segment)
         elif isinstance(info, types.VarTupleType | types.DictType):
             info = info.value_type if isinstance(info, types.DictType) else info.item_type
-        info = _bare(info)
+        info = _without_none(info)
     match info:
         case types.Metadata(extra_json_schema={"title": title}):
             return str(title)

@@ -20,27 +20,27 @@ _WRAPPERS = (
     *("nice", "nohup", "setsid", "stdbuf", "sudo", "time", "timeout", "watch", "xargs"),
 )
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
-_INPUT = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
+_STDIN_PATHS = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
 # Bash takes these with one dash too, so they must not be read as clusters of letters.
 _LONG_OPTIONS = (
     *("debug", "debugger", "help", "init-file", "login", "noediting", "noprofile", "norc"),
     *("posix", "rcfile", "restricted", "verbose", "version"),
 )
-_WRAPPER_WORDS = 32
-_MOST_SCRIPTS = 32
+_MAX_WRAPPER_WORDS = 32
+_MAX_NESTED_SCRIPTS = 32
 
 
 class CommandReview(Struct, frozen=True):
     """What the rules find in one command line. The policy weighs it by the mode."""
 
     denied_by: str | None
-    """The `denyCommands` entry that it certainly matches."""
+    """The `denyCommands` entry that the line certainly matches."""
     doubts: list[str]
-    """Why it may match one, as sentences for a person."""
+    """Why the line may match a `denyCommands` entry, as sentences for a person."""
     risks: list[str]
-    """How it could destroy work that undo cannot restore."""
+    """How the line could destroy work that undo cannot restore."""
     allowed: bool
-    """All of it is covered by `allowCommands`."""
+    """Whether every command in the line is covered by `allowCommands`."""
 
 
 class CommandRules:
@@ -48,10 +48,10 @@ class CommandRules:
 
     def __init__(self, settings: Settings, folder: Path, *, sandbox_only: bool = False) -> None:
         self.sandbox_only = sandbox_only
-        """No command may leave the sandbox, whoever would approve."""
+        """Whether commands are barred from leaving the sandbox, even with approval."""
         self._folder = folder
-        self._allowed = _prefixes("allowCommands", settings.allow_commands)
-        self._denied = _prefixes("denyCommands", settings.deny_commands)
+        self._allowed = _parse_rules("allowCommands", settings.allow_commands)
+        self._denied = _parse_rules("denyCommands", settings.deny_commands)
 
     @property
     def has_deny_rules(self) -> bool:
@@ -61,17 +61,19 @@ class CommandRules:
     def review(self, command: str) -> CommandReview:
         """Check every command that a line may run."""
         parsed = parse(command)
-        whole = _reached(parsed)
-        doubts = [] if whole.understood else ["Soba cannot tell which commands this would run."]
+        expanded = _expand_nested_commands(parsed)
+        doubts = [] if expanded.understood else ["Soba cannot tell which commands this would run."]
         for rule in self._denied:
-            matches = {_starts_with(words, _by_name(rule)) for words in whole.commands}
+            matches = {
+                _starts_with(words, _with_program_basename(rule)) for words in expanded.commands
+            }
             if True in matches:
                 return CommandReview(shlex.join(rule), doubts, [], allowed=False)
             if None in matches:
                 doubts.append(f"It may run `{shlex.join(rule)}`, which denyCommands forbids.")
-        covered = all(_covered(words, self._allowed) for words in parsed.commands)
+        covered = all(_matches_any_rule(words, self._allowed) for words in parsed.commands)
         allowed = parsed.plain and covered and bool(parsed.commands)
-        return CommandReview(None, doubts, list(self._risks(whole)), allowed)
+        return CommandReview(None, doubts, list(self._risks(expanded)), allowed)
 
     def _risks(self, line: ParsedCommandLine) -> Iterator[str]:
         checks: dict[str, Callable[[Words, Path], bool]] = {
@@ -82,23 +84,23 @@ class CommandRules:
         }
         for warning, is_risky in checks.items():
             # Allowing `git` is not meant to allow `git reset --hard`; naming that command is.
-            meant = [rule for rule in self._allowed if is_risky(rule, self._folder)]
+            explicit = [rule for rule in self._allowed if is_risky(rule, self._folder)]
             risky = (words for words in line.commands if is_risky(words, self._folder))
-            if any(not _covered(words, meant) for words in risky):
+            if any(not _matches_any_rule(words, explicit) for words in risky):
                 yield warning
 
 
 def possible_commands(command: str) -> list[Words]:
-    """Each form in which the line may run a command."""
-    return _reached(parse(command)).commands
+    """List every command that a line may run, including those in wrappers and nested shells."""
+    return _expand_nested_commands(parse(command)).commands
 
 
 def program_names(command: str) -> set[str]:
-    """The names that the line may look up on PATH."""
+    """The program names that a command line may look up on PATH."""
     return {words[0] for words in possible_commands(command) if words and words[0]}
 
 
-def _prefixes(key: str, rules: Sequence[str]) -> list[tuple[str, ...]]:
+def _parse_rules(key: str, rules: Sequence[str]) -> list[tuple[str, ...]]:
     prefixes = []
     for rule in rules:
         try:
@@ -108,78 +110,83 @@ def _prefixes(key: str, rules: Sequence[str]) -> list[tuple[str, ...]]:
     return prefixes
 
 
-def _covered(words: Words, rules: Sequence[Words]) -> bool:
+def _matches_any_rule(words: Words, rules: Sequence[Words]) -> bool:
     return any(words[: len(rule)] == rule for rule in rules)
 
 
 def _starts_with(words: Words, rule: Words) -> bool | None:
-    """None if that depends on a word whose value is not known yet."""
+    """Whether a command starts with `rule`, or None if that depends on an unknown word."""
     for word, wanted in zip(words, rule, strict=False):
         if word != wanted:
             return None if word is None else False
     return len(words) >= len(rule)
 
 
-def _by_name(words: Words) -> Words:
+def _with_program_basename(words: Words) -> Words:
     return (words[0].rpartition("/")[2], *words[1:]) if words and words[0] else words
 
 
-def _reached(parsed: ParsedCommandLine) -> ParsedCommandLine:
-    """The line with each form in which it may run a command.
+def _expand_nested_commands(parsed: ParsedCommandLine) -> ParsedCommandLine:
+    """Add the commands that a line may run through wrappers, `eval` and nested shells.
 
-    This errs towards too many, so it serves to deny and never to allow.
+    The result may list too many, so it is safe for denying a line but never for allowing one.
     """
     commands, unknown, understood = [], list(parsed.unknown), parsed.understood
-    waiting, scripts = list(parsed.commands), 0
-    while waiting:
-        for words in _unwrapped(waiting.pop()):
+    pending, scripts = list(parsed.commands), 0
+    while pending:
+        for words in _unwrap(pending.pop()):
             commands += [words, without_git_options(words)]
-            script = _script(words)
+            script = _inline_script(words)
             if not script:
                 continue
             scripts += 1
-            if None in script or scripts > _MOST_SCRIPTS:
+            if None in script or scripts > _MAX_NESTED_SCRIPTS:
                 commands.append((None,))
             else:
                 inner = parse(" ".join(filter(None, script)))
-                waiting += inner.commands
+                pending += inner.commands
                 unknown += inner.unknown
                 understood &= inner.understood
     return ParsedCommandLine(commands, unknown, understood, parsed.plain)
 
 
-def _unwrapped(words: Words) -> Iterator[Words]:
-    """The command, and for a wrapper each tail of it, which saves knowing the wrapper's options."""
-    yield (words := _by_name(words))
+def _unwrap(words: Words) -> Iterator[Words]:
+    """Yield the command and, for a wrapper such as `sudo`, every suffix of its words.
+
+    Trying every suffix avoids having to know each wrapper's options.
+    """
+    yield (words := _with_program_basename(words))
     if words and words[0] in _WRAPPERS and words[:2] != ("command", "-v"):
-        starts = range(1, min(len(words), _WRAPPER_WORDS))
-        yield from (_by_name(words[start:]) for start in starts if words[start] or start == 1)
+        starts = range(1, min(len(words), _MAX_WRAPPER_WORDS))
+        yield from (
+            _with_program_basename(words[start:]) for start in starts if words[start] or start == 1
+        )
 
 
-def _script(words: Words) -> Words:
-    """The words that `eval` or a shell would run as a line of their own."""
+def _inline_script(words: Words) -> Words:
+    """The words that `eval` or a shell would run as a script. `(None,)` is an unknown script."""
     if words[:1] == ("eval",):
         return words[1:]
-    if words[:1] in (("source",), (".",)) and any(word in _INPUT for word in words[1:3]):
+    if words[:1] in (("source",), (".",)) and any(word in _STDIN_PATHS for word in words[1:3]):
         return (None,)
     if words and words[0] in _SHELLS:
         for index, word in enumerate(words):
-            if word and re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word) and not _is_long(word):
+            if word and re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word) and not _is_long_option(word):
                 return _first_operand(words[index:])
-        if _reads_input(words[1:]):
+        if _runs_stdin(words[1:]):
             return (None,)
     return ()
 
 
-def _reads_input(arguments: Words) -> bool:
-    """Whether a shell with these arguments runs what comes on its input."""
+def _runs_stdin(arguments: Words) -> bool:
+    """Whether a shell with these arguments runs a script from its standard input."""
     rest, unknown = iter(arguments), False
     for word in rest:
         if word is None:  # a script, an option or nothing at all
             unknown = True
         elif not word.startswith(("-", "+")):
-            return word in _INPUT
-        elif _is_long(word):
+            return word in _STDIN_PATHS
+        elif _is_long_option(word):
             if word.lstrip("-") in ("help", "version"):
                 return False
         elif re.match(r"-[a-zA-Z]*n", word):
@@ -192,7 +199,7 @@ def _reads_input(arguments: Words) -> bool:
 
 
 def _first_operand(arguments: Words) -> Words:
-    """A shell's options may go on after `-c`."""
+    """Find the first argument that is not an option, as more options may follow a shell's `-c`."""
     rest = iter(arguments)
     for word in rest:
         if word in ("-", "--"):
@@ -204,11 +211,11 @@ def _first_operand(arguments: Words) -> Words:
     return ()
 
 
-def _is_long(option: str) -> bool:
+def _is_long_option(option: str) -> bool:
     return option.startswith("-") and option.lstrip("-") in _LONG_OPTIONS
 
 
 def _takes_value(option: str) -> bool:
-    if _is_long(option):
+    if _is_long_option(option):
         return option.lstrip("-") in ("rcfile", "init-file")
     return bool(re.match(r"[-+][a-zA-Z]*[oO]", option))

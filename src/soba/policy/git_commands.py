@@ -1,4 +1,4 @@
-"""Recognising the git commands that need more care than the sandbox can give."""
+"""Recognising the git commands that discard work or rewrite the whole work tree."""
 
 import os
 from collections.abc import Sequence
@@ -6,21 +6,24 @@ from pathlib import Path
 
 from soba.policy.shell_parser import Words
 
-_TAKE_A_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
+_OPTIONS_WITH_VALUE = ("-C", "-c", "--git-dir", "--work-tree", "--namespace", "--config-env")
 
 
 def without_git_options(words: Words) -> Words:
-    """`git -C x clean` as `git clean`. Any other program's words stay as they are."""
+    """Drop git's global options, turning `git -C x clean` into `git clean`.
+
+    Another program's words are returned unchanged.
+    """
     if words[:1] != ("git",):
         return words
     start = 1
     while start < len(words) and (words[start] or "").startswith("-"):
-        start += 2 if words[start] in _TAKE_A_VALUE else 1
+        start += 2 if words[start] in _OPTIONS_WITH_VALUE else 1
     return ("git", *words[start:])
 
 
-def _taken_apart(words: Words) -> tuple[str | None, set[str], list[str | None]]:
-    """The subcommand, its flags and its operands. Any other program has none."""
+def _split_git_command(words: Words) -> tuple[str | None, set[str], list[str | None]]:
+    """Split a git command into its subcommand, flags and operands. Another program has none."""
     flags: set[str] = set()
     operands: list[str | None] = []
     if words[:1] != ("git",) or len(words := without_git_options(words)) < 2:
@@ -36,9 +39,10 @@ def _taken_apart(words: Words) -> tuple[str | None, set[str], list[str | None]]:
 
 
 def moves_whole_tree(commands: Sequence[Words]) -> bool:
-    """Whether a line rewrites files anywhere in the work tree, wherever in it the line starts.
+    """Whether a line rewrites files anywhere in the work tree, from whichever folder it runs.
 
-    One that makes a repository, or goes to a folder such as $TMPDIR, is taken to mean another.
+    A line that creates a repository, or changes to an unknown folder such as $TMPDIR, is assumed to
+    act on another repository.
     """
     elsewhere = (("git", "init"), ("git", "clone"), ("cd", None))
     if any(w[:2] in elsewhere or w[:3] == ("git", "-C", None) for w in commands):
@@ -47,7 +51,7 @@ def moves_whole_tree(commands: Sequence[Words]) -> bool:
 
 
 def _moves_tree(words: Words) -> bool:
-    subcommand, flags, operands = _taken_apart(words)
+    subcommand, flags, operands = _split_git_command(words)
     match subcommand:
         case "checkout" | "switch":
             stays = len(operands) < 2 and flags & {"-b", "-c", "--create"}
@@ -70,7 +74,8 @@ def _moves_tree(words: Words) -> bool:
 
 
 def discards_work(words: Words, folder: Path) -> bool:
-    subcommand, flags, operands = _taken_apart(words)
+    """Whether a git command, run in `folder`, can lose uncommitted changes, commits or refs."""
+    subcommand, flags, operands = _split_git_command(words)
     forced = bool(flags & {"-f", "--force"})
     action = operands[0] if operands else None
 
@@ -109,7 +114,10 @@ def discards_work(words: Words, folder: Path) -> bool:
 
 
 def _may_be_path(word: str | None, folder: Path) -> bool:
-    """After a `cd` the file is not found from here, so an extension is enough."""
+    """Whether an operand of `git checkout` may be a path and not a branch.
+
+    A file extension is enough, because after a `cd` the file would not be found from `folder`.
+    """
     if word is None or "*" in word or word.startswith(":"):
         return True
     return os.path.lexists(folder / word) or os.path.splitext(word)[1][1:].isalpha()

@@ -1,4 +1,4 @@
-"""Finding the commands in a command line."""
+"""Parsing a bash command line into the simple commands that it runs."""
 
 import re
 from functools import cache
@@ -14,38 +14,40 @@ Words = tuple[str | None, ...]
 """One simple command. None is a word whose value is known only when it runs."""
 
 # A line made only of these does nothing but run its commands, each as it is written.
-_PLAIN = (
+_PLAIN_NODE_TYPES = (
     *("program", "list", "pipeline", "subshell", "compound_statement", "negated_command"),
     *("command", "command_name", "command_substitution", "process_substitution", "comment"),
     *("word", "number", "string", "string_content", "raw_string", "concatenation"),
     *("simple_expansion", "variable_name", "special_variable_name"),
     *("redirected_statement", "file_redirect", "file_descriptor", "herestring_redirect"),
 )
-_COMMANDS = ("command", "declaration_command", "unset_command")
-_INERT = ("raw_string", "ansi_c_string")
+_COMMAND_NODE_TYPES = ("command", "declaration_command", "unset_command")
+_LITERAL_NODE_TYPES = ("raw_string", "ansi_c_string")
 _HARMLESS_REDIRECT = re.compile(r"\d*(?:[<>]&\s*(?:\d+|-)|(?:&?>>?|<)\s*/dev/null)")
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _BETWEEN_WORDS = re.compile(rb"(?:\\\n)*[ \t](?:[ \t]|\\\n)*")
 
-# The rest of the line must be simple enough to be sure that the document starts on the next.
-_DOCUMENT = re.compile(
+# The rest of the line must be simple enough to be sure that the body starts on the next.
+_HEREDOC = re.compile(
     rb"""(?<![<\d])<<(?P<tabs>-?)[ \t]*(?:(?P<escaped>\\)|(?P<quote>['"]))?"""
     rb"""(?P<name>\w[\w-]*)(?(quote)(?P=quote))(?=[ \t\n;|&>])"""
     rb"""(?P<rest>(?:[^'"`\\(<{\[\n]|'[^'\\\n]*'|"[^"`\\({\[\n]*")*\n)"""
 )
-_MOST_DOCUMENTS = 50
-_MOST_MENDS = 20
+_MAX_HEREDOCS = 50
+_MAX_REPAIRS = 20
 
 
 class ParsedCommandLine(Struct):
+    """The commands found in a command line, and how far that list can be trusted."""
+
     commands: list[Words] = []
-    """Those in pipes, substitutions, loops and functions too."""
+    """Every simple command, including those in pipes, substitutions, loops and functions."""
     unknown: list[str] = []
-    """How each word that is None among them is spelled."""
+    """The source text of each word that is None in `commands`."""
     understood: bool = True
     """False if the line may run a command that is not listed."""
     plain: bool = True
-    """False if it does more than run them: it redirects to a file, say, or sets a variable."""
+    """False if the line does more than run them, such as redirect to a file or set a variable."""
 
 
 @cache
@@ -57,40 +59,44 @@ def _parser() -> "Parser":
 
 
 def parse(line: str) -> ParsedCommandLine:
-    source, root = _mended(*_without_documents(line.encode(errors="replace") + b"\n"))
+    """Find the simple commands in a bash line. A syntax error only clears `understood`."""
+    source, root = _repair_misparses(*_strip_heredocs(line.encode(errors="replace") + b"\n"))
     # The grammar takes these characters for white space, where bash makes them part of a word.
     parsed = ParsedCommandLine(
         understood=not root.has_error, plain=not re.search(r"[\r\v\f]", line)
     )
-    waiting = [root]
-    while waiting:
-        node = waiting.pop()
-        if node.type in _COMMANDS:
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        if node.type in _COMMAND_NODE_TYPES:
             nodes = _word_nodes(node)
-            values = tuple(map(_value, nodes))
+            values = tuple(map(_literal_value, nodes))
             keyword = () if node.type == "command" else (node.children[0].type,)
             parsed.commands.append((*keyword, *values))
             parsed.unknown += [_text(n) for n, v in zip(nodes, values, strict=True) if v is None]
-        if node.type not in _PLAIN or (node.type == "file_redirect" and _reaches_file(node)):
+        if node.type not in _PLAIN_NODE_TYPES or (
+            node.type == "file_redirect" and _redirects_to_file(node)
+        ):
             parsed.plain = False
-        if _misread(node, source):
+        if _is_misparsed(node, source):
             parsed.understood = False
-        waiting += reversed(node.named_children)
+        pending += reversed(node.named_children)
     return parsed
 
 
-def _without_documents(source: bytes) -> tuple[bytes, "Node"]:
-    """The line and its tree, less the here-documents that are only text.
+def _strip_heredocs(source: bytes) -> tuple[bytes, "Node"]:
+    """Remove the here-documents that are only text, and return the new source and its tree.
 
     The grammar fails on everyday ones, such as `<<'END' 2>&1 | tail`, but does find their start.
     """
     root, start = _parser().parse(source).root_node, 0
-    for _ in range(_MOST_DOCUMENTS):
-        if not (found := _DOCUMENT.search(source, start)):
+    for _ in range(_MAX_HEREDOCS):
+        if not (found := _HEREDOC.search(source, start)):
             break
         start = found.start() + 2
         operator = root.descendant_for_byte_range(found.start(), start)
-        end = re.compile(b"^%s%s(\\n|\\))" % (b"\t*" * len(found["tabs"]), found["name"]), re.M)
+        indent = b"\t*" if found["tabs"] else b""
+        end = re.compile(b"^%s%s(\\n|\\))" % (indent, found["name"]), re.M)
         last = end.search(source, found.end())
         if not (operator and operator.type in ("<<", "<<-") and last and last[1] == b"\n"):
             continue
@@ -107,13 +113,13 @@ def _without_documents(source: bytes) -> tuple[bytes, "Node"]:
     return source, root
 
 
-def _mended(source: bytes, root: "Node") -> tuple[bytes, "Node"]:
-    """Where the grammar trips on an everyday line, another that runs the same commands."""
+def _repair_misparses(source: bytes, root: "Node") -> tuple[bytes, "Node"]:
+    """Rewrite common constructs that the grammar misparses, keeping the commands the same."""
     if root.has_error and b"<<<" in source:  # after another redirection
         source = source.replace(b"<<<", b"<  ")
         root = _parser().parse(source).root_node
-    for _ in range(_MOST_MENDS):
-        # After a long pipeline, it takes the next line for more arguments.
+    for _ in range(_MAX_REPAIRS):
+        # After a long pipeline, the grammar takes the next line for more arguments.
         ends = (found.start() for found in re.finditer(rb"(?<!\\)\n(?=.)", source))
         if (end := next((end for end in ends if _inside_command(root, end)), None)) is None:
             break
@@ -122,8 +128,8 @@ def _mended(source: bytes, root: "Node") -> tuple[bytes, "Node"]:
     return source, root
 
 
-def _inside_command(root: "Node", place: int) -> bool:
-    node = root.descendant_for_byte_range(place, place + 1)
+def _inside_command(root: "Node", offset: int) -> bool:
+    node = root.descendant_for_byte_range(offset, offset + 1)
     return node is not None and node.type == "command"
 
 
@@ -131,18 +137,18 @@ def _text(node: "Node") -> str:
     return (node.text or b"").decode(errors="replace")
 
 
-def _reaches_file(redirect: "Node") -> bool:
+def _redirects_to_file(redirect: "Node") -> bool:
     targets = redirect.children_by_field_name("destination")
     end = targets[0].end_byte if targets else redirect.end_byte
     written = (redirect.text or b"")[: end - redirect.start_byte].decode(errors="replace")
     return not _HARMLESS_REDIRECT.fullmatch(written)
 
 
-def _misread(node: "Node", source: bytes) -> bool:
+def _is_misparsed(node: "Node", source: bytes) -> bool:
     """Whether this is one of the places where the grammar and bash disagree without an error."""
     children = node.children
-    if node.type in (*_COMMANDS, "file_redirect", "herestring_redirect"):
-        # It can run on over a newline, and it splits a word at a line continuation.
+    if node.type in (*_COMMAND_NODE_TYPES, "file_redirect", "herestring_redirect"):
+        # The grammar can run a command past a newline, and splits a word at a line continuation.
         gaps = [source[a.end_byte : b.start_byte] for a, b in pairwise(children)]
         return any(gap and not _BETWEEN_WORDS.fullmatch(gap) for gap in gaps)
     if node.type == "command_substitution" and _text(node).lstrip().startswith("`"):
@@ -156,16 +162,17 @@ def _misread(node: "Node", source: bytes) -> bool:
         seen = sum(part.type == "command_substitution" for b in bodies for part in b.children)
         shape = re.fullmatch(r"<<(\w+)(?: [^\n<&|]*)?\n[^`]*\n\1", text)
         return not shape or text.count("$(") != seen or text.count(f"\n{shape[1]}\n") > 0
-    if node.type == "simple_expansion":  # it joins a lone `$` to the next word, even a line later
+    if node.type == "simple_expansion":
+        # The grammar joins a lone `$` to the next word, even a line later.
         return bool(re.search(r"\$\s|\$\\\n", _text(node)))
-    if children or node.type in _INERT:
+    if children or node.type in _LITERAL_NODE_TYPES:
         return False
-    # In text it can miss a substitution, and take several words for one.
+    # In text the grammar can miss a substitution, and take several words for one.
     bare = _ESCAPE.sub("_", _text(node))
-    holder = node.parent
-    if holder and holder.type == "concatenation":
-        holder = holder.parent
-    if node.type == "word" and holder and holder.type != "expansion":
+    parent = node.parent
+    if parent and parent.type == "concatenation":
+        parent = parent.parent
+    if node.type == "word" and parent and parent.type != "expansion":
         return bool(re.search(r"[` \t\n]|\$\(", bare))
     return "`" in bare or "$(" in bare
 
@@ -188,7 +195,8 @@ def _word_nodes(command: "Node") -> list["Node"]:
     return nodes
 
 
-def _value(node: "Node") -> str | None:
+def _literal_value(node: "Node") -> str | None:
+    """A word's value without its quoting, or None if it depends on an expansion."""
     text = _text(node)
     if node.type in ("word", "number", "variable_name") and not node.named_children:
         expands = re.search(r"[*?\[{$`]|^~", _ESCAPE.sub("_", text))
@@ -198,6 +206,6 @@ def _value(node: "Node") -> str | None:
     if node.type == "string" and all(n.type == "string_content" for n in node.named_children):
         return re.sub(r'\\(?:([$`"\\])|\n)', r"\1", text[1:-1])
     if node.type in ("command_name", "concatenation"):
-        pieces = [_value(child) for child in node.children]
+        pieces = [_literal_value(child) for child in node.children]
         return None if None in pieces else "".join(filter(None, pieces))
     return None

@@ -10,27 +10,30 @@ from soba.system.programs import is_in_writable_folder
 
 
 class UntrustedPathPrograms:
+    """Tracks the programs in the folders of PATH that a sandboxed command can write to."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._accepted = self._listing()
+        self._accepted = self._scan()
 
     def among(self, names: Collection[str]) -> list[str]:
-        """Those that `names` lead to, then any that changed in this session.
+        """List the untrusted programs that `names` resolve to, then any changed since `accept`.
 
-        The latter count because a program looks others up in turn, as git does ssh.
+        Changed programs count even if unnamed, because one program may run another, as git runs
+        ssh.
         """
-        path = os.pathsep.join(self._folders())
+        path = os.pathsep.join(self._path_folders())
         found = filter(None, (shutil.which(name, path=path) for name in names))
         named = sorted(
             file for file in found if is_in_writable_folder(file, self._workspace.folders)
         )
-        changed = sorted(file for file, _ in self._listing().items() - self._accepted.items())
+        changed = sorted(file for file, _ in self._scan().items() - self._accepted.items())
         return list(dict.fromkeys([*named, *changed]))
 
-    def _listing(self) -> dict[str, tuple[int, int]]:
-        """The programs in the writable folders of PATH, each with what tells its versions apart."""
+    def _scan(self) -> dict[str, tuple[int, int]]:
+        """Map each program in the writable folders of PATH to its inode and change time."""
         programs = {}
-        for folder in self._folders():
+        for folder in self._path_folders():
             if is_in_writable_folder(folder, self._workspace.folders):
                 with suppress(OSError):
                     for file in (os.path.join(folder, name) for name in os.listdir(folder)):
@@ -40,8 +43,8 @@ class UntrustedPathPrograms:
         return programs
 
     def accept(self) -> None:
-        """The user has seen what changed."""
-        self._accepted = self._listing()
+        """Take the current programs as the baseline, once the user has seen what changed."""
+        self._accepted = self._scan()
 
-    def _folders(self) -> list[str]:
+    def _path_folders(self) -> list[str]:
         return [os.path.join(self._workspace.root, folder) for folder in os.get_exec_path()]

@@ -1,4 +1,4 @@
-"""A file of JSON lines that is only ever appended to."""
+"""An append-only file of JSON lines."""
 
 import fcntl
 import itertools
@@ -13,22 +13,25 @@ from soba.system.files import make_private_dir
 
 
 class Journal:
-    """Lines that cannot be written, as on a full disk, wait in memory and go with the next."""
+    """An append-only JSON Lines file, locked by the process that has it open.
+
+    Lines that cannot be written, as on a full disk, stay in memory and are retried with the next.
+    """
 
     def __init__(self, path: Path, *, keep: bool = True) -> None:
-        """Unless it is to `keep`, the file has no name, and goes with the process."""
+        """If `keep` is false, an anonymous temporary file is used, and `path` is never created."""
         self.path = path
         self._keep = keep
         self.failure: OSError | None = None
-        """Why lines are waiting, if they are."""
+        """The error that keeps buffered lines from being written, if any."""
         self._descriptor: int | None = None
-        self._waiting = bytearray()
+        self._pending = bytearray()
 
     def open(self) -> None:
         """Create or reopen the file. Raises BlockingIOError if another process holds it."""
         if not self._keep:
-            with tempfile.TemporaryFile() as nameless:
-                self._descriptor = os.dup(nameless.fileno())
+            with tempfile.TemporaryFile() as anonymous:
+                self._descriptor = os.dup(anonymous.fileno())
             return
         make_private_dir(self.path.parent)
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
@@ -36,23 +39,28 @@ class Journal:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             size = os.fstat(descriptor).st_size
             if size and os.pread(descriptor, 1, size - 1) != b"\n":  # a writer died in mid-line
-                self._waiting[:0] = b"\n"
+                self._pending[:0] = b"\n"
         except OSError:
             os.close(descriptor)
             raise
         self._descriptor = descriptor
 
     def append(self, entry: object) -> None:
-        self._waiting += msgspec.json.encode(entry) + b"\n"
+        """Write `entry` as one JSON line. An I/O error is stored in `failure`, not raised."""
+        self._pending += msgspec.json.encode(entry) + b"\n"
         self.flush()
 
     def flush(self, *, sync: bool = False) -> None:
+        """Write the buffered lines, opening the file if needed, and fsync it if `sync` is set.
+
+        An I/O error is stored in `failure`, not raised.
+        """
         try:
-            while self._waiting:
+            while self._pending:
                 if self._descriptor is None:
                     self.open()
                 else:
-                    del self._waiting[: os.write(self._descriptor, self._waiting)]
+                    del self._pending[: os.write(self._descriptor, self._pending)]
             if sync and self._descriptor is not None:
                 os.fsync(self._descriptor)
             self.failure = None
@@ -60,9 +68,9 @@ class Journal:
             self.failure = error
 
     def lines(self) -> Iterator[bytes]:
-        """Every line so far, written or waiting."""
+        """Yield every complete line so far, whether written or still buffered."""
         rest = b""
-        for block in itertools.chain(self._blocks(), [bytes(self._waiting)]):
+        for block in itertools.chain(self._blocks(), [bytes(self._pending)]):
             *whole, rest = (rest + block).split(b"\n")
             yield from whole
 
@@ -75,6 +83,7 @@ class Journal:
             yield block
 
     def close(self) -> None:
+        """Flush and close the file, which releases its lock."""
         self.flush()
         if self._descriptor is not None:
             os.close(self._descriptor)

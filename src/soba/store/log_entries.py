@@ -1,4 +1,4 @@
-"""The lines of a session log, besides the messages themselves."""
+"""The types of the entries in a session log, other than the messages themselves."""
 
 import contextlib
 
@@ -14,7 +14,7 @@ VERSION = 1
 
 
 class SessionHeader(Struct, frozen=True, tag_field="type", tag="session"):
-    """The first line."""
+    """The first entry of a session log, which identifies the session and the log's format."""
 
     version: int
     id: str = ""
@@ -24,6 +24,8 @@ class SessionHeader(Struct, frozen=True, tag_field="type", tag="session"):
 
 
 class RunBegan(Struct, frozen=True, tag_field="type", tag="run"):
+    """The entry that marks the start of a run, with its runtime and model."""
+
     run_id: str
     time: str
     runtime: str
@@ -32,7 +34,7 @@ class RunBegan(Struct, frozen=True, tag_field="type", tag="run"):
 
 
 class ServedBy(Struct, frozen=True):
-    """What served a session's last run."""
+    """The runtime, model and cost class of a session's latest run."""
 
     runtime: str
     model: str
@@ -40,16 +42,18 @@ class ServedBy(Struct, frozen=True):
 
 
 class RunEnded(Struct, frozen=True, tag_field="type", tag="result"):
+    """The entry that marks the end of a run, with its result."""
+
     run_id: str
     result: Result
 
 
 class Checkpoint(Struct, frozen=True, tag_field="type", tag="checkpoint"):
-    """The whole window after a compaction, so that resuming reads nothing before it."""
+    """The entry that holds the whole context after a compaction. Resuming starts from it."""
 
     messages: list[Message]
     capsule: Capsule | None = None
-    """If there is one, the first message is made from it."""
+    """The summary of the compacted history. If present, the first message is rendered from it."""
     served_by: ServedBy | None = None
 
 
@@ -69,7 +73,7 @@ class EntryLink(Struct, frozen=True):
 
 
 def encode_entry(entry: Entry, link: EntryLink) -> msgspec.Raw:
-    """An entry and its link as one JSON object."""
+    """Encode an entry and its link as one JSON object."""
     return msgspec.Raw(msgspec.json.encode(entry)[:-1] + b"," + msgspec.json.encode(link)[1:])
 
 
@@ -82,6 +86,10 @@ def entry_id_of(line: bytes, offset: int) -> str:
 
 
 def served_after(entry: RunBegan | RunEnded, before: ServedBy | None) -> ServedBy:
+    """Update a session's `ServedBy` for a run's start or end entry.
+
+    A result has no cost class, so the earlier one is kept if the runtime is the same.
+    """
     if isinstance(entry, RunBegan):
         return ServedBy(entry.runtime, entry.model, entry.cost_class)
     if before and before.runtime == entry.result.runtime:

@@ -15,28 +15,31 @@ from soba.store.journal import Journal
 
 VERSION = 1
 
-_PREVIEWS = (events.TextDelta, events.ReasoningDelta, events.ToolOutput)
+_STREAMED_EVENTS = (events.TextDelta, events.ReasoningDelta, events.ToolOutput)
 _PROGRAM = re.compile(r"\s*([\w./+-]{1,60})(?:\s|$)")
-_WORD = re.compile(r"[\w.-]{1,80}")
+_SAFE_NAME = re.compile(r"[\w.-]{1,80}")
 
 
-class _Ending(msgspec.Struct):
+class _RecordedResult(msgspec.Struct):
     status: str = ""
     cost: float | None = None
 
 
-class _Line(msgspec.Struct):
+class _RecordLine(msgspec.Struct):
     """The fields that readers rely on. A line in which one has another type is damaged."""
 
     type: str
     time: Annotated[str, msgspec.Meta(pattern=r"^[12]\d{3}-")] = ""
     workspace: str = ""
     request: dict[str, Any] = {}
-    result: _Ending = msgspec.field(default_factory=_Ending)
+    result: _RecordedResult = msgspec.field(default_factory=_RecordedResult)
 
 
 class RunRecorder:
-    """Listens to one run. Unless it is `full`, only the fields that are named here are kept."""
+    """Writes one run's events to its record file.
+
+    Unless `full` is set, only an allow-list of metadata fields is kept.
+    """
 
     def __init__(self, folder: Path, run_id: str, prompt: str, *, full: bool) -> None:
         self.journal = Journal(folder / f"{run_id}.jsonl")
@@ -47,7 +50,7 @@ class RunRecorder:
 
     def write(self, event: events.Event) -> None:
         """Add an event to the record, which is closed after `run_finished`."""
-        if isinstance(event, _PREVIEWS) or getattr(event, "code", "") == "progress":
+        if isinstance(event, _STREAMED_EVENTS) or getattr(event, "code", "") == "progress":
             return
         fields = msgspec.to_builtins(event) if self._full else _metadata(event)
         if fields is not None:
@@ -58,25 +61,30 @@ class RunRecorder:
 
 
 def _metadata(event: events.Event) -> dict[str, Any] | None:
+    """The fields of an event that a metadata-only record keeps, or None to omit the event."""
     match event:
         case events.ToolStarted():
-            return {"call_id": event.call_id, "name": _word(event.name)} | _about(event.arguments)
+            return {"call_id": event.call_id, "name": _safe_name(event.name)} | _path_or_program(
+                event.arguments
+            )
         case events.ToolFinished():
-            return _only(event, "call_id", "is_error", "exit_code") | {"name": _word(event.name)}
+            return _pick(event, "call_id", "is_error", "exit_code") | {
+                "name": _safe_name(event.name)
+            }
         case events.ApprovalRequested(request=request):
             key = {"edit": "path", "command": "command"}.get(request.kind, "")
-            asked = _only(request, "tool", "kind") | _about({key: request.subject})
+            asked = _pick(request, "tool", "kind") | _path_or_program({key: request.subject})
             return {"call_id": event.call_id, "request": asked}
         case events.ApprovalResolved():
-            return _only(event, "call_id", "allowed")
+            return _pick(event, "call_id", "allowed")
         case events.Notice():
-            return _only(event, "code", "level")
+            return _pick(event, "code", "level")
         case events.RunFinished(result=result):
-            kept = _only(
+            kept = _pick(
                 result, "status", "usage", "cost", "session_id", "runtime", "model", "changed"
             )
             checks = [
-                _about({"command": check.command}) | {"exit_code": check.exit_code}
+                _path_or_program({"command": check.command}) | {"exit_code": check.exit_code}
                 for check in result.checks
             ]
             # A provider's message can quote the request.
@@ -93,16 +101,16 @@ def _metadata(event: events.Event) -> dict[str, Any] | None:
     return None
 
 
-def _only(value: object, *names: str) -> dict[str, Any]:
+def _pick(value: object, *names: str) -> dict[str, Any]:
     return {name: getattr(value, name) for name in names}
 
 
-def _word(name: str) -> str:
-    return name if _WORD.fullmatch(name) else "?"
+def _safe_name(name: str) -> str:
+    return name if _SAFE_NAME.fullmatch(name) else "?"
 
 
-def _about(arguments: dict[str, Any]) -> dict[str, str]:
-    """A call's file, or its program alone: the rest of a command line can be a whole script."""
+def _path_or_program(arguments: dict[str, Any]) -> dict[str, str]:
+    """Extract a call's path, or only its program, as a command line can be a whole script."""
     if isinstance(path := arguments.get("path"), str):
         return {"path": path[:500].partition("\n")[0]}
     found = _PROGRAM.match(str(arguments.get("command", "")))
@@ -110,12 +118,15 @@ def _about(arguments: dict[str, Any]) -> dict[str, str]:
 
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
-    """A record's lines, the header first. Those that are damaged are skipped."""
+    """Yield a run record's entries, the header first, and skip damaged lines.
+
+    Raises SessionError if a newer Soba wrote the record.
+    """
     with path.open("rb") as file:
         for line in file:
             with suppress(ValueError, TypeError, RecursionError):
                 entry = msgspec.json.decode(line, type=dict[str, Any])
                 if entry.get("version", VERSION) > VERSION:
                     raise SessionError(f"{path} was written by a newer Soba. Update Soba.")
-                msgspec.convert(entry, _Line)
+                msgspec.convert(entry, _RecordLine)
                 yield entry

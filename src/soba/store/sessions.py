@@ -1,4 +1,4 @@
-"""Session logs: finding them, reading them and going on with them."""
+"""Listing, reading and resuming saved session logs."""
 
 import mmap
 import os
@@ -31,22 +31,28 @@ from soba.system.files import newest_first
 CHECKPOINT_START = b'{"type":"checkpoint"'
 
 _decode = msgspec.json.Decoder(Entry).decode
-_LONGEST_HEADER = 1 << 16
-_TITLE_LENGTH = 100
+_MAX_HEADER_BYTES = 1 << 16
+_MAX_TITLE_LENGTH = 100
 
 
 def header_for(session_id: str, workspace: Path, prompt: str) -> SessionHeader:
-    title = " ".join(strip_control_characters(prompt[: 10 * _TITLE_LENGTH]).split())[:_TITLE_LENGTH]
+    """Build a new session's header, with a title taken from its first prompt."""
+    title = " ".join(strip_control_characters(prompt[: 10 * _MAX_TITLE_LENGTH]).split())[
+        :_MAX_TITLE_LENGTH
+    ]
     return SessionHeader(VERSION, session_id, replace_surrogates(str(workspace)), now(), title)
 
 
 def read_header(path: Path) -> SessionHeader | None:
+    """Read a log's first line, or return None if it is not a readable header."""
     with suppress(OSError, ValueError), path.open("rb") as file:
-        return msgspec.json.decode(file.readline(_LONGEST_HEADER), type=SessionHeader)
+        return msgspec.json.decode(file.readline(_MAX_HEADER_BYTES), type=SessionHeader)
     return None
 
 
 class SessionSummary(Struct, frozen=True):
+    """One saved session, as a list of sessions shows it."""
+
     id: str
     workspace: str
     created: str
@@ -57,7 +63,7 @@ class SessionSummary(Struct, frozen=True):
 def summaries(
     folder: Path, count: int | None, workspace: Path | None = None
 ) -> list[SessionSummary]:
-    """The latest sessions, of all workspaces or of one."""
+    """List up to `count` sessions (all if None), newest first, optionally of one workspace."""
     found: list[SessionSummary] = []
     for path in newest_first(folder):
         header = read_header(path) or SessionHeader(VERSION)
@@ -72,12 +78,14 @@ def summaries(
 
 
 def latest(folder: Path, workspace: Path) -> str:
+    """The id of a workspace's most recent session. Raises SessionError if it has none."""
     for summary in summaries(folder, 1, workspace):
         return summary.id
     raise SessionError(f"There is no session to continue in {workspace}.")
 
 
 def decoded(line: bytes) -> Entry | None:
+    """Decode one line of a log, or return None if it is unreadable."""
     try:
         return _decode(line)
     except (ValueError, RecursionError):
@@ -85,28 +93,33 @@ def decoded(line: bytes) -> Entry | None:
 
 
 def all_entries(path: Path) -> Iterator[Entry | None]:
-    """Each entry, and None for each line that cannot be read."""
+    """Yield each entry of a log, and None for each line that cannot be read."""
     _require_known_format(path)
     with path.open("rb") as file:
         yield from (decoded(line) for line in file if not line.isspace())
 
 
 class ResumedSession(Struct, frozen=True):
+    """The state read from a session's log, with the open journal that continues it."""
+
     journal: Journal
     header: SessionHeader | None
     checkpoint: Checkpoint | None
     messages: list[Message]
-    """Those since the checkpoint."""
+    """The messages after the checkpoint."""
     damaged: int
-    """How many lines were skipped."""
+    """How many unreadable lines were skipped."""
     served_by: ServedBy | None
     thread: AgentThread | None
-    """Set if the last run was an agent's."""
+    """The latest thread of an agent runtime (Claude Code or Codex) after the checkpoint, if any."""
     last_entry_id: str | None
 
 
 def hold(path: Path) -> Journal:
-    """Take a session for this process, until the journal is closed."""
+    """Open and lock a session's log until the returned journal is closed.
+
+    Raises SessionError if another process has it open, or it cannot be opened.
+    """
     journal = Journal(path)
     try:
         journal.open()
@@ -118,7 +131,7 @@ def hold(path: Path) -> Journal:
 
 
 def resume(path: Path) -> ResumedSession:
-    """Hold a session, and read it from its last checkpoint on."""
+    """Lock a session's log, and read it from its last checkpoint on."""
     header = _require_known_format(path)
     journal = hold(path)
     messages: list[Message] = []
@@ -129,9 +142,10 @@ def resume(path: Path) -> ResumedSession:
         offset = file.tell()
         for line in file:
             entry = decoded(line)
-            damaged += entry is None and not line.isspace()
             if entry is not None:
                 last = line, offset
+            elif not line.isspace():
+                damaged += 1
             offset += len(line)
             if isinstance(entry, Message):
                 messages.append(entry)
@@ -153,9 +167,9 @@ def _require_known_format(path: Path) -> SessionHeader | None:
 
 
 def _seek_checkpoint(file: BinaryIO) -> tuple[Checkpoint | None, tuple[bytes, int] | None]:
-    """Read the last sound checkpoint, leaving the file just after it, or else at its start.
+    """Read the last valid checkpoint, leaving the file just after it, or else at its start.
 
-    Returns its line and that line's offset too.
+    Returns the checkpoint, and its line with that line's offset.
     """
     if end := os.fstat(file.fileno()).st_size:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -18,7 +18,11 @@ __all__ = ["EditTool", "ReadTool", "WriteTool", "file_tools"]
 def file_tools(
     permissions: Permissions, limits: Limits, secrets: Secrets, earlier: Iterable[ToolEffect] = ()
 ) -> tuple[ReadTool, WriteTool, EditTool]:
-    """One session's file tools. They share a record of what the model has read, `earlier` too."""
+    """Create one session's `read`, `write` and `edit` tools.
+
+    They share a record of the file versions that the model has seen, which starts from the effects
+    of a resumed session's `earlier` calls.
+    """
     seen: SeenFiles = {
         permissions.workspace.root / (effect.read or effect.changed[0]): FileVersion(
             *effect.version
@@ -26,9 +30,9 @@ def file_tools(
         for effect in earlier
         if effect.version and (effect.read or effect.changed)
     }
-    changes = FileWriter(permissions, secrets, seen)
+    writer = FileWriter(permissions, secrets, seen)
     return (
         ReadTool(permissions, limits, seen),
-        WriteTool(changes, secrets),
-        EditTool(changes, secrets),
+        WriteTool(writer, secrets),
+        EditTool(writer, secrets),
     )

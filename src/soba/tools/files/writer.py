@@ -1,4 +1,4 @@
-"""The steps that `write` and `edit` share: look at a file, get approval, replace it."""
+"""The steps that `write` and `edit` share: load a file, get approval, replace it."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ from soba.tools.files.diff import unified_diff
 from soba.tools.files.missing_file import explain_missing
 
 LOADED_BYTES = 8 << 20
-"""The most of one file that is held in memory."""
+"""The maximum number of bytes of one file that are loaded into memory."""
 
 MASK_REFUSAL = (
     f"The file holds a key, which you see as {MASK}. That is not its real text, so nothing was "
@@ -29,7 +29,7 @@ class OriginalFile(Struct, frozen=True):
     """A file before a change. If it does not exist, it has no `status` and no `version`."""
 
     path: str
-    """As the model gave it."""
+    """The path as the model gave it. `target` is the resolved one."""
     target: Path
     data: bytes = b""
     status: os.stat_result | None = None
@@ -42,13 +42,18 @@ class OriginalFile(Struct, frozen=True):
 
 
 class FileWriter:
+    """Loads and replaces files for the `write` and `edit` tools, subject to the permissions."""
+
     def __init__(self, permissions: Permissions, secrets: Secrets, seen: disk.SeenFiles) -> None:
         self._permissions = permissions
         self._secrets = secrets
         self._seen = seen
 
     def load(self, path: str) -> OriginalFile:
-        """The file at `path`, if the model may change it."""
+        """Read a file that is about to be changed, and that need not exist yet.
+
+        Raises ToolError if the model may not change it.
+        """
         target = self._permissions.writable(self._permissions.workspace.expand_tmpdir(path))
         with disk.translate_os_errors("change", path):
             try:
@@ -60,6 +65,7 @@ class FileWriter:
         return OriginalFile(path, target, data, status, disk.FileVersion.of(data, status))
 
     def load_existing(self, path: str) -> OriginalFile:
+        """Read a file as `load` does, but raise ToolError if it does not exist."""
         original = self.load(path)
         if original.status is None:
             why = explain_missing(path, original.target, self._permissions)

@@ -21,24 +21,28 @@ from soba.tools.mcp.server_config import (
     resolve_command,
     timeout_seconds,
 )
-from soba.tools.mcp.tools import McpTool, McpToolNames, caller, listing, reader
+from soba.tools.mcp.tools import McpTool, McpToolNames, adapt_tool, format_resources, resource_tool
 
 if TYPE_CHECKING:
     from soba.tools.mcp.connection import McpConnection
 
 _MAX_INSTRUCTION_BYTES = 2000
 _MAX_LISTING_BYTES = 1500
-_LISTED_RESOURCES = 10
+_MAX_LISTED_RESOURCES = 10
 
 
 class ServerState(Struct, frozen=True):
+    """The status of one MCP server, and the names of the tools that it offers."""
+
     name: str
     problem: str
-    """Empty if the server is running."""
+    """Why the server is unavailable, or "" if it is running."""
     tools: tuple[str, ...]
 
 
 class _Server:
+    """One configured server, with its connection and what it reported at start-up."""
+
     def __init__(self, name: str, entry: McpServer) -> None:
         self.name, self.entry = name, entry
         self.secrets = expanded_secrets(entry)
@@ -49,7 +53,10 @@ class _Server:
 
 
 class McpServers:
-    """Make this in a running event loop: the servers start at once, in the background."""
+    """Starts a session's MCP servers, and provides their tools and instructions.
+
+    Create it in a running event loop: the servers start at once, in the background.
+    """
 
     def __init__(
         self, config: Config, permissions: Permissions, secrets: Secrets, notify: Emit
@@ -61,30 +68,43 @@ class McpServers:
         self._starting = asyncio.create_task(self._start_all())
 
     async def ready(self) -> None:
-        """Wait until each has started or failed. Cancelling this does not stop them."""
+        """Wait until every server has started or failed. Cancelling the wait does not stop them."""
         await asyncio.wait([self._starting])
 
     def tools(self) -> list[ToolProtocol]:
-        return [tool for server in self._servers for tool in self._offered(server)]
+        """The running servers' tools, or in read-only mode only those that change nothing."""
+        return [tool for server in self._servers for tool in self._tools_of(server)]
 
     def instructions(self) -> list[tuple[str, str]]:
-        """What each server said when it first started, so that the prompt stays the same."""
-        return [(one.name, text) for one in self._servers if (text := self._context(one))]
+        """Each running server's name, with its instructions and resources for the prompt.
+
+        The text is from the server's first start, so that the prompt stays the same.
+        """
+        return [
+            (server.name, text) for server in self._servers if (text := self._prompt_text(server))
+        ]
 
     def states(self) -> list[ServerState]:
+        """The status of every configured server, including disabled and failed ones."""
         return [
-            ServerState(one.name, one.problem, tuple(t.spec.name for t in self._offered(one)))
-            for one in self._servers
+            ServerState(
+                server.name, server.problem, tuple(t.spec.name for t in self._tools_of(server))
+            )
+            for server in self._servers
         ]
 
     async def aclose(self) -> None:
+        """Cancel any start-up in progress, and close every connection."""
         self._starting.cancel()
         await asyncio.gather(
-            self.ready(), *(one.connection.aclose() for one in self._servers if one.connection)
+            self.ready(),
+            *(server.connection.aclose() for server in self._servers if server.connection),
         )
 
     async def _start_all(self) -> None:
-        await asyncio.gather(*(self._start(one) for one in self._servers if not one.entry.disabled))
+        await asyncio.gather(
+            *(self._start(server) for server in self._servers if not server.entry.disabled)
+        )
 
     async def _start(self, server: _Server) -> None:
         try:
@@ -118,23 +138,26 @@ class McpServers:
                 async with asyncio.timeout_at(deadline):
                     server.resources = await connection.resources()
 
-    def _offered(self, server: _Server) -> list[ToolProtocol]:
-        if server.problem or not (link := server.connection):
+    def _tools_of(self, server: _Server) -> list[ToolProtocol]:
+        if server.problem or not (connection := server.connection):
             return []
-        parts = [caller(self._names.of(server.name, t.name), t, link) for t in link.tools]
-        if link.has_resources:
-            parts.append(reader(self._names.of(server.name, None), link))
+        parts = [
+            adapt_tool(self._names.name_for(server.name, t.name), t, connection)
+            for t in connection.tools
+        ]
+        if connection.has_resources:
+            parts.append(resource_tool(self._names.name_for(server.name, None), connection))
         tools = (McpTool(*part, server.secrets) for part in parts)
         return [tool for tool in tools if tool.read_only or self._permissions.level.can_write]
 
-    def _context(self, server: _Server) -> str:
+    def _prompt_text(self, server: _Server) -> str:
         if server.problem:
             return ""
         parts = [head_and_tail(server.instructions.strip(), _MAX_INSTRUCTION_BYTES)]
         if resources := server.resources:
-            shown = listing(resources[:_LISTED_RESOURCES])
-            parts.append(f"Resources, for {self._names.of(server.name, None)}:")
+            shown = format_resources(resources[:_MAX_LISTED_RESOURCES])
+            parts.append(f"Resources, for {self._names.name_for(server.name, None)}:")
             parts.append(head_and_tail(shown, _MAX_LISTING_BYTES))
-            if (more := len(resources) - _LISTED_RESOURCES) > 0:
+            if (more := len(resources) - _MAX_LISTED_RESOURCES) > 0:
                 parts.append(f"It lists {more} more.")
         return server.secrets.scrub("\n".join(parts).strip())

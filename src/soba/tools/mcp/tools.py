@@ -1,4 +1,4 @@
-"""A server's tools and resources, as tools that every provider accepts."""
+"""Adapting an MCP server's tools and resources into tools that every model provider accepts."""
 
 import hashlib
 import itertools
@@ -23,40 +23,51 @@ if TYPE_CHECKING:
 
     from soba.tools.mcp.connection import McpConnection
 
-_MAX_NAME = 64
+_MAX_NAME_LENGTH = 64
 _MAX_DESCRIPTION_BYTES = 2000
 _COMBINATORS = ("allOf", "anyOf", "oneOf")
 
-Send = Callable[[dict[str, Any]], Awaitable[ToolResult]]
+SendRequest = Callable[[dict[str, Any]], Awaitable[ToolResult]]
 
 
 class McpToolNames:
-    """Once given, a name means the same tool for the whole session, as approvals go by it."""
+    """Assigns each MCP tool a unique name that is valid for every provider.
+
+    A name means the same tool for the whole session, because approvals are remembered by name.
+    """
 
     def __init__(self) -> None:
-        self._given: dict[tuple[str, str | None], str] = {}
+        self._assigned: dict[tuple[str, str | None], str] = {}
 
-    def of(self, server: str, tool: str | None) -> str:
-        """With no `tool`, the name of the one that reads the server's resources."""
-        if (server, tool) not in self._given:
-            owner, own = (re.sub(r"[^\w-]", "_", n, flags=re.ASCII) for n in (server, tool or ""))
-            own = own or "read_resource"
-            name, attempts = f"mcp__{owner}__{own}", itertools.count()
-            while len(name) > _MAX_NAME or name in self._given.values():
+    def name_for(self, server: str, tool: str | None) -> str:
+        """The name of a server's tool, or of its resource-reading tool if `tool` is None."""
+        if (server, tool) not in self._assigned:
+            server_part, tool_part = (
+                re.sub(r"[^\w-]", "_", n, flags=re.ASCII) for n in (server, tool or "")
+            )
+            tool_part = tool_part or "read_resource"
+            name, attempts = f"mcp__{server_part}__{tool_part}", itertools.count()
+            while len(name) > _MAX_NAME_LENGTH or name in self._assigned.values():
                 digest = hashlib.sha256(ascii((server, tool, next(attempts))).encode()).hexdigest()
-                name = f"mcp__{owner[:16]}__{own}"[: _MAX_NAME - 7] + f"_{digest[:6]}"
-            self._given[server, tool] = name
-        return self._given[server, tool]
+                name = (
+                    f"mcp__{server_part[:16]}__{tool_part}"[: _MAX_NAME_LENGTH - 7]
+                    + f"_{digest[:6]}"
+                )
+            self._assigned[server, tool] = name
+        return self._assigned[server, tool]
 
 
 @dataclass
 class McpTool:
+    """A tool that forwards the model's calls to an MCP server."""
+
     spec: ToolSpec
     read_only: bool
-    send: Send
+    send: SendRequest
     secrets: Secrets
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
+        """Authorize the call unless the tool is read-only, send it, and mask any secrets."""
         if not self.read_only:
             shown = json.dumps(arguments, ensure_ascii=False)
             await context.authorize(CallMcpTool(self.spec.name, shown))
@@ -67,36 +78,44 @@ class McpTool:
         return msgspec.structs.replace(result, text=self.secrets.scrub(result.text))
 
 
-def caller(
+def adapt_tool(
     name: str, tool: "types.Tool", connection: "McpConnection"
-) -> tuple[ToolSpec, bool, Send]:
+) -> tuple[ToolSpec, bool, SendRequest]:
+    """Build the spec, read-only flag and send function of an `McpTool` for a server's tool."""
+
     async def send(arguments: dict[str, Any]) -> ToolResult:
         return results.convert_call_result(await connection.call(tool.name, arguments))
 
     description = head_and_tail(tool.description or tool.name, _MAX_DESCRIPTION_BYTES)
     read_only = bool(tool.annotations and tool.annotations.read_only_hint)
-    return ToolSpec(name, description, _parameters(tool.input_schema)), read_only, send
+    return ToolSpec(name, description, _plain_object_schema(tool.input_schema)), read_only, send
 
 
-def reader(name: str, connection: "McpConnection") -> tuple[ToolSpec, bool, Send]:
+def resource_tool(name: str, connection: "McpConnection") -> tuple[ToolSpec, bool, SendRequest]:
+    """Build the spec, read-only flag and send function of an `McpTool` that reads resources."""
+
     async def send(arguments: dict[str, Any]) -> ToolResult:
         if uri := msgspec.convert(arguments.get("uri"), str | None):
             return results.convert_resource_result(await connection.read(uri))
-        return ToolResult(listing(await connection.resources()) or "There are no resources.")
+        return ToolResult(
+            format_resources(await connection.resources()) or "There are no resources."
+        )
 
     description = "Read one of this server's resources. With no uri, list them all."
     parameters = {"type": "object", "properties": {"uri": {"type": "string"}}}
     return ToolSpec(name, description, parameters), True, send
 
 
-def listing(resources: Sequence[tuple[str, str]]) -> str:
+def format_resources(resources: Sequence[tuple[str, str]]) -> str:
+    """Format (URI, description) pairs as a bulleted list."""
     return "\n".join(f"- {uri}: {one_line(about, 100)}" for uri, about in resources)
 
 
-def _parameters(schema: dict[str, Any]) -> dict[str, Any]:
-    """Providers refuse a whole request for one schema that is not a plain object at its top.
+def _plain_object_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """Flatten the top level of an input schema into a plain object schema.
 
-    What is dropped only constrains the arguments, and the server checks them in any case.
+    Providers refuse a whole request if one schema is anything else. What is dropped only constrains
+    the arguments, and the server checks them in any case.
     """
     branches = [
         b for word in _COMBINATORS if isinstance(schema.get(word), list) for b in schema[word]

@@ -1,4 +1,4 @@
-"""The `bash` tool: from a call, through approval and the sandbox, to a result."""
+"""The `bash` tool, which gets a command approved, runs it in the sandbox and reports the result."""
 
 import asyncio
 import subprocess
@@ -34,9 +34,9 @@ from soba.tools.shell.output import OutputCapture, OutputFile, OutputMasker
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.sandbox_errors import sandbox_is_likely_cause
 
-_SPILLS_KEPT = 16
+_MAX_SPILL_FILES = 16
 _POLL_SECONDS = 0.1
-_REPLACED = (
+_PROTECTED_PATH_REPLACED = (
     "A background command was stopped: git's controls or .soba/ were changed outside its sandbox, "
     "which could then no longer keep them read-only."
 )
@@ -50,6 +50,8 @@ class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class BashTool:
+    """The tool that runs the model's shell commands, in the foreground or the background."""
+
     read_only = False
     spec = ToolSpec(
         "bash",
@@ -86,16 +88,16 @@ class BashTool:
         self._key_variables = key_variables
         self._secrets = secrets
         freeze_imports(self._workspace.folders)
-        self._wanted = requested_backend()
-        self._choice: BackendSelection | None = None
+        self._requested_backend = requested_backend()
+        self._backend_selection: BackendSelection | None = None
         self._bash: str | None = None
-        self._told_of_keys = False
-        self._spills: deque[Path] = deque()
+        self._warned_of_withheld_keys = False
+        self._spill_files: deque[Path] = deque()
         self._background: set[asyncio.Task[None]] = set()
-        self._guard = ProtectedPathRestorer(self._workspace)
-        self._starter = CommandLauncher(self._workspace.root, self._guard)
+        self._restorer = ProtectedPathRestorer(self._workspace)
+        self._launcher = CommandLauncher(self._workspace.root, self._restorer)
         self._emit: Emit = lambda event: None
-        """Into the latest run: a background command can outlive the one that started it."""
+        """Emits to the latest run, as a background command can outlive the run that started it."""
 
     @property
     def has_background(self) -> bool:
@@ -103,88 +105,97 @@ class BashTool:
         return any(not task.done() for task in self._background)
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-        given = msgspec.convert(arguments, _Arguments, strict=False)
-        if not given.command.strip() or "\0" in given.command:
+        """Authorize and run one command. A background command returns as soon as it starts."""
+        args = msgspec.convert(arguments, _Arguments, strict=False)
+        if not args.command.strip() or "\0" in args.command:
             raise ToolError("`command` cannot be blank or hold a NUL character.")
         self._emit = context.emit
         try:
-            sandbox = await self._admit(given, context)
+            sandbox = await self._authorize(args, context)
             self.restore()
-            if given.background:
-                return await self._in_background(given, sandbox, context)
-            return await self._in_foreground(given, sandbox, context)
+            if args.background:
+                return await self._run_in_background(args, sandbox, context)
+            return await self._run_in_foreground(args, sandbox, context)
         except (OSError, UnicodeError, subprocess.SubprocessError) as error:
             raise ToolError(f"Cannot run the command: {error}.") from None
 
     def command_environment(self) -> dict[str, str]:
-        """For an agent runtime's commands."""
+        """The environment variables for the commands that Claude Code or Codex runs."""
         return self._environment()[0]
 
     def _environment(self) -> tuple[dict[str, str], list[str]]:
+        """The variables for a command, and the names withheld because they hold keys."""
         variables, withheld = environment.base_environment(
             self._settings.command_env, self._key_variables, self._secrets
         )
         return variables | {"TMPDIR": str(self._workspace.temp)}, withheld
 
     def restore(self) -> None:
-        """Undo what background commands did to git's controls. Call before git may run outside."""
-        self._warn(self._guard.restore())
+        """Undo background commands' changes to protected paths, such as git's config and hooks.
 
-    def _warn(self, undone: str) -> str:
+        Call this before git may run outside the sandbox.
+        """
+        self._warn_if_undone(self._restorer.restore())
+
+    def _warn_if_undone(self, undone: str) -> str:
         if undone:
             self._emit(Notice(code="change_undone", message=undone, level="warning"))
         return undone
 
     async def aclose(self) -> None:
-        """End the background commands, which undoes their changes to git's controls."""
+        """Stop the background commands, which undoes their changes to protected paths."""
         for task in self._background:
             task.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
-        self._starter.close()
+        self._launcher.close()
 
-    async def _admit(self, given: _Arguments, context: ToolContext) -> Sandbox | None:
-        """Get any approval that the command needs, and say what it is to run in."""
-        level, reason = self._permissions.level, (given.escalate or "").strip()
-        if reason.lower() in ("false", "no", "none", "null"):  # a small model's way to say so
+    async def _authorize(self, args: _Arguments, context: ToolContext) -> Sandbox | None:
+        """Get any approval that the command needs, and return its sandbox, or None for none."""
+        level, reason = self._permissions.level, (args.escalate or "").strip()
+        if reason.lower() in ("false", "no", "none", "null"):  # small models write these for "no"
             reason = ""
         backend = no_sandbox_reason = None
         if reason:
             no_sandbox_reason = f"The model wants to run it outside the sandbox: {reason}"
-        elif level.restricted and not (backend := await self._backend(context)):
+        elif level.restricted and not (backend := await self._sandbox_backend(context)):
             no_sandbox_reason = "There is no sandbox to run it in."
         await context.authorize(
-            RunCommand(self.spec.name, given.command, no_sandbox_reason, escalation=bool(reason))
+            RunCommand(self.spec.name, args.command, no_sandbox_reason, escalation=bool(reason))
         )
         if backend is None:
             return None
-        # The mode can have become stricter while the question waited.
+        # The mode can have become stricter while the approval was pending.
         read_only = not (level.can_write and self._permissions.level.can_write)
-        policy = profile_for(self._workspace, read_only=read_only)
-        if policy.partial_tree and moves_whole_tree(possible_commands(given.command)):
+        profile = profile_for(self._workspace, read_only=read_only)
+        if profile.partial_tree and moves_whole_tree(possible_commands(args.command)):
             raise ToolError(
                 "Not run: the workspace is only part of its repository, and in the sandbox this "
                 "git command would update that part alone. Run it again with `escalate`."
             )
-        return Sandbox(backend, policy)
+        return Sandbox(backend, profile)
 
-    async def _backend(self, context: ToolContext) -> SandboxBackend | None:
-        if self._choice is None:
-            policy = profile_for(self._workspace)
-            self._choice = await asyncio.to_thread(select_backend, policy, self._wanted)
-            backend = self._choice.backend
+    async def _sandbox_backend(self, context: ToolContext) -> SandboxBackend | None:
+        if self._backend_selection is None:
+            profile = profile_for(self._workspace)
+            self._backend_selection = await asyncio.to_thread(
+                select_backend, profile, self._requested_backend
+            )
+            backend = self._backend_selection.backend
             if backend and self._workspace.confined and not backend.can_confine_reads:
-                self._choice = msgspec.structs.replace(self._choice, backend=None)
+                self._backend_selection = msgspec.structs.replace(
+                    self._backend_selection, backend=None
+                )
             if backend is None:
                 message = "No sandbox is in force, so every command asks. `soba doctor` says why."
                 context.emit(Notice(code="no_sandbox", message=message, level="warning"))
-        return self._choice.backend
+        return self._backend_selection.backend
 
     async def _start(
-        self, given: _Arguments, sandbox: Sandbox | None, output: OutputMasker, context: ToolContext
+        self, args: _Arguments, sandbox: Sandbox | None, output: OutputMasker, context: ToolContext
     ) -> CommandProcess:
         variables, withheld = self._environment()
-        if withheld and not self._told_of_keys:
-            self._told_of_keys = True
+        if withheld and not self._warned_of_withheld_keys:
+            self._warned_of_withheld_keys = True
             message = f"Commands do not get {', '.join(withheld)}: a key is never passed on."
             context.emit(Notice(code="key_withheld", message=message, level="warning"))
         if sandbox:
@@ -192,26 +203,26 @@ class BashTool:
             if not sandbox.backend.has_tmp:  # Java ignores TMPDIR
                 java = f'"-Djava.io.tmpdir={self._workspace.temp}"'
                 variables.setdefault("JAVA_TOOL_OPTIONS", java)
-        if given.background:  # or the log of a Python server stays empty
+        if args.background:  # or the log of a Python server stays empty
             variables["PYTHONUNBUFFERED"] = "1"
 
         self._bash = self._bash or trusted_program("bash", self._workspace.folders) or "/bin/bash"
-        argv = [self._bash, "-c", given.command, "bash"]
-        return await self._starter.start(argv, sandbox, variables, output.feed)
+        argv = [self._bash, "-c", args.command, "bash"]
+        return await self._launcher.start(argv, sandbox, variables, output.feed)
 
-    def _leave(self, sandbox: Sandbox | None) -> str:
-        """Follows the end of each process from `_start`, and says what was undone."""
-        return self._warn(self._guard.leave() if sandbox else self._guard.restore())
+    def _restore_after_command(self, sandbox: Sandbox | None) -> str:
+        """Restore protected paths, and describe what was undone. Call once per started process."""
+        return self._warn_if_undone(self._restorer.leave() if sandbox else self._restorer.restore())
 
-    async def _in_foreground(
-        self, given: _Arguments, sandbox: Sandbox | None, context: ToolContext
+    async def _run_in_foreground(
+        self, args: _Arguments, sandbox: Sandbox | None, context: ToolContext
     ) -> ToolResult:
         limits, ceiling = self._settings.limits, self._settings.bash_max_timeout_seconds
-        seconds = min(given.timeout or limits.command_timeout_ms / 1000, ceiling)
+        seconds = min(args.timeout or limits.command_timeout_ms / 1000, ceiling)
         limit = preview = min(limits.command_output_bytes, context.max_bytes)
         capture = OutputCapture(limit, self._workspace.temp)
 
-        def take(text: str) -> None:
+        def on_output(text: str) -> None:
             nonlocal preview
             capture.add(text)
             if preview > 0:
@@ -221,8 +232,8 @@ class BashTool:
                     ToolOutput(call_id=context.call_id, text=shown.decode(errors="ignore"))
                 )
 
-        output = OutputMasker(self._secrets, take)
-        process = await self._start(given, sandbox, output, context)
+        output = OutputMasker(self._secrets, on_output)
+        process = await self._start(args, sandbox, output, context)
         try:
             try:
                 code = await process.wait(seconds)
@@ -230,16 +241,16 @@ class BashTool:
                 try:
                     await process.end()
                 finally:
-                    undone = self._leave(sandbox)
+                    undone = self._restore_after_command(sandbox)
             output.finish()
 
             notes = [undone] if undone else []
             if sandbox and sandbox_is_likely_cause(
-                given.command, capture.sample(), code, sandbox.profile
+                args.command, capture.sample(), code, sandbox.profile
             ):
-                notes.append(self._blame(sandbox))
+                notes.append(self._sandbox_hint(sandbox))
             if code is None:
-                more = "a larger `timeout` or " * (seconds < ceiling)
+                more = "a larger `timeout` or " if seconds < ceiling else ""
                 notes.append(f"Timed out after {seconds:g} s. For longer, use {more}`background`.")
             elif code:
                 notes.append(f"Exit code {code}.")
@@ -247,17 +258,18 @@ class BashTool:
             footer = head_and_tail(footer, max(limit * 2 // 3, 64))
             text = capture.text(limit - len(footer.encode()))
         finally:
-            self._retire(capture)
+            self._close_capture(capture)
         if footer:
             text = text.removesuffix("\n") + footer if text else footer.lstrip()
         # Only a limit too small for the notes alone is still exceeded; the exit code comes last.
         return ToolResult(
             (text or "[No output.]").encode(errors="replace")[-limit:].decode(errors="ignore"),
             is_error=code != 0 or bool(undone),
-            effect=ToolEffect(command=given.command, exit_code=code),
+            effect=ToolEffect(command=args.command, exit_code=code),
         )
 
-    def _blame(self, sandbox: Sandbox) -> str:
+    def _sandbox_hint(self, sandbox: Sandbox) -> str:
+        """Explain the sandbox's limits to the model, after a failure that they may have caused."""
         read_only = sandbox.profile.writable == (self._workspace.temp,)
         installed = sandbox.profile.installed if sandbox.backend.can_protect_subpaths else ()
         return " ".join(
@@ -272,28 +284,30 @@ class BashTool:
             ]
         )
 
-    def _retire(self, capture: OutputCapture) -> None:
-        """Keep only the latest spill files, as the temp folder is often held in memory."""
+    def _close_capture(self, capture: OutputCapture) -> None:
+        """Close a capture, keeping only the latest spill files: temp is often held in memory."""
         capture.close()
         if capture.spill:
-            self._spills.append(capture.spill.path)
-        if len(self._spills) > _SPILLS_KEPT:
+            self._spill_files.append(capture.spill.path)
+        if len(self._spill_files) > _MAX_SPILL_FILES:
             with suppress(OSError):
-                self._spills.popleft().unlink()
+                self._spill_files.popleft().unlink()
 
-    async def _in_background(
-        self, given: _Arguments, sandbox: Sandbox | None, context: ToolContext
+    async def _run_in_background(
+        self, args: _Arguments, sandbox: Sandbox | None, context: ToolContext
     ) -> ToolResult:
         log = OutputFile(self._workspace.temp, "background-")
         output = OutputMasker(self._secrets, log.append_rotating)
         try:
-            process = await self._start(given, sandbox, output, context)
+            process = await self._start(args, sandbox, output, context)
         except BaseException:
             log.close()
             raise
         ceiling = self._settings.bash_max_timeout_seconds
-        seconds = min(given.timeout, ceiling) if given.timeout else float("inf")
-        task = asyncio.create_task(self._attend(process, sandbox, output, log, seconds))
+        seconds = min(args.timeout, ceiling) if args.timeout else float("inf")
+        task = asyncio.create_task(
+            self._supervise_background(process, sandbox, output, log, seconds)
+        )
         self._background.add(task)
         task.add_done_callback(self._background.discard)
         await asyncio.sleep(0)  # a task that is cancelled before its first step cleans nothing up
@@ -301,9 +315,9 @@ class BashTool:
         text = f"Running in the background. Its log is {log.path}\nTo stop it, delete the log."
         if sandbox:
             text += " It is sandboxed, so nothing else can connect to its ports."
-        return ToolResult(text, effect=ToolEffect(command=given.command))
+        return ToolResult(text, effect=ToolEffect(command=args.command))
 
-    async def _attend(
+    async def _supervise_background(
         self,
         process: CommandProcess,
         sandbox: Sandbox | None,
@@ -311,20 +325,26 @@ class BashTool:
         log: OutputFile,
         seconds: float,
     ) -> None:
-        """See a background command to its end.
+        """Wait until a background command exits, times out or must be stopped, then clean up.
 
         One sandboxed command cannot signal another, so deleting the log is how the model stops it.
         """
         deadline, code, notes = time.monotonic() + seconds, None, []
         try:
-            controls = set(map(str, sandbox.profile.protected)) if sandbox else set()
-            held = {
-                path: found for path, found in process.mount_identities.items() if path in controls
+            protected = set(map(str, sandbox.profile.protected)) if sandbox else set()
+            mounted = {
+                path: found for path, found in process.mount_identities.items() if path in protected
             }
             while code is None and not log.deleted and time.monotonic() < deadline:
-                if file_identities(held) != held:
-                    notes.append(_REPLACED)
-                    self._emit(Notice(code="command_stopped", message=_REPLACED, level="warning"))
+                if file_identities(mounted) != mounted:
+                    notes.append(_PROTECTED_PATH_REPLACED)
+                    self._emit(
+                        Notice(
+                            code="command_stopped",
+                            message=_PROTECTED_PATH_REPLACED,
+                            level="warning",
+                        )
+                    )
                     break
                 code = await process.wait(_POLL_SECONDS)
         finally:
@@ -333,7 +353,7 @@ class BashTool:
                 output.finish()
             finally:
                 notes += [
-                    self._leave(sandbox),
+                    self._restore_after_command(sandbox),
                     "Stopped." if code is None else f"Exit code {code}.",
                 ]
                 log.append_rotating("".join(f"\n[{note}]" for note in notes if note) + "\n")
