@@ -37,7 +37,8 @@ __all__ = [
     "stream",
 ]
 
-# Cheapest first. Every command imports this package, and most need none of them.
+# The modules that hold the public names, cheapest to import first. They are loaded on first use,
+# because every command imports this package and most commands need none of them.
 _MODULES = ("core.errors", "core.approvals", "core.results", "core.events", "api")
 
 if not TYPE_CHECKING:

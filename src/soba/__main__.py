@@ -1,3 +1,5 @@
+"""The entry point for `python -m soba`."""
+
 import sys
 
 from soba.cli.main import main

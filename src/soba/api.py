@@ -27,7 +27,7 @@ from soba.core.models import CostClass
 from soba.core.offers import Need, RuntimeRequirements
 from soba.core.protocols import Approver
 from soba.core.results import Result, Usage
-from soba.engine.app_tools import Tool, app_tool, in_thread
+from soba.engine.app_tools import Tool, adapt_app_tool, run_in_daemon_thread
 from soba.session.attachments import load_images
 from soba.session.local import LocalSession, open_local
 from soba.session.options import SessionOptions
@@ -41,6 +41,8 @@ OnEvent = Callable[[Event], Any]
 
 
 class SessionStatus(Struct, frozen=True, kw_only=True):
+    """A snapshot of a session: its id, runtime, model, permission mode and totals."""
+
     session_id: str
     running: bool
     runtime: str
@@ -48,11 +50,11 @@ class SessionStatus(Struct, frozen=True, kw_only=True):
     permissions: str
     usage: Usage
     cost: float | None
-    """With `usage`, the total of the runs that have ended since the session was opened."""
+    """US dollars. Like `usage`, it totals the runs that ended since the session was opened."""
 
 
 class Session:
-    """One conversation, which holds runs one at a time. Get one from `open_session`."""
+    """A conversation with the agent, with one run at a time. Get one from `open_session`."""
 
     def __init__(self, local: "LocalSession | RemoteSession") -> None:
         self._inner = local
@@ -60,10 +62,10 @@ class Session:
     async def run(
         self, prompt: str, *, on_event: OnEvent | None = None, images: Files = ()
     ) -> Result:
-        """Work on `prompt` until there is a result. Whatever goes wrong meanwhile ends in it.
+        """Work on `prompt` and return the result. A failure during the run is in the result.
 
         `on_event`, sync or async, gets each event. If it raises, the run is cancelled and the
-        exception comes out of this call.
+        exception propagates from this call.
         """
         if on_event is None or not _is_async(on_event):
             return await self._inner.run(prompt, on_event, load_images(images))
@@ -74,10 +76,13 @@ class Session:
         return event.result
 
     def stream(self, prompt: str, *, images: Files = ()) -> AsyncGenerator[Event, None]:
-        """The events of a run, the last being `run_finished`. Leaving early cancels the run."""
+        """Run `prompt` and yield its events, of which the last is `run_finished`.
+
+        Leaving the iteration early cancels the run.
+        """
         running = False
 
-        def abandon() -> None:
+        def cancel_if_running() -> None:
             if running:
                 self._inner.cancel()
 
@@ -101,11 +106,11 @@ class Session:
 
         generator = events()
         # After a `break`, Python closes the generator only later, and the session would be busy.
-        weakref.finalize(generator, abandon)
+        weakref.finalize(generator, cancel_if_running)
         return generator
 
     def cancel(self) -> None:
-        """End the current run, if there is one. The session can go on. Safe from any thread."""
+        """Cancel the current run, if any. The session stays usable. Safe from any thread."""
         self._inner.cancel()
 
     def status(self) -> SessionStatus:
@@ -122,7 +127,9 @@ class Session:
         )
 
 
-class _Keywords(TypedDict, total=False):
+class _SessionKeywords(TypedDict, total=False):
+    """The keywords of `open_session`, which the single-run shortcuts pass on to it."""
+
     workspace: StrPath
     config_path: StrPath | None
     overrides: Mapping[str, Any] | None
@@ -170,25 +177,26 @@ async def open_session(
         config_path: A configuration file with the user's authority.
         overrides: Settings keyed as in the file, with the authority of flags.
         tools: The app's own tools: typed functions, or `Tool` objects.
-        approve: Answers each question with True, False or a `Decision`. With none, all are denied.
-        session: The id of a saved session to go on with.
+        approve: Answers each approval request with True, False or a `Decision`. Without it, every
+            request is denied.
+        session: The id of a saved session to resume.
         add_dirs: More folders that tools may read and write.
-        save: Whether to keep the runs' records and the session's log, which going on needs.
+        save: Whether to keep the runs' records and the session's log, which resuming needs.
         accept: The cost classes that may serve, best first. With this or `runtimes`, the runtime is
             matched against what the machine offers; with neither, it is the configured one.
         runtimes: The runtimes that may serve, best first.
         model: The model, which is never swapped for another.
         needs: What the runtime must have, of `files` and `shell`.
-        max_cost: US dollars for each run.
-        handoff: Whether a run that meets a plan's limit goes on with another accepted runtime.
+        max_cost: The limit on each run's cost, in US dollars.
+        handoff: Whether a run that meets a plan's limit moves to another accepted runtime.
         hub: A hub's URL, by default SOBA_HUB_URL. The run is then served there, and only `tools`,
-            `session` and the keywords from `accept` on count.
+            `session` and the keywords from `accept` onwards apply.
         key: The app's key on the hub, by default SOBA_HUB_KEY.
-        user: Whose machines serve the run.
+        user: The hub user whose machines serve the run.
     """
     if isinstance(add_dirs, str):
         raise ConfigError("`add_dirs` must be a list of folders, not one string.")
-    own_tools = [app_tool(tool) for tool in tools]
+    app_tools = [adapt_app_tool(tool) for tool in tools]
     if hub := hub or env_value("SOBA_HUB_URL"):
         from soba.client.session import open_remote
         from soba.routing.requests import parse_run_request
@@ -198,48 +206,48 @@ async def open_session(
                 "Through a hub, folders, settings and approvals are the machine owner's. Drop "
                 "`workspace`, `config_path`, `overrides`, `approve`, `add_dirs` and `save`."
             )
-        asked = parse_run_request(
+        request = parse_run_request(
             user=user,
             accept=accept,
             runtimes=runtimes,
             model=model,
             needs=needs,
-            tools=[tool.spec for tool in own_tools],
+            tools=[tool.spec for tool in app_tools],
             max_cost=max_cost,
             session=session,
             handoff=handoff,
         )
-        async with open_remote(hub, key or env_value("SOBA_HUB_KEY"), asked, own_tools) as remote:
+        async with open_remote(hub, key or env_value("SOBA_HUB_KEY"), request, app_tools) as remote:
             yield Session(remote)
         return
 
     if key is not None or user is not None:
         raise ConfigError("`key` and `user` are for a hub. Give `hub`, or set SOBA_HUB_URL.")
-    matched = accept is not None or runtimes is not None
-    given = {"model": None if matched else model, "maxCost": max_cost}
-    settings = {**(overrides or {}), **{key: v for key, v in given.items() if v is not None}}
+    should_match = accept is not None or runtimes is not None
+    explicit = {"model": None if should_match else model, "maxCost": max_cost}
+    settings = {**(overrides or {}), **{key: v for key, v in explicit.items() if v is not None}}
     config = load(workspace, config_path, settings)
-    wish = None
-    if matched or needs or handoff:
+    requirements = None
+    if should_match or needs or handoff:
         from soba.routing.requests import parse_requirements
 
-        wish = parse_requirements(
+        requirements = parse_requirements(
             accept=accept,
             runtimes=runtimes,
             model=model,
             needs=needs,
-            app_tools=bool(own_tools),
+            app_tools=bool(app_tools),
             max_cost=config.settings.max_cost,
         )
     options = SessionOptions(
-        tools=own_tools,
-        approve=_approver(approve) if approve else None,
+        tools=app_tools,
+        approve=_make_approver(approve) if approve else None,
         resume=session,
         added=list(add_dirs),
         save=save,
         record=save,
-        requirements=wish if matched else None,
-        fallback=wish or RuntimeRequirements(),
+        requirements=requirements if should_match else None,
+        fallback=requirements or RuntimeRequirements(),
         handoff=handoff,
     )
     async with open_local(config, options) as local:
@@ -251,9 +259,9 @@ async def arun(
     *,
     on_event: OnEvent | None = None,
     images: Files = (),
-    **keywords: Unpack[_Keywords],
+    **keywords: Unpack[_SessionKeywords],
 ) -> Result:
-    """One run in a session of its own. Takes the keywords of `open_session`."""
+    """Run `prompt` in a session of its own. Takes the keywords of `open_session`."""
     async with open_session(**keywords) as session:
         return await session.run(prompt, on_event=on_event, images=images)
 
@@ -263,9 +271,9 @@ def run(
     *,
     on_event: OnEvent | None = None,
     images: Files = (),
-    **keywords: Unpack[_Keywords],
+    **keywords: Unpack[_SessionKeywords],
 ) -> Result:
-    """`arun`, for code that has no event loop."""
+    """Run `prompt` synchronously, in code that has no event loop. Otherwise the same as `arun`."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -276,9 +284,12 @@ def run(
 
 
 async def stream(
-    prompt: str, *, images: Files = (), **keywords: Unpack[_Keywords]
+    prompt: str, *, images: Files = (), **keywords: Unpack[_SessionKeywords]
 ) -> AsyncGenerator[Event, None]:
-    """The events of one run in a session of its own. Takes the keywords of `open_session`."""
+    """Run `prompt` in a session of its own, and yield its events.
+
+    Takes the keywords of `open_session`.
+    """
     async with (
         open_session(**keywords) as session,
         contextlib.aclosing(session.stream(prompt, images=images)) as events,
@@ -291,10 +302,14 @@ def _is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-def _approver(approve: Approve) -> Approver:
+def _make_approver(approve: Approve) -> Approver:
+    """Adapt an app's `approve` callback, sync or async, to the `Approver` interface."""
+
     async def ask(request: ApprovalRequest) -> Decision:
         answer = (
-            approve(request) if _is_async(approve) else await in_thread(lambda: approve(request))
+            approve(request)
+            if _is_async(approve)
+            else await run_in_daemon_thread(lambda: approve(request))
         )
         if inspect.isawaitable(answer):
             answer = await answer

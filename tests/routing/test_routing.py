@@ -58,19 +58,22 @@ WISHES = st.builds(
 
 
 @given(st.dictionaries(st.sampled_from("12"), REPORTS), WISHES)
-def test_a_match_keeps_to_what_was_asked_and_explains_the_rest(reports, wish):
-    route = match(reports, wish)
+def test_a_match_keeps_to_what_was_asked_and_explains_the_rest(reports, requirements):
+    route = match(reports, requirements)
     for choice in route.choices:
         report = reports[choice.machine]
         (offer,) = [offer for offer in report.offers if offer.id == choice.runtime]
         own = [model.cost_class for model in offer.models if model.id == choice.model]
-        assert choice.cost_class == ((own and own[0]) or offer.cost_class) in wish.accept
-        assert choice.model == (wish.model or offer.default_model)
-        assert own or not wish.model
+        assert choice.cost_class == ((own and own[0]) or offer.cost_class) in requirements.accept
+        assert choice.model == (requirements.model or offer.default_model)
+        assert own or not requirements.model
         assert choice.runtime not in [withheld.id for withheld in report.withheld]
-        assert wish.runtimes is None or choice.runtime in wish.runtimes
-        assert set(wish.needs) <= set(offer.capabilities) and offer.app_tools >= wish.app_tools
-    ranks = [wish.accept.index(choice.cost_class) for choice in route.choices]
+        assert requirements.runtimes is None or choice.runtime in requirements.runtimes
+        assert (
+            set(requirements.needs) <= set(offer.capabilities)
+            and offer.app_tools >= requirements.app_tools
+        )
+    ranks = [requirements.accept.index(choice.cost_class) for choice in route.choices]
     assert ranks == sorted(ranks)
     judged = {(one.machine, one.runtime) for one in (*route.choices, *route.passed_over)}
     assert judged >= {

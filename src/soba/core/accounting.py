@@ -5,9 +5,9 @@ from soba.core.models import Pricing
 from soba.core.results import Result, Usage
 
 BYTES_PER_TOKEN = 3
-"""For windows and budgets, where too few tokens would do harm. Chinese takes about this many."""
+"""A cautious ratio, about that of Chinese, for windows and budgets, where a low count does harm."""
 TYPICAL_BYTES_PER_TOKEN = 4
-"""For usage that is reported to the user. English and code take about this many."""
+"""The ratio of typical English and code, for usage that is reported to the user."""
 
 
 def estimate_tokens(size: int, bytes_per_token: int = BYTES_PER_TOKEN) -> int:

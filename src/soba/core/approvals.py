@@ -16,7 +16,7 @@ class ApprovalRequest(Struct, frozen=True, kw_only=True):
     subject: str
     """The exact command, the file's path, or the tool's arguments."""
     reason: str
-    """Why this needs an answer, as a sentence for a person."""
+    """Why the call needs approval, as a sentence for a person."""
     diff: str = ""
     scope: str
     """What a remembered answer would cover, as a phrase for a person."""
@@ -29,13 +29,13 @@ class Decision(Struct, frozen=True):
     remember: bool = False
     """Allow the request's whole scope for the rest of the session."""
     reason: str = ""
-    """Given to the model with a denial."""
+    """The explanation that the model gets with a denial."""
     user_message: str = ""
-    """The user's own words in denying it. The model gets them, and compaction keeps them."""
+    """The user's own words with a denial. The model gets them, and compaction keeps them."""
 
 
 def refusal(user_message: str) -> Decision:
-    """A person's denial, with whatever they typed as the reason."""
+    """Build the decision for a person's denial, with whatever they typed as the reason."""
     return Decision(False, user_message=user_message)
 
 

@@ -1,4 +1,4 @@
-"""The structured summary that stands in for old history, as the session log stores it."""
+"""The capsule: a structured summary that replaces old history, as the session log stores it."""
 
 from msgspec import Struct
 
@@ -7,23 +7,29 @@ from soba.core.results import Check
 
 
 class UserNote(Struct, frozen=True, omit_defaults=True):
-    """One message of the user's."""
+    """A message from the user, kept in a capsule with whether the model has answered it."""
 
     text: str
     answered: bool = False
 
 
 class Capsule(Struct, frozen=True, omit_defaults=True):
-    """Code fills in every field but `notes`. Each list runs from oldest to newest."""
+    """A structured summary of the history that compaction has removed.
+
+    Code fills in every field but `notes`. Each list runs from oldest to newest.
+    """
 
     said: tuple[UserNote, ...] = ()
+    """The user's messages."""
     plan: tuple[PlanStep, ...] = ()
     changed: tuple[str, ...] = ()
+    """The paths of the files that were changed."""
     read: tuple[str, ...] = ()
+    """The paths of the files that were read and not changed."""
     commands: tuple[Check, ...] = ()
     notes: str = ""
     """The model's decisions, findings and next steps."""
     notes_missing: bool = False
-    """The notes do not cover the latest of the history that this stands in for."""
+    """Whether `notes` fails to cover the latest part of the removed history."""
     partial: tuple[str, ...] = ()
-    """The lists that have lost entries for lack of room."""
+    """The names of the lists that have lost entries for lack of room."""

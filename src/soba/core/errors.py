@@ -1,4 +1,4 @@
-"""Every failure that Soba expects. A message names the cause and, where there is one, the fix."""
+"""Soba's exceptions. Each message names the cause and, where there is one, the fix."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -20,11 +20,11 @@ class ConfigError(SobaError):
 
 
 class NothingConfigured(ConfigError):
-    """No model is set up. A terminal answers this with a dialogue."""
+    """No model is set up. In a terminal, Soba responds by starting its setup dialogue."""
 
 
 class NoRuntime(SobaError):
-    """Nothing matches a request. `passed_over` has each candidate's `runtime` and `reason`."""
+    """No runtime matches a request. `passed_over` has each candidate's `runtime` and `reason`."""
 
     code = "no_runtime"
 
@@ -49,7 +49,8 @@ class StorageError(SobaError):
 class ModelError(SobaError):
     """A model request failed.
 
-    With `retry` the same request may succeed later, after `wait` seconds if the provider said so.
+    If `retry` is true, the same request may succeed later. `wait` is the delay in seconds that the
+    provider asked for, if any.
     """
 
     def __init__(

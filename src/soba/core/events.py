@@ -1,4 +1,4 @@
-"""The stream that every runtime produces and every front end consumes."""
+"""The events of a run, which every runtime produces and every front end consumes."""
 
 from collections.abc import Callable
 from typing import Any, Literal
@@ -40,6 +40,8 @@ class Event(Struct, kw_only=True, tag_field="type"):
 
 
 class RunStarted(Event, tag="run_started"):
+    """A run has begun, in this session and workspace, on this runtime and model."""
+
     session_id: str
     runtime: str
     model: str
@@ -47,27 +49,34 @@ class RunStarted(Event, tag="run_started"):
 
 
 class Routed(Event, tag="routed"):
-    """The outcome of a match. It comes again if the run moves to another runtime."""
+    """A runtime and model were matched to the run. It comes again if the run changes runtime."""
 
     runtime: str
     model: str
     cost_class: CostClass
     profile: Literal["machine", "hosted"] = "machine"
     machine: str = ""
-    """Its id, for a run that a hub has routed to one."""
+    """The id of the machine that serves the run, if a hub has routed it to one."""
 
 
 class TextDelta(Event, tag="text_delta"):
-    """A preview of the next `message`. A `notice` with code `retry` voids the preview so far."""
+    """A streamed piece of the next `message` event's text.
+
+    A `notice` with code `retry` voids the pieces so far.
+    """
 
     text: str
 
 
 class ReasoningDelta(Event, tag="reasoning_delta"):
+    """A streamed piece of the model's reasoning."""
+
     text: str
 
 
 class MessageFinished(Event, tag="message"):
+    """The model has finished a message. It holds the whole text that the deltas previewed."""
+
     text: str
     reasoning: str = ""
     final: bool = False
@@ -75,13 +84,15 @@ class MessageFinished(Event, tag="message"):
 
 
 class ToolStarted(Event, tag="tool_started"):
+    """The model has called a tool. The call may still need approval before it runs."""
+
     call_id: str
     name: str
     arguments: dict[str, Any]
 
 
 class ToolRequested(Event, tag="tool_requested"):
-    """A routed run waits for the app to carry out a call of one of its own tools."""
+    """A run served through a hub is waiting for the app to run one of the app's own tools."""
 
     call_id: str
     name: str
@@ -96,6 +107,8 @@ class ToolOutput(Event, tag="tool_output"):
 
 
 class ToolFinished(Event, tag="tool_finished"):
+    """A tool call has ended. `text` is its result, and `diff` shows any edit that it made."""
+
     call_id: str
     name: str
     text: str
@@ -105,34 +118,47 @@ class ToolFinished(Event, tag="tool_finished"):
 
 
 class ApprovalRequested(Event, tag="approval_requested"):
+    """A tool call is waiting for approval. An `approval_resolved` event follows."""
+
     call_id: str
     request: ApprovalRequest
 
 
 class ApprovalResolved(Event, tag="approval_resolved"):
+    """An approval request has been allowed or denied."""
+
     call_id: str
     allowed: bool
     reason: str = ""
 
 
 class PlanUpdated(Event, tag="plan"):
+    """The model has changed its plan. `steps` is the whole new plan."""
+
     steps: tuple[PlanStep, ...]
 
 
 Trigger = Literal[
     "hard_limit", "overflow", "threshold", "milestone", "turn_complete", "manual", "server"
 ]
+"""What caused a compaction."""
 
 
 class CompactionStarted(Event, tag="compaction_started"):
+    """Compaction has begun on a conversation of about `tokens` tokens."""
+
     trigger: Trigger
     tokens: int
 
 
 class CompactionFinished(Event, tag="compaction_finished"):
+    """Compaction has ended. `before` and `after` are the conversation's size in tokens."""
+
     trigger: Trigger
     method: Literal["stubs", "capsule", "none"]
-    """`none`: the capsule turned out to free too little, so the history is as it was."""
+    """How room was made: `stubs` replaced old tool results with short notes, and `capsule` replaced
+    old history with a summary. With `none` the summary freed too little, so nothing changed.
+    """
     before: int
     after: int
 
@@ -145,12 +171,17 @@ class UsageReported(Event, tag="usage"):
 
 
 class Notice(Event, tag="notice"):
+    """Information or a warning about the run: a `code` for programs and a `message` for people."""
+
     code: str
     message: str
     level: Literal["info", "warning"] = "info"
     done: int | None = None
     total: int | None = None
-    """With code `progress`: how much of a long job is done. Each replaces the one before."""
+    """The size of a long job, of which `done` is finished, in a notice with code `progress`.
+
+    Each such notice replaces the one before.
+    """
 
 
 class RetryNotice(Notice, tag="notice"):
@@ -165,7 +196,10 @@ class RetryNotice(Notice, tag="notice"):
 
 
 class RunFinished(Event, tag="run_finished"):
+    """The run has ended with `result`. This is always its last event."""
+
     result: Result
 
 
 Emit = Callable[[Event], None]
+"""A callback that receives events."""

@@ -1,4 +1,4 @@
-"""Images for a model to see."""
+"""Images that are sent to a model, and the checks on their type and size."""
 
 import base64
 
@@ -15,27 +15,37 @@ _SIGNATURES = {
 
 
 class Image(Struct, frozen=True):
+    """An image file's bytes with its media type, such as `image/png`."""
+
     media_type: str
     data: bytes
 
     @property
     def base64(self) -> str:
+        """The image's bytes as Base64 text."""
         return base64.b64encode(self.data).decode()
 
     @property
     def url(self) -> str:
+        """The image as a `data:` URL."""
         return f"data:{self.media_type};base64,{self.base64}"
 
 
 def media_type(data: bytes) -> str | None:
-    """By the first bytes, as providers refuse an image whose name says otherwise."""
+    """Detect an image's media type from its first bytes, or return None if it is unsupported.
+
+    The file's name is no guide: providers refuse an image whose declared type is wrong.
+    """
     if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
         return "image/webp"
     return next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)
 
 
 def image_of(data: bytes) -> Image:
-    """Raises ValueError, with a phrase that says what is wrong."""
+    """Make an `Image` from a file's bytes, checking its type and size.
+
+    Raises ValueError with a phrase that is written to follow the file's name.
+    """
     if not (kind := media_type(data)):
         raise ValueError("is not a PNG, JPEG, GIF or WebP image")
     if len(data) > MAX_BYTES:

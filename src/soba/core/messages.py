@@ -1,4 +1,4 @@
-"""A conversation, in the one form that every wire translates from and the session log stores."""
+"""A conversation's messages, in the provider-neutral form that the session log stores."""
 
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ from soba.core.images import Image
 
 
 class PlanStep(Struct, frozen=True):
-    """One line of the plan."""
+    """One step of the model's plan for a task, with its progress."""
 
     text: str
     status: Literal["pending", "active", "done"] = "pending"
@@ -20,16 +20,18 @@ class ToolEffect(Struct, frozen=True, omit_defaults=True):
     read: str | None = None
     changed: tuple[str, ...] = ()
     version: tuple[int, int, int] | None = None
-    """Tells apart the content that the model now knows, of the file read or changed."""
+    """Identifies the version of the file, read or changed, that the model now knows."""
     command: str | None = None
     exit_code: int | None = None
-    """None beside a `command` that timed out or was left running in the background."""
+    """The exit code of `command`, or None if it timed out or was left in the background."""
     plan: tuple[PlanStep, ...] | None = None
     said: str | None = None
-    """The words with which the user refused it."""
+    """The user's own words in denying the call."""
 
 
 class ToolCall(Struct, frozen=True):
+    """A model's request to call a tool."""
+
     id: str
     name: str
     arguments: str
@@ -47,17 +49,19 @@ class ProviderState(Struct, frozen=True):
 
 
 class AgentThread(Struct, frozen=True, tag_field="type", tag="thread"):
-    """An agent runtime's own session, which holds the conversation up to here."""
+    """A reference to an agent runtime's own session, which holds the conversation so far."""
 
     runtime: str
     id: str
     totals: dict[str, float] = {}
-    """The running totals that it last reported, from which the next run's share is worked out."""
+    """The running totals that the agent last reported, for working out the next run's share."""
     checksums: dict[str, int] = {}
-    """Of what the agent was started with and cannot change, such as its tools."""
+    """Checksums of what the agent was started with and cannot change, such as its tools."""
 
 
 class UserMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="user"):
+    """A message to the model from the user, or from Soba itself."""
+
     text: str
     author: Literal["user", "soba"] = "user"
     """`soba` marks the notes that Soba itself gives the model, which are not the user's words."""
@@ -65,17 +69,22 @@ class UserMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag
 
 
 class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="assistant"):
+    """A message from the model: its text, its reasoning and its tool calls."""
+
     text: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     echo: ProviderState | None = None
+    """Data that the provider wants sent back with this message."""
     interim: bool = False
-    """An agent said it on its way, so that it is no answer though it has no calls."""
+    """Whether an agent wrote this partway through its work: it has no calls, but is no answer."""
     compacts: bool = False
-    """Its echo holds the server's own summary of all that came before."""
+    """Whether `echo` holds the server's own summary of all the earlier messages."""
 
 
 class ToolMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="tool"):
+    """The result of a tool call, as the conversation holds it."""
+
     call_id: str
     name: str
     text: str

@@ -31,14 +31,14 @@ class Pricing(Struct, frozen=True, omit_defaults=True, rename="camel"):
     tiers: tuple[Tier, ...] = ()
 
     def cost(self, usage: Usage) -> float:
-        """The cost of one request."""
+        """The cost of one request in US dollars, at the highest tier that its input exceeds."""
         reached = [tier for tier in self.tiers if usage.input_tokens > tier.above]
         rates = max(reached, key=lambda tier: tier.above, default=None) or self
-        fresh = max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens)
+        uncached = max(0, usage.input_tokens - usage.cached_tokens - usage.cache_write_tokens)
         read = rates.input if rates.cache_read is None else rates.cache_read
         write = rates.input if rates.cache_write is None else rates.cache_write
         return (
-            fresh * rates.input
+            uncached * rates.input
             + usage.cached_tokens * read
             + usage.cache_write_tokens * write
             + usage.output_tokens * rates.output

@@ -1,4 +1,4 @@
-"""What a machine can serve, and what a run asks for."""
+"""The runtimes that a machine offers, a run's requirements, and the result of matching them."""
 
 from typing import Literal
 
@@ -7,53 +7,68 @@ from msgspec import Struct
 from soba.core.models import CostClass, Pricing, ReasoningSupport
 
 Need = Literal["files", "shell"]
+"""A capability that a run can require of a runtime."""
 
 METERED: tuple[CostClass, ...] = ("own-key", "hosted")
 UNMETERED: tuple[CostClass, ...] = ("local", "subscription")
 
 
 class OfferedModel(Struct, frozen=True, omit_defaults=True):
+    """A model that an offered runtime can serve."""
+
     id: str
     name: str | None = None
     context_window: int | None = None
     reasoning: ReasoningSupport | None = None
     tools: bool = True
-    """False if it is known not to call any."""
+    """False if the model is known to be unable to call tools."""
     cost_class: CostClass | None = None
-    """Only where it is not the offer's, as for a model that a local Ollama relays."""
+    """Set only if it differs from the offer's, as for a model that a local Ollama relays."""
     pricing: Pricing | None = None
 
 
 class Offer(Struct, frozen=True, kw_only=True):
+    """A runtime that a machine can serve runs with: its models, capabilities and cost class."""
+
     id: str
     name: str
     version: str | None = None
     family: Literal["agent", "model"]
     models: tuple[OfferedModel, ...] = ()
     default_model: str | None = None
-    """None is Auto for an agent runtime. A model runtime then needs a model to be named."""
+    """The model used when a run names none.
+
+    If it is None, an agent runtime chooses for itself, and a model runtime needs a named model.
+    """
     native_tools: tuple[str, ...] = ()
     capabilities: tuple[Need, ...] = ("files", "shell")
     cost_class: CostClass
     pricing: Pricing | None = None
-    """The default model's, if it is metered."""
+    """The default model's prices, if it is metered."""
     app_tools: bool = True
     signed_in: bool | None = None
 
 
 class UnavailableRuntime(Struct, frozen=True):
+    """A runtime that a machine cannot offer now, with the reason and how to fix it."""
+
     id: str
     reason: str
     fix: str
 
 
 class MachineOffers(Struct, frozen=True):
+    """The runtimes that one machine offers, and those that are unavailable on it."""
+
     offers: tuple[Offer, ...] = ()
     withheld: tuple[UnavailableRuntime, ...] = ()
 
 
 class RuntimeRequirements(Struct, frozen=True, kw_only=True):
-    """Both lists are in order of preference. With no `runtimes`, any will do."""
+    """A run's constraints on which runtime and model may serve it.
+
+    `accept` and `runtimes` are in order of preference. If `runtimes` is None, any will do.
+    """
 
     accept: tuple[CostClass, ...] = UNMETERED
     runtimes: tuple[str, ...] | None = None
@@ -65,6 +80,8 @@ class RuntimeRequirements(Struct, frozen=True, kw_only=True):
 
 
 class RuntimeChoice(Struct, frozen=True, omit_defaults=True):
+    """A runtime and model that meet a run's requirements, and the machine that has them."""
+
     runtime: str
     model: str | None
     cost_class: CostClass
@@ -72,12 +89,16 @@ class RuntimeChoice(Struct, frozen=True, omit_defaults=True):
 
 
 class RejectedRuntime(Struct, frozen=True, omit_defaults=True):
+    """A runtime that cannot serve a run, with the reason."""
+
     runtime: str
     reason: str
     machine: str = ""
 
 
 class MatchResult(Struct, frozen=True):
+    """The runtimes that meet a run's requirements, and those that were rejected."""
+
     choices: tuple[RuntimeChoice, ...]
-    """The best first."""
+    """The matches, the best first."""
     passed_over: tuple[RejectedRuntime, ...]

@@ -1,4 +1,4 @@
-"""The three things that the loop is handed: a model, tools and an approver."""
+"""The interfaces that the agent loop depends on: a model, tools and an approver."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol
@@ -22,40 +22,51 @@ class ToolSpec(Struct, frozen=True):
 
 
 class ModelRequest(Struct, frozen=True):
+    """One request to a model: the system prompt, the conversation and the available tools."""
+
     system: str
     messages: Sequence[Message]
     tools: Sequence[ToolSpec] = ()
 
 
 class ModelReply(Struct, frozen=True):
+    """A model's whole reply to one request, with its token usage and cost."""
+
     message: AssistantMessage
     usage: Usage | None = None
-    """None if the provider reported none."""
+    """The token counts, or None if the provider reported none."""
     cost: float | None = None
     truncated: bool = False
-    """The output limit cut the reply off, so its calls must not run."""
+    """Whether the output limit cut the reply off, in which case its calls must not run."""
 
 
 class Model(Protocol):
-    @property
-    def context_window(self) -> int: ...
+    """The interface of a language model, or of a wrapper around one."""
 
     @property
-    def max_output(self) -> int: ...
+    def context_window(self) -> int:
+        """The model's window, in tokens."""
+
+    @property
+    def max_output(self) -> int:
+        """The limit on one reply, in tokens."""
 
     async def complete(self, request: ModelRequest, emit: Emit) -> ModelReply:
         """Get one whole reply, emitting deltas and notices on the way, or raise ModelError."""
 
 
 Approver = Callable[[ApprovalRequest], Awaitable[Decision]]
+"""A callback that answers approval requests."""
 
 
 class ToolResult(Struct, frozen=True):
+    """What a tool call returns: text and images for the model, and a record of what it did."""
+
     text: str
     is_error: bool = False
     effect: ToolEffect | None = None
     diff: str = ""
-    """For people; the model does not see it."""
+    """The diff of an edit, for people. The model does not see it."""
     images: tuple[Image, ...] = ()
 
 
@@ -73,23 +84,27 @@ class ChildTask(Struct, frozen=True):
 
 
 class ToolContext(Struct, frozen=True):
-    """What one call of a tool may use."""
+    """The limits and callbacks that a tool gets for one call."""
 
     call_id: str
     max_bytes: int
-    """This result's share of the window. The pipeline cuts a longer one; a tool can cut better."""
+    """The limit on the result's size. The pipeline truncates to it, but a tool can do so better."""
     emit: Emit
     authorize: Callable[[Action], Awaitable[None]]
-    """Call it before changing anything. It applies the policy, asks the user if the policy says
-    so, and takes the snapshot for undo. Raises ActionDenied.
+    """Applies the policy, asks the user if the policy says so, and takes the snapshot for undo.
+
+    A tool must call it before changing anything. Raises ActionDenied.
     """
     run_child: Callable[[ChildTask], Awaitable[Result]]
     """Runs a task under this run's permissions, cost limit and cancellation."""
 
 
 class ToolProtocol(Protocol):
+    """The interface of a tool that the model can call."""
+
     @property
-    def spec(self) -> ToolSpec: ...
+    def spec(self) -> ToolSpec:
+        """The name, description and parameters that the model sees."""
 
     @property
     def read_only(self) -> bool:
@@ -103,13 +118,13 @@ class ToolProtocol(Protocol):
 
 
 Toolset = Callable[[], Sequence[ToolProtocol]]
-"""The tools on offer now. It is asked on every turn, as the answer can change during a session."""
+"""Returns the available tools. It is called on every turn, as they can change in a session."""
 
 
 def taken_name(names: Iterable[str]) -> str | None:
-    """The first of an app's tool names that is given twice, or is reserved for MCP tools.
+    """Find the first of an app's tool names that is repeated, or is reserved for MCP tools.
 
-    A built-in tool's name is not taken: the app's tool replaces the built-in.
+    A built-in tool's name is allowed: the app's tool replaces the built-in.
     """
     seen = set()
     for name in names:

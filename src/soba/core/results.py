@@ -1,4 +1,4 @@
-"""How a run ends."""
+"""The result of a run: its status, error, token usage and checks."""
 
 from typing import Literal
 
@@ -35,12 +35,14 @@ class Check(Struct, frozen=True):
 
 
 class Result(Struct, frozen=True, kw_only=True):
+    """The outcome of a run: its status, its answer, its cost, and what it changed and checked."""
+
     status: RunStatus
     text: str = ""
     error: RunError | None = None
     usage: Usage = Usage()
     cost: float | None = None
-    """US dollars. None is unknown, which is not the same as free."""
+    """The cost in US dollars. None is unknown, which is not the same as free."""
     session_id: str = ""
     runtime: str = ""
     model: str = ""

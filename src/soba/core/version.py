@@ -1,1 +1,3 @@
+"""Soba's version number."""
+
 __version__ = "0.1.0"

@@ -22,8 +22,8 @@ from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
 
-_Bind = Callable[[dict[str, Any]], Callable[[], Any]]
-"""Checks a model's arguments, and gives the call that they ask for."""
+_ArgumentBinder = Callable[[dict[str, Any]], Callable[[], Any]]
+"""Validates a model's arguments, and returns the tool's function with them bound."""
 
 
 class Tool:
@@ -49,21 +49,26 @@ class Tool:
         if not isinstance(description, str):
             raise ConfigError(f"The description of the tool {name} must be a string.")
         schema = _copy_schema(name, parameters)
-        bind = functools.partial(_bind_by_schema, _validator(name, schema), function)
+        bind = functools.partial(_bind_by_schema, _make_validator(name, schema), function)
         self._tool = _AppTool(ToolSpec(name, description, schema), bind, function, read_only)
 
     def __repr__(self) -> str:
         return f"<soba.Tool {self._tool.spec.name}>"
 
 
-def app_tool(tool: Tool | Callable[..., Any]) -> protocols.ToolProtocol:
-    """`tool` as the loop calls it. Raises ConfigError if no model could use it."""
+def adapt_app_tool(tool: Tool | Callable[..., Any]) -> protocols.ToolProtocol:
+    """Adapt an app's `Tool` or typed function to the interface that the loop calls.
+
+    Raises ConfigError if no model could use it.
+    """
     return tool._tool if isinstance(tool, Tool) else _from_function(tool)
 
 
 class _AppTool:
+    """An app's function behind `ToolProtocol`."""
+
     def __init__(
-        self, spec: ToolSpec, bind: _Bind, function: Callable[..., Any], read_only: bool
+        self, spec: ToolSpec, bind: _ArgumentBinder, function: Callable[..., Any], read_only: bool
     ) -> None:
         self.spec = spec
         self.read_only = read_only
@@ -71,13 +76,14 @@ class _AppTool:
         self._is_async = inspect.iscoroutinefunction(function)
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
+        """Validate the arguments, call the function, and return its value as text or JSON."""
         call = self._bind(arguments)
         try:
-            value = call() if self._is_async else await in_thread(call)
+            value = call() if self._is_async else await run_in_daemon_thread(call)
             if inspect.isawaitable(value):
                 value = await value
         except (Exception, SystemExit) as error:
-            raise _failure(error) from error
+            raise _as_tool_error(error) from error
         if isinstance(value, str):
             return ToolResult(value)
         try:
@@ -86,25 +92,29 @@ class _AppTool:
             raise ToolError(f"The tool ran, but its result is not JSON: {error}") from error
 
 
-def _failure(error: BaseException) -> ToolError:
+def _as_tool_error(error: BaseException) -> ToolError:
     if isinstance(error, ToolError):
         return ToolError(str(error))
     return ToolError(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
-async def in_thread(call: Callable[[], Any]) -> Any:
-    """Unlike a pool's thread, a daemon holds up neither the event loop's end nor the process's."""
-    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+async def run_in_daemon_thread(call: Callable[[], Any]) -> Any:
+    """Run a blocking call in a new daemon thread. Whatever it raises becomes a ToolError.
+
+    Unlike a pool's thread, a daemon delays neither the event loop's shutdown nor the process's
+    exit.
+    """
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def work() -> None:
-        if outcome.set_running_or_notify_cancel():
+        if future.set_running_or_notify_cancel():
             try:
-                outcome.set_result(call())
-            except BaseException as error:  # a future cannot carry them all, StopIteration for one
-                outcome.set_exception(_failure(error))
+                future.set_result(call())
+            except BaseException as error:  # wrapped, as a future cannot carry StopIteration
+                future.set_exception(_as_tool_error(error))
 
     threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return await asyncio.wrap_future(future)
 
 
 def _check_name(name: object) -> None:
@@ -123,7 +133,7 @@ def _check_function(name: str, function: object) -> None:
 
 
 def _copy_schema(name: str, parameters: object) -> dict[str, Any]:
-    """A copy keeps the requests to the model the same, whatever the app does to its own."""
+    """Check and copy a tool's schema, so that the app's later changes do not reach the model."""
     if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
         raise ConfigError(f'The parameters of the tool {name} must be a schema of type "object".')
     try:
@@ -134,7 +144,7 @@ def _copy_schema(name: str, parameters: object) -> dict[str, Any]:
     return {"type": "object", "properties": {}, **schema}
 
 
-def _validator(name: str, schema: dict[str, Any]) -> "Validator":
+def _make_validator(name: str, schema: dict[str, Any]) -> "Validator":
     import jsonschema
     import referencing
     import referencing.exceptions
@@ -192,7 +202,7 @@ def _from_function(function: Callable[..., Any]) -> _AppTool:
     try:
         signature = inspect.signature(function)
         parameters = [p for p in signature.parameters.values() if p.name not in filled]
-        fields = [_field(parameter, inner) for parameter in parameters]
+        fields = [_struct_field(parameter, inner) for parameter in parameters]
         struct = msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True)
         schema = _schema_of(struct)
     except (TypeError, ValueError, NameError, AttributeError, SyntaxError) as error:
@@ -202,20 +212,22 @@ def _from_function(function: Callable[..., Any]) -> _AppTool:
         ) from None
 
     docstring = docstring_parser.parse(inspect.getdoc(inner) or "")
-    notes = {entry.arg_name: entry.description for entry in docstring.params}
+    descriptions = {entry.arg_name: entry.description for entry in docstring.params}
     for parameter in parameters:
-        _describe(schema["properties"][parameter.name], parameter, notes.get(parameter.name))
+        _complete_property(
+            schema["properties"][parameter.name], parameter, descriptions.get(parameter.name)
+        )
     spec = ToolSpec(name, (docstring.description or "").strip(), schema)
     bind = functools.partial(_bind_by_types, struct, parameters, function)
     return _AppTool(spec, bind, function, read_only=False)
 
 
-def _field(parameter: inspect.Parameter, owner: Callable[..., Any]) -> tuple[str, Any, Any]:
+def _struct_field(parameter: inspect.Parameter, owner: Callable[..., Any]) -> tuple[str, Any, Any]:
     if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
         raise TypeError(f"`{parameter}` has no fixed name")
     if parameter.annotation is parameter.empty:
         raise TypeError(f"`{parameter.name}` has no type")
-    # One at a time, since the types of the result and of filled parameters need not resolve.
+    # Hints are resolved singly, as those of the result and of filled parameters need not resolve.
     holder = types.SimpleNamespace(__annotations__={parameter.name: parameter.annotation})
     code = inspect.unwrap(owner if inspect.isroutine(owner) else type(owner).__call__)
     names = getattr(inspect.unwrap(owner), "__globals__", None) or getattr(code, "__globals__", {})
@@ -231,9 +243,12 @@ def _schema_of(struct: type[msgspec.Struct]) -> dict[str, Any]:
     return schema | ({"$defs": definitions} if definitions else {})
 
 
-def _describe(schema: dict[str, Any], parameter: inspect.Parameter, note: str | None) -> None:
-    if note:
-        schema.setdefault("description", " ".join(note.split()))
+def _complete_property(
+    schema: dict[str, Any], parameter: inspect.Parameter, description: str | None
+) -> None:
+    """Add a parameter's description, default and any missing type to its property's schema."""
+    if description:
+        schema.setdefault("description", " ".join(description.split()))
     if parameter.default is not parameter.empty:
         with suppress(TypeError):  # a sentinel, which JSON cannot express
             schema["default"] = msgspec.json.decode(msgspec.json.encode(parameter.default))

@@ -71,6 +71,7 @@ class Conversation:
 
 
 def interrupted(call: ToolCall) -> ToolMessage:
+    """Make the error result for a tool call that never got a result of its own."""
     return ToolMessage(call.id, call.name, INTERRUPTED, is_error=True)
 
 

@@ -28,7 +28,7 @@ async def run_loop(model: Model, context: RunContext) -> RunOutcome:
         if message.calls:
             executor = ToolExecutor(context, message.calls, model.context_window - model.max_output)
             results = executor.refuse() if reply.truncated else await executor.run()
-            verdict = stalls.judge(message.calls, results)
+            verdict = stalls.observe_turn(message.calls, results)
             if verdict == "stop":
                 return stopped("stalled", "stalled", "The model kept repeating the same calls.")
             if verdict == "warn":

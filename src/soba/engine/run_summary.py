@@ -1,4 +1,4 @@
-"""What a run changed and what it checked afterwards, from what its tools did."""
+"""The files that a run changed and the commands that checked them, from its tools' effects."""
 
 from collections.abc import Collection
 
@@ -7,21 +7,29 @@ from soba.core.results import Check
 
 
 class RunSummary:
+    """Collects a run's tool effects, to report the files changed and the commands run since."""
+
     def __init__(self) -> None:
-        self._steps: list[ToolEffect] = []
+        self._effects: list[ToolEffect] = []
 
     def add(self, effect: ToolEffect) -> None:
+        """Record a tool call's effect, if it changed a file or ran a command."""
         if effect.changed or effect.command is not None:
-            self._steps.append(effect)
+            self._effects.append(effect)
 
-    def settle(self, reverted: Collection[str]) -> tuple[tuple[str, ...], tuple[Check, ...]]:
-        """The changes and the checks. A file that ends as it began is no change."""
+    def changes_and_checks(
+        self, reverted: Collection[str]
+    ) -> tuple[tuple[str, ...], tuple[Check, ...]]:
+        """Return the changed paths, and the commands that ran after the last change.
+
+        The `reverted` paths ended as they began, so they do not count as changes.
+        """
         changed: dict[str, None] = {}
         checks: list[Check] = []
-        for step in self._steps:
-            if lasting := [path for path in step.changed if path not in reverted]:
+        for effect in self._effects:
+            if lasting := [path for path in effect.changed if path not in reverted]:
                 changed |= dict.fromkeys(lasting)
                 checks.clear()
-            elif step.command is not None:
-                checks.append(Check(step.command, step.exit_code))
+            elif effect.command is not None:
+                checks.append(Check(effect.command, effect.exit_code))
         return tuple(changed), tuple(checks)

@@ -12,7 +12,7 @@ from soba.core.events import Emit, Event, RunFinished, RunStarted
 from soba.core.messages import ToolEffect, UserMessage
 from soba.core.protocols import ChildTask, ModelRequest, ToolProtocol
 from soba.core.results import Result
-from soba.engine.compaction.handoff import GO_ON
+from soba.engine.compaction.handoff import CONTINUE_TASK_MESSAGE
 from soba.engine.recall import RecallTool
 from soba.engine.run import CANCELLED, Run, RunOutcome
 from soba.engine.run_context import AgentContext, RunContext
@@ -151,7 +151,7 @@ class Runner:
                     raise
             # A run that has done something is never started again, only continued.
             if run.has_acted:
-                environment.conversation.add(GO_ON)
+                environment.conversation.add(CONTINUE_TASK_MESSAGE)
 
     async def _run_on_runtime(self, run: Run) -> RunOutcome:
         runtime, charge = self._environment.runtime, self._environment.charge_estimate
@@ -221,7 +221,7 @@ class Runner:
     def _result(self, run: Run, outcome: RunOutcome) -> Result:
         environment = self._environment
         reverted = environment.tracker.without_effect() if environment.tracker else ()
-        changed, checks = run.summary.settle(reverted)
+        changed, checks = run.summary.changes_and_checks(reverted)
         runtime_id, model = environment.served_by
         return Result(
             status=outcome.status,

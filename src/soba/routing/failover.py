@@ -9,7 +9,7 @@ from soba.core.errors import NoRuntime
 from soba.core.events import Notice
 from soba.core.offers import MatchResult, RejectedRuntime, RuntimeChoice
 
-# The failures that another runtime does not share.
+# The error codes for an exhausted allowance, which another runtime does not share.
 _EXHAUSTED = ("plan_limit", "quota", "rate_limit")
 
 

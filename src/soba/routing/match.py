@@ -1,4 +1,4 @@
-"""The match."""
+"""Matching a run's requirements against the runtimes that machines offer."""
 
 from collections.abc import Mapping
 
@@ -14,70 +14,77 @@ from soba.core.offers import (
     RuntimeRequirements,
 )
 
-_LISTED = 8
+_MAX_LISTED_MODELS = 8
 
 
-def match(reports: Mapping[str, MachineOffers], wish: RuntimeRequirements) -> MatchResult:
-    """`reports` is by machine. Cost class ranks first, then `runtimes`, then the order given."""
-    choices, passed = [], []
-    for machine, report in reports.items():
-        withheld = {one.id for one in report.withheld}
+def match(
+    offers_by_machine: Mapping[str, MachineOffers], requirements: RuntimeRequirements
+) -> MatchResult:
+    """Rank the offers that meet `requirements`, and give the reason for rejecting each other one.
+
+    The ranking is by the order of `accept`, then of `runtimes`, then of the offers as given.
+    """
+    choices, rejected = [], []
+    for machine, report in offers_by_machine.items():
+        unavailable = {one.id for one in report.withheld}
         for offer in report.offers:
-            if offer.id not in withheld:
-                verdict = _judge(offer, wish, machine)
+            if offer.id not in unavailable:
+                verdict = _evaluate_offer(offer, requirements, machine)
                 if isinstance(verdict, RuntimeChoice):
                     choices.append(verdict)
                 else:
-                    passed.append(RejectedRuntime(offer.id, verdict, machine))
-        passed += [
+                    rejected.append(RejectedRuntime(offer.id, verdict, machine))
+        rejected += [
             RejectedRuntime(w.id, f"{w.reason} Fix: {w.fix}", machine) for w in report.withheld
         ]
-    seen = {one.runtime for one in choices} | {one.runtime for one in passed}
-    passed += [
+    seen = {one.runtime for one in choices} | {one.runtime for one in rejected}
+    rejected += [
         RejectedRuntime(name, "It is not offered.")
-        for name in wish.runtimes or ()
+        for name in requirements.runtimes or ()
         if name not in seen
     ]
 
     def rank(choice: RuntimeChoice) -> tuple[int, int]:
-        place = wish.runtimes.index(choice.runtime) if wish.runtimes else 0
-        return wish.accept.index(choice.cost_class), place
+        place = requirements.runtimes.index(choice.runtime) if requirements.runtimes else 0
+        return requirements.accept.index(choice.cost_class), place
 
-    return MatchResult(tuple(sorted(choices, key=rank)), tuple(passed))
+    return MatchResult(tuple(sorted(choices, key=rank)), tuple(rejected))
 
 
-def _judge(offer: Offer, wish: RuntimeRequirements, machine: str) -> RuntimeChoice | str:
-    """The choice that an offer gives, or why it gives none."""
-    if wish.runtimes is not None and offer.id not in wish.runtimes:
+def _evaluate_offer(
+    offer: Offer, requirements: RuntimeRequirements, machine: str
+) -> RuntimeChoice | str:
+    """Return the choice that an offer gives, or the reason why it is rejected."""
+    if requirements.runtimes is not None and offer.id not in requirements.runtimes:
         return "It is not among the runtimes asked for."
-    if wish.family not in (None, offer.family):
-        return f"It is not a {wish.family} runtime."
-    name = wish.model or offer.default_model
-    model = _find(offer, name)
-    if not model and (wish.model or offer.family == "model"):
-        some = ", ".join(one.id for one in offer.models[:_LISTED])
-        more = ", ..." * (len(offer.models) > _LISTED)
-        lack = f"It does not serve `{name}`" if name else "It has no default model"
-        return f"{lack}. It has: {some or 'none'}{more}."
+    if requirements.family not in (None, offer.family):
+        return f"It is not a {requirements.family} runtime."
+    name = requirements.model or offer.default_model
+    model = _find_model(offer, name)
+    if not model and (requirements.model or offer.family == "model"):
+        listed = ", ".join(one.id for one in offer.models[:_MAX_LISTED_MODELS])
+        more = ", ..." if len(offer.models) > _MAX_LISTED_MODELS else ""
+        problem = f"It does not serve `{name}`" if name else "It has no default model"
+        return f"{problem}. It has: {listed or 'none'}{more}."
     model = model or OfferedModel("", pricing=offer.pricing)
     cost_class = model.cost_class or offer.cost_class
-    if cost_class not in wish.accept:
+    if cost_class not in requirements.accept:
         return f"Its cost class, {cost_class}, is not accepted."
-    if lacking := [need for need in wish.needs if need not in offer.capabilities]:
-        return f"It has no {' and no '.join(lacking)}."
-    if (wish.needs or wish.app_tools) and not model.tools:
+    if missing := [need for need in requirements.needs if need not in offer.capabilities]:
+        return f"It has no {' and no '.join(missing)}."
+    if (requirements.needs or requirements.app_tools) and not model.tools:
         return f"`{name}` cannot call tools."
-    if wish.app_tools and not offer.app_tools:
+    if requirements.app_tools and not offer.app_tools:
         return "It cannot call an app's tools."
     reports_cost = (
         RUNTIMES[offer.id].reports_cost if offer.id in RUNTIMES else offer.family == "agent"
     )
-    if wish.max_cost and cost_class in METERED and not (model.pricing or reports_cost):
+    if requirements.max_cost and cost_class in METERED and not (model.pricing or reports_cost):
         return f"The price of `{name or 'auto'}` is unknown, so `max_cost` cannot be kept."
     return RuntimeChoice(offer.id, name, cost_class, machine)
 
 
-def _find(offer: Offer, name: str | None) -> OfferedModel | None:
+def _find_model(offer: Offer, name: str | None) -> OfferedModel | None:
     # To Ollama, a name with no tag is the one tagged `latest`.
     names = (name, f"{name}:latest") if offer.id == "ollama" else (name,)
     return next((model for model in offer.models if name and model.id in names), None)

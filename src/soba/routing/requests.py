@@ -1,4 +1,4 @@
-"""Checking what a caller asks for."""
+"""Validating a caller's keywords as runtime requirements, or as a run request for a hub."""
 
 from typing import Any
 
@@ -10,18 +10,24 @@ from soba.core.hub_protocol import RunRequest
 from soba.core.offers import RuntimeRequirements
 
 
-def parse_requirements(**given: Any) -> RuntimeRequirements:
-    """Raises ConfigError. A keyword that is None is left at its default."""
-    fields = {name: value for name, value in given.items() if value is not None}
-    wish = convert_or_raise(msgspec.to_builtins(fields), RuntimeRequirements, "The request")
-    if wish.max_cost < 0:
+def parse_requirements(**keywords: Any) -> RuntimeRequirements:
+    """Validate keywords as `RuntimeRequirements`. Raises ConfigError.
+
+    A keyword that is None is left at its default.
+    """
+    fields = {name: value for name, value in keywords.items() if value is not None}
+    requirements = convert_or_raise(msgspec.to_builtins(fields), RuntimeRequirements, "The request")
+    if requirements.max_cost < 0:
         raise ConfigError("`max_cost` cannot be negative.")
-    return wish
+    return requirements
 
 
-def parse_run_request(**given: Any) -> RunRequest:
-    """The same for a hub, with a prompt that is still to be filled in."""
-    fields = {name: value for name, value in given.items() if value is not None}
+def parse_run_request(**keywords: Any) -> RunRequest:
+    """Validate keywords as a `RunRequest` with a placeholder prompt. Raises ConfigError.
+
+    A keyword that is None is left at its default.
+    """
+    fields = {name: value for name, value in keywords.items() if value is not None}
     return convert_or_raise(
         msgspec.to_builtins(fields) | {"prompt": "-"}, RunRequest, "The request"
     )

@@ -1,4 +1,4 @@
-"""The images that a user attaches to a task."""
+"""Loading the image files that a user attaches to a task."""
 
 from collections.abc import Iterable
 
@@ -9,6 +9,7 @@ from soba.system.files import resolve_path
 
 
 def load_images(paths: Iterable[StrPath]) -> tuple[Image, ...]:
+    """Read image files. Raises ConfigError if one is unreadable, unsupported or too large."""
     if isinstance(paths, str):
         raise ConfigError("`images` must be a list of files, not one string.")
     return tuple(map(_load, paths))

@@ -11,46 +11,46 @@ from msgspec.structs import replace
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
 from soba.core.text import replace_surrogates
-from soba.engine.system_prompt import instructions, system_prompt
+from soba.engine.system_prompt import render_instructions, system_prompt
 from soba.sandbox.workspace import Workspace
 from soba.session.skills import find_skills
 from soba.system.git import folders_up_to_root
 from soba.tools.files import disk
 
 MAX_BYTES = 32 << 10
-_SKILLS = "Skills. When a task fits one, first read its file, and follow that as guidance:"
-_NAMES = ("AGENTS.md", "CLAUDE.md")
+_SKILLS_HEADING = "Skills. When a task fits one, first read its file, and follow that as guidance:"
+_FILE_NAMES = ("AGENTS.md", "CLAUDE.md")
 
 
 class Instructions:
     """The project's and the user's instructions and skills, fitted to the model's window.
 
-    The files and the date are read again only if a new window changes the room for them. So the
-    prompt stays the same, for the provider's cache.
+    The files and the date are read again only if a new window changes the room for them. That keeps
+    the prompt the same, so that the provider can cache it.
     """
 
     def __init__(
         self,
         workspace: Workspace,
-        own_skills: dict[str, Path],
-        extra: tuple[str, ...],
+        user_skill_folders: dict[str, Path],
+        user_instructions: tuple[str, ...],
         notify: Emit,
     ) -> None:
         self._workspace = workspace
-        self._own_skills = own_skills
-        self._extra = extra
+        self._user_skill_folders = user_skill_folders
+        self._user_instructions = user_instructions
         self._notify = notify
         self._room: int | None = None
         self._facts: list[str] = []
         self._project: list[tuple[str, str]] = []
 
     def fit(self, window: int) -> bool:
-        """Load as much as suits a window of this many tokens, and say whether that took a read."""
+        """Load as much as suits a window of this many tokens. Return whether files were read."""
         # A byte for every two tokens is about a seventh of the window.
         if (room := min(MAX_BYTES, window // 2)) == self._room:
             return False
         self._room, workspace = room, self._workspace
-        self._project = _project_files(workspace, room, self._notify)
+        self._project = _read_project_files(workspace, room, self._notify)
         system = "macOS" if sys.platform == "darwin" else "Linux"
         self._facts = [
             f"Workspace: {workspace.root} ({system}, {datetime.date.today()}). "
@@ -58,29 +58,36 @@ class Instructions:
             "answer about one, read it, or search for it.",
             *(f"Also open to you: {folder}" for folder in workspace.added),
         ]
-        own, local = find_skills(workspace, self._own_skills, room, self._notify)
-        if own:
-            self._facts.append("\n".join(["", _SKILLS, *map(str, own)]))
-        if local:
-            self._project.insert(0, ("skills", "\n".join([_SKILLS, *map(str, local)])))
+        user_skills, project_skills = find_skills(
+            workspace, self._user_skill_folders, room, self._notify
+        )
+        if user_skills:
+            self._facts.append("\n".join(["", _SKILLS_HEADING, *map(str, user_skills)]))
+        if project_skills:
+            self._project.insert(
+                0, ("skills", "\n".join([_SKILLS_HEADING, *map(str, project_skills)]))
+            )
         return True
 
     def prompt(self, servers: Sequence[tuple[str, str]] = ()) -> str:
         """The system prompt of Soba's loop. `servers` is what each MCP server says of itself."""
-        return replace_surrogates(system_prompt(self._facts, self._project, self._extra, servers))
+        return replace_surrogates(
+            system_prompt(self._facts, self._project, self._user_instructions, servers)
+        )
 
     def for_agent(self) -> str:
         """The part that is added to an agent runtime's own prompt."""
-        return replace_surrogates(instructions([], self._project, self._extra))
+        return replace_surrogates(render_instructions([], self._project, self._user_instructions))
 
 
-def _project_files(workspace: Workspace, room: int, notify: Emit) -> list[tuple[str, str]]:
+def _read_project_files(workspace: Workspace, room: int, notify: Emit) -> list[tuple[str, str]]:
+    """Read the instruction files, outermost first, as names and texts in `room` bytes in all."""
     folders = [workspace.root] if workspace.confined else folders_up_to_root(workspace.root)
     repository = replace(workspace, root=folders[-1])
     found: list[tuple[str, str]] = []
     # The nearest file matters most, so it is the last to be cut.
     for folder in folders:
-        path = next((folder / name for name in _NAMES if os.path.lexists(folder / name)), None)
+        path = next((folder / name for name in _FILE_NAMES if os.path.lexists(folder / name)), None)
         if not path:
             continue
         name = os.path.relpath(path, workspace.root)

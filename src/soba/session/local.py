@@ -94,7 +94,7 @@ class LocalSession:
         if inherit_from:
             self.permissions = inherit_from.permissions
         extra = config.settings.extra_instructions
-        instructions = Instructions(toolbox.workspace, toolbox.skills, extra, notify)
+        instructions = Instructions(toolbox.workspace, toolbox.skill_folders, extra, notify)
         self._environment = LocalEnvironment(
             config, options, secrets, log, toolbox, selector, instructions, self._pending_notices
         )

@@ -16,13 +16,13 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     """How a session is opened, besides its configuration."""
 
     tools: Sequence[ToolProtocol] = ()
-    """The app's own."""
+    """The app's own tools."""
     hooks: ToolHooks = ToolHooks()
     approve: Approver | None = None
     resume: str | None = None
-    """The id of a saved session."""
+    """The id of a saved session to resume."""
     name: str | None = None
-    """The id of a new session."""
+    """The id to give a new session."""
     added: Sequence[StrPath] = ()
     """More folders that tools may read and write."""
     save: bool = True
@@ -32,12 +32,12 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     """What to match the runtime against. With none, the configuration decides."""
     handoff: bool = False
     fallback: RuntimeRequirements = RuntimeRequirements()
-    """With no `requirements`, what a hand-off may move to."""
+    """What a hand-off may move to, if there are no `requirements`."""
     offers: Callable[[], MachineOffers] | None = None
-    """All that may serve, if that is less than what the machine has."""
+    """Returns the runtimes that may serve, if those are fewer than the machine has."""
     choice: RuntimeChoice | None = None
     """The outcome of a match that was made already."""
     access: Access | None = None
-    """For a run from a hub: it is confined to the workspace, and has this much of that."""
+    """The access that a run from a hub has to the workspace, to which it is confined."""
     charge_estimate: ChargeEstimate | None = None
-    """For a run that a budget pays for."""
+    """Charges a budget for the requests that end with no report of their cost."""

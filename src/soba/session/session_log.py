@@ -115,6 +115,7 @@ class SessionLog:
         self._report()
 
     def close(self) -> None:
+        """Close the log's file."""
         self._journal.close()
 
     def _report(self) -> None:

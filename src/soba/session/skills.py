@@ -1,4 +1,4 @@
-"""Agent Skills: folders of instructions, of which the prompt holds only a line each."""
+"""Finding Agent Skills: folders of instructions, each listed by one line in the prompt."""
 
 import os
 import re
@@ -14,13 +14,15 @@ from soba.sandbox.workspace import Workspace
 from soba.system.files import resolve_path
 from soba.tools.files import disk
 
-_FILE = "SKILL.md"
+_SKILL_FILE = "SKILL.md"
 _HEAD_BYTES = 16 << 10
-_LONGEST_DESCRIPTION = 1024
+_MAX_DESCRIPTION_LENGTH = 1024
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*$", re.DOTALL | re.MULTILINE)
 
 
 class Skill(Struct, frozen=True):
+    """A skill's name, description and file. `str()` gives its line in the prompt."""
+
     name: str
     description: str
     path: str
@@ -29,23 +31,28 @@ class Skill(Struct, frozen=True):
         return f"- {self.name} ({self.path}): {self.description}"
 
 
-def own_skill_folders(home: HomePaths) -> dict[str, Path]:
-    """The user's skills by name. Each may be a link, as installers make them."""
+def user_skill_folders(home: HomePaths) -> dict[str, Path]:
+    """Find the user's skill folders, by name. Each may be a symlink, as installers create them."""
     roots = (resolve_path("~/.agents/skills"), home.config / "skills")
-    return {folder.name: resolve_path(folder) for root in roots for folder in _folders(root)}
+    return {folder.name: resolve_path(folder) for root in roots for folder in _skill_folders(root)}
 
 
 def find_skills(
-    workspace: Workspace, own: dict[str, Path], room: int, notify: Emit
+    workspace: Workspace, user_folders: dict[str, Path], room: int, notify: Emit
 ) -> tuple[list[Skill], list[Skill]]:
-    """The user's skills and the workspace's, in `room` bytes. The user's keep their names."""
+    """Read the user's skills and the workspace's, as many as fit in `room` bytes of the prompt.
+
+    Where both have a skill of one name, the user's wins.
+    """
     roots = (workspace.root / ".agents/skills", workspace.root / ".soba/skills")
-    local = {f.name: f for root in roots for f in _folders(root) if f.name not in own}
+    project_folders = {
+        f.name: f for root in roots for f in _skill_folders(root) if f.name not in user_folders
+    }
     found: tuple[list[Skill], list[Skill]] = ([], [])
-    for skills, folders in zip(found, (own, local), strict=True):
+    for skills, folders in zip(found, (user_folders, project_folders), strict=True):
         for name, folder in folders.items():
             try:
-                skill = _read(name, folder, workspace)
+                skill = _read_skill(name, folder, workspace)
             except ToolError as error:
                 _warn(f"The skill in {folder} is left out. {error}", notify)
                 continue
@@ -56,18 +63,20 @@ def find_skills(
     return found
 
 
-def _folders(root: Path) -> Sequence[Path]:
+def _skill_folders(root: Path) -> Sequence[Path]:
     try:
-        return [root / n for n in sorted(os.listdir(root)) if os.path.lexists(root / n / _FILE)]
+        return [
+            root / n for n in sorted(os.listdir(root)) if os.path.lexists(root / n / _SKILL_FILE)
+        ]
     except OSError:
         return ()
 
 
-def _read(name: str, folder: Path, workspace: Workspace) -> Skill:
+def _read_skill(name: str, folder: Path, workspace: Workspace) -> Skill:
     import yaml
 
-    target = workspace.readable(str(folder / _FILE))
-    with disk.translate_os_errors("read", _FILE), disk.open_file(target) as file:
+    target = workspace.readable(str(folder / _SKILL_FILE))
+    with disk.translate_os_errors("read", _SKILL_FILE), disk.open_file(target) as file:
         text = file.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
     front = found[1] if (found := _FRONT_MATTER.match(text)) else ""
     try:
@@ -78,10 +87,10 @@ def _read(name: str, folder: Path, workspace: Workspace) -> Skill:
     description = fields.get("description") if isinstance(fields, dict) else None
     if not isinstance(description, str) or not description.strip():
         raise ToolError(
-            f"{_FILE} must be UTF-8, and start with a `description:` between --- lines."
+            f"{_SKILL_FILE} must be UTF-8, and start with a `description:` between --- lines."
         )
-    summary = " ".join(description.split())[:_LONGEST_DESCRIPTION]
-    return Skill(" ".join(name.split()), summary, workspace.display(folder / _FILE))
+    summary = " ".join(description.split())[:_MAX_DESCRIPTION_LENGTH]
+    return Skill(" ".join(name.split()), summary, workspace.display(folder / _SKILL_FILE))
 
 
 def _warn(message: str, notify: Emit) -> None:

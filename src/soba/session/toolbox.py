@@ -18,7 +18,7 @@ from soba.core.protocols import ToolProtocol, taken_name
 from soba.core.secrets import Secrets
 from soba.policy.permissions import Permissions
 from soba.sandbox.workspace import Workspace, credential_paths
-from soba.session.skills import own_skill_folders
+from soba.session.skills import user_skill_folders
 from soba.snapshots.tracker import ChangeTracker
 from soba.system.files import resolve_path
 from soba.tools.files import file_tools
@@ -43,7 +43,7 @@ class Toolbox:
         notify: Emit,
         access: Access | None = None,
     ) -> None:
-        """With `access`, it is for a run from a hub, which gets nothing of the owner's."""
+        """`access` is given for a run from a hub, which gets nothing of the owner's."""
         if name := taken_name(tool.spec.name for tool in app_tools):
             raise ConfigError(f"The name `{name}` is taken by another tool. Rename it.")
         settings, home = config.settings, config.home
@@ -52,28 +52,29 @@ class Toolbox:
             raise ConfigError(
                 "`sessionDir` is closed to tools, so it cannot be the workspace. Name a subfolder."
             )
-        own = [home.config, home.state, home.credentials_file, config.session_folder]
-        # Under Landlock nothing can be created beside a hidden file, so one with no secret is not.
-        own += (
+        soba_paths = [home.config, home.state, home.credentials_file, config.session_folder]
+        # Under Landlock nothing can be created beside a hidden file. So the configuration files
+        # after the first are hidden only if they may hold a secret, or the run is from a hub.
+        soba_paths += (
             config.files
             if config.given_keys or settings.mcp_servers or access
             else config.files[:1]
         )
-        self.skills = {} if access else own_skill_folders(home)
+        self.skill_folders = {} if access else user_skill_folders(home)
         self.workspace = Workspace(
             root=config.workspace,
-            temp=_private_temp(),
+            temp=_create_temp_folder(),
             added=folders,
-            hidden=tuple(dict.fromkeys([*credential_paths(), *map(resolve_path, own)])),
+            hidden=tuple(dict.fromkeys([*credential_paths(), *map(resolve_path, soba_paths)])),
             read_only_files=config.files,
             confined=access is not None,
             extra_readable=tuple(
-                f for f in self.skills.values() if not config.workspace.is_relative_to(f)
+                f for f in self.skill_folders.values() if not config.workspace.is_relative_to(f)
             ),
         )
         self.permissions = Permissions(self.workspace, settings)
-        earlier = (m.effect for m in history if isinstance(m, ToolMessage) and m.effect)
-        read, write, edit = file_tools(self.permissions, settings.limits, secrets, earlier)
+        earlier_effects = (m.effect for m in history if isinstance(m, ToolMessage) and m.effect)
+        read, write, edit = file_tools(self.permissions, settings.limits, secrets, earlier_effects)
         self.shell = BashTool(
             self.permissions, settings, key_variables=key_variables(config), secrets=secrets
         )
@@ -81,7 +82,7 @@ class Toolbox:
         self.tracker = ChangeTracker(
             config, self.workspace, notify, lambda: self.shell.has_background
         )
-        self._editors: list[ToolProtocol] = [write, edit]
+        self._editing_tools: list[ToolProtocol] = [write, edit]
         built_in: list[ToolProtocol] = []
         if access != "none":
             built_in += [read, write, edit, search, self.shell, PlanTool()]
@@ -101,21 +102,22 @@ class Toolbox:
 
     def loop_tools(self) -> list[ToolProtocol]:
         """The tools of Soba's own loop, in the current mode."""
-        withheld = [] if self.permissions.level.can_write else self._editors
-        return [*(tool for tool in self._built_in if tool not in withheld), *self.added_tools()]
+        excluded = [] if self.permissions.level.can_write else self._editing_tools
+        return [*(tool for tool in self._built_in if tool not in excluded), *self.added_tools()]
 
     def added_tools(self) -> list[ToolProtocol]:
         """The app's tools and those of MCP servers, which an agent runtime gets too."""
         return [*self._app_tools, *(self.mcp.tools() if self.mcp else ())]
 
     async def aclose(self) -> None:
+        """Stop the shell's commands and the MCP servers, and delete the temp folder."""
         try:
             await asyncio.gather(*(part.aclose() for part in (self.shell, self.mcp) if part))
         finally:
             shutil.rmtree(self.workspace.temp, ignore_errors=True)
 
 
-def _private_temp() -> Path:
+def _create_temp_folder() -> Path:
     try:
         return resolve_path(tempfile.mkdtemp(prefix="soba-"))
     except OSError as error:

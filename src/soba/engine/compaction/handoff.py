@@ -1,4 +1,4 @@
-"""The capsule through which a session moves from one runtime to another.
+"""Summarizing a conversation as a capsule, so that a session can move to another runtime.
 
 No model writes any of it: the one that did the work may be the one whose limit was reached.
 """
@@ -7,15 +7,15 @@ from msgspec.structs import replace
 
 from soba.core.capsule import Capsule
 from soba.core.messages import AssistantMessage, UserMessage
-from soba.engine.compaction import capsule as capsules
+from soba.engine.compaction import capsule_builder
 from soba.engine.compaction.token_estimator import TokenEstimator
 from soba.engine.conversation import Conversation
 
-_MOST_BYTES = 60_000
-_NOTES_BYTES = 8000
-_LONG_TOKENS = 150_000
+_MAX_CAPSULE_BYTES = 60_000
+_MAX_NOTES_BYTES = 8000
+_LONG_CONVERSATION_TOKENS = 150_000
 
-GO_ON = UserMessage(
+CONTINUE_TASK_MESSAGE = UserMessage(
     "[Another agent was working on the user's latest request, and had to stop. Look at the state "
     "of the files, and finish it. Do not repeat what is done.]",
     author="soba",
@@ -23,19 +23,28 @@ GO_ON = UserMessage(
 
 
 def is_long(conversation: Conversation) -> bool:
-    return TokenEstimator().of(conversation.messages) > _LONG_TOKENS
+    """Whether a conversation is large enough that Soba's copy should become a capsule."""
+    return TokenEstimator().estimate_messages(conversation.messages) > _LONG_CONVERSATION_TOKENS
 
 
 def hand_over(conversation: Conversation, window: int, *, can_recall: bool) -> None:
-    """Leave only a capsule and the last message, which is the user's or GO_ON."""
+    """Replace a conversation with a capsule and its last message.
+
+    That message is the user's, or `CONTINUE_TASK_MESSAGE`. `window` is the receiving model's
+    window, in tokens.
+    """
     *old, last = conversation.body
     if not old:
         return
     earlier = conversation.capsule or Capsule()
-    said = [m.text for m in old if isinstance(m, AssistantMessage) and m.text.strip()]
-    notes = capsules.cut("\n\n".join(filter(None, [earlier.notes, *said[-5:]])), _NOTES_BYTES)
-    capsule = capsules.fit(replace(capsules.merge_history(earlier, old), notes=notes), _MOST_BYTES)
-    text = capsules.render(capsules.fit(capsule, window // 2), can_recall=can_recall)
+    replies = [m.text for m in old if isinstance(m, AssistantMessage) and m.text.strip()]
+    notes = capsule_builder.truncate_for_json(
+        "\n\n".join(filter(None, [earlier.notes, *replies[-5:]])), _MAX_NOTES_BYTES
+    )
+    capsule = capsule_builder.fit(
+        replace(capsule_builder.merge_history(earlier, old), notes=notes), _MAX_CAPSULE_BYTES
+    )
+    text = capsule_builder.render(capsule_builder.fit(capsule, window // 2), can_recall=can_recall)
     tasks = [m for m in old if isinstance(m, UserMessage) and m.author == "user"]
-    images = tasks[-1].images if tasks and capsules.open_task_size(capsule) else ()
+    images = tasks[-1].images if tasks and capsule_builder.open_task_size(capsule) else ()
     conversation.rewrite([UserMessage(text, "soba", images), last], capsule)

@@ -1,28 +1,34 @@
-"""Where a history may be cut, and how it is made smaller with no model."""
+"""Finding where a history can be split, and shrinking its tool results without a model.
+
+A group is a message with the tool results that follow it. A history is split only between groups.
+"""
 
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from soba.core.messages import AssistantMessage, Message, PlanStep, ToolMessage, UserMessage
-from soba.engine.compaction.capsule import cut
+from soba.engine.compaction.capsule_builder import truncate_for_json
 from soba.engine.compaction.token_estimator import TokenEstimator
 
-_SHORTEST_STUBBED = 240
+_MAX_UNSTUBBED_LENGTH = 240
 
 
-def last_group(messages: Sequence[Message]) -> int:
-    """Where the last message starts, together with the call that it answers."""
+def last_group_start(messages: Sequence[Message]) -> int:
+    """The index of the last message that is not a tool result, which starts the last group."""
     starts = (n for n in reversed(range(len(messages))) if not isinstance(messages[n], ToolMessage))
     return next(starts, 0)
 
 
-def recent_start(messages: Sequence[Message], keep: int, gauge: TokenEstimator) -> int:
-    """Where the last `keep` tokens start, at the edge of a group. The last group is always in."""
-    start, tokens = last_group(messages), 0
+def recent_start(messages: Sequence[Message], keep_tokens: int, estimator: TokenEstimator) -> int:
+    """The index of the earliest group from which the rest fits in `keep_tokens`.
+
+    The last group is always included, even if it does not fit.
+    """
+    start, tokens = last_group_start(messages), 0
     for index in reversed(range(len(messages))):
-        tokens += gauge.of([messages[index]])
-        if tokens > keep:
+        tokens += estimator.estimate_messages([messages[index]])
+        if tokens > keep_tokens:
             break
         if not isinstance(messages[index], ToolMessage):
             start = index
@@ -30,7 +36,7 @@ def recent_start(messages: Sequence[Message], keep: int, gauge: TokenEstimator) 
 
 
 def stub_results(messages: Sequence[Message], *, can_recall: bool) -> list[Message]:
-    """`messages` with a short note in place of each long tool result."""
+    """Replace each tool result that is long or has images with a short note."""
 
     def stub(result: ToolMessage) -> Message:
         hint = f" To see it, recall: {result.call_id}" if can_recall else ""
@@ -38,18 +44,22 @@ def stub_results(messages: Sequence[Message], *, can_recall: bool) -> list[Messa
 
     return [
         stub(m)
-        if isinstance(m, ToolMessage) and (len(m.text) > _SHORTEST_STUBBED or m.images)
+        if isinstance(m, ToolMessage) and (len(m.text) > _MAX_UNSTUBBED_LENGTH or m.images)
         else m
         for m in messages
     ]
 
 
-def truncate_results(messages: Sequence[Message], size: int, *, can_recall: bool) -> list[Message]:
-    """`messages` with their tool results cut to about `size` bytes in all."""
-    each = size // max(1, sum(isinstance(message, ToolMessage) for message in messages))
+def truncate_results(
+    messages: Sequence[Message], max_bytes: int, *, can_recall: bool
+) -> list[Message]:
+    """Shorten the tool results in `messages` to about `max_bytes` in all."""
+    bytes_per_result = max_bytes // max(
+        1, sum(isinstance(message, ToolMessage) for message in messages)
+    )
 
     def truncate(result: ToolMessage) -> Message:
-        if (short := cut(result.text, max(each, 100))) == result.text:
+        if (short := truncate_for_json(result.text, max(bytes_per_result, 100))) == result.text:
             return result
         hint = f" For all of it, recall: {result.call_id}" if can_recall else ""
         return replace(result, text=f"{short}\n[Cut to save room.{hint}]")
@@ -67,13 +77,13 @@ def follows_an_answer(messages: Sequence[Message]) -> bool:
 
 def finishes_a_step(messages: Sequence[Message], earlier_plan: Sequence[PlanStep]) -> bool:
     """Whether the last turn marked a step of the plan as done."""
-    start = last_group(messages)
-    if not (now := _plan(messages[start:])):
+    start = last_group_start(messages)
+    if not (current := _latest_plan(messages[start:])):
         return False
-    before = _plan(messages[:start]) or earlier_plan
-    return any(step.status == "done" and step not in before for step in now)
+    before = _latest_plan(messages[:start]) or earlier_plan
+    return any(step.status == "done" and step not in before for step in current)
 
 
-def _plan(messages: Sequence[Message]) -> Sequence[PlanStep]:
+def _latest_plan(messages: Sequence[Message]) -> Sequence[PlanStep]:
     effects = (m.effect for m in reversed(messages) if isinstance(m, ToolMessage) and m.effect)
     return next((effect.plan for effect in effects if effect.plan is not None), ())

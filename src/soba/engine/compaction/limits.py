@@ -6,45 +6,61 @@ from soba.config.loader import Config
 from soba.config.settings import Compaction
 
 # From this hard limit up, the defaults need no shrinking.
-_ROOMY = 48_000
+_LARGE_HARD_LIMIT = 48_000
 
 
 class CompactionLimits(Struct, frozen=True, kw_only=True):
+    """The token thresholds that decide when to compact and how much history to keep."""
+
     settings: Compaction
     window: int
     hard: int
+    """The most tokens that a request may hold."""
     soft: int
+    """The size from which compaction starts automatically."""
     keep: int
-    least_used: int
-    least_gain: int
+    """The tokens of recent history that compaction leaves as they are."""
+    min_tokens: int
+    """The size below which no optional compaction happens."""
+    min_savings: int
+    """The fewest tokens that an optional compaction must free."""
     broken: tuple[str, ...]
-    """The rules that the user's values break. With any, compaction is off."""
+    """The validation rules that the user's settings break. If there are any, compaction is off."""
 
     @property
     def warning(self) -> str:
+        """The message that tells the user which settings have disabled compaction."""
         return f"Compaction disabled: config validation failed: {'; '.join(self.broken)}"
 
-    def worthwhile(self, before: int, after: int) -> bool:
-        gain = before - after
-        enough = gain >= max(self.least_gain, before * self.settings.min_savings_ratio)
-        return enough and gain > 0 and before >= self.least_used
+    def is_worthwhile(self, before: int, after: int) -> bool:
+        """Whether shrinking from `before` to `after` tokens justifies an optional compaction."""
+        savings = before - after
+        enough = savings >= max(self.min_savings, before * self.settings.min_savings_ratio)
+        return enough and savings > 0 and before >= self.min_tokens
 
 
 def limits_for(config: Config, window: int, output: int) -> CompactionLimits:
-    """A default shrinks to fit a small window. A value that the user gave is never changed."""
+    """Work out the compaction limits for a model's window and output limit, both in tokens.
+
+    A default shrinks to fit a small window. A value that the user gave is never changed.
+    """
     settings = config.settings
-    given = settings.compaction
+    compaction = settings.compaction
 
-    def fitted(key: str, value: int, most: int) -> int:
-        return value if f"compaction.{key}" in config.sources else max(0, min(value, most))
+    def cap_default(key: str, value: int, maximum: int) -> int:
+        return value if f"compaction.{key}" in config.sources else max(0, min(value, maximum))
 
-    most_reserve = min(window // 8, (window - output) // 4)
-    reserve = fitted("safetyReserveTokens", given.safety_reserve_tokens, most_reserve)
+    max_reserve = min(window // 8, (window - output) // 4)
+    reserve = cap_default("safetyReserveTokens", compaction.safety_reserve_tokens, max_reserve)
     hard = window - output - reserve
-    keep = fitted(
-        "keepRecentTokens", given.keep_recent_tokens, hard if hard >= _ROOMY else hard // 4
+    keep = cap_default(
+        "keepRecentTokens",
+        compaction.keep_recent_tokens,
+        hard if hard >= _LARGE_HARD_LIMIT else hard // 4,
     )
-    least_used = fitted("minTokensForAutoCompact", given.min_tokens_for_auto_compact, hard * 2 // 3)
+    min_tokens = cap_default(
+        "minTokensForAutoCompact", compaction.min_tokens_for_auto_compact, hard * 2 // 3
+    )
     rules = [
         (size is None or size > 0, f"{name} ({size}) must be > 0")
         for name, size in (
@@ -52,23 +68,25 @@ def limits_for(config: Config, window: int, output: int) -> CompactionLimits:
             ("maxOutputTokens", settings.max_output_tokens),
         )
     ]
-    named = "maxCompletionTokens" if settings.max_completion_tokens else "maxOutputTokens"
+    output_setting = "maxCompletionTokens" if settings.max_completion_tokens else "maxOutputTokens"
     rules += [
         (reserve >= 0, f"safetyReserveTokens ({reserve}) must be >= 0"),
         (
             hard > 0,
-            f"{named} ({output}) + safetyReserveTokens ({reserve}) "
+            f"{output_setting} ({output}) + safetyReserveTokens ({reserve}) "
             f"must be < contextWindow ({window})",
         ),
         (keep < hard, f"keepRecentTokens ({keep}) must be < hard limit ({hard})"),
     ]
     return CompactionLimits(
-        settings=given,
+        settings=compaction,
         window=window,
         hard=hard,
-        soft=min(hard - 1, max(least_used, int(hard * given.auto_compact_threshold_ratio))),
+        soft=min(hard - 1, max(min_tokens, int(hard * compaction.auto_compact_threshold_ratio))),
         keep=keep,
-        least_used=least_used,
-        least_gain=fitted("minReclaimableTokens", given.min_reclaimable_tokens, hard // 4),
+        min_tokens=min_tokens,
+        min_savings=cap_default(
+            "minReclaimableTokens", compaction.min_reclaimable_tokens, hard // 4
+        ),
         broken=tuple(rule for holds, rule in rules if not holds),
     )

@@ -1,1 +1,1 @@
-"""Runs whose app is elsewhere: events on their way out, and replies on their way in."""
+"""Support for runs served through a hub: sending their events, and awaiting replies."""

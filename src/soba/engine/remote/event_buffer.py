@@ -1,4 +1,4 @@
-"""A run's events on their way to the hub."""
+"""The buffer that holds a run's events until the hub acknowledges them."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,45 +9,51 @@ from soba.core.clock import event_time
 from soba.core.errors import ToolError
 from soba.core.events import Event, ReasoningDelta, TextDelta, ToolOutput
 
-_PREVIEW_SECONDS = 0.04
+_PREVIEW_MERGE_SECONDS = 0.04
 _BATCH_BYTES = 1 << 20
-_LONGEST_EVENT = 16 << 20
+_MAX_EVENT_BYTES = 16 << 20
 
 
 class EventBuffer:
     """Numbers a run's events, and holds them until they are acknowledged.
 
-    Previews that follow one another closely are merged before they are numbered.
+    Consecutive previews (deltas and tool output) that come close together are merged
+    before they are numbered.
     """
 
-    def __init__(self, keep: Callable[[bytes], None] = lambda line: None, first: int = 0) -> None:
-        """`keep` gets each event once it has its number, before the run goes on."""
+    def __init__(
+        self, persist: Callable[[bytes], None] = lambda line: None, first: int = 0
+    ) -> None:
+        """`persist` gets each encoded event once it has its number, before the run continues."""
         self.acknowledged = first
+        """How many events the hub has stored."""
         self.waiting: list[bytes] = []
+        """The encoded events that follow those."""
         self.news = asyncio.Event()
-        self._keep = keep
-        self._preview: list[TextDelta | ReasoningDelta | ToolOutput] = []
+        """Set whenever an event is added to `waiting`."""
+        self._persist = persist
+        self._previews: list[TextDelta | ReasoningDelta | ToolOutput] = []
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, event: Event) -> None:
         """Queue an event. One that no run has emitted gets its time here."""
         event.time = event.time or event_time()
-        held = self._preview[0] if self._preview else event
+        held = self._previews[0] if self._previews else event
         if (type(held), getattr(held, "call_id", "")) != (
             type(event),
             getattr(event, "call_id", ""),
         ):
-            self._seal()
+            self._flush_previews()
         if isinstance(event, TextDelta | ReasoningDelta | ToolOutput):
-            self._preview.append(event)
+            self._previews.append(event)
             self._timer = self._timer or asyncio.get_running_loop().call_later(
-                _PREVIEW_SECONDS, self._seal
+                _PREVIEW_MERGE_SECONDS, self._flush_previews
             )
         else:
-            self._put(event)
+            self._enqueue(event)
 
     def batch(self) -> list[msgspec.Raw]:
-        """The next events to send. They start at `acknowledged`."""
+        """Return the next events to send, about 1 MiB of them, starting at `acknowledged`."""
         size, batch = 0, []
         for line in self.waiting:
             batch.append(msgspec.Raw(line))
@@ -56,21 +62,25 @@ class EventBuffer:
         return batch
 
     def acknowledge(self, count: int) -> None:
-        if (newly := min(count - self.acknowledged, len(self.waiting))) > 0:
-            del self.waiting[:newly]
-            self.acknowledged += newly
+        """Drop the events that the hub has stored, which are the first `count` of the run."""
+        if (newly_acknowledged := min(count - self.acknowledged, len(self.waiting))) > 0:
+            del self.waiting[:newly_acknowledged]
+            self.acknowledged += newly_acknowledged
 
-    def _seal(self) -> None:
+    def _flush_previews(self) -> None:
+        """Merge the held previews into one event, and queue it."""
         if self._timer:
             self._timer.cancel()
-        held, self._preview, self._timer = self._preview, [], None
+        held, self._previews, self._timer = self._previews, [], None
         if held:
-            self._put(msgspec.structs.replace(held[0], text="".join(part.text for part in held)))
+            self._enqueue(
+                msgspec.structs.replace(held[0], text="".join(part.text for part in held))
+            )
 
-    def _put(self, event: Event) -> None:
+    def _enqueue(self, event: Event) -> None:
         line = msgspec.json.encode(event)
-        if len(line) > _LONGEST_EVENT:  # it could never be sent, and would hold up all the rest
-            raise ToolError(f"A `{event.type}` event is over {_LONGEST_EVENT >> 20} MiB.")
-        self._keep(line)
+        if len(line) > _MAX_EVENT_BYTES:  # it could never be sent, and would hold up all the rest
+            raise ToolError(f"A `{event.type}` event is over {_MAX_EVENT_BYTES >> 20} MiB.")
+        self._persist(line)
         self.waiting.append(line)
         self.news.set()

@@ -1,4 +1,4 @@
-"""An app's tools and an owner's approvals, when the answers come over the network."""
+"""Calls to an app's tools and approval requests, when the replies come over the network."""
 
 import asyncio
 from typing import Any
@@ -13,48 +13,60 @@ ANSWER_SECONDS = 600
 
 
 class PendingReplies:
-    """A reply may be delivered any number of times, and counts once."""
+    """Matches replies from the hub to the tool calls and approval requests that await them.
+
+    A reply may be delivered any number of times, and counts once.
+    """
 
     def __init__(self) -> None:
         self.asking = ""
-        """The call whose question was last announced."""
-        self._waiting: dict[tuple[str, str], asyncio.Future[CallReply]] = {}
+        """The id of the call whose approval request was last announced."""
+        self._futures: dict[tuple[str, str], asyncio.Future[CallReply]] = {}
 
     def deliver(self, reply: CallReply) -> None:
-        if (future := self._waiting.get((reply.kind, reply.call_id))) and not future.done():
+        """Pass `reply` to the call that is waiting for it. It is ignored if none is."""
+        if (future := self._futures.get((reply.kind, reply.call_id))) and not future.done():
             future.set_result(reply)
 
-    async def wait(self, kind: str, call_id: str, seconds: float) -> CallReply | None:
+    async def wait(self, kind: str, call_id: str, timeout: float) -> CallReply | None:
+        """Wait for the reply to a call, or return None after `timeout` seconds."""
         future: asyncio.Future[CallReply] = asyncio.get_running_loop().create_future()
-        self._waiting[kind, call_id] = future
+        self._futures[kind, call_id] = future
         try:
-            return await asyncio.wait_for(future, seconds)
+            return await asyncio.wait_for(future, timeout)
         except TimeoutError:
             return None
         finally:
-            self._waiting.pop((kind, call_id), None)
+            self._futures.pop((kind, call_id), None)
 
-    async def approval(self, seconds: float) -> Decision:
-        """An answer from afar is never remembered: it allows one thing, once."""
-        reply = await self.wait("question", self.asking, seconds)
+    async def approval(self, timeout: float) -> Decision:
+        """Wait up to `timeout` seconds for the owner's decision on the latest approval request.
+
+        No answer is a denial. A remote approval is never remembered: it allows one thing, once.
+        """
+        reply = await self.wait("question", self.asking, timeout)
         if not reply:
             return Decision(False, reason="The machine's owner did not answer in time.")
         return Decision(True) if reply.ok else refusal(reply.text)
 
 
 class RemoteTool:
-    """The app runs the tool, and checks the arguments: its schema is not run here."""
+    """A proxy for a tool that the app runs on its own side of the hub.
+
+    The app checks the arguments: they are not validated against the schema here.
+    """
 
     read_only = False
 
-    def __init__(self, tool: AppTool, inbox: PendingReplies) -> None:
+    def __init__(self, tool: AppTool, replies: PendingReplies) -> None:
         schema = {"type": "object", "properties": {}, **tool.parameters}
         self.spec = ToolSpec(tool.name, tool.description, schema)
-        self._inbox = inbox
+        self._replies = replies
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
+        """Ask the app to run the call, and wait for its result. Raises ToolError on a timeout."""
         call_id = context.call_id
         context.emit(ToolRequested(call_id=call_id, name=self.spec.name, arguments=arguments))
-        if not (reply := await self._inbox.wait("tool", call_id, ANSWER_SECONDS)):
+        if not (reply := await self._replies.wait("tool", call_id, ANSWER_SECONDS)):
             raise ToolError("The app did not answer in time.")
         return ToolResult(reply.text, is_error=not reply.ok)
