@@ -1,4 +1,4 @@
-"""Gathering what is known about the model that a session is about to use."""
+"""Resolving the id, limits and prices of the model that a session is about to use."""
 
 from soba.config.endpoint import Endpoint
 from soba.config.loader import Config
@@ -32,10 +32,14 @@ async def describe_served_model(
     provider = endpoint.provider
     model = model or defined_default(provider)
 
-    moved = (
+    url_overridden = (
         provider.id in VENDORS and endpoint.key and config.sources.get("baseUrl") in ("env", "flag")
     )
-    if moved and provider.base_url == settings.base_url and endpoint.key != settings.api_key:
+    if (
+        url_overridden
+        and provider.base_url == settings.base_url
+        and endpoint.key != settings.api_key
+    ):
         message = (
             f"The provider is {provider.id}, so its key goes to {connection.address}. "
             "For an endpoint of its own, add: --provider custom"
@@ -43,7 +47,7 @@ async def describe_served_model(
         notify(Notice(code="address", message=message, level="warning"))
 
     listing: list[ModelListing] = []
-    if not model or _lacks_facts(config, connection, model):
+    if not model or _needs_listing(config, connection, model):
         try:
             listing = await discover_models(connection)
         except ModelError as error:
@@ -57,7 +61,7 @@ async def describe_served_model(
                 notify(Notice(code="discovery", message=problem))
 
     info = resolve_model_info(
-        endpoint, model or _unnamed(connection, listing), listing, settings.window
+        endpoint, model or _default_model(connection, listing), listing, settings.window
     )
     if settings.max_cost and not info.pricing:
         raise ConfigError(
@@ -76,24 +80,26 @@ async def describe_served_model(
     return info
 
 
-def _lacks_facts(config: Config, connection: ProviderConnection, model: str) -> bool:
-    """Whether a listing is worth waiting for."""
+def _needs_listing(config: Config, connection: ProviderConnection, model: str) -> bool:
+    """Whether the server's list of models would add enough to be worth waiting for."""
     settings, endpoint = config.settings, connection.endpoint
     known = resolve_model_info(endpoint, model, [], settings.window)
-    own = find_definition(endpoint, model)
+    definition = find_definition(endpoint, model)
     # Anywhere but at the vendor, the server's own window outranks the published one.
-    settled = settings.window or (own and own.context_window) or connection.is_vendor_url
+    window_is_certain = (
+        settings.window or (definition and definition.context_window) or connection.is_vendor_url
+    )
     return bool(
         known.assumed
-        or not settled
+        or not window_is_certain
         or endpoint.provider.adapter == "ollama"  # which refuses tools that a model cannot use
         or (settings.max_cost and not known.pricing)
         or (settings.reasoning not in (None, ProviderDefault()) and not known.reasoning)
     )
 
 
-def _unnamed(connection: ProviderConnection, listing: list[ModelListing]) -> str:
+def _default_model(connection: ProviderConnection, listing: list[ModelListing]) -> str:
     if model := listed_default(connection.endpoint, listing):
         return model
-    some = ", ".join(entry.id for entry in listing[:20]) or "none"
-    raise ConfigError(f"Name a model with --model. {connection.address} lists: {some}.")
+    listed_ids = ", ".join(entry.id for entry in listing[:20]) or "none"
+    raise ConfigError(f"Name a model with --model. {connection.address} lists: {listed_ids}.")

@@ -1,4 +1,4 @@
-"""The models of every provider that is ready for use."""
+"""Listing the models of every provider that is ready for use."""
 
 import asyncio
 import contextlib
@@ -16,14 +16,16 @@ from soba.models.model_info import ModelInfo, resolve_model_info
 
 
 class ModelInventory(Struct, frozen=True):
+    """The models of one provider: those that the user defined, and those that it lists."""
+
     endpoint: Endpoint
     models: list[ModelInfo]
     problem: ConfigError | ModelError | None = None
-    """Why the endpoint listed nothing. The models that the user defined are there all the same."""
+    """Why the endpoint listed nothing. `models` still has those that the user defined."""
 
 
 def ready_endpoints(config: Config) -> list[Endpoint]:
-    """Those that have a key or need none, the configured one first."""
+    """Return the endpoints that have a key or need none, the configured one first."""
     ids = dict.fromkeys(
         filter(None, [configured_provider_id(config), *all_providers(config.settings.registry)])
     )
@@ -31,11 +33,18 @@ def ready_endpoints(config: Config) -> list[Endpoint]:
 
 
 async def inventories(config: Config, *, refresh: bool = False) -> list[ModelInventory]:
-    asked = (inventory(config, endpoint, refresh=refresh) for endpoint in ready_endpoints(config))
-    return list(await asyncio.gather(*asked))
+    """List the models of every ready provider, concurrently."""
+    requests = (
+        inventory(config, endpoint, refresh=refresh) for endpoint in ready_endpoints(config)
+    )
+    return list(await asyncio.gather(*requests))
 
 
 async def inventory(config: Config, endpoint: Endpoint, *, refresh: bool = False) -> ModelInventory:
+    """List one provider's models, bypassing the cache if `refresh`.
+
+    A failure to list them is returned as `problem`, not raised.
+    """
     provider = endpoint.provider
     configured = provider.id == configured_provider_id(config)
     window = config.settings.window if configured else None

@@ -1,4 +1,4 @@
-"""A model runtime: a provider's model, under Soba's own loop."""
+"""The runtime that runs a provider's model under Soba's own loop."""
 
 import contextlib
 import functools
@@ -33,12 +33,15 @@ from soba.models.request_settings import RequestSettings, dialect_of
 from soba.routing.resolve import configured_model
 from soba.runtimes.model_description import describe_embedded_model, describe_served_model
 
-# What a user steps through on a model whose only control is a number of tokens.
-_BUDGETS = (2048, 8192, 16_384)
+# The choices shown for a model whose only reasoning control is a number of tokens.
+_REASONING_BUDGET_CHOICES = (2048, 8192, 16_384)
 
 
 class ModelRuntime:
-    """Made by `open`, and holds connections and perhaps a process until `aclose`."""
+    """A provider's model, run under Soba's own loop.
+
+    Create one with `open`. It holds connections, and perhaps a process, until `aclose`.
+    """
 
     def __init__(
         self, config: Config, endpoint: Endpoint, info: ModelInfo, notify: Emit, stream: bool
@@ -51,11 +54,13 @@ class ModelRuntime:
         self.endpoint = endpoint
         self.info = info
         medium = EffortLevel("medium")
-        usual = self.id == "openai" and medium in reasoning.supported_choices(info.reasoning)
-        self.requested: Reasoning = config.settings.reasoning or (
-            medium if usual else ProviderDefault()
+        defaults_to_medium = self.id == "openai" and medium in reasoning.supported_choices(
+            info.reasoning
         )
-        self._first_target = self._target()
+        self.requested: Reasoning = config.settings.reasoning or (
+            medium if defaults_to_medium else ProviderDefault()
+        )
+        self._initial_settings = self._build_request_settings()
         # One for each conversation, as a child run has its own.
         self._token_estimators = weakref.WeakKeyDictionary[Conversation, TokenEstimator]()
         self.auto_compact = config.settings.compaction.auto
@@ -64,32 +69,38 @@ class ModelRuntime:
 
     @property
     def id(self) -> str:
+        """The provider's id."""
         return self.endpoint.provider.id
 
     @property
     def model(self) -> str:
+        """The model's id at its provider."""
         return self.info.id
 
     @property
     def cost_class(self) -> CostClass:
+        """Who pays. A remote model is billed even if a local server relays it."""
         return "own-key" if self.info.remote else self.endpoint.cost_class
 
     @property
     def pricing(self) -> Pricing | None:
+        """The model's prices, if they are known."""
         return self.info.pricing
 
     @property
     def context_window(self) -> int:
+        """The window in tokens, which shrinks if the provider reports a smaller one."""
         return self.target.context_window
 
     @property
     def supports_images(self) -> bool:
+        """Whether requests may include images."""
         return self.target.vision
 
     @property
     def target(self) -> RequestSettings:
-        """How the next request will be made."""
-        return self._client.target if self._client else self._first_target
+        """The settings of the next request, with any fallbacks that the client has applied."""
+        return self._client.target if self._client else self._initial_settings
 
     @classmethod
     async def open(
@@ -100,7 +111,7 @@ class ModelRuntime:
         stream: bool = True,
         model: str | None = None,
     ) -> "ModelRuntime":
-        """Settle the model and its limits, or raise ConfigError. No tokens are spent."""
+        """Resolve the model and its limits without spending tokens. Raises ConfigError."""
         endpoint.require_key(openrouter_hint(config, endpoint))
         model = model or configured_model(config, endpoint.provider)
         if endpoint.provider.id == EMBEDDED:
@@ -114,31 +125,32 @@ class ModelRuntime:
             await connection.aclose()
             raise
         runtime = cls(config, endpoint, info, notify, stream)
-        runtime._use(connection)
+        runtime._attach_connection(connection)
         return runtime
 
     def request_reasoning(self, requested: Reasoning) -> None:
-        """It applies from the next request on, even within a run."""
+        """Set the reasoning from the next request on, even within a run."""
         self.requested = requested
-        fresh = self._target()
-        if self.context_window < fresh.context_window:  # the provider has named a smaller one
-            fresh = replace(fresh, max_output=self.target.max_output)
-        self._first_target = replace(
+        rebuilt = self._build_request_settings()
+        if self.context_window < rebuilt.context_window:  # the provider has named a smaller one
+            rebuilt = replace(rebuilt, max_output=self.target.max_output)
+        self._initial_settings = replace(
             self.target,
-            reasoning=fresh.reasoning,
-            temperature=fresh.temperature,
-            max_output=fresh.max_output,
+            reasoning=rebuilt.reasoning,
+            temperature=rebuilt.temperature,
+            max_output=rebuilt.max_output,
         )
         if self._client:
-            self._client.target = self._first_target
+            self._client.target = self._initial_settings
 
     async def run(self, context: RunContext) -> RunOutcome:
-        context = self._adapted(context)
-        # An agent's history is full of tools that this model does not have.
+        """Do the task in Soba's loop, compacting the conversation as needed."""
+        context = self._adapt_context(context)
+        # An agent's history calls tools that this model lacks, so a capsule replaces it.
         if context.conversation.thread:
             hand_over(context.conversation, self.context_window, can_recall=context.can_recall)
         try:
-            return await run_loop(await self._compacting(context), context)
+            return await run_loop(await self._make_compactor(context), context)
         except ModelError as error:
             await self.recover(error)
             raise
@@ -149,7 +161,8 @@ class ModelRuntime:
             await self.aclose()
 
     async def compact(self, context: RunContext) -> RunOutcome:
-        compactor = await self._compacting(self._adapted(context))
+        """Compact the conversation now, at the user's request."""
+        compactor = await self._make_compactor(self._adapt_context(context))
         if compactor.limits.broken:
             return stopped("failed", "config", compactor.limits.warning)
         if not await compactor.compact("manual", context.request(), context.emit):
@@ -159,6 +172,7 @@ class ModelRuntime:
         return RunOutcome("completed")
 
     def status(self, conversation: Conversation, request: ModelRequest) -> RuntimeStatus:
+        """Describe the reasoning, size and limits of `request`, the conversation's next one."""
         target = self.target
         choices = [
             choice
@@ -168,7 +182,7 @@ class ModelRuntime:
             )[1]
         ]
         if reasoning.takes_budget(self.info.reasoning) and len(choices) == 1:
-            choices += map(Budget, _BUDGETS)
+            choices += map(Budget, _REASONING_BUDGET_CHOICES)
         return RuntimeStatus(
             requested=self.requested,
             effective=target.reasoning,
@@ -180,15 +194,17 @@ class ModelRuntime:
 
     @property
     def limits(self) -> CompactionLimits:
+        """The compaction limits for the current window and output size."""
         limits = limits_for(self._config, self.target.context_window, self.target.max_output)
         return replace(limits, settings=replace(limits.settings, auto=self.auto_compact))
 
     async def aclose(self) -> None:
+        """Close the connection, and release the embedded model's process if there is one."""
         self._client = None
         await self._resources.aclose()
 
     async def client(self, emit: Emit) -> ModelClient:
-        """For the embedded provider, this starts the model."""
+        """Return the model's client. For the embedded provider, this starts the model if needed."""
         if not self._client:
             await self._start_embedded(emit)
         assert self._client
@@ -196,26 +212,29 @@ class ModelRuntime:
 
     @functools.cached_property
     def secrets(self) -> Secrets:
+        """The configured keys and other secrets, for scrubbing from error messages."""
         return known_secrets(self._config)
 
-    def _adapted(self, context: RunContext) -> RunContext:
-        """A model that cannot call tools is sent none, so it cannot recall either."""
+    def _adapt_context(self, context: RunContext) -> RunContext:
+        """Turn off `recall` for a model that cannot call tools."""
         return context if self.target.tools else replace(context, can_recall=False)
 
     def _token_estimator(self, conversation: Conversation) -> TokenEstimator:
         return self._token_estimators.setdefault(conversation, TokenEstimator())
 
-    async def _compacting(self, context: RunContext) -> Compactor:
+    async def _make_compactor(self, context: RunContext) -> Compactor:
         model: Model = await self.client(context.emit)
         tokens = self._token_estimator(context.conversation)
         if context.usage_estimator:
             model = UsageEstimatingModel(model, context.usage_estimator, tokens.estimate)
         return Compactor(model, context, tokens, lambda: self.limits)
 
-    def _use(self, connection: ProviderConnection) -> None:
+    def _attach_connection(self, connection: ProviderConnection) -> None:
         self._resources.push_async_callback(connection.aclose)
-        idle = self._config.settings.idle_timeout_seconds
-        self._client = ModelClient(connection, self._first_target, self.info.pricing, idle)
+        idle_timeout = self._config.settings.idle_timeout_seconds
+        self._client = ModelClient(
+            connection, self._initial_settings, self.info.pricing, idle_timeout
+        )
 
     async def _start_embedded(self, emit: Emit) -> None:
         from soba.models.embedded.shared_process import shared_model_process
@@ -230,35 +249,37 @@ class ModelRuntime:
         )
         if served.context_window != self.info.context_window:
             self.info = resolve_model_info(self.endpoint, self.model, [], served.context_window)
-            self._first_target = self._target()
+            self._initial_settings = self._build_request_settings()
         # The socket is private, so a key that was given for another purpose stays out of it.
-        self._use(ProviderConnection(Endpoint(self.endpoint.provider), served.socket))
+        self._attach_connection(ProviderConnection(Endpoint(self.endpoint.provider), served.socket))
 
-    def _output(self, sent: Reasoning) -> int:
+    def _max_output_tokens(self, effective: Reasoning) -> int:
+        """Return the output limit, raised where needed to leave room for a reasoning budget."""
         settings, info = self._config.settings, self.info
         output = settings.output or info.default_max_output
-        if isinstance(sent, Budget) and (
-            not settings.output or reasoning.budget_exceeds_output(sent, output)
+        if isinstance(effective, Budget) and (
+            not settings.output or reasoning.budget_exceeds_output(effective, output)
         ):
-            most = info.max_output or info.context_window // 2
-            output = max(output, min(output + sent.max_tokens, most))
+            ceiling = info.max_output or info.context_window // 2
+            output = max(output, min(output + effective.max_tokens, ceiling))
         return settings.max_completion_tokens or output
 
-    def _target(self) -> RequestSettings:
+    def _build_request_settings(self) -> RequestSettings:
+        """Fit the user's settings to the model, with a notice for each that it cannot take."""
         settings, provider, info = self._config.settings, self.endpoint.provider, self.info
         dialect = dialect_of(provider)
         if settings.max_completion_tokens or "prefer_max_completion_tokens" in info.compatibility:
             dialect = replace(dialect, completion_limit=True)
-        sent, reason = reasoning.resolve_reasoning(
+        effective, reason = reasoning.resolve_reasoning(
             self.requested, info.reasoning, provider.adapter, dialect
         )
-        output = self._output(sent)
-        if reason := reason or reasoning.budget_error(sent, output, provider.adapter):
-            sent, output = ProviderDefault(), self._output(ProviderDefault())
+        output = self._max_output_tokens(effective)
+        if reason := reason or reasoning.budget_error(effective, output, provider.adapter):
+            effective, output = ProviderDefault(), self._max_output_tokens(ProviderDefault())
             self._notify(reasoning.fallback_notice(self.requested, reason))
 
         temperature = settings.temperature
-        refused = reasoning.refuses_temperature(sent, provider.adapter, dialect)
+        refused = reasoning.refuses_temperature(effective, provider.adapter, dialect)
         if temperature is not None and refused:
             temperature = None
             message = f"{info.id} refuses a temperature, so it is left out."
@@ -271,7 +292,7 @@ class ModelRuntime:
             context_window=info.context_window,
             max_output=output,
             temperature=temperature,
-            reasoning=sent,
+            reasoning=effective,
             stream=self._stream,
             compact_threshold=settings.compact_threshold_tokens,
             tools=info.tools is not False,

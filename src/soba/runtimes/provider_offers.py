@@ -1,4 +1,4 @@
-"""Turning what a provider lists into an offer."""
+"""Probing a provider, and turning the models that it lists into an offer."""
 
 import asyncio
 import contextlib
@@ -20,26 +20,31 @@ from soba.runtimes.model_inventory import inventory
 
 
 async def probe_provider(
-    endpoint: Endpoint, config: Config, last: Offer | None
+    endpoint: Endpoint, config: Config, earlier: Offer | None
 ) -> Offer | UnavailableRuntime | None:
-    """A provider's offer, or why it has none. `last` stands through a failure that may pass."""
+    """Return a provider's offer, why it has none, or None for a vendor that is not set up.
+
+    After a failure that may be temporary, the `earlier` offer is returned if there is one.
+    """
     provider = endpoint.provider
     name, configured = provider.id, provider.id == configured_provider_id(config)
     if endpoint.lacks_key:
-        unasked = name in VENDORS and not configured
-        return None if unasked else UnavailableRuntime(name, "It has no key.", f"soba login {name}")
+        not_set_up = name in VENDORS and not configured
+        return (
+            None if not_set_up else UnavailableRuntime(name, "It has no key.", f"soba login {name}")
+        )
     found, version = await asyncio.gather(
-        inventory(config, endpoint, refresh=True), _version(endpoint)
+        inventory(config, endpoint, refresh=True), _server_version(endpoint)
     )
     models, problem = found.models, found.problem
-    if last and isinstance(problem, ModelError) and (problem.retry or problem.code == "timeout"):
-        return last
+    if earlier and isinstance(problem, ModelError) and (problem.retry or problem.code == "timeout"):
+        return earlier
     if name == EMBEDDED:
         from soba.models import embedded
 
         # Nothing is downloaded unless the owner has chosen this provider.
-        ready = embedded.downloaded(config.home.models)
-        models = [model for model in models if configured or model.id in ready]
+        downloaded = embedded.downloaded(config.home.models)
+        models = [model for model in models if configured or model.id in downloaded]
         if not models:
             return UnavailableRuntime(
                 name, "No model is downloaded.", 'soba --provider embedded "hello"'
@@ -51,7 +56,7 @@ async def probe_provider(
         return UnavailableRuntime(name, f"Nothing answers at {redact_url(provider.base_url)}.", fix)
 
     default = offered_default(config, endpoint, models)
-    offered = [_offered(model, endpoint) for model in models]
+    offered = [_offered_model(model, endpoint) for model in models]
     if default and default not in {
         alias for m in models for alias in (m.id, m.id.removesuffix(":latest"))
     }:
@@ -75,7 +80,7 @@ async def probe_provider(
     )
 
 
-def _offered(model: ModelInfo, endpoint: Endpoint) -> OfferedModel:
+def _offered_model(model: ModelInfo, endpoint: Endpoint) -> OfferedModel:
     return OfferedModel(
         id=model.id,
         name=model.name,
@@ -87,7 +92,7 @@ def _offered(model: ModelInfo, endpoint: Endpoint) -> OfferedModel:
     )
 
 
-async def _version(endpoint: Endpoint) -> str | None:
+async def _server_version(endpoint: Endpoint) -> str | None:
     if endpoint.provider.adapter == "ollama":
         with contextlib.suppress(ModelError, ConfigError):
             async with contextlib.aclosing(ProviderConnection(endpoint)) as connection:

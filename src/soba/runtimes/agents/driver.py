@@ -1,4 +1,4 @@
-"""What is particular to one agent's command line, and how it is found."""
+"""The interface of a driver for an agent's command line, and finding the installed program."""
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -17,13 +17,18 @@ from soba.system.programs import is_in_writable_folder, trusted_program
 
 
 class AgentProgram(Struct, frozen=True):
+    """An agent's installed executable, and the environment to start it in."""
+
     path: str
     environment: Mapping[str, str]
-    """The same for a probe as for a run, since a key in it changes who pays."""
+    """Its variables. Probes and runs get the same, since a key among them changes who pays."""
 
     def without_path_entries(self, folders: Iterable[Path]) -> "AgentProgram":
-        """With nothing of these folders on its PATH, as it runs `git` and more with no sandbox."""
-        untrusted = _untrusted(folders)
+        """Return a copy whose PATH has no relative entry and none inside `folders`.
+
+        The agent runs `git` and other programs from its PATH with no sandbox.
+        """
+        untrusted = _untrusted_folders(folders)
         kept = (
             folder
             for folder in os.get_exec_path(self.environment)
@@ -34,19 +39,21 @@ class AgentProgram(Struct, frozen=True):
 
 
 class AgentTask(Struct, frozen=True, kw_only=True):
+    """What an agent is asked to do in one run, and with which model and limits."""
+
     prompt: str
     images: tuple[Image, ...]
     model: str | None
-    """None is Auto."""
+    """None lets the agent choose."""
     effort: Effort | None
     offer: Offer
-    command_ms: int
-    """How long a command may take, unless the model asks for up to `most_command_ms`."""
-    most_command_ms: int
+    command_timeout_ms: int
+    """A command's default timeout. The model may ask for up to `max_command_timeout_ms`."""
+    max_command_timeout_ms: int
 
 
 class AgentDriver(Struct, frozen=True, kw_only=True):
-    """All that is particular to one agent's command line."""
+    """The facts and functions that adapt one agent's command line to Soba."""
 
     program: str
     install_command: str
@@ -66,13 +73,16 @@ class AgentDriver(Struct, frozen=True, kw_only=True):
 
 def find_program(driver: AgentDriver, config: Config) -> AgentProgram | None:
     """The agent's installed program, unless only a copy in the workspace can be found."""
-    if not (path := trusted_program(driver.program, _untrusted([config.workspace]))):
+    if not (path := trusted_program(driver.program, _untrusted_folders([config.workspace]))):
         return None
     withheld = key_variables(config) - driver.key_variables
     environment = {name: value for name, value in os.environ.items() if name not in withheld}
     return AgentProgram(path, environment).without_path_entries([config.workspace])
 
 
-def _untrusted(folders: Iterable[Path]) -> list[Path]:
-    """These programs install themselves in the home folder, which is often where one stands."""
+def _untrusted_folders(folders: Iterable[Path]) -> list[Path]:
+    """Return `folders` without the home folder and its parents.
+
+    Agents install themselves under the home folder, which is often the workspace too.
+    """
     return [folder for folder in folders if not Path.home().resolve().is_relative_to(folder)]

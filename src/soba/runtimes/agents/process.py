@@ -14,7 +14,7 @@ from soba.core.text import strip_control_characters
 from soba.system.process import send_signal, start_process, stop_process
 
 _MAX_LINE_BYTES = 64 << 20
-_STDERR_BYTES = 2000
+_STDERR_TAIL_BYTES = 2000
 _GRACE_SECONDS = 3
 
 
@@ -24,7 +24,7 @@ class AgentProcess:
     def __init__(self, process: asyncio.subprocess.Process, name: str) -> None:
         self.process = process
         self._name = name
-        self._stderr = b""
+        self._stderr_tail = b""
         self._stderr_reader = asyncio.create_task(self._read_stderr())
 
     def send(self, message: object) -> None:
@@ -46,7 +46,11 @@ class AgentProcess:
         except ValueError as error:
             raise ModelError("runtime", f"{self._name} sent a line of over 64 MiB.") from error
         await asyncio.wait([self._stderr_reader], timeout=1)
-        lines = strip_control_characters(self._stderr.decode(errors="replace")).strip().splitlines()
+        lines = (
+            strip_control_characters(self._stderr_tail.decode(errors="replace"))
+            .strip()
+            .splitlines()
+        )
         raise ModelError("runtime", f"{self._name} ended early. {' '.join(lines[-3:])}".strip())
 
     async def stop(self) -> None:
@@ -74,7 +78,7 @@ class AgentProcess:
     async def _read_stderr(self) -> None:
         assert self.process.stderr
         while chunk := await self.process.stderr.read(1 << 16):
-            self._stderr = (self._stderr + chunk)[-_STDERR_BYTES:]
+            self._stderr_tail = (self._stderr_tail + chunk)[-_STDERR_TAIL_BYTES:]
 
 
 @contextlib.asynccontextmanager

@@ -1,4 +1,4 @@
-"""An agent's command line as a runtime."""
+"""The runtime that delegates each run to an agent's command-line program."""
 
 import itertools
 import weakref
@@ -28,14 +28,14 @@ from soba.models.reasoning import fallback_notice, supported_choices, unsupporte
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.driver import AgentDriver, AgentProgram, AgentTask
 
-# Only sizes the instructions and the capsule that Soba hands over.
-_WINDOW = 200_000
+# Used only to size the instructions and the capsule that Soba hands over.
+_ASSUMED_CONTEXT_WINDOW = 200_000
 
 
 class AgentRuntime:
     """A runtime that has its own loop and tools. It starts the agent's program for each run."""
 
-    context_window = _WINDOW
+    context_window = _ASSUMED_CONTEXT_WINDOW
     supports_images = True
     auto_compact = True
 
@@ -55,35 +55,41 @@ class AgentRuntime:
         self._model = model
         self._settings = settings
         self._notify = notify
-        self._requested: Reasoning = ProviderDefault()
+        self._requested_reasoning: Reasoning = ProviderDefault()
         self._context_tokens = weakref.WeakKeyDictionary[Conversation, int]()
 
     @property
     def id(self) -> str:
+        """The agent's id in the runtime registry."""
         return self._offer.id
 
     @property
     def model(self) -> str:
+        """The model's id, or `auto` if the agent chooses."""
         return self._model or "auto"
 
     @property
     def cost_class(self) -> CostClass:
+        """Who pays, as found by the probe."""
         return self._offer.cost_class
 
     @property
     def pricing(self) -> Pricing | None:
+        """The model's prices, or else those of the agent's offer."""
         return self.model_info.pricing or self._offer.pricing
 
     def request_reasoning(self, requested: Reasoning) -> None:
-        self._requested = requested
+        """Set the reasoning for later runs, with a notice if the model does not support it."""
+        self._requested_reasoning = requested
         if reason := unsupported_reason(requested, self.model_info.reasoning):
             self._notify(fallback_notice(requested, reason))
 
     def status(self, conversation: Conversation, request: ModelRequest) -> RuntimeStatus:
+        """Describe the reasoning, and the context size that the agent last reported."""
         choices = supported_choices(self.model_info.reasoning)
         return RuntimeStatus(
-            requested=self._requested,
-            effective=self._effective,
+            requested=self._requested_reasoning,
+            effective=self._effective_reasoning,
             choices=choices,
             tokens=self._context_tokens.get(conversation, 0),
         )
@@ -93,8 +99,9 @@ class AgentRuntime:
         conversation, thread = context.conversation, context.conversation.thread
         if thread and thread.runtime == self.id:
             unanswered = _unanswered_messages(conversation.messages)
-            if is_long(conversation):  # the agent has its own history, and Soba's is for others
-                hand_over(conversation, _WINDOW, can_recall=context.can_recall)
+            # The agent keeps its own history. Soba's copy serves other runtimes, so it can shrink.
+            if is_long(conversation):
+                hand_over(conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=context.can_recall)
                 conversation.keep_thread(thread)
             try:
                 return await self._run_driver(context, thread, unanswered)
@@ -105,38 +112,44 @@ class AgentRuntime:
                 f"{self._offer.name} cannot resume its own session, so it goes on from a capsule."
             )
             context.emit(Notice(code="handoff", message=message, level="warning"))
-        hand_over(conversation, _WINDOW, can_recall=context.can_recall)
+        hand_over(conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=context.can_recall)
         return await self._run_driver(context, None, _unanswered_messages(conversation.messages))
 
     async def compact(self, context: RunContext) -> RunOutcome:
+        """Refuse to compact, since the agent manages its own history."""
         return stopped("failed", "config", f"{self._offer.name} compacts by itself.")
 
     async def aclose(self) -> None:
-        """Nothing is left between runs."""
+        """Do nothing, since no process or connection stays open between runs."""
 
     @property
-    def _effective(self) -> Reasoning:
-        refused = unsupported_reason(self._requested, self.model_info.reasoning)
-        return ProviderDefault() if refused else self._requested
+    def _effective_reasoning(self) -> Reasoning:
+        refused = unsupported_reason(self._requested_reasoning, self.model_info.reasoning)
+        return ProviderDefault() if refused else self._requested_reasoning
 
     async def _run_driver(
         self, context: RunContext, thread: AgentThread | None, messages: list[UserMessage]
     ) -> RunOutcome:
-        effective, ceiling = self._effective, 1000 * self._settings.bash_max_timeout_seconds
+        effective, max_timeout_ms = (
+            self._effective_reasoning,
+            1000 * self._settings.bash_max_timeout_seconds,
+        )
         task = AgentTask(
             prompt="\n\n".join(message.text for message in messages),
             images=tuple(image for message in messages for image in message.images),
             model=self._model,
             effort=effective.effort if isinstance(effective, EffortLevel) else None,
             offer=self._offer,
-            command_ms=int(min(self._settings.limits.command_timeout_ms, ceiling)),
-            most_command_ms=int(ceiling),
+            command_timeout_ms=int(min(self._settings.limits.command_timeout_ms, max_timeout_ms)),
+            max_command_timeout_ms=int(max_timeout_ms),
         )
         bridge = AgentBridge(context, self.id, thread)
         await context.pipeline.track_all_changes()
         if context.usage_estimator:
-            earlier = self._context_tokens.get(context.conversation, 0)
-            context.usage_estimator.request_started(earlier + estimate_tokens(len(task.prompt)))
+            earlier_tokens = self._context_tokens.get(context.conversation, 0)
+            context.usage_estimator.request_started(
+                earlier_tokens + estimate_tokens(len(task.prompt))
+            )
         try:
             return await self._driver.run(self._program, task, bridge)
         finally:
@@ -146,17 +159,21 @@ class AgentRuntime:
 
 
 def _describe_model(offer: Offer, model: str | None, vendor: str) -> OfferedModel:
-    """Auto is the first model, as each program lists its default first. Both take unlisted ids."""
+    """Describe a model from the offer, or from the vendor's profiles if it is not listed.
+
+    With no model named it is the offer's first, as each agent lists its default first. Agents
+    accept ids that they do not list.
+    """
     if listed := next((one for one in offer.models if model in (None, one.id)), None):
         return listed
-    if not (model and (known := find_profile(vendor, model))):
+    if not (model and (profile := find_profile(vendor, model))):
         return OfferedModel(model or "auto")
-    efforts = known.reasoning and known.reasoning.supported_efforts
+    efforts = profile.reasoning and profile.reasoning.supported_efforts
     support = ReasoningSupport("effort", efforts) if efforts else None
-    return OfferedModel(model, reasoning=support, pricing=known.pricing)
+    return OfferedModel(model, reasoning=support, pricing=profile.pricing)
 
 
 def _unanswered_messages(messages: list[Message]) -> list[UserMessage]:
-    """All that was said since the last reply, as a run that failed may not have delivered it."""
+    """Return the user's messages since the last reply, which a failed run may not have sent."""
     unanswered = itertools.takewhile(lambda m: isinstance(m, UserMessage), reversed(messages))
     return [message for message in reversed(list(unanswered)) if isinstance(message, UserMessage)]

@@ -1,4 +1,4 @@
-"""The driver of the owner's Claude Code, over its stdio protocol."""
+"""The driver that runs the user's installed Claude Code over its stdio protocol."""
 
 from soba.runtimes.agents.claude_code.detection import probe
 from soba.runtimes.agents.claude_code.session import run

@@ -1,4 +1,4 @@
-"""Starting Claude Code with nothing of the workspace's loaded, and the envelope of its protocol."""
+"""Starting Claude Code without the workspace's configuration, and exchanging messages with it."""
 
 import contextlib
 import itertools
@@ -13,77 +13,101 @@ from soba.core.errors import ModelError
 from soba.runtimes.agents.driver import AgentProgram
 from soba.runtimes.agents.process import AgentProcess, start_agent_process
 
-NAME = "Claude Code"
+DISPLAY_NAME = "Claude Code"
 
 Json = dict[str, Any]
 
 _FLAGS = (
     *("-p", "--verbose", "--input-format=stream-json", "--output-format=stream-json"),
     *("--permission-prompt-tool=stdio", "--permission-mode=manual"),
-    # The owner's settings can hold their sign-in. Safe mode leaves out their hooks and plugins.
+    # The user's settings can hold their sign-in. Safe mode leaves out their hooks and plugins.
     *("--setting-sources=user", "--safe-mode", "--strict-mcp-config"),
 )
 
 
 class ControlChannel:
-    def __init__(self, child: AgentProcess) -> None:
-        self._child = child
+    """Sends and receives the messages of Claude Code's stream-json control protocol."""
+
+    def __init__(self, process: AgentProcess) -> None:
+        self._process = process
         self._backlog: deque[Json] = deque()
-        self._ids = itertools.count()
+        self._request_ids = itertools.count()
 
     async def receive(self) -> Json:
-        return self._backlog.popleft() if self._backlog else await self._child.receive()
+        """Return the next message, starting with those that arrived during a `call`."""
+        return self._backlog.popleft() if self._backlog else await self._process.receive()
 
-    def say(self, content: Sequence[Json]) -> None:
-        """Without `client_composed`, `@/a/file` would be read unasked and `/command` would run."""
+    def send_user_message(self, content: Sequence[Json]) -> None:
+        """Send content blocks as a message from the user.
+
+        Without `client_composed`, `@/a/file` would be read unasked and `/command` would run.
+        """
         message = {"role": "user", "content": content}
-        self._child.send({"type": "user", "message": message, "client_composed": True})
+        self._process.send({"type": "user", "message": message, "client_composed": True})
 
-    def request(self, subtype: str, **fields: object) -> str:
-        key, request = f"soba_{next(self._ids)}", {"subtype": subtype, **fields}
-        self._child.send({"type": "control_request", "request_id": key, "request": request})
-        return key
+    def send_request(self, subtype: str, **fields: object) -> str:
+        """Send a control request without waiting for its response, and return its id."""
+        request_id, request = f"soba_{next(self._request_ids)}", {"subtype": subtype, **fields}
+        self._process.send(
+            {"type": "control_request", "request_id": request_id, "request": request}
+        )
+        return request_id
 
     async def call(self, subtype: str) -> Json:
-        """The reply, or {} for a refusal. What comes meanwhile is kept for `receive`."""
-        key = self.request(subtype)
-        while (reply := reply_to(key, message := await self._child.receive())) is None:
+        """Send a control request and return its response, or {} if it is refused.
+
+        Other messages that arrive meanwhile are kept for `receive`.
+        """
+        request_id = self.send_request(subtype)
+        while (
+            reply := match_response(request_id, message := await self._process.receive())
+        ) is None:
             self._backlog.append(message)
         return reply.get("response") or {}
 
-    def answer(self, key: str, response: Json) -> None:
-        self._respond(subtype="success", request_id=key, response=response)
+    def send_response(self, request_id: str, response: Json) -> None:
+        """Answer one of Claude Code's control requests with success."""
+        self._respond(subtype="success", request_id=request_id, response=response)
 
-    def refuse(self, key: str, error: str) -> None:
-        self._respond(subtype="error", request_id=key, error=error)
+    def send_error(self, request_id: str, error: str) -> None:
+        """Answer one of Claude Code's control requests with an error."""
+        self._respond(subtype="error", request_id=request_id, error=error)
 
     def _respond(self, **response: object) -> None:
-        self._child.send({"type": "control_response", "response": response})
+        self._process.send({"type": "control_response", "response": response})
 
 
-def reply_to(key: str, message: Json) -> Json | None:
+def match_response(request_id: str, message: Json) -> Json | None:
+    """Return the response in `message` if it answers that request, or else None."""
     match message:
-        case {"type": "control_response", "response": {"request_id": found}} if found == key:
+        case {"type": "control_response", "response": {"request_id": found}} if found == request_id:
             return dict(message["response"])
     return None
 
 
 @contextlib.asynccontextmanager
-async def connected(
+async def connect(
     program: AgentProgram,
     folder: Path,
     flags: Sequence[str],
     settings: Json,
     variables: Mapping[str, str],
 ) -> AsyncIterator[ControlChannel]:
-    # The variables go in the settings too, where they outrank those of the owner's own.
-    given = msgspec.json.encode(settings | {"disableAllHooks": True, "env": variables}).decode()
-    command = [program.path, *_FLAGS, f"--settings={given}", *flags]
+    """Run Claude Code in `folder` until the block ends, and yield the channel to it.
+
+    A KeyError, TypeError or AttributeError in the block is taken for a message of an unexpected
+    shape, and raised as ModelError.
+    """
+    # The variables go in the settings too, where they override those in the user's settings.
+    settings_json = msgspec.json.encode(
+        settings | {"disableAllHooks": True, "env": variables}
+    ).decode()
+    command = [program.path, *_FLAGS, f"--settings={settings_json}", *flags]
     async with start_agent_process(
-        NAME, command, {**program.environment, **variables}, folder
-    ) as child:
+        DISPLAY_NAME, command, {**program.environment, **variables}, folder
+    ) as process:
         try:
-            yield ControlChannel(child)
+            yield ControlChannel(process)
         except (KeyError, TypeError, AttributeError) as error:
-            message = f"{NAME} sent a message that Soba does not understand ({error!r})."
+            message = f"{DISPLAY_NAME} sent a message that Soba does not understand ({error!r})."
             raise ModelError("runtime", message) from error

@@ -1,4 +1,4 @@
-"""What Claude Code says and does, told as Soba's events."""
+"""Translating Claude Code's messages and tool calls into Soba's events."""
 
 import re
 
@@ -6,120 +6,145 @@ from soba.core import events
 from soba.core.messages import PlanStep, ToolEffect
 from soba.core.protocols import ToolResult
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.claude_code import diffs
-from soba.runtimes.agents.claude_code.control_protocol import NAME, Json
-from soba.runtimes.agents.claude_code.permissions import (
-    APP,
-    CHANGING,
-    EDITS,
-    PLAN,
+from soba.runtimes.agents.claude_code import edit_diffs
+from soba.runtimes.agents.claude_code.control_protocol import DISPLAY_NAME, Json
+from soba.runtimes.agents.claude_code.native_tools import (
+    APP_TOOL_PREFIX,
+    EDIT_TOOLS,
+    MUTATING_TOOLS,
+    PLAN_TOOL,
     display_path,
-    path_of,
+    path_argument,
 )
 
 
 class ClaudeEventTranslator:
+    """Reports Claude Code's text, tool calls, retries and compactions to the bridge."""
+
     def __init__(self, bridge: AgentBridge) -> None:
-        self.error: str | None = None
+        self.error_kind: str | None = None
         """The kind of failure that the last message reported, if it was such a report."""
         self._bridge = bridge
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._previewed = False
-        self._calls: dict[str, tuple[str, Json]] = {}
+        self._streamed = False
+        self._open_calls: dict[str, tuple[str, Json]] = {}
 
-    async def tell(self, message: Json) -> None:
+    async def translate(self, message: Json) -> None:
+        """Report one message from Claude Code, ignoring the types that have no event."""
         match message:
             case {"type": "stream_event", "event": {"delta": {"text": str(text)}}}:
-                self._preview(events.TextDelta(text=text))
+                self._emit_delta(events.TextDelta(text=text))
             case {"type": "stream_event", "event": {"delta": {"thinking": str(text)}}}:
-                self._preview(events.ReasoningDelta(text=text))
+                self._emit_delta(events.ReasoningDelta(text=text))
             case {"type": "stream_event", "event": {"type": "message_start"}}:
-                self.flush(final=False)
-                if self._previewed:
-                    self._retry("The reply was cut off.")
+                self.flush_message(final=False)
+                if self._streamed:
+                    self._report_retry("The reply was cut off.")
             case {"type": "assistant", "message": {"content": list(blocks)}}:
-                self.error = message.get("error")
-                for block in () if self.error else blocks:
-                    self._block(block)
+                self.error_kind = message.get("error")
+                for block in () if self.error_kind else blocks:
+                    self._handle_block(block)
             case {"type": "user", "message": {"content": list(blocks)}}:
-                outcome = message.get("tool_use_result")
+                tool_use_result = message.get("tool_use_result")
                 for block in blocks:
-                    if block.get("tool_use_id") in self._calls:
-                        await self._finish(block, outcome if isinstance(outcome, dict) else {})
+                    if block.get("tool_use_id") in self._open_calls:
+                        await self._finish_call(
+                            block, tool_use_result if isinstance(tool_use_result, dict) else {}
+                        )
             case {"type": "system", "subtype": "api_retry"}:
                 cause = f"HTTP {status}" if (status := message.get("error_status")) else "no reply"
                 count = f"{message.get('attempt')} of {message.get('max_retries')}"
-                self._retry(f"{NAME}'s request failed ({cause}). Retry {count}.")
+                self._report_retry(f"{DISPLAY_NAME}'s request failed ({cause}). Retry {count}.")
             case {"type": "system", "subtype": "compact_boundary"}:
-                self._bridge.compacted(NAME)
+                self._bridge.compacted(DISPLAY_NAME)
 
-    def flush(self, *, final: bool) -> None:
-        """Blocks come one at a time, and only what follows shows if they were the answer."""
+    def flush_message(self, *, final: bool) -> None:
+        """Report the buffered blocks as one message.
+
+        Blocks arrive one at a time, and only what follows them shows if they were the answer.
+        """
         if self._text:
             self._bridge.message("".join(self._text), "\n\n".join(self._reasoning), final=final)
         if self._text or self._reasoning:
-            self._text, self._reasoning, self._previewed = [], [], False
+            self._text, self._reasoning, self._streamed = [], [], False
 
-    def _preview(self, event: events.Event) -> None:
-        self._previewed = True
+    def _emit_delta(self, event: events.Event) -> None:
+        self._streamed = True
         self._bridge.emit(event)
 
-    def _retry(self, message: str) -> None:
-        self._text, self._reasoning, self._previewed = [], [], False
+    def _report_retry(self, message: str) -> None:
+        self._text, self._reasoning, self._streamed = [], [], False
         self._bridge.emit(events.RetryNotice(message=message))
 
-    def _block(self, block: Json) -> None:
+    def _handle_block(self, block: Json) -> None:
         match block:
             case {"type": "text", "text": str(text)}:
                 self._text.append(text)
             case {"type": "thinking", "thinking": str(text)}:
                 self._reasoning.append(text)
-            case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(given)}:
-                self.flush(final=False)
-                self._calls[call_id] = name, given
-                if not name.startswith(APP) and (path := path_of(given)):
-                    given = given | {"path": display_path(self._bridge.workspace, path)}
-                if name != PLAN:
-                    self._bridge.tool_started(call_id, name.removeprefix(APP), given)
+            case {
+                "type": "tool_use",
+                "id": str(call_id),
+                "name": str(name),
+                "input": dict(arguments),
+            }:
+                self.flush_message(final=False)
+                self._open_calls[call_id] = name, arguments
+                if not name.startswith(APP_TOOL_PREFIX) and (path := path_argument(arguments)):
+                    arguments = arguments | {"path": display_path(self._bridge.workspace, path)}
+                if name != PLAN_TOOL:
+                    self._bridge.tool_started(
+                        call_id, name.removeprefix(APP_TOOL_PREFIX), arguments
+                    )
 
-    async def _finish(self, block: Json, outcome: Json) -> None:
-        name, given = self._calls.pop(call_id := block["tool_use_id"])
+    async def _finish_call(self, block: Json, tool_use_result: Json) -> None:
+        name, arguments = self._open_calls.pop(call_id := block["tool_use_id"])
         text, failed = block.get("content") or "", bool(block.get("is_error"))
         if not isinstance(text, str):
             text = "\n".join(part.get("text", f"[{part.get('type')}]") for part in text)
-        if name == PLAN:
+        if name == PLAN_TOOL:
             if not failed:
-                self._bridge.plan([_step(todo) for todo in outcome.get("newTodos", ())])
+                self._bridge.plan(
+                    [_plan_step(todo) for todo in tool_use_result.get("newTodos", ())]
+                )
             return
         effect, diff = None, ""
         if name == "Bash":
-            effect = _ran(given, text, outcome, failed)
+            effect = _command_effect(arguments, text, tool_use_result, failed)
         elif name == "Read" and not failed:
-            effect = ToolEffect(read=display_path(self._bridge.workspace, path_of(given)))
-        elif name in EDITS and not failed:
-            path = display_path(self._bridge.workspace, path_of(given))
-            effect, diff = ToolEffect(changed=(path,)), diffs.made(path, outcome)
-        may_change = name in CHANGING or name.startswith(APP)
+            effect = ToolEffect(read=display_path(self._bridge.workspace, path_argument(arguments)))
+        elif name in EDIT_TOOLS and not failed:
+            path = display_path(self._bridge.workspace, path_argument(arguments))
+            effect, diff = (
+                ToolEffect(changed=(path,)),
+                edit_diffs.applied_diff(path, tool_use_result),
+            )
+        may_change = name in MUTATING_TOOLS or name.startswith(APP_TOOL_PREFIX)
         result = ToolResult(text, failed, effect, diff)
         await self._bridge.tool_finished(call_id, result, may_change=may_change)
 
 
-def _ran(given: Json, text: str, outcome: Json, failed: bool) -> ToolEffect | None:
-    """None if the command never started. The exit code is only in the words of the result."""
+def _command_effect(
+    arguments: Json, text: str, tool_use_result: Json, failed: bool
+) -> ToolEffect | None:
+    """Describe a Bash call and its exit code, or return None if the command never started.
+
+    The exit code has to be parsed from the result's text.
+    """
     if failed:
         if not (code := re.match(r"Exit code (\d+)(\nCommand timed out)?", text)):
             return None
-        return ToolEffect(command=given["command"], exit_code=None if code[2] else int(code[1]))
-    if outcome.get("interrupted") or outcome.get("backgroundTaskId"):
-        return ToolEffect(command=given["command"])
-    # It calls 1 a success for `grep`, `diff` and `test`, and says what it means instead.
+        return ToolEffect(command=arguments["command"], exit_code=None if code[2] else int(code[1]))
+    if tool_use_result.get("interrupted") or tool_use_result.get("backgroundTaskId"):
+        return ToolEffect(command=arguments["command"])
+    # Claude Code treats exit code 1 of `grep`, `diff` and `test` as success, and explains it.
     return ToolEffect(
-        command=given["command"], exit_code=int("returnCodeInterpretation" in outcome)
+        command=arguments["command"], exit_code=int("returnCodeInterpretation" in tool_use_result)
     )
 
 
-def _step(todo: Json) -> PlanStep:
+def _plan_step(todo: Json) -> PlanStep:
     status = todo.get("status")
     return PlanStep(
         todo["content"],

@@ -1,4 +1,4 @@
-"""One run, in one Claude Code process."""
+"""Running one task in a Claude Code process."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -7,75 +7,80 @@ from typing import Any
 from soba.core.errors import ModelError
 from soba.engine.run import RunOutcome
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.claude_code import app_tools, permissions
+from soba.runtimes.agents.claude_code import mcp_server, permissions
 from soba.runtimes.agents.claude_code.control_protocol import (
-    NAME,
+    DISPLAY_NAME,
     ControlChannel,
     Json,
-    connected,
-    reply_to,
+    connect,
+    match_response,
 )
-from soba.runtimes.agents.claude_code.detection import key_source
-from soba.runtimes.agents.claude_code.errors import failure
+from soba.runtimes.agents.claude_code.detection import api_key_source
+from soba.runtimes.agents.claude_code.error_mapping import to_model_error
 from soba.runtimes.agents.claude_code.event_translator import ClaudeEventTranslator
+from soba.runtimes.agents.claude_code.native_tools import enabled_tools
 from soba.runtimes.agents.claude_code.shell_init import shell_init_script
-from soba.runtimes.agents.claude_code.usage import ClaudeUsageTracker
+from soba.runtimes.agents.claude_code.usage_tracker import ClaudeUsageTracker
 from soba.runtimes.agents.driver import AgentProgram, AgentTask
 
-_VARIABLES = {
+_FIXED_VARIABLES = {
     "ENABLE_TOOL_SEARCH": "false",  # or the app's tools would be hidden behind a search
     "CLAUDE_CODE_ENABLE_TASKS": "0",  # the to-do list, in place of the task tools
-    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # they would start turns after the run's end
+    "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1",  # they would start turns after the run ends
     "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",
-    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",  # where the rules take a command to start
+    "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",  # the rules assume commands start there
 }
-_RETRIES = "CLAUDE_CODE_MAX_RETRIES"
+_MAX_RETRIES_VARIABLE = "CLAUDE_CODE_MAX_RETRIES"
 
 
 async def run(program: AgentProgram, task: AgentTask, bridge: AgentBridge) -> RunOutcome:
+    """Start Claude Code, resuming the bridge's thread if it has one, and do the task."""
     workspace = bridge.workspace
     program = program.without_path_entries(workspace.added)
-    given = {
+    options = {
         "model": task.model,
         "effort": task.effort,
         "resume": bridge.thread and bridge.thread.id,
     }
     flags = [
         "--include-partial-messages",
-        f"--tools={','.join(permissions.offered(bridge.permissions))}",
+        f"--tools={','.join(enabled_tools(bridge.permissions))}",
         *(f"--add-dir={folder}" for folder in workspace.added),
-        *(f"--{name}={value}" for name, value in given.items() if value),
+        *(f"--{name}={value}" for name, value in options.items() if value),
     ]
     with shell_init_script(bridge.command_environment) as script:
-        variables = _VARIABLES | {
+        variables = _FIXED_VARIABLES | {
             "CLAUDE_ENV_FILE": script,
-            "BASH_DEFAULT_TIMEOUT_MS": str(task.command_ms),
-            "BASH_MAX_TIMEOUT_MS": str(task.most_command_ms),
-            "PATH": program.environment["PATH"],  # over one in the owner's settings
-            _RETRIES: program.environment.get(_RETRIES, "4"),
+            "BASH_DEFAULT_TIMEOUT_MS": str(task.command_timeout_ms),
+            "BASH_MAX_TIMEOUT_MS": str(task.max_command_timeout_ms),
+            "PATH": program.environment["PATH"],  # overrides one in the user's settings
+            _MAX_RETRIES_VARIABLE: program.environment.get(_MAX_RETRIES_VARIABLE, "4"),
         }
-        async with connected(
-            program, workspace.root, flags, permissions.SETTINGS, variables
+        async with connect(
+            program, workspace.root, flags, permissions.ALWAYS_ASK_SETTINGS, variables
         ) as channel:
             return await ClaudeSession(channel, task, bridge).run()
 
 
 class ClaudeSession:
+    """Drives one Claude Code process: sends the prompt, and handles messages until it is done."""
+
     def __init__(self, channel: ControlChannel, task: AgentTask, bridge: AgentBridge) -> None:
         self._channel = channel
         self._task = task
         self._bridge = bridge
         self._metered = task.offer.cost_class != "subscription"
-        self._narrator = ClaudeEventTranslator(bridge)
-        self._ledger = ClaudeUsageTracker(bridge, channel, metered=self._metered)
-        self._answering: dict[str, asyncio.Task[Json]] = {}
-        self._thread = ""
+        self._translator = ClaudeEventTranslator(bridge)
+        self._usage = ClaudeUsageTracker(bridge, channel, metered=self._metered)
+        self._request_tasks: dict[str, asyncio.Task[Json]] = {}
+        self._thread_id = ""
         self._key_source: str | None = None
-        self._limit: Json = {}
-        self._bound: RunOutcome | None = None
+        self._rate_limit: Json = {}
+        self._limit_outcome: RunOutcome | None = None
 
     async def run(self) -> RunOutcome:
-        hello = self._channel.request(
+        """Initialize Claude Code and follow the task to its outcome. Raises ModelError."""
+        initialize_id = self._channel.send_request(
             "initialize",
             appendSystemPrompt=self._bridge.instructions,
             sdkMcpServers=["app"] if self._bridge.tools() else [],
@@ -84,95 +89,109 @@ class ClaudeSession:
         try:
             while True:
                 message = await self._channel.receive()
-                if reply := reply_to(hello, message):
-                    await self._begin(reply)
+                if reply := match_response(initialize_id, message):
+                    await self._send_prompt(reply)
                 elif message.get("type") != "result":
-                    await self._take(message)
-                elif ending := self._conclude(message):
-                    return ending
+                    await self._handle_message(message)
+                elif outcome := self._handle_result(message):
+                    return outcome
         finally:
-            for answering in self._answering.values():
-                answering.cancel()
-            await asyncio.gather(*self._answering.values(), return_exceptions=True)
+            for task in self._request_tasks.values():
+                task.cancel()
+            await asyncio.gather(*self._request_tasks.values(), return_exceptions=True)
 
-    async def _begin(self, reply: Json) -> None:
+    async def _send_prompt(self, reply: Json) -> None:
+        """Check the reply to `initialize`, including who would pay, and then send the prompt."""
         if reply.get("subtype") != "success":
-            raise ModelError("runtime", f"{NAME} refused to start: {reply.get('error')}")
-        self._key_source = key_source(reply["response"])
+            raise ModelError("runtime", f"{DISPLAY_NAME} refused to start: {reply.get('error')}")
+        self._key_source = api_key_source(reply["response"])
         if not self._metered and self._key_source:
-            message = f"{NAME} would now use an API key, not its subscription. Start Soba again."
+            message = (
+                f"{DISPLAY_NAME} would now use an API key, not its subscription. Start Soba again."
+            )
             raise ModelError("auth", message)
-        await self._ledger.open()
+        await self._usage.load_thread_cost()
         sources = [
             {"type": "base64", "media_type": image.media_type, "data": image.base64}
             for image in self._task.images
         ]
         images = [{"type": "image", "source": source} for source in sources]
-        self._channel.say([*images, {"type": "text", "text": self._task.prompt}])
+        self._channel.send_user_message([*images, {"type": "text", "text": self._task.prompt}])
 
-    async def _take(self, message: Json) -> None:
-        await self._narrator.tell(message)
+    async def _handle_message(self, message: Json) -> None:
+        await self._translator.translate(message)
         match message:
-            case {"type": "control_request", "request_id": str(key)}:
-                self._serve(key, message.get("request") or {})
-            case {"type": "control_cancel_request", "request_id": key} if key in self._answering:
-                self._answering[key].cancel()
-            case {"type": "rate_limit_event", "rate_limit_info": dict(limit)}:
-                self._limit = limit
-            case {"type": "stream_event", "event": dict(event), "session_id": str(thread)}:
-                if not self._thread:  # the model has answered, so the prompt is stored
-                    self._keep(thread)
-                await self._ledger.count(event)
+            case {"type": "control_request", "request_id": str(request_id)}:
+                self._handle_request(request_id, message.get("request") or {})
+            case {"type": "control_cancel_request", "request_id": request_id} if (
+                request_id in self._request_tasks
+            ):
+                self._request_tasks[request_id].cancel()
+            case {"type": "rate_limit_event", "rate_limit_info": dict(rate_limit)}:
+                self._rate_limit = rate_limit
+            case {"type": "stream_event", "event": dict(event), "session_id": str(thread_id)}:
+                if not self._thread_id:  # the model has answered, so the prompt is stored
+                    self._keep_thread(thread_id)
+                await self._usage.record_stream_event(event)
 
-    def _serve(self, key: str, request: Json) -> None:
+    def _handle_request(self, request_id: str, request: Json) -> None:
         match request:
             case {"subtype": "can_use_tool"}:
-                self._answer_later(key, permissions.permit(self._bridge, request))
+                self._respond_in_background(
+                    request_id, permissions.handle_permission_request(self._bridge, request)
+                )
             case {"subtype": "mcp_message", "message": dict(message)}:
-                self._answer_later(key, app_tools.serve(self._bridge, message))
+                self._respond_in_background(
+                    request_id, mcp_server.handle_mcp_message(self._bridge, message)
+                )
             case {"subtype": "hook_callback", "callback_id": "turn"}:
-                # Its next request waits for this answer, so a bound is kept exactly.
-                self._bound = self._bridge.turn_ended()
-                if not self._bound:
-                    self._steer()
-                self._channel.answer(key, {"continue": not self._bound})
+                # The next model request waits for this answer, so a run's limits hold exactly.
+                self._limit_outcome = self._bridge.turn_ended()
+                if not self._limit_outcome:
+                    self._send_steering()
+                self._channel.send_response(request_id, {"continue": not self._limit_outcome})
             case _:
-                self._channel.refuse(key, "Soba does not know this request.")
+                self._channel.send_error(request_id, "Soba does not know this request.")
 
-    def _answer_later(self, key: str, work: Coroutine[Any, Any, Json]) -> None:
-        """Events go on arriving while a person thinks or an app's tool works."""
+    def _respond_in_background(self, request_id: str, response: Coroutine[Any, Any, Json]) -> None:
+        """Answer a request from a task, so events keep arriving while a person or a tool works."""
 
         def send(done: asyncio.Task[Json]) -> None:
-            del self._answering[key]
+            del self._request_tasks[request_id]
             if done.cancelled():
                 return
             if error := done.exception():
-                self._channel.refuse(key, f"Soba failed: {error!r}")
+                self._channel.send_error(request_id, f"Soba failed: {error!r}")
             else:
-                self._channel.answer(key, done.result())
+                self._channel.send_response(request_id, done.result())
 
-        self._answering[key] = asyncio.create_task(work)
-        self._answering[key].add_done_callback(send)
+        self._request_tasks[request_id] = asyncio.create_task(response)
+        self._request_tasks[request_id].add_done_callback(send)
 
-    def _conclude(self, result: Json) -> RunOutcome | None:
-        """None if there is another turn to come."""
+    def _handle_result(self, result: Json) -> RunOutcome | None:
+        """Return the run's outcome for a `result` message, or None if another turn follows."""
         failed = bool(result.get("is_error"))
-        self._narrator.flush(final=not failed)
-        self._ledger.close(result)
-        if failed and not self._bound:
-            raise failure(result, self._narrator.error, self._limit, self._key_source)
-        self._keep(result["session_id"])
-        if self._bound:
-            return self._bound
-        if result.get("queued_turn_count") or (not self._bridge.turn_ended() and self._steer()):
+        self._translator.flush_message(final=not failed)
+        self._usage.record_result(result)
+        if failed and not self._limit_outcome:
+            raise to_model_error(
+                result, self._translator.error_kind, self._rate_limit, self._key_source
+            )
+        self._keep_thread(result["session_id"])
+        if self._limit_outcome:
+            return self._limit_outcome
+        if result.get("queued_turn_count") or (
+            not self._bridge.turn_ended() and self._send_steering()
+        ):
             return None
         return RunOutcome("completed")
 
-    def _steer(self) -> bool:
-        if said := self._bridge.steering():
-            self._channel.say([{"type": "text", "text": "\n\n".join(said)}])
-        return bool(said)
+    def _send_steering(self) -> bool:
+        """Send what the user has typed meanwhile, and return whether there was anything."""
+        if texts := self._bridge.steering():
+            self._channel.send_user_message([{"type": "text", "text": "\n\n".join(texts)}])
+        return bool(texts)
 
-    def _keep(self, thread: str) -> None:
-        self._thread = thread
-        self._bridge.keep_thread(thread, totals={"cost": self._ledger.total})
+    def _keep_thread(self, thread_id: str) -> None:
+        self._thread_id = thread_id
+        self._bridge.keep_thread(thread_id, totals={"cost": self._usage.thread_cost})

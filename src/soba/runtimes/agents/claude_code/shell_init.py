@@ -15,9 +15,10 @@ _SCRIPT = """\
 . {variables}
 """
 
-# For bash and zsh. The names are listed there, since the owner's settings and profile add some.
-# Claude Code's own `grep` and `find` are functions that need the variable that is kept.
-_CLEAR = """\
+# Unsets the exported variables, in bash or zsh. The shell lists them itself, since the user's
+# settings and profile add some. CLAUDE_CODE_EXECPATH stays, since Claude Code's own `grep` and
+# `find` are shell functions that need it.
+_CLEAR_ENVIRONMENT = """\
 for _soba in $(/usr/bin/env | while IFS='=' read -r name rest; do
   case $name in
     (''|[0-9]*|*[!A-Za-z0-9_]*|_|PWD|CLAUDE_CODE_EXECPATH) ;;
@@ -30,24 +31,27 @@ unset _soba
 
 @contextlib.contextmanager
 def shell_init_script(environment: Mapping[str, str]) -> Iterator[str]:
-    """The script's path. Commands get only `environment`, and do not outlive the block."""
+    """Write the script to a temporary folder, and yield its path.
+
+    Commands that run it get only `environment`, and do not outlive the block.
+    """
     # Not in the session's temp folder, where the file tools could rewrite it.
     with tempfile.TemporaryDirectory(prefix="soba-claude-") as folder:
         script, pipe = Path(folder, "prelude.sh"), Path(folder, "alive")
         os.mkfifo(pipe)
-        variables = Path(folder, "variables.sh")  # apart, as the script's text shows in `ps`
+        variables = Path(folder, "variables.sh")  # separate, as the script's text shows in `ps`
         exports = (
             f"export {name}={shlex.quote(value)}\n"
             for name, value in environment.items()
             if name.isascii() and name.isidentifier()
         )
-        variables.write_bytes(os.fsencode(_CLEAR + "".join(exports)))
+        variables.write_bytes(os.fsencode(_CLEAR_ENVIRONMENT + "".join(exports)))
         script.write_text(
             _SCRIPT.format(pipe=shlex.quote(str(pipe)), variables=shlex.quote(str(variables)))
         )
-        held = os.open(pipe, os.O_RDWR)
+        pipe_fd = os.open(pipe, os.O_RDWR)
         try:
             yield str(script)
         finally:
             pipe.unlink(missing_ok=True)
-            os.close(held)
+            os.close(pipe_fd)

@@ -1,8 +1,8 @@
-"""The driver of the owner's Codex, through `codex app-server`."""
+"""The driver that runs the user's installed Codex through `codex app-server`."""
 
 from soba.runtimes.agents.codex.detection import probe
 from soba.runtimes.agents.codex.session import run
-from soba.runtimes.agents.codex.settings import KEY_VARIABLES
+from soba.runtimes.agents.codex.thread_settings import KEY_VARIABLES
 from soba.runtimes.agents.driver import AgentDriver
 from soba.runtimes.agents.factory import AgentFactory
 

@@ -7,18 +7,19 @@ from soba.core.errors import ActionDenied, ToolError
 from soba.core.protocols import ToolResult
 from soba.policy.modes import LEVELS, stricter
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.codex.event_translator import CodexEventTranslator, script_of, unaliased
+from soba.runtimes.agents.codex.event_translator import CodexEventTranslator, unwrap_shell_command
 from soba.runtimes.agents.codex.rpc import Json
-from soba.runtimes.agents.codex.settings import PROTECTED
+from soba.runtimes.agents.codex.sandbox_filesystem import PROTECTED_NAMES
+from soba.runtimes.agents.codex.tool_names import from_codex_name
 
-HOOK = "soba/hook"
-"""The method under which the hook's calls take their turn among Codex's own requests."""
+HOOK_METHOD = "soba/hook"
+"""The method name under which the hook's calls are queued among Codex's own requests."""
 
-_NO_SANDBOX = "Once it is allowed, Codex can run this command outside its sandbox."
+_NO_SANDBOX_REASON = "Once it is allowed, Codex can run this command outside its sandbox."
 
 
 class ApprovalHandler:
-    """Answers what Codex and its pre-tool hook ask of Soba. `methods` has a handler for each."""
+    """Answers the requests of Codex and its pre-tool hook. `handlers` has one per method."""
 
     def __init__(
         self,
@@ -31,46 +32,48 @@ class ApprovalHandler:
         self._steer = steer
         self._sandbox_mode = bridge.permissions.mode
         """The mode that Codex's sandbox was made for."""
-        self._cleared: dict[str, str] = {}
+        self._cleared_commands: dict[str, str] = {}
         """By call, the commands that the hook has already cleared to leave the sandbox."""
-        self.methods: dict[str, Callable[[Json], Awaitable[Json]]] = {
-            HOOK: self._hook,
-            "item/commandExecution/requestApproval": self._command,
-            "item/fileChange/requestApproval": self._edit,
-            "item/tool/call": self._app_tool,
+        self.handlers: dict[str, Callable[[Json], Awaitable[Json]]] = {
+            HOOK_METHOD: self._handle_hook,
+            "item/commandExecution/requestApproval": self._handle_command_approval,
+            "item/fileChange/requestApproval": self._handle_patch_approval,
+            "item/tool/call": self._handle_tool_call,
         }
 
-    async def _hook(self, params: Json) -> Json:
+    async def _handle_hook(self, params: Json) -> Json:
         if stricter(self._bridge.permissions.mode, self._sandbox_mode) != self._sandbox_mode:
             return {"refusal": "The user has chosen a stricter mode. End your turn, and say so."}
         call_id = params["tool_use_id"]
         if params["tool_name"] == "Bash":
-            return await self._hook_command(call_id, params["tool_input"]["command"])
+            return await self._handle_hook_command(call_id, params["tool_input"]["command"])
         try:
             await self._bridge.before_call(call_id, "apply_patch", params["tool_input"])
         except ToolError as error:
-            self._translator.announce(call_id, "apply_patch", {})
+            self._translator.announce_call(call_id, "apply_patch", {})
             return await self._refuse(call_id, error)
         return {}
 
-    async def _hook_command(self, call_id: str, command: str) -> Json:
-        self._translator.announce(call_id, "exec_command", {"command": command})
+    async def _handle_hook_command(self, call_id: str, command: str) -> Json:
+        self._translator.announce_call(call_id, "exec_command", {"command": command})
         # Where Codex asks about every command, it does not say which would leave its sandbox.
         may_leave = LEVELS[self._sandbox_mode].asks_first
         try:
-            await self._authorize_command(call_id, command, _NO_SANDBOX if may_leave else None)
+            await self._authorize_command(
+                call_id, command, _NO_SANDBOX_REASON if may_leave else None
+            )
         except ToolError as error:
             return await self._refuse(call_id, error)
-        self._translator.expected[call_id] = command
+        self._translator.awaiting_item[call_id] = command
         if may_leave:
-            self._cleared[call_id] = command
+            self._cleared_commands[call_id] = command
         return {}
 
-    async def _command(self, params: Json) -> Json:
-        call_id, command = params["itemId"], script_of(params.get("command") or "")
-        if self._cleared.pop(call_id, None) == command:
+    async def _handle_command_approval(self, params: Json) -> Json:
+        call_id, command = params["itemId"], unwrap_shell_command(params.get("command") or "")
+        if self._cleared_commands.pop(call_id, None) == command:
             return {"decision": "accept"}
-        no_sandbox_reason = _NO_SANDBOX
+        no_sandbox_reason = _NO_SANDBOX_REASON
         if (folder := params.get("cwd")) and folder != str(self._bridge.workspace.root):
             no_sandbox_reason += f" It starts in {folder}."
         if reason := params.get("reason"):
@@ -81,14 +84,16 @@ class ApprovalHandler:
             return await self._decline(call_id, error)
         return {"decision": "accept"}
 
-    async def _edit(self, params: Json) -> Json:
-        """Codex applies an accepted patch wherever it points, so the paths are checked here."""
+    async def _handle_patch_approval(self, params: Json) -> Json:
+        """Check a patch's paths and authorize it. Codex applies an accepted patch anywhere."""
         call_id = params["itemId"]
-        item = self._translator.open[call_id]
-        paths = self._translator.paths(item)
-        protected = any(set(PROTECTED) & set(path.split("/")) for path in paths)
+        item = self._translator.open_calls[call_id]
+        paths = self._translator.patch_paths(item)
+        protected = any(set(PROTECTED_NAMES) & set(path.split("/")) for path in paths)
         protection = "Codex protects this path." if protected else ""
-        edit = EditFiles("apply_patch", ", ".join(paths), self._translator.diff(item), protection)
+        edit = EditFiles(
+            "apply_patch", ", ".join(paths), self._translator.patch_diff(item), protection
+        )
         try:
             for path in paths:
                 self._bridge.permissions.writable(path)
@@ -107,21 +112,23 @@ class ApprovalHandler:
 
     async def _refuse(self, call_id: str, error: ToolError) -> Json:
         """The hook's answer for a blocked call, of which Codex will report nothing more."""
-        await self._translator.finish(call_id, ToolResult(str(error), True), may_change=False)
+        await self._translator.finish_call(call_id, ToolResult(str(error), True), may_change=False)
         return {"refusal": str(error)}
 
     async def _decline(self, call_id: str, error: ToolError) -> Json:
-        """The answer to a request for approval. It has no field for a reason, which goes apart."""
+        """Decline a request for approval. The reply cannot hold a reason, so that is steered in."""
         denial = error if isinstance(error, ActionDenied) else ActionDenied(str(error))
-        self._translator.results[call_id] = ToolResult(str(denial), is_error=True)
+        self._translator.result_overrides[call_id] = ToolResult(str(denial), is_error=True)
         if denial.reason:
             await self._steer(f"About your last call: {denial}")
         return {"decision": "decline"}
 
-    async def _app_tool(self, params: Json) -> Json:
+    async def _handle_tool_call(self, params: Json) -> Json:
         call_id, arguments = params["callId"], params.get("arguments")
-        result = self._translator.results[call_id] = await self._bridge.call_soba_tool(
-            call_id, unaliased(params["tool"]), arguments if isinstance(arguments, dict) else {}
+        result = self._translator.result_overrides[call_id] = await self._bridge.call_soba_tool(
+            call_id,
+            from_codex_name(params["tool"]),
+            arguments if isinstance(arguments, dict) else {},
         )
         images = ({"type": "inputImage", "imageUrl": image.url} for image in result.images)
         content = [{"type": "inputText", "text": result.text}, *images]

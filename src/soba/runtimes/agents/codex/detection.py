@@ -1,4 +1,4 @@
-"""What the installed Codex can serve, and who pays."""
+"""Detecting what the installed Codex offers, and who pays."""
 
 import re
 
@@ -7,40 +7,33 @@ from soba.core.models import Pricing, ReasoningSupport
 from soba.core.offers import Offer, OfferedModel, UnavailableRuntime
 from soba.models.listing import get_path, known_efforts
 from soba.models.profiles import find_profile
-from soba.runtimes.agents.codex.errors import SIGN_IN
-from soba.runtimes.agents.codex.rpc import CodexConnection, CodexRpcError, Json, connected
+from soba.runtimes.agents.codex.error_mapping import SIGN_IN_COMMAND
+from soba.runtimes.agents.codex.rpc import CodexConnection, CodexRpcError, Json, connect
+from soba.runtimes.agents.codex.tool_names import NATIVE_TOOLS
 from soba.runtimes.agents.driver import AgentProgram
 
-# Codex has no method that lists them.
-NATIVE_TOOLS = (
-    "exec_command",
-    "write_stdin",
-    "apply_patch",
-    "update_plan",
-    "view_image",
-    "web_search",
-)
 
-
-def price_of(model: str) -> Pricing | None:
-    listed = find_profile("openai", model)
-    return listed.pricing if listed else None
+def model_pricing(model: str) -> Pricing | None:
+    """Return an OpenAI model's published prices, if Soba has a profile for it."""
+    profile = find_profile("openai", model)
+    return profile.pricing if profile else None
 
 
 async def probe(program: AgentProgram) -> Offer | UnavailableRuntime:
-    async with connected(program) as codex:
+    """Ask Codex for its version, account and models. A signed-out one is refused."""
+    async with connect(program) as codex:
         config = (await codex.call("config/read"))["config"]
-        state = await _if_known(codex, "account/read")
+        state = await _call_or_empty(codex, "account/read")
         account = state.get("account") or {}
         if state.get("requiresOpenaiAuth") and not account:
-            return UnavailableRuntime("codex", "It is signed out.", SIGN_IN)
+            return UnavailableRuntime("codex", "It is signed out.", SIGN_IN_COMMAND)
         metered = _is_metered(config, account)
-        listed = (await _if_known(codex, "model/list")).get("data", [])
+        listed = (await _call_or_empty(codex, "model/list")).get("data", [])
         entries = {entry["id"]: entry for entry in listed}
         default = config.get("model") or next((e["id"] for e in listed if e.get("isDefault")), None)
         names = dict.fromkeys(filter(None, [default, *entries]))
-        models = tuple(_model(name, entries.get(name, {}), metered) for name in names)
-        version = re.search(r"/(\S+)", codex.greeting.get("userAgent", ""))
+        models = tuple(_offered_model(name, entries.get(name, {}), metered) for name in names)
+        version = re.search(r"/(\S+)", codex.server_info.get("userAgent", ""))
         return Offer(
             id="codex",
             name="Codex",
@@ -55,8 +48,11 @@ async def probe(program: AgentProgram) -> Offer | UnavailableRuntime:
 
 
 async def require_subscription(codex: CodexConnection, config: Json) -> None:
-    """The sign-in or the provider can have changed since the probe."""
-    if _is_metered(config, (await _if_known(codex, "account/read")).get("account") or {}):
+    """Raise ModelError if Codex would now charge by use.
+
+    The sign-in or the provider can have changed since the probe.
+    """
+    if _is_metered(config, (await _call_or_empty(codex, "account/read")).get("account") or {}):
         message = "Codex would no longer use its subscription, and may charge. Start Soba again."
         raise ModelError("auth", message)
 
@@ -69,24 +65,27 @@ def _is_metered(config: Json, account: Json) -> bool:
     )
 
 
-async def _if_known(codex: CodexConnection, method: str) -> Json:
-    """These can ask OpenAI's servers, and so fail without anything being wrong here."""
+async def _call_or_empty(codex: CodexConnection, method: str) -> Json:
+    """Call a method, and return {} if Codex refuses.
+
+    This is for methods that may ask OpenAI's servers, and so fail with nothing wrong locally.
+    """
     try:
         return await codex.call(method)
     except CodexRpcError:
         return {}
 
 
-def _model(name: str, entry: Json, metered: bool) -> OfferedModel:
-    named = [
+def _offered_model(name: str, entry: Json, metered: bool) -> OfferedModel:
+    effort_names = [
         get_path(level, "reasoningEffort") for level in entry.get("supportedReasoningEfforts", [])
     ]
-    levels = known_efforts(named)
-    listed = find_profile("openai", name)
+    levels = known_efforts(effort_names)
+    profile = find_profile("openai", name)
     return OfferedModel(
         name,
         name=entry.get("displayName"),
-        context_window=listed.context_window if listed else None,
+        context_window=profile.context_window if profile else None,
         reasoning=ReasoningSupport("effort", levels) if levels else None,
-        pricing=price_of(name) if metered else None,
+        pricing=model_pricing(name) if metered else None,
     )

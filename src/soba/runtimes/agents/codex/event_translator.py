@@ -1,4 +1,4 @@
-"""Codex's items as Soba's messages and tool calls."""
+"""Translating Codex's items into Soba's messages and tool calls."""
 
 import os
 import re
@@ -10,129 +10,142 @@ from soba.core.messages import PlanStep, ToolEffect
 from soba.core.protocols import ToolResult
 from soba.models.listing import get_path
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.codex.detection import NATIVE_TOOLS
 from soba.runtimes.agents.codex.rpc import Json
+from soba.runtimes.agents.codex.tool_names import from_codex_name
 
-_PREVIEW_CHARACTERS = 64_000
-_SHELL = re.compile(r"(/usr|/usr/local|/opt/homebrew)?/bin/(ba|z|da)?sh")
-_ALIAS_PREFIX = "app__"
-# Its hooks know `exec_command` as `Bash`.
-_RESERVED_NAMES = (*NATIVE_TOOLS, "Bash")
+_MAX_STREAMED_CHARACTERS = 64_000
+_SYSTEM_SHELL = re.compile(r"(/usr|/usr/local|/opt/homebrew)?/bin/(ba|z|da)?sh")
 
 
-def alias(tool: str) -> str:
-    """An app tool's name for Codex, which keeps some names for its own tools and MCP servers."""
-    reserved = tool in _RESERVED_NAMES or tool.startswith("mcp")
-    return _ALIAS_PREFIX + tool if reserved else tool
+def unwrap_shell_command(command: str) -> str:
+    """Extract the script that the model wrote from `/bin/bash -lc '…'`.
 
-
-def unaliased(name: str) -> str:
-    """The app's own name for the tool that Codex calls `name`."""
-    tool = name.removeprefix(_ALIAS_PREFIX)
-    return tool if alias(tool) == name else name
-
-
-def script_of(command: str) -> str:
-    """What the model wrote, out of `/bin/bash -lc '…'`. Any other shell stays in sight."""
+    A command for any other shell is returned whole, so that the shell stays visible.
+    """
     try:
         shell, flag, script = shlex.split(command)
     except ValueError:
         return command
-    return script if _SHELL.fullmatch(shell) and flag in ("-c", "-lc") else command
+    return script if _SYSTEM_SHELL.fullmatch(shell) and flag in ("-c", "-lc") else command
 
 
 class CodexEventTranslator:
-    def __init__(self, bridge: AgentBridge) -> None:
-        self.open: dict[str, Json] = {}
-        """The calls that have been announced. Empty for one that Codex has not yet reported."""
-        self.expected: dict[str, str] = {}
-        """By call, the commands that have passed the hook and have no item yet."""
-        self.results: dict[str, ToolResult] = {}
-        """What Soba knows better than Codex: an app tool's result, or why a call was denied."""
-        self._bridge = bridge
-        self._held: Json | None = None
-        self._reasoning = ""
-        self._previewed: dict[str, int] = {}
+    """Reports Codex's messages, tool calls and plans to the bridge.
 
-    def release(self, *, last: bool) -> bool:
-        """Pass on the latest message, now that what follows it is known. True for an answer."""
-        held, self._held = self._held, None
-        if not held:
+    A message is held back until what follows it shows whether it was the final answer.
+    """
+
+    def __init__(self, bridge: AgentBridge) -> None:
+        self.open_calls: dict[str, Json] = {}
+        """The item of each announced, unfinished call. It is {} until Codex reports the call."""
+        self.awaiting_item: dict[str, str] = {}
+        """By call, the commands that have passed the hook and have no item yet."""
+        self.result_overrides: dict[str, ToolResult] = {}
+        """By call, results to report in place of Codex's: an app tool's, or a denial's reason."""
+        self._bridge = bridge
+        self._pending_message: Json | None = None
+        self._reasoning = ""
+        self._streamed_characters: dict[str, int] = {}
+
+    def flush_message(self, *, last: bool) -> bool:
+        """Report the held message, if any, and return whether it was the final answer."""
+        pending, self._pending_message = self._pending_message, None
+        if not pending:
             return False
-        final = last and held.get("phase") != "commentary"
-        self._bridge.message(held["text"], self._reasoning, final=final)
+        final = last and pending.get("phase") != "commentary"
+        self._bridge.message(pending["text"], self._reasoning, final=final)
         self._reasoning = ""
         return final
 
-    def announce(self, call_id: str, name: str, arguments: Json) -> None:
-        self.release(last=False)
+    def announce_call(self, call_id: str, name: str, arguments: Json) -> None:
+        """Report that a call has started, unless it is open already."""
+        self.flush_message(last=False)
         self._reasoning = ""
-        self.expected.pop(call_id, None)
-        if call_id not in self.open:
-            self.open[call_id] = {}
+        self.awaiting_item.pop(call_id, None)
+        if call_id not in self.open_calls:
+            self.open_calls[call_id] = {}
             self._bridge.tool_started(call_id, name, arguments)
 
-    def started(self, item: Json) -> None:
-        self.release(last=False)
-        if call := self._call(item):
-            self.announce(item["id"], *call)
-            self.open[item["id"]] = item
+    def item_started(self, item: Json) -> None:
+        """Handle `item/started`, announcing the item if it is a tool call."""
+        self.flush_message(last=False)
+        if call := self._name_and_arguments(item):
+            self.announce_call(item["id"], *call)
+            self.open_calls[item["id"]] = item
 
-    def output(self, call_id: str, text: str) -> None:
-        shown = self._previewed.get(call_id, 0)
-        if call_id in self.open and (text := text[: _PREVIEW_CHARACTERS - shown]):
-            self._previewed[call_id] = shown + len(text)
+    def command_output(self, call_id: str, text: str) -> None:
+        """Stream a running command's output, up to a limit for each call."""
+        shown = self._streamed_characters.get(call_id, 0)
+        if call_id in self.open_calls and (text := text[: _MAX_STREAMED_CHARACTERS - shown]):
+            self._streamed_characters[call_id] = shown + len(text)
             self._bridge.emit(events.ToolOutput(call_id=call_id, text=text))
 
-    async def completed(self, item: Json) -> None:
+    async def item_completed(self, item: Json) -> None:
+        """Handle `item/completed` for a message, reasoning, a compaction or a tool call."""
         if item["type"] == "agentMessage":
-            self.release(last=False)
-            self._held = item
+            self.flush_message(last=False)
+            self._pending_message = item
         elif item["type"] == "reasoning":
             self._reasoning += "\n\n".join(item.get("summary") or ())
         elif item["type"] == "contextCompaction":
             self._bridge.compacted("Codex")
-        elif call := self._call(item):
-            self.announce(item["id"], *call)
-            result = self.results.pop(item["id"], self._result(item))
-            looks = item["type"] in ("webSearch", "imageView")
-            await self.finish(item["id"], result, may_change=not looks)
+        elif call := self._name_and_arguments(item):
+            self.announce_call(item["id"], *call)
+            result = self.result_overrides.pop(item["id"], self._tool_result(item))
+            read_only = item["type"] in ("webSearch", "imageView")
+            await self.finish_call(item["id"], result, may_change=not read_only)
 
-    async def finish(self, call_id: str, result: ToolResult, *, may_change: bool) -> None:
-        self.open.pop(call_id, None)
+    async def finish_call(self, call_id: str, result: ToolResult, *, may_change: bool) -> None:
+        """Close a call and report its result."""
+        self.open_calls.pop(call_id, None)
         await self._bridge.tool_finished(call_id, result, may_change=may_change)
 
-    async def raw(self, item: Json) -> None:
-        """What the model is told: all there is of some commands that the sandbox denied."""
-        if item.get("call_id") in self.expected and isinstance(text := item.get("output"), str):
+    async def raw_item_completed(self, item: Json) -> None:
+        """Finish a command that has no item from the raw output sent to the model.
+
+        That output is the only trace of some commands that the sandbox denied.
+        """
+        if item.get("call_id") in self.awaiting_item and isinstance(
+            text := item.get("output"), str
+        ):
             head, _, output = text.partition("\nOutput:\n")
             code = re.search(r"^Process exited with code (\d+)$", head, re.MULTILINE)
-            await self._unreported(item["call_id"], output or text, int(code[1]) if code else None)
+            await self._finish_unreported_command(
+                item["call_id"], output or text, int(code[1]) if code else None
+            )
 
     async def finish_unreported(self) -> None:
-        """A resumed thread has no raw items."""
-        for call_id in list(self.expected):
+        """Fail each command that passed the hook but that Codex never reported.
+
+        A resumed thread sends no raw items, so `raw_item_completed` cannot finish them.
+        """
+        for call_id in list(self.awaiting_item):
             text = "Codex reported no result: its sandbox denied the command, or it did not start."
-            await self._unreported(call_id, text, None)
+            await self._finish_unreported_command(call_id, text, None)
 
-    async def _unreported(self, call_id: str, text: str, code: int | None) -> None:
-        effect = ToolEffect(command=self.expected.pop(call_id), exit_code=code)
-        await self.finish(call_id, ToolResult(text, code != 0, effect), may_change=True)
+    async def _finish_unreported_command(self, call_id: str, text: str, code: int | None) -> None:
+        effect = ToolEffect(command=self.awaiting_item.pop(call_id), exit_code=code)
+        await self.finish_call(call_id, ToolResult(text, code != 0, effect), may_change=True)
 
-    def plan(self, steps: list[Json]) -> None:
-        self.release(last=False)
-        self._bridge.plan([_step(step) for step in steps])
+    def plan_updated(self, steps: list[Json]) -> None:
+        """Report Codex's to-do list."""
+        self.flush_message(last=False)
+        self._bridge.plan([_plan_step(step) for step in steps])
 
-    def paths(self, item: Json) -> list[str]:
-        ends = ((change["path"], get_path(change, "kind.move_path")) for change in item["changes"])
-        return [self._shown(path) for pair in ends for path in pair if path]
+    def patch_paths(self, item: Json) -> list[str]:
+        """Return the display paths that a `fileChange` item touches, with both ends of a move."""
+        path_pairs = (
+            (change["path"], get_path(change, "kind.move_path")) for change in item["changes"]
+        )
+        return [self._display_path(path) for pair in path_pairs for path in pair if path]
 
-    def diff(self, item: Json) -> str:
-        return "".join(map(self._diff, item["changes"]))
+    def patch_diff(self, item: Json) -> str:
+        """Return a unified diff of all the changes in a `fileChange` item."""
+        return "".join(map(self._change_diff, item["changes"]))
 
-    def _diff(self, change: Json) -> str:
-        """Codex gives bare hunks for an update, and the bare content for the other kinds."""
-        path, text = self._shown(change["path"]), change.get("diff", "")
+    def _change_diff(self, change: Json) -> str:
+        """Build one file's diff. Codex gives bare hunks for an update, or else bare content."""
+        path, text = self._display_path(change["path"]), change.get("diff", "")
         moved = get_path(change, "kind.move_path")
         lines = text.removesuffix("\n").split("\n") if text else []
         match get_path(change, "kind.type"):
@@ -143,48 +156,51 @@ class CodexEventTranslator:
                 head = f"--- a/{path}\n+++ /dev/null\n@@ -1,{len(lines)} +0,0 @@\n"
                 return head + "".join(f"-{line}\n" for line in lines)
         hunks = text.removesuffix(f"\n\nMoved to: {moved}")
-        return f"--- a/{path}\n+++ b/{self._shown(moved) if moved else path}\n{hunks}"
+        return f"--- a/{path}\n+++ b/{self._display_path(moved) if moved else path}\n{hunks}"
 
-    def _shown(self, path: str) -> str:
+    def _display_path(self, path: str) -> str:
         return self._bridge.workspace.display(Path(os.path.realpath(path)))
 
-    def _call(self, item: Json) -> tuple[str, Json] | None:
+    def _name_and_arguments(self, item: Json) -> tuple[str, Json] | None:
+        """Describe an item as a tool call, or return None if it is not one."""
         arguments = item["arguments"] if isinstance(item.get("arguments"), dict) else {}
         match item["type"]:
             case "commandExecution":
-                return "exec_command", {"command": script_of(item["command"])}
+                return "exec_command", {"command": unwrap_shell_command(item["command"])}
             case "fileChange":
-                first, *more = self.paths(item) or [""]
+                first, *more = self.patch_paths(item) or [""]
                 return "apply_patch", {"path": first} | ({"more_paths": more} if more else {})
             case "dynamicToolCall":
-                return unaliased(item["tool"]), arguments
+                return from_codex_name(item["tool"]), arguments
             case "mcpToolCall":
                 return f"mcp__{item['server']}__{item['tool']}", arguments
             case "webSearch":
                 return "web_search", {"query": item.get("query", "")}
             case "imageView":
-                return "view_image", {"path": self._shown(item["path"])}
+                return "view_image", {"path": self._display_path(item["path"])}
         return None
 
-    def _result(self, item: Json) -> ToolResult:
+    def _tool_result(self, item: Json) -> ToolResult:
         failed = item.get("status", "completed") != "completed"
         if item.get("status") == "declined":
             return ToolResult("Denied, so nothing was done.", is_error=True)
         if item["type"] == "commandExecution":
-            effect = ToolEffect(command=script_of(item["command"]), exit_code=item.get("exitCode"))
+            effect = ToolEffect(
+                command=unwrap_shell_command(item["command"]), exit_code=item.get("exitCode")
+            )
             return ToolResult(item.get("aggregatedOutput") or "", failed, effect)
         if item["type"] == "fileChange":
             if failed:
                 return ToolResult("The patch could not be applied.", is_error=True)
-            paths = tuple(self.paths(item))
+            paths = tuple(self.patch_paths(item))
             text = f"Changed {', '.join(paths)}."
-            return ToolResult(text, effect=ToolEffect(changed=paths), diff=self.diff(item))
+            return ToolResult(text, effect=ToolEffect(changed=paths), diff=self.patch_diff(item))
         parts = get_path(item, "result.content") or item.get("contentItems") or ()
         text = "\n".join(filter(None, (get_path(part, "text") for part in parts)))
         return ToolResult(get_path(item, "error.message") or text, failed)
 
 
-def _step(step: Json) -> PlanStep:
+def _plan_step(step: Json) -> PlanStep:
     if step["status"] == "inProgress":
         return PlanStep(step["step"], "active")
     return PlanStep(step["step"], "done" if step["status"] == "completed" else "pending")

@@ -14,10 +14,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from soba.runtimes.agents.codex.rpc import CodexConnection, Json
 
-Judge = Callable[[Json], Awaitable[str | None]]
-"""From the hook's input to the reason for refusing the call, if there is one."""
+CallChecker = Callable[[Json], Awaitable[str | None]]
+"""Takes the hook's input, and returns the reason to refuse the call, or None to allow it."""
 
-_CLIENT = (
+_CLIENT_SCRIPT = (
     "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1]); "
     "s.sendall(sys.stdin.buffer.read()); s.shutdown(socket.SHUT_WR); "
     "reply = s.makefile(encoding='utf-8').read(); "
@@ -25,25 +25,30 @@ _CLIENT = (
 )
 # A hook that times out lets the call through, and this one may be waiting for a person.
 _TIMEOUT_SECONDS = 365 * 24 * 3600
-_LONGEST_TEMP = 75  # a socket's whole path has to fit in 104 bytes
+_MAX_TEMP_PATH_BYTES = 75  # a socket's whole path has to fit in 104 bytes
 
 
 class PreToolHook:
+    """Codex's PreToolUse hook: a command that asks `check_call` about a call over a socket."""
+
     def __init__(self, socket: str) -> None:
-        self.judge: Judge | None = None
+        self.check_call: CallChecker | None = None
         python = os.path.realpath(sys.executable)
         # Only status 2 blocks the call, so every failure is turned into it.
-        self._command = shlex.join([python, "-I", "-S", "-c", _CLIENT, socket]) + " || exit 2"
+        self._command = (
+            shlex.join([python, "-I", "-S", "-c", _CLIENT_SCRIPT, socket]) + " || exit 2"
+        )
 
     @property
     def flags(self) -> list[str]:
+        """The command-line arguments that install the hook in Codex."""
         command = json.dumps(self._command, ensure_ascii=False)
         handler = f'{{type="command",timeout={_TIMEOUT_SECONDS},command={command}}}'
         entry = f'{{matcher="^(Bash|apply_patch)$",hooks=[{handler}]}}'
         return ["--enable", "hooks", "-c", f"hooks.PreToolUse=[{entry}]"]
 
-    async def trust(self, codex: CodexConnection) -> Json:
-        """The `hooks.state` under which this hook runs. Empty if Codex will not have it."""
+    async def trusted_state(self, codex: CodexConnection) -> Json:
+        """Return the `hooks.state` setting that lets this hook run, or {} if Codex rejects it."""
         listing = await codex.call("hooks/list", cwds=["/"])
         return {
             hook["key"]: {"trusted_hash": hook["currentHash"], "enabled": True}
@@ -52,19 +57,23 @@ class PreToolHook:
             if hook.get("command") == self._command
         }
 
-    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def handle_connection(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        """Read one call from the hook's command and write the verdict. No reply blocks the call."""
         # Python 3.11 logs a handler that ends by being cancelled.
-        quiet = contextlib.suppress(OSError, ValueError, asyncio.CancelledError)
-        with contextlib.closing(writer), quiet:
-            if self.judge:
-                refusal = await self.judge(json.loads(await reader.read()))
+        suppress_errors = contextlib.suppress(OSError, ValueError, asyncio.CancelledError)
+        with contextlib.closing(writer), suppress_errors:
+            if self.check_call:
+                refusal = await self.check_call(json.loads(await reader.read()))
                 writer.write(f"!{refusal}".encode(errors="replace") if refusal else b"allow")
 
 
 @contextlib.asynccontextmanager
-async def listening() -> AsyncIterator[PreToolHook]:
-    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP else "/tmp"
+async def serve_pre_tool_hook() -> AsyncIterator[PreToolHook]:
+    """Yield a hook, and listen on its private Unix socket until the block ends."""
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES else "/tmp"
     with tempfile.TemporaryDirectory(prefix="soba-", dir=parent) as folder:
         hook = PreToolHook(socket := os.path.join(folder, "hook"))
-        with contextlib.closing(await asyncio.start_unix_server(hook.serve, socket)):
+        with contextlib.closing(await asyncio.start_unix_server(hook.handle_connection, socket)):
             yield hook

@@ -1,4 +1,4 @@
-"""A connection to `codex app-server`: JSON-RPC, less the `jsonrpc` field."""
+"""A JSON-RPC connection to `codex app-server`, which omits the `jsonrpc` field."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,14 @@ from soba.runtimes.agents.process import AgentProcess, start_agent_process
 
 Json = dict[str, Any]
 
-# Plugins are fetched at start, which holds up the exit. Connections are retried for ever.
-_COMMAND = ("app-server", "--disable", "plugins", "--disable", "unbounded_connection_retries")
+# By default Codex fetches plugins at start, delaying its exit, and retries connections for ever.
+_SERVER_ARGUMENTS = (
+    "app-server",
+    "--disable",
+    "plugins",
+    "--disable",
+    "unbounded_connection_retries",
+)
 
 
 class CodexRpcError(ModelError):
@@ -23,35 +29,41 @@ class CodexRpcError(ModelError):
 
 
 class CodexConnection:
-    def __init__(self, child: AgentProcess) -> None:
+    """Sends requests to Codex, and queues its notifications and requests in `inbox`."""
+
+    def __init__(self, process: AgentProcess) -> None:
         self.inbox: asyncio.Queue[Json | BaseException] = asyncio.Queue()
-        """Codex's notifications and requests in order, and last the reason that it ended."""
-        self.greeting: Json = {}
-        self.send = child.send
-        self._child = child
-        self._ids = itertools.count(1)
-        self._waiting: dict[object, asyncio.Future[Json]] = {}
-        self.reader = asyncio.create_task(self._read())
+        """Codex's notifications and requests in order, followed by the error that ended it."""
+        self.server_info: Json = {}
+        self.send = process.send
+        self._process = process
+        self._request_ids = itertools.count(1)
+        self._pending_replies: dict[object, asyncio.Future[Json]] = {}
+        self.reader_task = asyncio.create_task(self._read_messages())
 
     async def call(self, method: str, **params: object) -> Json:
-        number = next(self._ids)
-        reply = self._waiting[number] = asyncio.get_running_loop().create_future()
-        self.send({"id": number, "method": method, "params": params})
-        either: list[asyncio.Future[Any]] = [reply, self.reader]
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        """Send a request and return its result.
+
+        Raises CodexRpcError if Codex refuses it, and ModelError if Codex ends first.
+        """
+        request_id = next(self._request_ids)
+        reply = self._pending_replies[request_id] = asyncio.get_running_loop().create_future()
+        self.send({"id": request_id, "method": method, "params": params})
+        reply_or_exit: list[asyncio.Future[Any]] = [reply, self.reader_task]
+        await asyncio.wait(reply_or_exit, return_when=asyncio.FIRST_COMPLETED)
         if not reply.done():
-            raise self.reader.result()
+            raise self.reader_task.result()
         if error := reply.result().get("error"):
             raise CodexRpcError("runtime", f"Codex refused {method}: {error.get('message')}")
         return reply.result().get("result") or {}
 
-    async def _read(self) -> ModelError:
+    async def _read_messages(self) -> ModelError:
         try:
             while True:
-                message = await self._child.receive()
+                message = await self._process.receive()
                 if "method" in message:  # first, as Codex's own request ids overlap ours
                     self.inbox.put_nowait(message)
-                elif reply := self._waiting.pop(message.get("id"), None):
+                elif reply := self._pending_replies.pop(message.get("id"), None):
                     reply.set_result(message)
         except ModelError as error:
             self.inbox.put_nowait(error)
@@ -59,13 +71,18 @@ class CodexConnection:
 
 
 @contextlib.asynccontextmanager
-async def connected(program: AgentProgram, *flags: str) -> AsyncIterator[CodexConnection]:
-    # Started in a folder that its owner trusts, Codex would load that folder's configuration.
-    command = [program.path, *_COMMAND, *flags]
-    async with start_agent_process("Codex", command, program.environment, Path("/")) as child:
-        codex = CodexConnection(child)
+async def connect(program: AgentProgram, *flags: str) -> AsyncIterator[CodexConnection]:
+    """Run `codex app-server` until the block ends, and yield an initialized connection.
+
+    A KeyError, TypeError or AttributeError in the block is taken for a message of an unexpected
+    shape, and raised as ModelError.
+    """
+    # Started in a folder that the user trusts, Codex would load that folder's configuration.
+    command = [program.path, *_SERVER_ARGUMENTS, *flags]
+    async with start_agent_process("Codex", command, program.environment, Path("/")) as process:
+        codex = CodexConnection(process)
         try:
-            codex.greeting = await codex.call(
+            codex.server_info = await codex.call(
                 "initialize",
                 clientInfo={"name": "soba", "version": __version__},
                 capabilities={"experimentalApi": True},
@@ -76,5 +93,5 @@ async def connected(program: AgentProgram, *flags: str) -> AsyncIterator[CodexCo
             message = f"This version of Codex sent a message that Soba cannot read ({error!r})."
             raise ModelError("runtime", message) from error
         finally:
-            codex.reader.cancel()
-            await asyncio.wait([codex.reader])
+            codex.reader_task.cancel()
+            await asyncio.wait([codex.reader_task])

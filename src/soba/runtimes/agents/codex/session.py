@@ -1,4 +1,4 @@
-"""One run: a thread is opened, and its turn is followed to the end."""
+"""Running one task in a Codex process: opening a thread, and following its turns to the end."""
 
 import asyncio
 import contextlib
@@ -14,18 +14,20 @@ from soba.core.offers import METERED
 from soba.core.results import Usage
 from soba.engine.run import RunOutcome
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.codex.approvals import HOOK, ApprovalHandler
-from soba.runtimes.agents.codex.detection import price_of, require_subscription
-from soba.runtimes.agents.codex.errors import described, failure
-from soba.runtimes.agents.codex.event_translator import CodexEventTranslator, alias
-from soba.runtimes.agents.codex.pre_tool_hook import PreToolHook, listening
-from soba.runtimes.agents.codex.rpc import CodexConnection, CodexRpcError, Json, connected
-from soba.runtimes.agents.codex.settings import thread_settings, tidied
+from soba.runtimes.agents.codex.approvals import HOOK_METHOD, ApprovalHandler
+from soba.runtimes.agents.codex.detection import model_pricing, require_subscription
+from soba.runtimes.agents.codex.error_mapping import error_message, to_model_error
+from soba.runtimes.agents.codex.event_translator import CodexEventTranslator
+from soba.runtimes.agents.codex.pre_tool_hook import PreToolHook, serve_pre_tool_hook
+from soba.runtimes.agents.codex.rpc import CodexConnection, CodexRpcError, Json, connect
+from soba.runtimes.agents.codex.sandbox_filesystem import remove_leftover_mount_points
+from soba.runtimes.agents.codex.thread_settings import thread_settings
+from soba.runtimes.agents.codex.tool_names import to_codex_name
 from soba.runtimes.agents.driver import AgentProgram, AgentTask
 
-_STEERING_SECONDS = 0.1
-_STOP_SECONDS = 3
-_COUNTS = (
+_STEERING_POLL_SECONDS = 0.1
+_STOP_TIMEOUT_SECONDS = 3
+_USAGE_FIELDS = (
     "inputTokens",
     "outputTokens",
     "cachedInputTokens",
@@ -35,12 +37,13 @@ _COUNTS = (
 
 
 async def run(program: AgentProgram, task: AgentTask, bridge: AgentBridge) -> RunOutcome:
+    """Start Codex, resuming the bridge's thread if it has one, and do the task."""
     program = program.without_path_entries(bridge.workspace.added)
     specs = (tool.spec for tool in bridge.tools())
     tools = [
         {
             "type": "function",
-            "name": alias(spec.name),
+            "name": to_codex_name(spec.name),
             "description": spec.description,
             "inputSchema": spec.parameters,
         }
@@ -48,26 +51,29 @@ async def run(program: AgentProgram, task: AgentTask, bridge: AgentBridge) -> Ru
     ]
     # A resumed thread keeps the tools and the instructions that it was started with.
     checksums = {"tools": _checksum(tools), "instructions": _checksum(bridge.instructions)}
-    prompt = [_text(task.prompt), *({"type": "image", "url": i.url} for i in task.images)]
-    # Older logs have them among the totals.
+    prompt = [_text_input(task.prompt), *({"type": "image", "url": i.url} for i in task.images)]
+    # Older session logs keep the checksums among the totals.
     earlier = (bridge.thread.checksums or bridge.thread.totals) if bridge.thread else checksums
     if earlier.get("tools") != checksums["tools"]:
         raise ModelError("no_thread", "The app's tools have changed.")
     if earlier.get("instructions") != checksums["instructions"]:
-        now = bridge.instructions or "None."
-        prompt.insert(0, _text(f"The standing instructions have changed. They are now:\n\n{now}"))
+        instructions = bridge.instructions or "None."
+        prompt.insert(
+            0,
+            _text_input(f"The standing instructions have changed. They are now:\n\n{instructions}"),
+        )
 
-    with tidied(bridge.permissions):
-        async with listening() as hook, connected(program, *hook.flags) as codex:
-            work = CodexSession(codex, bridge, metered=task.offer.cost_class in METERED)
-            hook.judge = work.judge
+    with remove_leftover_mount_points(bridge.permissions):
+        async with serve_pre_tool_hook() as hook, connect(program, *hook.flags) as codex:
+            session = CodexSession(codex, bridge, metered=task.offer.cost_class in METERED)
+            hook.check_call = session.check_call
             opened = await _open_thread(codex, program, task, bridge, hook, tools)
-            work.thread, work.model = opened["thread"]["id"], opened["model"]
+            session.thread_id, session.model = opened["thread"]["id"], opened["model"]
             try:
-                await work.start(prompt, effort=task.effort)
-                return await work.follow(checksums)
+                await session.start_turn(prompt, effort=task.effort)
+                return await session.run_until_done(checksums)
             finally:
-                await work.stop()
+                await session.stop()
 
 
 async def _open_thread(
@@ -78,24 +84,28 @@ async def _open_thread(
     hook: PreToolHook,
     tools: list[Json],
 ) -> Json:
-    owners, trust = (await codex.call("config/read"))["config"], await hook.trust(codex)
+    """Start or resume a thread under the current permissions, and return Codex's reply."""
+    codex_config, hook_state = (
+        (await codex.call("config/read"))["config"],
+        await hook.trusted_state(codex),
+    )
     if task.offer.cost_class not in METERED:
-        await require_subscription(codex, owners)
+        await require_subscription(codex, codex_config)
     settings = thread_settings(
-        bridge.permissions, bridge.command_environment, owners, Path(program.path).resolve()
+        bridge.permissions, bridge.command_environment, codex_config, Path(program.path).resolve()
     )
-    settings["config"]["hooks.state"] = trust
+    settings["config"]["hooks.state"] = hook_state
     settings["developerInstructions"] = "\n\n".join(
-        filter(None, [owners.get("developer_instructions"), bridge.instructions])
+        filter(None, [codex_config.get("developer_instructions"), bridge.instructions])
     )
-    if not trust:
+    if not hook_state:
         message = (
             "Codex does not take Soba's hook, so denyCommands and the question before git "
             "discards work apply only to the commands that Codex itself asks about."
         )
         bridge.emit(events.Notice(code="permissions", message=message, level="warning"))
     if bridge.thread:
-        # With none named, the thread would keep the model of the run before.
+        # With no model named, the thread would keep that of the previous run.
         model = task.model or next((model.id for model in task.offer.models), None)
         try:
             return await codex.call(
@@ -113,29 +123,38 @@ async def _open_thread(
 
 
 class CodexSession:
+    """Drives one open Codex thread: starts turns, and handles messages until the task is done."""
+
     def __init__(self, codex: CodexConnection, bridge: AgentBridge, *, metered: bool) -> None:
-        self.thread = self.model = ""
+        self.thread_id = self.model = ""
         self._codex = codex
         self._bridge = bridge
         self._metered = metered
-        self._items = CodexEventTranslator(bridge)
-        self._questions = ApprovalHandler(bridge, self._items, self._steer)
-        self._turn: str | None = None
-        self._total: Usage | None = None
-        self._answering: dict[object, asyncio.Future[Any]] = {}
+        self._translator = CodexEventTranslator(bridge)
+        self._approvals = ApprovalHandler(bridge, self._translator, self._steer)
+        self._turn_id: str | None = None
+        self._thread_usage: Usage | None = None
+        self._request_tasks: dict[object, asyncio.Future[Any]] = {}
 
-    async def start(self, prompt: list[Json], effort: str | None = None) -> None:
+    async def start_turn(self, prompt: list[Json], effort: str | None = None) -> None:
+        """Send a prompt as a new turn, without waiting for the turn to end."""
         reply = await self._codex.call(
-            "turn/start", threadId=self.thread, input=prompt, effort=effort
+            "turn/start", threadId=self.thread_id, input=prompt, effort=effort
         )
-        self._turn = reply["turn"]["id"]
+        self._turn_id = reply["turn"]["id"]
 
-    async def follow(self, checksums: dict[str, int]) -> RunOutcome:
-        late: list[str] = []
+    async def run_until_done(self, checksums: dict[str, int]) -> RunOutcome:
+        """Handle Codex's messages and pass on steering until the run has an outcome.
+
+        Steering that misses a turn starts another. `checksums` are saved with the thread.
+        """
+        unsent_steering: list[str] = []
         while True:
-            late += [text for text in self._bridge.steering() if not await self._steer(text)]
+            unsent_steering += [
+                text for text in self._bridge.steering() if not await self._steer(text)
+            ]
             try:
-                async with asyncio.timeout(_STEERING_SECONDS):
+                async with asyncio.timeout(_STEERING_POLL_SECONDS):
                     message = await self._codex.inbox.get()
             except TimeoutError:
                 continue
@@ -143,54 +162,63 @@ class CodexSession:
                 raise message
             method, params = message["method"], message.get("params") or {}
             if "id" in message:
-                self._take_request(message["id"], method, params)
-            elif params.get("threadId") != self.thread:
+                self._handle_request(message["id"], method, params)
+            elif params.get("threadId") != self.thread_id:
                 continue
             elif method == "turn/completed":
                 await self._turn_completed(params["turn"])
-                if not (late := late + self._bridge.steering()):
+                if not (unsent_steering := unsent_steering + self._bridge.steering()):
                     return RunOutcome("completed")
-                await self.start([*map(_text, late)])
-                late = []
+                await self.start_turn([*map(_text_input, unsent_steering)])
+                unsent_steering = []
             elif method == "item/completed" and params["item"]["type"] == "userMessage":
-                self._bridge.keep_thread(self.thread, checksums=checksums)
-            elif ending := await self._notified(method, params):
-                return ending
+                self._bridge.keep_thread(self.thread_id, checksums=checksums)
+            elif outcome := await self._handle_notification(method, params):
+                return outcome
 
-    async def judge(self, call: Json) -> str | None:
-        """Through the inbox, so that a call is judged after all that Codex said before it."""
+    async def check_call(self, call: Json) -> str | None:
+        """Return the reason to refuse a call that the hook reports, or None to allow it.
+
+        The call goes through the inbox, so it is checked after all of Codex's earlier messages.
+        """
         verdict: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
-        self._answering[object()] = verdict  # so that `stop` cancels it, if it is never reached
-        self._codex.inbox.put_nowait({"id": verdict, "method": HOOK, "params": call})
+        self._request_tasks[object()] = verdict  # so that `stop` cancels it, if it is never reached
+        self._codex.inbox.put_nowait({"id": verdict, "method": HOOK_METHOD, "params": call})
         return (await verdict).get("refusal")
 
     async def stop(self) -> None:
-        """An interrupt leaves commands running, and only those in a sandbox end with Codex."""
-        for task in self._answering.values():
+        """Interrupt the turn, end its commands, and report any remaining message and usage.
+
+        An interrupt alone leaves commands running, and only those in a sandbox end with Codex.
+        """
+        for task in self._request_tasks.values():
             task.cancel()
-        await asyncio.gather(*self._answering.values(), return_exceptions=True)
+        await asyncio.gather(*self._request_tasks.values(), return_exceptions=True)
         with contextlib.suppress(TimeoutError, ModelError):
-            async with asyncio.timeout(_STOP_SECONDS):
-                if self._turn:
+            async with asyncio.timeout(_STOP_TIMEOUT_SECONDS):
+                if self._turn_id:
                     with contextlib.suppress(CodexRpcError):  # it has just ended
                         await self._codex.call(
-                            "turn/interrupt", threadId=self.thread, turnId=self._turn
+                            "turn/interrupt", threadId=self.thread_id, turnId=self._turn_id
                         )
-                await self._codex.call("thread/backgroundTerminals/clean", threadId=self.thread)
-        self._items.release(last=False)
+                await self._codex.call("thread/backgroundTerminals/clean", threadId=self.thread_id)
+        self._translator.flush_message(last=False)
         while not self._codex.inbox.empty():  # an interrupted request was still paid for
             match self._codex.inbox.get_nowait():
                 case {"method": "thread/tokenUsage/updated", "params": params}:
-                    self._count(params)
+                    self._record_usage(params)
 
     async def _turn_completed(self, turn: Json) -> None:
-        self._turn = None
-        await self._items.finish_unreported()
+        self._turn_id = None
+        await self._translator.finish_unreported()
         if turn["status"] != "completed":
-            raise failure(turn.get("error") or {"message": f"The turn was {turn['status']}."})
-        self._items.release(last=True)
+            raise to_model_error(
+                turn.get("error") or {"message": f"The turn was {turn['status']}."}
+            )
+        self._translator.flush_message(last=True)
 
-    async def _notified(self, method: str, params: Json) -> RunOutcome | None:
+    async def _handle_notification(self, method: str, params: Json) -> RunOutcome | None:
+        """Report one notification. Returns an outcome if the run has reached a limit."""
         emit = self._bridge.emit
         match method:
             case "item/agentMessage/delta":
@@ -198,74 +226,80 @@ class CodexSession:
             case "item/reasoning/summaryTextDelta" | "item/reasoning/textDelta":
                 emit(events.ReasoningDelta(text=params["delta"]))
             case "item/commandExecution/outputDelta":
-                self._items.output(params["itemId"], params["delta"])
+                self._translator.command_output(params["itemId"], params["delta"])
             case "item/started":
-                self._items.started(params["item"])
+                self._translator.item_started(params["item"])
             case "item/completed":
-                await self._items.completed(params["item"])
+                await self._translator.item_completed(params["item"])
             case "rawResponseItem/completed":
-                await self._items.raw(params["item"])
+                await self._translator.raw_item_completed(params["item"])
             case "turn/plan/updated":
-                self._items.plan(params["plan"])
-            case "serverRequest/resolved" if task := self._answering.get(params["requestId"]):
+                self._translator.plan_updated(params["plan"])
+            case "serverRequest/resolved" if task := self._request_tasks.get(params["requestId"]):
                 task.cancel()
             case "error" if params.get("willRetry"):
-                self._items.release(last=False)
-                message = described(params["error"])
+                self._translator.flush_message(last=False)
+                message = error_message(params["error"])
                 emit(events.RetryNotice(message=message))
             case "thread/tokenUsage/updated":  # it comes once a request's calls are done
-                await self._items.finish_unreported()
-                answered = self._items.release(last=True)
-                if self._count(params) and not answered:
+                await self._translator.finish_unreported()
+                answered = self._translator.flush_message(last=True)
+                if self._record_usage(params) and not answered:
                     return self._bridge.turn_ended()
         return None
 
-    def _count(self, params: Json) -> bool:
-        """Report a request's usage. Codex repeats the last one on a resume and on an error."""
+    def _record_usage(self, params: Json) -> bool:
+        """Report a request's usage, and return whether it was new.
+
+        Codex repeats the last report on a resume and on an error.
+        """
         total, last = (
-            Usage(*(params["tokenUsage"][part].get(name, 0) for name in _COUNTS))
+            Usage(*(params["tokenUsage"][part].get(name, 0) for name in _USAGE_FIELDS))
             for part in ("total", "last")
         )
-        before, self._total = self._total, total
-        if params.get("turnId") != self._turn or total == before or last == Usage():
+        before, self._thread_usage = self._thread_usage, total
+        if params.get("turnId") != self._turn_id or total == before or last == Usage():
             return False
-        price = price_of(self.model)
+        price = model_pricing(self.model)
         cost = (price.cost(last) if price else None) if self._metered else 0.0
         self._bridge.usage(last, cost)
         self._bridge.context_tokens = last.input_tokens + last.output_tokens
         return True
 
-    def _take_request(self, key: object, method: str, params: Json) -> None:
-        """In a task of its own, since an answer can wait for a person while Codex goes on."""
-        if not (handler := self._questions.methods.get(method)):
+    def _handle_request(self, request_id: object, method: str, params: Json) -> None:
+        """Answer a request from its own task, as it may wait for a person while Codex goes on."""
+        if not (handler := self._approvals.handlers.get(method)):
             error = {"code": -32601, "message": f"Soba does not serve {method}."}
-            self._codex.send({"id": key, "error": error})
+            self._codex.send({"id": request_id, "error": error})
             return
 
         async def answer() -> None:
             try:
                 result = await handler(params)
-                if isinstance(key, asyncio.Future):
-                    key.set_result(result)
+                if isinstance(request_id, asyncio.Future):
+                    request_id.set_result(result)
                 else:
-                    self._codex.send({"id": key, "result": result})
+                    self._codex.send({"id": request_id, "result": result})
             except Exception as error:
                 self._codex.inbox.put_nowait(error)
 
-        self._answering[key] = asyncio.create_task(answer())
+        self._request_tasks[request_id] = asyncio.create_task(answer())
 
     async def _steer(self, text: str) -> bool:
-        """False if the turn ended first."""
+        """Add the user's text to the running turn. Returns False if the turn ended first."""
         try:
             await self._codex.call(
-                "turn/steer", threadId=self.thread, expectedTurnId=self._turn, input=[_text(text)]
+                "turn/steer",
+                threadId=self.thread_id,
+                expectedTurnId=self._turn_id,
+                input=[_text_input(text)],
             )
         except CodexRpcError:
             return False
         return True
 
 
-def _text(text: str) -> Json:
+def _text_input(text: str) -> Json:
     return {"type": "text", "text": text}
 
 

@@ -1,13 +1,13 @@
-"""Codex's errors as Soba's."""
+"""Mapping Codex's errors to Soba's error codes and messages."""
 
 from soba.core.errors import ModelError
 from soba.core.text import strip_control_characters
 from soba.models.listing import get_path
 from soba.runtimes.agents.codex.rpc import Json
 
-SIGN_IN = "codex login"
+SIGN_IN_COMMAND = "codex login"
 
-_CODES: dict[object, str] = {
+_ERROR_CODES: dict[object, str] = {
     "unauthorized": "auth",
     401: "auth",
     "usageLimitExceeded": "plan_limit",
@@ -19,19 +19,21 @@ _CODES: dict[object, str] = {
 }
 
 
-def described(error: Json) -> str:
+def error_message(error: Json) -> str:
+    """Join the message and details of a Codex error into text that is safe to print."""
     parts = (error.get("message"), error.get("additionalDetails"))
     return strip_control_characters(" ".join(filter(None, parts))) or "The turn failed."
 
 
-def failure(error: Json) -> ModelError:
-    cause, message = error.get("codexErrorInfo"), described(error)
+def to_model_error(error: Json) -> ModelError:
+    """Convert the error of a failed turn to a ModelError with the matching code."""
+    cause, message = error.get("codexErrorInfo"), error_message(error)
     if isinstance(cause, dict):  # {what went wrong with the connection: {httpStatusCode}}
         status = get_path(next(iter(cause.values()), None), "httpStatusCode")
-        code = _CODES.get(status, "server" if not status or status >= 500 else "runtime")
+        code = _ERROR_CODES.get(status, "server" if not status or status >= 500 else "runtime")
     else:
-        code = _CODES.get(cause, "server" if "stream disconnected" in message else "runtime")
-    if code == "plan_limit" and message.startswith("Quota exceeded"):  # only the words differ
+        code = _ERROR_CODES.get(cause, "server" if "stream disconnected" in message else "runtime")
+    if code == "plan_limit" and message.startswith("Quota exceeded"):  # Codex has one code for both
         code = "quota"
-    fix = f" Sign in with: {SIGN_IN}" if code == "auth" else ""
+    fix = f" Sign in with: {SIGN_IN_COMMAND}" if code == "auth" else ""
     return ModelError(code, f"Codex: {message}{fix}")

@@ -1,17 +1,17 @@
-"""The app's tools, served to Claude Code as an MCP server inside its control channel."""
+"""An MCP server that offers Soba's and the app's tools to Claude Code over its control channel."""
 
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.claude_code.control_protocol import Json
 
 
-async def serve(bridge: AgentBridge, message: Json) -> Json:
-    """The answer to `mcp_message`. It waits for one even to a notification."""
-    given = message.get("params") or {}
+async def handle_mcp_message(bridge: AgentBridge, message: Json) -> Json:
+    """Answer an `mcp_message` request. Claude Code waits for an answer even to a notification."""
+    params = message.get("params") or {}
     reply: Json = {"jsonrpc": "2.0", "id": message.get("id"), "result": {}}
     match message.get("method"):
         case "initialize":
             reply["result"] = {
-                "protocolVersion": given["protocolVersion"],
+                "protocolVersion": params["protocolVersion"],
                 "capabilities": {"tools": {}},
                 "serverInfo": {"name": "app", "version": "1"},
             }
@@ -22,9 +22,9 @@ async def serve(bridge: AgentBridge, message: Json) -> Json:
                 for spec in specs
             ]
         case "tools/call":
-            call_id = given.get("_meta", {}).get("claudecode/toolUseId", "")
+            call_id = params.get("_meta", {}).get("claudecode/toolUseId", "")
             result = await bridge.call_soba_tool(
-                call_id, given["name"], given.get("arguments") or {}
+                call_id, params["name"], params.get("arguments") or {}
             )
             images = [
                 {"type": "image", "data": image.base64, "mimeType": image.media_type}

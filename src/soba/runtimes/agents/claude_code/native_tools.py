@@ -1,0 +1,35 @@
+"""The names of Claude Code's built-in tools by kind, and the paths in their arguments."""
+
+import os
+from pathlib import Path
+
+from soba.policy.permissions import Permissions
+from soba.runtimes.agents.claude_code.control_protocol import Json
+from soba.sandbox.workspace import Workspace
+
+APP_TOOL_PREFIX = "mcp__app__"
+"""What Claude Code puts before the name of each tool that Soba serves to it."""
+PLAN_TOOL = "TodoWrite"
+EDIT_TOOLS = ("Edit", "Write", "NotebookEdit")
+MUTATING_TOOLS = ("Bash", *EDIT_TOOLS)
+SEARCH_TOOLS = ("Glob", "Grep")
+WEB_TOOLS = ("WebFetch", "WebSearch")
+PERMISSION_CHECKED_TOOLS = ("Read", *SEARCH_TOOLS, *MUTATING_TOOLS, *WEB_TOOLS)
+NATIVE_TOOLS = (*PERMISSION_CHECKED_TOOLS, PLAN_TOOL)
+
+
+def enabled_tools(permissions: Permissions) -> list[str]:
+    """Return the built-in tools that Claude Code gets in the current permission mode."""
+    return [
+        tool for tool in NATIVE_TOOLS if permissions.level.can_write or tool not in MUTATING_TOOLS
+    ]
+
+
+def path_argument(arguments: Json) -> str:
+    """Return the file or notebook that a call names, or an empty string."""
+    return str(arguments.get("file_path") or arguments.get("notebook_path") or "")
+
+
+def display_path(workspace: Workspace, path: str | Path) -> str:
+    """Format a path from Claude Code for display: relative if it is in the workspace."""
+    return workspace.display(Path(os.path.normpath(workspace.root / os.path.expanduser(path))))
