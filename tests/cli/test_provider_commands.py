@@ -124,3 +124,18 @@ def test_a_terminal_with_nothing_configured_gets_the_dialogue(server, home):
     session.expect(pexpect.EOF)
     assert server.completions[0].headers["authorization"] == "Bearer a-typed-key"
     assert stored(home).keys() == {"$schema", "provider", "registry"}
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [
+        {"runtime": "claude-code"},
+        {"runtime": "codex", "model": "gpt-5.5", "provider": "lab"},
+        {"model": "claude-code/haiku"},
+    ],
+)
+def test_use_leaves_an_agent_runtime(server, home, agent):
+    registry = {"customProviders": [server.provider()]}
+    configure(registry=registry, **agent)
+    assert "Removed from your configuration" in cli("provider", "use", "lab").stdout
+    assert stored(home) == {"registry": registry, "provider": "lab"}

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from soba.cli.main import main
-from soba.config.setting_names import DEFAULTS, OPTIONS, SECTIONS, SPELLINGS
+from soba.config.setting_names import ALIASES, DEFAULTS, OPTIONS, SECTIONS
 from support.command import cli, configure, full_disk, write_json
 
 ROOT = Path(__file__).parents[2]
@@ -211,7 +211,7 @@ def test_a_named_file_must_exist(config):
     assert "does not exist" in config.refusal("show", "--config", "~no-such-user/ci.json")
 
 
-NAMES = {part for key in [*DEFAULTS, *SPELLINGS] for part in (key, *key.split("."))}
+NAMES = {part for key in [*DEFAULTS, *ALIASES] for part in (key, *key.split("."))}
 NAMES |= {"version", "command", "url", "env", "args", "id", "models", "mode", "effort"}
 KEYS = st.sampled_from(sorted(NAMES))
 VALUES = st.recursive(
@@ -403,7 +403,7 @@ def test_the_schema_takes_both_spellings_and_short_forms(config):
 def test_the_reference_lists_every_key_variable_and_flag():
     rows = re.findall(r"^\|.*", (ROOT / "docs/using/configuration.md").read_text(), re.MULTILINE)
     listed = set(re.findall(r"`([^`]+)`", "\n".join(rows)))
-    names = {*DEFAULTS, *SPELLINGS, "version", "$schema"}
+    names = {*DEFAULTS, *ALIASES, "version", "$schema"}
     names |= {name for option in OPTIONS for name in (option.variable, *option.flags) if name}
     assert names - listed == set()
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import soba
 from soba.config.settings import Mode, Settings
-from soba.core.actions import CallMcpTool, EditFiles, ReachOutside, RunCommand
+from soba.core.actions import CallMcpTool, CallUnsandboxedTool, EditFiles, RunCommand
 from soba.policy.command_rules import CommandRules
 from soba.policy.decide import decide
 from soba.policy.verdicts import Allow, Ask, Deny
@@ -24,7 +24,7 @@ actions = st.one_of(
     commands,
     st.builds(EditFiles, st.just("edit"), st.just("a.py"), protection=st.sampled_from(["", "No."])),
     st.just(CallMcpTool("mcp__db__drop", "{}")),
-    st.builds(ReachOutside, st.just("WebFetch"), st.just("{}"), st.booleans()),
+    st.builds(CallUnsandboxedTool, st.just("WebFetch"), st.just("{}"), st.booleans()),
 )
 
 

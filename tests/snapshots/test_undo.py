@@ -409,10 +409,10 @@ def test_all_that_changes_under_an_outside_agent_is_the_runs(project, tmp_path):
         tracker = ChangeTracker(load(project), Workspace(project, tmp_path / "tmp"), print)
         tracker.begin("run", "session")
         tracker.counts_all_changes = True
-        await tracker.before()
+        await tracker.before_step()
         for name in ("a.txt", "new", "a.txt"):
             sh(f"echo more >> {name}")
-            assert await tracker.after() == (name,)
+            assert await tracker.after_step() == (name,)
         sh("rm b.txt")
         assert await tracker.end() == ("b.txt",)
 

@@ -100,7 +100,7 @@ class AcpAgent:
         with translate_errors():
             config = self._load_config(cwd)
             workspace = config.workspace if cwd else None
-            saved = sessions.summaries(config.session_folder, None, workspace)
+            saved = sessions.list_sessions(config.session_folder, None, workspace)
         return schema.ListSessionsResponse(
             sessions=[
                 schema.SessionInfo(

@@ -14,7 +14,7 @@ from soba.core.errors import ConfigError
 from soba.core.models import Reasoning
 from soba.core.offers import Offer
 from soba.runtimes.detection import probe
-from soba.runtimes.model_inventory import inventory, ready_endpoints
+from soba.runtimes.model_inventory import list_provider_models, ready_endpoints
 from soba.session.local import LocalSession
 
 T = TypeVar("T")
@@ -45,8 +45,8 @@ class SessionConfigOptions:
         """
         config = self._session.config
 
-        async def list_provider_models(endpoint: Endpoint) -> None:
-            found = await inventory(config, endpoint)
+        async def list_provider(endpoint: Endpoint) -> None:
+            found = await list_provider_models(config, endpoint)
             self._models[endpoint.provider.id] += [f"{m.provider}/{m.id}" for m in found.models]
             if self._responded:
                 self._send_options()
@@ -58,7 +58,7 @@ class SessionConfigOptions:
 
         for endpoint in ready_endpoints(config):
             self._models[endpoint.provider.id] = []
-            self._listings.append(asyncio.create_task(list_provider_models(endpoint)))
+            self._listings.append(asyncio.create_task(list_provider(endpoint)))
         if self._listings:
             await asyncio.wait(self._listings, timeout=_LISTING_TIMEOUT_SECONDS)
         self._responded = True

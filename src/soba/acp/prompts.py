@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from acp import schema
 
 from soba.core.errors import ConfigError
-from soba.core.images import Image, image_of, media_type
+from soba.core.images import Image, media_type, parse_image
 from soba.core.markdown import code_block
 
 PromptBlock = (
@@ -68,7 +68,7 @@ def _decode_base64(text: str) -> bytes:
 
 def _decode_image(name: str, data: bytes) -> Image:
     try:
-        return image_of(data)
+        return parse_image(data)
     except ValueError as error:
         raise ConfigError(f"{name} {error}.") from None
 

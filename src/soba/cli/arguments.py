@@ -9,7 +9,7 @@ from typing import Any, NoReturn, get_args
 from soba.config.loader import Config, load
 from soba.config.providers import EMBEDDED, OLLAMA, VENDORS, all_providers
 from soba.config.runtime_registry import RUNTIMES
-from soba.config.setting_names import OPTIONS, REASONING_WORDS, assign, from_text
+from soba.config.setting_names import OPTIONS, REASONING_WORDS, assign, parse_setting
 from soba.config.settings import Mode, Settings
 from soba.config.validation import validate_settings
 from soba.core.errors import ConfigError
@@ -162,7 +162,7 @@ def load_config(parsed: argparse.Namespace) -> Config:
     for option in OPTIONS:
         if (text := getattr(parsed, option.key, None)) is not None:
             one: dict[str, Any] = {}
-            assign(one, option.key, from_text(option.key, text))
+            assign(one, option.key, parse_setting(option.key, text))
             overrides |= validate_settings(
                 one, next(f for f in option.flags if f.startswith("--"))
             )[0]

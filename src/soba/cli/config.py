@@ -8,7 +8,7 @@ from soba.cli.arguments import CommandParser, add_run_flags, add_setting_flags, 
 from soba.cli.output import print_json
 from soba.config import provider_editing, setting_names, user_file
 from soba.config.credentials import known_secrets
-from soba.config.display import shown_settings
+from soba.config.display import masked_settings
 from soba.config.home import find_home
 from soba.config.loader import Config
 from soba.config.schema import schema_text
@@ -60,7 +60,7 @@ def main(arguments: list[str]) -> int:
 
 def _show(config: Config, as_json: bool) -> None:
     _warn(map(known_secrets(config).scrub, config.warnings))
-    rows = shown_settings(config)
+    rows = masked_settings(config)
     if as_json:
         print_json(rows, indent=2)
         return
@@ -72,12 +72,12 @@ def _show(config: Config, as_json: bool) -> None:
 
 def _set(key: str, text: str) -> None:
     _require_known(key)
-    value = setting_names.from_text(setting_names.SPELLINGS.get(key, key), text)
-    _warn(provider_editing.set_key(find_home(), key, value))
+    value = setting_names.parse_setting(setting_names.ALIASES.get(key, key), text)
+    _warn(provider_editing.set_user_setting(find_home(), key, value))
 
 
 def _unset(key: str) -> None:
-    with provider_editing.keeping_keys_in_place(find_home()) as (content, notes):
+    with provider_editing.edit_guarding_api_key(find_home()) as (content, notes):
         if not user_file.remove_setting(content, key):
             _require_known(key)
     _warn(notes)
@@ -89,6 +89,6 @@ def _warn(warnings: Iterable[str]) -> None:
 
 
 def _require_known(key: str) -> None:
-    known = [*setting_names.DEFAULTS, *setting_names.SECTIONS, *setting_names.SPELLINGS]
+    known = [*setting_names.DEFAULTS, *setting_names.SECTIONS, *setting_names.ALIASES]
     if key not in known and not key.startswith("defaultModels."):
         raise ConfigError(f"There is no setting `{key}`.{did_you_mean(key, known)}")

@@ -10,7 +10,7 @@ from soba.config.credentials import known_secrets
 from soba.config.endpoint import configured_provider_id, find_endpoint, redact_url
 from soba.config.providers import OLLAMA
 from soba.core.text import strip_control_characters
-from soba.runtimes.model_inventory import inventories, inventory
+from soba.runtimes.model_inventory import list_all_models, list_provider_models
 
 _FIELDS = ("provider", "id", "context_window", "max_output", "assumed", "reasoning", "pricing")
 
@@ -31,9 +31,9 @@ def main(arguments: list[str]) -> int:
     if active and (parsed.provider or parsed.baseUrl):
         endpoint = find_endpoint(config, active)
         endpoint.require_key()
-        found = [asyncio.run(inventory(config, endpoint))]
+        found = [asyncio.run(list_provider_models(config, endpoint))]
     else:
-        found = asyncio.run(inventories(config))
+        found = asyncio.run(list_all_models(config))
 
     for one in found:
         provider = one.endpoint.provider

@@ -34,7 +34,7 @@ def run_once(config: Config, prompt: str, parsed: argparse.Namespace) -> int:
 
 def session_options(config: Config, parsed: argparse.Namespace) -> SessionOptions:
     """Build a session's options from the run flags, finding the latest session for `-c`."""
-    latest = parsed.latest and sessions.latest(config.session_folder, config.workspace)
+    latest = parsed.latest and sessions.latest_session_id(config.session_folder, config.workspace)
     return SessionOptions(
         resume=latest or parsed.session,
         added=parsed.add_dir,

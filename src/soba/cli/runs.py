@@ -65,7 +65,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _summary(path: Path) -> dict[str, Any]:
-    found = {entry.get("type"): entry for entry in run_records.read(path)}
+    found = {entry.get("type"): entry for entry in run_records.read_record(path)}
     start, result = found.get("run_started", {}), found.get("run_finished", {}).get("result", {})
     return {
         "id": path.stem,
@@ -96,7 +96,7 @@ def _list(paths: list[Path], as_json: bool) -> None:
 
 
 def _show(path: Path, as_json: bool) -> None:
-    entries = list(run_records.read(path))
+    entries = list(run_records.read_record(path))
     if as_json:
         print_json(_summary(path) | {"events": entries}, indent=2)
         return

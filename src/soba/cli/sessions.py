@@ -38,13 +38,13 @@ def main(arguments: list[str]) -> int:
     config = load_config(parsed)
     folder = config.session_folder
     if parsed.action == "list":
-        _list(sessions.summaries(folder, parsed.count or None), parsed.json)
+        _list(sessions.list_sessions(folder, parsed.count or None), parsed.json)
         return 0
     if parsed.action == "delete" and not parsed.id:
         parser.error("name the session to delete")
-    path = find_by_id(folder, parsed.id or sessions.latest(folder, config.workspace))
+    path = find_by_id(folder, parsed.id or sessions.latest_session_id(folder, config.workspace))
     if parsed.action == "delete":
-        journal = sessions.hold(path)
+        journal = sessions.lock_session(path)
         path.unlink()
         journal.close()
         print(f"Deleted {path.stem}.")

@@ -9,11 +9,11 @@ from soba.config.loader import Config
 from soba.core.secrets import MASK, Secrets
 
 
-def shown_settings(config: Config) -> dict[str, dict[str, Any]]:
+def masked_settings(config: Config) -> dict[str, dict[str, Any]]:
     """Map each dotted key to its `value`, with secrets masked, and the `source` that set it."""
     secrets = known_secrets(config)
-    values = setting_names.effective(config.settings)
-    values["reasoning"] = values["reasoning"] or setting_names.long_reasoning("default")
+    values = setting_names.dotted_values(config.settings)
+    values["reasoning"] = values["reasoning"] or setting_names.expand_reasoning("default")
     return {
         key: {"value": _masked(key, value, secrets), "source": config.sources.get(key, "default")}
         for key, value in values.items()

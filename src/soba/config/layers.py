@@ -6,24 +6,24 @@ from msgspec import Struct
 
 from soba.config.setting_names import SECTIONS, assign, flatten
 
-Source = Literal["default", "user", "workspace", "config", "env", "flag"]
+SettingSource = Literal["default", "user", "workspace", "config", "env", "flag"]
 """Where a setting came from, from the lowest precedence to the highest."""
 
 
 class ConfigLayer(Struct):
     """The validated settings from one source, and the warnings about them."""
 
-    source: Source
+    source: SettingSource
     values: dict[str, Any]
     warnings: list[str]
     provider_in_registry: bool = False
     """Whether the layer's provider, if it has one, was spelled `registry.activeProvider`."""
 
 
-def merge_layers(layers: list[ConfigLayer]) -> tuple[dict[str, Any], dict[str, Source]]:
+def merge_layers(layers: list[ConfigLayer]) -> tuple[dict[str, Any], dict[str, SettingSource]]:
     """Merge layers so that later ones win. Returns the values, and each dotted key's source."""
     values: dict[str, Any] = {}
-    sources: dict[str, Source] = {}
+    sources: dict[str, SettingSource] = {}
     for layer in layers:
         if layer.source not in ("env", "flag"):  # a file replaces a section whole
             for section in SECTIONS.keys() & layer.values.keys():

@@ -10,11 +10,10 @@ from msgspec import Struct
 
 from soba.config.files import read_json_object
 from soba.config.home import HomePaths, find_home
-from soba.config.layers import ConfigLayer, merge_layers
-from soba.config.layers import Source as Source
+from soba.config.layers import ConfigLayer, SettingSource, merge_layers
 from soba.config.provider_binding import bind_to_providers
 from soba.config.providers import env_value
-from soba.config.setting_names import OPTIONS, assign, flatten, from_text
+from soba.config.setting_names import OPTIONS, assign, flatten, parse_setting
 from soba.config.settings import Settings
 from soba.config.validation import validate_settings
 from soba.core.errors import ConfigError
@@ -29,7 +28,7 @@ class Config(Struct, frozen=True):
     """The loaded configuration: the effective settings, their sources, and the main folders."""
 
     settings: Settings
-    sources: dict[str, Source]
+    sources: dict[str, SettingSource]
     """The layer that set each dotted key. A key that none set is absent."""
     home: HomePaths
     workspace: Path
@@ -61,7 +60,7 @@ def load(
     From the lowest precedence to the highest, the layers are the user's file, the workspace's file,
     `config_path`, the environment and `overrides`.
     """
-    home, root = find_home(), existing_folder(workspace, "The workspace")
+    home, root = find_home(), require_folder(workspace, "The workspace")
     layers = [_file_layer("user", home.config_file)]
     files = [home.config_file, *([resolve_path(config_path)] if config_path else [])]
     local = root / ".soba" / "config.json"
@@ -95,7 +94,7 @@ def load(
     )
 
 
-def existing_folder(path: StrPath, role: str) -> Path:
+def require_folder(path: StrPath, role: str) -> Path:
     """Resolve `path`, or raise a ConfigError that calls it `role` if it is not a folder."""
     try:
         folder = resolve_path(path)
@@ -106,7 +105,7 @@ def existing_folder(path: StrPath, role: str) -> Path:
     return folder
 
 
-def _file_layer(source: Source, path: Path) -> ConfigLayer:
+def _file_layer(source: SettingSource, path: Path) -> ConfigLayer:
     written = read_json_object(path) or {}
     return ConfigLayer(source, *validate_settings(written, str(path)), "provider" not in written)
 
@@ -130,7 +129,7 @@ def _environment_layer() -> ConfigLayer:
     for option in OPTIONS:
         if text := env_value(option.variable):
             single: dict[str, Any] = {}
-            assign(single, option.key, from_text(option.key, text))
+            assign(single, option.key, parse_setting(option.key, text))
             values |= validate_settings(single, str(option.variable))[0]
     return ConfigLayer("env", values, [])
 

@@ -11,9 +11,9 @@ from soba.config.endpoint import redact_url
 from soba.config.files import read_json_object
 from soba.config.home import HomePaths
 from soba.config.provider_binding import named_provider
-from soba.config.providers import AD_HOC, EMBEDDED, built_in
+from soba.config.providers import AD_HOC, EMBEDDED, built_in_providers
 from soba.config.runtime_registry import RUNTIMES
-from soba.config.setting_names import SPELLINGS
+from soba.config.setting_names import ALIASES
 from soba.config.settings import ProviderDefinition
 from soba.config.user_file import editing_settings, remove_setting, set_setting
 from soba.config.validation import did_you_mean, validate_settings
@@ -60,7 +60,11 @@ def remove(home: HomePaths, provider_id: str) -> None:
         own = _custom_providers(home, content)
         kept = [entry for entry in own if entry["id"] != provider_id]
         if kept == own:
-            why = "is built in" if provider_id in built_in() else "is not in your configuration"
+            why = (
+                "is built in"
+                if provider_id in built_in_providers()
+                else "is not in your configuration"
+            )
             raise ConfigError(f"The provider `{provider_id}` {why}, so it cannot be removed.")
         if _active_provider(home, content) == provider_id:
             for key in ("provider", *_PROVIDER_BOUND_KEYS):
@@ -68,18 +72,18 @@ def remove(home: HomePaths, provider_id: str) -> None:
         set_setting(content, "registry.customProviders", kept, _ERROR_SOURCE)
     # Delete the saved key, or a built-in or future provider with this id would send it elsewhere.
     address = next(entry for entry in own if entry not in kept)["baseUrl"]
-    same_id_built_in = built_in().get(provider_id)
+    same_id_built_in = built_in_providers().get(provider_id)
     if provider_id in saved_keys(home) and not (
         same_id_built_in and same_id_built_in.base_url == address
     ):
         save_key(home, provider_id, None)
 
 
-def set_key(home: HomePaths, key: str, value: Any) -> list[str]:
+def set_user_setting(home: HomePaths, key: str, value: Any) -> list[str]:
     """Set one setting, by its dotted name, in the user's file. Returns notes for the user."""
-    with keeping_keys_in_place(home) as (content, notes):
+    with edit_guarding_api_key(home) as (content, notes):
         notes += set_setting(content, key, value, "the new value")
-        if SPELLINGS.get(key, key) == "provider":
+        if ALIASES.get(key, key) == "provider":
             # `model` and `runtime` can also name a provider, and would override the new one.
             for other in ("model", "runtime"):
                 candidate = {"provider": value, other: content.get(other)}
@@ -87,7 +91,7 @@ def set_key(home: HomePaths, key: str, value: Any) -> list[str]:
                 selected, _ = _provider_and_address(home, candidate | known)
                 if selected not in (None, value) and remove_setting(content, other):
                     notes.append(f"`{other}` is removed, as it named another provider.")
-        if SPELLINGS.get(key, key) in ("provider", "runtime") and isinstance(value, str):
+        if ALIASES.get(key, key) in ("provider", "runtime") and isinstance(value, str):
             with contextlib.suppress(ConfigError):  # a broken file must stay open to repair
                 ids = [*_known_providers(home, content), *RUNTIMES, AD_HOC]
                 if value not in ids:
@@ -96,7 +100,7 @@ def set_key(home: HomePaths, key: str, value: Any) -> list[str]:
 
 
 @contextlib.contextmanager
-def keeping_keys_in_place(home: HomePaths) -> Iterator[tuple[dict[str, Any], list[str]]]:
+def edit_guarding_api_key(home: HomePaths) -> Iterator[tuple[dict[str, Any], list[str]]]:
     """Edit the user's file, refusing a change that would send its `apiKey` to another endpoint.
 
     Yields the file's content, and a list of notes for the user.
@@ -143,7 +147,10 @@ def _custom_providers(home: HomePaths, content: dict[str, Any]) -> list[dict[str
 
 
 def _known_providers(home: HomePaths, content: dict[str, Any]) -> dict[str, object]:
-    return {**built_in(), **{entry["id"]: entry for entry in _custom_providers(home, content)}}
+    return {
+        **built_in_providers(),
+        **{entry["id"]: entry for entry in _custom_providers(home, content)},
+    }
 
 
 def _active_provider(home: HomePaths, content: dict[str, Any]) -> str | None:
@@ -170,11 +177,21 @@ def _save_outgoing_key(home: HomePaths, successor: str) -> list[str]:
     return [f"That `apiKey` is now {active}'s saved key{suffix}."]
 
 
+def _agent_keys(content: dict[str, Any]) -> list[str]:
+    """The file's settings that select an agent runtime, which would outrank any provider."""
+    prefix, slash, _ = str(content.get("model", "")).partition("/")
+    keys = ["runtime"] if content.get("runtime") in RUNTIMES else []
+    # Beside such a `runtime`, a model with no prefix is that agent's.
+    if prefix in RUNTIMES or (keys and not slash):
+        keys.append("model")
+    return keys
+
+
 def _activate(home: HomePaths, content: dict[str, Any], provider_id: str) -> list[str]:
     """Select a provider in `content`, and return the names of the settings that this removed."""
     active = _active_provider(home, content)
     unbound = active is None and not _validated(home, content).get("baseUrl")
     keys = () if unbound or active == provider_id else _PROVIDER_BOUND_KEYS
-    removed = [key for key in keys if remove_setting(content, key)]
+    removed = [key for key in (*keys, *_agent_keys(content)) if remove_setting(content, key)]
     set_setting(content, "provider", provider_id, _ERROR_SOURCE)
     return removed

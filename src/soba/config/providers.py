@@ -80,7 +80,7 @@ _EMBEDDED = ProviderDefinition(
 )
 
 
-def built_in() -> dict[str, ProviderDefinition]:
+def built_in_providers() -> dict[str, ProviderDefinition]:
     """The built-in providers by id, with OPENAI_BASE_URL and OLLAMA_HOST applied."""
     providers = VENDORS | {OLLAMA: _ollama(), EMBEDDED: _EMBEDDED}
     if address := env_value("OPENAI_BASE_URL"):
@@ -90,7 +90,7 @@ def built_in() -> dict[str, ProviderDefinition]:
 
 def all_providers(registry: Registry) -> dict[str, ProviderDefinition]:
     """Every provider by id. A user's definition replaces a built-in one of the same id."""
-    return built_in() | {provider.id: provider for provider in registry.custom_providers}
+    return built_in_providers() | {provider.id: provider for provider in registry.custom_providers}
 
 
 def _ollama() -> ProviderDefinition:

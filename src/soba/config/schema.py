@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from soba.config.setting_names import REASONING_WORDS, SPELLINGS
+from soba.config.setting_names import ALIASES, REASONING_WORDS
 from soba.config.settings import Settings
 from soba.config.validation import VERSION
 
@@ -17,7 +17,7 @@ def schema_text() -> str:
     definitions: dict[str, Any] = msgspec.json.schema(Settings)["$defs"]
     root = definitions.pop("Settings")
     keys = root["properties"]
-    for alias, canonical in SPELLINGS.items():
+    for alias, canonical in ALIASES.items():
         section, _, field = alias.rpartition(".")
         holder = definitions[section.title()]["properties"] if section else keys
         holder[field] = {**keys[canonical], "description": f"Another spelling of `{canonical}`."}

@@ -13,7 +13,7 @@ from soba.core.models import Effort
 SECTIONS = {"limits": Limits, "compaction": Compaction, "registry": Registry}
 """The objects whose fields are settings of their own, with dotted names."""
 
-SPELLINGS = {
+ALIASES = {
     "baseURL": "baseUrl",
     "maxAgentIterations": "maxTurns",
     "registry.activeProvider": "provider",
@@ -23,7 +23,7 @@ SPELLINGS = {
 REASONING_WORDS = ("default", *get_args(Effort), "on", "off")
 
 
-class Option(Struct, frozen=True):
+class CliOption(Struct, frozen=True):
     """A setting's environment variable and command-line flags.
 
     A flag with a `const` takes no value, and sets that one.
@@ -40,41 +40,43 @@ class Option(Struct, frozen=True):
 
 # fmt: off
 OPTIONS = (
-    Option("model", "SOBA_MODEL", ("-m", "--model"), "ID", "provider/id, or an id on the provider"),
-    Option("provider", "SOBA_PROVIDER", ("--provider",), "ID", "who serves the model"),
-    Option("runtime", "SOBA_RUNTIME", ("--runtime",), "ID", "claude-code, codex, or a provider"),
-    Option("baseUrl", "SOBA_BASE_URL", ("--base-url",), "URL",
-           "the provider's address; alone, any Chat Completions endpoint"),
-    Option("apiKey", "SOBA_API_KEY", ("-k", "--api-key"), "KEY",
-           "the provider's key; `soba login` keeps it out of your shell's history"),
-    Option("permissions", "SOBA_PERMISSIONS", ("--permissions",), "MODE",
-           "read-only, ask, auto (the default) or full"),
-    Option("reasoning", "SOBA_REASONING", ("--reasoning",), "LEVEL",
-           f"{', '.join(REASONING_WORDS)}, or a number of tokens"),
-    Option("temperature", "SOBA_TEMPERATURE", ("--temperature",), "T", "0 to 2"),
-    Option("contextWindow", "SOBA_CONTEXT_WINDOW", ("--context-window",),
-           help="the model's window, in tokens"),
-    Option("maxOutputTokens", "SOBA_MAX_OUTPUT_TOKENS", ("--max-output-tokens",),
-           help="tokens in one reply"),
-    Option("maxCompletionTokens", "SOBA_MAX_COMPLETION_TOKENS", ("--max-completion-tokens",),
-           help="tokens in one reply with its reasoning"),
-    Option("maxTurns", "SOBA_MAX_TURNS", ("--max-turns", "--max-agent-iterations"),
-           help="turns in a run; 0 is unlimited"),
-    Option("maxStalledIterations", "SOBA_MAX_STALLED_ITERATIONS", ("--max-stalled-iterations",),
-           help="turns in a row without progress"),
-    Option("maxRunMinutes", "SOBA_MAX_RUN_MINUTES", ("--max-run-minutes",),
-           help="minutes in a run"),
-    Option("maxCost", "SOBA_MAX_COST", ("--max-cost",), "USD", "dollars in a run"),
-    Option("idleTimeoutSeconds", "SOBA_IDLE_TIMEOUT_SECONDS"),
-    Option("bashMaxTimeoutSeconds", "SOBA_BASH_MAX_TIMEOUT_SECONDS",
-           ("--bash-max-timeout-seconds",), help="seconds for any one command"),
-    Option("compaction.auto", "SOBA_AUTO_COMPACT", ("--no-auto-compact",),
-           help="compact only when the window is full", const=False),
-    Option("sessionDir", "SOBA_SESSION_DIR"),
-    Option("logging", "SOBA_LOGGING"),
-    Option("lang", "SOBA_LANG", ("--lang",), "LANG", "en, ru or zh"),
-    Option("theme", "SOBA_THEME", ("--theme",), "NAME", "graphite, forest, paper or highContrast"),
-    Option("autoUpdate", None, ("--no-update",), help="do not check for updates", const=False),
+    CliOption("model", "SOBA_MODEL", ("-m", "--model"), "ID",
+              "provider/id, or an id on the provider"),
+    CliOption("provider", "SOBA_PROVIDER", ("--provider",), "ID", "who serves the model"),
+    CliOption("runtime", "SOBA_RUNTIME", ("--runtime",), "ID", "claude-code, codex, or a provider"),
+    CliOption("baseUrl", "SOBA_BASE_URL", ("--base-url",), "URL",
+              "the provider's address; alone, any Chat Completions endpoint"),
+    CliOption("apiKey", "SOBA_API_KEY", ("-k", "--api-key"), "KEY",
+              "the provider's key; `soba login` keeps it out of your shell's history"),
+    CliOption("permissions", "SOBA_PERMISSIONS", ("--permissions",), "MODE",
+              "read-only, ask, auto (the default) or full"),
+    CliOption("reasoning", "SOBA_REASONING", ("--reasoning",), "LEVEL",
+              f"{', '.join(REASONING_WORDS)}, or a number of tokens"),
+    CliOption("temperature", "SOBA_TEMPERATURE", ("--temperature",), "T", "0 to 2"),
+    CliOption("contextWindow", "SOBA_CONTEXT_WINDOW", ("--context-window",),
+              help="the model's window, in tokens"),
+    CliOption("maxOutputTokens", "SOBA_MAX_OUTPUT_TOKENS", ("--max-output-tokens",),
+              help="tokens in one reply"),
+    CliOption("maxCompletionTokens", "SOBA_MAX_COMPLETION_TOKENS", ("--max-completion-tokens",),
+              help="tokens in one reply with its reasoning"),
+    CliOption("maxTurns", "SOBA_MAX_TURNS", ("--max-turns", "--max-agent-iterations"),
+              help="turns in a run; 0 is unlimited"),
+    CliOption("maxStalledIterations", "SOBA_MAX_STALLED_ITERATIONS", ("--max-stalled-iterations",),
+              help="turns in a row without progress"),
+    CliOption("maxRunMinutes", "SOBA_MAX_RUN_MINUTES", ("--max-run-minutes",),
+              help="minutes in a run"),
+    CliOption("maxCost", "SOBA_MAX_COST", ("--max-cost",), "USD", "dollars in a run"),
+    CliOption("idleTimeoutSeconds", "SOBA_IDLE_TIMEOUT_SECONDS"),
+    CliOption("bashMaxTimeoutSeconds", "SOBA_BASH_MAX_TIMEOUT_SECONDS",
+              ("--bash-max-timeout-seconds",), help="seconds for any one command"),
+    CliOption("compaction.auto", "SOBA_AUTO_COMPACT", ("--no-auto-compact",),
+              help="compact only when the window is full", const=False),
+    CliOption("sessionDir", "SOBA_SESSION_DIR"),
+    CliOption("logging", "SOBA_LOGGING"),
+    CliOption("lang", "SOBA_LANG", ("--lang",), "LANG", "en, ru or zh"),
+    CliOption("theme", "SOBA_THEME", ("--theme",), "NAME",
+              "graphite, forest, paper or highContrast"),
+    CliOption("autoUpdate", None, ("--no-update",), help="do not check for updates", const=False),
 )
 # fmt: on
 
@@ -102,18 +104,18 @@ def assign(values: dict[str, Any], key: str, value: Any) -> None:
         values[section] = {field: value}
 
 
-def effective(settings: Settings) -> dict[str, Any]:
+def dotted_values(settings: Settings) -> dict[str, Any]:
     """Map every setting's dotted name to its value, as JSON types."""
     return dict(flatten(msgspec.json.decode(msgspec.json.encode(settings))))
 
 
-DEFAULTS = effective(Settings())
+DEFAULTS = dotted_values(Settings())
 
 _TEXT_KEYS = {"model", "provider", "runtime", "baseUrl", "apiKey", "sessionDir"}
 _TEXT_KEYS |= {"registry.activeModelId"}
 
 
-def from_text(key: str, text: str) -> Any:
+def parse_setting(key: str, text: str) -> Any:
     """Parse the text of a flag or variable into a value for `key`, without validating it."""
     text = text.strip()
     if key in _TEXT_KEYS:
@@ -126,7 +128,7 @@ def from_text(key: str, text: str) -> Any:
         return text
 
 
-def long_reasoning(value: Any) -> Any:
+def expand_reasoning(value: Any) -> Any:
     """Expand a short `reasoning` value, such as "high" or 4096, to its object form.
 
     Any other value is returned unchanged.

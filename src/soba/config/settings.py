@@ -164,11 +164,11 @@ class Settings(Section, frozen=True):
     auto_update: bool = True
 
     @property
-    def window(self) -> int | None:
+    def window_override(self) -> int | None:
         """The configured context window in tokens, or None if it is unset or not positive."""
         return max(0, self.context_window or 0) or None
 
     @property
-    def output(self) -> int | None:
+    def output_override(self) -> int | None:
         """The configured limit on a reply's tokens, or None if it is unset or not positive."""
         return max(0, self.max_output_tokens or 0) or None

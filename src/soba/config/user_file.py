@@ -7,7 +7,7 @@ from typing import Any
 from soba.config.files import edit_json_file
 from soba.config.home import HomePaths
 from soba.config.schema import FILE_NAME, schema_text
-from soba.config.setting_names import SPELLINGS, assign, flatten
+from soba.config.setting_names import ALIASES, assign, flatten
 from soba.config.validation import require_version, validate_settings
 from soba.system.files import replace_file
 
@@ -34,11 +34,11 @@ def set_setting(content: dict[str, Any], key: str, value: Any, place: str) -> li
 
     Raises ConfigError for an invalid value. Messages start with `place`.
     """
-    key = SPELLINGS.get(key, key)
+    key = ALIASES.get(key, key)
     single: dict[str, Any] = {}
     assign(single, key, value)
     _, warnings = validate_settings(single, place)
-    for alias, canonical in SPELLINGS.items():
+    for alias, canonical in ALIASES.items():
         if canonical == key:
             _remove(content, alias)
         elif alias in dict(flatten(single)):
@@ -49,8 +49,8 @@ def set_setting(content: dict[str, Any], key: str, value: Any, place: str) -> li
 
 def remove_setting(content: dict[str, Any], key: str) -> bool:
     """Remove `key` and its aliases from `content`, and return whether any was there."""
-    key = SPELLINGS.get(key, key)
-    names = [key, *(alias for alias, canonical in SPELLINGS.items() if canonical == key)]
+    key = ALIASES.get(key, key)
+    names = [key, *(alias for alias, canonical in ALIASES.items() if canonical == key)]
     return sum(_remove(content, name) for name in names) > 0
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 
 import msgspec
 
-from soba.config.setting_names import DEFAULTS, REASONING_WORDS, SECTIONS, SPELLINGS, long_reasoning
+from soba.config.setting_names import ALIASES, DEFAULTS, REASONING_WORDS, SECTIONS, expand_reasoning
 from soba.config.settings import Settings
 from soba.core.errors import ConfigError
 
@@ -25,7 +25,7 @@ def validate_settings(written: dict[str, Any], place: str) -> tuple[dict[str, An
     """
     require_version(written, place)
     values = {key: value for key, value in written.items() if key not in ("$schema", "version")}
-    for alias, canonical in SPELLINGS.items():
+    for alias, canonical in ALIASES.items():
         section, _, field = alias.rpartition(".")
         holder = values
         if section:
@@ -41,7 +41,7 @@ def validate_settings(written: dict[str, Any], place: str) -> tuple[dict[str, An
             )
         values[canonical] = value
     if "reasoning" in values:
-        values["reasoning"] = long_reasoning(values["reasoning"])
+        values["reasoning"] = expand_reasoning(values["reasoning"])
     settings = convert_or_raise(values, Settings, place)
     # An unknown key is unchecked, and one with a dot in it would be merged into a section.
     known = {key: value for key, value in values.items() if key in _TOP_LEVEL_KEYS}

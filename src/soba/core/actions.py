@@ -35,7 +35,7 @@ class CallMcpTool(Struct, frozen=True):
     """As JSON."""
 
 
-class ReachOutside(Struct, frozen=True):
+class CallUnsandboxedTool(Struct, frozen=True):
     """Calling an agent's own tool that reaches the network, or anything else unsandboxed."""
 
     tool: str
@@ -44,4 +44,4 @@ class ReachOutside(Struct, frozen=True):
     network: bool
 
 
-Action = EditFiles | RunCommand | CallMcpTool | ReachOutside
+Action = EditFiles | RunCommand | CallMcpTool | CallUnsandboxedTool

@@ -34,7 +34,7 @@ class Decision(Struct, frozen=True):
     """The user's own words with a denial. The model gets them, and compaction keeps them."""
 
 
-def refusal(user_message: str) -> Decision:
+def user_denial(user_message: str) -> Decision:
     """Build the decision for a person's denial, with whatever they typed as the reason."""
     return Decision(False, user_message=user_message)
 

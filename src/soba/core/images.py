@@ -4,7 +4,7 @@ import base64
 
 from msgspec import Struct
 
-MAX_BYTES = 5_000_000
+MAX_IMAGE_BYTES = 5_000_000
 
 _SIGNATURES = {
     b"\x89PNG\r\n\x1a\n": "image/png",
@@ -41,13 +41,15 @@ def media_type(data: bytes) -> str | None:
     return next((kind for start, kind in _SIGNATURES.items() if data.startswith(start)), None)
 
 
-def image_of(data: bytes) -> Image:
+def parse_image(data: bytes) -> Image:
     """Make an `Image` from a file's bytes, checking its type and size.
 
     Raises ValueError with a phrase that is written to follow the file's name.
     """
     if not (kind := media_type(data)):
         raise ValueError("is not a PNG, JPEG, GIF or WebP image")
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"is over {MAX_BYTES // 10**6} MB, the limit for an image. Scale it down")
+    if len(data) > MAX_IMAGE_BYTES:
+        raise ValueError(
+            f"is over {MAX_IMAGE_BYTES // 10**6} MB, the limit for an image. Scale it down"
+        )
     return Image(kind, data)

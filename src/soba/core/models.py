@@ -12,7 +12,7 @@ Price = Annotated[float, Meta(ge=0)]
 
 
 class Tier(Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """The prices of a whole request whose input is `above` this many tokens."""
+    """The prices that apply to a whole request whose input is more than `above` tokens."""
 
     above: int
     input: Price
@@ -22,7 +22,7 @@ class Tier(Struct, frozen=True, omit_defaults=True, rename="camel"):
 
 
 class Pricing(Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """US dollars per million tokens. A cache price that is left out is the input price."""
+    """A model's prices in US dollars per million tokens. A missing cache price is the input's."""
 
     input: Price
     output: Price
@@ -59,11 +59,15 @@ class ReasoningSupport(Struct, frozen=True, omit_defaults=True, rename="camel"):
 
 
 class ProviderDefault(Struct, frozen=True, tag_field="mode", tag="provider_default"):
+    """A reasoning setting that leaves the choice to the provider."""
+
     def __str__(self) -> str:
         return "default"
 
 
 class EffortLevel(Struct, frozen=True, tag_field="mode", tag="effort"):
+    """A reasoning setting given as a named level of effort."""
+
     effort: Effort
 
     def __str__(self) -> str:
@@ -71,6 +75,8 @@ class EffortLevel(Struct, frozen=True, tag_field="mode", tag="effort"):
 
 
 class Budget(Struct, frozen=True, rename="camel", tag_field="mode", tag="budget"):
+    """A reasoning setting given as a limit on reasoning tokens."""
+
     max_tokens: Annotated[int, Meta(gt=0)]
 
     def __str__(self) -> str:
@@ -78,6 +84,8 @@ class Budget(Struct, frozen=True, rename="camel", tag_field="mode", tag="budget"
 
 
 class Toggle(Struct, frozen=True, tag_field="mode", tag="toggle"):
+    """A reasoning setting that turns reasoning on or off."""
+
     enabled: bool
 
     def __str__(self) -> str:

@@ -121,7 +121,7 @@ Toolset = Callable[[], Sequence[ToolProtocol]]
 """Returns the available tools. It is called on every turn, as they can change in a session."""
 
 
-def taken_name(names: Iterable[str]) -> str | None:
+def find_conflicting_tool_name(names: Iterable[str]) -> str | None:
     """Find the first of an app's tool names that is repeated, or is reserved for MCP tools.
 
     A built-in tool's name is allowed: the app's tool replaces the built-in.

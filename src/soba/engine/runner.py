@@ -220,7 +220,7 @@ class Runner:
 
     def _result(self, run: Run, outcome: RunOutcome) -> Result:
         environment = self._environment
-        reverted = environment.tracker.without_effect() if environment.tracker else ()
+        reverted = environment.tracker.reverted_paths() if environment.tracker else ()
         changed, checks = run.summary.changes_and_checks(reverted)
         runtime_id, model = environment.served_by
         return Result(

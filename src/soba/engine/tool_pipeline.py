@@ -156,7 +156,7 @@ class ToolPipeline:
         # The snapshot follows the question, as the user is likeliest to edit while one waits.
         if self._tracker and permissions.may_change_files(action):
             if not state.changes_files:
-                await self._tracker.before()
+                await self._tracker.before_step()
             state.changes_files.append(action)
 
     async def execute(
@@ -198,7 +198,7 @@ class ToolPipeline:
         """Count all that changes from now on as the run's. An agent need not announce its edits."""
         if self._tracker and self._permissions and self._permissions.level.can_write:
             self._tracker.counts_all_changes = True
-            await self._tracker.before()
+            await self._tracker.before_step()
 
     def mask_result(self, result: ToolResult, max_bytes: int) -> ToolResult:
         """A result as it may leave the pipeline: with secrets masked, and cut to `max_bytes`."""
@@ -272,7 +272,7 @@ class ToolPipeline:
         return result
 
     async def _with_changes(self, result: ToolResult, only: tuple[str, ...] | None) -> ToolResult:
-        if not self._tracker or not (found := await self._tracker.after(only)):
+        if not self._tracker or not (found := await self._tracker.after_step(only)):
             return result
         effect = result.effect or ToolEffect()
         changed = tuple(dict.fromkeys([*effect.changed, *found]))

@@ -137,12 +137,14 @@ def _failure_chunk(completion_id: str, error: SobaError, runtime: ModelRuntime) 
 def _response_documents(
     runtime: ModelRuntime, client: ModelClient, body: dict[str, Any], used: CompletionUsage
 ) -> _Documents:
-    if client.target.wire != "openai":
+    if client.request_settings.wire != "openai":
         try:
-            request, settings = translate_request(body, client.target, runtime.info.reasoning)
+            request, settings = translate_request(
+                body, client.request_settings, runtime.info.reasoning
+            )
             return _translate(client, request, settings, body, used)
         except ModelError:
-            if not client.target.dialect.served_with_responses:
+            if not client.request_settings.dialect.served_with_responses:
                 raise
     return _forward(client, body, used)
 
@@ -150,14 +152,14 @@ def _response_documents(
 async def _forward(client: ModelClient, body: dict[str, Any], used: CompletionUsage) -> _Documents:
     """Send the request on as Chat Completions, and yield the provider's own documents."""
     sent = {key: body[key] for key in _FORWARDED_FIELDS if key in body} | {
-        "model": client.target.model
+        "model": client.request_settings.model
     }
-    if client.target.dialect.completion_limit and (limit := sent.pop("max_tokens", None)):
+    if client.request_settings.dialect.completion_limit and (limit := sent.pop("max_tokens", None)):
         sent["max_completion_tokens"] = sent.get("max_completion_tokens") or limit
     if streamed := bool(body.get("stream")):
         sent["stream_options"] = {"include_usage": True}
     wants_usage = (body.get("stream_options") or {}).get("include_usage")
-    reader = chat.Reader(client.target, lambda event: _count_received(event, used))
+    reader = chat.Reader(client.request_settings, lambda event: _count_received(event, used))
     try:
         async with contextlib.aclosing(client.documents(chat.ROUTE, sent)) as documents:
             async for data, is_whole in documents:
@@ -234,7 +236,9 @@ async def _translate(
     except ProviderError as cause:
         if not lacks_responses_route(settings, cause):
             raise
-        client.target = replace(client.target, wire="openai", may_lack_responses=False)
+        client.request_settings = replace(
+            client.request_settings, wire="openai", may_lack_responses=False
+        )
         async with contextlib.aclosing(_forward(client, body, used)) as documents:
             async for document in documents:
                 yield document

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from soba.core.errors import ModelError
-from soba.core.images import Image, image_of
+from soba.core.images import Image, parse_image
 from soba.core.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from soba.core.models import (
     Effort,
@@ -144,7 +144,7 @@ def _image(url: str) -> Image:
     if not url.startswith("data:"):
         raise ValueError("an image must be a data: URL, as no address is fetched")
     try:
-        return image_of(base64.b64decode(url.partition(",")[2]))
+        return parse_image(base64.b64decode(url.partition(",")[2]))
     except ValueError as error:
         raise ValueError(f"an image {error}") from error
 

@@ -13,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 
 from soba.core.hub_protocol import Count, Name, RouteRequest, RunRequest, ToolAnswer
 from soba.core.models import CostClass
-from soba.core.protocols import taken_name
+from soba.core.protocols import find_conflicting_tool_name
 from soba.core.results import Result
 from soba.hub import bus, dispatch, machines, matching, runs, tickets
 from soba.hub.errors import ApiError
@@ -165,7 +165,7 @@ async def create_run(request: Request) -> Response:
     """Start a run."""
     hub, caller = get_hub(request), await authenticate_request(request)
     body = await read_json(request, CreateRunRequest)
-    if name := taken_name(tool.name for tool in body.tools):
+    if name := find_conflicting_tool_name(tool.name for tool in body.tools):
         raise ApiError(400, "invalid_request", f"The name `{name}` is taken by another tool.")
     key = validate(request.headers.get("idempotency-key"), Name | None, "Idempotency-Key")
     run = await hub.db.run(runs.create, caller.app_id, body, key, hub.hosted_offers)

@@ -92,15 +92,15 @@ class HostedRun:
 
     async def _keep_storing_events(self) -> None:
         while not self._over:
-            await self._events.news.wait()
-            self._events.news.clear()
+            await self._events.has_events.wait()
+            self._events.has_events.clear()
             await self._store_events()
         self.stop(CANCELLED)
 
     async def _store_events(self) -> None:
         hub, start, events = self._hub, self.start, self._events
         async with self._storing:
-            while events.waiting and not self._over:
+            while events.unacknowledged and not self._over:
                 batch = EventBatch(start.run, start.attempt, events.acknowledged, events.batch())
                 ack, stored = await hub.db.run_with_retry(
                     runs.store_events, HOSTED, batch, hub.hosted_offers

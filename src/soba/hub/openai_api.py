@@ -195,7 +195,7 @@ async def _run_completion(
         if choice.machine == HOSTED:
             try:
                 runtime = await stack.enter_async_context(
-                    hub.pool.borrowed(hub.config, choice.runtime, choice.model)
+                    hub.pool.borrow(hub.config, choice.runtime, choice.model)
                 )
             except SobaError:
                 yield error_chunk(

@@ -19,7 +19,7 @@ from starlette.types import Scope
 from soba.core import formatting
 from soba.core.hub_protocol import Count, Name, SetDefaultModel
 from soba.core.text import escape_control_characters
-from soba.engine.remote.tools import ANSWER_SECONDS
+from soba.engine.remote.tools import REPLY_TIMEOUT_SECONDS
 from soba.hub import (
     accounts,
     completion_relay,
@@ -56,7 +56,7 @@ _templates.filters.update(
     time_ago=page_data.time_ago,
     with_name_flag=page_data.with_name_flag,
 )
-_templates.globals["answer_minutes"] = ANSWER_SECONDS // 60
+_templates.globals["answer_minutes"] = REPLY_TIMEOUT_SECONDS // 60
 
 Form = dict[str, str]
 PageHandler = Callable[[Request, TicketOwner, Form], Awaitable[Response]]

@@ -11,7 +11,7 @@ from soba.core.offers import MachineOffers
 from soba.hub.bus import MessageBus, machine_subject, run_subject
 from soba.hub.database import Database
 from soba.hub.runs import RunRow
-from soba.runtimes.pool import RuntimePool
+from soba.runtimes.model_runtime_pool import ModelRuntimePool
 
 
 class HubOptions(Struct, frozen=True, kw_only=True):
@@ -40,7 +40,7 @@ class Hub:
         self.options = options
         self.bus = MessageBus()
         self.hosted_offers = MachineOffers()
-        self.pool = RuntimePool()
+        self.pool = ModelRuntimePool()
         self.draining = asyncio.Event()
         """Set when the hub is told to stop. Work in progress may still finish."""
         self.refusing_work = False

@@ -38,7 +38,7 @@ _LONG_IDLE_SECONDS = 1200
 class ModelClient:
     """Sends requests to one model at one endpoint, and returns whole replies.
 
-    `target` holds the request settings, and may be replaced between requests. The client also
+    `request_settings` may be replaced between requests. The client also
     replaces it when the endpoint rejects an option or reports a smaller window.
     """
 
@@ -49,7 +49,7 @@ class ModelClient:
         pricing: Pricing | None,
         idle_seconds: float | None = None,
     ) -> None:
-        self.target = settings
+        self.request_settings = settings
         self._connection = connection
         self._pricing = pricing
         slow = not settings.stream or is_loopback(connection.address)
@@ -58,12 +58,12 @@ class ModelClient:
     @property
     def context_window(self) -> int:
         """The current context window in tokens, which a provider's error can lower."""
-        return self.target.context_window
+        return self.request_settings.context_window
 
     @property
     def max_output(self) -> int:
         """The limit on output tokens that the next request will carry."""
-        return self.target.max_output
+        return self.request_settings.max_output
 
     async def complete(self, request: ModelRequest, emit: Emit) -> ModelReply:
         """Get one reply, retrying transient failures and dropping rejected options.
@@ -73,16 +73,16 @@ class ModelClient:
         """
         retries: Counter[tuple[int, float]] = Counter()
         has_images = any(getattr(message, "images", ()) for message in request.messages)
-        if not self.target.tools:
+        if not self.request_settings.tools:
             request = replace(request, tools=())
         while True:
             try:
-                return await self.complete_once(self.target, request, emit)
+                return await self.complete_once(self.request_settings, request, emit)
             except ModelError as error:
                 if isinstance(error, ProviderError) and (
-                    fallback := drop_rejected_option(self.target, error, has_images)
+                    fallback := drop_rejected_option(self.request_settings, error, has_images)
                 ):
-                    self.target, code, message = fallback
+                    self.request_settings, code, message = fallback
                     emit(Notice(code=code, message=message, level="warning"))
                     continue
                 if isinstance(error, ProviderError) and error.window:
@@ -145,9 +145,11 @@ class ModelClient:
 
     def _shrink_window(self, window: int, emit: Emit) -> None:
         """Adopt a smaller window that the server reported, for the rest of the session."""
-        if window < self.target.context_window:
-            output = min(self.target.max_output, window // 4)
-            self.target = replace(self.target, context_window=window, max_output=output)
+        if window < self.request_settings.context_window:
+            output = min(self.request_settings.max_output, window // 4)
+            self.request_settings = replace(
+                self.request_settings, context_window=window, max_output=output
+            )
             message = f"The provider says that the window is {window} tokens, so that is used."
             emit(Notice(code="window", message=message, level="warning"))
 
@@ -159,7 +161,7 @@ class ModelClient:
         return None if self._pricing.input or self._pricing.output else 0.0
 
     def _describe(self, error: ModelError) -> str:
-        embedded = self.target.provider == EMBEDDED
+        embedded = self.request_settings.provider == EMBEDDED
         subject = "The embedded model" if embedded else self._connection.address
         verb = {
             "connection": "cannot be reached",
@@ -173,16 +175,17 @@ class ModelClient:
 
     def _describe_with_advice(self, error: ModelError) -> str:
         endpoint = self._connection.endpoint
+        model = self.request_settings.model
         advice = {
             "connection": "Check the address, and that the server is running.",
-            "not_found": f"Check the address, and that it serves the model `{self.target.model}`.",
+            "not_found": f"Check the address, and that it serves the model `{model}`.",
             "timeout": "For a slow model, raise `idleTimeoutSeconds`.",
             "auth": f"Check the key from {endpoint.key_source}."
             if endpoint.key
             else "No key was sent: set SOBA_API_KEY, or run: soba login PROVIDER",
         }.get(error.code, "")
-        if self.target.wire == "ollama" and error.code == "not_found":
-            advice = f"Get the model with: ollama pull {self.target.model}"
+        if self.request_settings.wire == "ollama" and error.code == "not_found":
+            advice = f"Get the model with: ollama pull {self.request_settings.model}"
         if error.wait and error.wait > _MAX_WAIT_SECONDS:
             advice = f"It asks for a wait of {error.wait:.0f} s."
         return f"{self._describe(error)} {advice}".strip()

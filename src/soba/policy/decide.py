@@ -1,7 +1,7 @@
 """The decision on one action, for every runtime. It changes nothing and asks nobody."""
 
 from soba.config.settings import Mode
-from soba.core.actions import Action, CallMcpTool, EditFiles, ReachOutside, RunCommand
+from soba.core.actions import Action, CallMcpTool, CallUnsandboxedTool, EditFiles, RunCommand
 from soba.core.approvals import ApprovalRequest
 from soba.policy.command_rules import CommandRules
 from soba.policy.modes import LEVELS, PermissionLevel
@@ -24,7 +24,7 @@ def decide(action: Action, mode: Mode, rules: CommandRules) -> Verdict:
         case CallMcpTool() if level.asks_first:
             reason = "An MCP tool that may change things asks first in ask mode."
             return _ask_about_tool(action, reason)
-        case ReachOutside() if level.restricted:
+        case CallUnsandboxedTool() if level.restricted:
             target = "the network" if action.network else "beyond the workspace"
             return _ask_about_tool(action, f"{action.tool} reaches {target}.")
     return Allow()
@@ -98,7 +98,7 @@ def _untrusted_programs_warning(programs: tuple[str, ...]) -> str:
     return f"Through PATH it may run {shown}, which the model could have written."
 
 
-def _ask_about_tool(action: CallMcpTool | ReachOutside, reason: str) -> Ask:
+def _ask_about_tool(action: CallMcpTool | CallUnsandboxedTool, reason: str) -> Ask:
     scope = ToolScope(action.tool)
     request = ApprovalRequest(
         tool=action.tool, kind="tool", subject=action.arguments, reason=reason, scope=str(scope)

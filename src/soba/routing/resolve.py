@@ -12,7 +12,8 @@ from typing import get_args
 from msgspec import Struct
 
 from soba.config.endpoint import Endpoint, configured_provider_id, find_endpoint
-from soba.config.loader import Config, Source
+from soba.config.layers import SettingSource
+from soba.config.loader import Config
 from soba.config.providers import AD_HOC, EMBEDDED, OLLAMA, VENDORS, all_providers
 from soba.config.runtime_registry import RUNTIMES
 from soba.config.settings import ProviderDefinition
@@ -166,7 +167,7 @@ def _registered_runtime(config: Config) -> ResolvedRuntime | None:
 
     A later layer's choice wins, and an earlier layer's model was not meant for this runtime.
     """
-    settings, layers = config.settings, get_args(Source)
+    settings, layers = config.settings, get_args(SettingSource)
 
     def rank(key: str) -> int:
         return layers.index(config.sources.get(key, "default"))

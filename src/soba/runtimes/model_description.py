@@ -20,7 +20,7 @@ def describe_embedded_model(config: Config, endpoint: Endpoint, model: str | Non
     model = embedded_model(config, model)
     embedded.check(model)
     return resolve_model_info(
-        endpoint, model, [], config.settings.window or embedded.DEFAULT_WINDOW
+        endpoint, model, [], config.settings.window_override or embedded.DEFAULT_WINDOW
     )
 
 
@@ -61,7 +61,7 @@ async def describe_served_model(
                 notify(Notice(code="discovery", message=problem))
 
     info = resolve_model_info(
-        endpoint, model or _default_model(connection, listing), listing, settings.window
+        endpoint, model or _default_model(connection, listing), listing, settings.window_override
     )
     if settings.max_cost and not info.pricing:
         raise ConfigError(
@@ -83,11 +83,13 @@ async def describe_served_model(
 def _needs_listing(config: Config, connection: ProviderConnection, model: str) -> bool:
     """Whether the server's list of models would add enough to be worth waiting for."""
     settings, endpoint = config.settings, connection.endpoint
-    known = resolve_model_info(endpoint, model, [], settings.window)
+    known = resolve_model_info(endpoint, model, [], settings.window_override)
     definition = find_definition(endpoint, model)
     # Anywhere but at the vendor, the server's own window outranks the published one.
     window_is_certain = (
-        settings.window or (definition and definition.context_window) or connection.is_vendor_url
+        settings.window_override
+        or (definition and definition.context_window)
+        or connection.is_vendor_url
     )
     return bool(
         known.assumed

@@ -32,22 +32,25 @@ def ready_endpoints(config: Config) -> list[Endpoint]:
     return [endpoint for name in ids if not (endpoint := find_endpoint(config, name)).lacks_key]
 
 
-async def inventories(config: Config, *, refresh: bool = False) -> list[ModelInventory]:
+async def list_all_models(config: Config, *, refresh: bool = False) -> list[ModelInventory]:
     """List the models of every ready provider, concurrently."""
     requests = (
-        inventory(config, endpoint, refresh=refresh) for endpoint in ready_endpoints(config)
+        list_provider_models(config, endpoint, refresh=refresh)
+        for endpoint in ready_endpoints(config)
     )
     return list(await asyncio.gather(*requests))
 
 
-async def inventory(config: Config, endpoint: Endpoint, *, refresh: bool = False) -> ModelInventory:
+async def list_provider_models(
+    config: Config, endpoint: Endpoint, *, refresh: bool = False
+) -> ModelInventory:
     """List one provider's models, bypassing the cache if `refresh`.
 
     A failure to list them is returned as `problem`, not raised.
     """
     provider = endpoint.provider
     configured = provider.id == configured_provider_id(config)
-    window = config.settings.window if configured else None
+    window = config.settings.window_override if configured else None
     listing: list[ModelListing] = []
     problem = None
     if provider.id == EMBEDDED:

@@ -16,8 +16,8 @@ from soba.core.models import Budget, CostClass, EffortLevel, Pricing, ProviderDe
 from soba.core.protocols import Model, ModelRequest
 from soba.core.secrets import Secrets
 from soba.engine.compaction.compactor import Compactor
-from soba.engine.compaction.handoff import hand_over
-from soba.engine.compaction.limits import CompactionLimits, limits_for
+from soba.engine.compaction.handoff import compact_for_handoff
+from soba.engine.compaction.limits import CompactionLimits, compaction_limits
 from soba.engine.compaction.token_estimator import TokenEstimator
 from soba.engine.conversation import Conversation
 from soba.engine.loop import run_loop
@@ -64,7 +64,7 @@ class ModelRuntime:
         # One for each conversation, as a child run has its own.
         self._token_estimators = weakref.WeakKeyDictionary[Conversation, TokenEstimator]()
         self.auto_compact = config.settings.compaction.auto
-        if self.limits.broken:
+        if self.limits.violations:
             notify(Notice(code="compaction_disabled", message=self.limits.warning, level="warning"))
 
     @property
@@ -90,17 +90,17 @@ class ModelRuntime:
     @property
     def context_window(self) -> int:
         """The window in tokens, which shrinks if the provider reports a smaller one."""
-        return self.target.context_window
+        return self.request_settings.context_window
 
     @property
     def supports_images(self) -> bool:
         """Whether requests may include images."""
-        return self.target.vision
+        return self.request_settings.vision
 
     @property
-    def target(self) -> RequestSettings:
+    def request_settings(self) -> RequestSettings:
         """The settings of the next request, with any fallbacks that the client has applied."""
-        return self._client.target if self._client else self._initial_settings
+        return self._client.request_settings if self._client else self._initial_settings
 
     @classmethod
     async def open(
@@ -133,22 +133,24 @@ class ModelRuntime:
         self.requested = requested
         rebuilt = self._build_request_settings()
         if self.context_window < rebuilt.context_window:  # the provider has named a smaller one
-            rebuilt = replace(rebuilt, max_output=self.target.max_output)
+            rebuilt = replace(rebuilt, max_output=self.request_settings.max_output)
         self._initial_settings = replace(
-            self.target,
+            self.request_settings,
             reasoning=rebuilt.reasoning,
             temperature=rebuilt.temperature,
             max_output=rebuilt.max_output,
         )
         if self._client:
-            self._client.target = self._initial_settings
+            self._client.request_settings = self._initial_settings
 
     async def run(self, context: RunContext) -> RunOutcome:
         """Do the task in Soba's loop, compacting the conversation as needed."""
         context = self._adapt_context(context)
         # An agent's history calls tools that this model lacks, so a capsule replaces it.
         if context.conversation.thread:
-            hand_over(context.conversation, self.context_window, can_recall=context.can_recall)
+            compact_for_handoff(
+                context.conversation, self.context_window, can_recall=context.can_recall
+            )
         try:
             return await run_loop(await self._make_compactor(context), context)
         except ModelError as error:
@@ -163,7 +165,7 @@ class ModelRuntime:
     async def compact(self, context: RunContext) -> RunOutcome:
         """Compact the conversation now, at the user's request."""
         compactor = await self._make_compactor(self._adapt_context(context))
-        if compactor.limits.broken:
+        if compactor.limits.violations:
             return stopped("failed", "config", compactor.limits.warning)
         if not await compactor.compact("manual", context.request(), context.emit):
             context.emit(
@@ -173,7 +175,7 @@ class ModelRuntime:
 
     def status(self, conversation: Conversation, request: ModelRequest) -> RuntimeStatus:
         """Describe the reasoning, size and limits of `request`, the conversation's next one."""
-        target = self.target
+        target = self.request_settings
         choices = [
             choice
             for choice in reasoning.supported_choices(self.info.reasoning)
@@ -187,7 +189,7 @@ class ModelRuntime:
             requested=self.requested,
             effective=target.reasoning,
             choices=choices,
-            tokens=self._token_estimator(conversation).effective(request),
+            tokens=self._token_estimator(conversation).current_tokens(request),
             assumed=self.info.assumed,
             limits=self.limits,
         )
@@ -195,7 +197,9 @@ class ModelRuntime:
     @property
     def limits(self) -> CompactionLimits:
         """The compaction limits for the current window and output size."""
-        limits = limits_for(self._config, self.target.context_window, self.target.max_output)
+        limits = compaction_limits(
+            self._config, self.request_settings.context_window, self.request_settings.max_output
+        )
         return replace(limits, settings=replace(limits.settings, auto=self.auto_compact))
 
     async def aclose(self) -> None:
@@ -217,7 +221,7 @@ class ModelRuntime:
 
     def _adapt_context(self, context: RunContext) -> RunContext:
         """Turn off `recall` for a model that cannot call tools."""
-        return context if self.target.tools else replace(context, can_recall=False)
+        return context if self.request_settings.tools else replace(context, can_recall=False)
 
     def _token_estimator(self, conversation: Conversation) -> TokenEstimator:
         return self._token_estimators.setdefault(conversation, TokenEstimator())
@@ -226,7 +230,7 @@ class ModelRuntime:
         model: Model = await self.client(context.emit)
         tokens = self._token_estimator(context.conversation)
         if context.usage_estimator:
-            model = UsageEstimatingModel(model, context.usage_estimator, tokens.estimate)
+            model = UsageEstimatingModel(model, context.usage_estimator, tokens.estimate_request)
         return Compactor(model, context, tokens, lambda: self.limits)
 
     def _attach_connection(self, connection: ProviderConnection) -> None:
@@ -239,7 +243,7 @@ class ModelRuntime:
     async def _start_embedded(self, emit: Emit) -> None:
         from soba.models.embedded.shared_process import shared_model_process
 
-        window = self._config.settings.window
+        window = self._config.settings.window_override
         folder = self._config.home.models
         served = await self._resources.enter_async_context(
             shared_model_process(self.model, folder, window, emit)
@@ -256,9 +260,9 @@ class ModelRuntime:
     def _max_output_tokens(self, effective: Reasoning) -> int:
         """Return the output limit, raised where needed to leave room for a reasoning budget."""
         settings, info = self._config.settings, self.info
-        output = settings.output or info.default_max_output
+        output = settings.output_override or info.default_max_output
         if isinstance(effective, Budget) and (
-            not settings.output or reasoning.budget_exceeds_output(effective, output)
+            not settings.output_override or reasoning.budget_exceeds_output(effective, output)
         ):
             ceiling = info.max_output or info.context_window // 2
             output = max(output, min(output + effective.max_tokens, ceiling))

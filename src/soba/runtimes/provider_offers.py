@@ -16,7 +16,7 @@ from soba.models.connection import ProviderConnection
 from soba.models.listing import get_path
 from soba.models.model_info import ModelInfo
 from soba.routing.resolve import offered_default
-from soba.runtimes.model_inventory import inventory
+from soba.runtimes.model_inventory import list_provider_models
 
 
 async def probe_provider(
@@ -34,7 +34,7 @@ async def probe_provider(
             None if not_set_up else UnavailableRuntime(name, "It has no key.", f"soba login {name}")
         )
     found, version = await asyncio.gather(
-        inventory(config, endpoint, refresh=True), _server_version(endpoint)
+        list_provider_models(config, endpoint, refresh=True), _server_version(endpoint)
     )
     models, problem = found.models, found.problem
     if earlier and isinstance(problem, ModelError) and (problem.retry or problem.code == "timeout"):

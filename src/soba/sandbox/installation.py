@@ -14,7 +14,7 @@ from types import CodeType
 
 import msgspec
 
-_PACKAGE = Path(__file__).parent.parent
+PACKAGE_FOLDER = Path(__file__).parent.parent
 _LIBRARIES = Path(msgspec.__file__).parent.parent
 
 
@@ -38,7 +38,7 @@ def installation_paths_in(folders: tuple[Path, ...]) -> tuple[Path, ...]:
 
 def source_in(folders: Sequence[Path]) -> Path | None:
     """Return the folder of Soba's own package, if it overlaps one of `folders`."""
-    package = _PACKAGE.resolve()
+    package = PACKAGE_FOLDER.resolve()
     around = any(folder.is_relative_to(package) for folder in folders)
     return package if around or _inside(package, folders) else None
 
@@ -77,8 +77,8 @@ class _FrozenFinder:
 
     def __init__(self) -> None:
         self._loaders = {}
-        for file in filter(Path.is_file, _PACKAGE.rglob("*.py")):
-            parts = file.relative_to(_PACKAGE.parent).with_suffix("").parts
+        for file in filter(Path.is_file, PACKAGE_FOLDER.rglob("*.py")):
+            parts = file.relative_to(PACKAGE_FOLDER.parent).with_suffix("").parts
             name = ".".join(parts).removesuffix(".__init__")
             self._loaders[name] = loader = _FrozenLoader(name, str(file))
             loader.source = file.read_bytes()

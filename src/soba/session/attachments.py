@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from soba.config.loader import StrPath
 from soba.core.errors import ConfigError
-from soba.core.images import MAX_BYTES, Image, image_of
+from soba.core.images import MAX_IMAGE_BYTES, Image, parse_image
 from soba.system.files import resolve_path
 
 
@@ -18,7 +18,7 @@ def load_images(paths: Iterable[StrPath]) -> tuple[Image, ...]:
 def _load(path: StrPath) -> Image:
     try:
         with resolve_path(path).open("rb") as file:
-            return image_of(file.read(MAX_BYTES + 1))
+            return parse_image(file.read(MAX_IMAGE_BYTES + 1))
     except OSError as error:
         raise ConfigError(f"Cannot read the image {path}: {error.strerror}.") from error
     except ValueError as error:

@@ -33,7 +33,7 @@ from soba.snapshots import run_changes
 from soba.snapshots.tracker import snapshot_repository
 
 if TYPE_CHECKING:
-    from soba.tools.mcp.servers import ServerState
+    from soba.tools.mcp.servers import McpServerStatus
 
 
 @contextlib.asynccontextmanager
@@ -284,14 +284,14 @@ class LocalSession:
 
     def restore_protected_paths(self) -> None:
         """Undo what background commands did to git's controls. Call it before the user's git."""
-        self._toolbox.shell.restore()
+        self._toolbox.shell.restore_protected_paths()
 
     async def wait_for_mcp_servers(self) -> None:
         """Wait until each MCP server has started or failed."""
         if self._toolbox.mcp:
             await self._toolbox.mcp.ready()
 
-    def mcp_servers(self) -> list["ServerState"]:
+    def mcp_servers(self) -> list["McpServerStatus"]:
         """The state and the tools of each configured MCP server."""
         return self._toolbox.mcp.states() if self._toolbox.mcp else []
 

@@ -21,7 +21,7 @@ from soba.store.log_entries import (
     RunEnded,
     ServedBy,
     encode_entry,
-    served_after,
+    update_served_by,
 )
 from soba.system.files import find_by_id
 
@@ -73,7 +73,7 @@ class SessionLog:
     def begin_run(self, prompt: str, entry: RunBegan) -> None:
         """Log the start of a run. The first prompt becomes the session's title."""
         self._warned = False
-        self.served_by = served_after(entry, self.served_by)
+        self.served_by = update_served_by(entry, self.served_by)
         if not self._has_header:
             self._has_header = True
             self.append(sessions.header_for(self.id, self._workspace, prompt))
@@ -92,7 +92,7 @@ class SessionLog:
 
     def messages(self) -> Iterator[Message]:
         """Every message that has been logged, as it was first written."""
-        entries = map(sessions.decoded, self._journal.lines())
+        entries = map(sessions.decode_entry, self._journal.lines())
         return (entry for entry in entries if isinstance(entry, Message))
 
     def archive(self) -> Iterator[tuple[int, Message]]:
@@ -103,13 +103,13 @@ class SessionLog:
                 held.append((number, line))
                 continue
             for earlier, data in held:
-                if isinstance(entry := sessions.decoded(data), Message):
+                if isinstance(entry := sessions.decode_entry(data), Message):
                     yield earlier, entry
             held.clear()
 
     def end_run(self, entry: RunEnded) -> None:
         """Log a run's result, and wait until the disk has it."""
-        self.served_by = served_after(entry, self.served_by)
+        self.served_by = update_served_by(entry, self.served_by)
         self.append(entry)
         self._journal.flush(sync=True)
         self._report()

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from soba.config.credentials import SERVICES, key_variables, saved_keys
-from soba.config.loader import Config, StrPath, existing_folder
+from soba.config.loader import Config, StrPath, require_folder
 from soba.config.providers import env_value
 from soba.core.errors import ConfigError, StorageError
 from soba.core.events import Emit
 from soba.core.hub_protocol import Access
 from soba.core.messages import Message, ToolMessage
-from soba.core.protocols import ToolProtocol, taken_name
+from soba.core.protocols import ToolProtocol, find_conflicting_tool_name
 from soba.core.secrets import Secrets
 from soba.policy.permissions import Permissions
 from soba.sandbox.workspace import Workspace, credential_paths
@@ -44,10 +44,10 @@ class Toolbox:
         access: Access | None = None,
     ) -> None:
         """`access` is given for a run from a hub, which gets nothing of the owner's."""
-        if name := taken_name(tool.spec.name for tool in app_tools):
+        if name := find_conflicting_tool_name(tool.spec.name for tool in app_tools):
             raise ConfigError(f"The name `{name}` is taken by another tool. Rename it.")
         settings, home = config.settings, config.home
-        folders = tuple(existing_folder(folder, "The added folder") for folder in added)
+        folders = tuple(require_folder(folder, "The added folder") for folder in added)
         if resolve_path(config.session_folder) == config.workspace:
             raise ConfigError(
                 "`sessionDir` is closed to tools, so it cannot be the workspace. Name a subfolder."

@@ -80,12 +80,12 @@ class ChangeTracker:
             return [*map(_undo_note, run_changes.newly_undone(repository, session_id))]
         return []
 
-    def without_effect(self) -> set[str]:
+    def reverted_paths(self) -> set[str]:
         """The paths that the run has changed and changed back."""
         lasting = [*self._run.left, *(os.fsdecode(change.path) for change in self._run.changes)]
         return self._touched_paths - set(map(replace_surrogates, lasting))
 
-    async def before(self) -> None:
+    async def before_step(self) -> None:
         """Take the snapshot that precedes a step that may change files."""
         await self._stop_watching()
         if self._disabled:
@@ -108,7 +108,7 @@ class ChangeTracker:
         finally:
             timer.cancel()
 
-    async def after(self, only: tuple[str, ...] | None = None) -> tuple[str, ...]:
+    async def after_step(self, only: tuple[str, ...] | None = None) -> tuple[str, ...]:
         """End a step, and return the changed paths that have not been reported yet.
 
         Pass `only` if the step is known to have written exactly those paths.

@@ -85,7 +85,7 @@ def entry_id_of(line: bytes, offset: int) -> str:
     return f"@{offset}"
 
 
-def served_after(entry: RunBegan | RunEnded, before: ServedBy | None) -> ServedBy:
+def update_served_by(entry: RunBegan | RunEnded, before: ServedBy | None) -> ServedBy:
     """Update a session's `ServedBy` for a run's start or end entry.
 
     A result has no cost class, so the earlier one is kept if the runtime is the same.

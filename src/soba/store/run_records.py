@@ -117,7 +117,7 @@ def _path_or_program(arguments: dict[str, Any]) -> dict[str, str]:
     return {"program": found[1]} if found else {}
 
 
-def read(path: Path) -> Iterator[dict[str, Any]]:
+def read_record(path: Path) -> Iterator[dict[str, Any]]:
     """Yield a run record's entries, the header first, and skip damaged lines.
 
     Raises SessionError if a newer Soba wrote the record.

@@ -24,7 +24,7 @@ from soba.store.log_entries import (
     ServedBy,
     SessionHeader,
     entry_id_of,
-    served_after,
+    update_served_by,
 )
 from soba.system.files import newest_first
 
@@ -60,7 +60,7 @@ class SessionSummary(Struct, frozen=True):
     title: str
 
 
-def summaries(
+def list_sessions(
     folder: Path, count: int | None, workspace: Path | None = None
 ) -> list[SessionSummary]:
     """List up to `count` sessions (all if None), newest first, optionally of one workspace."""
@@ -77,14 +77,14 @@ def summaries(
     return found
 
 
-def latest(folder: Path, workspace: Path) -> str:
+def latest_session_id(folder: Path, workspace: Path) -> str:
     """The id of a workspace's most recent session. Raises SessionError if it has none."""
-    for summary in summaries(folder, 1, workspace):
+    for summary in list_sessions(folder, 1, workspace):
         return summary.id
     raise SessionError(f"There is no session to continue in {workspace}.")
 
 
-def decoded(line: bytes) -> Entry | None:
+def decode_entry(line: bytes) -> Entry | None:
     """Decode one line of a log, or return None if it is unreadable."""
     try:
         return _decode(line)
@@ -96,7 +96,7 @@ def all_entries(path: Path) -> Iterator[Entry | None]:
     """Yield each entry of a log, and None for each line that cannot be read."""
     _require_known_format(path)
     with path.open("rb") as file:
-        yield from (decoded(line) for line in file if not line.isspace())
+        yield from (decode_entry(line) for line in file if not line.isspace())
 
 
 class ResumedSession(Struct, frozen=True):
@@ -115,7 +115,7 @@ class ResumedSession(Struct, frozen=True):
     last_entry_id: str | None
 
 
-def hold(path: Path) -> Journal:
+def lock_session(path: Path) -> Journal:
     """Open and lock a session's log until the returned journal is closed.
 
     Raises SessionError if another process has it open, or it cannot be opened.
@@ -133,7 +133,7 @@ def hold(path: Path) -> Journal:
 def resume(path: Path) -> ResumedSession:
     """Lock a session's log, and read it from its last checkpoint on."""
     header = _require_known_format(path)
-    journal = hold(path)
+    journal = lock_session(path)
     messages: list[Message] = []
     damaged, thread = 0, None
     with path.open("rb") as file:
@@ -141,7 +141,7 @@ def resume(path: Path) -> ResumedSession:
         served_by = checkpoint.served_by if checkpoint else None
         offset = file.tell()
         for line in file:
-            entry = decoded(line)
+            entry = decode_entry(line)
             if entry is not None:
                 last = line, offset
             elif not line.isspace():
@@ -152,7 +152,7 @@ def resume(path: Path) -> ResumedSession:
             elif isinstance(entry, AgentThread):
                 thread = entry
             elif isinstance(entry, RunBegan | RunEnded):
-                served_by = served_after(entry, served_by)
+                served_by = update_served_by(entry, served_by)
     last_id = entry_id_of(*last) if last else None
     return ResumedSession(
         journal, header, checkpoint, messages, damaged, served_by, thread, last_id
@@ -175,7 +175,7 @@ def _seek_checkpoint(file: BinaryIO) -> tuple[Checkpoint | None, tuple[bytes, in
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             while (end := data.rfind(b"\n" + CHECKPOINT_START, 0, end)) >= 0:
                 file.seek(end + 1)
-                if isinstance(entry := decoded(line := file.readline()), Checkpoint):
+                if isinstance(entry := decode_entry(line := file.readline()), Checkpoint):
                     return entry, (line, end + 1)
     file.seek(0)
     return None, None

@@ -1,6 +1,6 @@
 """Parsing a typed answer to an approval question, for the interface and for one-shot runs."""
 
-from soba.core.approvals import Decision, refusal
+from soba.core.approvals import Decision, user_denial
 from soba.tui.language import N_, _
 
 _OPTION_WORDS = {"y": N_("yes"), "a": N_("always"), "n": N_("no")}
@@ -18,4 +18,4 @@ def parse_decision(text: str) -> Decision:
     """Turn a typed answer into a decision. Text that names no option refuses, as the reason."""
     if key := option_letter(text):
         return Decision(key != "n", remember=key == "a")
-    return refusal(text)
+    return user_denial(text)

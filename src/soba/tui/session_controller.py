@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core import events, formatting
-from soba.core.approvals import ApprovalRequest, Decision, refusal
+from soba.core.approvals import ApprovalRequest, Decision, user_denial
 from soba.core.errors import SobaError
 from soba.core.images import Image
 from soba.core.version import __version__
@@ -100,7 +100,9 @@ class SessionController:
     def other_sessions(self) -> list[sessions.SessionSummary]:
         """List this workspace's latest saved sessions, without the open one."""
         config = self.ui.config
-        saved = sessions.summaries(config.session_folder, _MAX_LISTED_SESSIONS, config.workspace)
+        saved = sessions.list_sessions(
+            config.session_folder, _MAX_LISTED_SESSIONS, config.workspace
+        )
         return [summary for summary in saved if summary.id != self.session.id]
 
     async def switch(self, runtime: str, model: str | None) -> None:
@@ -224,4 +226,4 @@ class SessionController:
         reason = answer and await self.ui.ask(TextDialog(_("Why not? (Enter skips) ")))
         if reason is None:
             self.ui.cancel_exclusive()
-        return refusal(reason or "")
+        return user_denial(reason or "")

@@ -44,12 +44,12 @@ class StatusLine(Struct, frozen=True):
             reasoning = _("{level} (asked: {asked})", level=reasoning, asked=runtime.requested)
         context = formatting.tokens(runtime.tokens)
         if limits:
-            limit = limits.window if limits.broken else limits.hard
+            limit = limits.window if limits.violations else limits.hard
             mark = "~" if runtime.assumed else ""
             context += f"/{mark}{formatting.tokens(limit)}"
-            if verbose and limits.settings.auto and not limits.broken:
+            if verbose and limits.settings.auto and not limits.violations:
                 context += _(", compacts at {size}", size=formatting.tokens(limits.soft))
-        full = limits is not None and not limits.broken and runtime.tokens >= limits.soft
+        full = limits is not None and not limits.violations and runtime.tokens >= limits.soft
         cost = _("cost unknown") if self.cost is None else formatting.dollars(self.cost)
         return [
             (

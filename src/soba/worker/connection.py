@@ -110,7 +110,7 @@ async def _exchange_messages(worker: GrantWorker, socket: ClientConnection) -> N
             if (status := worker.status()) != sent_status:
                 await send(sent_status := status)
             for attempt in list(worker.attempts.values()):
-                if attempt.outbox.waiting and not attempt.awaiting_ack:
+                if attempt.outbox.unacknowledged and not attempt.awaiting_ack:
                     attempt.awaiting_ack, outbox = True, attempt.outbox
                     await send(
                         EventBatch(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from soba.config.home import HomePaths
 from soba.core.errors import ConfigError, SobaError
-from soba.runtimes.pool import RuntimePool
+from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.sandbox.backend_selection import requested_backend, select_backend
 from soba.sandbox.profile import profile_for
 from soba.sandbox.workspace import Workspace
@@ -53,7 +53,11 @@ async def _serve_grants(
     home: HomePaths, max_runs: int, log: Callable[[str], None], stop: asyncio.Event
 ) -> None:
     """Keep one task running for each grant in the file, until `stop` is set."""
-    limiter, pool, has_shell = ConcurrencyLimiter(max_runs), RuntimePool(), can_confine_commands()
+    limiter, pool, has_shell = (
+        ConcurrencyLimiter(max_runs),
+        ModelRuntimePool(),
+        can_confine_commands(),
+    )
     if not has_shell:
         log("No sandbox here can keep a command to one folder, so apps get no shell.")
     tasks: dict[Grant, asyncio.Task[None]] = {}

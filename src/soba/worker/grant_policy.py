@@ -10,7 +10,8 @@ from msgspec.structs import fields, replace
 
 from soba.config.credentials import known_secrets
 from soba.config.endpoint import configured_provider_id, find_endpoint
-from soba.config.loader import Config, Source, load
+from soba.config.layers import SettingSource
+from soba.config.loader import Config, load
 from soba.config.providers import all_providers
 from soba.config.runtime_registry import RUNTIMES
 from soba.config.settings import Settings
@@ -121,7 +122,7 @@ def config_for(grant: Grant, user: str, max_cost: float = 0) -> Config:
     )
 
 
-def _inherit_settings(config: Config) -> tuple[Settings, dict[str, Source]]:
+def _inherit_settings(config: Config) -> tuple[Settings, dict[str, SettingSource]]:
     """Return the owner's `INHERITED_SETTINGS` with defaults for the rest, and their sources."""
     inherited = [field for field in fields(Settings) if field.name in INHERITED_SETTINGS]
     settings = Settings(**{field.name: getattr(config.settings, field.name) for field in inherited})

@@ -11,7 +11,7 @@ from soba.config.providers import EMBEDDED
 from soba.core.errors import SobaError, StorageError
 from soba.core.offers import MachineOffers, RuntimeChoice, UnavailableRuntime
 from soba.core.results import Result
-from soba.runtimes.pool import RuntimePool
+from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
 from soba.worker.concurrency import ConcurrencyLimiter
 from soba.worker.grants import Grant, SpendingLedger
@@ -26,7 +26,7 @@ class GrantState:
         self,
         grant: Grant,
         limiter: ConcurrencyLimiter,
-        pool: RuntimePool,
+        pool: ModelRuntimePool,
         has_shell: bool,
         log: Callable[[str], None],
         on_budget_spent: Callable[[], None],
@@ -102,5 +102,5 @@ class GrantState:
         """
         async with contextlib.AsyncExitStack() as stack:
             if choice.runtime == EMBEDDED:
-                await stack.enter_async_context(self.pool.borrowed(config, EMBEDDED, choice.model))
+                await stack.enter_async_context(self.pool.borrow(config, EMBEDDED, choice.model))
             yield

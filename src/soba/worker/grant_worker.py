@@ -21,7 +21,7 @@ from soba.core.hub_protocol import (
 )
 from soba.core.offers import METERED, RuntimeRequirements
 from soba.gateway.chat_completions import CompletionUsage, complete, error_chunk, with_output_limit
-from soba.runtimes.pool import RuntimePool
+from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
 from soba.worker.concurrency import ConcurrencyLimiter
 from soba.worker.grant_state import GrantState
@@ -43,7 +43,7 @@ class GrantWorker:
         self,
         grant: Grant,
         limiter: ConcurrencyLimiter,
-        pool: RuntimePool,
+        pool: ModelRuntimePool,
         has_shell: bool,
         log: Callable[[str], None],
     ) -> None:
@@ -114,7 +114,7 @@ class GrantWorker:
 
     def _register(self, attempt: RunAttempt) -> None:
         self.attempts[attempt.run_id, attempt.number] = attempt
-        attempt.outbox.news = self.state.send_pending
+        attempt.outbox.has_events = self.state.send_pending
 
     def _start_run(self, start: StartRun) -> None:
         if (start.run, start.attempt) in self.attempts or self.state.closing:
@@ -180,14 +180,14 @@ class GrantWorker:
                     accept=(message.choice.cost_class,), family="model"
                 )
                 choice = grant_policy.confirm_choice(message.choice, requirements, state.offers())
-                async with state.pool.borrowed(
+                async with state.pool.borrow(
                     state.owner_config, choice.runtime, choice.model
                 ) as runtime:
                     body, usage, reserved = message.body, CompletionUsage(), 0.0
                     metered = choice.cost_class in METERED
                     if metered and (pricing := runtime.info.pricing):
                         # Reserve the worst-case cost now, and settle the difference afterwards.
-                        body, worst = with_output_limit(body, runtime.target.max_output)
+                        body, worst = with_output_limit(body, runtime.request_settings.max_output)
                         if (reserved := pricing.cost(worst)) > state.ledger.remaining:
                             raise SobaError(
                                 "The request could cost more than is left of the owner's budget."

@@ -17,7 +17,7 @@ from soba.core.hub_protocol import StartRun
 from soba.core.offers import METERED
 from soba.core.results import Result, RunError, RunStatus
 from soba.engine.remote.event_buffer import EventBuffer
-from soba.engine.remote.tools import ANSWER_SECONDS, PendingReplies, RemoteTool
+from soba.engine.remote.tools import REPLY_TIMEOUT_SECONDS, PendingReplies, RemoteTool
 from soba.session.local import LocalSession, open_local
 from soba.session.options import SessionOptions
 from soba.store.journal import Journal
@@ -65,7 +65,7 @@ class RunAttempt:
         # Drop an incomplete last line, which was never sent.
         os.truncate(path, sum(len(line) + 1 for line in (header, *lines)) if header != b"{}" else 0)
         attempt = cls(path.parent, run_id, int(number), first)
-        attempt.outbox.waiting += lines
+        attempt.outbox.unacknowledged += lines
         if header == b"{}":
             attempt._journal.append({"version": VERSION, "first": 0})
         if not (lines and lines[-1].startswith(_RUN_FINISHED_PREFIX)):
@@ -120,7 +120,7 @@ class RunAttempt:
         budget_left = state.ledger.remaining if choice.cost_class in METERED else 0
         max_cost = min(filter(None, [budget_left, request.max_cost]), default=0)
         config = grant_policy.config_for(grant, request.user, max_cost)
-        approval_timeout = float(env_value("SOBA_QUESTION_SECONDS") or ANSWER_SECONDS)
+        approval_timeout = float(env_value("SOBA_QUESTION_SECONDS") or REPLY_TIMEOUT_SECONDS)
         has_log = (config.session_folder / f"{start.session}.jsonl").exists()
         if request.session and not has_log:
             message = "The machine has no log of this session, so it starts afresh."
@@ -160,7 +160,7 @@ class RunAttempt:
         event: events.Event,
     ) -> None:
         if isinstance(event, events.ApprovalRequested):
-            self.inbox.asking = event.call_id
+            self.inbox.approval_call_id = event.call_id
         elif isinstance(event, events.UsageReported):
             if event.cost is not None and session.cost_class in METERED:
                 state.spend(event.cost)

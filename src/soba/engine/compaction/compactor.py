@@ -85,7 +85,7 @@ class Compactor:
         try:
             return await self._send(emit)
         except ModelError as error:
-            if error.code != "overflow" or self.limits.broken:
+            if error.code != "overflow" or self.limits.violations:
                 raise
             # Once the error has named the real window, asking for less output may be enough.
             window_shrank = self.context_window < window
@@ -102,15 +102,15 @@ class Compactor:
         user's request, the old history is replaced with a capsule.
         """
         limits, estimator = self.limits, self._estimator
-        before = estimator.effective(request)
+        before = estimator.current_tokens(request)
         # An overflow shows that the window is smaller than assumed, but not by how much.
         ceiling = min(limits.hard, before * 2 // 3) if trigger == "overflow" else limits.hard
         split = self._split_history(trigger, request, ceiling)
         # Both sides of a comparison are estimates, and are then scaled to the provider's count.
-        ratio = before / estimator.estimate(request)
+        ratio = before / estimator.estimate_request(request)
 
         def size(messages: Sequence[Message]) -> int:
-            return estimator.estimate(request, messages) + _RECALL_TOOL_TOKENS
+            return estimator.estimate_request(request, messages) + _RECALL_TOOL_TOKENS
 
         def saves_enough(tokens: int) -> bool:
             after = int(tokens * ratio)
@@ -150,8 +150,8 @@ class Compactor:
         return self._commit(trigger, before, messages, capsule, emit)
 
     def _due_trigger(self, request: ModelRequest) -> Trigger | None:
-        limits, tokens = self.limits, self._estimator.effective(request)
-        if limits.broken:
+        limits, tokens = self.limits, self._estimator.current_tokens(request)
+        if limits.violations:
             return None
         if tokens > limits.hard:
             return "hard_limit"
@@ -170,8 +170,8 @@ class Compactor:
 
     def _describe_excess(self) -> str:
         """Describe how the next request exceeds the limit, or return an empty string if it fits."""
-        tokens = self._estimator.effective(self._context.request())
-        limit = self.limits.window if self.limits.broken else self.limits.hard
+        tokens = self._estimator.current_tokens(self._context.request())
+        limit = self.limits.window if self.limits.violations else self.limits.hard
         return (
             f"about {tokens} tokens, and this model has room for {limit}" if tokens > limit else ""
         )
@@ -180,7 +180,7 @@ class Compactor:
         if excess := self._describe_excess():
             advice = (
                 "Compaction is disabled: correct its settings, or start a new session."
-                if self.limits.broken
+                if self.limits.violations
                 else "Shorten the task, or use a model with a larger window."
             )
             raise ModelError("overflow", f"The request would be {excess}. {advice}")
@@ -199,7 +199,7 @@ class Compactor:
         )
         if not (start := max(compaction_points, default=0)):
             return
-        before = self._estimator.effective(request)
+        before = self._estimator.current_tokens(request)
         emit(CompactionStarted(trigger="server", tokens=before))
         capsule = capsule_builder.merge_history(
             self._conversation.capsule or Capsule(), body[:start]
@@ -214,7 +214,7 @@ class Compactor:
         self, trigger: Trigger, request: ModelRequest, ceiling: int
     ) -> _HistorySplit:
         estimator, body = self._estimator, self._conversation.body
-        free = max(0, ceiling - estimator.estimate(request, []) - _RECALL_TOOL_TOKENS)
+        free = max(0, ceiling - estimator.estimate_request(request, []) - _RECALL_TOOL_TOKENS)
         capsule_tokens = min(_MAX_CAPSULE_TOKENS, free * 2 // 5)
         # A long task gets room of its own, at the cost of recent history, while some is left.
         if body and not isinstance(body[-1], UserMessage):
@@ -280,7 +280,7 @@ class Compactor:
         self._conversation.rewrite(messages, capsule)
         self._estimator.discard_count()
         self._deferred_until_tokens = 0
-        after = self._estimator.effective(self._context.request())
+        after = self._estimator.current_tokens(self._context.request())
         emit(
             CompactionFinished(
                 trigger=trigger,

@@ -27,7 +27,7 @@ def is_long(conversation: Conversation) -> bool:
     return TokenEstimator().estimate_messages(conversation.messages) > _LONG_CONVERSATION_TOKENS
 
 
-def hand_over(conversation: Conversation, window: int, *, can_recall: bool) -> None:
+def compact_for_handoff(conversation: Conversation, window: int, *, can_recall: bool) -> None:
     """Replace a conversation with a capsule and its last message.
 
     That message is the user's, or `CONTINUE_TASK_MESSAGE`. `window` is the receiving model's

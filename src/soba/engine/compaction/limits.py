@@ -24,13 +24,13 @@ class CompactionLimits(Struct, frozen=True, kw_only=True):
     """The size below which no optional compaction happens."""
     min_savings: int
     """The fewest tokens that an optional compaction must free."""
-    broken: tuple[str, ...]
+    violations: tuple[str, ...]
     """The validation rules that the user's settings break. If there are any, compaction is off."""
 
     @property
     def warning(self) -> str:
         """The message that tells the user which settings have disabled compaction."""
-        return f"Compaction disabled: config validation failed: {'; '.join(self.broken)}"
+        return f"Compaction disabled: config validation failed: {'; '.join(self.violations)}"
 
     def is_worthwhile(self, before: int, after: int) -> bool:
         """Whether shrinking from `before` to `after` tokens justifies an optional compaction."""
@@ -39,7 +39,7 @@ class CompactionLimits(Struct, frozen=True, kw_only=True):
         return enough and savings > 0 and before >= self.min_tokens
 
 
-def limits_for(config: Config, window: int, output: int) -> CompactionLimits:
+def compaction_limits(config: Config, window: int, output: int) -> CompactionLimits:
     """Work out the compaction limits for a model's window and output limit, both in tokens.
 
     A default shrinks to fit a small window. A value that the user gave is never changed.
@@ -88,5 +88,5 @@ def limits_for(config: Config, window: int, output: int) -> CompactionLimits:
         min_savings=cap_default(
             "minReclaimableTokens", compaction.min_reclaimable_tokens, hard // 4
         ),
-        broken=tuple(rule for holds, rule in rules if not holds),
+        violations=tuple(rule for holds, rule in rules if not holds),
     )

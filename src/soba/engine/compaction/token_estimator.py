@@ -45,11 +45,13 @@ class TokenEstimator:
         """Estimate the tokens in `messages` alone, without a system prompt or tools."""
         return int(self.scale * sum(map(_message_tokens, messages)))
 
-    def estimate(self, request: ModelRequest, messages: Sequence[Message] | None = None) -> int:
+    def estimate_request(
+        self, request: ModelRequest, messages: Sequence[Message] | None = None
+    ) -> int:
         """Estimate the tokens in `request`, with `messages` in place of its own if given."""
         return int(self.scale * self._unscaled(request, messages))
 
-    def effective(self, request: ModelRequest) -> int:
+    def current_tokens(self, request: ModelRequest) -> int:
         """The best figure for `request`: the provider's last count plus an estimate of the rest."""
         raw = self._unscaled(request)
         if not self._last_count:

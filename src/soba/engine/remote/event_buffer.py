@@ -27,10 +27,10 @@ class EventBuffer:
         """`persist` gets each encoded event once it has its number, before the run continues."""
         self.acknowledged = first
         """How many events the hub has stored."""
-        self.waiting: list[bytes] = []
+        self.unacknowledged: list[bytes] = []
         """The encoded events that follow those."""
-        self.news = asyncio.Event()
-        """Set whenever an event is added to `waiting`."""
+        self.has_events = asyncio.Event()
+        """Set whenever an event is added to `unacknowledged`."""
         self._persist = persist
         self._previews: list[TextDelta | ReasoningDelta | ToolOutput] = []
         self._timer: asyncio.TimerHandle | None = None
@@ -55,7 +55,7 @@ class EventBuffer:
     def batch(self) -> list[msgspec.Raw]:
         """Return the next events to send, about 1 MiB of them, starting at `acknowledged`."""
         size, batch = 0, []
-        for line in self.waiting:
+        for line in self.unacknowledged:
             batch.append(msgspec.Raw(line))
             if (size := size + len(line)) > _BATCH_BYTES:
                 break
@@ -63,8 +63,8 @@ class EventBuffer:
 
     def acknowledge(self, count: int) -> None:
         """Drop the events that the hub has stored, which are the first `count` of the run."""
-        if (newly_acknowledged := min(count - self.acknowledged, len(self.waiting))) > 0:
-            del self.waiting[:newly_acknowledged]
+        if (newly_acknowledged := min(count - self.acknowledged, len(self.unacknowledged))) > 0:
+            del self.unacknowledged[:newly_acknowledged]
             self.acknowledged += newly_acknowledged
 
     def _flush_previews(self) -> None:
@@ -82,5 +82,5 @@ class EventBuffer:
         if len(line) > _MAX_EVENT_BYTES:  # it could never be sent, and would hold up all the rest
             raise ToolError(f"A `{event.type}` event is over {_MAX_EVENT_BYTES >> 20} MiB.")
         self._persist(line)
-        self.waiting.append(line)
-        self.news.set()
+        self.unacknowledged.append(line)
+        self.has_events.set()

@@ -3,13 +3,13 @@
 import asyncio
 from typing import Any
 
-from soba.core.approvals import Decision, refusal
+from soba.core.approvals import Decision, user_denial
 from soba.core.errors import ToolError
 from soba.core.events import ToolRequested
 from soba.core.hub_protocol import AppTool, CallReply
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 
-ANSWER_SECONDS = 600
+REPLY_TIMEOUT_SECONDS = 600
 
 
 class PendingReplies:
@@ -19,7 +19,7 @@ class PendingReplies:
     """
 
     def __init__(self) -> None:
-        self.asking = ""
+        self.approval_call_id = ""
         """The id of the call whose approval request was last announced."""
         self._futures: dict[tuple[str, str], asyncio.Future[CallReply]] = {}
 
@@ -44,10 +44,10 @@ class PendingReplies:
 
         No answer is a denial. A remote approval is never remembered: it allows one thing, once.
         """
-        reply = await self.wait("question", self.asking, timeout)
+        reply = await self.wait("question", self.approval_call_id, timeout)
         if not reply:
             return Decision(False, reason="The machine's owner did not answer in time.")
-        return Decision(True) if reply.ok else refusal(reply.text)
+        return Decision(True) if reply.ok else user_denial(reply.text)
 
 
 class RemoteTool:
@@ -67,6 +67,6 @@ class RemoteTool:
         """Ask the app to run the call, and wait for its result. Raises ToolError on a timeout."""
         call_id = context.call_id
         context.emit(ToolRequested(call_id=call_id, name=self.spec.name, arguments=arguments))
-        if not (reply := await self._replies.wait("tool", call_id, ANSWER_SECONDS)):
+        if not (reply := await self._replies.wait("tool", call_id, REPLY_TIMEOUT_SECONDS)):
             raise ToolError("The app did not answer in time.")
         return ToolResult(reply.text, is_error=not reply.ok)

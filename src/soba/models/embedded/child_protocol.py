@@ -46,4 +46,5 @@ ChildReport = ProgressReport | ReadyReport | FailureReport
 class ProgressCallback(Protocol):
     """A function that reports progress. It may be called at any rate."""
 
-    def __call__(self, message: str, done: int | None = None, total: int | None = None) -> None: ...
+    def __call__(self, message: str, done: int | None = None, total: int | None = None) -> None:
+        """Report a step, and how much of it is done if that is known."""

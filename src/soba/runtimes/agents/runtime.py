@@ -18,7 +18,7 @@ from soba.core.models import (
 )
 from soba.core.offers import Offer, OfferedModel
 from soba.core.protocols import ModelRequest
-from soba.engine.compaction.handoff import hand_over, is_long
+from soba.engine.compaction.handoff import compact_for_handoff, is_long
 from soba.engine.conversation import Conversation
 from soba.engine.run import RunOutcome, stopped
 from soba.engine.run_context import RunContext
@@ -101,7 +101,9 @@ class AgentRuntime:
             unanswered = _unanswered_messages(conversation.messages)
             # The agent keeps its own history. Soba's copy serves other runtimes, so it can shrink.
             if is_long(conversation):
-                hand_over(conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=context.can_recall)
+                compact_for_handoff(
+                    conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=context.can_recall
+                )
                 conversation.keep_thread(thread)
             try:
                 return await self._run_driver(context, thread, unanswered)
@@ -112,7 +114,7 @@ class AgentRuntime:
                 f"{self._offer.name} cannot resume its own session, so it goes on from a capsule."
             )
             context.emit(Notice(code="handoff", message=message, level="warning"))
-        hand_over(conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=context.can_recall)
+        compact_for_handoff(conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=context.can_recall)
         return await self._run_driver(context, None, _unanswered_messages(conversation.messages))
 
     async def compact(self, context: RunContext) -> RunOutcome:

@@ -18,7 +18,7 @@ from soba.tools.files.content import (
     with_lf,
 )
 from soba.tools.files.edit_hints import explain_mismatch
-from soba.tools.files.writer import LOADED_BYTES, MASK_REFUSAL, FileWriter, OriginalFile
+from soba.tools.files.writer import MASK_REFUSAL, MAX_LOADED_BYTES, FileWriter, OriginalFile
 
 _MAX_MATCHES = 50_000
 _MAX_SHOWN_LINE_BYTES = 160
@@ -85,7 +85,7 @@ class EditTool:
             raise ToolError(f"`old` was not found in {args.path}. {hint}")
         if len(offsets) > 1 and not args.all:
             raise _ambiguous_match_error(args.path, text, old, offsets)
-        if len(offsets) > max_matches or len(offsets) * (len(new) - len(old)) > LOADED_BYTES:
+        if len(offsets) > max_matches or len(offsets) * (len(new) - len(old)) > MAX_LOADED_BYTES:
             raise ToolError(f"That is too much to replace at once in {args.path}. Use bash.")
 
         line = _line_number(text, offsets[0])
@@ -96,9 +96,9 @@ class EditTool:
 
 
 def _require_editable(original: OriginalFile) -> None:
-    if not original.whole:
+    if not original.fully_loaded:
         raise ToolError(
-            f"{original.path} is over {LOADED_BYTES >> 20} MiB, too large for edit. Use bash."
+            f"{original.path} is over {MAX_LOADED_BYTES >> 20} MiB, too large for edit. Use bash."
         )
     if is_binary(original.data):
         raise ToolError(f"{original.path} is binary or UTF-16, and edit changes only UTF-8 text.")

@@ -113,7 +113,7 @@ def _read_image(target: Path, name: str) -> images.Image | None:
         if not images.media_type(start := file.read(12) or b""):
             return None
         try:
-            return images.image_of(start + file.read(images.MAX_BYTES))
+            return images.parse_image(start + file.read(images.MAX_IMAGE_BYTES))
         except ValueError as error:
             raise ToolError(f"{name} {error}.") from None
 

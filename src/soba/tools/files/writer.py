@@ -16,7 +16,7 @@ from soba.tools.files.content import crlf_note
 from soba.tools.files.diff import unified_diff
 from soba.tools.files.missing_file import explain_missing
 
-LOADED_BYTES = 8 << 20
+MAX_LOADED_BYTES = 8 << 20
 """The maximum number of bytes of one file that are loaded into memory."""
 
 MASK_REFUSAL = (
@@ -36,9 +36,9 @@ class OriginalFile(Struct, frozen=True):
     version: disk.FileVersion | None = None
 
     @property
-    def whole(self) -> bool:
+    def fully_loaded(self) -> bool:
         """Whether `data` is all of the file."""
-        return self.status is None or self.status.st_size <= LOADED_BYTES
+        return self.status is None or self.status.st_size <= MAX_LOADED_BYTES
 
 
 class FileWriter:
@@ -59,7 +59,7 @@ class FileWriter:
             try:
                 with disk.open_file(target) as file:
                     status = os.fstat(file.fileno())
-                    data = file.read(min(status.st_size, LOADED_BYTES)) or b""
+                    data = file.read(min(status.st_size, MAX_LOADED_BYTES)) or b""
             except FileNotFoundError:
                 return OriginalFile(path, target)
         return OriginalFile(path, target, data, status, disk.FileVersion.of(data, status))
@@ -82,10 +82,10 @@ class FileWriter:
     ) -> ToolResult:
         """Replace the file with `data`, once that is approved and if it is still `original`."""
         name = self._permissions.workspace.display(original.target)
-        if original.status and original.whole and data == original.data:
+        if original.status and original.fully_loaded and data == original.data:
             return ToolResult(f"{name} already has that content.{crlf_note(data)}")
         before = original.data if original.status else None
-        diff = self._secrets.scrub(unified_diff(name, before, data, whole=original.whole))
+        diff = self._secrets.scrub(unified_diff(name, before, data, whole=original.fully_loaded))
         await context.authorize(EditFiles(tool, name, diff))
 
         # An approval can take long, and the file, its links and the mode can all change meanwhile.

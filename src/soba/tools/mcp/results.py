@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from soba.core.images import Image, image_of
+from soba.core.images import Image, parse_image
 from soba.core.protocols import ToolResult
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _convert_resource(resource: Any) -> str | Image:
 def _convert_binary(encoded: str, kind: str) -> str | Image:
     try:
         data = base64.b64decode(encoded)
-        return data.decode(errors="replace") if kind.startswith("text/") else image_of(data)
+        return data.decode(errors="replace") if kind.startswith("text/") else parse_image(data)
     except ValueError as error:
         reason = f": {error}" if kind.startswith("image/") else ""
         return f"[Content of type {kind} is left out{reason}.]"

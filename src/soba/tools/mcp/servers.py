@@ -31,7 +31,7 @@ _MAX_LISTING_BYTES = 1500
 _MAX_LISTED_RESOURCES = 10
 
 
-class ServerState(Struct, frozen=True):
+class McpServerStatus(Struct, frozen=True):
     """The status of one MCP server, and the names of the tools that it offers."""
 
     name: str
@@ -84,10 +84,10 @@ class McpServers:
             (server.name, text) for server in self._servers if (text := self._prompt_text(server))
         ]
 
-    def states(self) -> list[ServerState]:
+    def states(self) -> list[McpServerStatus]:
         """The status of every configured server, including disabled and failed ones."""
         return [
-            ServerState(
+            McpServerStatus(
                 server.name, server.problem, tuple(t.spec.name for t in self._tools_of(server))
             )
             for server in self._servers

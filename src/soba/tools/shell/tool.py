@@ -112,7 +112,7 @@ class BashTool:
         self._emit = context.emit
         try:
             sandbox = await self._authorize(args, context)
-            self.restore()
+            self.restore_protected_paths()
             if args.background:
                 return await self._run_in_background(args, sandbox, context)
             return await self._run_in_foreground(args, sandbox, context)
@@ -130,7 +130,7 @@ class BashTool:
         )
         return variables | {"TMPDIR": str(self._workspace.temp)}, withheld
 
-    def restore(self) -> None:
+    def restore_protected_paths(self) -> None:
         """Undo background commands' changes to protected paths, such as git's config and hooks.
 
         Call this before git may run outside the sandbox.

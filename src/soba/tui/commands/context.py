@@ -46,7 +46,7 @@ async def _context(controller: SessionController, argument: str) -> None:
     )
     rows += [(_("Messages"), str(len(session.messages))), (_("So far"), so_far)]
     ui.view.print_pairs(rows)
-    if limits and limits.broken:
+    if limits and limits.violations:
         ui.view.print_warning(limits.warning)
 
 

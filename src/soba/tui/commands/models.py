@@ -4,14 +4,14 @@ import asyncio
 
 from soba.config.providers import OLLAMA, all_providers
 from soba.config.runtime_registry import RUNTIMES
-from soba.config.setting_names import long_reasoning
+from soba.config.setting_names import expand_reasoning
 from soba.config.settings import Settings
 from soba.config.validation import convert_or_raise
 from soba.core.models import ProviderDefault
 from soba.core.offers import Offer, OfferedModel, UnavailableRuntime
 from soba.models.reasoning import control_names
 from soba.runtimes.detection import probe
-from soba.runtimes.model_inventory import ModelInventory, inventory, ready_endpoints
+from soba.runtimes.model_inventory import ModelInventory, list_provider_models, ready_endpoints
 from soba.tui.commands.base import SlashCommand
 from soba.tui.dialogs import PickerDialog, PickerItem
 from soba.tui.language import N_, _
@@ -59,7 +59,7 @@ async def _pick_model(controller: SessionController) -> tuple[str, str]:
         if name in RUNTIMES:
             _cached_models[name] = _agent_choices(await probe(name, ui.config))
         else:
-            found = await inventory(ui.config, endpoints[name], refresh=True)
+            found = await list_provider_models(ui.config, endpoints[name], refresh=True)
             _cached_models[name] = _provider_choices(found)
             if found.problem and (name != OLLAMA or name == session.runtime_id):
                 failed.append(name)
@@ -105,7 +105,7 @@ async def _reasoning(controller: SessionController, word: str) -> None:
     status = session.runtime_status()
     choices = list(status.choices)
     if word:
-        settings = convert_or_raise({"reasoning": long_reasoning(word)}, Settings, "/reasoning")
+        settings = convert_or_raise({"reasoning": expand_reasoning(word)}, Settings, "/reasoning")
         session.request_reasoning(settings.reasoning or ProviderDefault())
     elif len(choices) == 1 and status.requested == choices[0]:
         controller.ui.view.print_text(_("This model declares no reasoning control."))

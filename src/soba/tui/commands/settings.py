@@ -3,7 +3,7 @@
 import json
 from typing import Any, cast, get_args
 
-from soba.config.display import shown_settings
+from soba.config.display import masked_settings
 from soba.config.settings import Mode
 from soba.policy.modes import LEVELS
 from soba.tui import language
@@ -33,7 +33,7 @@ async def _permissions(controller: SessionController, word: str) -> None:
 
 def _effective_settings(controller: SessionController) -> dict[str, dict[str, Any]]:
     """Return the configured settings, overridden by what the user has chosen in the interface."""
-    session, settings = controller.session, shown_settings(controller.ui.config)
+    session, settings = controller.session, masked_settings(controller.ui.config)
     chosen: dict[str, object] = {
         "theme": controller.ui.terminal.theme,
         "lang": language.current,
@@ -97,7 +97,7 @@ COMMANDS = (
         "config",
         N_("show the settings"),
         _config,
-        lambda controller: shown_settings(controller.ui.config),
+        lambda controller: masked_settings(controller.ui.config),
     ),
     SlashCommand("theme", N_("choose the colours"), _theme, lambda controller: THEMES),
     SlashCommand("lang", N_("choose the language"), _lang, lambda controller: LANGUAGES),

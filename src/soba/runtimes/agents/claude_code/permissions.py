@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from soba.core.actions import Action, EditFiles, ReachOutside, RunCommand
+from soba.core.actions import Action, CallUnsandboxedTool, EditFiles, RunCommand
 from soba.core.errors import ToolError
 from soba.policy.permissions import Permissions
 from soba.policy.verdicts import Ask
@@ -69,7 +69,9 @@ async def _action_of(bridge: AgentBridge, tool: str, arguments: Json) -> Action 
         return None
     if tool.startswith(APP_TOOL_PREFIX):  # Soba executes it, and the pipeline sees it then
         return None
-    return ReachOutside(tool, msgspec.json.encode(arguments).decode(), network=tool in WEB_TOOLS)
+    return CallUnsandboxedTool(
+        tool, msgspec.json.encode(arguments).decode(), network=tool in WEB_TOOLS
+    )
 
 
 def _check_read(bridge: AgentBridge, tool: str, arguments: Json) -> None:

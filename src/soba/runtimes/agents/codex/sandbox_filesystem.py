@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import soba
 from soba.core.errors import ToolError
 from soba.policy.permissions import Permissions
+from soba.sandbox.installation import PACKAGE_FOLDER
 
 PROTECTED_NAMES = (".git", ".codex", ".agents", ".aws")
 """What Codex itself keeps read-only at the top of a writable folder."""
@@ -20,7 +20,7 @@ def filesystem_rules(permissions: Permissions, program: Path) -> dict[str, str]:
     folders = (workspace.root, *workspace.added)
     entries = dict.fromkeys(folders, "write" if can_write else "read")
     entries[workspace.temp] = "write"
-    installed = (Path(path).resolve() for path in (sys.prefix, sys.base_prefix, *soba.__path__))
+    installed = (Path(path).resolve() for path in (sys.prefix, sys.base_prefix, PACKAGE_FOLDER))
     for path in (*(folder / ".soba" for folder in folders), *installed):
         if can_write and _is_write_protected(permissions, path):
             entries[path] = "read"

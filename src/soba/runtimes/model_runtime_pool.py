@@ -19,14 +19,14 @@ class _PoolEntry:
         self.expiry_task: asyncio.Task[None] | None = None
 
 
-class RuntimePool:
+class ModelRuntimePool:
     """Shares one open `ModelRuntime` per provider, key and model, and closes it once idle."""
 
     def __init__(self) -> None:
         self._entries: dict[tuple[object, ...], _PoolEntry] = {}
 
     @contextlib.asynccontextmanager
-    async def borrowed(
+    async def borrow(
         self, config: Config, provider: str, model: str | None
     ) -> AsyncIterator[ModelRuntime]:
         """Yield the runtime for a model, first opening it and starting its client if needed."""
