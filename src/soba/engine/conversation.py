@@ -6,6 +6,7 @@ from typing import Protocol
 from soba.core.capsule import Capsule
 from soba.core.messages import AgentThread, AssistantMessage, Message, ToolCall, ToolMessage
 
+NOT_STARTED = "Not run: the run was interrupted first."
 INTERRUPTED = (
     "Interrupted: this call has no result, and may have been done in part. "
     "Check its effects before you repeat it."

@@ -9,13 +9,12 @@ import msgspec
 
 from soba.core.messages import ToolCall, ToolMessage
 from soba.core.protocols import ToolResult
-from soba.engine.conversation import INTERRUPTED
+from soba.engine.conversation import INTERRUPTED, NOT_STARTED
 from soba.engine.run_context import RunContext
 
 _MIN_RESULT_BYTES = 400
 _MAX_CONCURRENT_CALLS = 16
 _CUT_OFF = "Not run: your reply hit the output limit. Make smaller calls, or fewer at once."
-_NOT_STARTED = "Not run: the run was interrupted first."
 
 
 class ToolExecutor:
@@ -48,7 +47,7 @@ class ToolExecutor:
                     await self._run_concurrently(batch)
         finally:
             for call in self._calls[len(self._results) :]:
-                text = INTERRUPTED if self._pipeline.may_have_acted(call.id) else _NOT_STARTED
+                text = INTERRUPTED if self._pipeline.may_have_acted(call.id) else NOT_STARTED
                 self._finish(call, ToolResult(text, is_error=True))
         return self._results
 

@@ -23,7 +23,7 @@ from soba.core.protocols import ChildTask, ToolContext, ToolProtocol, ToolResult
 from soba.core.results import Result
 from soba.core.text import head_and_tail
 from soba.engine.approvals import Approvals
-from soba.engine.conversation import Conversation
+from soba.engine.conversation import NOT_STARTED, Conversation
 from soba.engine.run import Run
 from soba.policy.verdicts import Ask, Deny
 
@@ -255,6 +255,8 @@ class ToolPipeline:
         )
         acted, state.may_have_acted = state.may_have_acted, False
         decision = await self._approvals.ask(call_id, Ask(request, question.scope), self._run.emit)
+        if self._run.stopping:  # the user cancelled at the prompt, which is no answer
+            raise ToolError(NOT_STARTED)
         if not decision.allow:
             state.user_message = decision.user_message
             raise ActionDenied(explain_decision(decision))

@@ -225,5 +225,6 @@ class SessionController:
             return parse_decision(answer)
         reason = answer and await self.ui.ask(TextDialog(_("Why not? (Enter skips) ")))
         if reason is None:
+            self.session.cancel()
             self.ui.cancel_exclusive()
         return user_denial(reason or "")
