@@ -18,10 +18,10 @@ VERSION = 1
 SERVICES = {"tavily": "TAVILY_API_KEY"}
 """The services that take an API key but are not model providers, with each key's variable."""
 
-_SECRET_NAME = re.compile("key|token|secret|password|authorization|cookie", re.IGNORECASE)
+_SECRET_NAME = r"(?i)key|token|secret|password|authorization|cookie"
 _SECRET_FLAG = r"--(key|[\w-]*(api.?key|token|secret|password))"
-_SECRET_QUERY = re.compile("auth|sig|code|pass|credential", re.IGNORECASE)
-_PATH_NAME = re.compile("[-_](path|file|dir)$", re.IGNORECASE)
+_SECRET_QUERY = r"(?i)auth|sig|code|pass|credential"
+_PATH_NAME = r"(?i)[-_](path|file|dir)$"
 # A query value of this length is treated as a key, whatever its parameter is called.
 _MIN_UNNAMED_KEY_LENGTH = 16
 
@@ -94,7 +94,7 @@ def _secrets_in_url(address: str) -> list[str]:
 
 def _is_secret_name(name: str) -> bool:
     """Whether a variable, header or flag name suggests a secret, and not the path to one."""
-    return bool(_SECRET_NAME.search(name)) and not _PATH_NAME.search(name)
+    return bool(re.search(_SECRET_NAME, name)) and not re.search(_PATH_NAME, name)
 
 
 def _may_be_key(name: str, value: str) -> bool:
@@ -104,4 +104,4 @@ def _may_be_key(name: str, value: str) -> bool:
     the model reads.
     """
     long = len(value) >= _MIN_UNNAMED_KEY_LENGTH and "version" not in name
-    return long or _is_secret_name(name) or bool(_SECRET_QUERY.search(name))
+    return long or _is_secret_name(name) or bool(re.search(_SECRET_QUERY, name))

@@ -9,7 +9,14 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Raw, Struct
 
 from soba.core.models import CostClass
-from soba.core.offers import UNMETERED, MachineOffers, Need, RuntimeChoice, RuntimeRequirements
+from soba.core.offers import (
+    UNMETERED,
+    Access,
+    MachineOffers,
+    Need,
+    RuntimeChoice,
+    RuntimeRequirements,
+)
 
 VERSION = 1
 MAX_BODY_BYTES = 20 << 20
@@ -23,7 +30,6 @@ REPLACED = 4409
 Name = Annotated[str, Meta(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$", max_length=64)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
-Access = Literal["none", "read", "write"]
 
 DEFAULT_USER = "default"
 

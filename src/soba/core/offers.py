@@ -9,6 +9,8 @@ from soba.core.models import CostClass, Pricing, ReasoningSupport
 Need = Literal["files", "shell"]
 """A capability that a run can require of a runtime."""
 
+Access = Literal["none", "read", "write"]
+"""How much of its folder a grant gives to an app."""
 METERED: tuple[CostClass, ...] = ("own-key", "hosted")
 UNMETERED: tuple[CostClass, ...] = ("local", "subscription")
 

@@ -12,24 +12,25 @@ from soba.core.errors import ModelError
 from soba.core.text import strip_control_characters
 from soba.models.listing import get_path
 
-_OVERFLOW = re.compile(
+# Not compiled here: that takes about 2 ms of every start, and most runs meet no error.
+_OVERFLOW = (
     r"exceeds the (available )?context (window|length|size)|context_length_exceeded"
     r"|maximum context length is|maximum allowed input length|exceeded model token limit"
     r"|range of input length should be|prompt (is )?too long|request_too_large"
     r"|input token count.{0,40}exceeds the maximum|(longer|greater) than the context length"
     r"|exceed_context_size_error|exceed context limit"
 )
-_WINDOW_SIZE = re.compile(
+_WINDOW_SIZE = (
     r'(?:maximum context length is|"n_ctx":|tokens >|token limit:|input length should be \[1,)'
     r" ?(\d{4,8})\b"
 )
-_QUOTA_SPENT = re.compile(
+_QUOTA_SPENT = (
     r"insufficient_quota|exceeded_current_quota_error|enforced_spend_limit_reached|arrearage"
     r"|credit balance is too low|insufficient balance|perday"
     r"|reached your specified (workspace )?api usage limits"
 )
-_THROTTLED = re.compile(r"rate.?limit|too many (requests|tokens)|throttl|resource_exhausted")
-_BAD_KEY = re.compile(r"authentication_error|invalid_api_key|api_key_invalid|api key not valid")
+_THROTTLED = r"rate.?limit|too many (requests|tokens)|throttl|resource_exhausted"
+_BAD_KEY = r"authentication_error|invalid_api_key|api_key_invalid|api key not valid"
 _MAX_DETAIL_CHARS = 500
 
 
@@ -45,7 +46,7 @@ class ProviderError(ModelError):
     @property
     def window(self) -> int | None:
         """The model's context window, if this is an overflow error that states it."""
-        found = _WINDOW_SIZE.search(self.body_text) if self.code == "overflow" else None
+        found = re.search(_WINDOW_SIZE, self.body_text) if self.code == "overflow" else None
         return int(found[1]) if found else None
 
 
@@ -85,16 +86,16 @@ def _classify(status: int, body_text: str, wait: float | None) -> tuple[str, boo
     # Qwen words a per-minute throttle as a spent quota, and OpenRouter sends one as a 402.
     if "#token-limit" in body_text or (status == 402 and wait is not None):
         return "rate_limit", True
-    if status == 402 or _QUOTA_SPENT.search(body_text):
+    if status == 402 or re.search(_QUOTA_SPENT, body_text):
         return "quota", False
     if status == 403 and "model_not_found" in body_text:  # the key is good, but not for this model
         return "not_found", False
-    if status in (401, 403) or _BAD_KEY.search(body_text):
+    if status in (401, 403) or re.search(_BAD_KEY, body_text):
         return "auth", False
-    if status == 429 or _THROTTLED.search(body_text):
+    if status == 429 or re.search(_THROTTLED, body_text):
         # A request that is larger than a whole minute's allowance can never succeed.
         return "rate_limit", "request too large" not in body_text
-    if status == 413 or _OVERFLOW.search(body_text):
+    if status == 413 or re.search(_OVERFLOW, body_text):
         return "overflow", False
     if status in (408, 409) or (status >= 500 and status != 501):
         return "server", True

@@ -5,8 +5,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from soba.config.loader import StrPath
-from soba.core.hub_protocol import Access
-from soba.core.offers import MachineOffers, RuntimeChoice, RuntimeRequirements
+from soba.core.offers import Access, MachineOffers, RuntimeChoice, RuntimeRequirements
 from soba.core.protocols import Approver, ToolProtocol
 from soba.engine.run_environment import ChargeEstimate
 from soba.engine.tool_pipeline import ToolHooks

@@ -12,8 +12,8 @@ from soba.config.loader import Config, StrPath, require_folder
 from soba.config.providers import env_value
 from soba.core.errors import ConfigError, StorageError
 from soba.core.events import Emit
-from soba.core.hub_protocol import Access
 from soba.core.messages import Message, ToolMessage
+from soba.core.offers import Access
 from soba.core.protocols import ToolProtocol, find_conflicting_tool_name
 from soba.core.secrets import Secrets
 from soba.policy.permissions import Permissions

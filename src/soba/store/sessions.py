@@ -1,5 +1,6 @@
 """Listing, reading and resuming saved session logs."""
 
+import functools
 import mmap
 import os
 from collections.abc import Iterator
@@ -30,7 +31,6 @@ from soba.system.files import newest_first
 
 CHECKPOINT_START = b'{"type":"checkpoint"'
 
-_decode = msgspec.json.Decoder(Entry).decode
 _MAX_HEADER_BYTES = 1 << 16
 _MAX_TITLE_LENGTH = 100
 
@@ -84,10 +84,15 @@ def latest_session_id(folder: Path, workspace: Path) -> str:
     raise SessionError(f"There is no session to continue in {workspace}.")
 
 
+@functools.cache  # built on first use, as a new session reads no log
+def _entry_decoder() -> msgspec.json.Decoder[Entry]:
+    return msgspec.json.Decoder(Entry)
+
+
 def decode_entry(line: bytes) -> Entry | None:
     """Decode one line of a log, or return None if it is unreadable."""
     try:
-        return _decode(line)
+        return _entry_decoder().decode(line)
     except (ValueError, RecursionError):
         return None
 

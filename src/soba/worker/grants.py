@@ -13,7 +13,8 @@ from soba.config.files import edit_json_file, read_json_object
 from soba.config.home import HomePaths
 from soba.config.validation import convert_or_raise
 from soba.core.errors import ConfigError
-from soba.core.hub_protocol import Access, Id
+from soba.core.hub_protocol import Id
+from soba.core.offers import Access
 
 VERSION = 1
 

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from soba.config.home import HomePaths
 from soba.core.errors import ConfigError, StorageError
-from soba.core.hub_protocol import Access, Id, Name
+from soba.core.hub_protocol import Id, Name
+from soba.core.offers import Access
 from soba.core.text import strip_control_characters
 from soba.system.files import make_private_dir
 from soba.system.http import httpx_proxy_options
