@@ -9,7 +9,7 @@ import pytest
 
 import soba
 from soba.config.runtime_registry import RUNTIMES, RuntimeEntry
-from soba.session.toolbox import Toolbox
+from soba.session.session_tools import SessionTools
 from support.command import configure, defining
 from support.hub import Hub
 from support.script import bash
@@ -109,7 +109,7 @@ def test_the_guides_tool_passes_the_guides_test(soba, workspace, monkeypatch):
     tool, test, _ = examples("python", "docs/contributing/extending.md")
     exec(tool + test, names := {"__name__": "guide"})
     monkeypatch.setattr(
-        Toolbox, "loop_tools", lambda self: [names["CountLinesTool"](self.permissions)]
+        SessionTools, "loop_tools", lambda self: [names["CountLinesTool"](self.permissions)]
     )
     names["test_it_counts_the_lines_of_files_in_the_workspace_only"](soba, workspace)
 

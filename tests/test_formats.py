@@ -15,9 +15,9 @@ import pytest
 import soba
 from soba.config.home import find_home
 from soba.core.secrets import Secrets
-from soba.models.embedded.model_cache import ModelCache
-from soba.tools.mcp.tokens import TokenStore
-from soba.tui.history import SavedHistory
+from soba.models.embedded.download_cache import ModelDownloadCache
+from soba.tools.mcp.oauth_tokens import OAuthTokenStore
+from soba.tui.history import PromptHistory
 from support.command import cli
 from support.hub import App, Hub, Party, until
 from support.script import call
@@ -63,10 +63,10 @@ def test_the_agents_files(sample, home, workspace, server):
 
     assert cli("logout", "deepseek").returncode == 0
     assert "sample-key" not in (home / ".soba/credentials.json").read_text()
-    history = SavedHistory(home / ".soba/history.jsonl", Secrets())
+    history = PromptHistory(home / ".soba/history.jsonl", Secrets())
     assert list(history.load_history_strings()) == ["An earlier prompt"]
-    assert TokenStore(find_home()).forget("https://mcp.example.com/mcp")
-    assert ModelCache(home / ".soba/models", "sample").pin().repo == "owner/repo"
+    assert OAuthTokenStore(find_home()).forget("https://mcp.example.com/mcp")
+    assert ModelDownloadCache(home / ".soba/models", "sample").pin().repo == "owner/repo"
 
 
 def test_the_hubs_and_the_workers(sample, home, server):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from soba.core.messages import UserMessage
-from soba.engine import memory_log
+from soba.engine import in_memory_log
 from support.command import of_type
 from support.long_session import emit, is_summary
 from support.script import Turn, call
@@ -35,16 +35,18 @@ def test_an_apps_recall_is_never_taken_for_sobas(soba, server, method):
 @given(st.lists(st.one_of(st.none(), st.integers(0, 120)), max_size=40))
 def test_a_memory_log_keeps_the_latest_messages_under_numbers_that_never_change(steps):
     """Each step adds a message of that size, or with None compacts and reloads the log."""
-    log, added, archived = memory_log.MemoryLog(), [], 0
+    log, added, archived = in_memory_log.InMemoryConversationLog(), [], 0
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(memory_log, "MAX_ARCHIVE_BYTES", 400)
+        patch.setattr(in_memory_log, "MAX_ARCHIVE_BYTES", 400)
         for size in steps:
             if size is not None:
                 added.append(UserMessage(f"{len(added)} {'x' * size}"))
                 log.append(added[-1])
                 continue
             log.checkpoint([UserMessage("capsule", "soba"), *log.messages[-1:]], None)
-            log = msgspec.json.decode(msgspec.json.encode(log), type=memory_log.MemoryLog)
+            log = msgspec.json.decode(
+                msgspec.json.encode(log), type=in_memory_log.InMemoryConversationLog
+            )
             archived = len(added)
     kept = list(log.archive())
     assert kept == list(enumerate(added[:archived], 1))[archived - len(kept) :]

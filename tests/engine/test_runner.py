@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from soba.config.loader import load
-from soba.core.protocols import ChildTask, ToolResult, ToolSpec
+from soba.core.protocols import ChildRunRequest, ToolResult, ToolSpec
 from soba.session.local import open_local
 from soba.session.options import SessionOptions
 from support import claude_code, codex
@@ -26,7 +26,7 @@ class Delegate:
         self.tools, self.events, self.results = tools, [], []
 
     async def run(self, arguments, context):
-        task = ChildTask(arguments["task"], self.tools, self.events.append)
+        task = ChildRunRequest(arguments["task"], self.tools, self.events.append)
         self.results.append(result := await context.run_child(task))
         return ToolResult(result.text or result.status)
 

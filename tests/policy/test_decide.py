@@ -9,7 +9,12 @@ from hypothesis import strategies as st
 
 import soba
 from soba.config.settings import Mode, Settings
-from soba.core.actions import CallMcpTool, CallUnsandboxedTool, EditFiles, RunCommand
+from soba.core.actions import (
+    FileEditAction,
+    McpCallAction,
+    ShellCommandAction,
+    UnsandboxedToolAction,
+)
 from soba.policy.command_rules import CommandRules
 from soba.policy.decide import decide
 from soba.policy.verdicts import Allow, Ask, Deny
@@ -17,14 +22,16 @@ from soba.policy.verdicts import Allow, Ask, Deny
 SETTINGS = Settings(allow_commands=("make", "git"), deny_commands=("git push",))
 WORDS = ["ls", "make all", "git push", "git reset --hard", "rm -rf .git", "$X", "sh -c 'git push'"]
 lines = st.lists(st.sampled_from(WORDS), min_size=1, max_size=3).map(" && ".join)
-commands = st.builds(RunCommand, st.just("bash"), lines) | st.builds(
-    RunCommand, st.just("bash"), lines, st.just("It leaves."), st.booleans()
+commands = st.builds(ShellCommandAction, st.just("bash"), lines) | st.builds(
+    ShellCommandAction, st.just("bash"), lines, st.just("It leaves."), st.booleans()
 )
 actions = st.one_of(
     commands,
-    st.builds(EditFiles, st.just("edit"), st.just("a.py"), protection=st.sampled_from(["", "No."])),
-    st.just(CallMcpTool("mcp__db__drop", "{}")),
-    st.builds(CallUnsandboxedTool, st.just("WebFetch"), st.just("{}"), st.booleans()),
+    st.builds(
+        FileEditAction, st.just("edit"), st.just("a.py"), protection=st.sampled_from(["", "No."])
+    ),
+    st.just(McpCallAction("mcp__db__drop", "{}")),
+    st.builds(UnsandboxedToolAction, st.just("WebFetch"), st.just("{}"), st.booleans()),
 )
 
 
@@ -41,7 +48,7 @@ def test_a_more_permissive_mode_never_gives_a_stricter_verdict(action):
 @given(actions)
 def test_read_only_mode_allows_nothing_unasked_but_a_sandboxed_command(action):
     if isinstance(verdict(action, "read-only"), Allow):
-        assert isinstance(action, RunCommand) and not action.no_sandbox_reason
+        assert isinstance(action, ShellCommandAction) and not action.no_sandbox_reason
 
 
 @given(commands, st.sampled_from(get_args(Mode)))
@@ -54,7 +61,7 @@ def test_no_mode_overrides_a_deny_rule_or_a_grants_sandbox(action, mode):
 
 def test_scopes_that_read_alike_are_still_apart():
     first, second = (
-        verdict(RunCommand("bash", "ls", "It leaves.", True, (program,)), "auto")
+        verdict(ShellCommandAction("bash", "ls", "It leaves.", True, (program,)), "auto")
         for program in ("/project/bin/ls", "/project/.venv/bin/ls")
     )
     assert first.request.scope == second.request.scope and first.scope != second.scope

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import soba as api
 from soba.core.offers import (
     MachineOffers,
-    Offer,
     OfferedModel,
+    RuntimeOffer,
     RuntimeRequirements,
     UnavailableRuntime,
 )
@@ -30,7 +30,7 @@ RUNTIMES, NAMES = st.sampled_from("abcd"), st.sampled_from("xyz")
 NEEDS = st.lists(st.sampled_from(["files", "shell"]), unique=True).map(tuple)
 MODELS = st.builds(OfferedModel, id=NAMES, tools=st.booleans(), cost_class=st.none() | CLASSES)
 OFFERS = st.builds(
-    Offer,
+    RuntimeOffer,
     id=RUNTIMES,
     name=st.just(""),
     family=st.sampled_from(["agent", "model"]),
@@ -83,7 +83,7 @@ def test_a_match_keeps_to_what_was_asked_and_explains_the_rest(reports, requirem
 
 def test_a_limit_on_cost_passes_over_an_agent_that_could_not_count_it():
     agents = tuple(
-        Offer(id=name, name=name, family="agent", cost_class="own-key")
+        RuntimeOffer(id=name, name=name, family="agent", cost_class="own-key")
         for name in ("codex", "claude-code")
     )
     route = match({"": MachineOffers(agents)}, RuntimeRequirements(accept=("own-key",), max_cost=1))

@@ -6,14 +6,14 @@ import pytest
 
 import soba
 from soba.config.runtime_registry import RUNTIMES, RuntimeEntry, register_runtime
-from soba.core.offers import Offer
+from soba.core.offers import RuntimeOffer
 from soba.engine.run import RunOutcome
 from soba.runtimes.agents.driver import AgentDriver
 from soba.runtimes.agents.factory import AgentFactory
 
 
 async def probe(program):
-    return Offer(id="echo", name="Echo", family="agent", cost_class="local")
+    return RuntimeOffer(id="echo", name="Echo", family="agent", cost_class="local")
 
 
 async def run(program, task, bridge):

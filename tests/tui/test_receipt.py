@@ -3,7 +3,7 @@
 import pytest
 
 from soba.core.formatting import receipt
-from soba.core.results import Check, Result
+from soba.core.results import ReceiptCheck, Result
 from soba.tui import language
 
 
@@ -17,7 +17,7 @@ from soba.tui import language
 )
 def test_the_receipt_is_translated_and_its_values_stay_text(code, overflow, outcome):
     paths = ("{paths}", *map(str, range(1, 22)))
-    result = Result(status="completed", changed=paths, checks=(Check("echo {0}", 1),))
+    result = Result(status="completed", changed=paths, checks=(ReceiptCheck("echo {0}", 1),))
     language.set_language(code)
     try:
         (changed, _), (checked, kind) = receipt(result, language._)

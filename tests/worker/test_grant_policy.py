@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import fields, replace
 
-from soba.config.settings import McpServer, Settings
+from soba.config.settings import McpServerSettings, Settings
 from soba.worker import grant_policy
 from soba.worker.grant_policy import INHERITED_SETTINGS, config_for
 from soba.worker.grants import Grant
@@ -22,7 +22,7 @@ def test_a_setting_outside_the_allow_list_has_its_default(grant, home, monkeypat
     owner = grant_policy.load_owner_config()
     # A marker stands in for any value, so a setting that is added later is covered too.
     marked = Settings(**dict.fromkeys(names - INHERITED_SETTINGS, "the owner's"))
-    marked = replace(marked, mcp_servers={"own": McpServer(command="true")})
+    marked = replace(marked, mcp_servers={"own": McpServerSettings(command="true")})
     monkeypatch.setattr(grant_policy, "load_owner_config", lambda: replace(owner, settings=marked))
     sessions = str(home / ".soba/worker/m/sessions")
     assert config_for(grant, "ann").settings == Settings(session_dir=sessions)

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from acp import schema
 
 from soba.acp.update_queue import SessionUpdate
-from soba.config.endpoint import Endpoint
+from soba.config.endpoint import ProviderEndpoint
 from soba.config.runtime_registry import RUNTIMES
 from soba.config.settings import Mode
 from soba.core.errors import ConfigError
 from soba.core.models import Reasoning
-from soba.core.offers import Offer
+from soba.core.offers import RuntimeOffer
 from soba.runtimes.detection import probe
 from soba.runtimes.model_inventory import list_provider_models, ready_endpoints
 from soba.session.local import LocalSession
@@ -45,14 +45,14 @@ class SessionConfigOptions:
         """
         config = self._session.config
 
-        async def list_provider(endpoint: Endpoint) -> None:
+        async def list_provider(endpoint: ProviderEndpoint) -> None:
             found = await list_provider_models(config, endpoint)
             self._models[endpoint.provider.id] += [f"{m.provider}/{m.id}" for m in found.models]
             if self._responded:
                 self._send_options()
 
         async def list_agent_models(name: str) -> None:
-            if isinstance(found := await probe(name, config), Offer):
+            if isinstance(found := await probe(name, config), RuntimeOffer):
                 self._models[name] = [f"{name}/auto", *(f"{name}/{m.id}" for m in found.models)]
                 self._send_options()
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from soba.acp.config_options import SessionConfigOptions
 from soba.acp.errors import request_error, translate_errors
 from soba.acp.prompts import PromptBlock, parse_prompt
-from soba.acp.update_queue import UpdateQueue
+from soba.acp.update_queue import EditorUpdateQueue
 from soba.acp.view import View
 from soba.config.loader import Config
 from soba.core import events
@@ -28,7 +28,7 @@ class EditorSession:
     id: str
     session: LocalSession
     config_options: SessionConfigOptions
-    _updates: UpdateQueue
+    _updates: EditorUpdateQueue
     _view: View
 
     def __init__(self, client: acp.Client) -> None:
@@ -40,7 +40,7 @@ class EditorSession:
         opening = open_local(config, replace(options, approve=self._approve))
         self.session = await self._stack.enter_async_context(opening)
         self.id = options.resume or self.session.id
-        self._updates = UpdateQueue(self._client, self.id)
+        self._updates = EditorUpdateQueue(self._client, self.id)
         self._view = View(self._updates.put, config.workspace, supports_notices)
         self.config_options = SessionConfigOptions(self.session, self._updates.put)
 

@@ -6,7 +6,7 @@ from acp import schema
 from msgspec.structs import replace
 
 from soba.config.loader import Config
-from soba.config.settings import McpServer
+from soba.config.settings import McpServerSettings
 from soba.config.validation import convert_or_raise
 from soba.core.errors import ConfigError
 
@@ -25,7 +25,7 @@ def with_editor_servers(config: Config, given: list[EditorMcpServer]) -> Config:
         error_prefix = f"The editor's MCP server `{server.name}` is left out"
         try:
             servers[server.name] = convert_or_raise(
-                _settings_entry(server, error_prefix), McpServer, error_prefix
+                _settings_entry(server, error_prefix), McpServerSettings, error_prefix
             )
         except ConfigError as error:
             warnings.append(str(error))

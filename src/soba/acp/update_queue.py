@@ -20,7 +20,7 @@ SessionUpdate = (
 )
 
 
-class UpdateQueue:
+class EditorUpdateQueue:
     """Sends one session's updates in the background, so that an event listener need not await."""
 
     def __init__(self, client: acp.Client, session_id: str) -> None:

@@ -8,9 +8,9 @@ from soba.cli.arguments import CommandParser, add_run_flags, add_setting_flags, 
 from soba.cli.output import print_json
 from soba.config import provider_editing, setting_names, user_file
 from soba.config.credentials import known_secrets
-from soba.config.display import masked_settings
 from soba.config.home import find_home
 from soba.config.loader import Config
+from soba.config.masking import masked_settings
 from soba.config.schema import schema_text
 from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError

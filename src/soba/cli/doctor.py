@@ -14,7 +14,7 @@ from soba.core.text import strip_control_characters
 from soba.policy.modes import LEVELS
 from soba.sandbox.backend import GUARANTEES, Gap, SandboxBackend
 from soba.sandbox.backend_selection import requested_backend, select_backend
-from soba.sandbox.installation import source_in
+from soba.sandbox.installation_protection import source_in
 from soba.sandbox.profile import profile_for
 from soba.sandbox.workspace import Workspace, credential_paths
 

@@ -13,13 +13,13 @@ from soba.config.credentials import known_secrets
 from soba.config.endpoint import redact_url
 from soba.config.home import HomePaths, find_home
 from soba.config.loader import Config, load
-from soba.config.settings import McpServer
+from soba.config.settings import McpServerSettings
 from soba.config.user_file import editing_settings
 from soba.config.validation import convert_or_raise, did_you_mean, validate_settings
 from soba.core.errors import ConfigError
 from soba.core.text import escape_control_characters
-from soba.tools.mcp.server_config import ServerAddress, resolve_address
-from soba.tools.mcp.tokens import TokenStore
+from soba.tools.mcp.oauth_tokens import OAuthTokenStore
+from soba.tools.mcp.server_config import McpServerAddress, resolve_address
 
 _ADD_FORMS = "soba mcp add NAME -- COMMAND [ARGUMENT…], or soba mcp add NAME --url URL"
 
@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
             _log_in(load(".", parsed.config), parsed.name)
         case "logout":
             config = load(".", parsed.config)
-            had = TokenStore(config.home).forget(_remote_address(config, parsed.name).url)
+            had = OAuthTokenStore(config.home).forget(_remote_address(config, parsed.name).url)
             print(
                 f"Signed out of {escape_control_characters(parsed.name)}."
                 if had
@@ -132,8 +132,8 @@ def _remove(home: HomePaths, name: str) -> None:
             )
         entry = servers.pop(name)
     with suppress(ConfigError):  # an invalid entry must still be removable
-        TokenStore(home).forget(
-            resolve_address(convert_or_raise(entry, McpServer, name), load().workspace).url
+        OAuthTokenStore(home).forget(
+            resolve_address(convert_or_raise(entry, McpServerSettings, name), load().workspace).url
         )
     print(f"Removed {escape_control_characters(name)}.")
 
@@ -144,7 +144,7 @@ def _servers_section(content: dict[str, Any], home: HomePaths) -> dict[str, Any]
     return servers
 
 
-def _remote_address(config: Config, name: str) -> ServerAddress:
+def _remote_address(config: Config, name: str) -> McpServerAddress:
     servers = config.settings.mcp_servers
     if name not in servers:
         raise ConfigError(f"There is no MCP server {name}.{did_you_mean(name, servers)}")
@@ -178,5 +178,5 @@ def _list(config: Config, as_json: bool) -> None:
         print(f"No MCP server is set up. Add one with: {_ADD_FORMS}")
 
 
-def _command_or_url(entry: McpServer) -> str:
+def _command_or_url(entry: McpServerSettings) -> str:
     return redact_url(entry.url) if entry.url else shlex.join([entry.command or "", *entry.args])

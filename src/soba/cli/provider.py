@@ -11,7 +11,7 @@ from soba.cli.arguments import CommandParser, complete_with_providers
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config import provider_editing
-from soba.config.endpoint import Endpoint, configured_provider_id, find_endpoint, redact_url
+from soba.config.endpoint import ProviderEndpoint, configured_provider_id, find_endpoint, redact_url
 from soba.config.files import read_json_object
 from soba.config.home import find_home
 from soba.config.loader import Config, load
@@ -116,7 +116,7 @@ def _print_active(provider_id: str, notes: list[str]) -> None:
     print(f"The active provider is {provider_id}.", *notes, sep="\n")
 
 
-def _key_state(endpoint: Endpoint) -> str:
+def _key_state(endpoint: ProviderEndpoint) -> str:
     if endpoint.key:
         return f"from {endpoint.key_source}"
     return f"missing ({endpoint.provider.api_key_env})" if endpoint.lacks_key else "not needed"

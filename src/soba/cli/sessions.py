@@ -10,7 +10,12 @@ from soba.core import formatting
 from soba.core.messages import AssistantMessage, UserMessage
 from soba.core.text import strip_control_characters
 from soba.store import sessions
-from soba.store.log_entries import Checkpoint, RunBegan, RunEnded, SessionHeader
+from soba.store.log_entries import (
+    CompactionCheckpoint,
+    RunEndLogEntry,
+    RunStartLogEntry,
+    SessionHeader,
+)
 from soba.store.markdown_export import to_markdown
 from soba.system.files import find_by_id
 
@@ -83,7 +88,7 @@ def _show(path: Path) -> None:
         match entry:
             case SessionHeader():
                 lines = [f"Session {entry.id} in {entry.workspace}"]
-            case RunBegan():
+            case RunStartLogEntry():
                 when = formatting.local_time(entry.time)
                 lines = ["", f"Run {entry.run_id}, {when}, {entry.runtime}/{entry.model}"]
             case UserMessage(author="user"):
@@ -93,9 +98,9 @@ def _show(path: Path) -> None:
                 lines += [
                     f"• {c.name} {formatting.one_line(c.arguments, 100)}" for c in entry.calls
                 ]
-            case Checkpoint():
+            case CompactionCheckpoint():
                 lines = ["(compacted)"]
-            case RunEnded(result=result):
+            case RunEndLogEntry(result=result):
                 lines = [f"({result.status}; changed: {', '.join(result.changed) or 'nothing'})"]
         for line in lines:
             print(strip_control_characters(line))

@@ -5,7 +5,7 @@ import asyncio
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.config.loader import load
-from soba.core.offers import Offer
+from soba.core.offers import RuntimeOffer
 from soba.runtimes.detection import detect
 
 _MAX_MODELS_SHOWN = 4
@@ -28,7 +28,7 @@ def show_status(as_json: bool) -> None:
         print_table(("WITHHELD", "WHY", "FIX"), [(w.id, w.reason, w.fix) for w in report.withheld])
 
 
-def _row(offer: Offer) -> tuple[str, ...]:
+def _row(offer: RuntimeOffer) -> tuple[str, ...]:
     names = [model.id for model in offer.models]
     more = f" (+{len(names) - _MAX_MODELS_SHOWN})" if len(names) > _MAX_MODELS_SHOWN else ""
     price = f" (${offer.pricing.input:g}, ${offer.pricing.output:g} /M)" if offer.pricing else ""

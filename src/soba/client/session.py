@@ -17,7 +17,7 @@ from soba.core.accounting import UsageTotals
 from soba.core.clock import event_time
 from soba.core.errors import ConfigError, SessionError, SobaError, ToolError
 from soba.core.events import Emit, Event
-from soba.core.hub_protocol import RunRequest, ToolAnswer
+from soba.core.hub_protocol import AppToolResult, RunRequest
 from soba.core.images import Image
 from soba.core.protocols import ToolContext, ToolProtocol, ToolResult
 from soba.core.results import Result, RunError, RunStatus
@@ -195,7 +195,7 @@ class RemoteSession:
                     call.call_id, _MAX_TOOL_RESULT_BYTES, lambda _: None, unavailable, unavailable
                 ),
             )
-        answer = ToolAnswer(
+        answer = AppToolResult(
             call.call_id, head_and_tail(result.text, _MAX_TOOL_RESULT_BYTES), result.is_error
         )
         await self._post(f"{route}/tool-results", answer, _LONG_RETRY_SECONDS)

@@ -15,7 +15,7 @@ from soba.core.models import CostClass
 from soba.system.http import is_loopback
 
 
-class Endpoint(Struct, frozen=True):
+class ProviderEndpoint(Struct, frozen=True):
     """A model provider's address, with the API key to send to it."""
 
     provider: ProviderDefinition
@@ -80,7 +80,7 @@ def configured_provider_id(config: Config) -> str | None:
     return "openai" if settings.api_key and env_value("OPENAI_BASE_URL") else None
 
 
-def find_endpoint(config: Config, provider_id: str) -> Endpoint:
+def find_endpoint(config: Config, provider_id: str) -> ProviderEndpoint:
     """Resolve a provider's address and key. Raises ConfigError for an unknown provider.
 
     The `baseUrl` and `apiKey` settings apply only to the provider that the settings select.
@@ -111,11 +111,11 @@ def find_endpoint(config: Config, provider_id: str) -> Endpoint:
         (given, "`apiKey` in your configuration"),
         (providers and saved_keys(config.home).get(provider_id), f"`soba login {provider_id}`"),
     ]
-    found = (Endpoint(provider, key.strip(), origin) for key, origin in candidates if key)
-    return next(found, Endpoint(provider))
+    found = (ProviderEndpoint(provider, key.strip(), origin) for key, origin in candidates if key)
+    return next(found, ProviderEndpoint(provider))
 
 
-def openrouter_hint(config: Config, endpoint: Endpoint) -> str:
+def openrouter_hint(config: Config, endpoint: ProviderEndpoint) -> str:
     """Suggest OpenRouter if the model's prefix selected a provider that has no key.
 
     OpenRouter's model ids have such prefixes too. The result is "" unless OpenRouter has a key.

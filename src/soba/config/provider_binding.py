@@ -10,7 +10,7 @@ import msgspec
 
 from soba.config.layers import ConfigLayer, merge_layers
 from soba.config.providers import all_providers
-from soba.config.settings import Registry
+from soba.config.settings import ProviderRegistry
 
 
 def named_provider(values: dict[str, Any], known: Mapping[str, Any]) -> str | None:
@@ -32,7 +32,9 @@ def bind_to_providers(layers: list[ConfigLayer]) -> None:
     replaced = any(layer.source == "config" and "registry" in layer.values for layer in layers)
     if replaced and user.provider_in_registry and user.values.pop("provider", None):
         _unbind(user)  # its provider was chosen in the registry that has been replaced
-    known = all_providers(msgspec.convert(merge_layers(layers)[0].get("registry", {}), Registry))
+    known = all_providers(
+        msgspec.convert(merge_layers(layers)[0].get("registry", {}), ProviderRegistry)
+    )
     provider = address = None
     owners: list[tuple[ConfigLayer, str | None]] = []
     for layer in layers:

@@ -4,7 +4,7 @@ import os
 
 from msgspec.structs import replace
 
-from soba.config.settings import ProviderDefinition, Registry
+from soba.config.settings import ProviderDefinition, ProviderRegistry
 
 AD_HOC = "custom"
 """The provider id of a `baseUrl` that is given without a provider."""
@@ -88,7 +88,7 @@ def built_in_providers() -> dict[str, ProviderDefinition]:
     return providers
 
 
-def all_providers(registry: Registry) -> dict[str, ProviderDefinition]:
+def all_providers(registry: ProviderRegistry) -> dict[str, ProviderDefinition]:
     """Every provider by id. A user's definition replaces a built-in one of the same id."""
     return built_in_providers() | {provider.id: provider for provider in registry.custom_providers}
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from soba.config.setting_names import ALIASES, REASONING_WORDS
+from soba.config.setting_names import ALIASES, REASONING_WORDS, SECTIONS
 from soba.config.settings import Settings
 from soba.config.validation import VERSION
 
@@ -19,7 +19,7 @@ def schema_text() -> str:
     keys = root["properties"]
     for alias, canonical in ALIASES.items():
         section, _, field = alias.rpartition(".")
-        holder = definitions[section.title()]["properties"] if section else keys
+        holder = definitions[SECTIONS[section].__name__]["properties"] if section else keys
         holder[field] = {**keys[canonical], "description": f"Another spelling of `{canonical}`."}
     short = [{"enum": [*REASONING_WORDS, True, False]}, {"type": "integer", "exclusiveMinimum": 0}]
     keys["reasoning"] = {"anyOf": [*short, *keys["reasoning"]["anyOf"]], "default": None}

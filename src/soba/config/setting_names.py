@@ -7,10 +7,10 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Struct
 
-from soba.config.settings import Compaction, Limits, Registry, Settings
+from soba.config.settings import CompactionSettings, ProviderRegistry, Settings, ToolLimits
 from soba.core.models import Effort
 
-SECTIONS = {"limits": Limits, "compaction": Compaction, "registry": Registry}
+SECTIONS = {"limits": ToolLimits, "compaction": CompactionSettings, "registry": ProviderRegistry}
 """The objects whose fields are settings of their own, with dotted names."""
 
 ALIASES = {

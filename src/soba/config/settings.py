@@ -27,11 +27,11 @@ ReasoningTransport = Literal[
 Compatibility = Literal["single_system_message", "prefer_max_completion_tokens"]
 
 
-class Section(Struct, frozen=True, rename="camel"):
+class SettingsSection(Struct, frozen=True, rename="camel"):
     """The base class of the objects in a configuration file, whose keys are camelCase."""
 
 
-class Limits(Section, frozen=True):
+class ToolLimits(SettingsSection, frozen=True):
     """Limits on the output and duration of one tool call."""
 
     read_lines: Positive = 400
@@ -41,7 +41,7 @@ class Limits(Section, frozen=True):
     command_timeout_ms: Positive = 120000
 
 
-class Compaction(Section, frozen=True):
+class CompactionSettings(SettingsSection, frozen=True):
     """When old history is compacted into a summary to free the context window."""
 
     auto: bool = True
@@ -56,7 +56,7 @@ class Compaction(Section, frozen=True):
     timeout_ms: Positive = 15000
 
 
-class ModelDefinition(Section, frozen=True, omit_defaults=True):
+class ModelDefinition(SettingsSection, frozen=True, omit_defaults=True):
     """A model's limits, prices and abilities. Omitted fields come from the next source."""
 
     id: Text
@@ -69,7 +69,7 @@ class ModelDefinition(Section, frozen=True, omit_defaults=True):
     compatibility: tuple[Compatibility, ...] = ()
 
 
-class ProviderDefinition(Section, frozen=True, omit_defaults=True):
+class ProviderDefinition(SettingsSection, frozen=True, omit_defaults=True):
     """An endpoint that serves models."""
 
     id: Identifier
@@ -83,7 +83,7 @@ class ProviderDefinition(Section, frozen=True, omit_defaults=True):
     models: tuple[ModelDefinition, ...] = ()
 
 
-class Registry(Section, frozen=True):
+class ProviderRegistry(SettingsSection, frozen=True):
     """The providers that the user defines."""
 
     active_model_id: Text | None = None
@@ -95,7 +95,7 @@ McpUrl = Annotated[
 ]
 
 
-class McpServer(Section, frozen=True, omit_defaults=True):
+class McpServerSettings(SettingsSection, frozen=True, omit_defaults=True):
     """An MCP server: a `command` to start, or a `url` to reach."""
 
     command: Text | None = None
@@ -127,12 +127,12 @@ class McpServer(Section, frozen=True, omit_defaults=True):
             structs.force_setattr(self, field, moved.get(field))
 
 
-class Settings(Section, frozen=True):
+class Settings(SettingsSection, frozen=True):
     """Soba's configuration. None stands for a value that follows from the model or provider."""
 
     model: Text | None = None
     provider: Identifier | None = None
-    registry: Registry = Registry()
+    registry: ProviderRegistry = ProviderRegistry()
     runtime: Identifier | None = None
     default_models: dict[str, Text] = {}
     base_url: Url | None = None
@@ -148,14 +148,14 @@ class Settings(Section, frozen=True):
     max_cost: Amount = 0
     idle_timeout_seconds: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     bash_max_timeout_seconds: Positive = 300
-    limits: Limits = Limits()
+    limits: ToolLimits = ToolLimits()
     permissions: Mode = "auto"
     allow_commands: tuple[Text, ...] = ()
     deny_commands: tuple[Text, ...] = ()
     command_env: tuple[Variable, ...] = ()
     extra_instructions: tuple[Text, ...] = ()
-    mcp_servers: dict[str, McpServer] = {}
-    compaction: Compaction = Compaction()
+    mcp_servers: dict[str, McpServerSettings] = {}
+    compaction: CompactionSettings = CompactionSettings()
     compact_threshold_tokens: Positive | None = 200000
     session_dir: Text | None = None
     logging: Literal["metadata", "full"] = "metadata"

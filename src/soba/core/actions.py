@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class EditFiles(Struct, frozen=True):
+class FileEditAction(Struct, frozen=True):
     """Creating, changing or deleting files."""
 
     tool: str
@@ -14,7 +14,7 @@ class EditFiles(Struct, frozen=True):
     """Why the runtime itself wants approval for these paths, if it does."""
 
 
-class RunCommand(Struct, frozen=True):
+class ShellCommandAction(Struct, frozen=True):
     """Running a shell command."""
 
     tool: str
@@ -27,7 +27,7 @@ class RunCommand(Struct, frozen=True):
     """Programs on PATH that the model could have written. `Permissions` fills this in."""
 
 
-class CallMcpTool(Struct, frozen=True):
+class McpCallAction(Struct, frozen=True):
     """Calling an MCP tool that its server does not declare read-only."""
 
     tool: str
@@ -35,7 +35,7 @@ class CallMcpTool(Struct, frozen=True):
     """As JSON."""
 
 
-class CallUnsandboxedTool(Struct, frozen=True):
+class UnsandboxedToolAction(Struct, frozen=True):
     """Calling an agent's own tool that reaches the network, or anything else unsandboxed."""
 
     tool: str
@@ -44,4 +44,4 @@ class CallUnsandboxedTool(Struct, frozen=True):
     network: bool
 
 
-Action = EditFiles | RunCommand | CallMcpTool | CallUnsandboxedTool
+Action = FileEditAction | ShellCommandAction | McpCallAction | UnsandboxedToolAction

@@ -3,30 +3,30 @@
 from msgspec import Struct
 
 from soba.core.messages import PlanStep
-from soba.core.results import Check
+from soba.core.results import ReceiptCheck
 
 
-class UserNote(Struct, frozen=True, omit_defaults=True):
+class RetainedUserMessage(Struct, frozen=True, omit_defaults=True):
     """A message from the user, kept in a capsule with whether the model has answered it."""
 
     text: str
     answered: bool = False
 
 
-class Capsule(Struct, frozen=True, omit_defaults=True):
+class CompactionCapsule(Struct, frozen=True, omit_defaults=True):
     """A structured summary of the history that compaction has removed.
 
     Code fills in every field but `notes`. Each list runs from oldest to newest.
     """
 
-    said: tuple[UserNote, ...] = ()
+    said: tuple[RetainedUserMessage, ...] = ()
     """The user's messages."""
     plan: tuple[PlanStep, ...] = ()
     changed: tuple[str, ...] = ()
     """The paths of the files that were changed."""
     read: tuple[str, ...] = ()
     """The paths of the files that were read and not changed."""
-    commands: tuple[Check, ...] = ()
+    commands: tuple[ReceiptCheck, ...] = ()
     notes: str = ""
     """The model's decisions, findings and next steps."""
     notes_missing: bool = False

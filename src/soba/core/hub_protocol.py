@@ -77,7 +77,7 @@ class RunRequest(RouteRequest, frozen=True, kw_only=True):
     handoff: bool = False
 
 
-class ToolAnswer(Struct, frozen=True):
+class AppToolResult(Struct, frozen=True):
     """The result of a call to one of the app's tools, which the app posts to the hub."""
 
     call_id: Name
@@ -168,7 +168,7 @@ class CancelRun(Struct, frozen=True, tag="cancel"):
     run: Id
 
 
-class CallReply(Struct, frozen=True, tag="reply"):
+class ToolOrApprovalReply(Struct, frozen=True, tag="reply"):
     """The result of an app's tool, or the owner's answer to an approval request."""
 
     run: Id
@@ -204,7 +204,7 @@ HubMessage = (
     StartRun
     | EventsAck
     | CancelRun
-    | CallReply
+    | ToolOrApprovalReply
     | SetDefaultModel
     | StartCompletion
     | CancelCompletion

@@ -38,7 +38,7 @@ class ToolCall(Struct, frozen=True):
     """JSON text as the model wrote it, so possibly invalid."""
 
 
-class ProviderState(Struct, frozen=True):
+class OpaqueProviderState(Struct, frozen=True):
     """Opaque data, such as signed reasoning, that a provider wants back with its own message.
 
     It is sent only to the `source` that produced it: any other would reject it.
@@ -74,7 +74,7 @@ class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag_field="type"
     text: str = ""
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
-    echo: ProviderState | None = None
+    echo: OpaqueProviderState | None = None
     """Data that the provider wants sent back with this message."""
     interim: bool = False
     """Whether an agent wrote this partway through its work: it has no calls, but is no answer."""

@@ -11,7 +11,7 @@ CostClass = Literal["local", "subscription", "own-key", "hosted"]
 Price = Annotated[float, Meta(ge=0)]
 
 
-class Tier(Struct, frozen=True, omit_defaults=True, rename="camel"):
+class PriceTier(Struct, frozen=True, omit_defaults=True, rename="camel"):
     """The prices that apply to a whole request whose input is more than `above` tokens."""
 
     above: int
@@ -28,7 +28,7 @@ class Pricing(Struct, frozen=True, omit_defaults=True, rename="camel"):
     output: Price
     cache_read: Price | None = None
     cache_write: Price | None = None
-    tiers: tuple[Tier, ...] = ()
+    tiers: tuple[PriceTier, ...] = ()
 
     def cost(self, usage: Usage) -> float:
         """The cost of one request in US dollars, at the highest tier that its input exceeds."""
@@ -58,14 +58,14 @@ class ReasoningSupport(Struct, frozen=True, omit_defaults=True, rename="camel"):
     supports_toggle: bool = False
 
 
-class ProviderDefault(Struct, frozen=True, tag_field="mode", tag="provider_default"):
+class DefaultReasoning(Struct, frozen=True, tag_field="mode", tag="provider_default"):
     """A reasoning setting that leaves the choice to the provider."""
 
     def __str__(self) -> str:
         return "default"
 
 
-class EffortLevel(Struct, frozen=True, tag_field="mode", tag="effort"):
+class ReasoningEffort(Struct, frozen=True, tag_field="mode", tag="effort"):
     """A reasoning setting given as a named level of effort."""
 
     effort: Effort
@@ -74,7 +74,7 @@ class EffortLevel(Struct, frozen=True, tag_field="mode", tag="effort"):
         return self.effort
 
 
-class Budget(Struct, frozen=True, rename="camel", tag_field="mode", tag="budget"):
+class ReasoningBudget(Struct, frozen=True, rename="camel", tag_field="mode", tag="budget"):
     """A reasoning setting given as a limit on reasoning tokens."""
 
     max_tokens: Annotated[int, Meta(gt=0)]
@@ -83,7 +83,7 @@ class Budget(Struct, frozen=True, rename="camel", tag_field="mode", tag="budget"
         return str(self.max_tokens)
 
 
-class Toggle(Struct, frozen=True, tag_field="mode", tag="toggle"):
+class ReasoningToggle(Struct, frozen=True, tag_field="mode", tag="toggle"):
     """A reasoning setting that turns reasoning on or off."""
 
     enabled: bool
@@ -92,5 +92,5 @@ class Toggle(Struct, frozen=True, tag_field="mode", tag="toggle"):
         return "on" if self.enabled else "off"
 
 
-Reasoning = ProviderDefault | EffortLevel | Budget | Toggle
+Reasoning = DefaultReasoning | ReasoningEffort | ReasoningBudget | ReasoningToggle
 """A request for reasoning. `str()` gives the short form that users type."""

@@ -29,7 +29,7 @@ class OfferedModel(Struct, frozen=True, omit_defaults=True):
     pricing: Pricing | None = None
 
 
-class Offer(Struct, frozen=True, kw_only=True):
+class RuntimeOffer(Struct, frozen=True, kw_only=True):
     """A runtime that a machine can serve runs with: its models, capabilities and cost class."""
 
     id: str
@@ -62,7 +62,7 @@ class UnavailableRuntime(Struct, frozen=True):
 class MachineOffers(Struct, frozen=True):
     """The runtimes that one machine offers, and those that are unavailable on it."""
 
-    offers: tuple[Offer, ...] = ()
+    offers: tuple[RuntimeOffer, ...] = ()
     withheld: tuple[UnavailableRuntime, ...] = ()
 
 
@@ -98,7 +98,7 @@ class RejectedRuntime(Struct, frozen=True, omit_defaults=True):
     machine: str = ""
 
 
-class MatchResult(Struct, frozen=True):
+class RuntimeMatchResult(Struct, frozen=True):
     """The runtimes that meet a run's requirements, and those that were rejected."""
 
     choices: tuple[RuntimeChoice, ...]

@@ -70,7 +70,7 @@ class ToolResult(Struct, frozen=True):
     images: tuple[Image, ...] = ()
 
 
-class ChildTask(Struct, frozen=True):
+class ChildRunRequest(Struct, frozen=True):
     """A task for a child run, which starts with an empty conversation."""
 
     prompt: str
@@ -95,7 +95,7 @@ class ToolContext(Struct, frozen=True):
 
     A tool must call it before changing anything. Raises ActionDenied.
     """
-    run_child: Callable[[ChildTask], Awaitable[Result]]
+    run_child: Callable[[ChildRunRequest], Awaitable[Result]]
     """Runs a task under this run's permissions, cost limit and cancellation."""
 
 

@@ -27,7 +27,7 @@ class RunError(Struct, frozen=True):
     message: str
 
 
-class Check(Struct, frozen=True):
+class ReceiptCheck(Struct, frozen=True):
     """A command that ran after the last change. `exit_code` is None if it never finished."""
 
     command: str
@@ -47,4 +47,4 @@ class Result(Struct, frozen=True, kw_only=True):
     runtime: str = ""
     model: str = ""
     changed: tuple[str, ...] = ()
-    checks: tuple[Check, ...] = ()
+    checks: tuple[ReceiptCheck, ...] = ()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from soba.core.capsule import Capsule
+from soba.core.capsule import CompactionCapsule
 from soba.core.messages import AgentThread, AssistantMessage, Message, ToolCall, ToolMessage
 
 NOT_STARTED = "Not run: the run was interrupted first."
@@ -19,7 +19,7 @@ class ConversationLog(Protocol):
     def append(self, entry: Message | AgentThread, /) -> None:
         """Store a new message, or the agent's thread that holds the messages so far."""
 
-    def checkpoint(self, messages: list[Message], capsule: Capsule | None, /) -> None:
+    def checkpoint(self, messages: list[Message], capsule: CompactionCapsule | None, /) -> None:
         """Store the whole window as a compaction has left it."""
 
     def archive(self) -> Iterator[tuple[int, Message]]:
@@ -33,7 +33,7 @@ class Conversation:
         self,
         log: ConversationLog,
         earlier: Iterable[Message] = (),
-        capsule: Capsule | None = None,
+        capsule: CompactionCapsule | None = None,
         *,
         compacted: bool = False,
         thread: AgentThread | None = None,
@@ -64,7 +64,7 @@ class Conversation:
         self.thread = thread
         self.log.append(thread)
 
-    def rewrite(self, messages: list[Message], capsule: Capsule | None) -> None:
+    def rewrite(self, messages: list[Message], capsule: CompactionCapsule | None) -> None:
         """Replace the whole window, as compaction and hand-off do."""
         self.messages[:] = pair_tool_results(messages)
         self.capsule, self.compacted, self.thread = capsule, True, None

@@ -26,7 +26,7 @@ from soba.core.messages import ToolEffect
 from soba.core.results import RunError, RunStatus
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
-from soba.engine.run_summary import RunSummary
+from soba.engine.receipt_builder import RunReceiptBuilder
 
 
 class RunOutcome(Struct, frozen=True):
@@ -57,7 +57,7 @@ class Run:
         self.secrets = secrets
         self.totals = UsageTotals()
         """Its own requests and those of its children."""
-        self.summary = RunSummary()
+        self.receipt = RunReceiptBuilder()
         self.text = ""
         """The last thing that the model said."""
         self.has_acted = False
@@ -96,7 +96,7 @@ class Run:
     def record_effect(self, effect: ToolEffect) -> None:
         """Add what a tool call did to the receipt of this run, and of those above it."""
         for run in (self, *self.ancestors):
-            run.summary.add(effect)
+            run.receipt.add(effect)
 
     def mask(self, text: str) -> str:
         """`text` as it may be shown or stored: with no secret, and valid as Unicode."""

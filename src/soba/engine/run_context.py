@@ -39,7 +39,7 @@ class RunLimits(Struct, frozen=True, kw_only=True):
         )
 
 
-class AgentContext(Struct, frozen=True, kw_only=True):
+class AgentRuntimeContext(Struct, frozen=True, kw_only=True):
     """What an agent runtime, which has its own prompt and tools, needs from the session."""
 
     permissions: "Permissions"
@@ -61,7 +61,7 @@ class RunContext(Struct, frozen=True, kw_only=True):
     can_recall: bool
     """Whether the toolset gains Soba's `recall` at the first compaction."""
     pipeline: ToolPipeline
-    agent_context: Callable[[], AgentContext]
+    agent_context: Callable[[], AgentRuntimeContext]
     emit: Emit
     mask: Callable[[str], str]
     """Hides the secrets in text that is to be shown or stored."""

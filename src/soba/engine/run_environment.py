@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit
 from soba.core.messages import UserMessage
-from soba.core.protocols import ChildTask, ToolProtocol
+from soba.core.protocols import ChildRunRequest, ToolProtocol
 from soba.core.results import Result
 from soba.core.secrets import Secrets
 from soba.engine.approvals import Approvals
 from soba.engine.conversation import Conversation
-from soba.engine.memory_log import MemoryLog
+from soba.engine.in_memory_log import InMemoryConversationLog
 from soba.engine.run import Run, RunOutcome
-from soba.engine.run_context import AgentContext, RunLimits
+from soba.engine.run_context import AgentRuntimeContext, RunLimits
 from soba.engine.runtime import Runtime
 from soba.engine.tool_pipeline import ToolHooks
 
@@ -64,7 +64,7 @@ class RunEnvironment(ABC):
     def tools(self) -> Sequence[ToolProtocol]:
         """The tools of Soba's loop, without `recall`. They are asked for on every turn."""
 
-    def agent_context(self) -> AgentContext:
+    def agent_context(self) -> AgentRuntimeContext:
         """What an agent runtime needs in place of the system prompt and the tools."""
         raise ConfigError("An agent runtime needs a workspace, and this run has none.")
 
@@ -93,11 +93,13 @@ class RunEnvironment(ABC):
         return
 
 
-class ChildEnvironment(RunEnvironment):
+class ChildRunEnvironment(RunEnvironment):
     """The environment of a child run: its parent's, with an empty conversation in memory."""
 
-    def __init__(self, parent: RunEnvironment, task: ChildTask) -> None:
-        super().__init__(MemoryLog().open_conversation(), parent.secrets, parent.limits)
+    def __init__(self, parent: RunEnvironment, task: ChildRunRequest) -> None:
+        super().__init__(
+            InMemoryConversationLog().open_conversation(), parent.secrets, parent.limits
+        )
         self.session_id = parent.session_id
         self.workspace = parent.workspace
         self.approvals = parent.approvals
@@ -121,7 +123,7 @@ class ChildEnvironment(RunEnvironment):
         """The parent's tools that the task names."""
         return self._narrowed(self._parent.tools())
 
-    def agent_context(self) -> AgentContext:
+    def agent_context(self) -> AgentRuntimeContext:
         """The parent's context, with the tools that the task names."""
         context = self._parent.agent_context()
         return replace(context, tools=lambda: self._narrowed(context.tools()))

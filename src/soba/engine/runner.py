@@ -10,13 +10,13 @@ from soba.core.accounting import UsageTotals, estimate_cost
 from soba.core.errors import ModelError, SessionError, ToolError
 from soba.core.events import Emit, Event, RunFinished, RunStarted
 from soba.core.messages import ToolEffect, UserMessage
-from soba.core.protocols import ChildTask, ModelRequest, ToolProtocol
+from soba.core.protocols import ChildRunRequest, ModelRequest, ToolProtocol
 from soba.core.results import Result
 from soba.engine.compaction.handoff import CONTINUE_TASK_MESSAGE
 from soba.engine.recall import RecallTool
 from soba.engine.run import CANCELLED, Run, RunOutcome
-from soba.engine.run_context import AgentContext, RunContext
-from soba.engine.run_environment import ChildEnvironment, RunEnvironment
+from soba.engine.run_context import AgentRuntimeContext, RunContext
+from soba.engine.run_environment import ChildRunEnvironment, RunEnvironment
 from soba.engine.runtime import RuntimeStatus
 from soba.engine.tool_pipeline import ToolPipeline
 from soba.engine.usage_estimator import UsageEstimator
@@ -168,10 +168,10 @@ class Runner:
         finally:
             estimator.end(cut_short=bool(run.stopping))
 
-    async def _run_child(self, parent: Run, task: ChildTask) -> Result:
+    async def _run_child(self, parent: Run, task: ChildRunRequest) -> Result:
         if len(parent.ancestors) >= MAX_CHILD_DEPTH:
             raise ToolError(f"Runs can be nested only {MAX_CHILD_DEPTH} deep.")
-        runner = Runner(ChildEnvironment(self._environment, task), parent)
+        runner = Runner(ChildRunEnvironment(self._environment, task), parent)
         return await runner.run(UserMessage(parent.mask(task.prompt)), task.listener)
 
     def _context(self, run: Run, estimator: UsageEstimator | None) -> RunContext:
@@ -209,7 +209,7 @@ class Runner:
     def _tools(self) -> Sequence[ToolProtocol]:
         return self._with_recall(self._environment.tools())
 
-    def _agent_context(self) -> AgentContext:
+    def _agent_context(self) -> AgentRuntimeContext:
         context = self._environment.agent_context()
         return replace(context, tools=lambda: self._with_recall(context.tools()))
 
@@ -221,7 +221,7 @@ class Runner:
     def _result(self, run: Run, outcome: RunOutcome) -> Result:
         environment = self._environment
         reverted = environment.tracker.reverted_paths() if environment.tracker else ()
-        changed, checks = run.summary.changes_and_checks(reverted)
+        changed, checks = run.receipt.changes_and_checks(reverted)
         runtime_id, model = environment.served_by
         return Result(
             status=outcome.status,

@@ -14,12 +14,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.actions import Action, EditFiles
+from soba.core.actions import Action, FileEditAction
 from soba.core.approvals import explain_decision
 from soba.core.errors import ActionDenied, ToolError
 from soba.core.events import ToolFinished, ToolStarted
 from soba.core.messages import AssistantMessage, ToolCall, ToolEffect, ToolMessage
-from soba.core.protocols import ChildTask, ToolContext, ToolProtocol, ToolResult
+from soba.core.protocols import ChildRunRequest, ToolContext, ToolProtocol, ToolResult
 from soba.core.results import Result
 from soba.core.text import head_and_tail
 from soba.engine.approvals import Approvals
@@ -92,7 +92,7 @@ class ToolPipeline:
         permissions: "Permissions | None",
         tracker: "ChangeTracker | None",
         hooks: ToolHooks,
-        run_child: Callable[[ChildTask], Awaitable[Result]],
+        run_child: Callable[[ChildRunRequest], Awaitable[Result]],
     ) -> None:
         """A run with no workspace has no `permissions` and no `tracker`."""
         self._run = run
@@ -177,7 +177,7 @@ class ToolPipeline:
             result = await self._run_after_hooks(name, arguments, result)
         if state.changes_files:
             # A file tool knows what it wrote. Whatever else changed meanwhile is the user's.
-            only_edits = all(isinstance(action, EditFiles) for action in state.changes_files)
+            only_edits = all(isinstance(action, FileEditAction) for action in state.changes_files)
             written = result.effect.changed if result.effect else ()
             result = await self._with_changes(result, written if only_edits else None)
         state.executed = result

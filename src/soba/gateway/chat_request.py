@@ -11,12 +11,12 @@ from soba.core.errors import ModelError
 from soba.core.images import Image, parse_image
 from soba.core.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from soba.core.models import (
+    DefaultReasoning,
     Effort,
-    EffortLevel,
-    ProviderDefault,
     Reasoning,
+    ReasoningEffort,
     ReasoningSupport,
-    Toggle,
+    ReasoningToggle,
 )
 from soba.core.protocols import ModelRequest, ToolSpec
 from soba.models import reasoning
@@ -110,14 +110,14 @@ def _reasoning(
     effort: Effort | None, settings: RequestSettings, support: ReasoningSupport | None
 ) -> Reasoning:
     if not effort:
-        return ProviderDefault()
+        return DefaultReasoning()
     # Where the levels are unknown, as in Ollama's listing, the app's level is sent as it is.
     if not support or (settings.wire == "ollama" and support.control == "toggle"):
-        return EffortLevel(effort)
-    if effort == "none" and Toggle(False) in reasoning.supported_choices(support):
-        return Toggle(False)
+        return ReasoningEffort(effort)
+    if effort == "none" and ReasoningToggle(False) in reasoning.supported_choices(support):
+        return ReasoningToggle(False)
     return reasoning.resolve_reasoning(
-        EffortLevel(effort), support, settings.wire, settings.dialect
+        ReasoningEffort(effort), support, settings.wire, settings.dialect
     )[0]
 
 

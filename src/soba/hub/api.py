@@ -11,7 +11,7 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from soba.core.hub_protocol import Count, Name, RouteRequest, RunRequest, ToolAnswer
+from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest, RunRequest
 from soba.core.models import CostClass
 from soba.core.protocols import find_conflicting_tool_name
 from soba.core.results import Result
@@ -30,7 +30,7 @@ from soba.hub.state import Hub
 from soba.hub.tickets import TicketOwner
 
 
-class UserLink(Struct):
+class PairingLink(Struct):
     """A pairing code for a user's machine, and a sign-in URL for that user's pages."""
 
     code: str
@@ -38,7 +38,7 @@ class UserLink(Struct):
     expires_at: int
 
 
-class PairRequest(Struct):
+class PairMachineRequest(Struct):
     """A pairing code, and the name to give the machine."""
 
     code: Name
@@ -104,12 +104,12 @@ async def create_link(request: Request) -> Response:
     code, token = await hub.db.run(
         lambda db: [tickets.issue(db, kind, owner) for kind in ("pairing", "link")]
     )
-    return json_response(UserLink(code, f"{hub.options.url}/sign-in/{token}", expires))
+    return json_response(PairingLink(code, f"{hub.options.url}/sign-in/{token}", expires))
 
 
 async def pair_machine(request: Request) -> Response:
     """Trade a pairing code for a machine's token."""
-    body = await read_json(request, PairRequest, 4096)
+    body = await read_json(request, PairMachineRequest, 4096)
     return json_response(await get_hub(request).db.run(machines.pair, body.code, body.name), 201)
 
 
@@ -194,7 +194,7 @@ async def cancel_run(request: Request) -> Response:
 async def submit_tool_result(request: Request) -> Response:
     """Answer a `tool_requested` event."""
     hub, caller = get_hub(request), await authenticate_request(request)
-    body = await read_json(request, ToolAnswer)
+    body = await read_json(request, AppToolResult)
     run = await hub.db.run(runs.find, _path_param(request, "id"), caller.app_id)
     await hub.db.run(dispatch.store_reply, run, "tool", body.call_id, not body.is_error, body.text)
     hub.notify_changed([run])

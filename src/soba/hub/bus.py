@@ -23,11 +23,11 @@ def machine_subject(machine_id: str) -> str:
     return f"machine.{machine_id or 'hosted'}"
 
 
-class SubscriptionOverflow(Exception):
+class BusQueueOverflow(Exception):
     """A subscriber let more unread bytes pile up than its limit allows."""
 
 
-class Subscription:
+class BusSubscription:
     """One subscriber's queue of unread messages, bounded by their total size."""
 
     def __init__(self, max_bytes: int) -> None:
@@ -45,7 +45,7 @@ class Subscription:
     async def receive(self, timeout: float | None = None) -> list[bytes]:
         """Wait up to `timeout` seconds to be woken, and return the queued messages.
 
-        The list is empty after a timeout or a bare notification. Raises `SubscriptionOverflow` if a
+        The list is empty after a timeout or a bare notification. Raises `BusQueueOverflow` if a
         message was dropped.
         """
         with contextlib.suppress(TimeoutError):
@@ -53,7 +53,7 @@ class Subscription:
                 await self._arrived.wait()
         self._arrived.clear()
         if self._free_bytes < 0:
-            raise SubscriptionOverflow
+            raise BusQueueOverflow
         messages, self._messages, self._free_bytes = self._messages, [], self._max_bytes
         return messages
 
@@ -80,7 +80,7 @@ class MessageBus:
 
     def __init__(self) -> None:
         self.transport: ClusterTransport | None = None
-        self._subscribers: dict[str, set[Subscription]] = {}
+        self._subscribers: dict[str, set[BusSubscription]] = {}
 
     def notify(self, subject: str) -> None:
         """Wake every subscriber to a subject, on every replica."""
@@ -104,9 +104,11 @@ class MessageBus:
         return subject in self._subscribers
 
     @contextlib.contextmanager
-    def subscribe(self, subject: str, max_bytes: int = _MAX_UNREAD_BYTES) -> Iterator[Subscription]:
+    def subscribe(
+        self, subject: str, max_bytes: int = _MAX_UNREAD_BYTES
+    ) -> Iterator[BusSubscription]:
         """Subscribe to a subject for the duration of a `with` block."""
-        subscription = Subscription(max_bytes)
+        subscription = BusSubscription(max_bytes)
         if self.transport and subject not in self._subscribers:
             self.transport.subscribe(subject)
         self._subscribers.setdefault(subject, set()).add(subscription)

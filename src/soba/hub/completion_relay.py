@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from soba.core.hub_protocol import CancelCompletion, CompletionChunk, StartCompletion
 from soba.gateway.chat_completions import error_chunk
-from soba.hub.bus import MessageBus, SubscriptionOverflow
+from soba.hub.bus import BusQueueOverflow, MessageBus
 
 _SILENCE_TIMEOUT_SECONDS = 10
 _RECONNECT_SECONDS = 5
@@ -116,7 +116,7 @@ async def request_completion(
                     yield CompletionChunk(start.id)
                     last_received = time.monotonic() if messages else last_received
             yield error_chunk(start.id, "The way to the machine was lost.", "machine_lost", 502)
-        except SubscriptionOverflow:
+        except BusQueueOverflow:
             yield error_chunk(start.id, "The answer was read too slowly.", "overrun", 502)
         finally:
             if not done:

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 import sqlalchemy as sa
 
-from soba.core.hub_protocol import CallReply, CancelRun, HubMessage, RunRequest, StartRun
+from soba.core.hub_protocol import CancelRun, HubMessage, RunRequest, StartRun, ToolOrApprovalReply
 from soba.core.offers import MachineOffers, RuntimeChoice
 from soba.hub import runs as run_store
 from soba.hub.errors import ApiError
@@ -53,7 +53,7 @@ def pending_messages(
         for seq, reply in db.execute(_REPLIES.filter_by(run_id=run_id)) if has_reply else ():
             wanted.add(key := ("reply", run_id, seq))
             if key not in sent:
-                messages.append(msgspec.json.decode(reply, type=CallReply))
+                messages.append(msgspec.json.decode(reply, type=ToolOrApprovalReply))
     # A run that the hub has ended by itself must also stop on the machine.
     messages += [
         CancelRun(run)
@@ -104,7 +104,7 @@ def store_reply(
         wait := db.execute(waits.select().filter_by(run_id=run.id, kind=kind, **selector)).first()
     ):
         raise ApiError(409, "not_waiting", "The run is not waiting for that.")
-    answer = msgspec.json.encode(CallReply(run.id, wait.call_id, kind, ok, text))
+    answer = msgspec.json.encode(ToolOrApprovalReply(run.id, wait.call_id, kind, ok, text))
     db.execute(
         waits.update().filter_by(run_id=run.id, seq=wait.seq, reply=None).values(reply=answer)
     )

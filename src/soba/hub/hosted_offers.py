@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from soba.config.endpoint import configured_provider_id
 from soba.config.providers import VENDORS
 from soba.core.models import FREE
-from soba.core.offers import METERED, MachineOffers, Offer, UnavailableRuntime
+from soba.core.offers import METERED, MachineOffers, RuntimeOffer, UnavailableRuntime
 from soba.hub.state import Hub
 from soba.runtimes.detection import detect
 
@@ -54,7 +54,7 @@ class HostedOffers:
         await self.refresh()
 
 
-def _as_hosted_offer(offer: Offer) -> Offer:
+def _as_hosted_offer(offer: RuntimeOffer) -> RuntimeOffer:
     """Relabel an offer as `hosted`, dropping models with no price, which a budget needs."""
     default_pricing = None if offer.cost_class in METERED else FREE
     priced = (

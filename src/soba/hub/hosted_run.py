@@ -12,13 +12,13 @@ from soba.config.credentials import known_secrets
 from soba.config.endpoint import find_endpoint
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Event, RunFinished, RunStarted
-from soba.core.hub_protocol import CallReply, CancelRun, EventBatch, StartRun
+from soba.core.hub_protocol import CancelRun, EventBatch, StartRun, ToolOrApprovalReply
 from soba.core.messages import UserMessage
 from soba.core.protocols import ToolProtocol
 from soba.core.results import Result
-from soba.engine.memory_log import MemoryLog
+from soba.engine.in_memory_log import InMemoryConversationLog
 from soba.engine.remote.event_buffer import EventBuffer
-from soba.engine.remote.tools import PendingReplies, RemoteTool
+from soba.engine.remote.tools import PendingAppReplies, RemoteTool
 from soba.engine.run import CANCELLED, Run, RunOutcome, stopped
 from soba.engine.run_context import RunLimits
 from soba.engine.run_environment import RunEnvironment
@@ -43,14 +43,14 @@ class HostedRun:
     def __init__(self, hub: Hub, start: StartRun) -> None:
         self.start = start
         self._hub = hub
-        self._replies, self._events = PendingReplies(), EventBuffer()
+        self._replies, self._events = PendingAppReplies(), EventBuffer()
         self._storing = asyncio.Lock()
         self._over = False
         """The database wants no more of this attempt's events."""
         self._runner: Runner | None = None
         self._stop_outcome: RunOutcome | None = None
 
-    def handle_message(self, message: CancelRun | CallReply) -> None:
+    def handle_message(self, message: CancelRun | ToolOrApprovalReply) -> None:
         """Act on a cancel or on an app tool's result, if it is for this run."""
         if message.run != self.start.run:
             return
@@ -69,7 +69,9 @@ class HostedRun:
         """Load the session, run the prompt, and return once every event is stored."""
         hub, start = self._hub, self.start
         app_id, log = await hub.db.run_with_retry(_load_session, start.run)
-        environment = HostedEnvironment(hub, start, app_id, log, self._replies, self._store_events)
+        environment = HostedRunEnvironment(
+            hub, start, app_id, log, self._replies, self._store_events
+        )
         self._runner = Runner(environment)
         storing = asyncio.create_task(self._keep_storing_events())
         try:
@@ -111,7 +113,7 @@ class HostedRun:
                 self._over = ack.over
 
 
-class HostedEnvironment(RunEnvironment):
+class HostedRunEnvironment(RunEnvironment):
     """The `RunEnvironment` of a hosted run. Its history and its budget are in the database."""
 
     _notify: Emit
@@ -121,8 +123,8 @@ class HostedEnvironment(RunEnvironment):
         hub: Hub,
         start: StartRun,
         app_id: str,
-        log: MemoryLog,
-        replies: PendingReplies,
+        log: InMemoryConversationLog,
+        replies: PendingAppReplies,
         store_events: Callable[[], Awaitable[None]],
     ) -> None:
         # There is always a limit on cost, as that also ends a run whose provider reports no usage.
@@ -184,11 +186,13 @@ class HostedEnvironment(RunEnvironment):
             self._hub.db.run_in_background(billing.record_request, self._app_id, "hosted", dollars)
 
 
-def _load_session(db: sa.Connection, run_id: str) -> tuple[str, MemoryLog]:
+def _load_session(db: sa.Connection, run_id: str) -> tuple[str, InMemoryConversationLog]:
     """The id of a run's app, and its session's history."""
     run = runs.find(db, run_id)
     stored = db.scalar(sa.select(sessions.c.history).filter_by(id=run.session_id))
-    return run.app_id, msgspec.json.decode(stored, type=MemoryLog) if stored else MemoryLog()
+    return run.app_id, msgspec.json.decode(
+        stored, type=InMemoryConversationLog
+    ) if stored else InMemoryConversationLog()
 
 
 def _lock_attempt(db: sa.Connection, start: StartRun) -> str | None:
@@ -206,7 +210,7 @@ def _check_budget(db: sa.Connection, start: StartRun) -> RunOutcome | None:
     return _BUDGET_SPENT if billing.budget_left(db, app_id) <= 0 else None
 
 
-def _save_session(db: sa.Connection, start: StartRun, log: MemoryLog) -> None:
+def _save_session(db: sa.Connection, start: StartRun, log: InMemoryConversationLog) -> None:
     if _lock_attempt(db, start):
         change = sessions.update().filter_by(id=start.session)
         db.execute(change.values(history=msgspec.json.encode(log)))

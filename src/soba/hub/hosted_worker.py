@@ -5,7 +5,7 @@ import time
 
 import sqlalchemy as sa
 
-from soba.core.hub_protocol import CallReply, CancelRun, HubMessage, StartRun
+from soba.core.hub_protocol import CancelRun, HubMessage, StartRun, ToolOrApprovalReply
 from soba.hub import bus, dispatch, tables
 from soba.hub.hosted_run import ABANDONED, HostedRun
 from soba.hub.machines import HOSTED
@@ -41,7 +41,7 @@ class HostedWorker:
                         if isinstance(message, StartRun):
                             self._active.add(run := HostedRun(hub, message))
                             group.create_task(self._execute(run))
-                        elif isinstance(message, CancelRun | CallReply):
+                        elif isinstance(message, CancelRun | ToolOrApprovalReply):
                             for run in self._active:
                                 run.handle_message(message)
                     await subscription.receive(1)

@@ -10,11 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core.hub_protocol import GrantSummary, WorkerStatus
-from soba.core.offers import (
-    MachineOffers,
-    Offer,
-    UnavailableRuntime,
-)
+from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
 from soba.hub import accounts, tickets
 from soba.hub.errors import ApiError, not_found
 from soba.hub.tables import machines
@@ -26,7 +22,7 @@ _MAX_CANDIDATES = 25
 _decode_status = msgspec.json.Decoder(WorkerStatus).decode
 
 
-class PairResponse(Struct, frozen=True):
+class PairMachineResponse(Struct, frozen=True):
     """A newly paired machine's id and token, and the app that it serves."""
 
     machine: str
@@ -45,12 +41,12 @@ class MachineInfo(Struct, frozen=True):
     name: str
     online: bool
     shared: bool
-    offers: tuple[Offer, ...]
+    offers: tuple[RuntimeOffer, ...]
     withheld: tuple[UnavailableRuntime, ...]
     grant: GrantSummary | None
 
 
-def pair(db: sa.Connection, code: str, name: str) -> PairResponse:
+def pair(db: sa.Connection, code: str, name: str) -> PairMachineResponse:
     """Consume a pairing code, and register a machine for the code's app and user."""
     if not (owner := tickets.find_owner(db, "pairing", code, consume=True)):
         raise ApiError(403, "invalid_code", "The pairing code is wrong, used or expired.")
@@ -68,7 +64,7 @@ def pair(db: sa.Connection, code: str, name: str) -> PairResponse:
     )
     app = accounts.find_app(db, owner.app_id or "")
     owner_hash = accounts.sha256_hex(f"{app.id} {owner.user or ''}")
-    return PairResponse(machine_id, token, app.name, owner.user is None, owner_hash)
+    return PairMachineResponse(machine_id, token, app.name, owner.user is None, owner_hash)
 
 
 def find_by_token(db: sa.Connection, token: str) -> sa.Row[Any] | None:

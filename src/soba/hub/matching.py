@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from soba.core.offers import (
     MachineOffers,
-    MatchResult,
     RejectedRuntime,
+    RuntimeMatchResult,
     RuntimeRequirements,
     UnavailableRuntime,
 )
@@ -25,7 +25,7 @@ def match_runtimes(
     requirements: RuntimeRequirements,
     hosted: MachineOffers,
     session_machine: str | None = None,
-) -> MatchResult:
+) -> RuntimeMatchResult:
     """Rank the runtimes that meet the requirements, and say why each other one was rejected.
 
     `session_machine` restricts the match to the machine that an existing session is on.

@@ -18,19 +18,23 @@ _REF_PREFIX = "#/components/schemas/"
 # Generated clients name their types after the components, so a released name never changes.
 # Each key is a class whose name differs from its component's.
 _COMPONENT_NAMES = {
+    "AppToolResult": "ToolAnswer",
     "ChatCompletionRequest": "ChatRequest",
     "CreateRunRequest": "NewRun",
     "ErrorDetail": "Problem",
     "ErrorResponse": "Error",
     "MachineInfo": "Machine",
     "MachineList": "Machines",
-    "MatchResult": "Route",
-    "PairRequest": "Pairing",
-    "PairResponse": "Paired",
+    "PairMachineRequest": "Pairing",
+    "PairMachineResponse": "Paired",
+    "PairingLink": "Link",
+    "PriceTier": "Tier",
+    "ReceiptCheck": "Check",
     "RejectedRuntime": "PassedOver",
     "RuntimeChoice": "Choice",
+    "RuntimeMatchResult": "Route",
+    "RuntimeOffer": "Offer",
     "UnavailableRuntime": "Withheld",
-    "UserLink": "Link",
 }
 
 

@@ -7,13 +7,13 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from soba.core.hub_protocol import Count, Name, RouteRequest, ToolAnswer
-from soba.core.offers import MatchResult
+from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest
+from soba.core.offers import RuntimeMatchResult
 from soba.hub import api, openai_api
-from soba.hub.machines import PairResponse
+from soba.hub.machines import PairMachineResponse
 
 
-class Operation(Struct, frozen=True):
+class ApiOperation(Struct, frozen=True):
     """One API route: its handler, and what the OpenAPI document says about it."""
 
     id: str
@@ -36,19 +36,24 @@ _USER_HEADERS = {"Soba-User": Name, "Soba-Accept": str}
 _JSON_OBJECT = dict[str, Any]
 
 OPERATIONS = (
-    Operation("link", "POST", "/v1/users/{user}/link", api.create_link, gives=api.UserLink),
-    Operation(
+    ApiOperation("link", "POST", "/v1/users/{user}/link", api.create_link, gives=api.PairingLink),
+    ApiOperation(
         "list_machines",
         "GET",
         "/v1/users/{user}/machines",
         api.list_machines,
         gives=api.MachineList,
     ),
-    Operation("delete_machine", "DELETE", "/v1/machines/{id}", api.delete_machine, 204),
-    Operation(
-        "route", "POST", "/v1/route", api.explain_route, takes=RouteRequest, gives=MatchResult
+    ApiOperation("delete_machine", "DELETE", "/v1/machines/{id}", api.delete_machine, 204),
+    ApiOperation(
+        "route",
+        "POST",
+        "/v1/route",
+        api.explain_route,
+        takes=RouteRequest,
+        gives=RuntimeMatchResult,
     ),
-    Operation(
+    ApiOperation(
         "create_run",
         "POST",
         "/v1/runs",
@@ -58,8 +63,8 @@ OPERATIONS = (
         api.RunState,
         {"Idempotency-Key": Name},
     ),
-    Operation("get_run", "GET", "/v1/runs/{id}", api.get_run, gives=api.RunState),
-    Operation(
+    ApiOperation("get_run", "GET", "/v1/runs/{id}", api.get_run, gives=api.RunState),
+    ApiOperation(
         "run_events",
         "GET",
         "/v1/runs/{id}/events",
@@ -67,16 +72,16 @@ OPERATIONS = (
         headers={"Last-Event-ID": Count},
         streams=True,
     ),
-    Operation("cancel_run", "POST", "/v1/runs/{id}/cancel", api.cancel_run, gives=api.RunState),
-    Operation(
+    ApiOperation("cancel_run", "POST", "/v1/runs/{id}/cancel", api.cancel_run, gives=api.RunState),
+    ApiOperation(
         "tool_results",
         "POST",
         "/v1/runs/{id}/tool-results",
         api.submit_tool_result,
         204,
-        ToolAnswer,
+        AppToolResult,
     ),
-    Operation(
+    ApiOperation(
         "list_models",
         "GET",
         "/v1/models",
@@ -84,7 +89,7 @@ OPERATIONS = (
         gives=_JSON_OBJECT,
         headers=_USER_HEADERS,
     ),
-    Operation(
+    ApiOperation(
         "chat_completions",
         "POST",
         "/v1/chat/completions",
@@ -95,15 +100,15 @@ OPERATIONS = (
         _USER_HEADERS,
         streams=True,
     ),
-    Operation(
+    ApiOperation(
         "pair",
         "POST",
         "/v1/pair",
         api.pair_machine,
         201,
-        api.PairRequest,
-        PairResponse,
+        api.PairMachineRequest,
+        PairMachineResponse,
         public=True,
     ),
-    Operation("unpair", "POST", "/v1/unpair", api.unpair_machine, 204),
+    ApiOperation("unpair", "POST", "/v1/unpair", api.unpair_machine, 204),
 )

@@ -23,7 +23,7 @@ from soba.hub.errors import ApiError
 from soba.hub.hosted_offers import HostedOffers
 from soba.hub.http import error_response, get_hub, json_response
 from soba.hub.openapi_document import build_openapi_document
-from soba.hub.routes import OPERATIONS, Operation
+from soba.hub.routes import OPERATIONS, ApiOperation
 from soba.hub.state import Hub
 from soba.hub.worker_connections import WorkerConnections
 
@@ -33,7 +33,7 @@ _FINAL_WRITES_SECONDS = 3
 _log = logging.getLogger("soba.hub")
 
 
-def _route_with_metrics(operation: Operation) -> Route:
+def _route_with_metrics(operation: ApiOperation) -> Route:
     """Build an API route that records its latency and response status."""
 
     async def handle(request: Request) -> Response:

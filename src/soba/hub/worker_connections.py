@@ -72,7 +72,7 @@ class WorkerConnections:
             assert isinstance(close, _CloseConnection)
             with contextlib.suppress(WebSocketDisconnect, RuntimeError):
                 await socket.close(close.code, close.reason)
-        except* (WebSocketDisconnect, bus.SubscriptionOverflow, TimeoutError):
+        except* (WebSocketDisconnect, bus.BusQueueOverflow, TimeoutError):
             pass
         finally:
             self._connections.discard(connection)
@@ -190,13 +190,13 @@ class _WorkerConnection:
                 case CompletionChunk():
                     self.relay.send_chunk(message)
 
-    async def _forward_relayed(self, relayed: bus.Subscription) -> None:
+    async def _forward_relayed(self, relayed: bus.BusSubscription) -> None:
         while True:
             for message in await relayed.receive():
                 if self.relay.should_forward(message, draining=self._hub.refusing_work):
                     await self._send(message)
 
-    async def _watch_pending(self, notifications: bus.Subscription) -> None:
+    async def _watch_pending(self, notifications: bus.BusSubscription) -> None:
         while True:
             await notifications.receive(_POLL_SECONDS if self._sent else None)
             await self._send_pending()

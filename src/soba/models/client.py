@@ -21,7 +21,7 @@ from soba.models.errors import ProviderError
 from soba.models.fallbacks import drop_rejected_option
 from soba.models.request_settings import RequestSettings
 from soba.models.wires import load_wire
-from soba.models.wires.stream_parser import StreamParser
+from soba.models.wires.stream_parser import ModelStreamParser
 from soba.system.http import is_loopback
 
 # For each kind of failure: how many times to try again, and the first delay, which then doubles.
@@ -120,7 +120,7 @@ class ModelClient:
         return self._connection.documents(route, body, idle_seconds=self._idle_seconds)
 
     async def _send(
-        self, settings: RequestSettings, request: ModelRequest, reader: StreamParser
+        self, settings: RequestSettings, request: ModelRequest, reader: ModelStreamParser
     ) -> ModelReply:
         if not settings.vision:
             request = replace(request, messages=[_without_images(m) for m in request.messages])

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 import msgspec
 import pycurl
 
-from soba.config.endpoint import Endpoint, redact_url
+from soba.config.endpoint import ProviderEndpoint, redact_url
 from soba.config.providers import VENDORS
 from soba.core.errors import ConfigError, ModelError
 from soba.core.version import __version__
@@ -40,7 +40,7 @@ class ProviderConnection:
     Redirects are not followed, as they could take the key to another host.
     """
 
-    def __init__(self, endpoint: Endpoint, socket: str | None = None) -> None:
+    def __init__(self, endpoint: ProviderEndpoint, socket: str | None = None) -> None:
         self.endpoint = endpoint
         address = endpoint.provider.base_url
         self.address = redact_url(address)
@@ -181,7 +181,7 @@ def _curl_options(address: str, socket: str | None) -> dict[int, Any]:
     return options
 
 
-def _headers(endpoint: Endpoint) -> list[str]:
+def _headers(endpoint: ProviderEndpoint) -> list[str]:
     headers, key = [f"User-Agent: soba/{__version__}", "Expect:"], endpoint.key
     if key and not (key.isascii() and key.isprintable()):
         raise ValueError("its key holds a character that a header cannot")

@@ -10,7 +10,7 @@ from soba.core.errors import ModelError
 from soba.core.models import ReasoningSupport
 from soba.models.connection import ProviderConnection
 from soba.models.listing import (
-    ModelListing,
+    ListedModel,
     first_positive_int,
     get_list,
     get_path,
@@ -24,12 +24,12 @@ _TIMEOUT_SECONDS = 5
 _OLLAMA_WINDOW = 32_768
 _OLLAMA_DEFAULT_WINDOW = 4096
 
-_cache: dict[tuple[str, str, str | None], list[ModelListing]] = {}
+_cache: dict[tuple[str, str, str | None], list[ListedModel]] = {}
 
 
 async def discover_models(
     connection: ProviderConnection, *, refresh: bool = False
-) -> list[ModelListing]:
+) -> list[ListedModel]:
     """List the endpoint's models, cached for the life of the process. Raises ModelError."""
     provider = connection.endpoint.provider
     key = (provider.adapter, provider.base_url, connection.endpoint.key)
@@ -44,7 +44,7 @@ async def discover_models(
     return _cache[key]
 
 
-async def _list_models(connection: ProviderConnection) -> list[ModelListing]:
+async def _list_models(connection: ProviderConnection) -> list[ListedModel]:
     provider = connection.endpoint.provider
     route = "^/v1/models?limit=1000" if provider.adapter == "anthropic" else "/models"
     answer = await connection.fetch(route, seconds=_TIMEOUT_SECONDS)
@@ -68,7 +68,7 @@ async def _fetch_or_none(connection: ProviderConnection, route: str, body: Any =
 
 
 async def _fill_from_local_server(
-    connection: ProviderConnection, models: list[ModelListing]
+    connection: ProviderConnection, models: list[ListedModel]
 ) -> None:
     """Fill in context windows from the native routes of llama.cpp, LM Studio or Ollama.
 
@@ -92,7 +92,7 @@ def _find_entry(answer: Any, key: str, name: str) -> Any:
     )
 
 
-def _fill_from_lm_studio(model: ModelListing, entry: dict[str, Any]) -> None:
+def _fill_from_lm_studio(model: ListedModel, entry: dict[str, Any]) -> None:
     loaded = [
         first_positive_int(instance, "config.context_length")
         for instance in get_list(entry, "loaded_instances")
@@ -104,7 +104,7 @@ def _fill_from_lm_studio(model: ModelListing, entry: dict[str, Any]) -> None:
         model.reasoning = ReasoningSupport("effort", levels)
 
 
-async def _list_ollama_models(connection: ProviderConnection) -> list[ModelListing]:
+async def _list_ollama_models(connection: ProviderConnection) -> list[ListedModel]:
     """List the models that Ollama has pulled, with those in memory first."""
     tags = await connection.fetch("^/api/tags", seconds=_TIMEOUT_SECONDS)
     if not isinstance(tags, dict) or "models" not in tags:
@@ -124,7 +124,7 @@ async def _list_ollama_models(connection: ProviderConnection) -> list[ModelListi
     return sorted(models, key=lambda model: not _find_entry(running, "name", model.id))
 
 
-def _ollama_model(entry: dict[str, Any], details: Any, loaded: Any) -> ModelListing:
+def _ollama_model(entry: dict[str, Any], details: Any, loaded: Any) -> ListedModel:
     info = get_path(details, "model_info")
     sizes = info if isinstance(info, dict) else {}
     key = f"{sizes.get('general.architecture')}.context_length"
@@ -136,7 +136,7 @@ def _ollama_model(entry: dict[str, Any], details: Any, loaded: Any) -> ModelList
     elif trained and not remote:
         window = max(_OLLAMA_WINDOW, first_positive_int(loaded, "context_length") or 0)
     capabilities = get_list(details, "capabilities")
-    return ModelListing(
+    return ListedModel(
         id=entry["name"],
         context_window=min(filter(None, [window, trained]), default=None),
         reasoning=ReasoningSupport("toggle" if "thinking" in capabilities else "none")

@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from soba.core.models import ProviderDefault
+from soba.core.models import DefaultReasoning
 from soba.models.errors import ProviderError
 from soba.models.request_settings import RequestSettings
 
@@ -53,9 +53,9 @@ def drop_rejected_option(
     if settings.temperature is not None and "temperature" in body_text:
         message = f"{model} refuses a temperature, so it is left out."
         return replace(settings, temperature=None), "temperature", message
-    if settings.reasoning != ProviderDefault() and re.search("reasoning|think|effort", body_text):
+    if settings.reasoning != DefaultReasoning() and re.search("reasoning|think|effort", body_text):
         message = f"{model} rejected reasoning `{settings.reasoning}`, so it uses its default."
-        return replace(settings, reasoning=ProviderDefault()), "reasoning", message
+        return replace(settings, reasoning=DefaultReasoning()), "reasoning", message
     if settings.wire == "openai":
         if not settings.dialect.completion_limit and "max_completion_tokens" in body_text:
             dialect = replace(settings.dialect, completion_limit=True)

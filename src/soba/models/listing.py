@@ -21,7 +21,7 @@ _OUTPUT_FIELDS = (
 )
 
 
-class ModelListing(Struct, kw_only=True, rename="camel"):
+class ListedModel(Struct, kw_only=True, rename="camel"):
     """One source's facts about one model. A field that the source does not give is None."""
 
     id: str
@@ -62,7 +62,7 @@ def known_efforts(names: list[Any]) -> tuple[Effort, ...]:
     return tuple(effort for effort in _EFFORTS if effort in names)
 
 
-def parse_listing(entry: dict[str, Any]) -> ModelListing:
+def parse_listing(entry: dict[str, Any]) -> ListedModel:
     """Parse one entry of `GET /models`, from any vendor."""
     name = entry.get("name") or entry.get("display_name")
     parameters = get_list(entry, "supported_parameters")
@@ -71,7 +71,7 @@ def parse_listing(entry: dict[str, Any]) -> ModelListing:
         entry.get("supports_image_in"),
         get_path(entry, "capabilities.image_input.supported"),
     ]
-    return ModelListing(
+    return ListedModel(
         id=entry["id"],
         name=name if isinstance(name, str) else None,
         context_window=first_positive_int(entry, *_WINDOW_FIELDS),

@@ -4,11 +4,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from soba.config.endpoint import Endpoint
+from soba.config.endpoint import ProviderEndpoint
 from soba.config.settings import Compatibility, ModelDefinition
 from soba.core.formatting import tokens
 from soba.core.models import FREE, Pricing, ReasoningSupport
-from soba.models.listing import ModelListing
+from soba.models.listing import ListedModel
 from soba.models.profiles import find_profile
 from soba.models.reasoning import control_names
 
@@ -59,21 +59,21 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
         )
 
 
-def find_definition(endpoint: Endpoint, model: str) -> ModelDefinition | None:
+def find_definition(endpoint: ProviderEndpoint, model: str) -> ModelDefinition | None:
     """Return the model's entry in the provider's definition, if it has one."""
     return next((entry for entry in endpoint.provider.models if entry.id == model), None)
 
 
 def find_listing(
-    endpoint: Endpoint, model: str, listing: list[ModelListing]
-) -> ModelListing | None:
+    endpoint: ProviderEndpoint, model: str, listing: list[ListedModel]
+) -> ListedModel | None:
     """Find a model in an endpoint's listing. On Ollama, the `:latest` tag may be left out."""
     names = (model, f"{model}:latest") if endpoint.provider.adapter == "ollama" else (model,)
     return next((entry for entry in listing if entry.id in names), None)
 
 
 def resolve_model_info(
-    endpoint: Endpoint, model: str, listing: list[ModelListing], window: int | None = None
+    endpoint: ProviderEndpoint, model: str, listing: list[ListedModel], window: int | None = None
 ) -> ModelInfo:
     """Merge what is known about a model: first its definition, then `listing`, then its profile.
 

@@ -5,7 +5,7 @@ import os
 
 import msgspec
 
-from soba.models.listing import ModelListing
+from soba.models.listing import ListedModel
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def vendors_of(model: str) -> list[str]:
     return [vendor for vendor, models in _load_profiles().items() if model in models]
 
 
-def find_profile(provider: str, model: str) -> ModelListing | None:
+def find_profile(provider: str, model: str) -> ListedModel | None:
     """Return the shipped profile of a model, or None if there is none.
 
     Prices and reasoning controls belong to one vendor, so any other provider gets the profile
@@ -29,7 +29,7 @@ def find_profile(provider: str, model: str) -> ModelListing | None:
     if not vendors:
         return None
     vendor = provider if provider in vendors else vendors[0]
-    found = msgspec.json.decode(_load_profiles()[vendor][model], type=ModelListing)
+    found = msgspec.json.decode(_load_profiles()[vendor][model], type=ListedModel)
     if vendor != provider:
         found.pricing = found.reasoning = None
     return found

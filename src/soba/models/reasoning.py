@@ -3,22 +3,22 @@
 from soba.config.settings import WireName
 from soba.core.events import Notice
 from soba.core.models import (
-    Budget,
-    EffortLevel,
-    ProviderDefault,
+    DefaultReasoning,
     Reasoning,
+    ReasoningBudget,
+    ReasoningEffort,
     ReasoningSupport,
-    Toggle,
+    ReasoningToggle,
 )
-from soba.models.request_settings import Dialect
+from soba.models.request_settings import ProviderDialect
 
 # The kinds of reasoning request for which a wire, or a Chat Completions dialect, has no field.
 _UNSUPPORTED_KINDS: dict[str, tuple[type, ...]] = {
-    "openai-responses": (Budget, Toggle),
-    "ollama": (Budget,),
-    "openai_chat": (Budget, Toggle),
-    "deepseek": (Budget,),
-    "kimi": (Budget,),
+    "openai-responses": (ReasoningBudget, ReasoningToggle),
+    "ollama": (ReasoningBudget,),
+    "openai_chat": (ReasoningBudget, ReasoningToggle),
+    "deepseek": (ReasoningBudget,),
+    "kimi": (ReasoningBudget,),
 }
 _MIN_BUDGET = 1024
 """Anthropic's minimum thinking budget, and the least that a budget must leave for the answer."""
@@ -26,11 +26,11 @@ _MIN_BUDGET = 1024
 
 def supported_choices(support: ReasoningSupport | None) -> list[Reasoning]:
     """List the reasoning settings that a model accepts, default first and budgets left out."""
-    choices: list[Reasoning] = [ProviderDefault()]
+    choices: list[Reasoning] = [DefaultReasoning()]
     if support:
-        choices += map(EffortLevel, support.supported_efforts)
+        choices += map(ReasoningEffort, support.supported_efforts)
         if support.control == "toggle" or support.supports_toggle:
-            choices += [Toggle(True), Toggle(False)]
+            choices += [ReasoningToggle(True), ReasoningToggle(False)]
     return choices
 
 
@@ -50,7 +50,7 @@ def control_names(support: ReasoningSupport | None) -> list[str]:
 def unsupported_reason(requested: Reasoning, support: ReasoningSupport | None) -> str:
     """Explain why a model does not accept `requested`, or return "" if it does."""
     if requested in supported_choices(support) or (
-        isinstance(requested, Budget) and takes_budget(support)
+        isinstance(requested, ReasoningBudget) and takes_budget(support)
     ):
         return ""
     names = ", ".join(control_names(support))
@@ -64,35 +64,35 @@ def fallback_notice(requested: Reasoning, reason: str) -> Notice:
 
 
 def resolve_reasoning(
-    requested: Reasoning, support: ReasoningSupport | None, wire: WireName, dialect: Dialect
+    requested: Reasoning, support: ReasoningSupport | None, wire: WireName, dialect: ProviderDialect
 ) -> tuple[Reasoning, str]:
     """Return the reasoning to send, and the reason if it is not what was requested.
 
     The fallback is always the provider's default, never a nearby level.
     """
     if reason := unsupported_reason(requested, support):
-        return ProviderDefault(), reason
+        return DefaultReasoning(), reason
     transport = dialect.transport if wire == "openai" else wire
     if isinstance(requested, _UNSUPPORTED_KINDS.get(transport, ())):
-        return ProviderDefault(), f"`{transport}` has no field for it"
+        return DefaultReasoning(), f"`{transport}` has no field for it"
     return requested, ""
 
 
-def budget_exceeds_output(budget: Budget, output: int) -> bool:
+def budget_exceeds_output(budget: ReasoningBudget, output: int) -> bool:
     """Whether the output limit, which covers reasoning too, leaves too little for the answer."""
     return output < budget.max_tokens + _MIN_BUDGET
 
 
 def budget_error(sent: Reasoning, output: int, wire: WireName) -> str:
     """Explain why the wire would reject this budget with this output limit, or return ""."""
-    if wire != "anthropic" or not isinstance(sent, Budget):
+    if wire != "anthropic" or not isinstance(sent, ReasoningBudget):
         return ""
     if sent.max_tokens < _MIN_BUDGET or budget_exceeds_output(sent, output):
         return f"a budget must be at least {_MIN_BUDGET}, and that much under the limit, {output}"
     return ""
 
 
-def refuses_temperature(sent: Reasoning, wire: WireName, dialect: Dialect) -> bool:
+def refuses_temperature(sent: Reasoning, wire: WireName, dialect: ProviderDialect) -> bool:
     """Whether a request with this reasoning, wire and dialect must omit the temperature."""
-    thinks = sent not in (ProviderDefault(), Toggle(False), EffortLevel("none"))
+    thinks = sent not in (DefaultReasoning(), ReasoningToggle(False), ReasoningEffort("none"))
     return dialect.fixed_sampling or (wire == "anthropic" and thinks)

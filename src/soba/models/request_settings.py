@@ -5,10 +5,10 @@ from typing import Any
 from msgspec import Struct
 
 from soba.config.settings import ProviderDefinition, ReasoningTransport, WireName
-from soba.core.models import ProviderDefault, Reasoning
+from soba.core.models import DefaultReasoning, Reasoning
 
 
-class Dialect(Struct, frozen=True):
+class ProviderDialect(Struct, frozen=True):
     """How a vendor departs from plain Chat Completions."""
 
     transport: ReasoningTransport = "chat_template"
@@ -28,8 +28,8 @@ class Dialect(Struct, frozen=True):
 
 
 _BY_TRANSPORT = {
-    "deepseek": Dialect("deepseek", always_echo_reasoning=True),
-    "kimi": Dialect(
+    "deepseek": ProviderDialect("deepseek", always_echo_reasoning=True),
+    "kimi": ProviderDialect(
         "kimi",
         completion_limit=True,
         always_echo_reasoning=True,
@@ -38,16 +38,16 @@ _BY_TRANSPORT = {
     ),
 }
 _BY_PROVIDER = {
-    "openai": Dialect("openai_chat", completion_limit=True, served_with_responses=True),
-    "gemini": Dialect("openai_chat", requires_call_signatures=True),
+    "openai": ProviderDialect("openai_chat", completion_limit=True, served_with_responses=True),
+    "gemini": ProviderDialect("openai_chat", requires_call_signatures=True),
 }
 
 
-def dialect_of(provider: ProviderDefinition) -> Dialect:
+def dialect_of(provider: ProviderDefinition) -> ProviderDialect:
     """Return a provider's Chat Completions dialect, by its reasoning transport or else its id."""
     if transport := provider.reasoning_transport:
-        return _BY_TRANSPORT.get(transport, Dialect(transport))
-    return _BY_PROVIDER.get(provider.id, Dialect())
+        return _BY_TRANSPORT.get(transport, ProviderDialect(transport))
+    return _BY_PROVIDER.get(provider.id, ProviderDialect())
 
 
 class RequestSettings(Struct, frozen=True, kw_only=True):
@@ -56,11 +56,11 @@ class RequestSettings(Struct, frozen=True, kw_only=True):
     provider: str
     model: str
     wire: WireName
-    dialect: Dialect
+    dialect: ProviderDialect
     context_window: int
     max_output: int
     temperature: float | None = None
-    reasoning: Reasoning = ProviderDefault()
+    reasoning: Reasoning = DefaultReasoning()
     """The reasoning to send, which the model supports and the wire can express."""
     stream: bool = True
     compact_threshold: int | None = None
@@ -76,5 +76,5 @@ class RequestSettings(Struct, frozen=True, kw_only=True):
 
     @property
     def state_source(self) -> str:
-        """The label on this model's `ProviderState`, which no other model or wire accepts."""
+        """The label on this model's `OpaqueProviderState`, which no other model or wire accepts."""
         return f"{self.wire} {self.provider}/{self.model}"

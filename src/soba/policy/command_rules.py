@@ -11,7 +11,7 @@ from msgspec import Struct
 from soba.config.settings import Settings
 from soba.core.errors import ConfigError
 from soba.policy.git_commands import discards_work, without_git_options
-from soba.policy.history_removal import removes_history
+from soba.policy.git_history_removal import removes_history
 from soba.policy.shell_parser import ParsedCommandLine, Words, parse
 
 # Programs that run a command which is given among their arguments.
@@ -30,7 +30,7 @@ _MAX_WRAPPER_WORDS = 32
 _MAX_NESTED_SCRIPTS = 32
 
 
-class CommandReview(Struct, frozen=True):
+class CommandRuleFindings(Struct, frozen=True):
     """What the rules find in one command line. The policy weighs it by the mode."""
 
     denied_by: str | None
@@ -58,7 +58,7 @@ class CommandRules:
         """Whether `denyCommands` has any entry."""
         return bool(self._denied)
 
-    def review(self, command: str) -> CommandReview:
+    def review(self, command: str) -> CommandRuleFindings:
         """Check every command that a line may run."""
         parsed = parse(command)
         expanded = _expand_nested_commands(parsed)
@@ -68,12 +68,12 @@ class CommandRules:
                 _starts_with(words, _with_program_basename(rule)) for words in expanded.commands
             }
             if True in matches:
-                return CommandReview(shlex.join(rule), doubts, [], allowed=False)
+                return CommandRuleFindings(shlex.join(rule), doubts, [], allowed=False)
             if None in matches:
                 doubts.append(f"It may run `{shlex.join(rule)}`, which denyCommands forbids.")
         covered = all(_matches_any_rule(words, self._allowed) for words in parsed.commands)
         allowed = parsed.plain and covered and bool(parsed.commands)
-        return CommandReview(None, doubts, list(self._risks(expanded)), allowed)
+        return CommandRuleFindings(None, doubts, list(self._risks(expanded)), allowed)
 
     def _risks(self, line: ParsedCommandLine) -> Iterator[str]:
         checks: dict[str, Callable[[Words, Path], bool]] = {

@@ -1,11 +1,25 @@
 """The decision on one action, for every runtime. It changes nothing and asks nobody."""
 
 from soba.config.settings import Mode
-from soba.core.actions import Action, CallMcpTool, CallUnsandboxedTool, EditFiles, RunCommand
+from soba.core.actions import (
+    Action,
+    FileEditAction,
+    McpCallAction,
+    ShellCommandAction,
+    UnsandboxedToolAction,
+)
 from soba.core.approvals import ApprovalRequest
 from soba.policy.command_rules import CommandRules
 from soba.policy.modes import LEVELS, PermissionLevel
-from soba.policy.verdicts import Allow, Ask, CommandScope, Deny, EditScope, ToolScope, Verdict
+from soba.policy.verdicts import (
+    Allow,
+    Ask,
+    CommandApprovalScope,
+    Deny,
+    EditApprovalScope,
+    ToolApprovalScope,
+    Verdict,
+)
 
 READ_ONLY_FILES = "Files cannot be changed in read-only mode."
 _MAX_PROGRAMS_SHOWN = 5
@@ -15,28 +29,28 @@ def decide(action: Action, mode: Mode, rules: CommandRules) -> Verdict:
     """Whether `action` is allowed, needs approval or is denied."""
     level = LEVELS[mode]
     match action:
-        case EditFiles():
+        case FileEditAction():
             return _decide_edit(action, level)
-        case RunCommand():
+        case ShellCommandAction():
             return _decide_command(action, level, rules)
-        case CallMcpTool() if not level.can_write:
+        case McpCallAction() if not level.can_write:
             return Deny(f"{action.tool} may change things, and the mode is read-only.")
-        case CallMcpTool() if level.asks_first:
+        case McpCallAction() if level.asks_first:
             reason = "An MCP tool that may change things asks first in ask mode."
             return _ask_about_tool(action, reason)
-        case CallUnsandboxedTool() if level.restricted:
+        case UnsandboxedToolAction() if level.restricted:
             target = "the network" if action.network else "beyond the workspace"
             return _ask_about_tool(action, f"{action.tool} reaches {target}.")
     return Allow()
 
 
-def _decide_edit(action: EditFiles, level: PermissionLevel) -> Verdict:
+def _decide_edit(action: FileEditAction, level: PermissionLevel) -> Verdict:
     if not level.can_write:
         return Deny(READ_ONLY_FILES)
     if level.asks_first:
-        reason, scope = "Edits ask first in ask mode.", EditScope()
+        reason, scope = "Edits ask first in ask mode.", EditApprovalScope()
     elif action.protection and level.restricted:
-        reason, scope = action.protection, EditScope(action.paths)
+        reason, scope = action.protection, EditApprovalScope(action.paths)
     else:
         return Allow()
     request = ApprovalRequest(
@@ -50,7 +64,9 @@ def _decide_edit(action: EditFiles, level: PermissionLevel) -> Verdict:
     return Ask(request, scope)
 
 
-def _decide_command(action: RunCommand, level: PermissionLevel, rules: CommandRules) -> Verdict:
+def _decide_command(
+    action: ShellCommandAction, level: PermissionLevel, rules: CommandRules
+) -> Verdict:
     if action.escalation and not level.can_write:
         return Deny("In read-only mode a command cannot leave the sandbox.")
     if action.no_sandbox_reason and rules.sandbox_only:
@@ -80,7 +96,7 @@ def _decide_command(action: RunCommand, level: PermissionLevel, rules: CommandRu
         return Allow()
 
     sandboxed = level.restricted and not action.no_sandbox_reason
-    scope = CommandScope(action.command, sandboxed, action.untrusted_programs)
+    scope = CommandApprovalScope(action.command, sandboxed, action.untrusted_programs)
     request = ApprovalRequest(
         tool=action.tool,
         kind="command",
@@ -98,8 +114,8 @@ def _untrusted_programs_warning(programs: tuple[str, ...]) -> str:
     return f"Through PATH it may run {shown}, which the model could have written."
 
 
-def _ask_about_tool(action: CallMcpTool | CallUnsandboxedTool, reason: str) -> Ask:
-    scope = ToolScope(action.tool)
+def _ask_about_tool(action: McpCallAction | UnsandboxedToolAction, reason: str) -> Ask:
+    scope = ToolApprovalScope(action.tool)
     request = ApprovalRequest(
         tool=action.tool, kind="tool", subject=action.arguments, reason=reason, scope=str(scope)
     )

@@ -5,14 +5,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from soba.config.settings import Settings
-from soba.core.actions import Action, CallMcpTool, EditFiles, RunCommand
+from soba.core.actions import Action, FileEditAction, McpCallAction, ShellCommandAction
 from soba.core.errors import ToolError
 from soba.policy.command_rules import CommandRules, program_names
 from soba.policy.decide import READ_ONLY_FILES, decide
 from soba.policy.modes import LEVELS, PermissionLevel
 from soba.policy.read_only_commands import is_read_only
 from soba.policy.untrusted_path import UntrustedPathPrograms
-from soba.policy.verdicts import Ask, CommandScope, Verdict
+from soba.policy.verdicts import Ask, CommandApprovalScope, Verdict
 from soba.sandbox.workspace import Workspace
 
 
@@ -33,21 +33,21 @@ class Permissions:
 
     def decide(self, action: Action) -> Verdict:
         """The policy's verdict on `action`, given the mode and the programs on PATH right now."""
-        if isinstance(action, RunCommand) and action.escalation and self.level.restricted:
+        if isinstance(action, ShellCommandAction) and action.escalation and self.level.restricted:
             untrusted = self._path_programs.among(program_names(action.command))
             action = replace(action, untrusted_programs=tuple(untrusted))
         return decide(action, self.mode, self._rules)
 
     def record_approval(self, approved: Ask) -> None:
         """Stop warning of the changes to programs on PATH that an approved request showed."""
-        if isinstance(approved.scope, CommandScope) and approved.scope.untrusted_programs:
+        if isinstance(approved.scope, CommandApprovalScope) and approved.scope.untrusted_programs:
             self._path_programs.accept()
 
     def may_change_files(self, action: Action) -> bool:
         """Whether an allowed action could change the workspace, and so needs a snapshot."""
-        if isinstance(action, RunCommand):
+        if isinstance(action, ShellCommandAction):
             return self.level.can_write and not is_read_only(action.command)
-        return isinstance(action, EditFiles | CallMcpTool)
+        return isinstance(action, FileEditAction | McpCallAction)
 
     def readable(self, path: str) -> Path:
         """Resolve a path that a tool wants to read. Raises ToolError if it may not."""

@@ -7,7 +7,7 @@ from msgspec import Struct
 from soba.core.approvals import ApprovalRequest
 
 
-class EditScope(Struct, frozen=True):
+class EditApprovalScope(Struct, frozen=True):
     """An approval of edits to exactly these paths, or with None to any in the workspace."""
 
     paths: str | None = None
@@ -16,7 +16,7 @@ class EditScope(Struct, frozen=True):
         return f"edits to {self.paths}" if self.paths else "every edit in the workspace"
 
 
-class CommandScope(Struct, frozen=True):
+class CommandApprovalScope(Struct, frozen=True):
     """An approval of one exact command, under the same conditions."""
 
     command: str
@@ -32,7 +32,7 @@ class CommandScope(Struct, frozen=True):
         return text
 
 
-class ToolScope(Struct, frozen=True):
+class ToolApprovalScope(Struct, frozen=True):
     """An approval of every call of one tool."""
 
     tool: str
@@ -41,7 +41,7 @@ class ToolScope(Struct, frozen=True):
         return f"every call of {self.tool}"
 
 
-ApprovalScope = EditScope | CommandScope | ToolScope
+ApprovalScope = EditApprovalScope | CommandApprovalScope | ToolApprovalScope
 """What a remembered approval covers. `str()` gives the phrase that a person is shown."""
 
 

@@ -7,13 +7,15 @@ from collections.abc import Collection
 
 from soba.core.errors import NoRuntime
 from soba.core.events import Notice
-from soba.core.offers import MatchResult, RejectedRuntime, RuntimeChoice
+from soba.core.offers import RejectedRuntime, RuntimeChoice, RuntimeMatchResult
 
 # The error codes for an exhausted allowance, which another runtime does not share.
 _EXHAUSTED = ("plan_limit", "quota", "rate_limit")
 
 
-def choose_runtime(matched: MatchResult, current: str | None, *, handoff: bool) -> RuntimeChoice:
+def choose_runtime(
+    matched: RuntimeMatchResult, current: str | None, *, handoff: bool
+) -> RuntimeChoice:
     """The match that serves a run. Raises NoRuntime.
 
     A session stays on its `current` runtime, and without `handoff` never leaves it.
@@ -46,7 +48,7 @@ def runtime_key(machine: str, runtime: str) -> str:
     return f"{machine}/{runtime}"
 
 
-def untried_choices(matched: MatchResult, tried: Collection[str]) -> list[RuntimeChoice]:
+def untried_choices(matched: RuntimeMatchResult, tried: Collection[str]) -> list[RuntimeChoice]:
     """The matches whose `runtime_key` is not in `tried`, the best first."""
     return [one for one in matched.choices if runtime_key(one.machine, one.runtime) not in tried]
 

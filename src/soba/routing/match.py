@@ -6,11 +6,11 @@ from soba.config.runtime_registry import RUNTIMES
 from soba.core.offers import (
     METERED,
     MachineOffers,
-    MatchResult,
-    Offer,
     OfferedModel,
     RejectedRuntime,
     RuntimeChoice,
+    RuntimeMatchResult,
+    RuntimeOffer,
     RuntimeRequirements,
 )
 
@@ -19,7 +19,7 @@ _MAX_LISTED_MODELS = 8
 
 def match(
     offers_by_machine: Mapping[str, MachineOffers], requirements: RuntimeRequirements
-) -> MatchResult:
+) -> RuntimeMatchResult:
     """Rank the offers that meet `requirements`, and give the reason for rejecting each other one.
 
     The ranking is by the order of `accept`, then of `runtimes`, then of the offers as given.
@@ -48,11 +48,11 @@ def match(
         place = requirements.runtimes.index(choice.runtime) if requirements.runtimes else 0
         return requirements.accept.index(choice.cost_class), place
 
-    return MatchResult(tuple(sorted(choices, key=rank)), tuple(rejected))
+    return RuntimeMatchResult(tuple(sorted(choices, key=rank)), tuple(rejected))
 
 
 def _evaluate_offer(
-    offer: Offer, requirements: RuntimeRequirements, machine: str
+    offer: RuntimeOffer, requirements: RuntimeRequirements, machine: str
 ) -> RuntimeChoice | str:
     """Return the choice that an offer gives, or the reason why it is rejected."""
     if requirements.runtimes is not None and offer.id not in requirements.runtimes:
@@ -84,7 +84,7 @@ def _evaluate_offer(
     return RuntimeChoice(offer.id, name, cost_class, machine)
 
 
-def _find_model(offer: Offer, name: str | None) -> OfferedModel | None:
+def _find_model(offer: RuntimeOffer, name: str | None) -> OfferedModel | None:
     # To Ollama, a name with no tag is the one tagged `latest`.
     names = (name, f"{name}:latest") if offer.id == "ollama" else (name,)
     return next((model for model in offer.models if name and model.id in names), None)

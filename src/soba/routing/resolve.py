@@ -11,7 +11,7 @@ from typing import get_args
 
 from msgspec import Struct
 
-from soba.config.endpoint import Endpoint, configured_provider_id, find_endpoint
+from soba.config.endpoint import ProviderEndpoint, configured_provider_id, find_endpoint
 from soba.config.layers import SettingSource
 from soba.config.loader import Config
 from soba.config.providers import AD_HOC, EMBEDDED, OLLAMA, VENDORS, all_providers
@@ -23,10 +23,10 @@ from soba.core.models import CostClass
 from soba.core.offers import METERED
 from soba.models.connection import ProviderConnection
 from soba.models.discovery import discover_models
-from soba.models.listing import ModelListing
+from soba.models.listing import ListedModel
 from soba.models.model_info import ModelInfo, find_listing
 from soba.models.profiles import vendors_of
-from soba.store.log_entries import ServedBy
+from soba.store.log_entries import LastUsedRuntime
 
 _HOW_TO_SET_UP = """\
 No model is set up. Any one of these does it:
@@ -48,7 +48,7 @@ class ResolvedRuntime(Struct, frozen=True):
     """Why Soba picked it, if the settings name no runtime."""
 
 
-async def resolve_runtime(config: Config, last: ServedBy | None = None) -> ResolvedRuntime:
+async def resolve_runtime(config: Config, last: LastUsedRuntime | None = None) -> ResolvedRuntime:
     """The runtime that the settings ask for, or else the first one that can work.
 
     `last` is what served a session that is being resumed. Raises ConfigError.
@@ -64,7 +64,7 @@ async def resolve_runtime(config: Config, last: ServedBy | None = None) -> Resol
 
 
 def implicit_switch_error(
-    config: Config, last: ServedBy, runtime_id: str, cost_class: CostClass
+    config: Config, last: LastUsedRuntime, runtime_id: str, cost_class: CostClass
 ) -> str | None:
     """Why a resumed session may not move to this runtime, or None if it may.
 
@@ -120,7 +120,9 @@ def embedded_model(config: Config, model: str | None) -> str:
     return model
 
 
-def offered_default(config: Config, endpoint: Endpoint, models: Sequence[ModelInfo]) -> str | None:
+def offered_default(
+    config: Config, endpoint: ProviderEndpoint, models: Sequence[ModelInfo]
+) -> str | None:
     """The default model in a provider's offer, in which no repository has a say."""
     provider = endpoint.provider
     chosen = config.settings.default_models.get(provider.id)
@@ -142,7 +144,9 @@ def shipped_default(provider: ProviderDefinition) -> str | None:
     return vendor.default_model if vendor and not provider.models else None
 
 
-def listed_default(endpoint: Endpoint, models: Sequence[ModelListing | ModelInfo]) -> str | None:
+def listed_default(
+    endpoint: ProviderEndpoint, models: Sequence[ListedModel | ModelInfo]
+) -> str | None:
     """The best of the models that an endpoint lists.
 
     Among several at an endpoint that may charge there is none, as there the user chooses.
@@ -153,7 +157,7 @@ def listed_default(endpoint: Endpoint, models: Sequence[ModelListing | ModelInfo
     if not shipped and endpoint.cost_class in METERED and len(models) > 1:
         return None
 
-    def drawbacks(model: ModelListing | ModelInfo) -> tuple[bool, bool]:
+    def drawbacks(model: ListedModel | ModelInfo) -> tuple[bool, bool]:
         # A vendor also lists models for embeddings and speech, and those have no profile.
         unknown = shipped is not None and endpoint.provider.id not in vendors_of(model.id)
         return model.tools is False, unknown
@@ -216,7 +220,7 @@ async def _first_available(config: Config) -> ResolvedRuntime:
     raise NothingConfigured(_HOW_TO_SET_UP.format(vendors=", ".join(VENDORS)))
 
 
-def _resumed_runtime(config: Config, last: ServedBy) -> ResolvedRuntime | None:
+def _resumed_runtime(config: Config, last: LastUsedRuntime) -> ResolvedRuntime | None:
     """The session's own runtime, or None if the configured one is to serve it."""
     settings, same = config.settings, ResolvedRuntime(last.runtime, last.model)
     if _names_runtime(config, last):
@@ -238,14 +242,14 @@ def _resumed_runtime(config: Config, last: ServedBy) -> ResolvedRuntime | None:
     return ResolvedRuntime(last.runtime, configured_model(config, provider) or last.model)
 
 
-def _names_runtime(config: Config, last: ServedBy) -> bool:
+def _names_runtime(config: Config, last: LastUsedRuntime) -> bool:
     """Whether a flag or a variable says where a resumed session is to go."""
     if any(_given_for_this_run(config, key) for key in ("runtime", "provider", "baseUrl")):
         return True
     return _given_for_this_run(config, "model") and _model_belongs_elsewhere(config, last)
 
 
-def _model_belongs_elsewhere(config: Config, last: ServedBy) -> bool:
+def _model_belongs_elsewhere(config: Config, last: LastUsedRuntime) -> bool:
     """Whether the configured model is known to be another runtime's than the session's."""
     model, providers = config.settings.model or "", all_providers(config.settings.registry)
     servers = {name for name, provider in providers.items() if _is_known_to_serve(provider, model)}

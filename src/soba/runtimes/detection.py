@@ -7,12 +7,12 @@ from soba.config.endpoint import configured_provider_id
 from soba.config.loader import Config
 from soba.config.providers import all_providers
 from soba.config.runtime_registry import RUNTIMES
-from soba.core.offers import MachineOffers, Offer, UnavailableRuntime
+from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
 from soba.runtimes.factory import factory_for
 
 
 async def detect(
-    config: Config, only: Collection[str] | None = None, earlier: Collection[Offer] = ()
+    config: Config, only: Collection[str] | None = None, earlier: Collection[RuntimeOffer] = ()
 ) -> MachineOffers:
     """Probe every runtime, or `only` those, all at once. No tokens are spent.
 
@@ -24,13 +24,13 @@ async def detect(
     wanted = [name for name in ids if only is None or name in only]
     found = await asyncio.gather(*(probe(name, config, last.get(name)) for name in wanted))
     return MachineOffers(
-        tuple(one for one in found if isinstance(one, Offer)),
+        tuple(one for one in found if isinstance(one, RuntimeOffer)),
         tuple(one for one in found if isinstance(one, UnavailableRuntime)),
     )
 
 
 async def probe(
-    runtime_id: str, config: Config, earlier: Offer | None = None
-) -> Offer | UnavailableRuntime | None:
+    runtime_id: str, config: Config, earlier: RuntimeOffer | None = None
+) -> RuntimeOffer | UnavailableRuntime | None:
     """One runtime's offer, why it has none, or None for a vendor that is not set up."""
     return await factory_for(runtime_id).probe(runtime_id, config, earlier)

@@ -7,7 +7,7 @@ from soba.config.endpoint import find_endpoint
 from soba.config.loader import Config
 from soba.config.runtime_registry import RUNTIMES
 from soba.core.events import Emit, Notice
-from soba.core.offers import Offer, UnavailableRuntime
+from soba.core.offers import RuntimeOffer, UnavailableRuntime
 from soba.engine.runtime import Runtime
 from soba.routing.resolve import ResolvedRuntime
 from soba.runtimes.model_runtime import ModelRuntime
@@ -17,8 +17,8 @@ class RuntimeFactory(Protocol):
     """Probes and opens one kind of runtime. An entry in the runtime registry points to one."""
 
     async def probe(
-        self, runtime_id: str, config: Config, earlier: Offer | None
-    ) -> Offer | UnavailableRuntime | None:
+        self, runtime_id: str, config: Config, earlier: RuntimeOffer | None
+    ) -> RuntimeOffer | UnavailableRuntime | None:
         """What the runtime offers, why it cannot serve, or None if it is not worth a mention.
 
         It spends no tokens and has a timeout. `earlier` is its last offer, if it made one.
@@ -34,8 +34,8 @@ class ProviderFactory:
     """The factory of every provider, whose models run under Soba's own loop."""
 
     async def probe(
-        self, runtime_id: str, config: Config, earlier: Offer | None
-    ) -> Offer | UnavailableRuntime | None:
+        self, runtime_id: str, config: Config, earlier: RuntimeOffer | None
+    ) -> RuntimeOffer | UnavailableRuntime | None:
         """Ask the provider which models it serves."""
         from soba.runtimes.provider_offers import probe_provider
 

@@ -1,19 +1,21 @@
 """Resolving the id, limits and prices of the model that a session is about to use."""
 
-from soba.config.endpoint import Endpoint
+from soba.config.endpoint import ProviderEndpoint
 from soba.config.loader import Config
 from soba.config.providers import VENDORS
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit, Notice
-from soba.core.models import ProviderDefault
+from soba.core.models import DefaultReasoning
 from soba.models.connection import ProviderConnection
 from soba.models.discovery import discover_models
-from soba.models.listing import ModelListing
+from soba.models.listing import ListedModel
 from soba.models.model_info import ModelInfo, find_definition, resolve_model_info
 from soba.routing.resolve import defined_default, embedded_model, listed_default, shipped_default
 
 
-def describe_embedded_model(config: Config, endpoint: Endpoint, model: str | None) -> ModelInfo:
+def describe_embedded_model(
+    config: Config, endpoint: ProviderEndpoint, model: str | None
+) -> ModelInfo:
     """Describe a model of the embedded provider, without downloading or loading it."""
     from soba.models import embedded
 
@@ -46,7 +48,7 @@ async def describe_served_model(
         )
         notify(Notice(code="address", message=message, level="warning"))
 
-    listing: list[ModelListing] = []
+    listing: list[ListedModel] = []
     if not model or _needs_listing(config, connection, model):
         try:
             listing = await discover_models(connection)
@@ -96,11 +98,11 @@ def _needs_listing(config: Config, connection: ProviderConnection, model: str) -
         or not window_is_certain
         or endpoint.provider.adapter == "ollama"  # which refuses tools that a model cannot use
         or (settings.max_cost and not known.pricing)
-        or (settings.reasoning not in (None, ProviderDefault()) and not known.reasoning)
+        or (settings.reasoning not in (None, DefaultReasoning()) and not known.reasoning)
     )
 
 
-def _default_model(connection: ProviderConnection, listing: list[ModelListing]) -> str:
+def _default_model(connection: ProviderConnection, listing: list[ListedModel]) -> str:
     if model := listed_default(connection.endpoint, listing):
         return model
     listed_ids = ", ".join(entry.id for entry in listing[:20]) or "none"

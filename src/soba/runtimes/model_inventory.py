@@ -5,26 +5,26 @@ import contextlib
 
 from msgspec import Struct
 
-from soba.config.endpoint import Endpoint, configured_provider_id, find_endpoint
+from soba.config.endpoint import ProviderEndpoint, configured_provider_id, find_endpoint
 from soba.config.loader import Config
 from soba.config.providers import EMBEDDED, all_providers
 from soba.core.errors import ConfigError, ModelError
 from soba.models.connection import ProviderConnection
 from soba.models.discovery import discover_models
-from soba.models.listing import ModelListing
+from soba.models.listing import ListedModel
 from soba.models.model_info import ModelInfo, resolve_model_info
 
 
-class ModelInventory(Struct, frozen=True):
+class ProviderModelList(Struct, frozen=True):
     """The models of one provider: those that the user defined, and those that it lists."""
 
-    endpoint: Endpoint
+    endpoint: ProviderEndpoint
     models: list[ModelInfo]
     problem: ConfigError | ModelError | None = None
     """Why the endpoint listed nothing. `models` still has those that the user defined."""
 
 
-def ready_endpoints(config: Config) -> list[Endpoint]:
+def ready_endpoints(config: Config) -> list[ProviderEndpoint]:
     """Return the endpoints that have a key or need none, the configured one first."""
     ids = dict.fromkeys(
         filter(None, [configured_provider_id(config), *all_providers(config.settings.registry)])
@@ -32,7 +32,7 @@ def ready_endpoints(config: Config) -> list[Endpoint]:
     return [endpoint for name in ids if not (endpoint := find_endpoint(config, name)).lacks_key]
 
 
-async def list_all_models(config: Config, *, refresh: bool = False) -> list[ModelInventory]:
+async def list_all_models(config: Config, *, refresh: bool = False) -> list[ProviderModelList]:
     """List the models of every ready provider, concurrently."""
     requests = (
         list_provider_models(config, endpoint, refresh=refresh)
@@ -42,8 +42,8 @@ async def list_all_models(config: Config, *, refresh: bool = False) -> list[Mode
 
 
 async def list_provider_models(
-    config: Config, endpoint: Endpoint, *, refresh: bool = False
-) -> ModelInventory:
+    config: Config, endpoint: ProviderEndpoint, *, refresh: bool = False
+) -> ProviderModelList:
     """List one provider's models, bypassing the cache if `refresh`.
 
     A failure to list them is returned as `problem`, not raised.
@@ -51,13 +51,13 @@ async def list_provider_models(
     provider = endpoint.provider
     configured = provider.id == configured_provider_id(config)
     window = config.settings.window_override if configured else None
-    listing: list[ModelListing] = []
+    listing: list[ListedModel] = []
     problem = None
     if provider.id == EMBEDDED:
         from soba.models import embedded
 
         names = [embedded.DEFAULT_MODEL, *embedded.downloaded(config.home.models)]
-        listing = [ModelListing(id=name, context_window=embedded.DEFAULT_WINDOW) for name in names]
+        listing = [ListedModel(id=name, context_window=embedded.DEFAULT_WINDOW) for name in names]
     else:
         try:
             endpoint.require_key()
@@ -68,4 +68,4 @@ async def list_provider_models(
     ids = [*(model.id for model in provider.models), *(entry.id for entry in listing)]
     ids = ids or list(filter(None, [provider.default_model]))
     models = [resolve_model_info(endpoint, model, listing, window) for model in dict.fromkeys(ids)]
-    return ModelInventory(endpoint, models, problem)
+    return ProviderModelList(endpoint, models, problem)

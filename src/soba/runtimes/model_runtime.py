@@ -7,12 +7,19 @@ import weakref
 from msgspec.structs import replace
 
 from soba.config.credentials import known_secrets
-from soba.config.endpoint import Endpoint, openrouter_hint
+from soba.config.endpoint import ProviderEndpoint, openrouter_hint
 from soba.config.loader import Config
 from soba.config.providers import EMBEDDED, VENDORS
 from soba.core.errors import ModelError, SobaError
 from soba.core.events import Emit, Notice
-from soba.core.models import Budget, CostClass, EffortLevel, Pricing, ProviderDefault, Reasoning
+from soba.core.models import (
+    CostClass,
+    DefaultReasoning,
+    Pricing,
+    Reasoning,
+    ReasoningBudget,
+    ReasoningEffort,
+)
 from soba.core.protocols import Model, ModelRequest
 from soba.core.secrets import Secrets
 from soba.engine.compaction.compactor import Compactor
@@ -44,7 +51,12 @@ class ModelRuntime:
     """
 
     def __init__(
-        self, config: Config, endpoint: Endpoint, info: ModelInfo, notify: Emit, stream: bool
+        self,
+        config: Config,
+        endpoint: ProviderEndpoint,
+        info: ModelInfo,
+        notify: Emit,
+        stream: bool,
     ) -> None:
         self._config = config
         self._notify = notify
@@ -53,12 +65,12 @@ class ModelRuntime:
         self._client: ModelClient | None = None
         self.endpoint = endpoint
         self.info = info
-        medium = EffortLevel("medium")
+        medium = ReasoningEffort("medium")
         defaults_to_medium = self.id == "openai" and medium in reasoning.supported_choices(
             info.reasoning
         )
         self.requested: Reasoning = config.settings.reasoning or (
-            medium if defaults_to_medium else ProviderDefault()
+            medium if defaults_to_medium else DefaultReasoning()
         )
         self._initial_settings = self._build_request_settings()
         # One for each conversation, as a child run has its own.
@@ -106,7 +118,7 @@ class ModelRuntime:
     async def open(
         cls,
         config: Config,
-        endpoint: Endpoint,
+        endpoint: ProviderEndpoint,
         notify: Emit,
         stream: bool = True,
         model: str | None = None,
@@ -184,7 +196,7 @@ class ModelRuntime:
             )[1]
         ]
         if reasoning.takes_budget(self.info.reasoning) and len(choices) == 1:
-            choices += map(Budget, _REASONING_BUDGET_CHOICES)
+            choices += map(ReasoningBudget, _REASONING_BUDGET_CHOICES)
         return RuntimeStatus(
             requested=self.requested,
             effective=target.reasoning,
@@ -255,13 +267,15 @@ class ModelRuntime:
             self.info = resolve_model_info(self.endpoint, self.model, [], served.context_window)
             self._initial_settings = self._build_request_settings()
         # The socket is private, so a key that was given for another purpose stays out of it.
-        self._attach_connection(ProviderConnection(Endpoint(self.endpoint.provider), served.socket))
+        self._attach_connection(
+            ProviderConnection(ProviderEndpoint(self.endpoint.provider), served.socket)
+        )
 
     def _max_output_tokens(self, effective: Reasoning) -> int:
         """Return the output limit, raised where needed to leave room for a reasoning budget."""
         settings, info = self._config.settings, self.info
         output = settings.output_override or info.default_max_output
-        if isinstance(effective, Budget) and (
+        if isinstance(effective, ReasoningBudget) and (
             not settings.output_override or reasoning.budget_exceeds_output(effective, output)
         ):
             ceiling = info.max_output or info.context_window // 2
@@ -279,7 +293,7 @@ class ModelRuntime:
         )
         output = self._max_output_tokens(effective)
         if reason := reason or reasoning.budget_error(effective, output, provider.adapter):
-            effective, output = ProviderDefault(), self._max_output_tokens(ProviderDefault())
+            effective, output = DefaultReasoning(), self._max_output_tokens(DefaultReasoning())
             self._notify(reasoning.fallback_notice(self.requested, reason))
 
         temperature = settings.temperature

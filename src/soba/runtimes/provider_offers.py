@@ -3,15 +3,11 @@
 import asyncio
 import contextlib
 
-from soba.config.endpoint import (
-    Endpoint,
-    configured_provider_id,
-    redact_url,
-)
+from soba.config.endpoint import ProviderEndpoint, configured_provider_id, redact_url
 from soba.config.loader import Config
 from soba.config.providers import EMBEDDED, OLLAMA, VENDORS
 from soba.core.errors import ConfigError, ModelError
-from soba.core.offers import METERED, Offer, OfferedModel, UnavailableRuntime
+from soba.core.offers import METERED, OfferedModel, RuntimeOffer, UnavailableRuntime
 from soba.models.connection import ProviderConnection
 from soba.models.listing import get_path
 from soba.models.model_info import ModelInfo
@@ -20,8 +16,8 @@ from soba.runtimes.model_inventory import list_provider_models
 
 
 async def probe_provider(
-    endpoint: Endpoint, config: Config, earlier: Offer | None
-) -> Offer | UnavailableRuntime | None:
+    endpoint: ProviderEndpoint, config: Config, earlier: RuntimeOffer | None
+) -> RuntimeOffer | UnavailableRuntime | None:
     """Return a provider's offer, why it has none, or None for a vendor that is not set up.
 
     After a failure that may be temporary, the `earlier` offer is returned if there is one.
@@ -67,7 +63,7 @@ async def probe_provider(
     if not offered:
         fix = "ollama pull MODEL" if name == OLLAMA else f"soba models --provider {name}"
         return UnavailableRuntime(name, "It lists no model.", fix)
-    return Offer(
+    return RuntimeOffer(
         id=name,
         name=provider.name or name,
         version=version,
@@ -80,7 +76,7 @@ async def probe_provider(
     )
 
 
-def _offered_model(model: ModelInfo, endpoint: Endpoint) -> OfferedModel:
+def _offered_model(model: ModelInfo, endpoint: ProviderEndpoint) -> OfferedModel:
     return OfferedModel(
         id=model.id,
         name=model.name,
@@ -92,7 +88,7 @@ def _offered_model(model: ModelInfo, endpoint: Endpoint) -> OfferedModel:
     )
 
 
-async def _server_version(endpoint: Endpoint) -> str | None:
+async def _server_version(endpoint: ProviderEndpoint) -> str | None:
     if endpoint.provider.adapter == "ollama":
         with contextlib.suppress(ModelError, ConfigError):
             async with contextlib.aclosing(ProviderConnection(endpoint)) as connection:

@@ -43,7 +43,7 @@ class SandboxUnavailable(Exception):
     """A back end does not work on this machine. The message says why."""
 
 
-class LaunchSpec(Struct, frozen=True):
+class SandboxLaunchSpec(Struct, frozen=True):
     """The command line and process options that start a command inside a sandbox."""
 
     argv: Sequence[str]
@@ -81,7 +81,7 @@ class SandboxBackend(Protocol):
 
     def launch_spec(
         self, profile: SandboxProfile, argv: Sequence[str]
-    ) -> AbstractContextManager[LaunchSpec]:
+    ) -> AbstractContextManager[SandboxLaunchSpec]:
         """Describe how to run `argv` under `profile`.
 
         The result is valid until the context ends.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from soba.sandbox import seccomp
-from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, LaunchSpec, SandboxUnavailable
+from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, SandboxLaunchSpec, SandboxUnavailable
 from soba.sandbox.profile import SandboxProfile, parents
 from soba.system.programs import trusted_program
 
@@ -37,7 +37,9 @@ class Bubblewrap:
         )
 
     @contextmanager
-    def launch_spec(self, profile: SandboxProfile, argv: Sequence[str]) -> Iterator[LaunchSpec]:
+    def launch_spec(
+        self, profile: SandboxProfile, argv: Sequence[str]
+    ) -> Iterator[SandboxLaunchSpec]:
         """Wrap `argv` in a `bwrap` command line, which reads its seccomp filter from a pipe."""
         # No --new-session or --die-with-parent: the command has no terminal anyway, and the
         # namespace's first process must stay in the process group, whose end is then its own.
@@ -59,7 +61,7 @@ class Bubblewrap:
             with open(sink, "wb") as pipe:
                 pipe.write(self._filter)
             wrapped = [self._program, *options, "--seccomp", str(source), *argv]
-            yield LaunchSpec(
+            yield SandboxLaunchSpec(
                 wrapped,
                 pass_fds=(source,),
                 group_kill_ends_all=True,

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from soba.sandbox import seccomp
-from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, LaunchSpec, SandboxUnavailable
+from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, SandboxLaunchSpec, SandboxUnavailable
 from soba.sandbox.profile import SandboxProfile
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -78,7 +78,9 @@ class Landlock:
         self._filter = ctypes.create_string_buffer(seccomp.build_filter(families))
 
     @contextmanager
-    def launch_spec(self, profile: SandboxProfile, argv: Sequence[str]) -> Iterator[LaunchSpec]:
+    def launch_spec(
+        self, profile: SandboxProfile, argv: Sequence[str]
+    ) -> Iterator[SandboxLaunchSpec]:
         """Build a ruleset for `profile`, which the thread that starts `argv` applies to itself."""
         scopes = _ABSTRACT_SOCKETS_AND_SIGNALS if self._abi >= _SCOPES_SINCE else 0
         handled = struct.pack("QQQ", self._rights, 0, scopes)
@@ -98,7 +100,7 @@ class Landlock:
         try:
             for path, rights in _rules(profile):
                 _add_rule(ruleset, path, rights & self._rights)
-            yield LaunchSpec(
+            yield SandboxLaunchSpec(
                 argv, confine_thread=confine_thread, unenforced_paths=profile.protected
             )
         finally:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, LaunchSpec
+from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, SandboxLaunchSpec
 from soba.sandbox.profile import Access, SandboxProfile
 
 _BASE = """(version 1)
@@ -38,7 +38,9 @@ class Seatbelt:
     )
 
     @contextmanager
-    def launch_spec(self, profile: SandboxProfile, argv: Sequence[str]) -> Iterator[LaunchSpec]:
+    def launch_spec(
+        self, profile: SandboxProfile, argv: Sequence[str]
+    ) -> Iterator[SandboxLaunchSpec]:
         """Wrap `argv` in a `sandbox-exec` command line with a rule for each path of `profile`."""
         # Paths go in as parameters, so that no name can be read as part of the rules.
         parameters: list[str] = []
@@ -54,7 +56,7 @@ class Seatbelt:
         restricted = (*profile.protected, *profile.installed, *profile.hidden)
         for parent in {p for path in restricted for p in path.parents}:
             rules.append(f"(deny file-write-unlink (literal {parameter(parent)}))")
-        yield LaunchSpec(
+        yield SandboxLaunchSpec(
             ["/usr/bin/sandbox-exec", "-p", _BASE + "\n".join(rules), *parameters, *argv]
         )
 

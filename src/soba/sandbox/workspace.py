@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from soba.core.errors import ToolError
-from soba.sandbox.installation import installation_paths_in
+from soba.sandbox.installation_protection import installation_paths_in
 
 # Relative to the user's home folder.
 _CREDENTIALS = (

@@ -10,7 +10,7 @@ from soba.config.credentials import known_secrets
 from soba.config.loader import Config
 from soba.config.settings import Mode
 from soba.core.accounting import UsageTotals
-from soba.core.capsule import Capsule
+from soba.core.capsule import CompactionCapsule
 from soba.core.errors import ConfigError
 from soba.core.events import Emit, Event, Notice
 from soba.core.images import Image
@@ -24,11 +24,11 @@ from soba.engine.run import stopped
 from soba.engine.runner import Runner
 from soba.engine.runtime import RuntimeStatus
 from soba.session.instructions import Instructions
-from soba.session.local_environment import LocalEnvironment
+from soba.session.local_environment import LocalRunEnvironment
 from soba.session.options import SessionOptions
 from soba.session.runtime_selector import RuntimeSelector
 from soba.session.session_log import SessionLog
-from soba.session.toolbox import Toolbox
+from soba.session.session_tools import SessionTools
 from soba.snapshots import run_changes
 from soba.snapshots.tracker import snapshot_repository
 
@@ -58,9 +58,9 @@ class LocalSession:
     """One conversation on this machine. Front ends use its public members and its events only."""
 
     _log: SessionLog
-    _toolbox: Toolbox
+    _session_tools: SessionTools
     _selector: RuntimeSelector
-    _environment: LocalEnvironment
+    _environment: LocalRunEnvironment
     _runner: Runner
 
     def __init__(self, config: Config) -> None:
@@ -81,10 +81,10 @@ class LocalSession:
         self._log = log = SessionLog(config, options.resume, options.save, notify, options.name)
         stack.callback(log.close)
         history = log.conversation.messages
-        self._toolbox = toolbox = Toolbox(
+        self._session_tools = session_tools = SessionTools(
             config, secrets, options.added, options.tools, history, notify, options.access
         )
-        stack.push_async_callback(toolbox.aclose)
+        stack.push_async_callback(session_tools.aclose)
         self._selector = selector = RuntimeSelector(
             config, options.requirements, options.fallback, options.offers, options.stream, notify
         )
@@ -94,9 +94,18 @@ class LocalSession:
         if inherit_from:
             self.permissions = inherit_from.permissions
         extra = config.settings.extra_instructions
-        instructions = Instructions(toolbox.workspace, toolbox.skill_folders, extra, notify)
-        self._environment = LocalEnvironment(
-            config, options, secrets, log, toolbox, selector, instructions, self._pending_notices
+        instructions = Instructions(
+            session_tools.workspace, session_tools.skill_folders, extra, notify
+        )
+        self._environment = LocalRunEnvironment(
+            config,
+            options,
+            secrets,
+            log,
+            session_tools,
+            selector,
+            instructions,
+            self._pending_notices,
         )
         self._environment.fit_instructions()
         self._runner = Runner(self._environment)
@@ -178,7 +187,7 @@ class LocalSession:
         return pair_tool_results(self._log.messages())
 
     @property
-    def capsule(self) -> Capsule | None:
+    def capsule(self) -> CompactionCapsule | None:
         """The summary that stands in for compacted history, if there is one."""
         return self._log.conversation.capsule
 
@@ -237,11 +246,11 @@ class LocalSession:
     @property
     def permissions(self) -> Mode:
         """The permission mode. A change applies from the next tool call on."""
-        return self._toolbox.permissions.mode
+        return self._session_tools.permissions.mode
 
     @permissions.setter
     def permissions(self, mode: Mode) -> None:
-        self._toolbox.permissions.mode = mode
+        self._session_tools.permissions.mode = mode
 
     @property
     def auto_compact(self) -> bool:
@@ -267,33 +276,33 @@ class LocalSession:
 
     async def undo(self, *, force: bool = False) -> run_changes.UndoResult:
         """Put back what the last run in this workspace changed."""
-        repository = snapshot_repository(self.config, self._toolbox.workspace)
+        repository = snapshot_repository(self.config, self._session_tools.workspace)
         by = self.id if self.messages else None
         return await run_changes.undo(repository, force=force, by=by)
 
     async def diff(self) -> str:
         """What `undo` would put back, as a unified diff."""
-        repository = snapshot_repository(self.config, self._toolbox.workspace)
+        repository = snapshot_repository(self.config, self._session_tools.workspace)
         return self.secrets.scrub(await run_changes.diff(repository))
 
     async def last_changes(self) -> run_changes.RunChanges:
         """The record of the run that `undo` would put back, which may be another session's."""
-        repository = snapshot_repository(self.config, self._toolbox.workspace)
+        repository = snapshot_repository(self.config, self._session_tools.workspace)
         async with repository.lock():
             return await run_changes.load(repository, None)
 
     def restore_protected_paths(self) -> None:
         """Undo what background commands did to git's controls. Call it before the user's git."""
-        self._toolbox.shell.restore_protected_paths()
+        self._session_tools.shell.restore_protected_paths()
 
     async def wait_for_mcp_servers(self) -> None:
         """Wait until each MCP server has started or failed."""
-        if self._toolbox.mcp:
-            await self._toolbox.mcp.ready()
+        if self._session_tools.mcp:
+            await self._session_tools.mcp.ready()
 
     def mcp_servers(self) -> list["McpServerStatus"]:
         """The state and the tools of each configured MCP server."""
-        return self._toolbox.mcp.states() if self._toolbox.mcp else []
+        return self._session_tools.mcp.states() if self._session_tools.mcp else []
 
     def _notify(self, event: Event) -> None:
         """Emit in the current run, or else at the start of the next."""

@@ -13,7 +13,7 @@ from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
 from soba.engine.approvals import Approvals
 from soba.engine.run import Run
-from soba.engine.run_context import AgentContext, RunLimits
+from soba.engine.run_context import AgentRuntimeContext, RunLimits
 from soba.engine.run_environment import RunEnvironment
 from soba.engine.runtime import Runtime
 from soba.routing.failover import may_fail_over
@@ -21,12 +21,12 @@ from soba.session.instructions import Instructions
 from soba.session.options import SessionOptions
 from soba.session.runtime_selector import RuntimeSelector
 from soba.session.session_log import SessionLog
-from soba.session.toolbox import Toolbox
-from soba.store.log_entries import RunBegan, RunEnded
+from soba.session.session_tools import SessionTools
+from soba.store.log_entries import RunEndLogEntry, RunStartLogEntry
 from soba.store.run_records import RunRecorder
 
 
-class LocalEnvironment(RunEnvironment):
+class LocalRunEnvironment(RunEnvironment):
     """The `RunEnvironment` of a session on this machine."""
 
     def __init__(
@@ -35,7 +35,7 @@ class LocalEnvironment(RunEnvironment):
         options: SessionOptions,
         secrets: Secrets,
         log: SessionLog,
-        toolbox: Toolbox,
+        session_tools: SessionTools,
         selector: RuntimeSelector,
         instructions: Instructions,
         pending_notices: list[Event],
@@ -46,13 +46,13 @@ class LocalEnvironment(RunEnvironment):
         self.workspace = replace_surrogates(str(config.workspace))
         self.approvals = Approvals(options.approve)
         self.hooks = options.hooks
-        self.permissions = toolbox.permissions
-        self.tracker = toolbox.tracker
+        self.permissions = session_tools.permissions
+        self.tracker = session_tools.tracker
         self.charge_estimate = options.charge_estimate
         self._config = config
         self._options = options
         self._log = log
-        self._toolbox = toolbox
+        self._session_tools = session_tools
         self._selector = selector
         self._instructions = instructions
         self._pending_notices = pending_notices
@@ -74,22 +74,22 @@ class LocalEnvironment(RunEnvironment):
         """Soba's prompt, with the instructions that fit the current window."""
         self.fit_instructions()
         if self._system_prompt is None:
-            servers = self._toolbox.mcp.instructions() if self._toolbox.mcp else ()
+            servers = self._session_tools.mcp.instructions() if self._session_tools.mcp else ()
             self._system_prompt = self.secrets.scrub(self._instructions.prompt(servers))
         return self._system_prompt
 
     def tools(self) -> Sequence[ToolProtocol]:
         """The built-in tools of the current mode, the app's, and those of MCP servers."""
-        return self._toolbox.loop_tools()
+        return self._session_tools.loop_tools()
 
-    def agent_context(self) -> AgentContext:
+    def agent_context(self) -> AgentRuntimeContext:
         """The session's permissions, instructions and added tools, for an agent runtime."""
         self.fit_instructions()
-        return AgentContext(
-            permissions=self._toolbox.permissions,
+        return AgentRuntimeContext(
+            permissions=self._session_tools.permissions,
             instructions=self.secrets.scrub(self._instructions.for_agent()),
-            command_environment=self._toolbox.shell.command_environment(),
-            tools=self._toolbox.added_tools,
+            command_environment=self._session_tools.shell.command_environment(),
+            tools=self._session_tools.added_tools,
         )
 
     def open_record(self, run: Run, task: UserMessage) -> Emit | None:
@@ -107,17 +107,17 @@ class LocalEnvironment(RunEnvironment):
             run.emit(self._selector.routed_event())
         while self._pending_notices:
             run.emit(self._pending_notices.pop(0))
-        began = RunBegan(run.id, now(), runtime.id, runtime.model, runtime.cost_class)
+        began = RunStartLogEntry(run.id, now(), runtime.id, runtime.model, runtime.cost_class)
         self._log.begin_run(task.text, began)
         self._first_run = not self.conversation.messages
         if not self._first_run:
-            for note in self._toolbox.tracker.undo_notes(self.session_id):
+            for note in self._session_tools.tracker.undo_notes(self.session_id):
                 self.conversation.add(note)
 
     async def prepare(self) -> None:
         """Wait for the MCP servers, whose instructions are part of the prompt."""
-        if self._toolbox.mcp:
-            await self._toolbox.mcp.ready()
+        if self._session_tools.mcp:
+            await self._session_tools.mcp.ready()
             self._system_prompt = None
         self._selector.forget_failures()
 
@@ -135,7 +135,7 @@ class LocalEnvironment(RunEnvironment):
 
     async def run_ended(self, run: Run, result: Result) -> None:
         """Log the result, and warn if the run's record could not be written."""
-        self._log.end_run(RunEnded(run.id, result))
+        self._log.end_run(RunEndLogEntry(run.id, result))
         if self._recorder and (failure := self._recorder.journal.failure):
             folder = self._config.home.runs
             message = f"Cannot save the run's record in {folder}: {failure.strerror}."

@@ -8,13 +8,13 @@ from soba.config.runtime_registry import RUNTIMES
 from soba.core.errors import ConfigError
 from soba.core.events import Emit, Routed
 from soba.core.models import CostClass, Reasoning
-from soba.core.offers import MachineOffers, MatchResult, RuntimeChoice, RuntimeRequirements
+from soba.core.offers import MachineOffers, RuntimeChoice, RuntimeMatchResult, RuntimeRequirements
 from soba.engine.runtime import Runtime
 from soba.routing.failover import choose_runtime, failover_notice, runtime_key, untried_choices
 from soba.routing.match import match
 from soba.routing.resolve import ResolvedRuntime, implicit_switch_error, resolve_runtime
 from soba.runtimes.factory import open_runtime
-from soba.store.log_entries import ServedBy
+from soba.store.log_entries import LastUsedRuntime
 
 _THIS_MACHINE = ""
 
@@ -48,7 +48,7 @@ class RuntimeSelector:
 
     async def start(
         self,
-        last: ServedBy | None,
+        last: LastUsedRuntime | None,
         inherit_from: "RuntimeSelector | None",
         handoff: bool,
         choice: RuntimeChoice | None,
@@ -125,7 +125,7 @@ class RuntimeSelector:
         resolved = ResolvedRuntime(runtime_id, model)
         return await open_runtime(resolved, self._config, self._notify, self._stream)
 
-    async def _open_configured(self, last: ServedBy | None) -> Runtime:
+    async def _open_configured(self, last: LastUsedRuntime | None) -> Runtime:
         config = self._config
         resolved = await resolve_runtime(config, last)
         runtime = await open_runtime(resolved, config, self._notify, self._stream)
@@ -134,7 +134,7 @@ class RuntimeSelector:
             raise ConfigError(error)
         return runtime
 
-    async def _match(self, requirements: RuntimeRequirements) -> MatchResult:
+    async def _match(self, requirements: RuntimeRequirements) -> RuntimeMatchResult:
         from soba.runtimes.detection import detect
 
         if self._offers:

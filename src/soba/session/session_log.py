@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from soba.config.loader import Config
-from soba.core.capsule import Capsule
+from soba.core.capsule import CompactionCapsule
 from soba.core.clock import new_id
 from soba.core.errors import ConfigError
 from soba.core.events import Emit, Notice
@@ -12,14 +12,14 @@ from soba.core.formatting import plural
 from soba.core.messages import Message
 from soba.engine.conversation import Conversation
 from soba.store import sessions
-from soba.store.journal import Journal
+from soba.store.journal import AppendOnlyJournal
 from soba.store.log_entries import (
-    Checkpoint,
+    CompactionCheckpoint,
     Entry,
-    EntryLink,
-    RunBegan,
-    RunEnded,
-    ServedBy,
+    LastUsedRuntime,
+    LogEntryIds,
+    RunEndLogEntry,
+    RunStartLogEntry,
     encode_entry,
     update_served_by,
 )
@@ -37,11 +37,11 @@ class SessionLog:
         self._has_header = resume is not None
         self._warned = False
         self._last_entry_id: str | None = None
-        self.served_by: ServedBy | None = None
+        self.served_by: LastUsedRuntime | None = None
         if resume is None:
             self.id = name or new_id()
             # Even a session that is not saved needs a log, for `recall`.
-            self._journal = Journal(config.session_folder / f"{self.id}.jsonl", keep=save)
+            self._journal = AppendOnlyJournal(config.session_folder / f"{self.id}.jsonl", keep=save)
             self.conversation = Conversation(self)
         elif save:
             self._resume(sessions.resume(find_by_id(config.session_folder, resume)))
@@ -54,7 +54,7 @@ class SessionLog:
         self._journal, path = resumed.journal, resumed.journal.path
         self.id = path.stem
         self.served_by, self._last_entry_id = resumed.served_by, resumed.last_entry_id
-        start = resumed.checkpoint or Checkpoint([])
+        start = resumed.checkpoint or CompactionCheckpoint([])
         self.conversation = Conversation(
             self,
             [*start.messages, *resumed.messages],
@@ -70,7 +70,7 @@ class SessionLog:
                 "workspace", f"This session began in {began}, and is now in {self._workspace}."
             )
 
-    def begin_run(self, prompt: str, entry: RunBegan) -> None:
+    def begin_run(self, prompt: str, entry: RunStartLogEntry) -> None:
         """Log the start of a run. The first prompt becomes the session's title."""
         self._warned = False
         self.served_by = update_served_by(entry, self.served_by)
@@ -81,14 +81,14 @@ class SessionLog:
 
     def append(self, entry: Entry) -> None:
         """Write an entry as the child of the last one."""
-        link = EntryLink(os.urandom(8).hex(), self._last_entry_id)
+        link = LogEntryIds(os.urandom(8).hex(), self._last_entry_id)
         self._last_entry_id = link.entry_id
         self._journal.append(encode_entry(entry, link))
         self._report()
 
-    def checkpoint(self, messages: list[Message], capsule: Capsule | None) -> None:
+    def checkpoint(self, messages: list[Message], capsule: CompactionCapsule | None) -> None:
         """Write the whole window, so that resuming reads nothing before it."""
-        self.append(Checkpoint(messages, capsule, served_by=self.served_by))
+        self.append(CompactionCheckpoint(messages, capsule, served_by=self.served_by))
 
     def messages(self) -> Iterator[Message]:
         """Every message that has been logged, as it was first written."""
@@ -107,7 +107,7 @@ class SessionLog:
                     yield earlier, entry
             held.clear()
 
-    def end_run(self, entry: RunEnded) -> None:
+    def end_run(self, entry: RunEndLogEntry) -> None:
         """Log a run's result, and wait until the disk has it."""
         self.served_by = update_served_by(entry, self.served_by)
         self.append(entry)

@@ -12,7 +12,7 @@ import msgspec
 from soba.system.files import make_private_dir
 
 
-class Journal:
+class AppendOnlyJournal:
     """An append-only JSON Lines file, locked by the process that has it open.
 
     Lines that cannot be written, as on a full disk, stay in memory and are retried with the next.

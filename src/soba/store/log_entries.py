@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 from msgspec import Struct
 
-from soba.core.capsule import Capsule
+from soba.core.capsule import CompactionCapsule
 from soba.core.messages import AgentThread, Message
 from soba.core.models import CostClass
 from soba.core.results import Result
@@ -23,7 +23,7 @@ class SessionHeader(Struct, frozen=True, tag_field="type", tag="session"):
     title: str = ""
 
 
-class RunBegan(Struct, frozen=True, tag_field="type", tag="run"):
+class RunStartLogEntry(Struct, frozen=True, tag_field="type", tag="run"):
     """The entry that marks the start of a run, with its runtime and model."""
 
     run_id: str
@@ -33,7 +33,7 @@ class RunBegan(Struct, frozen=True, tag_field="type", tag="run"):
     cost_class: CostClass | None = None
 
 
-class ServedBy(Struct, frozen=True):
+class LastUsedRuntime(Struct, frozen=True):
     """The runtime, model and cost class of a session's latest run."""
 
     runtime: str
@@ -41,26 +41,28 @@ class ServedBy(Struct, frozen=True):
     cost_class: CostClass | None = None
 
 
-class RunEnded(Struct, frozen=True, tag_field="type", tag="result"):
+class RunEndLogEntry(Struct, frozen=True, tag_field="type", tag="result"):
     """The entry that marks the end of a run, with its result."""
 
     run_id: str
     result: Result
 
 
-class Checkpoint(Struct, frozen=True, tag_field="type", tag="checkpoint"):
+class CompactionCheckpoint(Struct, frozen=True, tag_field="type", tag="checkpoint"):
     """The entry that holds the whole context after a compaction. Resuming starts from it."""
 
     messages: list[Message]
-    capsule: Capsule | None = None
+    capsule: CompactionCapsule | None = None
     """The summary of the compacted history. If present, the first message is rendered from it."""
-    served_by: ServedBy | None = None
+    served_by: LastUsedRuntime | None = None
 
 
-Entry = SessionHeader | RunBegan | RunEnded | Checkpoint | AgentThread | Message
+Entry = (
+    SessionHeader | RunStartLogEntry | RunEndLogEntry | CompactionCheckpoint | AgentThread | Message
+)
 
 
-class EntryLink(Struct, frozen=True):
+class LogEntryIds(Struct, frozen=True):
     """The two fields that place a line in its log's tree. They follow the entry's own fields.
 
     An older line has neither. Its id is `@` and its offset in bytes, and its parent is the
@@ -72,7 +74,7 @@ class EntryLink(Struct, frozen=True):
     """The entry that this one follows, or None for the first."""
 
 
-def encode_entry(entry: Entry, link: EntryLink) -> msgspec.Raw:
+def encode_entry(entry: Entry, link: LogEntryIds) -> msgspec.Raw:
     """Encode an entry and its link as one JSON object."""
     return msgspec.Raw(msgspec.json.encode(entry)[:-1] + b"," + msgspec.json.encode(link)[1:])
 
@@ -80,18 +82,20 @@ def encode_entry(entry: Entry, link: EntryLink) -> msgspec.Raw:
 def entry_id_of(line: bytes, offset: int) -> str:
     """The id of the readable line that starts `offset` bytes into its log."""
     with contextlib.suppress(msgspec.ValidationError):
-        if stored := msgspec.json.decode(line, type=EntryLink).entry_id:
+        if stored := msgspec.json.decode(line, type=LogEntryIds).entry_id:
             return stored
     return f"@{offset}"
 
 
-def update_served_by(entry: RunBegan | RunEnded, before: ServedBy | None) -> ServedBy:
-    """Update a session's `ServedBy` for a run's start or end entry.
+def update_served_by(
+    entry: RunStartLogEntry | RunEndLogEntry, before: LastUsedRuntime | None
+) -> LastUsedRuntime:
+    """Update a session's `LastUsedRuntime` for a run's start or end entry.
 
     A result has no cost class, so the earlier one is kept if the runtime is the same.
     """
-    if isinstance(entry, RunBegan):
-        return ServedBy(entry.runtime, entry.model, entry.cost_class)
+    if isinstance(entry, RunStartLogEntry):
+        return LastUsedRuntime(entry.runtime, entry.model, entry.cost_class)
     if before and before.runtime == entry.result.runtime:
-        return ServedBy(before.runtime, entry.result.model, before.cost_class)
-    return ServedBy(entry.result.runtime, entry.result.model)
+        return LastUsedRuntime(before.runtime, entry.result.model, before.cost_class)
+    return LastUsedRuntime(entry.result.runtime, entry.result.model)

@@ -5,7 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from soba.core.markdown import code_block, code_span
 from soba.core.messages import AssistantMessage, ToolMessage, UserMessage
-from soba.store.log_entries import Checkpoint, Entry, RunBegan, RunEnded, SessionHeader
+from soba.store.log_entries import (
+    CompactionCheckpoint,
+    Entry,
+    RunEndLogEntry,
+    RunStartLogEntry,
+    SessionHeader,
+)
 
 
 def to_markdown(entries: Iterable[Entry | None]) -> Iterator[str]:
@@ -18,7 +24,7 @@ def to_markdown(entries: Iterable[Entry | None]) -> Iterator[str]:
             case SessionHeader():
                 workspace = code_span(entry.workspace)
                 yield f"# Session {entry.id}\n\nBegun {entry.created} in {workspace}."
-            case RunBegan():
+            case RunStartLogEntry():
                 model = code_span(f"{entry.runtime}/{entry.model}")
                 yield f"## Run {entry.run_id}\n\n{entry.time}, {model}"
             case UserMessage():
@@ -31,9 +37,9 @@ def to_markdown(entries: Iterable[Entry | None]) -> Iterator[str]:
             case ToolMessage():
                 kind = "Error from" if entry.is_error else "Result of"
                 yield f"{kind} {code_span(entry.name)}:\n\n{_block(entry.text)}"
-            case Checkpoint():
+            case CompactionCheckpoint():
                 yield "*The history was compacted here.*"
-            case RunEnded(result=result):
+            case RunEndLogEntry(result=result):
                 changed = ", ".join(map(code_span, result.changed)) or "nothing"
                 yield f"*Ended as {result.status}.* Changed: {changed}."
             case None:

@@ -11,7 +11,7 @@ import msgspec
 from soba.core import events
 from soba.core.clock import now
 from soba.core.errors import SessionError
-from soba.store.journal import Journal
+from soba.store.journal import AppendOnlyJournal
 
 VERSION = 1
 
@@ -42,7 +42,7 @@ class RunRecorder:
     """
 
     def __init__(self, folder: Path, run_id: str, prompt: str, *, full: bool) -> None:
-        self.journal = Journal(folder / f"{run_id}.jsonl")
+        self.journal = AppendOnlyJournal(folder / f"{run_id}.jsonl")
         self._full = full
         header = {"type": "record", "version": VERSION, "run_id": run_id, "time": now()}
         content = {"logging": "full", "prompt": prompt} if full else {"logging": "metadata"}

@@ -15,14 +15,14 @@ from soba.core.clock import now
 from soba.core.errors import SessionError
 from soba.core.messages import AgentThread, Message
 from soba.core.text import replace_surrogates, strip_control_characters
-from soba.store.journal import Journal
+from soba.store.journal import AppendOnlyJournal
 from soba.store.log_entries import (
     VERSION,
-    Checkpoint,
+    CompactionCheckpoint,
     Entry,
-    RunBegan,
-    RunEnded,
-    ServedBy,
+    LastUsedRuntime,
+    RunEndLogEntry,
+    RunStartLogEntry,
     SessionHeader,
     entry_id_of,
     update_served_by,
@@ -107,25 +107,25 @@ def all_entries(path: Path) -> Iterator[Entry | None]:
 class ResumedSession(Struct, frozen=True):
     """The state read from a session's log, with the open journal that continues it."""
 
-    journal: Journal
+    journal: AppendOnlyJournal
     header: SessionHeader | None
-    checkpoint: Checkpoint | None
+    checkpoint: CompactionCheckpoint | None
     messages: list[Message]
     """The messages after the checkpoint."""
     damaged: int
     """How many unreadable lines were skipped."""
-    served_by: ServedBy | None
+    served_by: LastUsedRuntime | None
     thread: AgentThread | None
     """The latest thread of an agent runtime (Claude Code or Codex) after the checkpoint, if any."""
     last_entry_id: str | None
 
 
-def lock_session(path: Path) -> Journal:
+def lock_session(path: Path) -> AppendOnlyJournal:
     """Open and lock a session's log until the returned journal is closed.
 
     Raises SessionError if another process has it open, or it cannot be opened.
     """
-    journal = Journal(path)
+    journal = AppendOnlyJournal(path)
     try:
         journal.open()
     except BlockingIOError:
@@ -156,7 +156,7 @@ def resume(path: Path) -> ResumedSession:
                 messages.append(entry)
             elif isinstance(entry, AgentThread):
                 thread = entry
-            elif isinstance(entry, RunBegan | RunEnded):
+            elif isinstance(entry, RunStartLogEntry | RunEndLogEntry):
                 served_by = update_served_by(entry, served_by)
     last_id = entry_id_of(*last) if last else None
     return ResumedSession(
@@ -171,7 +171,9 @@ def _require_known_format(path: Path) -> SessionHeader | None:
     return header
 
 
-def _seek_checkpoint(file: BinaryIO) -> tuple[Checkpoint | None, tuple[bytes, int] | None]:
+def _seek_checkpoint(
+    file: BinaryIO,
+) -> tuple[CompactionCheckpoint | None, tuple[bytes, int] | None]:
     """Read the last valid checkpoint, leaving the file just after it, or else at its start.
 
     Returns the checkpoint, and its line with that line's offset.
@@ -180,7 +182,7 @@ def _seek_checkpoint(file: BinaryIO) -> tuple[Checkpoint | None, tuple[bytes, in
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             while (end := data.rfind(b"\n" + CHECKPOINT_START, 0, end)) >= 0:
                 file.seek(end + 1)
-                if isinstance(entry := decode_entry(line := file.readline()), Checkpoint):
+                if isinstance(entry := decode_entry(line := file.readline()), CompactionCheckpoint):
                     return entry, (line, end + 1)
     file.seek(0)
     return None, None

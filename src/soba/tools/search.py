@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from soba.config.settings import Limits
+from soba.config.settings import ToolLimits
 from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.policy.permissions import Permissions
@@ -88,7 +88,7 @@ class SearchTool:
         },
     )
 
-    def __init__(self, permissions: Permissions, limits: Limits) -> None:
+    def __init__(self, permissions: Permissions, limits: ToolLimits) -> None:
         self._permissions = permissions
         self._limits = limits
         with suppress(ToolError):  # a search reports it

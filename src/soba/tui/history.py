@@ -20,7 +20,7 @@ class _HistoryEntry(msgspec.Struct):
     text: str
 
 
-class SavedHistory(History):
+class PromptHistory(History):
     """The input history, stored as a file of JSON lines.
 
     It is only a convenience, so a failure to read or write the file is ignored.

@@ -14,7 +14,7 @@ from soba.config.credentials import known_secrets
 from soba.config.loader import Config
 from soba.core.errors import SobaError
 from soba.tui.dialogs import Dialog
-from soba.tui.history import SavedHistory
+from soba.tui.history import PromptHistory
 from soba.tui.language import _
 from soba.tui.live_area import LiveArea
 from soba.tui.terminal import Terminal
@@ -55,7 +55,7 @@ class TerminalUI:
         self.last_typed = 0.0
         self.draft = Buffer(
             multiline=True,
-            history=SavedHistory(config.home.state / "history.jsonl", known_secrets(config)),
+            history=PromptHistory(config.home.state / "history.jsonl", known_secrets(config)),
             completer=completer,
             complete_while_typing=True,
             on_text_changed=self._on_draft_changed,

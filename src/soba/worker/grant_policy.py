@@ -21,8 +21,8 @@ from soba.core.offers import (
     METERED,
     MachineOffers,
     Need,
-    Offer,
     RuntimeChoice,
+    RuntimeOffer,
     RuntimeRequirements,
     UnavailableRuntime,
 )
@@ -207,7 +207,7 @@ def filter_by_cost(available: MachineOffers, grant: Grant, budget_left: float) -
     return MachineOffers(tuple(offers), tuple(withheld))
 
 
-def _with_allowed_models(offer: Offer, allowed: tuple[CostClass, ...]) -> Offer:
+def _with_allowed_models(offer: RuntimeOffer, allowed: tuple[CostClass, ...]) -> RuntimeOffer:
     """Return the offer with only its models of an allowed cost class.
 
     A metered model also needs a known price, without which no budget can be enforced.

@@ -8,7 +8,6 @@ from soba.config.user_file import editing_settings, set_setting
 from soba.core import hub_protocol
 from soba.core.errors import SobaError, StorageError
 from soba.core.hub_protocol import (
-    CallReply,
     CancelCompletion,
     CancelRun,
     EventsAck,
@@ -16,6 +15,7 @@ from soba.core.hub_protocol import (
     SetDefaultModel,
     StartCompletion,
     StartRun,
+    ToolOrApprovalReply,
     WorkerMessage,
     WorkerStatus,
 )
@@ -73,9 +73,9 @@ class GrantWorker:
                 attempt.awaiting_ack = False
                 if message.over:
                     self._remove_attempt(attempt)
-            case CancelRun() | CallReply():
+            case CancelRun() | ToolOrApprovalReply():
                 for attempt in [one for one in self.attempts.values() if one.run_id == message.run]:
-                    if isinstance(message, CallReply):
+                    if isinstance(message, ToolOrApprovalReply):
                         attempt.inbox.deliver(message)
                     elif attempt.task and not attempt.task.cancelling():
                         attempt.task.cancel()

@@ -17,10 +17,10 @@ from soba.core.hub_protocol import StartRun
 from soba.core.offers import METERED
 from soba.core.results import Result, RunError, RunStatus
 from soba.engine.remote.event_buffer import EventBuffer
-from soba.engine.remote.tools import REPLY_TIMEOUT_SECONDS, PendingReplies, RemoteTool
+from soba.engine.remote.tools import REPLY_TIMEOUT_SECONDS, PendingAppReplies, RemoteTool
 from soba.session.local import LocalSession, open_local
 from soba.session.options import SessionOptions
-from soba.store.journal import Journal
+from soba.store.journal import AppendOnlyJournal
 from soba.worker import grant_policy
 from soba.worker.grant_state import GrantState
 
@@ -41,12 +41,12 @@ class RunAttempt:
     def __init__(self, folder: Path, run_id: str, number: int, first: int = 0) -> None:
         """`first` is the number of this attempt's events that the hub already has."""
         self.run_id, self.number = run_id, number
-        self.inbox = PendingReplies()
+        self.inbox = PendingAppReplies()
         self.outbox = EventBuffer(self._write_to_journal, first)
         self.task: asyncio.Task[None] | None = None
         self.awaiting_ack = False
         """Whether a batch has been sent on this connection and is not yet acknowledged."""
-        self._journal = Journal(folder / f"{run_id}.{number}.jsonl")
+        self._journal = AppendOnlyJournal(folder / f"{run_id}.{number}.jsonl")
         self._session: LocalSession | None = None
         self.ended = False
         """Whether the run has emitted its final event."""

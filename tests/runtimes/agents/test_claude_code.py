@@ -14,7 +14,7 @@ import pytest
 
 import soba
 from soba.runtimes.agents.claude_code import probe
-from soba.runtimes.agents.driver import AgentProgram
+from soba.runtimes.agents.driver import AgentExecutable
 from support import messages
 from support.claude_code import Harness
 from support.command import cli, notices, of_type, write_json
@@ -319,7 +319,7 @@ def test_a_subscription_costs_nothing_unless_a_key_overrides_it(claude, monkeypa
     assert (result.text, result.cost) == ("Done.", 0.0)
 
     monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy-key")
-    offer = asyncio.run(probe(AgentProgram(need("claude"), dict(os.environ))))
+    offer = asyncio.run(probe(AgentExecutable(need("claude"), dict(os.environ))))
     assert (offer.cost_class, offer.signed_in) == ("own-key", True)
     assert {"haiku", "sonnet", "opus", "fable"} <= {model.id for model in offer.models}
     assert offer.pricing == offer.models[0].pricing is not None

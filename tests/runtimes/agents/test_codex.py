@@ -14,7 +14,7 @@ import pytest
 import soba
 from soba.models.profiles import find_profile
 from soba.runtimes.agents import codex as driver
-from soba.runtimes.agents.driver import AgentProgram
+from soba.runtimes.agents.driver import AgentExecutable
 from support import responses
 from support.codex import KEY, MODEL, Harness
 from support.command import notices, of_type
@@ -52,7 +52,7 @@ class Run:
 
 
 def probe():
-    return asyncio.run(driver.probe(AgentProgram(need("codex"), dict(os.environ))))
+    return asyncio.run(driver.probe(AgentExecutable(need("codex"), dict(os.environ))))
 
 
 def test_auto_works_in_a_sandbox_and_asks_to_leave_it(codex, workspace, home, tmp_path):

@@ -5,9 +5,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from soba.core.capsule import Capsule, UserNote
+from soba.core.capsule import CompactionCapsule, RetainedUserMessage
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
-from soba.core.results import Check
+from soba.core.results import ReceiptCheck
 from soba.core.text import head_and_tail
 from soba.engine.compaction.token_estimator import encoded_size
 
@@ -33,7 +33,7 @@ _MIN_TRUNCATED_BYTES = 200
 _DENIAL_PREFIX = "[On refusing a tool call] "
 
 
-def merge_history(capsule: Capsule, messages: Iterable[Message]) -> Capsule:
+def merge_history(capsule: CompactionCapsule, messages: Iterable[Message]) -> CompactionCapsule:
     """Add to `capsule` the user's words, the plan, the files and the commands in `messages`."""
     user_messages = {one.text: one.answered for one in capsule.said}
     changed, read = dict.fromkeys(capsule.changed), dict.fromkeys(capsule.read)
@@ -55,7 +55,7 @@ def merge_history(capsule: Capsule, messages: Iterable[Message]) -> Capsule:
                 read[effect.read] = read.pop(effect.read, None)
             if effect.command is not None:
                 command = head_and_tail(effect.command, _MAX_COMMAND_BYTES)
-                commands.append(Check(command, effect.exit_code))
+                commands.append(ReceiptCheck(command, effect.exit_code))
             if effect.said is not None:
                 # A denial is inserted before the task, which must stay the latest entry.
                 task = [user_messages.popitem()] if user_messages else []
@@ -63,7 +63,7 @@ def merge_history(capsule: Capsule, messages: Iterable[Message]) -> Capsule:
             plan = plan if effect.plan is None else effect.plan
     return replace(
         capsule,
-        said=tuple(UserNote(text, answered) for text, answered in user_messages.items()),
+        said=tuple(RetainedUserMessage(text, answered) for text, answered in user_messages.items()),
         plan=plan,
         changed=tuple(changed),
         read=tuple(path for path in read if path not in changed)[-_MAX_FILES_READ:],
@@ -71,7 +71,7 @@ def merge_history(capsule: Capsule, messages: Iterable[Message]) -> Capsule:
     )
 
 
-def fit(capsule: Capsule, max_bytes: int) -> Capsule:
+def fit(capsule: CompactionCapsule, max_bytes: int) -> CompactionCapsule:
     """Trim `capsule` to as much as `render` can write in `max_bytes`."""
     wanted = {name: sum(map(_entry_size, getattr(capsule, name))) for name in _HEADINGS}
     # The task in progress is kept whole before anything else is kept at all.
@@ -98,12 +98,12 @@ def fit(capsule: Capsule, max_bytes: int) -> Capsule:
     )
 
 
-def open_task_size(capsule: Capsule) -> int:
+def open_task_size(capsule: CompactionCapsule) -> int:
     """The size in bytes of the user's latest message, or 0 if it has been answered."""
     return sum(_entry_size(note) for note in capsule.said[-1:] if not note.answered)
 
 
-def render(capsule: Capsule, *, can_recall: bool) -> str:
+def render(capsule: CompactionCapsule, *, can_recall: bool) -> str:
     """Write the message that replaces old history. It mentions `recall` only if `can_recall`."""
     parts = [_INTRODUCTION.format(recall=_RECALL_HINT if can_recall else "")]
     for name, heading in _HEADINGS.items():
@@ -134,10 +134,10 @@ def truncate_for_json(text: str, max_bytes: int) -> str:
 
 def _render_entry(entry: Any) -> str:
     match entry:
-        case UserNote(text, answered):
+        case RetainedUserMessage(text, answered):
             tag = "<user answered>" if answered else "<user>"
             return f"{tag}\n{text}\n</user>"
-        case Check(command, code):
+        case ReceiptCheck(command, code):
             outcome = "did not finish" if code is None else f"exit {code}"
             return f"$ {_escape_line(command)}  [{outcome}]"
         case str():
@@ -165,7 +165,7 @@ def _allocate(wanted: dict[str, int], room: int) -> dict[str, int]:
 
 
 def _is_denial(entry: Any) -> bool:
-    return isinstance(entry, UserNote) and entry.text.startswith(_DENIAL_PREFIX)
+    return isinstance(entry, RetainedUserMessage) and entry.text.startswith(_DENIAL_PREFIX)
 
 
 def _select_entries(entries: Sequence[Any], room: int, keep_oldest: bool) -> tuple[Any, ...]:
@@ -183,7 +183,7 @@ def _select_entries(entries: Sequence[Any], room: int, keep_oldest: bool) -> tup
     kept = {}
     for position, index in enumerate(order):
         entry = entries[index]
-        if isinstance(entry, UserNote) and over_budget:
+        if isinstance(entry, RetainedUserMessage) and over_budget:
             # One pasted log must not crowd out every other message.
             others = sum(
                 min(_entry_size(entries[n]), room // 2) for n in order[position + 1 :][:50]

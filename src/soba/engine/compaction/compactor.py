@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core.accounting import BYTES_PER_TOKEN
-from soba.core.capsule import Capsule
+from soba.core.capsule import CompactionCapsule
 from soba.core.errors import ModelError
 from soba.core.events import CompactionFinished, CompactionStarted, Emit, Notice, Trigger
 from soba.core.messages import AssistantMessage, Message, UserMessage
@@ -132,7 +132,7 @@ class Compactor:
             emit(CompactionStarted(trigger=trigger, tokens=before))
             return self._commit(trigger, before, stubs, conversation.capsule, emit)
 
-        earlier = conversation.capsule or Capsule()
+        earlier = conversation.capsule or CompactionCapsule()
         capsule = capsule_builder.merge_history(earlier, split.old)
         expected = size(self._with_capsule(capsule, split))
         if trigger in _OPTIONAL_TRIGGERS and not earlier.notes:
@@ -159,7 +159,7 @@ class Compactor:
             return None
         if tokens >= limits.soft:
             return "threshold"
-        capsule, settings = self._conversation.capsule or Capsule(), limits.settings
+        capsule, settings = self._conversation.capsule or CompactionCapsule(), limits.settings
         if settings.compact_on_milestone and history.finishes_a_step(
             request.messages, capsule.plan
         ):
@@ -202,7 +202,7 @@ class Compactor:
         before = self._estimator.current_tokens(request)
         emit(CompactionStarted(trigger="server", tokens=before))
         capsule = capsule_builder.merge_history(
-            self._conversation.capsule or Capsule(), body[:start]
+            self._conversation.capsule or CompactionCapsule(), body[:start]
         )
         capsule = replace(capsule, notes_missing=True)
         split = _HistorySplit(
@@ -218,7 +218,9 @@ class Compactor:
         capsule_tokens = min(_MAX_CAPSULE_TOKENS, free * 2 // 5)
         # A long task gets room of its own, at the cost of recent history, while some is left.
         if body and not isinstance(body[-1], UserMessage):
-            whole = capsule_builder.merge_history(self._conversation.capsule or Capsule(), body)
+            whole = capsule_builder.merge_history(
+                self._conversation.capsule or CompactionCapsule(), body
+            )
             task = int(capsule_builder.open_task_size(whole) * estimator.scale) // BYTES_PER_TOKEN
             capsule_tokens = max(capsule_tokens, min(task + capsule_tokens // 2, free * 3 // 4))
         keep = min(self.limits.keep, free - capsule_tokens)
@@ -242,7 +244,7 @@ class Compactor:
             body[:start], recent, min(capsule_tokens, free - estimator.estimate_messages(recent))
         )
 
-    def _with_capsule(self, capsule: Capsule, split: _HistorySplit) -> list[Message]:
+    def _with_capsule(self, capsule: CompactionCapsule, split: _HistorySplit) -> list[Message]:
         fitted = capsule_builder.fit(
             capsule, int(split.capsule_tokens / self._estimator.scale) * BYTES_PER_TOKEN
         )
@@ -252,8 +254,13 @@ class Compactor:
         ]
 
     async def _with_notes(
-        self, capsule: Capsule, earlier: Capsule, old: Sequence[Message], ceiling: int, emit: Emit
-    ) -> Capsule:
+        self,
+        capsule: CompactionCapsule,
+        earlier: CompactionCapsule,
+        old: Sequence[Message],
+        ceiling: int,
+        emit: Emit,
+    ) -> CompactionCapsule:
         size = int(ceiling * 0.8 / self._estimator.scale) * BYTES_PER_TOKEN
         seconds = self.limits.settings.timeout_ms / 1000
         try:
@@ -269,7 +276,7 @@ class Compactor:
         trigger: Trigger,
         before: int,
         messages: list[Message],
-        capsule: Capsule | None,
+        capsule: CompactionCapsule | None,
         emit: Emit,
     ) -> bool:
         only_stubs = capsule is self._conversation.capsule

@@ -5,7 +5,7 @@ No model writes any of it: the one that did the work may be the one whose limit 
 
 from msgspec.structs import replace
 
-from soba.core.capsule import Capsule
+from soba.core.capsule import CompactionCapsule
 from soba.core.messages import AssistantMessage, UserMessage
 from soba.engine.compaction import capsule_builder
 from soba.engine.compaction.token_estimator import TokenEstimator
@@ -36,7 +36,7 @@ def compact_for_handoff(conversation: Conversation, window: int, *, can_recall: 
     *old, last = conversation.body
     if not old:
         return
-    earlier = conversation.capsule or Capsule()
+    earlier = conversation.capsule or CompactionCapsule()
     replies = [m.text for m in old if isinstance(m, AssistantMessage) and m.text.strip()]
     notes = capsule_builder.truncate_for_json(
         "\n\n".join(filter(None, [earlier.notes, *replies[-5:]])), _MAX_NOTES_BYTES

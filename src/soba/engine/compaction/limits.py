@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from soba.config.loader import Config
-from soba.config.settings import Compaction
+from soba.config.settings import CompactionSettings
 
 # From this hard limit up, the defaults need no shrinking.
 _LARGE_HARD_LIMIT = 48_000
@@ -12,7 +12,7 @@ _LARGE_HARD_LIMIT = 48_000
 class CompactionLimits(Struct, frozen=True, kw_only=True):
     """The token thresholds that decide when to compact and how much history to keep."""
 
-    settings: Compaction
+    settings: CompactionSettings
     window: int
     hard: int
     """The most tokens that a request may hold."""

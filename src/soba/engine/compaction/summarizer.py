@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from soba.core.capsule import Capsule
+from soba.core.capsule import CompactionCapsule
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Event, UsageReported
 from soba.core.messages import Message, ToolMessage, UserMessage
@@ -27,7 +27,7 @@ _MAX_REQUEST_BYTES = 160_000
 
 async def write_notes(
     model: Model,
-    earlier: Capsule,
+    earlier: CompactionCapsule,
     old: Sequence[Message],
     max_bytes: int,
     timeout: float,

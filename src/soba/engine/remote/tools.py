@@ -6,13 +6,13 @@ from typing import Any
 from soba.core.approvals import Decision, user_denial
 from soba.core.errors import ToolError
 from soba.core.events import ToolRequested
-from soba.core.hub_protocol import AppTool, CallReply
+from soba.core.hub_protocol import AppTool, ToolOrApprovalReply
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 
 REPLY_TIMEOUT_SECONDS = 600
 
 
-class PendingReplies:
+class PendingAppReplies:
     """Matches replies from the hub to the tool calls and approval requests that await them.
 
     A reply may be delivered any number of times, and counts once.
@@ -21,16 +21,16 @@ class PendingReplies:
     def __init__(self) -> None:
         self.approval_call_id = ""
         """The id of the call whose approval request was last announced."""
-        self._futures: dict[tuple[str, str], asyncio.Future[CallReply]] = {}
+        self._futures: dict[tuple[str, str], asyncio.Future[ToolOrApprovalReply]] = {}
 
-    def deliver(self, reply: CallReply) -> None:
+    def deliver(self, reply: ToolOrApprovalReply) -> None:
         """Pass `reply` to the call that is waiting for it. It is ignored if none is."""
         if (future := self._futures.get((reply.kind, reply.call_id))) and not future.done():
             future.set_result(reply)
 
-    async def wait(self, kind: str, call_id: str, timeout: float) -> CallReply | None:
+    async def wait(self, kind: str, call_id: str, timeout: float) -> ToolOrApprovalReply | None:
         """Wait for the reply to a call, or return None after `timeout` seconds."""
-        future: asyncio.Future[CallReply] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[ToolOrApprovalReply] = asyncio.get_running_loop().create_future()
         self._futures[kind, call_id] = future
         try:
             return await asyncio.wait_for(future, timeout)
@@ -58,7 +58,7 @@ class RemoteTool:
 
     read_only = False
 
-    def __init__(self, tool: AppTool, replies: PendingReplies) -> None:
+    def __init__(self, tool: AppTool, replies: PendingAppReplies) -> None:
         schema = {"type": "object", "properties": {}, **tool.parameters}
         self.spec = ToolSpec(tool.name, tool.description, schema)
         self._replies = replies

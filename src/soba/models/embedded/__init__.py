@@ -4,7 +4,7 @@ Only the child process imports llama.cpp, numpy and huggingface_hub, so importin
 cheap.
 """
 
-from soba.models.embedded.model_cache import downloaded
+from soba.models.embedded.download_cache import downloaded
 from soba.models.embedded.model_source import DEFAULT_MODEL, DEFAULT_WINDOW
 from soba.models.embedded.process import EmbeddedServer, check, serve
 

@@ -16,14 +16,14 @@ from soba.core.errors import ModelError
 from soba.models.embedded import llama_server
 from soba.models.embedded.child_protocol import (
     ChildReport,
-    FailureReport,
+    ModelServerFailed,
+    ModelServerProgress,
+    ModelServerReady,
     ProgressCallback,
-    ProgressReport,
-    ReadyReport,
-    ServeRequest,
+    ServeModelRequest,
 )
-from soba.models.embedded.model_cache import ModelCache
-from soba.models.embedded.model_source import DEFAULT_WINDOW, LocalModel
+from soba.models.embedded.download_cache import ModelDownloadCache
+from soba.models.embedded.model_source import DEFAULT_WINDOW, LocalModelFile
 
 _SECONDS_BETWEEN_REPORTS = 0.25
 
@@ -51,7 +51,7 @@ class _ParentPipe:
         due = now - self._last_sent_at >= _SECONDS_BETWEEN_REPORTS
         if due or message != self._message or done == total:
             self._message, self._last_sent_at = message, now
-            self.send(ProgressReport(message, done, total))
+            self.send(ModelServerProgress(message, done, total))
 
 
 def _exit_with_parent(private_dir: Path) -> NoReturn:
@@ -65,11 +65,11 @@ def _exit_with_parent(private_dir: Path) -> NoReturn:
 
 
 def _model_files(
-    request: ServeRequest, window: int, report_progress: ProgressCallback
+    request: ServeModelRequest, window: int, report_progress: ProgressCallback
 ) -> list[Path]:
-    if isinstance(request.source, LocalModel):
+    if isinstance(request.source, LocalModelFile):
         return [Path(request.source.path)]
-    cache = ModelCache(Path(request.models), request.source.name)
+    cache = ModelDownloadCache(Path(request.models), request.source.name)
     if not cache.files():
         # A model that is ready starts without importing numpy and huggingface_hub.
         from soba.models.embedded.install import install
@@ -83,7 +83,7 @@ def main() -> None:
     """Read a request from standard input, then install and serve its model until Soba exits."""
     private_dir = Path(sys.argv[1])
     parent = _ParentPipe()
-    request = msgspec.json.decode(sys.stdin.buffer.readline(), type=ServeRequest)
+    request = msgspec.json.decode(sys.stdin.buffer.readline(), type=ServeModelRequest)
     watcher = threading.Thread(target=_exit_with_parent, args=(private_dir,))
     window = request.context_window or DEFAULT_WINDOW
     watcher.start()
@@ -91,13 +91,13 @@ def main() -> None:
         files = _model_files(request, window, parent.report_progress)
         parent.report_progress(f"Loading {request.source.name}")
         with llama_server.run_server(request.source, files, window, private_dir) as actual_window:
-            parent.send(ReadyReport(actual_window))
+            parent.send(ModelServerReady(actual_window))
             watcher.join()
     except ModelError as error:
-        parent.send(FailureReport(error.code, str(error)))
+        parent.send(ModelServerFailed(error.code, str(error)))
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"[:500]
-        parent.send(FailureReport("engine", f"Cannot start {request.source.name}. {cause}"))
+        parent.send(ModelServerFailed("engine", f"Cannot start {request.source.name}. {cause}"))
 
 
 if __name__ == "__main__":

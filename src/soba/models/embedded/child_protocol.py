@@ -11,7 +11,7 @@ SOCKET_NAME = "model.sock"
 LOG_NAME = "log"
 
 
-class ServeRequest(Struct, frozen=True):
+class ServeModelRequest(Struct, frozen=True):
     """Tells the child which model to serve. `models` is the folder of the model cache."""
 
     source: ModelSource
@@ -19,7 +19,7 @@ class ServeRequest(Struct, frozen=True):
     context_window: int | None
 
 
-class ProgressReport(Struct, frozen=True, tag="Progress"):
+class ModelServerProgress(Struct, frozen=True, tag="Progress"):
     """The child's current stage, with the bytes done and in total if they are known."""
 
     message: str
@@ -27,20 +27,20 @@ class ProgressReport(Struct, frozen=True, tag="Progress"):
     total: int | None = None
 
 
-class ReadyReport(Struct, frozen=True, tag="Ready"):
+class ModelServerReady(Struct, frozen=True, tag="Ready"):
     """The child's report that it is serving, with the actual context window."""
 
     context_window: int
 
 
-class FailureReport(Struct, frozen=True, tag="Failed"):
+class ModelServerFailed(Struct, frozen=True, tag="Failed"):
     """The child's report that it cannot start, with a ModelError's code and message."""
 
     code: str
     message: str
 
 
-ChildReport = ProgressReport | ReadyReport | FailureReport
+ChildReport = ModelServerProgress | ModelServerReady | ModelServerFailed
 
 
 class ProgressCallback(Protocol):

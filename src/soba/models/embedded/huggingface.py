@@ -17,14 +17,18 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from soba.core.errors import ModelError
 from soba.models.embedded.child_protocol import ProgressCallback
+from soba.models.embedded.download_cache import (
+    ModelDownloadCache,
+    PinnedModelFile,
+    PinnedModelRevision,
+)
 from soba.models.embedded.gguf_selection import select_gguf_files
-from soba.models.embedded.model_cache import ModelCache, ModelPin, PinnedFile
 from soba.models.embedded.model_source import HuggingFaceModel
 
 _LOOKUP_TIMEOUT_SECONDS = 60
 
 
-def resolve_pin(model: HuggingFaceModel) -> ModelPin:
+def resolve_pin(model: HuggingFaceModel) -> PinnedModelRevision:
     """Pin `model` to the revision, sizes and checksums that Hugging Face has now."""
     with _translate_errors(model.repo):
         info = HfApi().model_info(model.repo, timeout=_LOOKUP_TIMEOUT_SECONDS)
@@ -35,11 +39,11 @@ def resolve_pin(model: HuggingFaceModel) -> ModelPin:
             if not (found.size and found.etag and re.fullmatch("[0-9a-f]{64}", found.etag)):
                 message = f"The hub gives no size and SHA-256 to check {model.repo}/{path} against."
                 raise ModelError("download", message)
-            files.append(PinnedFile(path, found.size, found.etag))
-    return ModelPin(model.repo, revision, tuple(files))
+            files.append(PinnedModelFile(path, found.size, found.etag))
+    return PinnedModelRevision(model.repo, revision, tuple(files))
 
 
-def with_available_revision(pin: ModelPin) -> ModelPin:
+def with_available_revision(pin: PinnedModelRevision) -> PinnedModelRevision:
     """Return `pin`, moved to `main` if a mirror lacks its revision. The checksums still apply."""
     with _translate_errors(pin.repo):
         try:
@@ -51,12 +55,14 @@ def with_available_revision(pin: ModelPin) -> ModelPin:
     return pin
 
 
-def bytes_left(pin: ModelPin, cache: ModelCache) -> int:
+def bytes_left(pin: PinnedModelRevision, cache: ModelDownloadCache) -> int:
     """Return how many of the pinned bytes are not yet in the staging folder."""
     return sum(max(0, file.size - _size(cache.staging / file.name)) for file in pin.files)
 
 
-def download(pin: ModelPin, cache: ModelCache, report_progress: ProgressCallback) -> None:
+def download(
+    pin: PinnedModelRevision, cache: ModelDownloadCache, report_progress: ProgressCallback
+) -> None:
     """Download or resume each pinned file in the staging folder, and verify its checksum."""
     before = 0
 
@@ -78,7 +84,7 @@ def download(pin: ModelPin, cache: ModelCache, report_progress: ProgressCallback
         before += file.size
 
 
-def _verify(path: Path, file: PinnedFile, pin: ModelPin) -> None:
+def _verify(path: Path, file: PinnedModelFile, pin: PinnedModelRevision) -> None:
     with path.open("rb") as content:
         found = hashlib.file_digest(content, "sha256").hexdigest()
     if found != file.sha256:

@@ -8,15 +8,15 @@ from soba.core.errors import ModelError
 from soba.models.embedded import huggingface, smollm3
 from soba.models.embedded.child_protocol import ProgressCallback
 from soba.models.embedded.convert import convert
-from soba.models.embedded.model_cache import ModelCache, ModelPin
-from soba.models.embedded.model_source import DefaultModel, HuggingFaceModel
+from soba.models.embedded.download_cache import ModelDownloadCache, PinnedModelRevision
+from soba.models.embedded.model_source import DefaultEmbeddedModel, HuggingFaceModel
 from soba.models.embedded.resource_checks import require_disk, require_memory
 from soba.system.files import make_private_dir
 
 
 def install(
-    source: DefaultModel | HuggingFaceModel,
-    cache: ModelCache,
+    source: DefaultEmbeddedModel | HuggingFaceModel,
+    cache: ModelDownloadCache,
     window: int,
     report_progress: ProgressCallback,
 ) -> None:
@@ -24,7 +24,7 @@ def install(
     # Looked up before anything is created, so that a mistyped name leaves nothing behind.
     pin = (
         smollm3.PIN
-        if isinstance(source, DefaultModel)
+        if isinstance(source, DefaultEmbeddedModel)
         else cache.pin() or huggingface.resolve_pin(source)
     )
     try:
@@ -32,7 +32,7 @@ def install(
             if cache.files():
                 return
             make_private_dir(cache.staging)
-            if isinstance(source, DefaultModel):
+            if isinstance(source, DefaultEmbeddedModel):
                 _install_default(pin, cache, window, report_progress)
             else:
                 _install_gguf(cache.pin() or pin, cache, report_progress)
@@ -42,7 +42,10 @@ def install(
 
 
 def _install_default(
-    pin: ModelPin, cache: ModelCache, window: int, report_progress: ProgressCallback
+    pin: PinnedModelRevision,
+    cache: ModelDownloadCache,
+    window: int,
+    report_progress: ProgressCallback,
 ) -> None:
     staged = cache.staging / cache.converted.name
     staged.unlink(missing_ok=True)
@@ -57,7 +60,9 @@ def _install_default(
     cache.publish(staged)
 
 
-def _install_gguf(pin: ModelPin, cache: ModelCache, report_progress: ProgressCallback) -> None:
+def _install_gguf(
+    pin: PinnedModelRevision, cache: ModelDownloadCache, report_progress: ProgressCallback
+) -> None:
     for file in pin.files:
         # Parts of a split model that has lost another part are checked again, not fetched again.
         with contextlib.suppress(FileNotFoundError):
@@ -71,7 +76,7 @@ def _install_gguf(pin: ModelPin, cache: ModelCache, report_progress: ProgressCal
 
 
 @contextlib.contextmanager
-def _locked(cache: ModelCache, report_progress: ProgressCallback) -> Iterator[None]:
+def _locked(cache: ModelDownloadCache, report_progress: ProgressCallback) -> Iterator[None]:
     """Hold the model's install lock, which is never stale: the kernel frees a dead holder's."""
     make_private_dir(cache.folder)
     with cache.lock.open("a") as lock:

@@ -13,7 +13,7 @@ import xllamacpp  # type: ignore[import-untyped]
 from soba.core.errors import ModelError
 from soba.models.embedded import smollm3
 from soba.models.embedded.child_protocol import LOG_NAME, SOCKET_NAME
-from soba.models.embedded.model_source import DefaultModel, LocalModel, ModelSource
+from soba.models.embedded.model_source import DefaultEmbeddedModel, LocalModelFile, ModelSource
 from soba.models.embedded.resource_checks import require_memory
 
 _ERRORS_ONLY = 1
@@ -27,13 +27,13 @@ def run_server(
 
     That is less than `window` for a model that was trained on less.
     """
-    kv_cache = smollm3.kv_cache_bytes(window) if isinstance(source, DefaultModel) else 0
+    kv_cache = smollm3.kv_cache_bytes(window) if isinstance(source, DefaultEmbeddedModel) else 0
     require_memory(source.name, sum(file.stat().st_size for file in files) + kv_cache)
     try:
         server = xllamacpp.Server(_parameters(files[0], window, private_dir / SOCKET_NAME))
     except RuntimeError as error:
         message = f"Cannot load {files[0]}: {_first_error(private_dir / LOG_NAME) or error}."
-        if not isinstance(source, LocalModel):
+        if not isinstance(source, LocalModelFile):
             message += " If the file is damaged, delete it to download it again."
         raise ModelError("engine", message) from error
     with httpx2.Client(

@@ -20,7 +20,7 @@ _HUGGING_FACE_NAME = re.compile(
 _MAX_NAME_CHARS = 200
 
 
-class DefaultModel(Struct, frozen=True, tag=True):
+class DefaultEmbeddedModel(Struct, frozen=True, tag=True):
     """The default model, which is downloaded as safetensors and converted to GGUF."""
 
     name: str = DEFAULT_MODEL
@@ -35,14 +35,14 @@ class HuggingFaceModel(Struct, frozen=True, tag="HubModel"):
     file: str | None = None
 
 
-class LocalModel(Struct, frozen=True, tag=True):
+class LocalModelFile(Struct, frozen=True, tag=True):
     """A GGUF file on this machine."""
 
     name: str
     path: str
 
 
-ModelSource = DefaultModel | HuggingFaceModel | LocalModel
+ModelSource = DefaultEmbeddedModel | HuggingFaceModel | LocalModelFile
 
 
 def parse_model_name(name: str) -> ModelSource:
@@ -51,12 +51,12 @@ def parse_model_name(name: str) -> ModelSource:
     Spelling alone decides the kind, so no file in a workspace can pose as a Hugging Face model.
     """
     if name == DEFAULT_MODEL:
-        return DefaultModel()
+        return DefaultEmbeddedModel()
     is_path = name.startswith(("/", "./", "../", "~")) or (
         name.endswith(".gguf") and name.count("/") < 2
     )
     if is_path and "\0" not in name:
-        return LocalModel(name, str(_gguf_file(resolve_path(name))))
+        return LocalModelFile(name, str(_gguf_file(resolve_path(name))))
     if len(name) <= _MAX_NAME_CHARS and (found := _HUGGING_FACE_NAME.fullmatch(name)):
         return HuggingFaceModel(name, **found.groupdict())
     raise ConfigError(

@@ -21,10 +21,10 @@ from soba.models.embedded.child_protocol import (
     LOG_NAME,
     SOCKET_NAME,
     ChildReport,
-    FailureReport,
-    ProgressReport,
-    ReadyReport,
-    ServeRequest,
+    ModelServerFailed,
+    ModelServerProgress,
+    ModelServerReady,
+    ServeModelRequest,
 )
 from soba.models.embedded.model_source import ModelSource, parse_model_name
 from soba.system import process
@@ -66,7 +66,7 @@ async def serve(
     model: str, folder: Path, *, context_window: int | None, emit: Emit
 ) -> AsyncIterator[EmbeddedServer]:
     """Serve `model` until the block ends, first downloading it into `folder` if need be."""
-    request = ServeRequest(_checked_source(model), str(folder.absolute()), context_window)
+    request = ServeModelRequest(_checked_source(model), str(folder.absolute()), context_window)
     async with contextlib.AsyncExitStack() as stack:
         try:
             private_dir = Path(stack.enter_context(_private_folder())).resolve()
@@ -115,19 +115,19 @@ def _environment() -> dict[str, str]:
 
 
 async def _wait_until_ready(
-    child: asyncio.subprocess.Process, request: ServeRequest, log: Path, emit: Emit
-) -> ReadyReport:
+    child: asyncio.subprocess.Process, request: ServeModelRequest, log: Path, emit: Emit
+) -> ModelServerReady:
     """Send the child its request, and emit its progress until it is ready."""
     # The pipe then stays open. Its closing is how the child learns that Soba is gone.
     cast(asyncio.StreamWriter, child.stdin).write(msgspec.json.encode(request) + b"\n")
     async for line in cast(asyncio.StreamReader, child.stdout):
         report: ChildReport = msgspec.json.decode(line, type=ChildReport)
         match report:
-            case ProgressReport(message, done, total):
+            case ModelServerProgress(message, done, total):
                 emit(Notice(code="progress", message=message, done=done, total=total))
-            case FailureReport(code, message):
+            case ModelServerFailed(code, message):
                 raise ModelError(code, strip_control_characters(message))
-            case ReadyReport():
+            case ModelServerReady():
                 return report
     raise ModelError("engine", _crash_message(await child.wait(), log))
 

@@ -4,28 +4,28 @@ import struct
 from importlib import resources
 from pathlib import Path
 
-from soba.models.embedded.model_cache import ModelPin, PinnedFile
+from soba.models.embedded.download_cache import PinnedModelFile, PinnedModelRevision
 
-PIN = ModelPin(
+PIN = PinnedModelRevision(
     "HuggingFaceTB/SmolLM3-3B",
     "a07cc9a04f16550a088caea529712d1d335b0ac1",
     (
-        PinnedFile(
+        PinnedModelFile(
             "config.json",
             1_915,
             "c72b1031274ff4626e434d0019e88e95a767460135db9ee492eb80652b786af1",
         ),
-        PinnedFile(
+        PinnedModelFile(
             "tokenizer.json",
             17_208_819,
             "7b6a500b662a34eb3f0374db856ba4ad7de4c81040571d78dc0d357238930005",
         ),
-        PinnedFile(
+        PinnedModelFile(
             "model-00001-of-00002.safetensors",
             4_966_315_264,
             "e5eed4113a925264c33e3cdf76cd9f547c06a207ef2270914a7274a2bf685ffd",
         ),
-        PinnedFile(
+        PinnedModelFile(
             "model-00002-of-00002.safetensors",
             1_183_919_744,
             "6c3ad90646457295723e4da5ee8afac47006e20407b122df5174693dd8d68a43",

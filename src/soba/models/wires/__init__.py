@@ -6,7 +6,7 @@ from typing import Any, Protocol, cast
 from soba.config.settings import WireName
 from soba.core.protocols import ModelRequest
 from soba.models.request_settings import RequestSettings
-from soba.models.wires.stream_parser import StreamParser
+from soba.models.wires.stream_parser import ModelStreamParser
 
 _MODULES = {
     "openai": "chat",
@@ -20,7 +20,7 @@ class WireFormat(Protocol):
     """What each wire module provides: a route, a request builder and a response parser."""
 
     ROUTE: str
-    Reader: type[StreamParser]
+    Reader: type[ModelStreamParser]
 
     def request_body(self, request: ModelRequest, settings: RequestSettings) -> dict[str, Any]:
         """Build the JSON body to post to `ROUTE`."""

@@ -9,7 +9,7 @@ from msgspec import Struct
 from soba.core.errors import ModelError
 from soba.core.events import Emit
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
-from soba.core.models import Budget, EffortLevel, Toggle
+from soba.core.models import ReasoningBudget, ReasoningEffort, ReasoningToggle
 from soba.core.protocols import ModelRequest
 from soba.core.results import Usage
 from soba.models.errors import provider_error
@@ -20,7 +20,7 @@ from soba.models.wires.conversions import (
     parse_arguments,
     portable_call_id,
 )
-from soba.models.wires.stream_parser import PartialCall, StreamParser
+from soba.models.wires.stream_parser import ModelStreamParser, PartialToolCall
 
 # Gateways give their address with `/v1` or, as Anthropic's own client wants it, without.
 ROUTE = "^/v1/messages"
@@ -40,14 +40,14 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
     if settings.temperature is not None:
         fields["temperature"] = settings.temperature
     match settings.reasoning:
-        case EffortLevel("none") | Toggle(False):
+        case ReasoningEffort("none") | ReasoningToggle(False):
             fields["thinking"] = {"type": "disabled"}
-        case EffortLevel(effort):
+        case ReasoningEffort(effort):
             output = fields.get("output_config", {}) | {"effort": effort}
             fields |= {"thinking": _ADAPTIVE_THINKING, "output_config": output}
-        case Toggle(True):
+        case ReasoningToggle(True):
             fields["thinking"] = _ADAPTIVE_THINKING
-        case Budget(tokens):
+        case ReasoningBudget(tokens):
             fields["thinking"] = {"type": "enabled", "budget_tokens": tokens}
     if request.tools:
         fields["tools"] = [
@@ -144,7 +144,7 @@ class _Event(Struct):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
-class Reader(StreamParser):
+class Reader(ModelStreamParser):
     """Parses an Anthropic Messages response."""
 
     def __init__(self, settings: RequestSettings, emit: Emit) -> None:
@@ -221,7 +221,7 @@ class Reader(StreamParser):
             raise ModelError("refused", "the model declined to go on")
         self.finished, self.truncated = True, reason == "max_tokens"
         self.calls = [
-            PartialCall(
+            PartialToolCall(
                 start.id,
                 start.name,
                 ["".join(part.partial_json for part in rest) or arguments_as_json(start.input)],

@@ -8,7 +8,7 @@ from msgspec import Struct
 from soba.core.errors import ModelError
 from soba.core.events import Emit
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
-from soba.core.models import Budget, EffortLevel, Toggle
+from soba.core.models import ReasoningBudget, ReasoningEffort, ReasoningToggle
 from soba.core.protocols import ModelRequest, ToolSpec
 from soba.core.results import Usage
 from soba.models.errors import provider_error
@@ -20,7 +20,7 @@ from soba.models.wires.conversions import (
     valid_arguments_json,
     with_tool_images_as_user_messages,
 )
-from soba.models.wires.stream_parser import PartialCall, StreamParser
+from soba.models.wires.stream_parser import ModelStreamParser, PartialToolCall
 
 ROUTE = "/chat/completions"
 
@@ -66,25 +66,25 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
 
 def _reasoning_fields(settings: RequestSettings) -> dict[str, Any]:
     match settings.dialect.transport, settings.reasoning:
-        case "openrouter", EffortLevel(effort):
+        case "openrouter", ReasoningEffort(effort):
             return {"reasoning": {"effort": effort}}
-        case "openrouter", Budget(tokens):
+        case "openrouter", ReasoningBudget(tokens):
             return {"reasoning": {"max_tokens": tokens}}
-        case "openrouter", Toggle(enabled):
+        case "openrouter", ReasoningToggle(enabled):
             return {"reasoning": {"enabled": enabled}}
-        case "deepseek" | "kimi", Toggle(enabled):
+        case "deepseek" | "kimi", ReasoningToggle(enabled):
             return {"thinking": {"type": "enabled" if enabled else "disabled"}}
-        case "deepseek" | "kimi", EffortLevel("none"):
+        case "deepseek" | "kimi", ReasoningEffort("none"):
             return {"thinking": {"type": "disabled"}}
-        case "qwen", Toggle(enabled):
+        case "qwen", ReasoningToggle(enabled):
             return {"enable_thinking": enabled}
-        case "qwen", Budget(tokens):
+        case "qwen", ReasoningBudget(tokens):
             return {"enable_thinking": True, "thinking_budget": tokens}
-        case _, EffortLevel(effort):
+        case _, ReasoningEffort(effort):
             return {"reasoning_effort": effort}
-        case _, Toggle(enabled):
+        case _, ReasoningToggle(enabled):
             return {"chat_template_kwargs": {"enable_thinking": enabled, "thinking": enabled}}
-        case _, Budget(tokens):
+        case _, ReasoningBudget(tokens):
             return {"thinking_token_budget": tokens}
     return {}
 
@@ -224,7 +224,7 @@ class _Chunk(Struct):
 _decode = msgspec.json.Decoder(_Chunk, strict=False).decode
 
 
-class Reader(StreamParser):
+class Reader(ModelStreamParser):
     """Parses a Chat Completions response."""
 
     def __init__(self, settings: RequestSettings, emit: Emit) -> None:
@@ -320,7 +320,7 @@ class Reader(StreamParser):
         position = self._find_position(fragment.index, given_id, function.name, arguments)
         if position is None:
             position = len(self.calls)
-            self.calls.append(PartialCall())
+            self.calls.append(PartialToolCall())
         self._positions[fragment.index] = self._positions[None] = position
         call = self.calls[position]
         call.id = call.id or given_id
@@ -346,7 +346,7 @@ class Reader(StreamParser):
         return position
 
 
-def _has_complete_arguments(call: PartialCall) -> bool:
+def _has_complete_arguments(call: PartialToolCall) -> bool:
     try:
         msgspec.json.decode("".join(call.arguments))
     except msgspec.DecodeError:

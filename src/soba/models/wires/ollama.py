@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from soba.core.messages import Message, ToolMessage, UserMessage
-from soba.core.models import EffortLevel, Toggle
+from soba.core.models import ReasoningEffort, ReasoningToggle
 from soba.core.protocols import ModelRequest
 from soba.core.results import Usage
 from soba.models.errors import provider_error
@@ -17,7 +17,7 @@ from soba.models.wires.conversions import (
     parse_arguments,
     with_tool_images_as_user_messages,
 )
-from soba.models.wires.stream_parser import PartialCall, StreamParser
+from soba.models.wires.stream_parser import ModelStreamParser, PartialToolCall
 
 ROUTE = "^/api/chat"
 
@@ -38,9 +38,9 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
     fields |= settings.extra | {"options": settings.extra.get("options", {}) | options}
     fields |= {"truncate": False, "shift": False}
     match settings.reasoning:
-        case Toggle(enabled):
+        case ReasoningToggle(enabled):
             fields["think"] = enabled
-        case EffortLevel(effort):
+        case ReasoningEffort(effort):
             fields["think"] = effort != "none" and effort
     if request.tools:
         fields["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
@@ -99,7 +99,7 @@ class _Line(Struct):
 _decode = msgspec.json.Decoder(_Line).decode
 
 
-class Reader(StreamParser):
+class Reader(ModelStreamParser):
     """Parses an Ollama chat response."""
 
     def read_chunk(self, data: bytes | str) -> None:
@@ -112,7 +112,7 @@ class Reader(StreamParser):
             self.add_text(message.content)
             for call in message.tool_calls or ():
                 arguments = arguments_as_json(call.function.arguments)
-                self.calls.append(PartialCall(call.id, call.function.name, [arguments]))
+                self.calls.append(PartialToolCall(call.id, call.function.name, [arguments]))
         if line.done:
             self.finished, self.truncated = True, line.done_reason == "length"
             self.usage = Usage(line.prompt_eval_count, line.eval_count)

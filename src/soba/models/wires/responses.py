@@ -9,13 +9,13 @@ from msgspec import Struct
 from soba.core.errors import ModelError
 from soba.core.events import Emit
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
-from soba.core.models import EffortLevel
+from soba.core.models import ReasoningEffort
 from soba.core.protocols import ModelRequest
 from soba.core.results import Usage
 from soba.models.errors import provider_error
 from soba.models.request_settings import RequestSettings
 from soba.models.wires.conversions import own_provider_state, portable_call_id, valid_arguments_json
-from soba.models.wires.stream_parser import PartialCall, StreamParser
+from soba.models.wires.stream_parser import ModelStreamParser, PartialToolCall
 
 ROUTE = "/responses"
 
@@ -38,7 +38,7 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
         fields["prompt_cache_key"] = hashlib.sha256(first.text.encode()).hexdigest()[:32]
     if settings.temperature is not None:
         fields["temperature"] = settings.temperature
-    if isinstance(settings.reasoning, EffortLevel):
+    if isinstance(settings.reasoning, ReasoningEffort):
         summary = {"summary": "auto"} if settings.reasoning_summary else {}
         fields["reasoning"] = {"effort": settings.reasoning.effort, **summary}
     if settings.compact_threshold:
@@ -142,7 +142,7 @@ class _Event(Struct):
 _decode = msgspec.json.Decoder(_Event).decode
 
 
-class Reader(StreamParser):
+class Reader(ModelStreamParser):
     """Parses an OpenAI Responses response."""
 
     def __init__(self, settings: RequestSettings, emit: Emit) -> None:
@@ -195,7 +195,7 @@ class Reader(StreamParser):
         output = msgspec.convert(item, _Output)
         parts = [part.text or part.refusal for part in output.summary or output.content or ()]
         if output.type == "function_call":
-            self.calls.append(PartialCall(output.call_id, output.name, [output.arguments]))
+            self.calls.append(PartialToolCall(output.call_id, output.name, [output.arguments]))
         elif output.type == "message" and not self._streamed:
             self.add_text("".join(parts))
         elif output.type == "reasoning" and not self._streamed:

@@ -11,7 +11,7 @@ from soba.core.errors import ModelError
 from soba.core.events import Emit, ReasoningDelta, TextDelta
 from soba.core.messages import (
     AssistantMessage,
-    ProviderState,
+    OpaqueProviderState,
     ToolCall,
 )
 from soba.core.protocols import ModelReply
@@ -19,7 +19,7 @@ from soba.core.results import Usage
 from soba.models.request_settings import RequestSettings
 
 
-class PartialCall(msgspec.Struct):
+class PartialToolCall(msgspec.Struct):
     """A tool call that is still arriving, with its JSON arguments in fragments."""
 
     id: str = ""
@@ -27,7 +27,7 @@ class PartialCall(msgspec.Struct):
     arguments: list[str] = []
 
 
-class StreamParser(abc.ABC):
+class ModelStreamParser(abc.ABC):
     """Assembles one reply from a response, and emits its text and reasoning as they arrive.
 
     Each wire subclasses it as `Reader`. Data that does not fit the wire raises msgspec.DecodeError.
@@ -38,7 +38,7 @@ class StreamParser(abc.ABC):
         self._emit = emit
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self.calls: list[PartialCall] = []
+        self.calls: list[PartialToolCall] = []
         self.usage: Usage | None = None
         self.cost: float | None = None
         self.finished = False
@@ -102,7 +102,7 @@ class StreamParser(abc.ABC):
             text="".join(self._text),
             reasoning="".join(self._reasoning),
             calls=tuple(calls),
-            echo=ProviderState(self.settings.state_source, state) if state else None,
+            echo=OpaqueProviderState(self.settings.state_source, state) if state else None,
             compacts=bool(state) and self.compacted,
         )
         return ModelReply(message, self.usage, self.cost, self.truncated)

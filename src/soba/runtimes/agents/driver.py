@@ -10,20 +10,20 @@ from soba.config.credentials import key_variables
 from soba.config.loader import Config
 from soba.core.images import Image
 from soba.core.models import Effort
-from soba.core.offers import Offer, UnavailableRuntime
+from soba.core.offers import RuntimeOffer, UnavailableRuntime
 from soba.engine.run import RunOutcome
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.system.programs import is_in_writable_folder, trusted_program
 
 
-class AgentProgram(Struct, frozen=True):
+class AgentExecutable(Struct, frozen=True):
     """An agent's installed executable, and the environment to start it in."""
 
     path: str
     environment: Mapping[str, str]
     """Its variables. Probes and runs get the same, since a key among them changes who pays."""
 
-    def without_path_entries(self, folders: Iterable[Path]) -> "AgentProgram":
+    def without_path_entries(self, folders: Iterable[Path]) -> "AgentExecutable":
         """Return a copy whose PATH has no relative entry and none inside `folders`.
 
         The agent runs `git` and other programs from its PATH with no sandbox.
@@ -35,7 +35,7 @@ class AgentProgram(Struct, frozen=True):
             if os.path.isabs(folder) and not is_in_writable_folder(folder, untrusted)
         )
         path = os.pathsep.join(kept) or os.defpath
-        return AgentProgram(self.path, {**self.environment, "PATH": path})
+        return AgentExecutable(self.path, {**self.environment, "PATH": path})
 
 
 class AgentTask(Struct, frozen=True, kw_only=True):
@@ -46,7 +46,7 @@ class AgentTask(Struct, frozen=True, kw_only=True):
     model: str | None
     """None lets the agent choose."""
     effort: Effort | None
-    offer: Offer
+    offer: RuntimeOffer
     command_timeout_ms: int
     """A command's default timeout. The model may ask for up to `max_command_timeout_ms`."""
     max_command_timeout_ms: int
@@ -61,9 +61,9 @@ class AgentDriver(Struct, frozen=True, kw_only=True):
     """The provider whose profiles describe its models."""
     key_variables: frozenset[str]
     """The providers' keys that the program itself may need. It gets no others."""
-    probe: Callable[[AgentProgram], Awaitable[Offer | UnavailableRuntime]]
+    probe: Callable[[AgentExecutable], Awaitable[RuntimeOffer | UnavailableRuntime]]
     """Finds what it offers. It spends no tokens, touches no workspace and leaves no process."""
-    run: Callable[[AgentProgram, AgentTask, AgentBridge], Awaitable[RunOutcome]]
+    run: Callable[[AgentExecutable, AgentTask, AgentBridge], Awaitable[RunOutcome]]
     """Does one task in a process of its own, which never outlives the call.
 
     A failure is a ModelError whose code is `auth`, `plan_limit`, `quota`, `rate_limit`,
@@ -71,13 +71,13 @@ class AgentDriver(Struct, frozen=True, kw_only=True):
     """
 
 
-def find_program(driver: AgentDriver, config: Config) -> AgentProgram | None:
+def find_program(driver: AgentDriver, config: Config) -> AgentExecutable | None:
     """The agent's installed program, unless only a copy in the workspace can be found."""
     if not (path := trusted_program(driver.program, _untrusted_folders([config.workspace]))):
         return None
     withheld = key_variables(config) - driver.key_variables
     environment = {name: value for name, value in os.environ.items() if name not in withheld}
-    return AgentProgram(path, environment).without_path_entries([config.workspace])
+    return AgentExecutable(path, environment).without_path_entries([config.workspace])
 
 
 def _untrusted_folders(folders: Iterable[Path]) -> list[Path]:

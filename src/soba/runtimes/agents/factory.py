@@ -8,8 +8,8 @@ from soba.config.loader import Config
 from soba.config.runtime_registry import RUNTIMES
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit
-from soba.core.models import ProviderDefault
-from soba.core.offers import METERED, Offer, UnavailableRuntime
+from soba.core.models import DefaultReasoning
+from soba.core.offers import METERED, RuntimeOffer, UnavailableRuntime
 from soba.routing.resolve import agent_model
 from soba.runtimes.agents.driver import AgentDriver, find_program
 from soba.runtimes.agents.runtime import AgentRuntime
@@ -24,8 +24,8 @@ class AgentFactory:
         self._driver = driver
 
     async def probe(
-        self, runtime_id: str, config: Config, earlier: Offer | None = None
-    ) -> Offer | UnavailableRuntime:
+        self, runtime_id: str, config: Config, earlier: RuntimeOffer | None = None
+    ) -> RuntimeOffer | UnavailableRuntime:
         """Ask the installed program what it offers, and who pays."""
         driver = self._driver
         if not (program := find_program(driver, config)):
@@ -39,7 +39,7 @@ class AgentFactory:
             return UnavailableRuntime(runtime_id, f"It did not answer in {_PROBE_SECONDS} s.", fix)
         except ModelError as error:
             return UnavailableRuntime(runtime_id, str(error), fix)
-        if isinstance(found, Offer) and (default := agent_model(config, runtime_id)):
+        if isinstance(found, RuntimeOffer) and (default := agent_model(config, runtime_id)):
             return replace(found, default_model=default)
         return found
 
@@ -60,5 +60,5 @@ class AgentFactory:
                 f"`maxCost` cannot be kept, as the price of {runtime.model_info.id} is unknown. "
                 "Choose another model, or drop the limit."
             )
-        runtime.request_reasoning(settings.reasoning or ProviderDefault())
+        runtime.request_reasoning(settings.reasoning or DefaultReasoning())
         return runtime

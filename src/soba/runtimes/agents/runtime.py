@@ -10,13 +10,13 @@ from soba.core.events import Emit, Notice
 from soba.core.messages import AgentThread, Message, UserMessage
 from soba.core.models import (
     CostClass,
-    EffortLevel,
+    DefaultReasoning,
     Pricing,
-    ProviderDefault,
     Reasoning,
+    ReasoningEffort,
     ReasoningSupport,
 )
-from soba.core.offers import Offer, OfferedModel
+from soba.core.offers import OfferedModel, RuntimeOffer
 from soba.core.protocols import ModelRequest
 from soba.engine.compaction.handoff import compact_for_handoff, is_long
 from soba.engine.conversation import Conversation
@@ -26,7 +26,7 @@ from soba.engine.runtime import RuntimeStatus
 from soba.models.profiles import find_profile
 from soba.models.reasoning import fallback_notice, supported_choices, unsupported_reason
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.driver import AgentDriver, AgentProgram, AgentTask
+from soba.runtimes.agents.driver import AgentDriver, AgentExecutable, AgentTask
 
 # Used only to size the instructions and the capsule that Soba hands over.
 _ASSUMED_CONTEXT_WINDOW = 200_000
@@ -42,8 +42,8 @@ class AgentRuntime:
     def __init__(
         self,
         driver: AgentDriver,
-        program: AgentProgram,
-        offer: Offer,
+        program: AgentExecutable,
+        offer: RuntimeOffer,
         model: str | None,
         settings: Settings,
         notify: Emit,
@@ -55,7 +55,7 @@ class AgentRuntime:
         self._model = model
         self._settings = settings
         self._notify = notify
-        self._requested_reasoning: Reasoning = ProviderDefault()
+        self._requested_reasoning: Reasoning = DefaultReasoning()
         self._context_tokens = weakref.WeakKeyDictionary[Conversation, int]()
 
     @property
@@ -127,7 +127,7 @@ class AgentRuntime:
     @property
     def _effective_reasoning(self) -> Reasoning:
         refused = unsupported_reason(self._requested_reasoning, self.model_info.reasoning)
-        return ProviderDefault() if refused else self._requested_reasoning
+        return DefaultReasoning() if refused else self._requested_reasoning
 
     async def _run_driver(
         self, context: RunContext, thread: AgentThread | None, messages: list[UserMessage]
@@ -140,7 +140,7 @@ class AgentRuntime:
             prompt="\n\n".join(message.text for message in messages),
             images=tuple(image for message in messages for image in message.images),
             model=self._model,
-            effort=effective.effort if isinstance(effective, EffortLevel) else None,
+            effort=effective.effort if isinstance(effective, ReasoningEffort) else None,
             offer=self._offer,
             command_timeout_ms=int(min(self._settings.limits.command_timeout_ms, max_timeout_ms)),
             max_command_timeout_ms=int(max_timeout_ms),
@@ -160,7 +160,7 @@ class AgentRuntime:
                 self._context_tokens[context.conversation] = bridge.context_tokens
 
 
-def _describe_model(offer: Offer, model: str | None, vendor: str) -> OfferedModel:
+def _describe_model(offer: RuntimeOffer, model: str | None, vendor: str) -> OfferedModel:
     """Describe a model from the offer, or from the vendor's profiles if it is not listed.
 
     With no model named it is the offer's first, as each agent lists its default first. Agents

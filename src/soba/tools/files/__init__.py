@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from soba.config.settings import Limits
+from soba.config.settings import ToolLimits
 from soba.core.messages import ToolEffect
 from soba.core.secrets import Secrets
 from soba.policy.permissions import Permissions
@@ -16,7 +16,10 @@ __all__ = ["EditTool", "ReadTool", "WriteTool", "file_tools"]
 
 
 def file_tools(
-    permissions: Permissions, limits: Limits, secrets: Secrets, earlier: Iterable[ToolEffect] = ()
+    permissions: Permissions,
+    limits: ToolLimits,
+    secrets: Secrets,
+    earlier: Iterable[ToolEffect] = (),
 ) -> tuple[ReadTool, WriteTool, EditTool]:
     """Create one session's `read`, `write` and `edit` tools.
 

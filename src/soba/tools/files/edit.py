@@ -18,7 +18,7 @@ from soba.tools.files.content import (
     with_lf,
 )
 from soba.tools.files.edit_hints import explain_mismatch
-from soba.tools.files.writer import MASK_REFUSAL, MAX_LOADED_BYTES, FileWriter, OriginalFile
+from soba.tools.files.writer import MASK_REFUSAL, MAX_LOADED_BYTES, FileBeforeEdit, FileWriter
 
 _MAX_MATCHES = 50_000
 _MAX_SHOWN_LINE_BYTES = 160
@@ -95,7 +95,7 @@ class EditTool:
         return await self._writer.apply("edit", original, data, summary, context)
 
 
-def _require_editable(original: OriginalFile) -> None:
+def _require_editable(original: FileBeforeEdit) -> None:
     if not original.fully_loaded:
         raise ToolError(
             f"{original.path} is over {MAX_LOADED_BYTES >> 20} MiB, too large for edit. Use bash."

@@ -9,7 +9,7 @@ from typing import Annotated, Any, BinaryIO
 
 import msgspec
 
-from soba.config.settings import Limits
+from soba.config.settings import ToolLimits
 from soba.core import images
 from soba.core.errors import ToolError
 from soba.core.messages import ToolEffect
@@ -59,7 +59,7 @@ class ReadTool:
         },
     )
 
-    def __init__(self, permissions: Permissions, limits: Limits, seen: disk.SeenFiles) -> None:
+    def __init__(self, permissions: Permissions, limits: ToolLimits, seen: disk.SeenFiles) -> None:
         self._permissions = permissions
         self._limits = limits
         self._seen = seen

@@ -8,7 +8,7 @@ from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import MASK, Secrets
 from soba.tools.files.content import UNDECODED, display_text, match_bom_and_newlines
-from soba.tools.files.writer import MASK_REFUSAL, FileWriter, OriginalFile
+from soba.tools.files.writer import MASK_REFUSAL, FileBeforeEdit, FileWriter
 
 
 class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -50,7 +50,7 @@ class WriteTool:
         summary = f"{'Replaced' if original.status else 'Created'} {args.path} ({len(data)} bytes)."
         return await self._writer.apply("write", original, data, summary, context)
 
-    def _refuse_placeholders(self, original: OriginalFile, content: str) -> None:
+    def _refuse_placeholders(self, original: FileBeforeEdit, content: str) -> None:
         """Refuse content that would replace a key or invalid UTF-8 with its placeholder."""
         if MASK in content and self._secrets.found_in(display_text(original.data)):
             raise ToolError(MASK_REFUSAL)

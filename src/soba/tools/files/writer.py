@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from soba.core.actions import EditFiles
+from soba.core.actions import FileEditAction
 from soba.core.errors import ToolError
 from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolContext, ToolResult
@@ -25,7 +25,7 @@ MASK_REFUSAL = (
 )
 
 
-class OriginalFile(Struct, frozen=True):
+class FileBeforeEdit(Struct, frozen=True):
     """A file before a change. If it does not exist, it has no `status` and no `version`."""
 
     path: str
@@ -49,7 +49,7 @@ class FileWriter:
         self._secrets = secrets
         self._seen = seen
 
-    def load(self, path: str) -> OriginalFile:
+    def load(self, path: str) -> FileBeforeEdit:
         """Read a file that is about to be changed, and that need not exist yet.
 
         Raises ToolError if the model may not change it.
@@ -61,10 +61,10 @@ class FileWriter:
                     status = os.fstat(file.fileno())
                     data = file.read(min(status.st_size, MAX_LOADED_BYTES)) or b""
             except FileNotFoundError:
-                return OriginalFile(path, target)
-        return OriginalFile(path, target, data, status, disk.FileVersion.of(data, status))
+                return FileBeforeEdit(path, target)
+        return FileBeforeEdit(path, target, data, status, disk.FileVersion.of(data, status))
 
-    def load_existing(self, path: str) -> OriginalFile:
+    def load_existing(self, path: str) -> FileBeforeEdit:
         """Read a file as `load` does, but raise ToolError if it does not exist."""
         original = self.load(path)
         if original.status is None:
@@ -72,13 +72,13 @@ class FileWriter:
             raise ToolError(f"{why}\nTo find which file has the text, use search.")
         return original
 
-    def is_stale(self, original: OriginalFile) -> bool:
+    def is_stale(self, original: FileBeforeEdit) -> bool:
         """Whether the file has changed since the model read or wrote it."""
         known = self._seen.get(original.target)
         return known is not None and original.version not in (None, known)
 
     async def apply(
-        self, tool: str, original: OriginalFile, data: bytes, summary: str, context: ToolContext
+        self, tool: str, original: FileBeforeEdit, data: bytes, summary: str, context: ToolContext
     ) -> ToolResult:
         """Replace the file with `data`, once that is approved and if it is still `original`."""
         name = self._permissions.workspace.display(original.target)
@@ -86,7 +86,7 @@ class FileWriter:
             return ToolResult(f"{name} already has that content.{crlf_note(data)}")
         before = original.data if original.status else None
         diff = self._secrets.scrub(unified_diff(name, before, data, whole=original.fully_loaded))
-        await context.authorize(EditFiles(tool, name, diff))
+        await context.authorize(FileEditAction(tool, name, diff))
 
         # An approval can take long, and the file, its links and the mode can all change meanwhile.
         current = self.load(original.path)

@@ -14,12 +14,12 @@ from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from soba.config.home import HomePaths
-from soba.config.settings import McpServer
+from soba.config.settings import McpServerSettings
 from soba.core.errors import SobaError, ToolError
 from soba.core.version import __version__
-from soba.tools.mcp.http_transport import HttpServerSession, describe_oauth_error
-from soba.tools.mcp.server_config import ServerAddress, ServerCommand, timeout_seconds
-from soba.tools.mcp.stdio import StdioServerProcess
+from soba.tools.mcp.http_transport import McpHttpSession, describe_oauth_error
+from soba.tools.mcp.server_config import McpServerAddress, McpServerCommand, timeout_seconds
+from soba.tools.mcp.stdio import McpStdioProcess
 
 T = TypeVar("T")
 
@@ -39,13 +39,17 @@ class McpConnection:
     """
 
     def __init__(
-        self, name: str, entry: McpServer, target: ServerCommand | ServerAddress, home: HomePaths
+        self,
+        name: str,
+        entry: McpServerSettings,
+        target: McpServerCommand | McpServerAddress,
+        home: HomePaths,
     ) -> None:
         self.tools: list[types.Tool] = []
         self.instructions = ""
         self.has_resources = False
         self._name, self._entry, self._target, self._home = name, entry, target, home
-        self._transport: StdioServerProcess | HttpServerSession
+        self._transport: McpStdioProcess | McpHttpSession
         self._client: Client | None = None
         self._session_task: asyncio.Task[None] | None = None
         self._scope = anyio.CancelScope()
@@ -116,7 +120,7 @@ class McpConnection:
         except Exception as error:
             failure_details = (
                 self._transport.failure_details()
-                if isinstance(self._transport, HttpServerSession)
+                if isinstance(self._transport, McpHttpSession)
                 else ""
             )
             raise ToolError(self._describe_error(error) + failure_details) from error
@@ -146,10 +150,10 @@ class McpConnection:
             self._start_finished.set()
 
     async def _connect_and_watch(self, mode: str) -> None:
-        if isinstance(self._target, ServerCommand):
-            self._transport = StdioServerProcess(self._target, _MAX_MESSAGE_BYTES)
+        if isinstance(self._target, McpServerCommand):
+            self._transport = McpStdioProcess(self._target, _MAX_MESSAGE_BYTES)
         else:
-            self._transport = HttpServerSession(self._target, self._home, _MAX_MESSAGE_BYTES)
+            self._transport = McpHttpSession(self._target, self._home, _MAX_MESSAGE_BYTES)
         async with Client(
             self._transport.streams(),
             mode=mode,

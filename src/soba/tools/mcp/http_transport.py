@@ -16,14 +16,14 @@ from soba.config.home import HomePaths
 from soba.core.errors import SobaError
 from soba.core.version import __version__
 from soba.system.http import httpx_proxy_options
-from soba.tools.mcp.server_config import ServerAddress
-from soba.tools.mcp.tokens import TokenStore
+from soba.tools.mcp.oauth_tokens import OAuthTokenStore
+from soba.tools.mcp.server_config import McpServerAddress
 
 # Starts and calls have deadlines of their own, and a stream of events may rightly be silent.
 _TIMEOUT = httpx2.Timeout(30, read=None)
 
 
-class HttpServerSession:
+class McpHttpSession:
     """One session with an MCP server over HTTP.
 
     It refreshes saved tokens, and never asks anyone to sign in.
@@ -31,7 +31,7 @@ class HttpServerSession:
 
     alive = True
 
-    def __init__(self, address: ServerAddress, home: HomePaths, max_message_bytes: int) -> None:
+    def __init__(self, address: McpServerAddress, home: HomePaths, max_message_bytes: int) -> None:
         self._address, self._home, self._max_bytes = address, home, max_message_bytes
         self._status = 200
 
@@ -87,7 +87,7 @@ def describe_oauth_error(error: OAuthError) -> str:
 
 
 def _auth(url: str, home: HomePaths) -> UserAuth:
-    app = OAuthApp("Soba", store=TokenStore(home), http_client_factory=lambda: _client(url))
+    app = OAuthApp("Soba", store=OAuthTokenStore(home), http_client_factory=lambda: _client(url))
     return app.auth(url, user_id="local")
 
 

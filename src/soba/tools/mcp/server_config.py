@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from soba.config.credentials import key_variables
 from soba.config.loader import Config
-from soba.config.settings import McpServer
+from soba.config.settings import McpServerSettings
 from soba.core.errors import ConfigError
 from soba.core.secrets import Secrets
 from soba.sandbox.workspace import Workspace
@@ -22,7 +22,7 @@ _SECRET_NAME = re.compile("key|token|secret|password|authorization|cookie", re.I
 _RELATIVE = re.compile(r"\.\.?(/|$)")
 
 
-class ServerCommand(Struct, frozen=True):
+class McpServerCommand(Struct, frozen=True):
     """How to start an MCP server as a child process."""
 
     argv: list[str]
@@ -30,7 +30,7 @@ class ServerCommand(Struct, frozen=True):
     variables: dict[str, str]
 
 
-class ServerAddress(Struct, frozen=True):
+class McpServerAddress(Struct, frozen=True):
     """How to reach an MCP server over HTTP."""
 
     url: str
@@ -53,7 +53,7 @@ def timeout_seconds(value: float) -> float:
     return value / 1000 if value > 3600 else value
 
 
-def expanded_secrets(entry: McpServer) -> Secrets:
+def expanded_secrets(entry: McpServerSettings) -> Secrets:
     """Collect the keys that `${VAR}` brings in, which the configuration alone does not show."""
     texts = [("", text) for text in (entry.url or "", *entry.args)]
     return Secrets(
@@ -64,7 +64,7 @@ def expanded_secrets(entry: McpServer) -> Secrets:
     )
 
 
-def resolve_address(entry: McpServer, workspace: Path) -> ServerAddress:
+def resolve_address(entry: McpServerSettings, workspace: Path) -> McpServerAddress:
     """Expand the variables in a server's URL and headers. Raises ConfigError if one is invalid."""
     known = _variables(workspace)
     url = _expand(entry.url or "", known)
@@ -75,12 +75,12 @@ def resolve_address(entry: McpServer, workspace: Path) -> ServerAddress:
     for name, value in headers.items():
         if not (value.isascii() and value.isprintable()):
             raise ConfigError(f"Its header {name} must be one line of ASCII.")
-    return ServerAddress(url, headers, legacy)
+    return McpServerAddress(url, headers, legacy)
 
 
 def resolve_command(
-    entry: McpServer, config: Config, workspace: Workspace, secrets: Secrets
-) -> ServerCommand:
+    entry: McpServerSettings, config: Config, workspace: Workspace, secrets: Secrets
+) -> McpServerCommand:
     """Resolve a server's command line, working folder and environment.
 
     A server runs outside the sandbox, so only what the user wrote may lead into the workspace.
@@ -104,7 +104,7 @@ def resolve_command(
         if "/" in command
         else _find_program(command, variables["PATH"], workspace)
     )
-    return ServerCommand([found, *arguments], folder, variables)
+    return McpServerCommand([found, *arguments], folder, variables)
 
 
 def _default_working_folder(config: Config, workspace: Workspace) -> Path:

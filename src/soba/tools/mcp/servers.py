@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from soba.config.loader import Config
-from soba.config.settings import McpServer
+from soba.config.settings import McpServerSettings
 from soba.core.errors import SobaError, ToolError
 from soba.core.events import Emit, Notice
 from soba.core.protocols import ToolProtocol
@@ -43,7 +43,7 @@ class McpServerStatus(Struct, frozen=True):
 class _Server:
     """One configured server, with its connection and what it reported at start-up."""
 
-    def __init__(self, name: str, entry: McpServer) -> None:
+    def __init__(self, name: str, entry: McpServerSettings) -> None:
         self.name, self.entry = name, entry
         self.secrets = expanded_secrets(entry)
         self.problem = "It is disabled." if entry.disabled else "It is starting."

@@ -18,7 +18,7 @@ from mcp.types import jsonrpc_message_adapter
 
 from soba.core.errors import ToolError
 from soba.system.process import finishes_within, send_signal, stop_process
-from soba.tools.mcp.server_config import ServerCommand
+from soba.tools.mcp.server_config import McpServerCommand
 from soba.tools.shell.reaper import OrphanReaper
 
 _STDERR_BYTES = 1500
@@ -27,10 +27,10 @@ _EXIT_SECONDS, _TERM_SECONDS, _KILL_SECONDS = 0.5, 1.0, 2.0
 _DRAIN_SECONDS = 0.1
 
 
-class StdioServerProcess(asyncio.SubprocessProtocol):
+class McpStdioProcess(asyncio.SubprocessProtocol):
     """One run of an MCP server's process, from its start to its exit."""
 
-    def __init__(self, command: ServerCommand, max_message_bytes: int) -> None:
+    def __init__(self, command: McpServerCommand, max_message_bytes: int) -> None:
         self.alive = True
         self._command, self._max_bytes = command, max_message_bytes
         self._line, self._stderr = bytearray(), b""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from soba.core.actions import CallMcpTool
+from soba.core.actions import McpCallAction
 from soba.core.errors import ToolError
 from soba.core.formatting import one_line
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
@@ -70,7 +70,7 @@ class McpTool:
         """Authorize the call unless the tool is read-only, send it, and mask any secrets."""
         if not self.read_only:
             shown = json.dumps(arguments, ensure_ascii=False)
-            await context.authorize(CallMcpTool(self.spec.name, shown))
+            await context.authorize(McpCallAction(self.spec.name, shown))
         try:
             result = await self.send(arguments)
         except ToolError as error:

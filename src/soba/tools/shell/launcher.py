@@ -11,10 +11,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from soba.sandbox.backend import MAX_SETUP_ATTEMPTS, LaunchSpec, SandboxBackend
+from soba.sandbox.backend import MAX_SETUP_ATTEMPTS, SandboxBackend, SandboxLaunchSpec
 from soba.sandbox.profile import SandboxProfile
 from soba.sandbox.protected_paths import ProtectedPathRestorer
-from soba.tools.shell.pending_process import WAITING_SHELL, PendingProcess
+from soba.tools.shell.prestarted_shell import WAITING_SHELL, PrestartedShell
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.reaper import OrphanReaper
 
@@ -36,7 +36,7 @@ class CommandLauncher:
         self._folder = folder
         self._restorer = restorer
         self._reaper: OrphanReaper | None = None
-        self._spare: tuple[PendingProcess, asyncio.TimerHandle] | None = None
+        self._spare: tuple[PrestartedShell, asyncio.TimerHandle] | None = None
 
     async def start(
         self,
@@ -71,7 +71,7 @@ class CommandLauncher:
         if self._reaper:
             self._reaper.close()
 
-    async def _acquire(self, sandbox: Sandbox | None, variables: dict[str, str]) -> PendingProcess:
+    async def _acquire(self, sandbox: Sandbox | None, variables: dict[str, str]) -> PrestartedShell:
         for _ in range(MAX_SETUP_ATTEMPTS):
             pending = self._spawn(sandbox, variables)
             if spare := self._take_spare():
@@ -91,25 +91,25 @@ class CommandLauncher:
         message = pending.startup_output.decode(errors="replace").strip()
         raise OSError(message or "its shell ended as it started")
 
-    def _spawn(self, sandbox: Sandbox | None, variables: dict[str, str]) -> PendingProcess:
+    def _spawn(self, sandbox: Sandbox | None, variables: dict[str, str]) -> PrestartedShell:
         spec = (
             sandbox.backend.launch_spec(sandbox.profile, WAITING_SHELL)
             if sandbox
-            else nullcontext(LaunchSpec(WAITING_SHELL))
+            else nullcontext(SandboxLaunchSpec(WAITING_SHELL))
         )
         with spec as launch:
-            return PendingProcess(launch, self._folder, variables, self._ensure_reaper().token)
+            return PrestartedShell(launch, self._folder, variables, self._ensure_reaper().token)
 
     def _ensure_reaper(self) -> OrphanReaper:
         if not (self._reaper and self._reaper.alive):
             self._reaper = OrphanReaper()
         return self._reaper
 
-    def _keep_spare(self, pending: PendingProcess) -> None:
+    def _keep_spare(self, pending: PrestartedShell) -> None:
         expiry = asyncio.get_running_loop().call_later(_SPARE_SECONDS, self._discard_spare)
         self._spare = pending, expiry
 
-    def _take_spare(self) -> PendingProcess | None:
+    def _take_spare(self) -> PrestartedShell | None:
         if not self._spare:
             return None
         (pending, expiry), self._spare = self._spare, None

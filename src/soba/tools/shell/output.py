@@ -37,7 +37,7 @@ class OutputMasker:
             self._sink(self._secrets.scrub(rest))
 
 
-class OutputFile:
+class CommandOutputFile:
     """A size-limited log file in the temp folder. Write errors, as on a full disk, are ignored."""
 
     def __init__(self, temp: Path, prefix: str) -> None:
@@ -80,7 +80,7 @@ class OutputCapture:
         self._temp = temp
         self._head, self._tail = bytearray(), bytearray()
         self._total = 0
-        self.spill: OutputFile | None = None
+        self.spill: CommandOutputFile | None = None
 
     def add(self, text: str) -> None:
         """Record more output, starting the spill file once the total passes the limit."""
@@ -122,5 +122,5 @@ class OutputCapture:
 
     def _start_spill(self) -> None:
         with suppress(OSError):
-            self.spill = OutputFile(self._temp, "output-")
+            self.spill = CommandOutputFile(self._temp, "output-")
             self.spill.write(bytes(self._head))

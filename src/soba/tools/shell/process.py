@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from soba.system.process import finishes_within, send_signal, stop_process
-from soba.tools.shell.pending_process import PendingProcess
+from soba.tools.shell.prestarted_shell import PrestartedShell
 from soba.tools.shell.reaper import OrphanReaper
 
 _DRAIN_SECONDS = 0.1
@@ -25,7 +25,7 @@ class CommandProcess:
 
     def __init__(
         self,
-        pending: PendingProcess,
+        pending: PrestartedShell,
         argv: Sequence[str],
         on_output: Callable[[bytes], None],
         reaper: OrphanReaper,

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import msgspec
 
 from soba.config.settings import Settings
-from soba.core.actions import RunCommand
+from soba.core.actions import ShellCommandAction
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice, ToolOutput
 from soba.core.messages import ToolEffect
@@ -24,13 +24,13 @@ from soba.policy.permissions import Permissions
 from soba.sandbox.backend import SandboxBackend
 from soba.sandbox.backend_selection import BackendSelection, requested_backend, select_backend
 from soba.sandbox.file_identity import file_identities
-from soba.sandbox.installation import freeze_imports
+from soba.sandbox.installation_protection import freeze_imports
 from soba.sandbox.profile import profile_for
 from soba.sandbox.protected_paths import ProtectedPathRestorer
 from soba.system.programs import trusted_program
 from soba.tools.shell import environment
 from soba.tools.shell.launcher import CommandLauncher, Sandbox
-from soba.tools.shell.output import OutputCapture, OutputFile, OutputMasker
+from soba.tools.shell.output import CommandOutputFile, OutputCapture, OutputMasker
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.sandbox_errors import sandbox_is_likely_cause
 
@@ -160,7 +160,9 @@ class BashTool:
         elif level.restricted and not (backend := await self._sandbox_backend(context)):
             no_sandbox_reason = "There is no sandbox to run it in."
         await context.authorize(
-            RunCommand(self.spec.name, args.command, no_sandbox_reason, escalation=bool(reason))
+            ShellCommandAction(
+                self.spec.name, args.command, no_sandbox_reason, escalation=bool(reason)
+            )
         )
         if backend is None:
             return None
@@ -296,7 +298,7 @@ class BashTool:
     async def _run_in_background(
         self, args: _Arguments, sandbox: Sandbox | None, context: ToolContext
     ) -> ToolResult:
-        log = OutputFile(self._workspace.temp, "background-")
+        log = CommandOutputFile(self._workspace.temp, "background-")
         output = OutputMasker(self._secrets, log.append_rotating)
         try:
             process = await self._start(args, sandbox, output, context)
@@ -322,7 +324,7 @@ class BashTool:
         process: CommandProcess,
         sandbox: Sandbox | None,
         output: OutputMasker,
-        log: OutputFile,
+        log: CommandOutputFile,
         seconds: float,
     ) -> None:
         """Wait until a background command exits, times out or must be stopped, then clean up.

@@ -7,11 +7,11 @@ from soba.config.runtime_registry import RUNTIMES
 from soba.config.setting_names import expand_reasoning
 from soba.config.settings import Settings
 from soba.config.validation import convert_or_raise
-from soba.core.models import ProviderDefault
-from soba.core.offers import Offer, OfferedModel, UnavailableRuntime
+from soba.core.models import DefaultReasoning
+from soba.core.offers import OfferedModel, RuntimeOffer, UnavailableRuntime
 from soba.models.reasoning import control_names
 from soba.runtimes.detection import probe
-from soba.runtimes.model_inventory import ModelInventory, list_provider_models, ready_endpoints
+from soba.runtimes.model_inventory import ProviderModelList, list_provider_models, ready_endpoints
 from soba.tui.commands.base import SlashCommand
 from soba.tui.dialogs import PickerDialog, PickerItem
 from soba.tui.language import N_, _
@@ -75,7 +75,7 @@ async def _pick_model(controller: SessionController) -> tuple[str, str]:
     return chosen
 
 
-def _provider_choices(found: ModelInventory) -> list[PickerItem]:
+def _provider_choices(found: ProviderModelList) -> list[PickerItem]:
     words = {"free": _("free"), "unknown": _("unknown")}
     choices = []
     for model in found.models:
@@ -87,8 +87,8 @@ def _provider_choices(found: ModelInventory) -> list[PickerItem]:
     return choices
 
 
-def _agent_choices(offer: Offer | UnavailableRuntime | None) -> list[PickerItem]:
-    if not isinstance(offer, Offer):
+def _agent_choices(offer: RuntimeOffer | UnavailableRuntime | None) -> list[PickerItem]:
+    if not isinstance(offer, RuntimeOffer):
         return []
     return [
         PickerItem(
@@ -106,7 +106,7 @@ async def _reasoning(controller: SessionController, word: str) -> None:
     choices = list(status.choices)
     if word:
         settings = convert_or_raise({"reasoning": expand_reasoning(word)}, Settings, "/reasoning")
-        session.request_reasoning(settings.reasoning or ProviderDefault())
+        session.request_reasoning(settings.reasoning or DefaultReasoning())
     elif len(choices) == 1 and status.requested == choices[0]:
         controller.ui.view.print_text(_("This model declares no reasoning control."))
     else:

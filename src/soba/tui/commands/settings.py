@@ -3,7 +3,7 @@
 import json
 from typing import Any, cast, get_args
 
-from soba.config.display import masked_settings
+from soba.config.masking import masked_settings
 from soba.config.settings import Mode
 from soba.policy.modes import LEVELS
 from soba.tui import language

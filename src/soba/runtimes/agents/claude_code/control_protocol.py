@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from soba.core.errors import ModelError
-from soba.runtimes.agents.driver import AgentProgram
+from soba.runtimes.agents.driver import AgentExecutable
 from soba.runtimes.agents.process import AgentProcess, start_agent_process
 
 DISPLAY_NAME = "Claude Code"
@@ -25,7 +25,7 @@ _FLAGS = (
 )
 
 
-class ControlChannel:
+class ClaudeControlChannel:
     """Sends and receives the messages of Claude Code's stream-json control protocol."""
 
     def __init__(self, process: AgentProcess) -> None:
@@ -87,12 +87,12 @@ def match_response(request_id: str, message: Json) -> Json | None:
 
 @contextlib.asynccontextmanager
 async def connect(
-    program: AgentProgram,
+    program: AgentExecutable,
     folder: Path,
     flags: Sequence[str],
     settings: Json,
     variables: Mapping[str, str],
-) -> AsyncIterator[ControlChannel]:
+) -> AsyncIterator[ClaudeControlChannel]:
     """Run Claude Code in `folder` until the block ends, and yield the channel to it.
 
     A KeyError, TypeError or AttributeError in the block is taken for a message of an unexpected
@@ -107,7 +107,7 @@ async def connect(
         DISPLAY_NAME, command, {**program.environment, **variables}, folder
     ) as process:
         try:
-            yield ControlChannel(process)
+            yield ClaudeControlChannel(process)
         except (KeyError, TypeError, AttributeError) as error:
             message = f"{DISPLAY_NAME} sent a message that Soba does not understand ({error!r})."
             raise ModelError("runtime", message) from error

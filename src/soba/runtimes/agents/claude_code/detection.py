@@ -10,11 +10,11 @@ from typing import get_args
 import msgspec
 
 from soba.core.models import Effort, Pricing, ReasoningSupport
-from soba.core.offers import Offer, OfferedModel, UnavailableRuntime
+from soba.core.offers import OfferedModel, RuntimeOffer, UnavailableRuntime
 from soba.runtimes.agents.claude_code.control_protocol import DISPLAY_NAME, Json, connect
 from soba.runtimes.agents.claude_code.error_mapping import SIGN_IN_COMMAND
 from soba.runtimes.agents.claude_code.native_tools import NATIVE_TOOLS
-from soba.runtimes.agents.driver import AgentProgram
+from soba.runtimes.agents.driver import AgentExecutable
 from soba.runtimes.agents.process import start_agent_process
 
 _RUNTIME_ID = "claude-code"
@@ -25,7 +25,7 @@ _FLAT_RATE_PLANS = ("pro", "max", "team")
 """The plans with a fixed price. An enterprise plan may be billed by use."""
 
 
-async def probe(program: AgentProgram) -> Offer | UnavailableRuntime:
+async def probe(program: AgentExecutable) -> RuntimeOffer | UnavailableRuntime:
     """Ask Claude Code for its version, sign-in and models. An old or signed-out one is refused."""
     with tempfile.TemporaryDirectory(prefix="soba-probe-") as name:
         folder = Path(name)
@@ -51,7 +51,7 @@ async def probe(program: AgentProgram) -> Offer | UnavailableRuntime:
     )
     flat_rate = flat_rate and not api_key_source(initialize_response)
     models = _offered_models(initialize_response.get("models") or [], priced=not flat_rate)
-    return Offer(
+    return RuntimeOffer(
         id=_RUNTIME_ID,
         name=DISPLAY_NAME,
         version=version[0] if version else None,
@@ -73,7 +73,7 @@ def api_key_source(initialize_response: Json) -> str | None:
     return None if source in (None, "none") else str(source)
 
 
-async def _command_output(program: AgentProgram, folder: Path, *arguments: str) -> str:
+async def _command_output(program: AgentExecutable, folder: Path, *arguments: str) -> str:
     async with start_agent_process(
         DISPLAY_NAME, [program.path, *arguments], program.environment, folder
     ) as child:
@@ -81,7 +81,7 @@ async def _command_output(program: AgentProgram, folder: Path, *arguments: str) 
         return (await child.process.stdout.read()).decode(errors="replace")
 
 
-async def _auth_status(program: AgentProgram, folder: Path) -> Json:
+async def _auth_status(program: AgentExecutable, folder: Path) -> Json:
     text = await _command_output(program, folder, "--setting-sources=user", "auth", "status")
     with contextlib.suppress(ValueError):
         return msgspec.json.decode(text, type=Json)

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from soba.core.actions import Action, CallUnsandboxedTool, EditFiles, RunCommand
+from soba.core.actions import Action, FileEditAction, ShellCommandAction, UnsandboxedToolAction
 from soba.core.errors import ToolError
 from soba.policy.permissions import Permissions
 from soba.policy.verdicts import Ask
@@ -56,10 +56,10 @@ async def _action_of(bridge: AgentBridge, tool: str, arguments: Json) -> Action 
     """
     permissions = bridge.permissions
     if tool == "Bash":
-        return RunCommand(tool, arguments["command"], _NO_SANDBOX_REASON, escalation=True)
+        return ShellCommandAction(tool, arguments["command"], _NO_SANDBOX_REASON, escalation=True)
     if tool in EDIT_TOOLS:
         target = permissions.writable(path_argument(arguments))
-        edit = EditFiles(tool, display_path(bridge.workspace, target))
+        edit = FileEditAction(tool, display_path(bridge.workspace, target))
         if not isinstance(permissions.decide(edit), Ask):  # then nobody would see the diff
             return edit
         diff = await asyncio.to_thread(edit_diffs.proposed_diff, edit.paths, target, arguments)
@@ -69,7 +69,7 @@ async def _action_of(bridge: AgentBridge, tool: str, arguments: Json) -> Action 
         return None
     if tool.startswith(APP_TOOL_PREFIX):  # Soba executes it, and the pipeline sees it then
         return None
-    return CallUnsandboxedTool(
+    return UnsandboxedToolAction(
         tool, msgspec.json.encode(arguments).decode(), network=tool in WEB_TOOLS
     )
 

@@ -10,7 +10,7 @@ from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.claude_code import mcp_server, permissions
 from soba.runtimes.agents.claude_code.control_protocol import (
     DISPLAY_NAME,
-    ControlChannel,
+    ClaudeControlChannel,
     Json,
     connect,
     match_response,
@@ -21,7 +21,7 @@ from soba.runtimes.agents.claude_code.event_translator import ClaudeEventTransla
 from soba.runtimes.agents.claude_code.native_tools import enabled_tools
 from soba.runtimes.agents.claude_code.shell_init import shell_init_script
 from soba.runtimes.agents.claude_code.usage_tracker import ClaudeUsageTracker
-from soba.runtimes.agents.driver import AgentProgram, AgentTask
+from soba.runtimes.agents.driver import AgentExecutable, AgentTask
 
 _FIXED_VARIABLES = {
     "ENABLE_TOOL_SEARCH": "false",  # or the app's tools would be hidden behind a search
@@ -33,7 +33,7 @@ _FIXED_VARIABLES = {
 _MAX_RETRIES_VARIABLE = "CLAUDE_CODE_MAX_RETRIES"
 
 
-async def run(program: AgentProgram, task: AgentTask, bridge: AgentBridge) -> RunOutcome:
+async def run(program: AgentExecutable, task: AgentTask, bridge: AgentBridge) -> RunOutcome:
     """Start Claude Code, resuming the bridge's thread if it has one, and do the task."""
     workspace = bridge.workspace
     program = program.without_path_entries(workspace.added)
@@ -65,7 +65,7 @@ async def run(program: AgentProgram, task: AgentTask, bridge: AgentBridge) -> Ru
 class ClaudeSession:
     """Drives one Claude Code process: sends the prompt, and handles messages until it is done."""
 
-    def __init__(self, channel: ControlChannel, task: AgentTask, bridge: AgentBridge) -> None:
+    def __init__(self, channel: ClaudeControlChannel, task: AgentTask, bridge: AgentBridge) -> None:
         self._channel = channel
         self._task = task
         self._bridge = bridge

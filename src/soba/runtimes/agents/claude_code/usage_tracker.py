@@ -4,13 +4,15 @@ import msgspec
 
 from soba.core.results import Usage
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.claude_code.control_protocol import ControlChannel, Json
+from soba.runtimes.agents.claude_code.control_protocol import ClaudeControlChannel, Json
 
 
 class ClaudeUsageTracker:
     """Turns Claude Code's running totals into the usage and cost of each model request."""
 
-    def __init__(self, bridge: AgentBridge, channel: ControlChannel, *, metered: bool) -> None:
+    def __init__(
+        self, bridge: AgentBridge, channel: ClaudeControlChannel, *, metered: bool
+    ) -> None:
         self._bridge = bridge
         self._channel = channel
         self._metered = metered

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from soba.core.actions import EditFiles, RunCommand
+from soba.core.actions import FileEditAction, ShellCommandAction
 from soba.core.errors import ActionDenied, ToolError
 from soba.core.protocols import ToolResult
 from soba.policy.modes import LEVELS, stricter
@@ -18,7 +18,7 @@ HOOK_METHOD = "soba/hook"
 _NO_SANDBOX_REASON = "Once it is allowed, Codex can run this command outside its sandbox."
 
 
-class ApprovalHandler:
+class CodexApprovalHandler:
     """Answers the requests of Codex and its pre-tool hook. `handlers` has one per method."""
 
     def __init__(
@@ -91,7 +91,7 @@ class ApprovalHandler:
         paths = self._translator.patch_paths(item)
         protected = any(set(PROTECTED_NAMES) & set(path.split("/")) for path in paths)
         protection = "Codex protects this path." if protected else ""
-        edit = EditFiles(
+        edit = FileEditAction(
             "apply_patch", ", ".join(paths), self._translator.patch_diff(item), protection
         )
         try:
@@ -107,7 +107,7 @@ class ApprovalHandler:
     ) -> None:
         await self._bridge.before_call(call_id, "exec_command", {"command": command})
         escalation = no_sandbox_reason is not None
-        action = RunCommand("exec_command", command, no_sandbox_reason, escalation)
+        action = ShellCommandAction("exec_command", command, no_sandbox_reason, escalation)
         await self._bridge.authorize(call_id, action)
 
     async def _refuse(self, call_id: str, error: ToolError) -> Json:

@@ -4,13 +4,13 @@ import re
 
 from soba.core.errors import ModelError
 from soba.core.models import Pricing, ReasoningSupport
-from soba.core.offers import Offer, OfferedModel, UnavailableRuntime
+from soba.core.offers import OfferedModel, RuntimeOffer, UnavailableRuntime
 from soba.models.listing import get_path, known_efforts
 from soba.models.profiles import find_profile
 from soba.runtimes.agents.codex.error_mapping import SIGN_IN_COMMAND
 from soba.runtimes.agents.codex.rpc import CodexConnection, CodexRpcError, Json, connect
 from soba.runtimes.agents.codex.tool_names import NATIVE_TOOLS
-from soba.runtimes.agents.driver import AgentProgram
+from soba.runtimes.agents.driver import AgentExecutable
 
 
 def model_pricing(model: str) -> Pricing | None:
@@ -19,7 +19,7 @@ def model_pricing(model: str) -> Pricing | None:
     return profile.pricing if profile else None
 
 
-async def probe(program: AgentProgram) -> Offer | UnavailableRuntime:
+async def probe(program: AgentExecutable) -> RuntimeOffer | UnavailableRuntime:
     """Ask Codex for its version, account and models. A signed-out one is refused."""
     async with connect(program) as codex:
         config = (await codex.call("config/read"))["config"]
@@ -34,7 +34,7 @@ async def probe(program: AgentProgram) -> Offer | UnavailableRuntime:
         names = dict.fromkeys(filter(None, [default, *entries]))
         models = tuple(_offered_model(name, entries.get(name, {}), metered) for name in names)
         version = re.search(r"/(\S+)", codex.server_info.get("userAgent", ""))
-        return Offer(
+        return RuntimeOffer(
             id="codex",
             name="Codex",
             version=version[1] if version else None,

@@ -28,7 +28,7 @@ _TIMEOUT_SECONDS = 365 * 24 * 3600
 _MAX_TEMP_PATH_BYTES = 75  # a socket's whole path has to fit in 104 bytes
 
 
-class PreToolHook:
+class CodexPreToolHook:
     """Codex's PreToolUse hook: a command that asks `check_call` about a call over a socket."""
 
     def __init__(self, socket: str) -> None:
@@ -70,10 +70,10 @@ class PreToolHook:
 
 
 @contextlib.asynccontextmanager
-async def serve_pre_tool_hook() -> AsyncIterator[PreToolHook]:
+async def serve_pre_tool_hook() -> AsyncIterator[CodexPreToolHook]:
     """Yield a hook, and listen on its private Unix socket until the block ends."""
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES else "/tmp"
     with tempfile.TemporaryDirectory(prefix="soba-", dir=parent) as folder:
-        hook = PreToolHook(socket := os.path.join(folder, "hook"))
+        hook = CodexPreToolHook(socket := os.path.join(folder, "hook"))
         with contextlib.closing(await asyncio.start_unix_server(hook.handle_connection, socket)):
             yield hook

@@ -9,7 +9,7 @@ from typing import Any
 
 from soba.core.errors import ModelError
 from soba.core.version import __version__
-from soba.runtimes.agents.driver import AgentProgram
+from soba.runtimes.agents.driver import AgentExecutable
 from soba.runtimes.agents.process import AgentProcess, start_agent_process
 
 Json = dict[str, Any]
@@ -71,7 +71,7 @@ class CodexConnection:
 
 
 @contextlib.asynccontextmanager
-async def connect(program: AgentProgram, *flags: str) -> AsyncIterator[CodexConnection]:
+async def connect(program: AgentExecutable, *flags: str) -> AsyncIterator[CodexConnection]:
     """Run `codex app-server` until the block ends, and yield an initialized connection.
 
     A KeyError, TypeError or AttributeError in the block is taken for a message of an unexpected

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from soba.core.errors import ToolError
 from soba.policy.permissions import Permissions
-from soba.sandbox.installation import PACKAGE_FOLDER
+from soba.sandbox.installation_protection import PACKAGE_FOLDER
 
 PROTECTED_NAMES = (".git", ".codex", ".agents", ".aws")
 """What Codex itself keeps read-only at the top of a writable folder."""

@@ -14,16 +14,16 @@ from soba.core.offers import METERED
 from soba.core.results import Usage
 from soba.engine.run import RunOutcome
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.codex.approvals import HOOK_METHOD, ApprovalHandler
+from soba.runtimes.agents.codex.approvals import HOOK_METHOD, CodexApprovalHandler
 from soba.runtimes.agents.codex.detection import model_pricing, require_subscription
 from soba.runtimes.agents.codex.error_mapping import error_message, to_model_error
 from soba.runtimes.agents.codex.event_translator import CodexEventTranslator
-from soba.runtimes.agents.codex.pre_tool_hook import PreToolHook, serve_pre_tool_hook
+from soba.runtimes.agents.codex.pre_tool_hook import CodexPreToolHook, serve_pre_tool_hook
 from soba.runtimes.agents.codex.rpc import CodexConnection, CodexRpcError, Json, connect
 from soba.runtimes.agents.codex.sandbox_filesystem import remove_leftover_mount_points
 from soba.runtimes.agents.codex.thread_settings import thread_settings
 from soba.runtimes.agents.codex.tool_names import to_codex_name
-from soba.runtimes.agents.driver import AgentProgram, AgentTask
+from soba.runtimes.agents.driver import AgentExecutable, AgentTask
 
 _STEERING_POLL_SECONDS = 0.1
 _STOP_TIMEOUT_SECONDS = 3
@@ -36,7 +36,7 @@ _USAGE_FIELDS = (
 )
 
 
-async def run(program: AgentProgram, task: AgentTask, bridge: AgentBridge) -> RunOutcome:
+async def run(program: AgentExecutable, task: AgentTask, bridge: AgentBridge) -> RunOutcome:
     """Start Codex, resuming the bridge's thread if it has one, and do the task."""
     program = program.without_path_entries(bridge.workspace.added)
     specs = (tool.spec for tool in bridge.tools())
@@ -78,10 +78,10 @@ async def run(program: AgentProgram, task: AgentTask, bridge: AgentBridge) -> Ru
 
 async def _open_thread(
     codex: CodexConnection,
-    program: AgentProgram,
+    program: AgentExecutable,
     task: AgentTask,
     bridge: AgentBridge,
-    hook: PreToolHook,
+    hook: CodexPreToolHook,
     tools: list[Json],
 ) -> Json:
     """Start or resume a thread under the current permissions, and return Codex's reply."""
@@ -131,7 +131,7 @@ class CodexSession:
         self._bridge = bridge
         self._metered = metered
         self._translator = CodexEventTranslator(bridge)
-        self._approvals = ApprovalHandler(bridge, self._translator, self._steer)
+        self._approvals = CodexApprovalHandler(bridge, self._translator, self._steer)
         self._turn_id: str | None = None
         self._thread_usage: Usage | None = None
         self._request_tasks: dict[object, asyncio.Future[Any]] = {}

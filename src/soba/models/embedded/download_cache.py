@@ -16,7 +16,7 @@ from soba.core.errors import ModelError
 from soba.models.embedded.model_source import DEFAULT_MODEL
 
 
-class PinnedFile(Struct, frozen=True):
+class PinnedModelFile(Struct, frozen=True):
     """One file of a model, with the size and checksum that it must have."""
 
     path: str
@@ -30,12 +30,12 @@ class PinnedFile(Struct, frozen=True):
         return PurePosixPath(self.path).name
 
 
-class ModelPin(Struct, frozen=True):
+class PinnedModelRevision(Struct, frozen=True):
     """The exact repository, revision and files that make up a model, saved as `pin.json`."""
 
     repo: str
     revision: str
-    files: tuple[PinnedFile, ...]
+    files: tuple[PinnedModelFile, ...]
     version: int = 1
 
     @property
@@ -44,7 +44,7 @@ class ModelPin(Struct, frozen=True):
         return sum(file.size for file in self.files)
 
 
-class ModelCache:
+class ModelDownloadCache:
     """The cache folder of the model `name`, inside the folder `models`."""
 
     def __init__(self, models: Path, name: str) -> None:
@@ -55,17 +55,17 @@ class ModelCache:
         self.converted = self.folder / f"{DEFAULT_MODEL}-Q4_0.gguf"
         self._pin = self.folder / "pin.json"
 
-    def pin(self) -> ModelPin | None:
+    def pin(self) -> PinnedModelRevision | None:
         """Read the saved pin, or return None if there is none. Raises ModelError if damaged."""
         try:
-            return msgspec.json.decode(self._pin.read_bytes(), type=ModelPin)
+            return msgspec.json.decode(self._pin.read_bytes(), type=PinnedModelRevision)
         except FileNotFoundError:
             return None
         except msgspec.DecodeError as error:
             message = f"{self._pin} is damaged ({error}). Delete it to pin the model afresh."
             raise ModelError("download", message) from error
 
-    def save_pin(self, pin: ModelPin) -> None:
+    def save_pin(self, pin: PinnedModelRevision) -> None:
         """Write `pin.json` atomically."""
         staged = self.staging / self._pin.name
         staged.write_bytes(msgspec.json.format(msgspec.json.encode(pin)) + b"\n")
@@ -97,10 +97,10 @@ class ModelCache:
 def downloaded(folder: Path) -> list[str]:
     """The names of the models in `folder` that can run with no network."""
     names = sorted(unquote(entry.name) for entry in folder.glob("*"))
-    return [name for name in names if _is_ready(ModelCache(folder, name))]
+    return [name for name in names if _is_ready(ModelDownloadCache(folder, name))]
 
 
-def _is_ready(cache: ModelCache) -> bool:
+def _is_ready(cache: ModelDownloadCache) -> bool:
     try:
         return bool(cache.files())
     except (ModelError, OSError):

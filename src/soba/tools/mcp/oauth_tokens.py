@@ -30,7 +30,7 @@ class _TokenFile(msgspec.Struct):
     entries: dict[str, _Entry] = {}
 
 
-class TokenStore:
+class OAuthTokenStore:
     """The file-backed store in which the MCP SDK keeps OAuth tokens.
 
     The SDK's keys are made from the server's URL, so a token is never sent to another server.

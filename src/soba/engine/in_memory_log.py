@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import msgspec
 from msgspec import Struct
 
-from soba.core.capsule import Capsule
+from soba.core.capsule import CompactionCapsule
 from soba.core.messages import AgentThread, Message
 from soba.engine.conversation import Conversation
 
 MAX_ARCHIVE_BYTES = 8 << 20
 
 
-class MemoryLog(Struct):
+class InMemoryConversationLog(Struct):
     """A conversation's current window, and the latest of what compaction has removed from it.
 
     The hub stores one as JSON for each hosted session, so its fields are a stored format.
@@ -20,7 +20,7 @@ class MemoryLog(Struct):
 
     version: int = 1
     messages: list[Message] = []
-    capsule: Capsule | None = None
+    capsule: CompactionCapsule | None = None
     rewritten: int = 0
     """How many of `messages` the last compaction wrote. The rest are as they were added."""
     archived: list[Message] = []
@@ -37,7 +37,7 @@ class MemoryLog(Struct):
         if not isinstance(entry, AgentThread):
             self.messages.append(entry)
 
-    def checkpoint(self, messages: list[Message], capsule: Capsule | None) -> None:
+    def checkpoint(self, messages: list[Message], capsule: CompactionCapsule | None) -> None:
         """Archive what was added since the last compaction, and replace the window."""
         archived = [*self.archived, *self.messages[self.rewritten :]]
         start, room = len(archived), MAX_ARCHIVE_BYTES

@@ -12,17 +12,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from soba.sandbox.backend import LaunchSpec
+from soba.sandbox.backend import SandboxLaunchSpec
 from soba.sandbox.file_identity import file_identities
 from soba.system.process import signal_child
 
 WAITING_SHELL = ("/bin/sh", "-s")
-"""The program that a pending process's `LaunchSpec` must run."""
+"""The program that a pending process's `SandboxLaunchSpec` must run."""
 
 _SET_UP_SECONDS = 30
 
 
-class PendingProcess:
+class PrestartedShell:
     """A shell that waits on its input for a command, so its sandbox can be set up in advance.
 
     It runs in a new session, with one pipe for all output. Its owner must call `execute` or
@@ -30,7 +30,7 @@ class PendingProcess:
     """
 
     def __init__(
-        self, launch: LaunchSpec, folder: Path, variables: dict[str, str], token: str
+        self, launch: SandboxLaunchSpec, folder: Path, variables: dict[str, str], token: str
     ) -> None:
         self.launch = launch
         self._variables = variables
@@ -72,7 +72,7 @@ class PendingProcess:
         with suppress(BrokenPipeError):
             os.write(self._input.fileno(), b"printf '\\0'\n")
 
-    def can_replace(self, new: "PendingProcess") -> bool:
+    def can_replace(self, new: "PrestartedShell") -> bool:
         """Whether this would give a command the same sandbox and environment as `new`.
 
         Call it only once: polling the mount table clears its record of changes.

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from soba.tools.mcp import McpServers
 
 
-class Toolbox:
+class SessionTools:
     """A session's workspace, permissions and change tracker, and the tools that use them."""
 
     def __init__(
