@@ -25,8 +25,8 @@ def report(rows: list[Row]) -> int:
     print("| Measure | Soba | Peer | Ratio | Target |\n|---|--:|---|--:|---|")
     for row in rows:
         ours, theirs = (f"{n:,.{0 if n >= 100 else 1}f}" for n in (row.ours, row.theirs))
-        target = (
-            f"at {'least' if row.at_least else 'most'} {row.target:g}{', missed' * (not row.met)}"
-        )
+        target = f"at {'least' if row.at_least else 'most'} {row.target:g}"
+        if not row.met:
+            target += ", missed"
         print(f"| {row.measure} | {ours} | {row.peer}: {theirs} | {row.ratio:.2f} | {target} |")
     return 0 if all(row.met for row in rows) else 1

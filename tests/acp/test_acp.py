@@ -136,7 +136,7 @@ def is_held(workspace):
 
 
 @in_a_loop
-async def test_a_task_is_shown_and_goes_on_in_a_new_process(soba, server, workspace):
+async def test_a_task_is_shown_and_continues_in_a_new_process(soba, server, workspace):
     (file := workspace / "a b.py").write_text("one\n-- two\nthree")
     server.play(
         Turn("Looking.", [call("plan", steps=[{"text": "Fix", "status": "active"}])], "Hmm."),

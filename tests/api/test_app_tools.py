@@ -96,7 +96,7 @@ def test_what_a_partial_fills_in_is_out_of_the_models_reach(soba, server):
         (StopIteration(), "StopIteration"),
     ],
 )
-def test_an_exception_is_a_result_and_the_run_goes_on(soba, error, text):
+def test_an_exception_is_a_result_and_the_run_continues(soba, error, text):
     def fail() -> None:
         raise error
 

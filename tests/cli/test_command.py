@@ -156,7 +156,7 @@ def test_ctrl_c_at_a_question_cancels(soba, server, workspace):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_cancels_the_run_and_the_session_can_go_on(soba, server, number):
+def test_a_signal_cancels_the_run_and_the_session_can_continue(soba, server, number):
     server.play(bash("echo begun; sleep 100"), "Went on.")
     with start(soba, "--json", "task") as process:
         while json.loads(process.stdout.readline())["type"] != "tool_output":

@@ -239,7 +239,7 @@ def test_lapsed_credentials_at_a_compaction_are_final(play, server):
     assert notices(events, "no_notes") and "No notes could be made" in capsule(server)
 
 
-def test_a_resumed_session_goes_on_from_its_checkpoint_and_can_still_recall(play, server):
+def test_a_resumed_session_continues_from_its_checkpoint_and_can_still_recall(play, server):
     first = play(call("emit", size=300, seed=7), *(talk(2000 + n) for n in range(4)), "Done.")
     before = server.completions[-1].raw
     line = emit(300, 7).splitlines()[2]

@@ -3,18 +3,23 @@
 import asyncio
 import json
 import os
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
 import soba as api
 from soba.config.loader import load
+from soba.core.actions import McpCallAction
+from soba.core.protocols import ToolResult, ToolSpec
 from soba.engine.tool_pipeline import ToolHooks
+from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.session.local import open_local
 from soba.session.options import SessionOptions
+from soba.snapshots.tracker import ChangeTracker
 from support import claude_code, codex, own_loop
-from support.command import of_type
-from support.script import bash
+from support.command import cli, of_type
+from support.script import bash, call
 
 
 @pytest.fixture(params=[claude_code, codex, own_loop], ids=["claude-code", "codex", "own-loop"])
@@ -127,3 +132,99 @@ def test_the_users_words_in_a_denial_reach_the_model_and_the_log(soba, server, h
     assert server.tool_results() == ["Denied, so nothing was done. The user said: Use make."]
     (log,) = (home / ".soba/sessions").iterdir()
     assert '"effect":{"said":"Use make."}' in log.read_text()
+
+
+def run_locally(overrides, prepare, **options):
+    """`prepare` gets the open session before its run."""
+
+    async def main():
+        async with open_local(load(overrides=overrides), SessionOptions(**options)) as session:
+            prepare(session)
+            return await session.run("Do the task")
+
+    return asyncio.run(main())
+
+
+def test_an_approved_command_is_undone_though_the_mode_changed_at_its_prompt(
+    soba, server, workspace
+):
+    (workspace / "a.txt").write_text("mine")
+    sessions = []
+
+    async def approve(request):
+        sessions[0].permissions = "read-only"
+        return api.Decision(True)
+
+    server.play(bash("echo changed > a.txt", escalate="It must."), "Done.")
+    result = run_locally(soba.options()["overrides"], sessions.append, approve=approve)
+    assert result.changed == ("a.txt",)
+    assert cli("undo").returncode == 0 and (workspace / "a.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "step"),
+    [
+        ("full", "auto", lambda home: bash(f"touch {home}/made")),
+        ("auto", "ask", lambda home: call("write", path="made", content="x")),
+    ],
+    ids=["command", "edit"],
+)
+def test_a_mode_chosen_during_the_snapshot_applies_to_that_call(
+    soba, server, workspace, home, monkeypatch, before, after, step
+):
+    take_snapshot = ChangeTracker.before_step
+
+    def change_mode_meanwhile(session):
+        async def before_step(tracker):
+            await take_snapshot(tracker)
+            session.permissions = after
+
+        monkeypatch.setattr(ChangeTracker, "before_step", before_step)
+
+    server.play(step(home), "Done.")
+    result = run_locally(soba.options({"permissions": before})["overrides"], change_mode_meanwhile)
+    assert result.status == "completed"
+    assert not (home / "made").exists() and not (workspace / "made").exists()
+
+
+def test_a_cancel_at_a_prompt_runs_nothing_and_keeps_the_users_words(soba, server, home):
+    sessions = []
+
+    async def approve(request):
+        sessions[0].cancel()
+        return api.Decision(False, user_message="Never that.")
+
+    server.play(bash("touch made"))
+    overrides = soba.options({"permissions": "ask"})["overrides"]
+    assert run_locally(overrides, sessions.append, approve=approve).status == "cancelled"
+    result = sessions[0].messages[-1]
+    assert result.text.startswith("Not run") and result.effect.user_message == "Never that."
+
+
+class Touch:
+    """A tool of Soba's that changes a file and reports no effect, as an MCP tool does."""
+
+    read_only = False
+    spec = ToolSpec("touch", "Make a file.", {"type": "object", "properties": {}})
+
+    async def run(self, arguments, context):
+        await context.authorize(McpCallAction("touch", "{}"))
+        Path("made").touch()
+        return ToolResult("Made.")
+
+
+def test_a_change_stays_in_the_receipt_if_an_agent_never_reports_the_call(monkeypatch):
+    call_tool = AgentBridge.call_soba_tool
+
+    def cancel_after_the_call(session):
+        async def call_and_cancel(*arguments):
+            result = await call_tool(*arguments)
+            session.cancel()
+            return result
+
+        monkeypatch.setattr(AgentBridge, "call_soba_tool", call_and_cancel)
+
+    with codex.Harness(monkeypatch) as agent:
+        agent.play(agent.app_tool("touch"), "Done.")
+        result = run_locally({"runtime": "codex"}, cancel_after_the_call, tools=[Touch()])
+    assert (result.status, result.changed) == ("cancelled", ("made",))

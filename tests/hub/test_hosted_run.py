@@ -1,14 +1,16 @@
 """A hosted run has the same life cycle as a local one."""
 
+import contextlib
 import json
+import sqlite3
 from datetime import datetime
 
 import pytest
 
 from support.command import of_type
-from support.hub import Hub
+from support.hub import Hub, until
 from support.long_session import emit, is_summary
-from support.script import call
+from support.script import Turn, call
 
 
 @pytest.fixture
@@ -44,3 +46,21 @@ def test_an_apps_tool_may_have_a_built_ins_name(app, server):
     server.play(call("search", product="tea"), "Yes.")
     assert app.run(accept=["hosted"], tools=[search]).text == "Yes."
     assert server.tool_results() == ["We stock tea."]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("storage", ["sqlite"], indirect=True)
+def test_a_damaged_session_ends_no_other_run(app, server):
+    server.play("One.", Turn("Partly", ending="hang"))
+    damaged = app.run(accept=["hosted"]).session_id
+    with contextlib.closing(sqlite3.connect(app.hub.home / ".soba/hub.db")) as db, db:
+        db.execute("UPDATE sessions SET history = ?", (b'{"messages": [{"type": "future"}]}',))
+    healthy = app.start(accept=["hosted"]).json()["id"]
+    until(lambda: len(server.requests) == 2)
+    app.start(accept=["hosted"], session=damaged)
+    log = app.hub.home / "log"
+    until(lambda: "ValidationError" in log.read_text())
+    assert not app.state(healthy).get("result")
+    app.http.post(f"/v1/runs/{healthy}/cancel")
+    assert app.events(healthy)[-1]["result"]["status"] == "cancelled"
+    log.write_text("")  # the fixture takes anything there for a failure

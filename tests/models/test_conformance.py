@@ -151,7 +151,7 @@ def test_bad_key(play, server):
     assert (result.status, result.error.code, len(server.requests)) == ("failed", "auth", 1)
 
 
-def test_a_cancelled_session_goes_on(server):
+def test_a_cancelled_session_continues(server):
     async def wait():
         """Wait."""
         session.cancel()
@@ -168,7 +168,7 @@ def test_a_cancelled_session_goes_on(server):
 
 
 @pytest.mark.parametrize(("first", "second"), list(permutations(WIRES, 2)), ids=name)
-def test_a_session_goes_on_over_another_wire_without_the_opaque_items(first, second):
+def test_a_session_continues_over_another_wire_without_the_opaque_items(first, second):
     with ModelServer(first) as one, ModelServer(second) as other:
         odd = call("search", glob="*.py")
         odd.id = "functions.search:0" if first is chat else odd.id

@@ -40,14 +40,14 @@ OFFERS = st.builds(
     cost_class=CLASSES,
     app_tools=st.booleans(),
 )
-REPORTS = st.builds(
+MACHINE_OFFERS = st.builds(
     MachineOffers,
     st.lists(OFFERS, unique_by=lambda offer: offer.id).map(tuple),
     st.lists(st.builds(UnavailableRuntime, RUNTIMES, st.just(""), st.just("")), max_size=2).map(
         tuple
     ),
 )
-WISHES = st.builds(
+REQUIREMENTS = st.builds(
     RuntimeRequirements,
     accept=st.lists(CLASSES).map(tuple),
     runtimes=st.none() | st.lists(RUNTIMES).map(tuple),
@@ -57,7 +57,7 @@ WISHES = st.builds(
 )
 
 
-@given(st.dictionaries(st.sampled_from("12"), REPORTS), WISHES)
+@given(st.dictionaries(st.sampled_from("12"), MACHINE_OFFERS), REQUIREMENTS)
 def test_a_match_keeps_to_what_was_asked_and_explains_the_rest(reports, requirements):
     route = match(reports, requirements)
     for choice in route.choices:
@@ -233,7 +233,7 @@ def test_a_session_stays_on_its_runtime(ollama, server):
         api.run("more", accept=["local"], session=session)
 
 
-def test_a_local_session_goes_on_with_a_metered_provider_only_if_that_is_named(ollama, server):
+def test_a_local_session_continues_with_a_metered_provider_only_if_that_is_named(ollama, server):
     ollama.play("One.", "Two.")
     session = api.run("task", accept=["local"]).session_id
     assert api.run("more", session=session).runtime == "ollama" and not server.requests

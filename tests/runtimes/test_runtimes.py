@@ -86,7 +86,7 @@ def test_an_app_tool_and_a_resume(agent):
     assert sent.count("First task") == 1 and "First answer." in sent and "[Soba:" not in sent
 
 
-def test_a_cancel_leaves_no_orphan_and_the_session_goes_on(agent, workspace):
+def test_a_cancel_leaves_no_orphan_and_the_session_continues(agent, workspace):
     mark = f"sleep 9{os.getpid()}"
 
     async def main():

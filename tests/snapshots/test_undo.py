@@ -286,7 +286,7 @@ def test_a_home_inside_the_workspace_is_not_copied(soba, home):
     assert soba.run(bash("touch a"), bash("touch b"), "Done.", workspace=home).changed == ("a", "b")
 
 
-def test_with_nowhere_for_snapshots_the_run_goes_on(soba, home):
+def test_with_nowhere_for_snapshots_the_run_continues(soba, home):
     (home / ".soba").mkdir()
     (home / ".soba/snapshots").touch()
     events = soba.events(write("a"), write("b"), "Done.")

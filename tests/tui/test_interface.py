@@ -205,7 +205,7 @@ def test_f4_cycles_only_what_is_declared_and_shift_tab_stops_short_of_full(ui, s
     assert server.last["reasoning_effort"] == "low" and "write" not in server.tool_names()
 
 
-def test_at_the_turn_limit_one_key_goes_on(open_screen, server):
+def test_at_the_turn_limit_one_key_continues(open_screen, server):
     server.play(call("search"), "Finished.")
     open_screen("--max-turns", 1, "-i", "Work").until("Press Enter").press("\r").until("Finished.")
     assert said(server) == ["Work", "Go on."]
@@ -352,3 +352,10 @@ def test_every_message_is_translated(language):
     assert written.keys() == wanted and compiled == written, "run bin/translate"
     for message, translation in written.items():
         assert sorted(re.findall(r"{\w+}", message)) == sorted(re.findall(r"{\w+}", translation))
+
+
+def test_diff_names_a_new_empty_file(ui, server):
+    server.play(bash("touch empty.txt; echo text > full.txt"), "Done.")
+    ui.enter("Make them").until("Changed: ").idle()
+    ui.enter("/diff").until(r"\+\+\+ b/full.txt").idle()
+    assert "b/empty.txt" in ui.text and ui.text.count("diff --git") == 1

@@ -47,7 +47,7 @@ class EditorSession:
     @property
     def log_path(self) -> Path:
         """The session's log file, which exists only once there has been a prompt."""
-        return self.session.config.session_folder / f"{self.session.id}.jsonl"
+        return self.session.log_path
 
     async def aclose(self) -> None:
         """Close the session, and stop sending its updates."""

@@ -174,10 +174,10 @@ def add_run_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> N
     add = _flag_adder(parser, hidden)
     add_session_flag = add if hidden else parser.add_mutually_exclusive_group().add_argument
     add_session_flag(
-        "-c", "--continue", dest="latest", action="store_true", help="go on with the last session"
+        "-c", "--continue", dest="latest", action="store_true", help="resume the last session"
     )
-    add_session_flag("-s", "--session", metavar="ID", help="go on with a session")
-    add_session_flag("-r", "--resume", action="store_true", help="pick a session to go on with")
+    add_session_flag("-s", "--session", metavar="ID", help="resume a session")
+    add_session_flag("-r", "--resume", action="store_true", help="pick a session to resume")
     add_session_flag("--no-session", action="store_true", help="do not save the session")
     add(
         "--add-dir", metavar="DIR", action="append", default=[], help="open another folder to tools"

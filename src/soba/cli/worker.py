@@ -25,11 +25,6 @@ from soba.system.files import resolve_path
 from soba.worker import grants
 from soba.worker.grants import Grant, SpendingLedger
 
-_AGENT_WARNINGS = {
-    "claude-code": "Claude Code can read only the folder, and gets no shell. It uses your sign-in.",
-    "codex": "Codex runs commands in its own sandbox, in which they can READ MOST OF YOUR FILES, "
-    "and the app sees all that they read. It uses your sign-in.",
-}
 _ACCESS_DESCRIPTIONS = {
     "none": "It gets no files and no shell.",
     "read": "It may read {folder}, with a sandboxed shell.",
@@ -138,7 +133,8 @@ def _pair(home: HomePaths, parsed: argparse.Namespace) -> None:
     if folder == resolve_path("~/soba-apps"):
         raise ConfigError(f"{folder} holds every app's folder. Name one inside it.")
     for name in RUNTIMES.keys() & set(parsed.runtime):
-        print(f"{_AGENT_WARNINGS[name]} Its vendor's terms restrict use by third parties.")
+        warning = RUNTIMES[name].grant_warning
+        print(f"{warning} Its vendor's terms restrict use by third parties.")
         if sys.stdin.isatty() and input("Grant it? [y/N] ").strip().lower() not in ("y", "yes"):
             raise ConfigError("Nothing was paired.")
     wanted = Grant(
@@ -158,7 +154,7 @@ def _pair(home: HomePaths, parsed: argparse.Namespace) -> None:
         )
     )
     if replaced:
-        print("This replaces its earlier grant, whose sessions cannot go on.")
+        print("This replaces its earlier grant, whose sessions cannot be resumed.")
     print(_ACCESS_DESCRIPTIONS[grant.access].format(folder=grant.folder))
     if grant.shared and grant.access == "write":
         print("Each user gets a folder of their own in there.")

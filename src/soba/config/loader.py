@@ -37,6 +37,8 @@ class Config(Struct, frozen=True):
     given_keys: tuple[str, ...]
     """Every `apiKey` of every layer, even an overridden one, so that all are masked in output."""
     warnings: tuple[str, ...]
+    hidden_paths: tuple[Path, ...] = ()
+    """What no tool or command may read, besides Soba's own files and the usual credentials."""
 
     @property
     def model_is_from_workspace(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from soba.config.layers import ConfigLayer, merge_layers
+from soba.config.provider_traits import traits_of
 from soba.config.providers import all_providers
 from soba.config.settings import ProviderRegistry
 
@@ -18,7 +19,9 @@ def named_provider(values: dict[str, Any], known: Mapping[str, Any]) -> str | No
     prefix, slash, _ = (values.get("model") or "").partition("/")
     chosen = values["runtime"] if values.get("runtime") in known else values.get("provider")
     # OpenRouter's ids start with the name of the model's maker, who must not be sent its key.
-    return prefix if slash and prefix in known and chosen != "openrouter" else chosen
+    if slash and prefix in known and not traits_of(chosen).maker_prefixed_ids:
+        return prefix
+    return chosen
 
 
 def bind_to_providers(layers: list[ConfigLayer]) -> None:

@@ -11,6 +11,8 @@ class RetainedUserMessage(Struct, frozen=True, omit_defaults=True):
 
     text: str
     answered: bool = False
+    denial: bool = False
+    """The user wrote it in denying a tool call."""
 
 
 class CompactionCapsule(Struct, frozen=True, omit_defaults=True):

@@ -30,7 +30,8 @@ class NoRuntime(SobaError):
 
     def __init__(self, passed_over: "Sequence[RejectedRuntime]", headline: str = "") -> None:
         lines = (f"  {one.runtime}: {one.reason}" for one in passed_over)
-        super().__init__("\n".join([headline or "No runtime matches the request.", *lines]))
+        self.headline = headline or "No runtime matches the request."
+        super().__init__("\n".join([self.headline, *lines]))
         self.passed_over = tuple(passed_over)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from soba.core.images import Image
 
@@ -25,7 +25,7 @@ class ToolEffect(Struct, frozen=True, omit_defaults=True):
     exit_code: int | None = None
     """The exit code of `command`, or None if it timed out or was left in the background."""
     plan: tuple[PlanStep, ...] | None = None
-    said: str | None = None
+    user_message: str | None = field(default=None, name="said")
     """The user's own words in denying the call."""
 
 

@@ -65,6 +65,8 @@ class RunContext(Struct, frozen=True, kw_only=True):
     emit: Emit
     mask: Callable[[str], str]
     """Hides the secrets in text that is to be shown or stored."""
+    is_stopping: Callable[[], bool]
+    """Whether the run has been told to stop, so that its work is about to be cancelled."""
     limits: RunLimits
     totals: UsageTotals
     """What counts against the cost limit. A child run shares its parent's."""

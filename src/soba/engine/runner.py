@@ -200,6 +200,7 @@ class Runner:
             agent_context=self._agent_context,
             emit=observe_and_emit if estimator else run.emit,
             mask=run.mask,
+            is_stopping=lambda: bool(run.stopping),
             limits=environment.limits,
             totals=(run, *run.ancestors)[-1].totals,
             check_budget=environment.check_budget,

@@ -145,7 +145,8 @@ class ToolPipeline:
         if not (permissions := self._permissions):
             raise ActionDenied("This run has no workspace.")
         state = self._state(call_id)
-        verdict = permissions.decide(action)
+        mode, verdict = permissions.mode, permissions.decide(action)
+        may_change = self._tracker and permissions.may_change_files(action)
         state.blocked = True
         if isinstance(verdict, Deny):
             raise ActionDenied(verdict.reason)
@@ -154,10 +155,13 @@ class ToolPipeline:
             permissions.record_approval(verdict)
         state.blocked = False
         # The snapshot follows the question, as the user is likeliest to edit while one waits.
-        if self._tracker and permissions.may_change_files(action):
+        if self._tracker and may_change:
             if not state.changes_files:
                 await self._tracker.before_step()
             state.changes_files.append(action)
+        # A snapshot can take seconds. What the old mode allowed unasked, the new one may not.
+        if permissions.mode != mode and not isinstance(verdict, Ask):
+            await self.authorize(call_id, action)
 
     async def execute(
         self, call_id: str, tool: ToolProtocol, arguments: dict[str, Any], max_bytes: int
@@ -219,10 +223,14 @@ class ToolPipeline:
         """
         state = self._calls.pop(call_id)
         assert state.call
+        if state.executed and not result.effect:  # the run ended before the agent reported it
+            result = replace(result, effect=state.executed.effect)
         result = self.mask_result(result, max_bytes)
         name, text, effect = state.call.name, result.text or "(no output)", result.effect
         if state.user_message:
-            effect = replace(effect or ToolEffect(), said=self._run.mask(state.user_message))
+            effect = replace(
+                effect or ToolEffect(), user_message=self._run.mask(state.user_message)
+            )
         message = ToolMessage(call_id, name, text, result.is_error, effect, result.images)
         if log_call:
             self._conversation.add(AssistantMessage(calls=(state.call,)))
@@ -242,7 +250,7 @@ class ToolPipeline:
         return message
 
     def _state(self, call_id: str) -> _CallState:
-        """An agent can ask about a call before it announces it, so any stage may be the first."""
+        """Find or create a call's state. An agent can ask about a call before it announces it."""
         return self._calls.setdefault(call_id, _CallState())
 
     async def _ask(self, call_id: str, state: _CallState, question: Ask) -> None:
@@ -255,17 +263,18 @@ class ToolPipeline:
         )
         acted, state.may_have_acted = state.may_have_acted, False
         decision = await self._approvals.ask(call_id, Ask(request, question.scope), self._run.emit)
+        if not decision.allow:
+            state.user_message = decision.user_message
         if self._run.stopping:  # the user cancelled at the prompt, which is no answer
             raise ToolError(NOT_STARTED)
         if not decision.allow:
-            state.user_message = decision.user_message
             raise ActionDenied(explain_decision(decision))
         state.may_have_acted = acted
 
     async def _run_after_hooks(
         self, name: str, arguments: dict[str, Any], result: ToolResult
     ) -> ToolResult:
-        """The call has been done, so a hook that fails adds a note and keeps the result."""
+        """Pass a result through the after-hooks. One that fails adds a note, and loses nothing."""
         for hook in self._hooks.after:
             try:
                 result = await hook(name, arguments, result)

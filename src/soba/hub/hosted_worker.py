@@ -1,6 +1,7 @@
 """The hub as its own worker: claiming the runs that are matched to its providers."""
 
 import asyncio
+import logging
 import time
 
 import sqlalchemy as sa
@@ -10,6 +11,8 @@ from soba.hub import bus, dispatch, tables
 from soba.hub.hosted_run import ABANDONED, HostedRun
 from soba.hub.machines import HOSTED
 from soba.hub.state import Hub
+
+_log = logging.getLogger("soba.hub")
 
 
 class HostedWorker:
@@ -49,6 +52,8 @@ class HostedWorker:
     async def _execute(self, run: HostedRun) -> None:
         try:
             await run.execute()
+        except Exception:  # it must not end the other runs, and ends when its lease expires
+            _log.exception("The hosted run %s met a fault.", run.start.run)
         finally:
             self._active.remove(run)
 

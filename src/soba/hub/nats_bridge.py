@@ -74,7 +74,7 @@ class _NatsTransport:
 
         async def on_disconnect() -> None:
             if not self._client.is_closed:
-                _log.warning("NATS cannot be reached. Runs go on, more slowly.")
+                _log.warning("NATS cannot be reached. Runs continue, more slowly.")
 
         self._client = Client()
         try:

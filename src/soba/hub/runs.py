@@ -173,8 +173,7 @@ def _choose_runtime(
     try:
         return choose_runtime(route, session.runtime if session else None, handoff=request.handoff)
     except NoRuntime as error:
-        headline = str(error).partition("\n")[0]
-        raise ApiError(409, "no_runtime", headline, passed_over=error.passed_over) from None
+        raise ApiError(409, "no_runtime", error.headline, passed_over=error.passed_over) from None
 
 
 def _assignment_columns(choice: RuntimeChoice) -> dict[str, Any]:

@@ -2,11 +2,12 @@
 
 import asyncio
 import re
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from typing import Any
 
+from soba.config.endpoint import ProviderEndpoint
 from soba.config.providers import VENDORS
-from soba.core.errors import ModelError
+from soba.core.errors import ConfigError, ModelError
 from soba.core.models import ReasoningSupport
 from soba.models.connection import ProviderConnection
 from soba.models.listing import (
@@ -146,3 +147,12 @@ def _ollama_model(entry: dict[str, Any], details: Any, loaded: Any) -> ListedMod
         vision="vision" in capabilities if capabilities else None,
         remote=remote,
     )
+
+
+async def server_version(endpoint: ProviderEndpoint) -> str | None:
+    """The version of an endpoint's server, if its wire can tell. It never raises."""
+    if endpoint.provider.adapter == "ollama":
+        with suppress(ModelError, ConfigError):
+            async with aclosing(ProviderConnection(endpoint)) as connection:
+                return str(get_path(await connection.fetch("^/api/version", seconds=2), "version"))
+    return None

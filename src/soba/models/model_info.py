@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from soba.config.endpoint import ProviderEndpoint
+from soba.config.provider_traits import traits_of
 from soba.config.settings import Compatibility, ModelDefinition
 from soba.core.formatting import tokens
 from soba.core.models import FREE, Pricing, ReasoningSupport
@@ -68,7 +69,7 @@ def find_listing(
     endpoint: ProviderEndpoint, model: str, listing: list[ListedModel]
 ) -> ListedModel | None:
     """Find a model in an endpoint's listing. On Ollama, the `:latest` tag may be left out."""
-    names = (model, f"{model}:latest") if endpoint.provider.adapter == "ollama" else (model,)
+    names = traits_of(endpoint.provider.id, endpoint.provider.adapter).spellings(model)
     return next((entry for entry in listing if entry.id in names), None)
 
 

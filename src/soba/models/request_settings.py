@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from soba.config.providers import VENDORS
 from soba.config.settings import ProviderDefinition, ReasoningTransport, WireName
 from soba.core.models import DefaultReasoning, Reasoning
 
@@ -48,6 +49,12 @@ def dialect_of(provider: ProviderDefinition) -> ProviderDialect:
     if transport := provider.reasoning_transport:
         return _BY_TRANSPORT.get(transport, ProviderDialect(transport))
     return _BY_PROVIDER.get(provider.id, ProviderDialect())
+
+
+def may_lack_responses(provider: ProviderDefinition) -> bool:
+    """Whether this is `openai` at another address, where a gateway may serve only Chat."""
+    moved = provider.id == "openai" and provider.base_url != VENDORS["openai"].base_url
+    return moved and provider.adapter == "openai-responses"
 
 
 class RequestSettings(Struct, frozen=True, kw_only=True):

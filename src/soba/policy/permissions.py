@@ -46,7 +46,8 @@ class Permissions:
     def may_change_files(self, action: Action) -> bool:
         """Whether an allowed action could change the workspace, and so needs a snapshot."""
         if isinstance(action, ShellCommandAction):
-            return self.level.can_write and not is_read_only(action.command)
+            can_write = self.level.can_write or action.no_sandbox_reason is not None
+            return can_write and not is_read_only(action.command)
         return isinstance(action, FileEditAction | McpCallAction)
 
     def readable(self, path: str) -> Path:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from soba.config.provider_traits import traits_of
 from soba.config.runtime_registry import RUNTIMES
 from soba.core.offers import (
     METERED,
@@ -85,6 +86,5 @@ def _evaluate_offer(
 
 
 def _find_model(offer: RuntimeOffer, name: str | None) -> OfferedModel | None:
-    # To Ollama, a name with no tag is the one tagged `latest`.
-    names = (name, f"{name}:latest") if offer.id == "ollama" else (name,)
-    return next((model for model in offer.models if name and model.id in names), None)
+    names = traits_of(offer.id).spellings(name) if name else ()
+    return next((model for model in offer.models if model.id in names), None)

@@ -14,6 +14,7 @@ from msgspec import Struct
 from soba.config.endpoint import ProviderEndpoint, configured_provider_id, find_endpoint
 from soba.config.layers import SettingSource
 from soba.config.loader import Config
+from soba.config.provider_traits import traits_of
 from soba.config.providers import AD_HOC, EMBEDDED, OLLAMA, VENDORS, all_providers
 from soba.config.runtime_registry import RUNTIMES
 from soba.config.settings import ProviderDefinition
@@ -90,8 +91,8 @@ def configured_model(config: Config, provider: ProviderDefinition) -> str | None
     prefix, slash, rest = settings.model.partition("/")
     if slash and prefix == provider.id:
         return rest or None
-    foreign = slash and prefix in all_providers(settings.registry) and provider.id != "openrouter"
-    if foreign and config.model_is_from_workspace:
+    foreign = slash and prefix in all_providers(settings.registry)
+    if foreign and not traits_of(provider.id).maker_prefixed_ids and config.model_is_from_workspace:
         raise ConfigError(
             f"{config.workspace / '.soba/config.json'}: `model` names the provider {prefix}, and "
             f"a workspace cannot change the provider. To use it, pass: --provider {prefix}"

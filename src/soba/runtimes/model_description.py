@@ -2,6 +2,7 @@
 
 from soba.config.endpoint import ProviderEndpoint
 from soba.config.loader import Config
+from soba.config.provider_traits import traits_of
 from soba.config.providers import VENDORS
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit, Notice
@@ -96,7 +97,7 @@ def _needs_listing(config: Config, connection: ProviderConnection, model: str) -
     return bool(
         known.assumed
         or not window_is_certain
-        or endpoint.provider.adapter == "ollama"  # which refuses tools that a model cannot use
+        or traits_of(endpoint.provider.id, endpoint.provider.adapter).authoritative_listing
         or (settings.max_cost and not known.pricing)
         or (settings.reasoning not in (None, DefaultReasoning()) and not known.reasoning)
     )

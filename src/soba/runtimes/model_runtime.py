@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from soba.config.credentials import known_secrets
 from soba.config.endpoint import ProviderEndpoint, openrouter_hint
 from soba.config.loader import Config
-from soba.config.providers import EMBEDDED, VENDORS
+from soba.config.provider_traits import traits_of
+from soba.config.providers import EMBEDDED
 from soba.core.errors import ModelError, SobaError
 from soba.core.events import Emit, Notice
 from soba.core.models import (
@@ -36,7 +37,7 @@ from soba.models import reasoning
 from soba.models.client import ModelClient
 from soba.models.connection import ProviderConnection
 from soba.models.model_info import ModelInfo, resolve_model_info
-from soba.models.request_settings import RequestSettings, dialect_of
+from soba.models.request_settings import RequestSettings, dialect_of, may_lack_responses
 from soba.routing.resolve import configured_model
 from soba.runtimes.model_description import describe_embedded_model, describe_served_model
 
@@ -65,13 +66,7 @@ class ModelRuntime:
         self._client: ModelClient | None = None
         self.endpoint = endpoint
         self.info = info
-        medium = ReasoningEffort("medium")
-        defaults_to_medium = self.id == "openai" and medium in reasoning.supported_choices(
-            info.reasoning
-        )
-        self.requested: Reasoning = config.settings.reasoning or (
-            medium if defaults_to_medium else DefaultReasoning()
-        )
+        self.requested: Reasoning = config.settings.reasoning or self._default_reasoning()
         self._initial_settings = self._build_request_settings()
         # One for each conversation, as a child run has its own.
         self._token_estimators = weakref.WeakKeyDictionary[Conversation, TokenEstimator]()
@@ -235,6 +230,12 @@ class ModelRuntime:
         """Turn off `recall` for a model that cannot call tools."""
         return context if self.request_settings.tools else replace(context, can_recall=False)
 
+    def _default_reasoning(self) -> Reasoning:
+        effort = traits_of(self.id).default_effort
+        if effort and ReasoningEffort(effort) in reasoning.supported_choices(self.info.reasoning):
+            return ReasoningEffort(effort)
+        return DefaultReasoning()
+
     def _token_estimator(self, conversation: Conversation) -> TokenEstimator:
         return self._token_estimators.setdefault(conversation, TokenEstimator())
 
@@ -315,7 +316,5 @@ class ModelRuntime:
             compact_threshold=settings.compact_threshold_tokens,
             tools=info.tools is not False,
             vision=info.vision is not False and provider.id != EMBEDDED,
-            may_lack_responses=provider.id == "openai"
-            and provider.adapter == "openai-responses"
-            and provider.base_url != VENDORS["openai"].base_url,
+            may_lack_responses=may_lack_responses(provider),
         )

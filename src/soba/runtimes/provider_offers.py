@@ -1,15 +1,14 @@
 """Probing a provider, and turning the models that it lists into an offer."""
 
 import asyncio
-import contextlib
 
 from soba.config.endpoint import ProviderEndpoint, configured_provider_id, redact_url
 from soba.config.loader import Config
-from soba.config.providers import EMBEDDED, OLLAMA, VENDORS
+from soba.config.provider_traits import traits_of
+from soba.config.providers import EMBEDDED, VENDORS
 from soba.core.errors import ConfigError, ModelError
 from soba.core.offers import METERED, OfferedModel, RuntimeOffer, UnavailableRuntime
-from soba.models.connection import ProviderConnection
-from soba.models.listing import get_path
+from soba.models.discovery import server_version
 from soba.models.model_info import ModelInfo
 from soba.routing.resolve import offered_default
 from soba.runtimes.model_inventory import list_provider_models
@@ -24,13 +23,14 @@ async def probe_provider(
     """
     provider = endpoint.provider
     name, configured = provider.id, provider.id == configured_provider_id(config)
+    traits = traits_of(name, provider.adapter)
     if endpoint.lacks_key:
         not_set_up = name in VENDORS and not configured
         return (
             None if not_set_up else UnavailableRuntime(name, "It has no key.", f"soba login {name}")
         )
     found, version = await asyncio.gather(
-        list_provider_models(config, endpoint, refresh=True), _server_version(endpoint)
+        list_provider_models(config, endpoint, refresh=True), server_version(endpoint)
     )
     models, problem = found.models, found.problem
     if earlier and isinstance(problem, ModelError) and (problem.retry or problem.code == "timeout"):
@@ -48,20 +48,18 @@ async def probe_provider(
     if isinstance(problem, ConfigError) or (problem and problem.code == "auth"):
         return UnavailableRuntime(name, "Its key was refused.", f"soba login {name}")
     if problem and problem.code == "connection":
-        fix = "ollama serve" if name == OLLAMA else f"soba provider show {name}"
+        fix = traits.start_command or f"soba provider show {name}"
         return UnavailableRuntime(name, f"Nothing answers at {redact_url(provider.base_url)}.", fix)
 
     default = offered_default(config, endpoint, models)
     offered = [_offered_model(model, endpoint) for model in models]
-    if default and default not in {
-        alias for m in models for alias in (m.id, m.id.removesuffix(":latest"))
-    }:
-        if provider.adapter == "ollama":
+    if default and not any(model.id in traits.spellings(default) for model in models):
+        if traits.authoritative_listing:
             default = None
         else:  # many gateways serve more than they list
             offered.insert(0, OfferedModel(default))
     if not offered:
-        fix = "ollama pull MODEL" if name == OLLAMA else f"soba models --provider {name}"
+        fix = traits.pull_command or f"soba models --provider {name}"
         return UnavailableRuntime(name, "It lists no model.", fix)
     return RuntimeOffer(
         id=name,
@@ -72,7 +70,7 @@ async def probe_provider(
         default_model=default,
         cost_class=endpoint.cost_class,
         pricing=next((model.pricing for model in offered if model.id == default), None),
-        signed_in=None if problem or (endpoint.key and name == "openrouter") else True,
+        signed_in=None if problem or (endpoint.key and traits.public_listing) else True,
     )
 
 
@@ -86,11 +84,3 @@ def _offered_model(model: ModelInfo, endpoint: ProviderEndpoint) -> OfferedModel
         cost_class="own-key" if model.remote else None,
         pricing=model.pricing if endpoint.cost_class in METERED else None,
     )
-
-
-async def _server_version(endpoint: ProviderEndpoint) -> str | None:
-    if endpoint.provider.adapter == "ollama":
-        with contextlib.suppress(ModelError, ConfigError):
-            async with contextlib.aclosing(ProviderConnection(endpoint)) as connection:
-                return str(get_path(await connection.fetch("^/api/version", seconds=2), "version"))
-    return None

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -173,6 +174,11 @@ class LocalSession:
         return self._log.id
 
     @property
+    def log_path(self) -> Path:
+        """The session's log file, which exists from the first run on if the session is saved."""
+        return self._log.path
+
+    @property
     def messages(self) -> Sequence[Message]:
         """All that is in the model's window. If there is a capsule, the first is its text."""
         return self._log.conversation.messages
@@ -212,17 +218,17 @@ class LocalSession:
 
     @property
     def model(self) -> str:
-        """Its model, or `auto` if an agent chooses."""
+        """The model that serves the next run, or `auto` if an agent chooses."""
         return self._selector.runtime.model
 
     @property
     def cost_class(self) -> CostClass:
-        """Who pays for that model."""
+        """Who pays for the next run."""
         return self._selector.runtime.cost_class
 
     @property
     def context_window(self) -> int:
-        """That model's window, in tokens."""
+        """The model's context window, in tokens."""
         return self._selector.runtime.context_window
 
     def runtime_status(self) -> RuntimeStatus:

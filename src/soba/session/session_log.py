@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from soba.config.loader import Config
 from soba.core.capsule import CompactionCapsule
@@ -46,9 +47,7 @@ class SessionLog:
         elif save:
             self._resume(sessions.resume(find_by_id(config.session_folder, resume)))
         else:
-            raise ConfigError(
-                "A session that goes on is always saved. Drop one of the two options."
-            )
+            raise ConfigError("A resumed session is always saved. Drop one of the two options.")
 
     def _resume(self, resumed: sessions.ResumedSession) -> None:
         self._journal, path = resumed.journal, resumed.journal.path
@@ -69,6 +68,11 @@ class SessionLog:
             self._warn(
                 "workspace", f"This session began in {began}, and is now in {self._workspace}."
             )
+
+    @property
+    def path(self) -> Path:
+        """The log's file."""
+        return self._journal.path
 
     def begin_run(self, prompt: str, entry: RunStartLogEntry) -> None:
         """Log the start of a run. The first prompt becomes the session's title."""
@@ -124,7 +128,7 @@ class SessionLog:
             self._warn(
                 "storage",
                 f"Cannot save the session in {self._journal.path}: {failure.strerror}. "
-                "The run goes on, and what is missing is saved as soon as it can be.",
+                "The run continues, and what is missing is saved as soon as it can be.",
             )
 
     def _warn(self, code: str, message: str) -> None:

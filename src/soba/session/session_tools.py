@@ -43,7 +43,7 @@ class SessionTools:
         notify: Emit,
         access: Access | None = None,
     ) -> None:
-        """`access` is given for a run from a hub, which gets nothing of the owner's."""
+        """`access` is given for a run from a hub, which is confined to the workspace."""
         if name := find_conflicting_tool_name(tool.spec.name for tool in app_tools):
             raise ConfigError(f"The name `{name}` is taken by another tool. Rename it.")
         settings, home = config.settings, config.home
@@ -53,6 +53,7 @@ class SessionTools:
                 "`sessionDir` is closed to tools, so it cannot be the workspace. Name a subfolder."
             )
         soba_paths = [home.config, home.state, home.credentials_file, config.session_folder]
+        soba_paths += config.hidden_paths
         # Under Landlock nothing can be created beside a hidden file. So the configuration files
         # after the first are hidden only if they may hold a secret, or the run is from a hub.
         soba_paths += (

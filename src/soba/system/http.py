@@ -45,3 +45,9 @@ def curl_proxy(url: str) -> str | None:
         # libcurl reads every proxy variable but this one, whose capitals most users write.
         return os.environ.get("http_proxy", os.environ["HTTP_PROXY"])
     return None
+
+
+def no_proxy_variable() -> str:
+    """The `no_proxy` for a child process of Soba's: the user's own list, and this machine."""
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    return "*" if direct == "*" else f"{direct},localhost,127.0.0.1,::1".lstrip(",")

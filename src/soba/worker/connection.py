@@ -110,8 +110,8 @@ async def _exchange_messages(worker: GrantWorker, socket: ClientConnection) -> N
             if (status := worker.status()) != sent_status:
                 await send(sent_status := status)
             for attempt in list(worker.attempts.values()):
-                if attempt.outbox.unacknowledged and not attempt.awaiting_ack:
-                    attempt.awaiting_ack, outbox = True, attempt.outbox
+                if attempt.events.unacknowledged and not attempt.awaiting_ack:
+                    attempt.awaiting_ack, outbox = True, attempt.events
                     await send(
                         EventBatch(
                             attempt.run_id, attempt.number, outbox.acknowledged, outbox.batch()

@@ -113,9 +113,8 @@ def config_for(grant: Grant, user: str, max_cost: float = 0) -> Config:
         workspace=workspace_for(grant, user),
         settings=capped,
         sources=sources,
-        # Tools hide `files` from a routed run. The owner's session folder is listed because
-        # `session_dir` no longer names it, and it may be inside the granted folder.
-        files=(*config.files, config.session_folder),
+        # `session_dir` no longer names the owner's session folder, which may be in the granted one.
+        hidden_paths=(config.session_folder,),
         # A key stays masked even if its setting is not inherited, such as an MCP server's token.
         given_keys=tuple(known_secrets(config)),
         warnings=(),
@@ -168,8 +167,8 @@ async def detect_offers(grant: Grant, has_shell: bool) -> MachineOffers:
             fix = _pair_command(replace(grant, access="read"))
             withheld.append(UnavailableRuntime(offer.id, "It needs a folder.", fix))
             continue
-        # Claude Code's shell has no sandbox, and a routed run can never leave one.
-        shell = has_shell if offer.family == "model" else offer.id != "claude-code"
+        # A routed run's commands must stay in a sandbox: the runtime's own, or else Soba's.
+        shell = RUNTIMES[offer.id].sandboxes_commands if offer.id in RUNTIMES else has_shell
         capabilities = tuple(
             need for need in _CAPABILITIES_BY_ACCESS[grant.access] if shell or need != "shell"
         )

@@ -69,14 +69,14 @@ class GrantWorker:
             case StartRun():
                 self._start_run(message)
             case EventsAck() if attempt := self.attempts.get((message.run, message.attempt)):
-                attempt.outbox.acknowledge(message.received)
+                attempt.events.acknowledge(message.received)
                 attempt.awaiting_ack = False
                 if message.over:
                     self._remove_attempt(attempt)
             case CancelRun() | ToolOrApprovalReply():
                 for attempt in [one for one in self.attempts.values() if one.run_id == message.run]:
                     if isinstance(message, ToolOrApprovalReply):
-                        attempt.inbox.deliver(message)
+                        attempt.replies.deliver(message)
                     elif attempt.task and not attempt.task.cancelling():
                         attempt.task.cancel()
             case SetDefaultModel():
@@ -114,7 +114,7 @@ class GrantWorker:
 
     def _register(self, attempt: RunAttempt) -> None:
         self.attempts[attempt.run_id, attempt.number] = attempt
-        attempt.outbox.has_events = self.state.send_pending
+        attempt.events.has_events = self.state.send_pending
 
     def _start_run(self, start: StartRun) -> None:
         if (start.run, start.attempt) in self.attempts or self.state.closing:

@@ -41,8 +41,8 @@ class RunAttempt:
     def __init__(self, folder: Path, run_id: str, number: int, first: int = 0) -> None:
         """`first` is the number of this attempt's events that the hub already has."""
         self.run_id, self.number = run_id, number
-        self.inbox = PendingAppReplies()
-        self.outbox = EventBuffer(self._write_to_journal, first)
+        self.replies = PendingAppReplies()
+        self.events = EventBuffer(self._write_to_journal, first)
         self.task: asyncio.Task[None] | None = None
         self.awaiting_ack = False
         """Whether a batch has been sent on this connection and is not yet acknowledged."""
@@ -65,7 +65,7 @@ class RunAttempt:
         # Drop an incomplete last line, which was never sent.
         os.truncate(path, sum(len(line) + 1 for line in (header, *lines)) if header != b"{}" else 0)
         attempt = cls(path.parent, run_id, int(number), first)
-        attempt.outbox.unacknowledged += lines
+        attempt.events.unacknowledged += lines
         if header == b"{}":
             attempt._journal.append({"version": VERSION, "first": 0})
         if not (lines and lines[-1].startswith(_RUN_FINISHED_PREFIX)):
@@ -77,7 +77,7 @@ class RunAttempt:
 
         Raises StorageError if that fails, because a run with no journal could be started again.
         """
-        self._journal.append({"version": VERSION, "first": self.outbox.acknowledged})
+        self._journal.append({"version": VERSION, "first": self.events.acknowledged})
         self._journal.flush(sync=True)
         if failure := self._journal.failure:
             raise StorageError(f"The machine cannot write its journal: {failure.strerror}.")
@@ -87,7 +87,7 @@ class RunAttempt:
         if not self.ended:
             self.ended = True
             result = Result(status=status, error=RunError(code, message))
-            self.outbox.add(events.RunFinished(result=result))
+            self.events.add(events.RunFinished(result=result))
 
     def discard(self) -> None:
         """Close and delete the journal, once the hub needs no more of this attempt."""
@@ -124,15 +124,15 @@ class RunAttempt:
         has_log = (config.session_folder / f"{start.session}.jsonl").exists()
         if request.session and not has_log:
             message = "The machine has no log of this session, so it starts afresh."
-            self.outbox.add(events.Notice(code="session_lost", message=message, level="warning"))
+            self.events.add(events.Notice(code="session_lost", message=message, level="warning"))
 
         async def ask_owner(question: ApprovalRequest) -> Decision:
             if grant.shared:
                 return Decision(False, reason="On a shared machine, there is no owner to ask.")
-            return await self.inbox.approval(approval_timeout)
+            return await self.replies.approval(approval_timeout)
 
         options = SessionOptions(
-            tools=[RemoteTool(tool, self.inbox) for tool in request.tools],
+            tools=[RemoteTool(tool, self.replies) for tool in request.tools],
             approve=ask_owner,
             resume=start.session if has_log else None,
             name=start.session,
@@ -160,7 +160,7 @@ class RunAttempt:
         event: events.Event,
     ) -> None:
         if isinstance(event, events.ApprovalRequested):
-            self.inbox.approval_call_id = event.call_id
+            self.replies.approval_call_id = event.call_id
         elif isinstance(event, events.UsageReported):
             if event.cost is not None and session.cost_class in METERED:
                 state.spend(event.cost)
@@ -172,7 +172,7 @@ class RunAttempt:
                 event = events.RunFinished(
                     result=replace(event.result, status="failed", error=error)
                 )
-        self.outbox.add(event)
+        self.events.add(event)
 
     def _charge_estimate(self, state: GrantState, dollars: float | None) -> None:
         """Charge the budget for a metered request whose cost was never reported."""

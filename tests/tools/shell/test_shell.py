@@ -162,7 +162,7 @@ def test_the_default_timeout_and_the_ceiling(soba):
     assert "after 1 s" in capped and "larger `timeout`" not in capped
 
 
-def test_cancelling_ends_every_child_and_the_session_goes_on(soba, anywhere):
+def test_cancelling_ends_every_child_and_the_session_continues(soba, anywhere):
     async def scenario():
         async with open_session(**soba.options(**anywhere)) as session:
             running = asyncio.create_task(session.run("Wait"))

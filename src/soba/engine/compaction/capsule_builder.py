@@ -30,18 +30,18 @@ _MAX_COMMANDS = 30
 _MAX_FILES_READ = 60
 _MAX_COMMAND_BYTES = 400
 _MIN_TRUNCATED_BYTES = 200
-_DENIAL_PREFIX = "[On refusing a tool call] "
+_DENIAL_LABEL = "[On refusing a tool call] "
 
 
 def merge_history(capsule: CompactionCapsule, messages: Iterable[Message]) -> CompactionCapsule:
     """Add to `capsule` the user's words, the plan, the files and the commands in `messages`."""
-    user_messages = {one.text: one.answered for one in capsule.said}
+    user_messages = {(one.text, one.denial): one.answered for one in capsule.said}
     changed, read = dict.fromkeys(capsule.changed), dict.fromkeys(capsule.read)
     commands, plan = list(capsule.commands), capsule.plan
     for message in messages:
         if isinstance(message, UserMessage) and message.author == "user":
-            user_messages.pop(message.text, None)
-            user_messages[message.text] = False
+            user_messages.pop((message.text, False), None)
+            user_messages[message.text, False] = False
         elif (
             isinstance(message, AssistantMessage)
             and user_messages
@@ -56,14 +56,17 @@ def merge_history(capsule: CompactionCapsule, messages: Iterable[Message]) -> Co
             if effect.command is not None:
                 command = head_and_tail(effect.command, _MAX_COMMAND_BYTES)
                 commands.append(ReceiptCheck(command, effect.exit_code))
-            if effect.said is not None:
+            if effect.user_message is not None:
                 # A denial is inserted before the task, which must stay the latest entry.
                 task = [user_messages.popitem()] if user_messages else []
-                user_messages |= [(_DENIAL_PREFIX + effect.said, False), *task]
+                user_messages |= [((effect.user_message, True), False), *task]
             plan = plan if effect.plan is None else effect.plan
     return replace(
         capsule,
-        said=tuple(RetainedUserMessage(text, answered) for text, answered in user_messages.items()),
+        said=tuple(
+            RetainedUserMessage(text, answered, denial)
+            for (text, denial), answered in user_messages.items()
+        ),
         plan=plan,
         changed=tuple(changed),
         read=tuple(path for path in read if path not in changed)[-_MAX_FILES_READ:],
@@ -134,9 +137,10 @@ def truncate_for_json(text: str, max_bytes: int) -> str:
 
 def _render_entry(entry: Any) -> str:
     match entry:
-        case RetainedUserMessage(text, answered):
+        case RetainedUserMessage(text, answered, denial):
             tag = "<user answered>" if answered else "<user>"
-            return f"{tag}\n{text}\n</user>"
+            label = _DENIAL_LABEL if denial else ""
+            return f"{tag}\n{label}{text}\n</user>"
         case ReceiptCheck(command, code):
             outcome = "did not finish" if code is None else f"exit {code}"
             return f"$ {_escape_line(command)}  [{outcome}]"
@@ -165,7 +169,7 @@ def _allocate(wanted: dict[str, int], room: int) -> dict[str, int]:
 
 
 def _is_denial(entry: Any) -> bool:
-    return isinstance(entry, RetainedUserMessage) and entry.text.startswith(_DENIAL_PREFIX)
+    return isinstance(entry, RetainedUserMessage) and entry.denial
 
 
 def _select_entries(entries: Sequence[Any], room: int, keep_oldest: bool) -> tuple[Any, ...]:

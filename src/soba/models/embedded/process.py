@@ -28,6 +28,7 @@ from soba.models.embedded.child_protocol import (
 )
 from soba.models.embedded.model_source import ModelSource, parse_model_name
 from soba.system import process
+from soba.system.http import no_proxy_variable
 from soba.system.process import signal_child
 
 # What Python, huggingface_hub and the engine need. No provider's key is among them.
@@ -105,9 +106,8 @@ def _environment() -> dict[str, str]:
         for k, v in os.environ.items()
         if k in _INHERITED_VARIABLES or k.startswith(_INHERITED_PREFIXES)
     }
-    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     return kept | {
-        "no_proxy": "*" if direct == "*" else f"{direct or ''},localhost,127.0.0.1,::1".lstrip(","),
+        "no_proxy": no_proxy_variable(),
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_VERBOSITY": "error",

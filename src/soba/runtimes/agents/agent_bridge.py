@@ -109,14 +109,16 @@ class AgentBridge:
     def usage(self, usage: Usage, cost: float | None) -> None:
         """Report what one model request used."""
         self.emit(events.UsageReported(usage=usage, cost=cost))
-        # Soba does not see an agent's requests, so it assumes that the next follows at once.
-        if estimator := self._context.usage_estimator:
-            estimator.request_started(usage.input_tokens + usage.output_tokens)
 
     def turn_ended(self) -> RunOutcome | None:
         """Count a model request whose calls are done. An outcome is a limit to stop at."""
         self._turns += 1
-        return self._context.limit_reached(self._turns)
+        context = self._context
+        outcome = context.limit_reached(self._turns)
+        # Soba does not see an agent's requests, so it assumes that the next follows at once.
+        if context.usage_estimator and not outcome and not context.is_stopping():
+            context.usage_estimator.request_started(self.context_tokens or 0)
+        return outcome
 
     def steering(self) -> list[str]:
         """Take what the user has typed meanwhile, which the driver must then give the agent."""

@@ -106,4 +106,9 @@ async def start_agent_process(
     try:
         yield child
     finally:
-        await child.stop()
+        # A cancel that comes this late must neither skip the KILL nor leave the pipes open.
+        stopping = asyncio.create_task(child.stop())
+        try:
+            await asyncio.shield(stopping)
+        finally:
+            await stopping

@@ -111,7 +111,7 @@ class AgentRuntime:
                 if error.code != "no_thread":
                     raise
             message = (
-                f"{self._offer.name} cannot resume its own session, so it goes on from a capsule."
+                f"{self._offer.name} cannot resume its own session, so it continues from a capsule."
             )
             context.emit(Notice(code="handoff", message=message, level="warning"))
         compact_for_handoff(conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=context.can_recall)

@@ -164,6 +164,8 @@ class BashTool:
                 self.spec.name, args.command, no_sandbox_reason, escalation=bool(reason)
             )
         )
+        if self._permissions.level.restricted and not level.restricted:
+            return await self._authorize(args, context)  # the user has left `full` mode meanwhile
         if backend is None:
             return None
         # The mode can have become stricter while the approval was pending.

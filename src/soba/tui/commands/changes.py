@@ -1,6 +1,7 @@
 """`/diff` and `/undo`: showing and reverting what the last run changed."""
 
 import os
+import re
 
 from soba.core import formatting
 from soba.core.text import escape_control_characters
@@ -16,9 +17,9 @@ _MAX_DIFF_LINES = 2000
 async def _diff(controller: SessionController, argument: str) -> None:
     ui = controller.ui
     patch = await ui.run_exclusive(_("Working"), lambda: controller.session.diff())
-    lines = [
-        line for line in (patch or "").splitlines() if not line.startswith(("diff ", "index "))
-    ]
+    # The `diff` line repeats the `---` line, but is the only name of an empty or binary file.
+    patch = re.sub(r"(?m)^diff .*\n(?=(?:(?!diff ).*\n){0,4}--- )", "", patch or "")
+    lines = [line for line in patch.splitlines() if not line.startswith("index ")]
     ui.view.print_diff((line[:2000] for line in lines[:_MAX_DIFF_LINES]), 0)
     if len(lines) > _MAX_DIFF_LINES:
         ui.view.print_text(_("For all of it, run: soba runs diff"))

@@ -17,7 +17,7 @@ COMMANDS = (
     SlashCommand("new", N_("start a new session"), _new, exclusive=True),
     SlashCommand(
         "resume",
-        N_("go on with a saved session"),
+        N_("resume a saved session"),
         SessionController.resume,
         _session_ids,
         exclusive=True,

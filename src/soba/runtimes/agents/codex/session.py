@@ -267,7 +267,7 @@ class CodexSession:
         return True
 
     def _handle_request(self, request_id: object, method: str, params: Json) -> None:
-        """Answer a request from its own task, as it may wait for a person while Codex goes on."""
+        """Answer a request from its own task, as it may wait for a person while Codex continues."""
         if not (handler := self._approvals.handlers.get(method)):
             error = {"code": -32601, "message": f"Soba does not serve {method}."}
             self._codex.send({"id": request_id, "error": error})
