@@ -42,6 +42,7 @@ def test_the_python_examples_run(server, monkeypatch):
         assert "An answer." in subprocess.check_output([sys.executable, "-c", example], text=True)
 
 
+@pytest.mark.slow
 def test_the_examples_of_matching_and_the_hub_run(server, tmp_path):
     def lookup_order(number: int):
         """Find an order."""
@@ -76,6 +77,7 @@ def test_the_example_of_rules_is_obeyed(server):
     assert "denyCommands" in server.tool_results()[0]
 
 
+@pytest.mark.slow
 def test_the_editors_examples_start_a_real_command():
     found = [json.loads(example) for example in examples("json", "docs/using/editors.md")]
     servers = [server for one in found for server in one["agent_servers"].values()]

@@ -48,6 +48,7 @@ def test_mistakes_change_nothing(home, arguments, message):
     assert saved(home) == {"mcpServers": {"local": {"command": "a"}}}
 
 
+@pytest.mark.slow
 def test_the_interface_shows_each_server(soba):
     configure(mcpServers={"o": odd(), "gone": {"command": "missing"}})
     with soba.terminal() as terminal:
@@ -72,6 +73,7 @@ def browser(tmp_path, monkeypatch):
     return opened
 
 
+@pytest.mark.slow
 def test_signing_in(soba, home, browser):
     def warnings(**options):
         return "".join(notices(soba.events("Done.", **options), "mcp"))

@@ -38,6 +38,7 @@ def test_it_recalls_what_compaction_removed_even_in_a_later_run(app, server):
     assert all(datetime.fromisoformat(event.time).tzinfo for event in events)
 
 
+@pytest.mark.slow
 def test_an_apps_tool_may_have_a_built_ins_name(app, server):
     def search(product: str):
         """Search the shop."""

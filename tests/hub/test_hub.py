@@ -194,6 +194,7 @@ def test_a_run_outlives_the_hub_and_is_never_begun_twice(hub, machine):
     assert ledger.read_text().split() == ["one", "two", "three", "four"]
 
 
+@pytest.mark.slow
 def test_one_command_gives_a_working_system_that_forgets_old_content(
     tmp_path, storage, server, monkeypatch
 ):

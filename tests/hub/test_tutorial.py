@@ -4,12 +4,15 @@ import json
 import re
 from pathlib import Path
 
+import pytest
+
 from support.hub import Hub, Machine
 from support.script import call
 
 PAGE = (Path(__file__).parents[2] / "docs/apps/hub-tutorial.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_python_examples_print_the_output_shown(server, tmp_path, monkeypatch, capsys):
     examples = re.findall(r"(?s)```python\n(.*?)```\n\n```text\n(.*?)```", PAGE)
     assert len(examples) == PAGE.count("```python") == 3

@@ -187,6 +187,7 @@ def test_the_interface_moves_a_session_through_all_three(both, monkeypatch):
     assert task == "And now?"
 
 
+@pytest.mark.slow
 def test_the_set_up_dialogue_offers_an_agent_and_default_models_count(monkeypatch, home):
     with claude_code.Harness(monkeypatch) as agent:
         agent.play("Hello.", "Hello again.")

@@ -84,6 +84,7 @@ def test_a_task_from_start_to_undo(ui, server, workspace):
     assert ui.press("\x04").ended() == 0 and "soba -s " in ui.visible
 
 
+@pytest.mark.slow
 def test_a_tall_answer_is_printed_once_and_the_live_area_stays_small(ui, server):
     server.play(
         Turn("".join(f"Line number {n}.\n" for n in range(300)) + "tail " * 200, ending="hang")

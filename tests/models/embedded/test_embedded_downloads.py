@@ -67,6 +67,7 @@ def test_a_model_is_downloaded_once_with_progress(hub, content, model_dir):
     assert not hub.received
 
 
+@pytest.mark.slow
 def test_an_interrupted_download_continues_from_where_it_stopped(hub, content, model_dir):
     padded = content + bytes(PIECE)
     hub.publish("lab/tiny", {FILE: padded})
