@@ -16,7 +16,7 @@ from soba.core.messages import AssistantMessage, Message
 from soba.core.models import Pricing
 from soba.core.protocols import ModelReply, ModelRequest
 from soba.core.results import Usage
-from soba.models.connection import ProviderConnection
+from soba.models.connection import ProviderHttpClient
 from soba.models.errors import ProviderError
 from soba.models.fallbacks import drop_rejected_option
 from soba.models.request_settings import RequestSettings
@@ -44,7 +44,7 @@ class ModelClient:
 
     def __init__(
         self,
-        connection: ProviderConnection,
+        connection: ProviderHttpClient,
         settings: RequestSettings,
         pricing: Pricing | None,
         idle_seconds: float | None = None,
@@ -116,7 +116,7 @@ class ModelClient:
         return replace(reply, cost=self._cost(reply.usage, reply.cost))
 
     def documents(self, route: str, body: object) -> AsyncGenerator[tuple[bytes | str, bool], None]:
-        """Post a raw body, as `ProviderConnection.documents` does, with this idle timeout."""
+        """Post a raw body, as `ProviderHttpClient.documents` does, with this idle timeout."""
         return self._connection.documents(route, body, idle_seconds=self._idle_seconds)
 
     async def _send(

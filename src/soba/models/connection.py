@@ -34,7 +34,7 @@ _PERMANENT_CONNECT_ERRORS = (
 )
 
 
-class ProviderConnection:
+class ProviderHttpClient:
     """A pool of authenticated HTTP connections to one provider's endpoint.
 
     Redirects are not followed, as they could take the key to another host.

@@ -9,7 +9,7 @@ from soba.config.endpoint import ProviderEndpoint
 from soba.config.providers import VENDORS
 from soba.core.errors import ConfigError, ModelError
 from soba.core.models import ReasoningSupport
-from soba.models.connection import ProviderConnection
+from soba.models.connection import ProviderHttpClient
 from soba.models.listing import (
     ListedModel,
     first_positive_int,
@@ -29,7 +29,7 @@ _cache: dict[tuple[str, str, str | None], list[ListedModel]] = {}
 
 
 async def discover_models(
-    connection: ProviderConnection, *, refresh: bool = False
+    connection: ProviderHttpClient, *, refresh: bool = False
 ) -> list[ListedModel]:
     """List the endpoint's models, cached for the life of the process. Raises ModelError."""
     provider = connection.endpoint.provider
@@ -45,7 +45,7 @@ async def discover_models(
     return _cache[key]
 
 
-async def _list_models(connection: ProviderConnection) -> list[ListedModel]:
+async def _list_models(connection: ProviderHttpClient) -> list[ListedModel]:
     provider = connection.endpoint.provider
     route = "^/v1/models?limit=1000" if provider.adapter == "anthropic" else "/models"
     answer = await connection.fetch(route, seconds=_TIMEOUT_SECONDS)
@@ -62,14 +62,14 @@ async def _list_models(connection: ProviderConnection) -> list[ListedModel]:
     return models
 
 
-async def _fetch_or_none(connection: ProviderConnection, route: str, body: Any = None) -> Any:
+async def _fetch_or_none(connection: ProviderHttpClient, route: str, body: Any = None) -> Any:
     with suppress(ModelError):
         return await connection.fetch(route, body, seconds=_TIMEOUT_SECONDS / 2)
     return None
 
 
 async def _fill_from_local_server(
-    connection: ProviderConnection, models: list[ListedModel]
+    connection: ProviderHttpClient, models: list[ListedModel]
 ) -> None:
     """Fill in context windows from the native routes of llama.cpp, LM Studio or Ollama.
 
@@ -105,7 +105,7 @@ def _fill_from_lm_studio(model: ListedModel, entry: dict[str, Any]) -> None:
         model.reasoning = ReasoningSupport("effort", levels)
 
 
-async def _list_ollama_models(connection: ProviderConnection) -> list[ListedModel]:
+async def _list_ollama_models(connection: ProviderHttpClient) -> list[ListedModel]:
     """List the models that Ollama has pulled, with those in memory first."""
     tags = await connection.fetch("^/api/tags", seconds=_TIMEOUT_SECONDS)
     if not isinstance(tags, dict) or "models" not in tags:
@@ -153,6 +153,6 @@ async def server_version(endpoint: ProviderEndpoint) -> str | None:
     """The version of an endpoint's server, if its wire can tell. It never raises."""
     if endpoint.provider.adapter == "ollama":
         with suppress(ModelError, ConfigError):
-            async with aclosing(ProviderConnection(endpoint)) as connection:
+            async with aclosing(ProviderHttpClient(endpoint)) as connection:
                 return str(get_path(await connection.fetch("^/api/version", seconds=2), "version"))
     return None

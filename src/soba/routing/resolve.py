@@ -22,7 +22,7 @@ from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError, ModelError, NothingConfigured
 from soba.core.models import CostClass
 from soba.core.offers import METERED
-from soba.models.connection import ProviderConnection
+from soba.models.connection import ProviderHttpClient
 from soba.models.discovery import discover_models
 from soba.models.listing import ListedModel
 from soba.models.model_info import ModelInfo, find_listing
@@ -201,7 +201,7 @@ async def _first_available(config: Config) -> ResolvedRuntime:
 
     ollama = find_endpoint(config, OLLAMA)
     with contextlib.suppress(ModelError):
-        async with contextlib.aclosing(ProviderConnection(ollama)) as connection:
+        async with contextlib.aclosing(ProviderHttpClient(ollama)) as connection:
             listing = await discover_models(connection)
         if find_listing(ollama, named or "", listing) or any(
             model.tools and not model.remote for model in listing

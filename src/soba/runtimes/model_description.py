@@ -7,7 +7,7 @@ from soba.config.providers import VENDORS
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit, Notice
 from soba.core.models import DefaultReasoning
-from soba.models.connection import ProviderConnection
+from soba.models.connection import ProviderHttpClient
 from soba.models.discovery import discover_models
 from soba.models.listing import ListedModel
 from soba.models.model_info import ModelInfo, find_definition, resolve_model_info
@@ -28,7 +28,7 @@ def describe_embedded_model(
 
 
 async def describe_served_model(
-    config: Config, connection: ProviderConnection, model: str | None, notify: Emit
+    config: Config, connection: ProviderHttpClient, model: str | None, notify: Emit
 ) -> ModelInfo:
     """Describe a provider's model or its default, asking the server only if that adds anything."""
     settings, endpoint = config.settings, connection.endpoint
@@ -83,7 +83,7 @@ async def describe_served_model(
     return info
 
 
-def _needs_listing(config: Config, connection: ProviderConnection, model: str) -> bool:
+def _needs_listing(config: Config, connection: ProviderHttpClient, model: str) -> bool:
     """Whether the server's list of models would add enough to be worth waiting for."""
     settings, endpoint = config.settings, connection.endpoint
     known = resolve_model_info(endpoint, model, [], settings.window_override)
@@ -103,7 +103,7 @@ def _needs_listing(config: Config, connection: ProviderConnection, model: str) -
     )
 
 
-def _default_model(connection: ProviderConnection, listing: list[ListedModel]) -> str:
+def _default_model(connection: ProviderHttpClient, listing: list[ListedModel]) -> str:
     if model := listed_default(connection.endpoint, listing):
         return model
     listed_ids = ", ".join(entry.id for entry in listing[:20]) or "none"

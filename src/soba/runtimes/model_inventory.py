@@ -9,7 +9,7 @@ from soba.config.endpoint import ProviderEndpoint, configured_provider_id, find_
 from soba.config.loader import Config
 from soba.config.providers import EMBEDDED, all_providers
 from soba.core.errors import ConfigError, ModelError
-from soba.models.connection import ProviderConnection
+from soba.models.connection import ProviderHttpClient
 from soba.models.discovery import discover_models
 from soba.models.listing import ListedModel
 from soba.models.model_info import ModelInfo, resolve_model_info
@@ -61,7 +61,7 @@ async def list_provider_models(
     else:
         try:
             endpoint.require_key()
-            async with contextlib.aclosing(ProviderConnection(endpoint)) as connection:
+            async with contextlib.aclosing(ProviderHttpClient(endpoint)) as connection:
                 listing = await discover_models(connection, refresh=refresh)
         except (ConfigError, ModelError) as error:
             problem = error

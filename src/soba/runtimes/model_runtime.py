@@ -35,7 +35,7 @@ from soba.engine.runtime import RuntimeStatus
 from soba.engine.usage_estimator import UsageEstimatingModel
 from soba.models import reasoning
 from soba.models.client import ModelClient
-from soba.models.connection import ProviderConnection
+from soba.models.connection import ProviderHttpClient
 from soba.models.model_info import ModelInfo, resolve_model_info
 from soba.models.request_settings import RequestSettings, dialect_of, may_lack_responses
 from soba.routing.resolve import configured_model
@@ -125,7 +125,7 @@ class ModelRuntime:
             return cls(
                 config, endpoint, describe_embedded_model(config, endpoint, model), notify, stream
             )
-        connection = ProviderConnection(endpoint)
+        connection = ProviderHttpClient(endpoint)
         try:
             info = await describe_served_model(config, connection, model, notify)
         except BaseException:
@@ -246,7 +246,7 @@ class ModelRuntime:
             model = UsageEstimatingModel(model, context.usage_estimator, tokens.estimate_request)
         return Compactor(model, context, tokens, lambda: self.limits)
 
-    def _attach_connection(self, connection: ProviderConnection) -> None:
+    def _attach_connection(self, connection: ProviderHttpClient) -> None:
         self._resources.push_async_callback(connection.aclose)
         idle_timeout = self._config.settings.idle_timeout_seconds
         self._client = ModelClient(
@@ -269,7 +269,7 @@ class ModelRuntime:
             self._initial_settings = self._build_request_settings()
         # The socket is private, so a key that was given for another purpose stays out of it.
         self._attach_connection(
-            ProviderConnection(ProviderEndpoint(self.endpoint.provider), served.socket)
+            ProviderHttpClient(ProviderEndpoint(self.endpoint.provider), served.socket)
         )
 
     def _max_output_tokens(self, effective: Reasoning) -> int:

@@ -38,7 +38,7 @@ class AgentExecutable(Struct, frozen=True):
         return AgentExecutable(self.path, {**self.environment, "PATH": path})
 
 
-class AgentTask(Struct, frozen=True, kw_only=True):
+class AgentDriverInput(Struct, frozen=True, kw_only=True):
     """What an agent is asked to do in one run, and with which model and limits."""
 
     prompt: str
@@ -63,7 +63,7 @@ class AgentDriver(Struct, frozen=True, kw_only=True):
     """The providers' keys that the program itself may need. It gets no others."""
     probe: Callable[[AgentExecutable], Awaitable[RuntimeOffer | UnavailableRuntime]]
     """Finds what it offers. It spends no tokens, touches no workspace and leaves no process."""
-    run: Callable[[AgentExecutable, AgentTask, AgentBridge], Awaitable[RunOutcome]]
+    run: Callable[[AgentExecutable, AgentDriverInput, AgentBridge], Awaitable[RunOutcome]]
     """Does one task in a process of its own, which never outlives the call.
 
     A failure is a ModelError whose code is `auth`, `plan_limit`, `quota`, `rate_limit`,

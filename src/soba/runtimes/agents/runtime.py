@@ -26,7 +26,7 @@ from soba.engine.runtime import RuntimeStatus
 from soba.models.profiles import find_profile
 from soba.models.reasoning import fallback_notice, supported_choices, unsupported_reason
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.driver import AgentDriver, AgentExecutable, AgentTask
+from soba.runtimes.agents.driver import AgentDriver, AgentDriverInput, AgentExecutable
 
 # Used only to size the instructions and the capsule that Soba hands over.
 _ASSUMED_CONTEXT_WINDOW = 200_000
@@ -136,7 +136,7 @@ class AgentRuntime:
             self._effective_reasoning,
             1000 * self._settings.bash_max_timeout_seconds,
         )
-        task = AgentTask(
+        task = AgentDriverInput(
             prompt="\n\n".join(message.text for message in messages),
             images=tuple(image for message in messages for image in message.images),
             model=self._model,

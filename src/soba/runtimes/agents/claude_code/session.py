@@ -21,7 +21,7 @@ from soba.runtimes.agents.claude_code.event_translator import ClaudeEventTransla
 from soba.runtimes.agents.claude_code.native_tools import enabled_tools
 from soba.runtimes.agents.claude_code.shell_init import shell_init_script
 from soba.runtimes.agents.claude_code.usage_tracker import ClaudeUsageTracker
-from soba.runtimes.agents.driver import AgentExecutable, AgentTask
+from soba.runtimes.agents.driver import AgentDriverInput, AgentExecutable
 
 _FIXED_VARIABLES = {
     "ENABLE_TOOL_SEARCH": "false",  # or the app's tools would be hidden behind a search
@@ -33,7 +33,7 @@ _FIXED_VARIABLES = {
 _MAX_RETRIES_VARIABLE = "CLAUDE_CODE_MAX_RETRIES"
 
 
-async def run(program: AgentExecutable, task: AgentTask, bridge: AgentBridge) -> RunOutcome:
+async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBridge) -> RunOutcome:
     """Start Claude Code, resuming the bridge's thread if it has one, and do the task."""
     workspace = bridge.workspace
     program = program.without_path_entries(workspace.added)
@@ -65,7 +65,9 @@ async def run(program: AgentExecutable, task: AgentTask, bridge: AgentBridge) ->
 class ClaudeSession:
     """Drives one Claude Code process: sends the prompt, and handles messages until it is done."""
 
-    def __init__(self, channel: ClaudeControlChannel, task: AgentTask, bridge: AgentBridge) -> None:
+    def __init__(
+        self, channel: ClaudeControlChannel, task: AgentDriverInput, bridge: AgentBridge
+    ) -> None:
         self._channel = channel
         self._task = task
         self._bridge = bridge

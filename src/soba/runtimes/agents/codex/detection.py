@@ -8,7 +8,7 @@ from soba.core.offers import OfferedModel, RuntimeOffer, UnavailableRuntime
 from soba.models.listing import get_path, known_efforts
 from soba.models.profiles import find_profile
 from soba.runtimes.agents.codex.error_mapping import SIGN_IN_COMMAND
-from soba.runtimes.agents.codex.rpc import CodexConnection, CodexRpcError, Json, connect
+from soba.runtimes.agents.codex.rpc import CodexAppServerClient, CodexRpcError, Json, connect
 from soba.runtimes.agents.codex.tool_names import NATIVE_TOOLS
 from soba.runtimes.agents.driver import AgentExecutable
 
@@ -47,7 +47,7 @@ async def probe(program: AgentExecutable) -> RuntimeOffer | UnavailableRuntime:
         )
 
 
-async def require_subscription(codex: CodexConnection, config: Json) -> None:
+async def require_subscription(codex: CodexAppServerClient, config: Json) -> None:
     """Raise ModelError if Codex would now charge by use.
 
     The sign-in or the provider can have changed since the probe.
@@ -65,7 +65,7 @@ def _is_metered(config: Json, account: Json) -> bool:
     )
 
 
-async def _call_or_empty(codex: CodexConnection, method: str) -> Json:
+async def _call_or_empty(codex: CodexAppServerClient, method: str) -> Json:
     """Call a method, and return {} if Codex refuses.
 
     This is for methods that may ask OpenAI's servers, and so fail with nothing wrong locally.

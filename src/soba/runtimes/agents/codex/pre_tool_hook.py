@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from soba.runtimes.agents.codex.rpc import CodexConnection, Json
+from soba.runtimes.agents.codex.rpc import CodexAppServerClient, Json
 
 CallChecker = Callable[[Json], Awaitable[str | None]]
 """Takes the hook's input, and returns the reason to refuse the call, or None to allow it."""
@@ -47,7 +47,7 @@ class CodexPreToolHook:
         entry = f'{{matcher="^(Bash|apply_patch)$",hooks=[{handler}]}}'
         return ["--enable", "hooks", "-c", f"hooks.PreToolUse=[{entry}]"]
 
-    async def trusted_state(self, codex: CodexConnection) -> Json:
+    async def trusted_state(self, codex: CodexAppServerClient) -> Json:
         """Return the `hooks.state` setting that lets this hook run, or {} if Codex rejects it."""
         listing = await codex.call("hooks/list", cwds=["/"])
         return {

@@ -28,7 +28,7 @@ class CodexRpcError(ModelError):
     """Codex answered a request with an error."""
 
 
-class CodexConnection:
+class CodexAppServerClient:
     """Sends requests to Codex, and queues its notifications and requests in `inbox`."""
 
     def __init__(self, process: AgentProcess) -> None:
@@ -71,7 +71,7 @@ class CodexConnection:
 
 
 @contextlib.asynccontextmanager
-async def connect(program: AgentExecutable, *flags: str) -> AsyncIterator[CodexConnection]:
+async def connect(program: AgentExecutable, *flags: str) -> AsyncIterator[CodexAppServerClient]:
     """Run `codex app-server` until the block ends, and yield an initialized connection.
 
     A KeyError, TypeError or AttributeError in the block is taken for a message of an unexpected
@@ -80,7 +80,7 @@ async def connect(program: AgentExecutable, *flags: str) -> AsyncIterator[CodexC
     # Started in a folder that the user trusts, Codex would load that folder's configuration.
     command = [program.path, *_SERVER_ARGUMENTS, *flags]
     async with start_agent_process("Codex", command, program.environment, Path("/")) as process:
-        codex = CodexConnection(process)
+        codex = CodexAppServerClient(process)
         try:
             codex.server_info = await codex.call(
                 "initialize",

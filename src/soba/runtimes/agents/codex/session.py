@@ -19,11 +19,11 @@ from soba.runtimes.agents.codex.detection import model_pricing, require_subscrip
 from soba.runtimes.agents.codex.error_mapping import error_message, to_model_error
 from soba.runtimes.agents.codex.event_translator import CodexEventTranslator
 from soba.runtimes.agents.codex.pre_tool_hook import CodexPreToolHook, serve_pre_tool_hook
-from soba.runtimes.agents.codex.rpc import CodexConnection, CodexRpcError, Json, connect
+from soba.runtimes.agents.codex.rpc import CodexAppServerClient, CodexRpcError, Json, connect
 from soba.runtimes.agents.codex.sandbox_filesystem import remove_leftover_mount_points
 from soba.runtimes.agents.codex.thread_settings import thread_settings
 from soba.runtimes.agents.codex.tool_names import to_codex_name
-from soba.runtimes.agents.driver import AgentExecutable, AgentTask
+from soba.runtimes.agents.driver import AgentDriverInput, AgentExecutable
 
 _STEERING_POLL_SECONDS = 0.1
 _STOP_TIMEOUT_SECONDS = 3
@@ -36,7 +36,7 @@ _USAGE_FIELDS = (
 )
 
 
-async def run(program: AgentExecutable, task: AgentTask, bridge: AgentBridge) -> RunOutcome:
+async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBridge) -> RunOutcome:
     """Start Codex, resuming the bridge's thread if it has one, and do the task."""
     program = program.without_path_entries(bridge.workspace.added)
     specs = (tool.spec for tool in bridge.tools())
@@ -77,9 +77,9 @@ async def run(program: AgentExecutable, task: AgentTask, bridge: AgentBridge) ->
 
 
 async def _open_thread(
-    codex: CodexConnection,
+    codex: CodexAppServerClient,
     program: AgentExecutable,
-    task: AgentTask,
+    task: AgentDriverInput,
     bridge: AgentBridge,
     hook: CodexPreToolHook,
     tools: list[Json],
@@ -125,7 +125,7 @@ async def _open_thread(
 class CodexSession:
     """Drives one open Codex thread: starts turns, and handles messages until the task is done."""
 
-    def __init__(self, codex: CodexConnection, bridge: AgentBridge, *, metered: bool) -> None:
+    def __init__(self, codex: CodexAppServerClient, bridge: AgentBridge, *, metered: bool) -> None:
         self.thread_id = self.model = ""
         self._codex = codex
         self._bridge = bridge
