@@ -1,6 +1,5 @@
 """Timestamps, and the ids that start with a date."""
 
-import functools
 import os
 import time
 
@@ -12,12 +11,8 @@ def now(seconds: float | None = None) -> str:
 
 def event_time() -> str:
     """The current time as ISO 8601 in UTC to the millisecond."""
-    return _format_milliseconds(time.time_ns() // 1_000_000)
-
-
-@functools.lru_cache(maxsize=1)  # a fast stream has dozens of events in each millisecond
-def _format_milliseconds(milliseconds: int) -> str:
-    return f"{now(milliseconds // 1000)[:-1]}.{milliseconds % 1000:03}Z"
+    seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
+    return f"{now(seconds).removesuffix('Z')}.{milliseconds:03}Z"
 
 
 def new_id() -> str:

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import logging
 from collections.abc import Coroutine
+from time import monotonic
 from typing import Any
 
 from msgspec import Struct
@@ -68,6 +69,7 @@ class Run:
         """Gets every event but text deltas, whatever becomes of the listener."""
         self._listener = listener
         self._seq = 0
+        self._time, self._time_expires = "", 0.0
         self._work: asyncio.Task[RunOutcome] | None = None
         self._loop = asyncio.get_running_loop()
 
@@ -82,9 +84,15 @@ class Run:
             if isinstance(event, _SHARED_WITH_PARENT):
                 self.parent.emit(copy.copy(event))
             event.parent_run_id = self.parent.id
+        # There may be thousands of text deltas a second, so those of one millisecond share a time.
+        is_text_delta = type(event) is TextDelta
+        if not is_text_delta or monotonic() > self._time_expires:
+            self._time, self._time_expires = event_time(), monotonic() + 0.001
         self._seq += 1
-        event.run_id, event.seq, event.time = self.id, self._seq, event_time()
-        if not isinstance(event, TextDelta):  # of which there may be thousands a second
+        event.run_id = self.id
+        event.seq = self._seq
+        event.time = self._time
+        if not is_text_delta:
             self._observe(event)
         try:
             if self._listener:

@@ -103,8 +103,9 @@ class HttpTransfer:
         if self._remaining_bytes < 0:
             return 0  # libcurl aborts the transfer
         if data:
+            if not self._parts:  # the reader waits only when it has taken them all
+                self._activity.set()
             self._parts.append(data)
-            self._activity.set()
         return None
 
     def _on_done(self, done: "asyncio.Future[pycurl.Curl]") -> None:

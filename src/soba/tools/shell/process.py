@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from soba.system.process import finishes_within, send_signal, stop_process
+from soba.system.process import send_signal, stop_process
 from soba.tools.shell.prestarted_shell import PrestartedShell
 from soba.tools.shell.reaper import OrphanReaper
 
@@ -53,12 +53,16 @@ class CommandProcess:
 
     async def wait(self, timeout: float) -> int | None:
         """Return the shell's exit code, or None if it is still running after `timeout` seconds."""
-        await finishes_within(self._exited.wait, timeout)
+        # Not `finishes_within`, whose extra task would slow every command.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._exited.wait()
         if not self._exited.is_set():
             return None
         # A child that was left running holds the pipe open for as long as it likes.
-        if not self._drained.is_set():
-            await finishes_within(self._drained.wait, _DRAIN_SECONDS)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DRAIN_SECONDS):
+                await self._drained.wait()
         code = self._leader.returncode
         return code if code >= 0 else 128 - code
 
