@@ -12,6 +12,8 @@ class FileEditAction(Struct, frozen=True):
     diff: str = ""
     protection: str = ""
     """Why the runtime itself wants approval for these paths, if it does."""
+    targets: tuple[str, ...] = ()
+    """The resolved, absolute paths, if the tool is sure to write no others."""
 
 
 class ShellCommandAction(Struct, frozen=True):

@@ -157,7 +157,8 @@ class ToolPipeline:
         # The snapshot follows the question, as the user is likeliest to edit while one waits.
         if self._tracker and may_change:
             if not state.changes_files:
-                await self._tracker.before_step()
+                targets = action.targets if isinstance(action, FileEditAction) else ()
+                await self._tracker.before_step(targets)
             state.changes_files.append(action)
         # A snapshot can take seconds. What the old mode allowed unasked, the new one may not.
         if permissions.mode != mode and not isinstance(verdict, Ask):

@@ -85,7 +85,12 @@ class ChangeTracker:
         lasting = [*self._run.left, *(os.fsdecode(change.path) for change in self._run.changes)]
         return self._touched_paths - set(map(replace_surrogates, lasting))
 
-    async def before_step(self) -> None:
+    def overwritten_paths(self) -> set[str]:
+        """The paths that existed before the run, and that it has changed or deleted."""
+        changes = self._run.changes
+        return {replace_surrogates(os.fsdecode(c.path)) for c in changes if c.before}
+
+    async def before_step(self, targets: tuple[str, ...] = ()) -> None:
         """Take the snapshot that precedes a step that may change files."""
         await self._stop_watching()
         if self._disabled:

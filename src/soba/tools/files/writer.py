@@ -86,7 +86,7 @@ class FileWriter:
             return ToolResult(f"{name} already has that content.{crlf_note(data)}")
         before = original.data if original.status else None
         diff = self._secrets.scrub(unified_diff(name, before, data, whole=original.fully_loaded))
-        await context.authorize(FileEditAction(tool, name, diff))
+        await context.authorize(FileEditAction(tool, name, diff, targets=(str(original.target),)))
 
         # An approval can take long, and the file, its links and the mode can all change meanwhile.
         current = self.load(original.path)
