@@ -12,7 +12,7 @@ from soba.config.loader import Config, StrPath, require_folder
 from soba.config.providers import env_value
 from soba.core.errors import ConfigError, StorageError
 from soba.core.events import Emit
-from soba.core.messages import Message, ToolMessage
+from soba.core.messages import Message
 from soba.core.offers import Access
 from soba.core.protocols import ToolProtocol, find_conflicting_tool_name
 from soba.core.secrets import Secrets
@@ -74,8 +74,7 @@ class SessionTools:
             ),
         )
         self.permissions = Permissions(self.workspace, settings)
-        earlier_effects = (m.effect for m in history if isinstance(m, ToolMessage) and m.effect)
-        read, write, edit = file_tools(self.permissions, settings.limits, secrets, earlier_effects)
+        read, write, edit = file_tools(self.permissions, settings.limits, secrets, history)
         self.shell = BashTool(
             self.permissions, settings, key_variables=key_variables(config), secrets=secrets
         )
