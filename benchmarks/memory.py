@@ -21,8 +21,8 @@ BUDGET_MIB = 100
 GB = 10**9
 LINE = b"x" * 99 + b"\n"
 
-Case = tuple[str, Call, str]
-"""A name, the model's one call, and text that its result must hold."""
+Case = tuple[str, Call | list[Call], str]
+"""A name, the calls of the model's one turn, and text that the last result must hold."""
 
 
 def fill(path: Path, piece: bytes, size: int) -> None:
@@ -39,7 +39,7 @@ def cases(folder: Path) -> Iterator[Case]:
     yield "small file: write", call("write", path="big", content="small"), "Created"
 
     edit = call("edit", path="big", old="needle", new="thread")
-    write = call("write", path="big", content="small")
+    write = [call("read", path="big", limit=1), call("write", path="big", content="small")]
     for shape, piece in (("1 GB, many lines", LINE), ("1 GB, one line", b"x")):
         fill(folder / "big", piece, GB)
         many = piece == LINE
@@ -79,8 +79,8 @@ def environment(folder: Path) -> dict[str, str]:
     }
 
 
-def measure(folder: Path, step: Call) -> tuple[float, float, str]:
-    """The peak in MiB of Soba or of its largest child, the seconds, and the tool's result."""
+def measure(folder: Path, step: Call | list[Call]) -> tuple[float, float, str]:
+    """The peak in MiB of Soba or of its largest child, the seconds, and the last result."""
     with ModelServer() as server, tempfile.TemporaryFile("w+") as log:
         server.play(step, "Done.")
         started = time.monotonic()
@@ -99,7 +99,7 @@ def measure(folder: Path, step: Call) -> tuple[float, float, str]:
             log.seek(0)
             sys.exit(f"soba exited with {process.returncode}:\n{log.read()}")
         unit = 1 if sys.platform == "darwin" else 1024
-        return usage.ru_maxrss * unit / 2**20, seconds, server.tool_results()[0]
+        return usage.ru_maxrss * unit / 2**20, seconds, server.tool_results()[-1]
 
 
 def main() -> int:

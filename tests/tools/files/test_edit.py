@@ -157,6 +157,7 @@ def test_a_full_disk_leaves_files_whole(soba, server, workspace, file):
     text = "start\n" + "x" * 9000
     file.write_text(text)
     server.play(
+        call("read", path="a"),
         edit("start", "begin"),
         call("write", path="a", content="y" * 9000),
         call("write", path="new", content="y" * 9000),
@@ -168,5 +169,5 @@ def test_a_full_disk_leaves_files_whole(soba, server, workspace, file):
         **full_disk(4096),
     )
     assert done.returncode == 0, done.stderr
-    assert ["Nothing was changed" in result for result in server.tool_results()] == [True] * 3
+    assert ["Nothing was changed" in result for result in server.tool_results()[1:]] == [True] * 3
     assert list(workspace.iterdir()) == [file] and file.read_text() == text

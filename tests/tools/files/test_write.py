@@ -34,7 +34,7 @@ def test_a_new_file_gets_its_folders_and_exactly_its_bytes(soba, workspace):
 def test_a_replaced_file_keeps_its_bom_endings_and_mode(soba, file):
     file.write_bytes(BOM_UTF8 + b"a\r\nb\r\n")
     file.chmod(0o751)
-    soba.use(write("c\nd\n"))
+    soba.use(call("read", path="a"), write("c\nd\n"))
     assert file.read_bytes() == BOM_UTF8 + b"c\r\nd\r\n"
     assert file.stat().st_mode & 0o7777 == 0o751
 
@@ -42,14 +42,14 @@ def test_a_replaced_file_keeps_its_bom_endings_and_mode(soba, file):
 def test_a_reader_of_the_old_file_never_sees_part_of_the_new(soba, file):
     file.write_text("old")
     with file.open() as reader:
-        soba.use(write("new"))
+        soba.use(call("read", path="a"), write("new"))
         assert (reader.read(), file.read_text()) == ("old", "new")
 
 
 def test_a_link_is_written_through(soba, workspace, file):
     file.write_text("old")
     (workspace / "link").symlink_to("a")
-    soba.use(write("new", path="link"))
+    soba.use(call("read", path="a"), write("new", path="link"))
     assert (workspace / "link").is_symlink() and file.read_text() == "new"
 
 
@@ -96,18 +96,20 @@ def test_bytes_that_the_model_could_not_see_are_not_destroyed(soba, file):
 def test_a_key_is_hidden_from_the_model_and_survives_on_disk(soba, file):
     key = "sk-test-0123456789"
     file.write_text(f"KEY={key}\nDEBUG=0\n")
-    events = []
+    events, asked = [], []
     results = soba.use(
         call("read", path="a"),
         write("KEY=[key hidden]\nDEBUG=1\n"),
         call("edit", path="a", old="KEY=[key hidden]", new="TOKEN=[key hidden]"),
         call("edit", path="a", old="DEBUG=0", new="DEBUG=1"),
         call("search", pattern="KEY"),
-        overrides={"apiKey": key},
+        overrides={"apiKey": key, "permissions": "ask"},
+        approve=lambda request: asked.append(request.diff) or True,
         on_event=events.append,
     )
     assert "holds a key" in results[1] and "holds a key" in results[2]
     assert key not in str(results) + str(events)
+    assert [" KEY=[key hidden]\n" in diff for diff in asked] == [True]
     assert file.read_text() == f"KEY={key}\nDEBUG=1\n"
 
 

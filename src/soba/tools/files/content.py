@@ -27,6 +27,11 @@ def display_text(data: bytes) -> str:
     return with_lf(data).decode(errors="replace")
 
 
+def line_number(data: bytes, offset: int) -> int:
+    """The number of the line, from 1, that holds the byte at `offset`."""
+    return data.count(b"\n", 0, offset) + 1
+
+
 def crlf_note(data: bytes) -> str:
     """Return a hint that CRLF endings are kept, if the data has any.
 

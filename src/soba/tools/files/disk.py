@@ -21,6 +21,9 @@ HEAD_BYTES = 1 << 20
 # Unlike O_RDONLY, these two pass through a folder that may be entered but not listed.
 _TRAVERSE_FLAG = getattr(os, "O_PATH", getattr(os, "O_SEARCH", os.O_RDONLY))
 
+# The file is a mount point, or its folder is read-only, on a read-only mount, or sticky.
+_CANNOT_RENAME = (errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EROFS, errno.EPERM)
+
 
 class FileVersion(NamedTuple):
     """A fingerprint of a file's content. For a small file, `touch` and `chmod` do not change it."""
@@ -34,10 +37,6 @@ class FileVersion(NamedTuple):
         """Fingerprint a file from its status and at least its first `HEAD_BYTES` bytes."""
         modified = status.st_mtime_ns if status.st_size > HEAD_BYTES else 0
         return cls(status.st_size, zlib.crc32(data[:HEAD_BYTES]), modified)
-
-
-SeenFiles = dict[Path, FileVersion]
-"""Each file as the model last read or wrote it."""
 
 
 @contextmanager
@@ -103,29 +102,66 @@ def list_folder(target: Path) -> Iterator[bytes]:
         os.close(listed)
 
 
-def write_atomically(target: Path, data: bytes, original: os.stat_result | None) -> FileVersion:
-    """Write a file atomically, creating its folders, with the mode and owner of `original`."""
-    temporary = f".soba-{os.urandom(6).hex()}.tmp"
+def write_file(target: Path, data: bytes, original: os.stat_result | None) -> FileVersion:
+    """Write a file, creating its folders, with the mode and owner of `original`.
+
+    The write is atomic wherever a rename is possible. An OSError means that the file is as it was.
+    """
     with _open_folder(target.parent, create=True) as folder:
         # A rename needs only the folder's permission, and would ignore the file's own.
         if original and not os.access(target.name, os.W_OK, dir_fd=folder):
             raise PermissionError(errno.EACCES, "the file is read-only")
-        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-        descriptor = os.open(temporary, flags, 0o600 if original else 0o666, dir_fd=folder)
         try:
-            with open(descriptor, "wb") as file:
-                file.write(data)
-                file.flush()
-                if original:
-                    _copy_owner_and_mode(descriptor, original)
-                os.fsync(descriptor)
-                status = os.fstat(descriptor)
-            os.replace(temporary, target.name, src_dir_fd=folder, dst_dir_fd=folder)
-        except BaseException:
-            with suppress(OSError):
-                os.unlink(temporary, dir_fd=folder)
-            raise
+            status = _write_and_rename(folder, target.name, data, original)
+        except OSError as error:
+            if not original or error.errno not in _CANNOT_RENAME:
+                raise
+            status = _write_in_place(folder, target.name, data, original)
     return FileVersion.of(data, status)
+
+
+def _write_and_rename(
+    folder: int, name: str, data: bytes, original: os.stat_result | None
+) -> os.stat_result:
+    temporary = f".soba-{os.urandom(6).hex()}.tmp"
+    flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+    descriptor = os.open(temporary, flags, 0o600 if original else 0o666, dir_fd=folder)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            if original:
+                _copy_owner_and_mode(descriptor, original)
+            os.fsync(descriptor)
+            status = os.fstat(descriptor)
+        os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(temporary, dir_fd=folder)
+        raise
+    return status
+
+
+def _write_in_place(
+    folder: int, name: str, data: bytes, original: os.stat_result
+) -> os.stat_result:
+    from soba.tools.files.in_place import overwrite
+
+    descriptor = os.open(name, os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    with open(descriptor, "r+b", buffering=0) as file:
+        status = os.fstat(descriptor)
+        if not os.path.samestat(status, original):
+            raise OSError(errno.ESTALE, "another program has just replaced it")
+        # Access was checked for this name only, and another may be closed to tools.
+        if status.st_nlink > 1:
+            raise OSError(
+                errno.EMLINK,
+                "it cannot be replaced, and writing into it would change its hard links",
+            )
+        overwrite(file, name, data)
+        if original.st_mode & (stat.S_ISUID | stat.S_ISGID):  # which a write clears
+            _copy_owner_and_mode(descriptor, original)
+        return os.fstat(descriptor)
 
 
 def _copy_owner_and_mode(descriptor: int, original: os.stat_result) -> None:

@@ -13,11 +13,12 @@ from soba.tools.files.content import (
     common_prefix_and_suffix,
     crlf_note,
     display_text,
-    is_binary,
+    line_number,
     split_bom,
     with_lf,
 )
 from soba.tools.files.edit_hints import explain_mismatch
+from soba.tools.files.encoding import is_binary_or_wide, require_safe_edit
 from soba.tools.files.writer import MASK_REFUSAL, MAX_LOADED_BYTES, FileBeforeEdit, FileWriter
 
 _MAX_MATCHES = 50_000
@@ -80,6 +81,7 @@ class EditTool:
         uses_mask = new.count(mask) > old.count(mask) or (mask in old and not offsets)
         if uses_mask and self._secrets.found_in(display_text(body)):
             raise ToolError(MASK_REFUSAL)
+        require_safe_edit(args.path, bom + text, old, new, [len(bom) + at for at in offsets])
         if not offsets:
             hint = explain_mismatch(text, old, new, context.max_bytes // 2)
             raise ToolError(f"`old` was not found in {args.path}. {hint}")
@@ -88,7 +90,7 @@ class EditTool:
         if len(offsets) > max_matches or len(offsets) * (len(new) - len(old)) > MAX_LOADED_BYTES:
             raise ToolError(f"That is too much to replace at once in {args.path}. Use bash.")
 
-        line = _line_number(text, offsets[0])
+        line = line_number(text, offsets[0])
         where = f"at line {line}" if len(offsets) == 1 else f"in {len(offsets)} places"
         data = bom + _replace(body, offsets, old, new)
         summary = f"Edited {args.path} {where}."
@@ -100,7 +102,7 @@ def _require_editable(original: FileBeforeEdit) -> None:
         raise ToolError(
             f"{original.path} is over {MAX_LOADED_BYTES >> 20} MiB, too large for edit. Use bash."
         )
-    if is_binary(original.data):
+    if is_binary_or_wide(original.data):
         raise ToolError(f"{original.path} is binary or UTF-16, and edit changes only UTF-8 text.")
 
 
@@ -111,20 +113,16 @@ def _find(text: bytes, old: bytes, step: int) -> Iterator[int]:
         offset = text.find(old, offset + step)
 
 
-def _line_number(text: bytes, offset: int) -> int:
-    return text.count(b"\n", 0, offset) + 1
-
-
 def _quote_line(text: bytes, offset: int) -> str:
     """Show a line with its number. A long one is omitted, as half of a key would not be masked."""
     end = text.find(b"\n", offset)
     line = text[text.rfind(b"\n", 0, offset) + 1 : end if end >= 0 else None]
     quoted = display_text(line) if len(line) <= _MAX_SHOWN_LINE_BYTES else "..."
-    return f"{_line_number(text, offset)}: {quoted}"
+    return f"{line_number(text, offset)}: {quoted}"
 
 
 def _ambiguous_match_error(path: str, text: bytes, old: bytes, offsets: list[int]) -> ToolError:
-    lines = ", ".join(str(_line_number(text, offset)) for offset in offsets[:_MAX_LISTED])
+    lines = ", ".join(str(line_number(text, offset)) for offset in offsets[:_MAX_LISTED])
     more = ", ..." if len(offsets) > _MAX_LISTED else ""
     count = max(text.count(old), len(offsets))
     return ToolError(

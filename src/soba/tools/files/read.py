@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 import msgspec
+from msgspec.structs import replace
 
 from soba.config.settings import ToolLimits
 from soba.core import images
@@ -16,10 +17,15 @@ from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.policy.permissions import Permissions
 from soba.tools.files import disk
-from soba.tools.files.content import UNDECODED, display_text, is_binary, split_bom
+from soba.tools.files.content import UNDECODED, display_text, split_bom
+from soba.tools.files.encoding import is_binary_or_wide
 from soba.tools.files.missing_file import explain_missing
+from soba.tools.files.paths import resolve_tool_path
+from soba.tools.files.seen import SeenFiles
 
 _CHUNK_BYTES = 1 << 20
+_MAX_FULL_READ_BYTES = 256 << 10
+"""One page of a larger file counts as reading it, since all of it would fill a context window."""
 _NOTE_BYTES = 256
 """Kept free for the notes under a page, besides the path that one of them names."""
 
@@ -59,15 +65,17 @@ class ReadTool:
         },
     )
 
-    def __init__(self, permissions: Permissions, limits: ToolLimits, seen: disk.SeenFiles) -> None:
+    def __init__(self, permissions: Permissions, limits: ToolLimits, seen: SeenFiles) -> None:
         self._permissions = permissions
         self._limits = limits
         self._seen = seen
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-        """Read the path, and record which version of a text file the model has now seen."""
+        """Read the path, and record how much of a file the model has now seen."""
         args = msgspec.convert(arguments, _Arguments, strict=False)
-        target = self._permissions.readable(self._permissions.workspace.expand_tmpdir(args.path))
+        target = resolve_tool_path(
+            args.path, self._permissions.workspace, self._permissions.readable
+        )
         name = self._permissions.workspace.display(target)
         room = context.max_bytes - _NOTE_BYTES - len(os.fsencode(name))
         span = _PageRange(
@@ -77,45 +85,51 @@ class ReadTool:
         )
         with disk.translate_os_errors("read", args.path):
             try:
-                if image := _read_image(target, name):
-                    return ToolResult(
-                        f"The image {name}.", effect=ToolEffect(read=name), images=(image,)
-                    )
-                text = await self._read_text(target, name, span)
+                with disk.open_file(target) as file:
+                    return await self._read_file(file, target, name, span)
             except IsADirectoryError:
                 return ToolResult(await _list_folder(target, name, span))
             except FileNotFoundError:
                 raise ToolError(explain_missing(args.path, target, self._permissions)) from None
-        return ToolResult(text, effect=ToolEffect(read=name, version=self._seen[target]))
 
-    async def _read_text(self, target: Path, name: str, span: _PageRange) -> str:
-        with disk.open_file(target) as file:
-            status = os.fstat(file.fileno())
-            head = file.read(disk.HEAD_BYTES) or b""
-            version = disk.FileVersion.of(head, status)
-            if is_binary(head):
-                self._seen[target] = version
-                raise ToolError(
-                    f"{name} is a binary file ({status.st_size} bytes), and read shows only UTF-8 "
-                    "text. If it is UTF-16, convert it with iconv."
-                )
-            bom, body = split_bom(head)
-            whole = len(head) < disk.HEAD_BYTES
-            source = io.BytesIO(head) if whole else file
-            source.seek(len(bom))
-            page = await _read_page(source, name, span, _count_lines(body) if whole else None)
-        self._seen[target] = version
-        return page or "[The file is empty.]"
+    async def _read_file(
+        self, file: BinaryIO, target: Path, name: str, span: _PageRange
+    ) -> ToolResult:
+        status = os.fstat(file.fileno())
+        head = file.read(disk.HEAD_BYTES) or b""
+        version = disk.FileVersion.of(head, status)
+        if images.media_type(head[:12]) or is_binary_or_wide(head):
+            # Even a refusal shows all that can be shown, and `write` must be possible after it.
+            self._seen.record(target, version)
+            result = _describe_binary(file, head, name, status.st_size)
+            return replace(result, effect=ToolEffect(read=name, version=version))
+
+        bom, body = split_bom(head)
+        total = _count_lines(body) if len(head) < disk.HEAD_BYTES else None
+        source = file if total is None else io.BytesIO(head)
+        source.seek(len(bom))
+        page, lines = await _read_page(source, name, span, total)
+        if total is None or status.st_size > _MAX_FULL_READ_BYTES:
+            self._seen.record(target, version)
+        else:
+            self._seen.record_page(target, version, lines, total)
+        effect = ToolEffect(read=name, version=self._seen.version(target))
+        return ToolResult(page or "[The file is empty.]", effect=effect)
 
 
-def _read_image(target: Path, name: str) -> images.Image | None:
-    with disk.open_file(target) as file:
-        if not images.media_type(start := file.read(12) or b""):
-            return None
-        try:
-            return images.parse_image(start + file.read(images.MAX_IMAGE_BYTES))
-        except ValueError as error:
-            raise ToolError(f"{name} {error}.") from None
+def _describe_binary(file: BinaryIO, head: bytes, name: str, size: int) -> ToolResult:
+    """Return the image that starts with `head`, or the reason that the file cannot be shown."""
+    if not images.media_type(head[:12]):
+        return ToolResult(
+            f"{name} is a binary file ({size} bytes), and read shows only UTF-8 text. "
+            "If it is UTF-16, convert it with iconv.",
+            is_error=True,
+        )
+    try:
+        image = images.parse_image(head + file.read(images.MAX_IMAGE_BYTES))
+    except ValueError as error:
+        return ToolResult(f"{name} {error}.", is_error=True)
+    return ToolResult(f"The image {name}.", images=(image,))
 
 
 async def _list_folder(target: Path, name: str, span: _PageRange) -> str:
@@ -125,7 +139,7 @@ async def _list_folder(target: Path, name: str, span: _PageRange) -> str:
         if len(lines) % 4096 == 0:
             await asyncio.sleep(0)
     lines.sort()
-    page = await _read_page(io.BytesIO(b"".join(lines)), name, span, len(lines))
+    page, _ = await _read_page(io.BytesIO(b"".join(lines)), name, span, len(lines))
     return page or "[The folder is empty.]"
 
 
@@ -133,8 +147,10 @@ def _count_lines(data: bytes) -> int:
     return data.count(b"\n") + (data[-1:] not in (b"", b"\n"))
 
 
-async def _read_page(file: BinaryIO, name: str, span: _PageRange, total: int | None) -> str:
-    """Return the text in the range, followed by a note on whatever was left out."""
+async def _read_page(
+    file: BinaryIO, name: str, span: _PageRange, total: int | None
+) -> tuple[str, range]:
+    """Return the text in the range with a note on whatever was left out, and its line numbers."""
     passed = await _skip_lines(file, span.first - 1)
     start = file.tell()
     # The extra bytes tell a line that just fits, once it has lost its CR, from one that does not.
@@ -142,7 +158,7 @@ async def _read_page(file: BinaryIO, name: str, span: _PageRange, total: int | N
     if not line and span.first > 1:
         raise ToolError(f"offset {span.first} is past the end: {name} has {passed} lines.")
     if len(display_text(line).encode()) > span.size:
-        return _start_of_line(line, start, name, span)
+        return _start_of_line(line, start, name, span), range(span.first, span.first + 1)
 
     lines: list[str] = []
     room = span.size
@@ -161,7 +177,7 @@ async def _read_page(file: BinaryIO, name: str, span: _PageRange, total: int | N
         notes.append(f"[Lines {span.first}-{last}{of}. For more, use offset={last + 1}.]")
     if UNDECODED in page:
         notes.append(f"[{UNDECODED} may stand for bytes that are not UTF-8.]")
-    return "\n".join([page, *notes])
+    return "\n".join([page, *notes]), range(span.first, last + 1)
 
 
 def _start_of_line(line: bytes, start: int, name: str, span: _PageRange) -> str:

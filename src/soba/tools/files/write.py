@@ -8,6 +8,7 @@ from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import MASK, Secrets
 from soba.tools.files.content import UNDECODED, display_text, match_bom_and_newlines
+from soba.tools.files.encoding import require_same_encoding
 from soba.tools.files.writer import MASK_REFUSAL, FileBeforeEdit, FileWriter
 
 
@@ -22,7 +23,7 @@ class WriteTool:
     read_only = False
     spec = ToolSpec(
         "write",
-        "Create a file, or replace all of it. Makes missing folders.",
+        "Create a file, or replace all of one you have read. Makes missing folders.",
         {
             "type": "object",
             "properties": {"path": {"type": "string"}, "content": {"type": "string"}},
@@ -35,18 +36,17 @@ class WriteTool:
         self._secrets = secrets
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-        """Write the file, unless it has changed since the model last read it."""
+        """Write the file, unless that would lose unseen content or change its encoding."""
         args = msgspec.convert(arguments, _Arguments, strict=False)
         if not args.path or args.path.endswith("/"):
             raise ToolError("`path` must end in a file's name. Its folders are made as needed.")
         original = self._writer.load(args.path)
-        if self._writer.is_stale(original):
-            raise ToolError(
-                f"{args.path} has changed since you read it, so it was not overwritten. "
-                "Read it again first."
-            )
-        self._refuse_placeholders(original, args.content)
         data = match_bom_and_newlines(original.data, args.content.encode())
+        if not original.has_content(data):
+            # Reading the file would not lift the first two refusals, so they come first.
+            self._refuse_placeholders(original, args.content)
+            require_same_encoding(args.path, original.data, data, whole=original.fully_loaded)
+            self._writer.require_seen(original)
         summary = f"{'Replaced' if original.status else 'Created'} {args.path} ({len(data)} bytes)."
         return await self._writer.apply("write", original, data, summary, context)
 

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Literal
 
 from msgspec import Struct
 
@@ -9,12 +10,14 @@ from soba.core.actions import FileEditAction
 from soba.core.errors import ToolError
 from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolContext, ToolResult
-from soba.core.secrets import MASK, Secrets
+from soba.core.secrets import MASK
 from soba.policy.permissions import Permissions
 from soba.tools.files import disk
-from soba.tools.files.content import crlf_note
+from soba.tools.files.content import crlf_note, display_text, split_bom
 from soba.tools.files.diff import unified_diff
 from soba.tools.files.missing_file import explain_missing
+from soba.tools.files.paths import resolve_tool_path
+from soba.tools.files.seen import SeenFiles
 
 MAX_LOADED_BYTES = 8 << 20
 """The maximum number of bytes of one file that are loaded into memory."""
@@ -40,13 +43,16 @@ class FileBeforeEdit(Struct, frozen=True):
         """Whether `data` is all of the file."""
         return self.status is None or self.status.st_size <= MAX_LOADED_BYTES
 
+    def has_content(self, data: bytes) -> bool:
+        """Whether the file exists and holds exactly `data`."""
+        return self.status is not None and self.fully_loaded and data == self.data
+
 
 class FileWriter:
     """Loads and replaces files for the `write` and `edit` tools, subject to the permissions."""
 
-    def __init__(self, permissions: Permissions, secrets: Secrets, seen: disk.SeenFiles) -> None:
+    def __init__(self, permissions: Permissions, seen: SeenFiles) -> None:
         self._permissions = permissions
-        self._secrets = secrets
         self._seen = seen
 
     def load(self, path: str) -> FileBeforeEdit:
@@ -54,7 +60,7 @@ class FileWriter:
 
         Raises ToolError if the model may not change it.
         """
-        target = self._permissions.writable(self._permissions.workspace.expand_tmpdir(path))
+        target = resolve_tool_path(path, self._permissions.workspace, self._permissions.writable)
         with disk.translate_os_errors("change", path):
             try:
                 with disk.open_file(target) as file:
@@ -72,20 +78,54 @@ class FileWriter:
             raise ToolError(f"{why}\nTo find which file has the text, use search.")
         return original
 
-    def is_stale(self, original: FileBeforeEdit) -> bool:
-        """Whether the file has changed since the model read or wrote it."""
-        known = self._seen.get(original.target)
-        return known is not None and original.version not in (None, known)
+    def require_seen(self, original: FileBeforeEdit) -> None:
+        """Raise ToolError if replacing the whole file would lose what the model has not seen."""
+        path, target, version = original.path, original.target, original.version
+        known = self._seen.version(target)
+        if version is None or self._is_seen(original):
+            return
+        if (line := self._seen.first_unread_line(target, version)) > 1:
+            raise ToolError(
+                f"You have read only part of {path}, so it was not overwritten. Use edit, or read "
+                f"the rest first (offset={line}). To discard the rest, delete the file with bash."
+            )
+        if known:
+            raise ToolError(
+                f"{path} has changed since you read it, so it was not overwritten. "
+                "Read it again first."
+            )
+        raise ToolError(
+            f"{path} already exists and you have not read all of it, so it was not overwritten. "
+            "Read it first, then use edit or write."
+        )
+
+    def _is_seen(self, original: FileBeforeEdit) -> bool:
+        """Whether the model knows the file as it is, or it is blank or in the temp folder."""
+        if known := self._seen.version(original.target):
+            return known == original.version
+        if original.target.is_relative_to(self._permissions.workspace.temp):
+            return True
+        if len(original.data) > disk.HEAD_BYTES:  # not worth decoding: no message is this long
+            return False
+        text = display_text(split_bom(original.data)[1])
+        return not text.strip() or self._seen.is_in_conversation(original.target, text)
 
     async def apply(
-        self, tool: str, original: FileBeforeEdit, data: bytes, summary: str, context: ToolContext
+        self,
+        tool: Literal["write", "edit"],
+        original: FileBeforeEdit,
+        data: bytes,
+        summary: str,
+        context: ToolContext,
     ) -> ToolResult:
         """Replace the file with `data`, once that is approved and if it is still `original`."""
         name = self._permissions.workspace.display(original.target)
-        if original.status and original.fully_loaded and data == original.data:
+        if original.version and original.has_content(data):
+            if tool == "write":
+                self._seen.record(original.target, original.version)
             return ToolResult(f"{name} already has that content.{crlf_note(data)}")
         before = original.data if original.status else None
-        diff = self._secrets.scrub(unified_diff(name, before, data, whole=original.fully_loaded))
+        diff = unified_diff(name, before, data, whole=original.fully_loaded)
         await context.authorize(FileEditAction(tool, name, diff, targets=(str(original.target),)))
 
         # An approval can take long, and the file, its links and the mode can all change meanwhile.
@@ -96,12 +136,12 @@ class FileWriter:
                 "Read the file again."
             )
         with disk.translate_os_errors(tool, original.path):
-            version = disk.write_atomically(current.target, data, current.status)
-        # Editing one part of a stale file does not show the model what changed in the others.
-        if not self.is_stale(current):
-            self._seen[current.target] = version
+            version = disk.write_file(current.target, data, current.status)
+        # An edit does not show the model the rest of a file that is unread, or has changed since.
+        if tool == "write" or self._is_seen(current):
+            self._seen.record(current.target, version)
         return ToolResult(
             summary,
-            effect=ToolEffect(changed=(name,), version=self._seen.get(current.target)),
+            effect=ToolEffect(changed=(name,), version=self._seen.version(current.target)),
             diff=diff,
         )

@@ -1,0 +1,77 @@
+"""Tracking which files the model has seen, so that `write` replaces nothing unseen."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from soba.core.messages import Message, ToolMessage, UserMessage
+from soba.sandbox.workspace import Workspace
+from soba.tools.files.disk import FileVersion
+
+
+class SeenFiles:
+    """The version of each file that the model last read in full, or wrote."""
+
+    def __init__(self, workspace: Workspace, history: Sequence[Message]) -> None:
+        """`history` is the conversation's own list, which grows as the session runs."""
+        self._workspace = workspace
+        self._history = history
+        self._versions = {
+            workspace.root / (effect.read or effect.changed[0]): FileVersion(*effect.version)
+            for message in history
+            if isinstance(message, ToolMessage) and (effect := message.effect)
+            if effect.version and (effect.read or effect.changed)
+        }
+        self._pages: dict[Path, tuple[FileVersion, set[range]]] = {}
+        """The lines that have been read of files that have not been read in full."""
+
+    def version(self, target: Path) -> FileVersion | None:
+        """The version of the file that the model knows in full, if there is one."""
+        return self._versions.get(target)
+
+    def record(self, target: Path, version: FileVersion) -> None:
+        """Record that the model knows this version of the file."""
+        self._versions[target] = version
+        self._pages.pop(target, None)
+
+    def record_page(self, target: Path, version: FileVersion, lines: range, total: int) -> None:
+        """Record that some of a file's `total` lines were read. Pages add up, in any order."""
+        if self._versions.get(target) == version:
+            return
+        if target not in self._pages or self._pages[target][0] != version:
+            self._pages[target] = version, set()
+        self._pages[target][1].add(lines)
+        if self.first_unread_line(target, version) > total:
+            self.record(target, version)
+
+    def first_unread_line(self, target: Path, version: FileVersion) -> int:
+        """The first line, from 1, that no page of this version has shown."""
+        line = 1
+        paged, pages = self._pages.get(target, (None, ()))
+        if paged == version:
+            for page in sorted(pages, key=lambda page: page.start):
+                if line in page:
+                    line = page.stop
+        return line
+
+    def is_in_conversation(self, target: Path, text: str) -> bool:
+        """Whether the model has the file's whole present `text` by another way than `read`.
+
+        A prompt may attach it, a command may print it, or a command may spell it out to write it.
+        That a command changed the file is not enough: `sed -i` and `mv` show nothing of it.
+        """
+        name, text = self._workspace.display(target), text.strip("\n")
+        for message in self._history:
+            if isinstance(message, UserMessage):
+                if target.name in message.text and _has_lines(message.text, text):
+                    return True
+            elif isinstance(message, ToolMessage) and (effect := message.effect) and effect.command:
+                if target.name in effect.command and _has_lines(message.text, text):
+                    return True
+                spellings = effect.command, effect.command.replace("\\n", "\n")  # as for printf
+                if name in effect.changed and any(text in command for command in spellings):
+                    return True
+        return False
+
+
+def _has_lines(text: str, lines: str) -> bool:
+    return f"\n{lines}\n" in f"\n{text}\n".replace("\r\n", "\n")
