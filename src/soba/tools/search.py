@@ -19,6 +19,7 @@ from soba.sandbox.ripgrep import ripgrep
 from soba.system.git import repository_root
 from soba.system.process import signal_child, start_process
 from soba.tools import globs
+from soba.tools.files.paths import resolve_tool_path
 
 _TIMEOUT_SECONDS = 60
 _MAX_COLUMNS = 300
@@ -123,7 +124,7 @@ class SearchTool:
 
     def _query(self, args: _Arguments, max_bytes: int) -> _Query:
         workspace = self._permissions.workspace
-        target = self._permissions.readable(workspace.expand_tmpdir(args.path or "."))
+        target = resolve_tool_path(args.path or ".", workspace, self._permissions.readable)
         if not (target.is_dir() or target.is_file()):
             problem = "is not a regular file or a folder" if target.exists() else "does not exist"
             raise ToolError(f"{args.path} {problem}. To filter by name, use `glob`.")
