@@ -369,3 +369,15 @@ def test_a_window_that_a_refusal_names_is_kept_to(play, server):
     server.window = 8192
     events = play(*(call("emit", size=3000, seed=n) for n in range(10)), "Done.", size=32_768)
     assert (events[-1].result.status, len(server.rejections)) == ("completed", 1)
+
+
+@pytest.mark.slow
+def test_a_read_counts_for_write_after_compaction_until_the_session_is_resumed(play, workspace):
+    for name in "ab":
+        (workspace / name).write_text("old")
+    reads = [call("read", path=name) for name in "ab"]
+    writes = [call("write", path=name, content="new") for name in "ab"]
+    events = play(reads, *(talk(3000 + n) for n in range(8)), writes[0], "Done.")
+    assert triggers(events) and events[-1].result.changed == ("a",)
+    resumed = play(writes[1], "Done.", session=events[-1].result.session_id)
+    assert "Read it first" in of_type(resumed, "tool_finished")[0].text

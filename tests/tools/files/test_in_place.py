@@ -66,6 +66,7 @@ def test_a_mounted_file_and_one_in_a_closed_folder_are_changed(run_mounted, work
     assert not [*workspace.rglob(".soba-*"), *(tmp_path / "tmp").glob("soba-backup-*")]
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_a_mounted_file_as_it_was(run_mounted, tmp_path):
     # A file with a hole runs out of room while it is overwritten, after its start has changed.
     script = """

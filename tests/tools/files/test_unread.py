@@ -46,6 +46,7 @@ def test_pages_add_up_in_any_order_but_not_across_a_change(soba, file):
     assert UNREAD in results[4] and file.read_text() == "new"
 
 
+@pytest.mark.slow
 def test_what_cannot_be_read_in_full_can_be_replaced_after_one_try(soba, workspace):
     files = {
         "binary": b"\x7fELF\0\0",
