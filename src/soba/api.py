@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from soba.config.loader import StrPath, load
 from soba.config.providers import env_value
+from soba.config.validation import validate_check
 from soba.core.approvals import USER_MESSAGE_PREFIX, ApprovalRequest, Decision
 from soba.core.errors import ConfigError
 from soba.core.events import Event, RunFinished
@@ -60,26 +61,35 @@ class Session:
         self._inner = local
 
     async def run(
-        self, prompt: str, *, on_event: OnEvent | None = None, images: Files = ()
+        self,
+        prompt: str,
+        *,
+        on_event: OnEvent | None = None,
+        images: Files = (),
+        check: str | None = None,
     ) -> Result:
         """Work on `prompt` and return the result. A failure during the run is in the result.
 
         `on_event`, sync or async, gets each event. If it raises, the run is cancelled and the
-        exception propagates from this call.
+        exception propagates from this call. `check` verifies this run, in place of the session's.
         """
+        validate_check(check)
         if on_event is None or not _is_async(on_event):
-            return await self._inner.run(prompt, on_event, load_images(images))
-        async with contextlib.aclosing(self.stream(prompt, images=images)) as events:
+            return await self._inner.run(prompt, on_event, load_images(images), check)
+        async with contextlib.aclosing(self.stream(prompt, images=images, check=check)) as events:
             async for event in events:
                 await on_event(event)
         assert isinstance(event, RunFinished)
         return event.result
 
-    def stream(self, prompt: str, *, images: Files = ()) -> AsyncGenerator[Event, None]:
+    def stream(
+        self, prompt: str, *, images: Files = (), check: str | None = None
+    ) -> AsyncGenerator[Event, None]:
         """Run `prompt` and yield its events, of which the last is `run_finished`.
 
         Leaving the iteration early cancels the run.
         """
+        validate_check(check)
         running = False
 
         def cancel_if_running() -> None:
@@ -94,7 +104,7 @@ class Session:
                 running = not isinstance(event, RunFinished)
                 queue.put_nowait(event)
 
-            task = asyncio.create_task(self._inner.run(prompt, listen, load_images(images)))
+            task = asyncio.create_task(self._inner.run(prompt, listen, load_images(images), check))
             task.add_done_callback(lambda _: queue.put_nowait(None))
             try:
                 while event := await queue.get():
@@ -144,6 +154,7 @@ class _SessionKeywords(TypedDict, total=False):
     needs: Sequence[Need]
     max_cost: float | None
     handoff: bool
+    check: str | None
     hub: str | None
     key: str | None
     user: str | None
@@ -166,6 +177,7 @@ async def open_session(
     needs: Sequence[Need] = (),
     max_cost: float | None = None,
     handoff: bool = False,
+    check: str | None = None,
     hub: str | None = None,
     key: str | None = None,
     user: str | None = None,
@@ -189,6 +201,8 @@ async def open_session(
         needs: What the runtime must have, of `files` and `shell`.
         max_cost: The limit on each run's cost, in US dollars.
         handoff: Whether a run that meets a plan's limit moves to another accepted runtime.
+        check: The command that defines success. Soba runs it when the model answers, sends a
+            failure back to the model, and reports the verdict as `Result.verified`.
         hub: A hub's URL, by default SOBA_HUB_URL. The run is then served there, and only `tools`,
             `session` and the keywords from `accept` onwards apply.
         key: The app's key on the hub, by default SOBA_HUB_KEY.
@@ -196,6 +210,7 @@ async def open_session(
     """
     if isinstance(add_dirs, str):
         raise ConfigError("`add_dirs` must be a list of folders, not one string.")
+    validate_check(check)
     app_tools = [adapt_app_tool(tool) for tool in tools]
     if hub := hub or env_value("SOBA_HUB_URL"):
         from soba.client.session import open_remote
@@ -216,6 +231,7 @@ async def open_session(
             max_cost=max_cost,
             session=session,
             handoff=handoff,
+            check=check,
         )
         async with open_remote(hub, key or env_value("SOBA_HUB_KEY"), request, app_tools) as remote:
             yield Session(remote)
@@ -244,6 +260,7 @@ async def open_session(
         approve=_make_approver(approve) if approve else None,
         resume=session,
         added=list(add_dirs),
+        check=check,
         save=save,
         record=save,
         requirements=requirements if should_match else None,

@@ -43,7 +43,7 @@ _FLAG_COMPLETIONS = {
 }
 
 _FLAGS_WITH_VALUES = {
-    *("--config", "--workspace", "--add-dir", "--image", "-s", "--session"),
+    *("--config", "--workspace", "--add-dir", "--image", "--check", "-s", "--session"),
     *(flag for option in OPTIONS if option.const is None for flag in option.flags),
 }
 _STRAY_WORDS = re.compile(r"unrecognized arguments: [^-]|argument [^-]\w*: invalid choice")
@@ -54,6 +54,8 @@ def split_command(arguments: list[str]) -> tuple[str | None, list[str]]:
 
     Only the first word that is neither a flag nor a flag's value can be a subcommand.
     """
+    if arguments == ["--check", "update"]:  # that subcommand's own --check takes no value
+        return "update", ["--check"]
     is_value = False
     for position, argument in enumerate(arguments):
         if is_value:
@@ -184,6 +186,7 @@ def add_run_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> N
     )
     add("-i", "--interactive", action="store_true", help="open the interface, even with a task")
     add("--image", metavar="FILE", action="append", default=[], help="attach an image to the task")
+    add("--check", metavar="COMMAND", help="verify the work with a command, and retry if it fails")
     add("--no-log", action="store_true", help="keep no record of the run")
     add("--json", action="store_true", help="print JSON")
     add("--no-stream", action="store_true", help="ask the provider for whole replies")

@@ -38,6 +38,7 @@ def session_options(config: Config, parsed: argparse.Namespace) -> SessionOption
     return SessionOptions(
         resume=latest or parsed.session,
         added=parsed.add_dir,
+        check=parsed.check,
         save=not parsed.no_session,
         record=not parsed.no_log,
         stream=not parsed.no_stream,
@@ -46,7 +47,12 @@ def session_options(config: Config, parsed: argparse.Namespace) -> SessionOption
 
 async def _run(config: Config, prompt: str, parsed: argparse.Namespace) -> Result | None:
     style = AnsiStyle(sys.stderr, parsed.no_color)
-    output = JsonOutput() if parsed.json else PlainOutput(style, resumable=not parsed.no_session)
+    has_check = bool(parsed.check or config.settings.check_command)
+    output = (
+        JsonOutput()
+        if parsed.json
+        else PlainOutput(style, resumable=not parsed.no_session, has_check=has_check)
+    )
     options = replace(session_options(config, parsed), approve=terminal_approver(style))
     images = load_images(parsed.image)
     task = asyncio.current_task()

@@ -9,7 +9,7 @@ import msgspec
 
 from soba.cli.style import AnsiStyle
 from soba.core import events, formatting
-from soba.core.results import Result
+from soba.core.results import CHECK_FAILED, Result
 from soba.core.text import strip_control_characters
 
 _MAX_DIFF_LINES = 20
@@ -45,9 +45,12 @@ class PlainOutput:
     At a terminal the model's text is streamed. Anywhere else, stdout gets only the final answer.
     """
 
-    def __init__(self, style: AnsiStyle, resumable: bool) -> None:
+    def __init__(self, style: AnsiStyle, resumable: bool, has_check: bool) -> None:
         self._style = style
         self._resumable = resumable
+        self._has_check = has_check
+        self._unchecked_answer = ""
+        """An answer that is held back, since a failed check would lead to another."""
         self._streaming = sys.stdout.isatty()
         self._mid_text = False
         self._status = ""
@@ -93,6 +96,9 @@ class PlainOutput:
             case events.Notice(code="progress"):
                 self._show_progress(event)
             case events.Notice(level="warning"):
+                if event.code == CHECK_FAILED and self._unchecked_answer:
+                    self._print_text(self._unchecked_answer)
+                    self._unchecked_answer = ""
                 self._print_text(f"Warning: {event.message}", "yellow")
             case events.Notice():
                 self._print_text(event.message, "dim")
@@ -113,10 +119,13 @@ class PlainOutput:
         self._end_line()
         if self._streaming or not message.text.strip():
             return
-        if message.final:
-            print(strip_control_characters(message.text).strip("\n"), flush=True)
-        else:
+        answer = strip_control_characters(message.text).strip("\n")
+        if not message.final:
             self._print_text(message.text.strip())
+        elif self._has_check:
+            self._unchecked_answer = "\n".join(filter(None, [self._unchecked_answer, answer]))
+        else:
+            print(answer, flush=True)
 
     def _print_tool_result(self, result: events.ToolFinished) -> None:
         if result.diff:
@@ -153,6 +162,9 @@ class PlainOutput:
 
     def _print_summary(self, result: Result) -> None:
         self._end_line()
+        if self._unchecked_answer:
+            print(self._unchecked_answer, flush=True)
+            self._unchecked_answer = ""
         for text, kind in formatting.receipt(result):
             self._print_text(text, _RECEIPT_COLOURS[kind])
         if result.error:

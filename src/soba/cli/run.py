@@ -14,6 +14,7 @@ from soba.cli.arguments import (
     load_config,
 )
 from soba.config.loader import Config
+from soba.config.validation import validate_check
 from soba.core.errors import ConfigError, NothingConfigured, StorageError
 from soba.core.version import __version__
 
@@ -51,6 +52,7 @@ def main(arguments: list[str]) -> int:
     # parse_intermixed_args forgets `--` before Python 3.13.
     end = arguments.index("--") if "--" in arguments else len(arguments)
     parsed = build_parser().parse_intermixed_args(arguments[:end])
+    validate_check(parsed.check, "--check")
     config = load_config(parsed)
     task = " ".join([*parsed.task, *arguments[end + 1 :]]).strip()
     piped = _piped_input(has_task=bool(task))

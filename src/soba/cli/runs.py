@@ -72,7 +72,10 @@ def _summary(path: Path) -> dict[str, Any]:
         "time": found.get("record", {}).get("time", ""),
         **{key: start.get(key, "") for key in ("session_id", "workspace", "runtime", "model")},
         "status": result.get("status", "unfinished"),
-        **{key: result.get(key) for key in ("usage", "cost", "changed")},
+        **{
+            key: result.get(key)
+            for key in ("usage", "cost", "changed", "verified", "changed_tests")
+        },
     }
 
 

@@ -106,7 +106,11 @@ class RemoteSession:
             await asyncio.wait([self._task])
 
     async def run(
-        self, prompt: str, listener: Emit | None = None, images: Sequence[Image] = ()
+        self,
+        prompt: str,
+        listener: Emit | None = None,
+        images: Sequence[Image] = (),
+        check: str | None = None,
     ) -> Result:
         """Run `prompt` through the hub, passing each event to `listener`, and return the result.
 
@@ -123,7 +127,7 @@ class RemoteSession:
             raise SessionError("The session is closed.")
         self._listener, self._listener_error, self._cancelled = listener, None, False
         self._cancel_requested = asyncio.Event()
-        self._task = asyncio.create_task(self._run(replace_surrogates(prompt)))
+        self._task = asyncio.create_task(self._run(replace_surrogates(prompt), check))
         try:
             result = await asyncio.shield(self._task)
         except asyncio.CancelledError:
@@ -133,8 +137,9 @@ class RemoteSession:
             raise self._listener_error
         return result
 
-    async def _run(self, prompt: str) -> Result:
-        request = replace(self._template, prompt=prompt, session=self.id or None)
+    async def _run(self, prompt: str, check: str | None) -> Result:
+        check = check or self._template.check
+        request = replace(self._template, prompt=prompt, session=self.id or None, check=check)
         headers = {"Idempotency-Key": os.urandom(16).hex()}
         state = (await self._post("/v1/runs", request, _SHORT_RETRY_SECONDS, headers)).json()
         self.id, route = state["session_id"], f"/v1/runs/{state['id']}"
@@ -152,7 +157,10 @@ class RemoteSession:
         except SobaError as error:
             status: RunStatus = "cancelled" if self._cancelled else "failed"
             result = Result(
-                status=status, error=RunError(error.code, str(error)), session_id=self.id
+                status=status,
+                error=RunError(error.code, str(error)),
+                session_id=self.id,
+                verified=False if check else None,
             )
             self._emit(
                 events.RunFinished(

@@ -112,7 +112,7 @@ def dotted_values(settings: Settings) -> dict[str, Any]:
 DEFAULTS = dotted_values(Settings())
 
 _TEXT_KEYS = {"model", "provider", "runtime", "baseUrl", "apiKey", "sessionDir"}
-_TEXT_KEYS |= {"registry.activeModelId"}
+_TEXT_KEYS |= {"registry.activeModelId", "checkCommand"}
 
 
 def parse_setting(key: str, text: str) -> Any:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 from soba.core.models import CostClass, Pricing, Reasoning, ReasoningSupport
+from soba.core.results import CHECK_COMMAND_PATTERN
 
 Positive = Annotated[int, Meta(gt=0, le=10**12)]
 Count = Annotated[int, Meta(ge=0, le=10**12)]
@@ -13,6 +14,7 @@ Size = Annotated[int, Meta(ge=-(10**12), le=10**12)]
 Amount = Annotated[float, Meta(ge=0, le=1e9)]
 Ratio = Annotated[float, Meta(ge=0, le=1)]
 Text = Annotated[str, Meta(pattern=r"\S", title="text that is not blank")]
+Command = Annotated[str, Meta(pattern=CHECK_COMMAND_PATTERN, title="a command that is not blank")]
 Url = Annotated[str, Meta(pattern=r"^https?://[^\s/?#]+\S*$", title="an http:// or https:// URL")]
 Identifier = Annotated[
     str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", title="an id of letters, digits and _.-")
@@ -149,6 +151,8 @@ class Settings(SettingsSection, frozen=True):
     idle_timeout_seconds: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     bash_max_timeout_seconds: Positive = 300
     limits: ToolLimits = ToolLimits()
+    check_command: Command | None = None
+    check_attempts: Positive = 3
     permissions: Mode = "auto"
     allow_commands: tuple[Text, ...] = ()
     deny_commands: tuple[Text, ...] = ()

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 import msgspec
 
 from soba.config.setting_names import ALIASES, DEFAULTS, REASONING_WORDS, SECTIONS, expand_reasoning
-from soba.config.settings import Settings
+from soba.config.settings import Command, Settings
 from soba.core.errors import ConfigError
 
 VERSION = 1
@@ -57,6 +57,13 @@ def require_version(written: dict[str, Any], place: str) -> None:
         raise ConfigError(
             f"{place} has format version {version}, and this Soba reads {VERSION}. Update Soba."
         )
+
+
+def validate_check(command: object, name: str = "`check`") -> None:
+    """Raise ConfigError unless a run's check, which was given as `name`, is a command or None."""
+    if command is not None and not _is_valid(command, Command):
+        raise ConfigError(f'{name} must be a command that is not blank, such as "pytest -q".')
+    convert_or_raise(command, object, name)  # which refuses text that is not valid Unicode
 
 
 def convert_or_raise(value: Any, kind: type[T], place: str) -> T:

@@ -1,12 +1,12 @@
 """Short descriptions of tool calls, results and amounts, shared by every front end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
 
-from soba.core.results import Result
+from soba.core.results import CHECK_FAILED, Result
 from soba.core.text import escape_control_characters
 
 ReceiptLineKind = Literal["changed", "passed", "failed", "unchecked"]
@@ -50,18 +50,26 @@ def receipt(
 ) -> list[tuple[str, ReceiptLineKind]]:
     """List what a run changed and what was checked afterwards, as lines with their kinds.
 
-    The list is empty if nothing changed. `translate(message, **values)` puts a message in the
-    user's language and fills it in; `bin/translate` finds the messages by that name. `quote`
-    marks up each path and command.
+    The list is empty if nothing changed and the run had no check. `translate(message, **values)`
+    puts a message in the user's language and fills it in; `bin/translate` finds the messages by
+    that name. `quote` marks up each path and command.
     """
-    if not result.changed:
+    if not result.changed and result.verified is None:
         return []
-    paths = ", ".join(quote(one_line(path, 200)) for path in result.changed[:_MAX_PATHS])
-    if (hidden := len(result.changed) - _MAX_PATHS) > 0:
-        paths = translate("{paths}, and {count} more", paths=paths, count=hidden)
-    lines: list[tuple[str, ReceiptLineKind]] = [
-        (translate("Changed: {paths}", paths=paths), "changed")
-    ]
+
+    def listed(paths: Sequence[str]) -> str:
+        text = ", ".join(quote(one_line(path, 200)) for path in paths[:_MAX_PATHS])
+        if (hidden := len(paths) - _MAX_PATHS) > 0:
+            return translate("{paths}, and {count} more", paths=text, count=hidden)
+        return text
+
+    lines: list[tuple[str, ReceiptLineKind]] = []
+    if result.changed:
+        lines.append((translate("Changed: {paths}", paths=listed(result.changed)), "changed"))
+    if result.changed_tests:
+        tests = listed(result.changed_tests)
+        text = translate("Existing tests changed or deleted: {paths}", paths=tests)
+        lines.append((text, "unchecked"))
     for check in result.checks:
         if check.exit_code is None:
             outcome = translate("did not finish")
@@ -70,9 +78,21 @@ def receipt(
         command = quote(one_line(check.command, 120))
         text = translate("Checked: {command} ({outcome})", command=command, outcome=outcome)
         lines.append((text, "passed" if check.exit_code == 0 else "failed"))
-    if not result.checks:
-        lines.append((translate("Not checked: no command ran after the last change."), "unchecked"))
+    if result.verified is not None:
+        lines.append((verdict(result, translate), "passed" if result.verified else "failed"))
+    elif not result.checks:
+        text = translate("Not checked: no check ran after the last change.")
+        lines.append((text, "unchecked"))
     return lines
+
+
+def verdict(result: Result, translate: Callable[..., str] = str.format) -> str:
+    """Say how the check of a run that had one came out."""
+    if result.verified:
+        return translate("Verified: the check passed.")
+    if result.error and result.error.code == CHECK_FAILED:
+        return translate("Not verified: the check did not pass.")
+    return translate("Not verified: the run ended before its check passed.")
 
 
 def plural(count: int, noun: str) -> str:

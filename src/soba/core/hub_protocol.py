@@ -10,6 +10,7 @@ from msgspec import Meta, Raw, Struct
 
 from soba.core.models import CostClass
 from soba.core.offers import (
+    CHECK_FEATURE,
     UNMETERED,
     Access,
     MachineOffers,
@@ -17,6 +18,7 @@ from soba.core.offers import (
     RuntimeChoice,
     RuntimeRequirements,
 )
+from soba.core.results import CHECK_COMMAND_PATTERN
 
 VERSION = 1
 MAX_BODY_BYTES = 20 << 20
@@ -55,17 +57,23 @@ class RouteRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     needs: Annotated[tuple[Need, ...], Meta(max_length=20)] = ()
     tools: Annotated[tuple[AppTool, ...], Meta(max_length=128)] = ()
     max_cost: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    check: Annotated[str, Meta(pattern=CHECK_COMMAND_PATTERN, max_length=100_000)] | None = None
+    """The command that defines success. It runs on the machine, within the grant."""
 
     @property
     def requirements(self) -> RuntimeRequirements:
         """The constraints in the form that is matched against offers."""
+        needs = self.needs
+        if self.check and "shell" not in needs:
+            needs = (*needs, "shell")
         return RuntimeRequirements(
             accept=self.accept,
             runtimes=self.runtimes,
             model=self.model,
-            needs=self.needs,
+            needs=needs,
             app_tools=bool(self.tools),
             max_cost=self.max_cost or 0,
+            features=(CHECK_FEATURE,) if self.check else (),
         )
 
 

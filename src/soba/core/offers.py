@@ -2,12 +2,15 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from soba.core.models import CostClass, Pricing, ReasoningSupport
 
 Need = Literal["files", "shell"]
 """A capability that a run can require of a runtime."""
+
+CHECK_FEATURE = "check"
+"""The feature of a worker that can run a request's `check`."""
 
 Access = Literal["none", "read", "write"]
 """How much of its folder a grant gives to an app."""
@@ -49,6 +52,11 @@ class RuntimeOffer(Struct, frozen=True, kw_only=True):
     """The default model's prices, if it is metered."""
     app_tools: bool = True
     signed_in: bool | None = None
+    features: tuple[str, ...] | UnsetType = UNSET
+    """The optional fields of a run request that a worker honours with this runtime.
+
+    An older worker ignores the fields that it does not know, so it must not get a run that has one.
+    """
 
 
 class UnavailableRuntime(Struct, frozen=True):
@@ -79,6 +87,7 @@ class RuntimeRequirements(Struct, frozen=True, kw_only=True):
     app_tools: bool = False
     max_cost: float = 0
     family: Literal["agent", "model"] | None = None
+    features: tuple[str, ...] = ()
 
 
 class RuntimeChoice(Struct, frozen=True, omit_defaults=True):

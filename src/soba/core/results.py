@@ -6,6 +6,11 @@ from msgspec import Struct
 
 RunStatus = Literal["completed", "limit", "stalled", "cancelled", "failed"]
 
+CHECK_COMMAND_PATTERN = r"^\s*[^\s\x00][^\x00]*$"
+"""What a check command must match: it is not blank, and holds no NUL."""
+CHECK_FAILED = "check_failed"
+"""The error code of a run whose check failed for the last time, or could not be run."""
+
 
 class Usage(Struct, frozen=True):
     """Token counts. Cache counts are inside `input_tokens`, reasoning inside `output_tokens`."""
@@ -48,3 +53,7 @@ class Result(Struct, frozen=True, kw_only=True):
     model: str = ""
     changed: tuple[str, ...] = ()
     checks: tuple[ReceiptCheck, ...] = ()
+    verified: bool | None = None
+    """Whether the run ended with its check command passing. None if no check applied to it."""
+    changed_tests: tuple[str, ...] = ()
+    """The test files that existed before the run, and that it changed or deleted."""

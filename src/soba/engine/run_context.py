@@ -14,6 +14,7 @@ from soba.core.protocols import ModelRequest, Toolset
 from soba.engine.conversation import Conversation
 from soba.engine.run import RunOutcome, stopped
 from soba.engine.tool_pipeline import ToolPipeline
+from soba.engine.turn_counter import TurnCounter
 from soba.engine.usage_estimator import UsageEstimator
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class RunContext(Struct, frozen=True, kw_only=True):
     is_stopping: Callable[[], bool]
     """Whether the run has been told to stop, so that its work is about to be cancelled."""
     limits: RunLimits
+    turn_counter: TurnCounter
     totals: UsageTotals
     """What counts against the cost limit. A child run shares its parent's."""
     check_budget: Callable[[], Awaitable[RunOutcome | None]]
@@ -81,8 +83,12 @@ class RunContext(Struct, frozen=True, kw_only=True):
         return ModelRequest(self.system_prompt(), self.conversation.messages, specs)
 
     def limit_reached(self, turns: int) -> RunOutcome | None:
-        """The outcome to end with, if the limits allow no further turn after `turns` of them."""
+        """The outcome to end with, if the limits allow no further turn after `turns` of them.
+
+        `turns` counts from this start of the runtime, and the run's earlier turns are added to it.
+        """
         limits, spent = self.limits, self.totals.cost
+        turns = self.turn_counter.update(turns)
         if limits.turns and turns >= limits.turns:
             message = f"Stopped at the limit of {plural(limits.turns, 'turn')} (--max-turns)."
             return stopped("limit", "max_turns", message)

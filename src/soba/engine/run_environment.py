@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core.errors import ConfigError, ModelError
@@ -26,6 +27,19 @@ if TYPE_CHECKING:
 
 ChargeEstimate = Callable[[float | None], None]
 """Gets the estimated dollars of a request that reported no cost, or None if it has no price."""
+
+
+class RunCheck(Struct, frozen=True, kw_only=True):
+    """The command that defines a run's success, and how to run it."""
+
+    command: str
+    always: bool
+    """Whether it is run even if the run has changed nothing."""
+    attempts: int
+    """How many times it may fail before the run does."""
+    timeout_seconds: int
+    shell: ToolProtocol
+    """Soba's own `bash` tool, whatever tool the model knows by that name."""
 
 
 class RunEnvironment(ABC):

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -11,15 +12,21 @@ from soba.core.errors import ModelError, SessionError, ToolError
 from soba.core.events import Emit, Event, RunFinished, RunStarted
 from soba.core.messages import ToolEffect, UserMessage
 from soba.core.protocols import ChildRunRequest, ModelRequest, ToolProtocol
-from soba.core.results import Result
+from soba.core.results import ReceiptCheck, Result
 from soba.engine.compaction.handoff import CONTINUE_TASK_MESSAGE
+from soba.engine.conversation import Conversation
+from soba.engine.in_memory_log import InMemoryConversationLog
 from soba.engine.recall import RecallTool
 from soba.engine.run import CANCELLED, Run, RunOutcome
 from soba.engine.run_context import AgentRuntimeContext, RunContext
-from soba.engine.run_environment import ChildRunEnvironment, RunEnvironment
+from soba.engine.run_environment import ChildRunEnvironment, RunCheck, RunEnvironment
 from soba.engine.runtime import RuntimeStatus
 from soba.engine.tool_pipeline import ToolPipeline
+from soba.engine.turn_counter import TurnCounter
 from soba.engine.usage_estimator import UsageEstimator
+
+if TYPE_CHECKING:
+    from soba.engine.verification import Verifier
 
 MAX_CHILD_DEPTH = 3
 
@@ -27,7 +34,7 @@ MAX_CHILD_DEPTH = 3
 class Runner:
     """Carries out the runs of one conversation, one at a time.
 
-    It owns their limits, accounting, `recall` and result. Every run ends exactly once, with
+    It owns their limits, accounting, `recall`, check and result. Every run ends exactly once, with
     `run_finished`, even if its caller is cancelled.
     """
 
@@ -41,15 +48,18 @@ class Runner:
         self._closed = False
         self._steerable = False
 
-    async def run(self, task: UserMessage, listener: Emit | None = None) -> Result:
+    async def run(
+        self, task: UserMessage, listener: Emit | None = None, check: RunCheck | None = None
+    ) -> Result:
         """Work on `task` until there is a result. Raises SessionError if a run is under way."""
-        return await self._run_exclusive(listener, lambda run: self._run_task(run, task))
+        return await self._run_exclusive(listener, lambda run: self._run_task(run, task, check))
 
     async def compact(self, listener: Emit | None = None) -> Result:
         """Compact the conversation, as a run with no task and no first or last event."""
 
         async def work(run: Run) -> Result:
-            compacting = self._environment.runtime.compact(self._context(run, None))
+            turns = TurnCounter(self._environment.conversation)
+            compacting = self._environment.runtime.compact(self._context(run, turns, None))
             return self._result(run, await run.execute(compacting, minutes=0))
 
         return await self._run_exclusive(listener, work)
@@ -109,7 +119,7 @@ class Runner:
             raise run.listener_error
         return result
 
-    async def _run_task(self, run: Run, task: UserMessage) -> Result:
+    async def _run_task(self, run: Run, task: UserMessage, check: RunCheck | None) -> Result:
         environment = self._environment
         runtime_id, model = environment.served_by
         run.recorder = environment.open_record(run, task)
@@ -128,35 +138,56 @@ class Runner:
         if tracker:
             tracker.begin(run.id, environment.session_id)
 
+        verifier = self._verifier(run, check) if check else None
         self._steerable = True
-        outcome = await run.execute(self._work(run), environment.limits.minutes)
+        outcome = await run.execute(self._work(run, verifier), environment.limits.minutes)
         self._steerable = False
 
         if tracker:
             await run.wait_uncancellable(unreported := asyncio.create_task(tracker.end()))
             run.record_effect(ToolEffect(changed=unreported.result()))
         result = self._result(run, outcome)
+        if verifier:
+            result = verifier.with_verdict(result)
         await environment.run_ended(run, result)
         run.emit(RunFinished(result=result))
         return result
 
-    async def _work(self, run: Run) -> RunOutcome:
+    async def _work(self, run: Run, verifier: "Verifier | None") -> RunOutcome:
+        await self._environment.prepare()
+        turns = TurnCounter(self._environment.conversation)
+        while True:
+            outcome = await self._run_with_failover(run, turns, verifier)
+            if not verifier or outcome.status != "completed":
+                return outcome
+            turns.runtime_ended(answered=True)
+            changed, _ = self._changes_and_checks(run)
+            context = self._context(run, turns, None)
+            if ending := await verifier.after_answer(context, bool(changed)):
+                return ending
+
+    async def _run_with_failover(
+        self, run: Run, turns: TurnCounter, verifier: "Verifier | None"
+    ) -> RunOutcome:
         environment = self._environment
-        await environment.prepare()
         while True:
             try:
-                return await self._run_on_runtime(run)
+                return await self._run_on_runtime(run, turns)
             except ModelError as error:
                 if not await environment.fail_over(run, error):
                     raise
+            turns.runtime_ended(answered=False)
             # A run that has done something is never started again, only continued.
             if run.has_acted:
-                environment.conversation.add(CONTINUE_TASK_MESSAGE)
+                # Of Soba's own messages, a hand-off keeps only the last.
+                notes = [CONTINUE_TASK_MESSAGE.text, verifier.failure_report if verifier else ""]
+                text = "\n".join(filter(None, notes))
+                environment.conversation.add(replace(CONTINUE_TASK_MESSAGE, text=text))
 
-    async def _run_on_runtime(self, run: Run) -> RunOutcome:
+    async def _run_on_runtime(self, run: Run, turns: TurnCounter) -> RunOutcome:
         runtime, charge = self._environment.runtime, self._environment.charge_estimate
         if not charge:
-            return await runtime.run(self._context(run, None))
+            return await runtime.run(self._context(run, turns, None))
 
         def charge_by_price(input_tokens: int, output_bytes: int) -> None:
             pricing = runtime.pricing
@@ -164,7 +195,7 @@ class Runner:
 
         estimator = UsageEstimator(charge_by_price)
         try:
-            return await runtime.run(self._context(run, estimator))
+            return await runtime.run(self._context(run, turns, estimator))
         finally:
             estimator.end(cut_short=bool(run.stopping))
 
@@ -174,7 +205,27 @@ class Runner:
         runner = Runner(ChildRunEnvironment(self._environment, task), parent)
         return await runner.run(UserMessage(parent.mask(task.prompt)), task.listener)
 
-    def _context(self, run: Run, estimator: UsageEstimator | None) -> RunContext:
+    def _verifier(self, run: Run, check: RunCheck) -> "Verifier":
+        from soba.engine.verification import Verifier
+
+        unseen = InMemoryConversationLog().open_conversation()
+        return Verifier(check, run, self._environment, self._pipeline(run, unseen))
+
+    def _pipeline(self, run: Run, conversation: Conversation) -> ToolPipeline:
+        environment = self._environment
+        return ToolPipeline(
+            run,
+            conversation,
+            approvals=environment.approvals,
+            permissions=environment.permissions,
+            tracker=environment.tracker,
+            hooks=environment.hooks,
+            run_child=functools.partial(self._run_child, run),
+        )
+
+    def _context(
+        self, run: Run, turns: TurnCounter, estimator: UsageEstimator | None
+    ) -> RunContext:
         environment = self._environment
 
         def observe_and_emit(event: Event) -> None:
@@ -182,26 +233,18 @@ class Runner:
             estimator.observe(event)
             run.emit(event)
 
-        pipeline = ToolPipeline(
-            run,
-            environment.conversation,
-            approvals=environment.approvals,
-            permissions=environment.permissions,
-            tracker=environment.tracker,
-            hooks=environment.hooks,
-            run_child=functools.partial(self._run_child, run),
-        )
         return RunContext(
             conversation=environment.conversation,
             system_prompt=environment.system_prompt,
             toolset=self._tools,
             can_recall=not _replaces_recall(environment.tools()),
-            pipeline=pipeline,
+            pipeline=self._pipeline(run, environment.conversation),
             agent_context=self._agent_context,
             emit=observe_and_emit if estimator else run.emit,
             mask=run.mask,
             is_stopping=lambda: bool(run.stopping),
             limits=environment.limits,
+            turn_counter=turns,
             totals=(run, *run.ancestors)[-1].totals,
             check_budget=environment.check_budget,
             usage_estimator=estimator,
@@ -219,10 +262,22 @@ class Runner:
             return [*tools, self._recall]
         return tools
 
+    def _changes_and_checks(self, run: Run) -> tuple[tuple[str, ...], tuple[ReceiptCheck, ...]]:
+        tracker = self._environment.tracker
+        return run.receipt.changes_and_checks(tracker.reverted_paths() if tracker else ())
+
+    def _changed_tests(self, changed: Sequence[str]) -> tuple[str, ...]:
+        """The test files among `changed` that existed before the run."""
+        tracker = self._environment.tracker
+        if not (changed and tracker and (overwritten := tracker.overwritten_paths())):
+            return ()
+        from soba.engine.testfiles import is_test_file
+
+        return tuple(path for path in changed if path in overwritten and is_test_file(path))
+
     def _result(self, run: Run, outcome: RunOutcome) -> Result:
         environment = self._environment
-        reverted = environment.tracker.reverted_paths() if environment.tracker else ()
-        changed, checks = run.receipt.changes_and_checks(reverted)
+        changed, checks = self._changes_and_checks(run)
         runtime_id, model = environment.served_by
         return Result(
             status=outcome.status,
@@ -235,6 +290,7 @@ class Runner:
             model=model,
             changed=changed,
             checks=checks,
+            changed_tests=self._changed_tests(changed),
         )
 
 

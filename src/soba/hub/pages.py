@@ -52,6 +52,7 @@ _templates = jinja2.Environment(
 _templates.filters.update(
     dollars=formatting.dollars,
     tokens=formatting.tokens,
+    verdict=formatting.verdict,
     escape_controls=escape_control_characters,
     time_ago=page_data.time_ago,
     with_name_flag=page_data.with_name_flag,

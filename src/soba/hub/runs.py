@@ -18,7 +18,7 @@ from soba.core.events import Event, Routed, RunFinished, RunStarted
 from soba.core.hub_protocol import EventBatch, EventsAck, RunRequest
 from soba.core.models import CostClass
 from soba.core.offers import MachineOffers, RuntimeChoice
-from soba.core.results import Result, RunError, RunStatus
+from soba.core.results import CHECK_FAILED, Result, RunError, RunStatus
 from soba.hub import accounts, billing, matching
 from soba.hub.database import advisory_lock
 from soba.hub.errors import ApiError, not_found
@@ -315,7 +315,20 @@ def abort(db: sa.Connection, run: RunRow, status: RunStatus, code: str, message:
     _finish(db, run, error_result(run, code, message, status))
 
 
+def _as_unverified(result: Result) -> Result:
+    """The result of a run that had a check, and for which no verdict was reported.
+
+    It cannot count as completed. A worker that was downgraded after the match would report that.
+    """
+    if result.status != "completed":
+        return replace(result, verified=False)
+    error = RunError(CHECK_FAILED, "The machine did not run the check. Update Soba on it.")
+    return replace(result, status="failed", error=error, verified=False)
+
+
 def _finish(db: sa.Connection, run: RunRow, result: Result) -> None:
+    if result.verified is None and (request := load_request(db, run)) and request.check:
+        result = _as_unverified(result)
     result, now = replace(result, session_id=run.session_id), time.time()
     columns = {"status": result.status, "result": msgspec.json.encode(result), "finished": now}
     _append_events(db, run, [RunFinished(result=result)], **columns)

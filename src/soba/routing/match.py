@@ -73,6 +73,10 @@ def _evaluate_offer(
         return f"Its cost class, {cost_class}, is not accepted."
     if missing := [need for need in requirements.needs if need not in offer.capabilities]:
         return f"It has no {' and no '.join(missing)}."
+    features = offer.features or ()
+    if missing_features := [one for one in requirements.features if one not in features]:
+        fields = " or ".join(f"`{one}`" for one in missing_features)
+        return f"It cannot take {fields}: its machine has an older Soba, or no sandbox."
     if (requirements.needs or requirements.app_tools) and not model.tools:
         return f"`{name}` cannot call tools."
     if requirements.app_tools and not offer.app_tools:

@@ -22,6 +22,7 @@ from soba.core.results import Result
 from soba.core.text import replace_surrogates
 from soba.engine.conversation import pair_tool_results
 from soba.engine.run import stopped
+from soba.engine.run_environment import RunCheck
 from soba.engine.runner import Runner
 from soba.engine.runtime import RuntimeStatus
 from soba.session.instructions import Instructions
@@ -63,6 +64,7 @@ class LocalSession:
     _selector: RuntimeSelector
     _environment: LocalRunEnvironment
     _runner: Runner
+    _check_command: str | None
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -79,6 +81,7 @@ class LocalSession:
         stack: contextlib.AsyncExitStack,
     ) -> None:
         config, secrets, notify = self.config, self.secrets, self._notify
+        self._check_command = options.check
         self._log = log = SessionLog(config, options.resume, options.save, notify, options.name)
         stack.callback(log.close)
         history = log.conversation.messages
@@ -116,15 +119,22 @@ class LocalSession:
     # Runs
 
     async def run(
-        self, prompt: str, listener: Emit | None = None, images: Sequence[Image] = ()
+        self,
+        prompt: str,
+        listener: Emit | None = None,
+        images: Sequence[Image] = (),
+        check: str | None = None,
     ) -> Result:
-        """Work on `prompt`. Even if the caller is cancelled, the run ends with `run_finished`."""
+        """Work on `prompt`. Even if the caller is cancelled, the run ends with `run_finished`.
+
+        `check` is the command that verifies this run, in place of the session's.
+        """
         if not isinstance(prompt, str) or not prompt.strip():
             raise ConfigError("The task is empty.")
         if images and not self._selector.runtime.supports_images:
             raise ConfigError(f"{self.model} cannot see images. Choose a model that can.")
         task = UserMessage(replace_surrogates(self.secrets.scrub(prompt)), images=tuple(images))
-        return await self._runner.run(task, listener)
+        return await self._runner.run(task, listener, self._run_check(check or self._check_command))
 
     async def compact(self, listener: Emit | None = None) -> Result:
         """Compact the conversation now."""
@@ -309,6 +319,19 @@ class LocalSession:
     def mcp_servers(self) -> list["McpServerStatus"]:
         """The state and the tools of each configured MCP server."""
         return self._session_tools.mcp.states() if self._session_tools.mcp else []
+
+    def _run_check(self, given: str | None) -> RunCheck | None:
+        """The check of a run: the `given` command, or else the setting's, if there is either."""
+        settings = self.config.settings
+        if not (command := given or settings.check_command):
+            return None
+        return RunCheck(
+            command=command,
+            always=bool(given),
+            attempts=settings.check_attempts,
+            timeout_seconds=settings.bash_max_timeout_seconds,
+            shell=self._session_tools.shell,
+        )
 
     def _notify(self, event: Event) -> None:
         """Emit in the current run, or else at the start of the next."""

@@ -24,6 +24,8 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     """The id to give a new session."""
     added: Sequence[StrPath] = ()
     """More folders that tools may read and write."""
+    check: str | None = None
+    """The command that verifies each run, in place of the setting `checkCommand`."""
     save: bool = True
     record: bool = True
     stream: bool = True

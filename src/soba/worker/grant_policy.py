@@ -18,6 +18,7 @@ from soba.config.settings import Settings
 from soba.core.errors import ConfigError, StorageError
 from soba.core.models import CostClass
 from soba.core.offers import (
+    CHECK_FEATURE,
     METERED,
     MachineOffers,
     Need,
@@ -54,6 +55,7 @@ INHERITED_SETTINGS = frozenset(
         "idle_timeout_seconds",
         "bash_max_timeout_seconds",
         "limits",
+        "check_attempts",
         "compaction",
         "compact_threshold_tokens",
         # Restrictions.
@@ -172,7 +174,9 @@ async def detect_offers(grant: Grant, has_shell: bool) -> MachineOffers:
         capabilities = tuple(
             need for need in _CAPABILITIES_BY_ACCESS[grant.access] if shell or need != "shell"
         )
-        offers.append(replace(offer, capabilities=capabilities))
+        # A check runs in Soba's sandbox under every runtime.
+        features = (CHECK_FEATURE,) if has_shell and "shell" in capabilities else ()
+        offers.append(replace(offer, capabilities=capabilities, features=features))
     return MachineOffers(tuple(offers), (*found.withheld, *withheld))
 
 

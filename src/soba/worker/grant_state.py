@@ -10,7 +10,7 @@ from soba.config.loader import Config
 from soba.config.providers import EMBEDDED
 from soba.core.errors import SobaError, StorageError
 from soba.core.offers import MachineOffers, RuntimeChoice, UnavailableRuntime
-from soba.core.results import Result
+from soba.core.results import CHECK_FAILED, Result
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
 from soba.worker.concurrency import ConcurrencyLimiter
@@ -89,9 +89,10 @@ class GrantState:
 
     def update_offers_after(self, result: Result) -> None:
         """Pause a runtime that reached its plan's limit, or detect again after another failure."""
-        if result.error and result.error.code == "plan_limit":
+        code = result.error.code if result.error else None
+        if code == "plan_limit":
             self._cooldown_until[result.runtime] = time.monotonic() + _PLAN_LIMIT_COOLDOWN_SECONDS
-        elif result.status == "failed":
+        elif result.status == "failed" and code != CHECK_FAILED:
             self.offers_stale.set()
 
     @contextlib.asynccontextmanager

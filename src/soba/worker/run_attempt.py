@@ -136,6 +136,7 @@ class RunAttempt:
             approve=ask_owner,
             resume=start.session if has_log else None,
             name=start.session,
+            check=request.check,
             requirements=request.requirements,
             offers=state.offers,
             choice=choice,
