@@ -19,6 +19,8 @@ printf '%s\\n' "${COMPREPLY[@]}"
         ("soba --permissions re", "read-only"),
         ("soba --debug provider a", "add"),
         ("soba config set limits.readL", "limits.readLines"),
+        ("soba --che", "--check"),
+        ("soba config set checkC", "checkCommand"),
         ("soba undo --f", "--force"),
         ("soba doctor --js", "--json"),
         ("soba login tav", "tavily"),

@@ -1,0 +1,121 @@
+"""A run's check through a hub, also where the worker, the hub or the client is a release older."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx2
+import pytest
+
+import soba
+from support.hub import Hub, Machine, Party, until
+from support.script import call
+
+RELEASE_WITHOUT_CHECKS = "4e33222"
+CHECK = "grep -q right test_a.py"
+
+
+@pytest.fixture(scope="module")
+def old_release(tmp_path_factory):
+    """The variables with which Python imports that release in place of this one."""
+    folder, root = tmp_path_factory.mktemp("release"), Path(__file__).parents[2]
+    command = ["git", "-C", root, "archive", RELEASE_WITHOUT_CHECKS, "src"]
+    if (archive := subprocess.run(command, capture_output=True)).returncode:
+        pytest.skip("The clone lacks the release's commit.")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return {"PYTHONPATH": str(folder / "src")}
+
+
+def with_variables(party, variables):
+    class Older(party):
+        @property
+        def env(self):
+            return super().env | variables
+
+    return Older
+
+
+def reasons(error):
+    return {one.runtime: one.reason for one in error.value.passed_over}
+
+
+def test_a_check_runs_on_the_machine_within_the_grant(hub, tmp_path):
+    app = hub.app("Shop", "--monthly-budget", "1")
+    with Machine(tmp_path / "machine", checkCommand="false", checkAttempts=2) as machine:
+        model = machine.pair(app).server
+        (machine.folder / "test_a.py").write_text("wrong")
+        edit = call("edit", path="test_a.py", old="wrong", new="right")
+        model.play("One.", call("read", path="test_a.py"), edit, "Two.")
+        events = []
+        result = app.run(check=f"{CHECK} # <b>", on_event=events.append)
+        assert (result.text, result.verified) == ("Two.", True)
+        assert result.changed_tests == ("test_a.py",)
+        with httpx2.Client(trust_env=False, follow_redirects=True) as browser:
+            browser.get(app.link()["url"])
+            page = browser.get(f"{hub.url}/runs/{events[0].run_id}").text
+        assert "Verified: the check passed." in page and "<b>" not in page
+        assert "Existing tests changed or deleted</dt><dd>test_a.py" in page
+
+        (machine.home / "private").write_text("the owner's secret")
+        model.play("One.", "Two.")
+        run = app.start(check=f"cat {machine.home}/private").json()["id"]
+        seen = app.events(run)
+        result = app.state(run)["result"]
+        assert (result["error"]["code"], result["verified"]) == ("check_failed", False)
+        assert "2 times" in result["error"]["message"] and "secret" not in json.dumps(seen)
+
+        model.play(call("write", path="new", content="x"), "Done.")
+        result = app.run()
+        assert (result.status, result.verified) == ("completed", None)
+
+    with pytest.raises(soba.NoRuntime) as error:
+        app.run(check="true", accept=["hosted"])
+    assert reasons(error)["house"] == "It has no shell."
+    assert app.start(check=" ").status_code == 400
+
+
+@pytest.mark.slow
+def test_an_older_worker_is_passed_over_and_an_older_client_is_served(hub, tmp_path, old_release):
+    app = hub.app()
+    with with_variables(Machine, old_release)(tmp_path / "machine") as machine:
+        machine.pair(app).server.otherwise = "Done."
+        with pytest.raises(soba.NoRuntime) as error:
+            app.run(check="true")
+        assert "cannot take `check`" in reasons(error)["lab"] and not machine.server.requests
+        result = app.run()
+        assert (result.text, result.verified) == ("Done.", None)
+
+        script = f"import soba; print(soba.run('Hi', hub={hub.url!r}, key={app.key!r}, user='ann'))"
+        env = os.environ | old_release
+        printed = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+        assert "text='Done.'" in printed and "verified" not in printed
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_downgraded_after_the_match_gives_no_success(hub, machine, old_release):
+    app = hub.app()
+    machine.pair(app).server.otherwise = "Done."
+    # A hub that restarts counts its machines as online, with the offers that they last made.
+    hub.process.terminate()
+    hub.process.communicate()
+    machine.kill()
+    hub.start()
+    run = app.start(check="true").json()["id"]
+    with with_variables(Party, old_release)(machine.home) as older:
+        older.launch("soba-worker")
+        result = until(lambda: app.state(run)["result"])
+    assert (result["status"], result["verified"]) == ("failed", False)
+    assert "did not run the check" in result["error"]["message"]
+
+
+@pytest.mark.slow
+def test_an_older_hub_refuses_a_check_and_serves_the_rest(tmp_path, machine, old_release):
+    with with_variables(Hub, old_release)(tmp_path / "hub") as hub:
+        app = hub.start().app()
+        machine.pair(app).server.otherwise = "Done."
+        with pytest.raises(soba.SobaError, match="unknown field `check`"):
+            app.run(check="true")
+        result = app.run()
+        assert (result.text, result.verified) == ("Done.", None)
