@@ -322,3 +322,16 @@ def test_a_file_tool_of_claude_code_is_titled_with_its_path(workspace):
     view = View(sent.append, workspace, supports_notices=False)
     view.show(events.ToolStarted("1", "Write", {"file_path": "a.py", "content": "x"}))
     assert sent[0].title == "Write a.py"
+
+
+@pytest.mark.slow
+@in_a_loop
+async def test_the_check_and_its_verdict_are_shown(soba, server, workspace):
+    configure(checkCommand="test -e b")
+    first, second = (call("write", path=name, content="x") for name in "ab")
+    server.play(first, "One.", second, "Two.")
+    async with started(*soba.flags) as editor:
+        assert await editor.ask(await editor.open(workspace), "Task") == "end_turn"
+    shown = [one["status"] for one in editor.calls() if one["title"] == "test -e b"]
+    assert shown == ["failed", "completed"]
+    assert "- Checked: `test -e b` (exit 0)\n- Verified: the check passed." in editor.text()

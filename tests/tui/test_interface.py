@@ -360,3 +360,12 @@ def test_diff_names_a_new_empty_file(ui, server):
     ui.enter("Make them").until("Changed: ").idle()
     ui.enter("/diff").until(r"\+\+\+ b/full.txt").idle()
     assert "b/empty.txt" in ui.text and ui.text.count("diff --git") == 1
+
+
+@pytest.mark.slow
+def test_each_run_is_checked_and_gets_its_verdict(open_screen, server):
+    server.play("One.", call("write", path="a", content="x"), "Two.", bash("rm a"), *"345")
+    ui = open_screen("--check", "test -e a").idle()
+    ui.enter("First").until("Verified: the check passed.").idle()
+    assert ui.text.count("● bash test -e a") == 2 and "The check failed (exit 1)" in ui.text
+    ui.enter("Second").until("Not verified: the check did not pass.")
