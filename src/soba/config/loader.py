@@ -39,6 +39,8 @@ class Config(Struct, frozen=True):
     warnings: tuple[str, ...]
     hidden_paths: tuple[Path, ...] = ()
     """What no tool or command may read, besides Soba's own files and the usual credentials."""
+    given_file: Path | None = None
+    """The configuration file that was passed explicitly: absolute, with its links unresolved."""
 
     @property
     def model_is_from_workspace(self) -> bool:
@@ -93,6 +95,7 @@ def load(
         files=tuple(map(resolve_path, files)),
         given_keys=given_keys,
         warnings=tuple(warnings),
+        given_file=named.absolute() if config_path else None,
     )
 
 
