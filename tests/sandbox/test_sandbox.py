@@ -1,7 +1,5 @@
 """Each promise of the sandbox, under both Linux back ends."""
 
-import functools
-import json
 import os
 import re
 import resource
@@ -19,30 +17,13 @@ import pytest
 
 import soba as package
 from support.command import cli, configure, notices
-from support.programs import lacking, need
+from support.programs import need
+from support.sandbox import eventually, only_bubblewrap, only_landlock
 from support.script import bash, call
 
 BLAME = "The sandbox may have caused"
 COMMIT = "git add -A && git commit -qm work && git log --format=%s -1"
 NEW_HOOKS = "rm -r .git/hooks && mkdir .git/hooks && touch .git/hooks/Other"
-
-
-@functools.cache
-def works(name):
-    return json.loads(cli("doctor", "--json", env={"SOBA_SANDBOX": name}).stdout)["backend"] == name
-
-
-@pytest.fixture(params=["bubblewrap", "landlock"], autouse=True)
-def backend(request, monkeypatch, home):
-    if not works(request.param):
-        lacking(f"{request.param} does not work here")
-    monkeypatch.setenv("SOBA_SANDBOX", request.param)
-    (home / ".gitconfig").write_text("[user]\nname = Test\nemail = test@example.com\n")
-    return request.param
-
-
-only_bubblewrap = pytest.mark.parametrize("backend", ["bubblewrap"], indirect=True)
-only_landlock = pytest.mark.parametrize("backend", ["landlock"], indirect=True)
 
 
 @pytest.fixture
@@ -437,13 +418,6 @@ def test_a_background_command_stops_when_a_control_is_replaced_under_it(soba, wo
     )
     assert "no longer keep them read-only" in log
     assert "Other" in sh("cat .git/config; ls .git/hooks")
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_replacing_the_git_folder_does_not_replace_its_config(soba, workspace):

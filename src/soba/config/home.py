@@ -1,11 +1,14 @@
 """Where Soba keeps the user's files."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from msgspec import Struct
 
 from soba.system.files import resolve_path
+
+SKILL_FILE = "SKILL.md"
 
 
 class HomePaths(Struct, frozen=True):
@@ -59,3 +62,23 @@ def find_home() -> HomePaths:
         )
     folder = resolve_path("~/.soba")
     return HomePaths(folder, folder)
+
+
+def candidate_homes() -> dict[str, bool]:
+    """List every folder that `find_home` could choose, with or without the variables that are set.
+
+    Links are not resolved. Each folder is mapped to whether it would be chosen just for existing.
+    """
+    homes = {}
+    if chosen := os.environ.get("SOBA_HOME"):
+        homes[chosen] = False
+    for base in filter(None, ("~/.config", os.environ.get("XDG_CONFIG_HOME"))):
+        homes.setdefault(f"{base}/soba", True)
+    for base in filter(None, ("~/.local/state", os.environ.get("XDG_STATE_HOME"))):
+        homes.setdefault(f"{base}/soba", False)
+    return homes | {"~/.soba": False}
+
+
+def skill_roots(homes: Iterable[str | Path]) -> list[str]:
+    """List the folders that hold the user's skills, with links unresolved. The last one wins."""
+    return ["~/.agents/skills", *(f"{home}/skills" for home in homes)]

@@ -10,7 +10,15 @@ from msgspec import Struct
 from soba.sandbox.profile import SandboxProfile
 
 Guarantee = Literal[
-    "writes", "network", "sockets", "credentials", "processes", "controls", "soba", "ending"
+    "writes",
+    "network",
+    "sockets",
+    "credentials",
+    "authority",
+    "processes",
+    "controls",
+    "soba",
+    "ending",
 ]
 
 GUARANTEES: dict[Guarantee, str] = {
@@ -18,6 +26,7 @@ GUARANTEES: dict[Guarantee, str] = {
     "network": "There is no network",
     "sockets": "Other programs' Unix sockets are out of reach",
     "credentials": "Soba's home and the usual credential folders cannot be read",
+    "authority": "Your settings, keys, grants and skills cannot be created, changed or redirected",
     "processes": "Other processes and their environment are out of reach",
     "controls": ".git/hooks, .git/config and .soba/ are read-only",
     "soba": "What Soba itself runs and imports cannot be changed",
@@ -34,6 +43,10 @@ NEW_REPOSITORIES_GAP: Gap = (
     "command started, from that command.",
 )
 
+MISSING_CREDENTIALS_GAP: Gap = (
+    "credentials",
+    "Another program's can be created, in a writable folder that holds none of your settings.",
+)
 
 MAX_SETUP_ATTEMPTS = 10
 """How often to try setting up a sandbox, which fails if a mount point vanishes meanwhile."""
@@ -74,6 +87,8 @@ class SandboxBackend(Protocol):
     """Whether it can keep part of a writable folder read-only."""
     can_confine_reads: bool
     """Whether it is trusted to keep a command's reads inside a confined workspace."""
+    needs_placeholders: bool
+    """Whether it can protect a missing path only if something stands in for it."""
     has_tmp: bool
     """Whether a command can write to /tmp."""
     limits: tuple[str, ...]

@@ -6,7 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from soba.sandbox import seccomp
-from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, SandboxLaunchSpec, SandboxUnavailable
+from soba.sandbox.backend import (
+    MISSING_CREDENTIALS_GAP,
+    NEW_REPOSITORIES_GAP,
+    Gap,
+    SandboxLaunchSpec,
+    SandboxUnavailable,
+)
+from soba.sandbox.mount_pins import pinning_mounts
 from soba.sandbox.profile import SandboxProfile, parents
 from soba.system.programs import trusted_program
 
@@ -20,10 +27,12 @@ class Bubblewrap:
     name = "bubblewrap"
     can_protect_subpaths = True
     can_confine_reads = True
+    needs_placeholders = True
     has_tmp = True
     limits: tuple[str, ...] = (
         "/tmp is the session's own temp folder.",
         "Each command has its own localhost, so a server and its client go in one command.",
+        "No file can be made beside a symbolic link that leads to the user's settings.",
     )
 
     def __init__(self, profile: SandboxProfile) -> None:
@@ -79,6 +88,12 @@ class Bubblewrap:
         return [
             ("writes", "A file system that is mounted while a command runs can be open to it."),
             ("credentials", "One that is made or replaced while a command runs is open to it."),
+            MISSING_CREDENTIALS_GAP,
+            (
+                "authority",
+                "One in a writable folder that you replace while a command runs is open to that "
+                "command. Soba stops a background command when that happens.",
+            ),
             (
                 "sockets",
                 "Outside /run and /tmp, a socket is reachable if it was opened after the command "
@@ -130,6 +145,8 @@ def _plan_mounts(profile: SandboxProfile) -> _Mounts:
     for parent in {parent for path in restricted for parent in parents(path)}:
         if parent not in mounts and profile.access(parent) == "write":
             mounts[parent] = ("--bind", parent)
+    for path, access in pinning_mounts(profile.pinned, profile.access).items():
+        mounts[path] = ("--bind" if access == "write" else "--ro-bind", path)
 
     for path, access in profile.entries.items():  # such as /bin, where all of / is not there
         if (

@@ -1,7 +1,8 @@
 """The Landlock back end, which needs no program and no privilege.
 
 Landlock can only grant, and a grant covers all that lies below it. So a folder that holds a
-hidden path is granted entry by entry, and a protected path cannot be kept read-only at all.
+hidden or pinned path is granted entry by entry, and nothing can be created in it. That price is too
+high for git's control files, which are in every project and so are not kept read-only at all.
 """
 
 import ctypes
@@ -12,8 +13,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from soba.sandbox import seccomp
-from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, SandboxLaunchSpec, SandboxUnavailable
+from soba.sandbox.backend import (
+    MISSING_CREDENTIALS_GAP,
+    NEW_REPOSITORIES_GAP,
+    Gap,
+    SandboxLaunchSpec,
+    SandboxUnavailable,
+)
 from soba.sandbox.profile import SandboxProfile
+from soba.sandbox.workspace import fold_case
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _GET_VERSION = _PATH_BENEATH = 1
@@ -57,6 +65,7 @@ class Landlock:
     name = "landlock"
     can_protect_subpaths = False
     can_confine_reads = True
+    needs_placeholders = False
     has_tmp = False
 
     def __init__(self) -> None:
@@ -66,7 +75,8 @@ class Landlock:
         self.limits: tuple[str, ...] = (
             "Write to $TMPDIR, as /tmp is read-only.",
             "There is no localhost and no pseudo-terminal.",
-            "No file can be made beside a hidden one, as at the top of the home folder.",
+            "No file can be made beside or above the user's settings, skills or credentials, as at "
+            "the top of the home folder.",
         )
         families = [seccomp.NETLINK]
         if self._rights & _RESOLVE_UNIX:
@@ -112,6 +122,7 @@ class Landlock:
             ("writes", "The mode and times of the user's files can be changed anywhere."),
             ("writes", f"Shared memory, {_SHARED_MEMORY} included, is writable."),
             ("credentials", "The names of the files in them can be listed."),
+            MISSING_CREDENTIALS_GAP,
             ("processes", "Their command lines can be read, and their priority and limits set."),
             (
                 "controls",
@@ -136,12 +147,16 @@ def _rules(profile: SandboxProfile) -> Iterator[tuple[str, int]]:
     for folder in profile.readable:
         yield str(folder), _READ_DIR
         yield from ((path, read) for path in _paths_excluding(str(folder), [*hidden, "/dev"]))
-    # Hiding a path in a writable folder stops new files beside it, so missing ones are skipped.
-    present = [path for path in hidden if os.access(path, os.F_OK)]
+    # The folders above a path are kept as they are by leaving that path out.
+    above = set(map(os.path.dirname, profile.pinned))
+    closed = [
+        path for path in profile.pinned if path not in above or profile.access(path) != "write"
+    ]
+    closed += (path for path in hidden if os.access(path, os.F_OK))
     # Other programs' shared memory is no part of the system that a confined command may read.
     shared = [_SHARED_MEMORY] if profile.access("/") != "none" else []
     for name in (*map(str, profile.writable), *shared):
-        yield from ((path, write) for path in _paths_excluding(name, present))
+        yield from ((path, write) for path in _paths_excluding(name, closed))
     yield from ((device, _FILE_RIGHTS) for device in _DEVICES)
 
 
@@ -156,10 +171,19 @@ def _paths_excluding(folder: str, excluded: Sequence[str]) -> Iterator[str]:
     elif not os.path.islink(folder):
         leading = {path.removeprefix(prefix).partition("/")[0] for path in inside}
         with suppress(OSError):
-            for name in os.listdir(folder):
+            for name in _list_folder(prefix, leading):
                 yield from (
                     _paths_excluding(prefix + name, inside) if name in leading else [prefix + name]
                 )
+
+
+def _list_folder(prefix: str, expected: set[str]) -> list[str]:
+    """List a folder. Where it ignores case, an entry that is in `expected` gets that spelling."""
+    names = os.listdir(prefix)
+    unlisted = expected.difference(names)
+    if respelled := {fold_case(n): n for n in unlisted if os.access(prefix + n, os.F_OK)}:
+        return [respelled.get(fold_case(name), name) for name in names]
+    return names
 
 
 def _add_rule(ruleset: int, path: str, rights: int) -> None:

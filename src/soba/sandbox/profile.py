@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from soba.sandbox.git_layout import find_git_layout
+from soba.sandbox.placeholders import Placeholder
 from soba.sandbox.workspace import Workspace
 
 Access = Literal["none", "read", "write"]
@@ -48,6 +49,10 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
     """
     hidden: tuple[Path, ...] = ()
     """Neither readable nor writable."""
+    read_only: tuple[Path, ...] = ()
+    """The user's settings and skills inside a writable folder. Restoring them is not enough."""
+    pinned: dict[str, Placeholder] = {}
+    """The entries of `Workspace.pinned` that are in a writable folder. Usually there are none."""
     partial_tree: bool = False
     """Whether the history of the workspace's repository is writable, but not all of its files."""
 
@@ -59,6 +64,7 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
             (self.writable, "write"),
             (self.protected, "read"),
             (self.installed, "read"),
+            (self.read_only, "read"),
             (self.hidden, "none"),
         ]
         return {str(path): access for paths, access in groups for path in paths}
@@ -67,6 +73,10 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
         """Return the access to an absolute path, which its nearest entry decides."""
         nearest = next(filter(self.entries.__contains__, (str(path), *parents(str(path)))), None)
         return self.entries[nearest] if nearest else "none"
+
+    def guarded_mount_points(self) -> set[str]:
+        """The paths that a command could change, if they were replaced from outside its mounts."""
+        return {*map(str, self.protected), *(p for p in self.pinned if self.access(p) != "write")}
 
     def needs_dac_override(self) -> bool:
         """Whether root works in another user's folder, as in a container.
@@ -89,7 +99,7 @@ def profile_for(workspace: Workspace, *, read_only: bool = False) -> SandboxProf
         writable=(workspace.temp,),
         hidden=(*workspace.hidden, *map(Path, secrets)),
     )
-    folders, controls = list(workspace.folders), list(workspace.read_only_files)
+    folders, controls = list(workspace.folders), []
     work_tree = workspace.root
     for folder in (workspace.root, *workspace.added):
         controls.append(folder / ".soba")
@@ -108,6 +118,14 @@ def profile_for(workspace: Workspace, *, read_only: bool = False) -> SandboxProf
     profile = structs.replace(profile, writable=tuple(folders))
     controls += [Path(os.path.realpath(path)) for path in controls if os.path.islink(path)]
     controls += filter(Path.is_symlink, workspace.installed)
+    inside = tuple(os.path.join(folder, "") for folder in folders)
+    controls += (Path(link) for link in workspace.credential_links if link.startswith(inside))
+    pinned = {
+        path: placeholder
+        for path, placeholder in workspace.pinned.items()
+        if path.startswith(inside) and profile.access(os.path.dirname(path)) == "write"
+    }
+    controls = [path for path in controls if not (str(path) in pinned and os.path.islink(path))]
     # Listing a path that is not writable anyway could only open it up: a link can lead anywhere.
     protected = [path for path in dict.fromkeys(controls) if profile.access(path) == "write"]
     installed = [path for path in workspace.installed if profile.access(path) == "write"]
@@ -115,5 +133,7 @@ def profile_for(workspace: Workspace, *, read_only: bool = False) -> SandboxProf
         profile,
         protected=tuple(protected),
         installed=tuple(installed),
+        read_only=tuple(path for path in workspace.read_only_paths if str(path) in pinned),
+        pinned=pinned,
         partial_tree=profile.access(work_tree) != "write",
     )

@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from soba.sandbox.workspace import Workspace
+from soba.system.files import make_private_dir
 
 _MAX_COPY_BYTES = 1 << 20
 
@@ -54,9 +55,10 @@ class ProtectedPathRestorer:
     def restore(self) -> str:
         """Put back what changed, and return a message about it, which is empty if nothing did.
 
-        The change may be the user's own, so the changed version is kept in the temp folder.
+        The change may be the user's own, so the changed version is kept.
         """
-        undone, failed, backup_folder = [], [], ""
+        undone, failed = [], []
+        backup_folders: dict[Path, str] = {}
         for root, before in self._originals.items():
             parent = os.path.dirname(root)
             if self._record(root) == before or not os.path.lexists(parent):
@@ -64,10 +66,10 @@ class ProtectedPathRestorer:
             try:
                 if os.path.realpath(parent) != parent:  # writing there would follow a new link
                     raise NotADirectoryError(parent)
-                backup_folder = backup_folder or tempfile.mkdtemp(
-                    prefix="undone-", dir=self._workspace.temp
-                )
-                self._restore_tree(root, before, backup_folder)
+                if (place := self._backup_place(root)) not in backup_folders:
+                    make_private_dir(place)
+                    backup_folders[place] = tempfile.mkdtemp(prefix="undone-", dir=place)
+                self._restore_tree(root, before, backup_folders[place])
                 undone.append(os.path.relpath(root, self._workspace.root))
             except OSError:
                 failed.append(os.path.relpath(root, self._workspace.root))
@@ -75,13 +77,21 @@ class ProtectedPathRestorer:
         if undone:
             notes.append(
                 f"The sandbox keeps {', '.join(undone)} read-only, so a change made while a "
-                f"sandboxed command ran was undone. The changed version is in {backup_folder}."
+                "sandboxed command ran was undone. The changed version is in "
+                f"{' and '.join(backup_folders.values())}."
             )
         if failed:
             notes.append(
                 f"A change to {', '.join(failed)} could not be undone. Check it before using git."
             )
         return " ".join(notes)
+
+    def _backup_place(self, root: str) -> Path:
+        """Choose where a changed version goes. The temp folder is readable, and is deleted."""
+        workspace = self._workspace
+        if root in workspace.credential_links and workspace.private_folder:
+            return workspace.private_folder
+        return workspace.temp
 
     def _restore_tree(self, root: str, before: dict[str, _SavedFile], backup_folder: str) -> None:
         now = self._record(root)

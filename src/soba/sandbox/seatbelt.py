@@ -31,6 +31,7 @@ class Seatbelt:
     detail = "untested"
     can_protect_subpaths = True
     can_confine_reads = False
+    needs_placeholders = False
     has_tmp = False
     limits: tuple[str, ...] = (
         "Write to $TMPDIR, as /tmp is read-only.",
@@ -56,6 +57,9 @@ class Seatbelt:
         restricted = (*profile.protected, *profile.installed, *profile.hidden)
         for parent in {p for path in restricted for p in path.parents}:
             rules.append(f"(deny file-write-unlink (literal {parameter(parent)}))")
+        # A link, or a folder that is moved into place, would lead to files that no rule covers.
+        for path in profile.pinned:
+            rules.append(f"(deny file-write-create file-write-unlink (literal {parameter(path)}))")
         yield SandboxLaunchSpec(
             ["/usr/bin/sandbox-exec", "-p", _BASE + "\n".join(rules), *parameters, *argv]
         )

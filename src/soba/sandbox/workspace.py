@@ -1,53 +1,58 @@
 """The folders that a session works in, and the paths that stay out of its reach."""
 
 import os
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import Struct
 
 from soba.core.errors import ToolError
 from soba.sandbox.installation_protection import installation_paths_in
+from soba.sandbox.placeholders import Placeholder
+from soba.system.files import resolve_path
 
 # Relative to the user's home folder.
-_CREDENTIALS = (
-    ".ssh",
-    ".aws",
-    ".azure",
-    ".gnupg",
-    ".kube",
-    ".docker",
-    ".netrc",
-    ".npmrc",
-    ".pypirc",
-    ".pgpass",
-    ".git-credentials",
-    ".vault-token",
-    ".password-store",
-    ".terraform.d",
-    ".cargo/credentials",
-    ".cargo/credentials.toml",
-    ".cache/huggingface/token",
-    ".cache/huggingface/stored_tokens",
-    ".config/gcloud",
-    ".config/gh",
-    ".config/git/credentials",
-    ".local/share/keyrings",
-    "Library/Keychains",
-    ".soba",
-    ".config/soba",
-    ".local/state/soba",
-    ".claude",
-    ".claude.json",
-    ".codex",
-    ".gemini",
-    ".pi",
-    ".ollama",
-    ".local/share/opencode",
-)
+_CREDENTIALS: dict[str, Placeholder] = {
+    ".ssh": "folder",
+    ".aws": "folder",
+    ".azure": "folder",
+    ".gnupg": "folder",
+    ".kube": "folder",
+    ".docker": "folder",
+    ".netrc": "file",
+    ".npmrc": "file",
+    ".pypirc": "file",
+    ".pgpass": "file",
+    ".git-credentials": "file",
+    ".vault-token": "file",
+    ".password-store": "folder",
+    ".terraform.d": "folder",
+    ".cargo/credentials": "none",  # Cargo would read it in place of credentials.toml
+    ".cargo/credentials.toml": "file",
+    ".cache/huggingface/token": "file",
+    ".cache/huggingface/stored_tokens": "file",
+    ".config/gcloud": "folder",
+    ".config/gh": "folder",
+    ".config/git/credentials": "file",
+    ".local/share/keyrings": "folder",
+    "Library/Keychains": "folder",
+    ".soba": "folder",
+    ".config/soba": "file",  # a folder there would become Soba's home
+    ".local/state/soba": "folder",
+    ".claude": "folder",
+    ".claude.json": "json",
+    ".codex": "folder",
+    ".gemini": "folder",
+    ".pi": "folder",
+    ".ollama": "folder",
+    ".local/share/opencode": "folder",
+}
 _XDG_VARIABLES = {
     ".config": "XDG_CONFIG_HOME",
     ".cache": "XDG_CACHE_HOME",
     ".local/share": "XDG_DATA_HOME",
+    ".local/state": "XDG_STATE_HOME",
 }
 _CREDENTIAL_VARIABLES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GNUPGHOME")
 
@@ -55,15 +60,38 @@ _CREDENTIAL_VARIABLES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GNUPGHOME")
 GIT_CONTROL_NAMES = ("hooks", "config", "config.worktree", "commondir")
 
 
-def credential_paths() -> tuple[Path, ...]:
-    """The usual places of this user's credentials, resolved, whether they exist or not."""
+def named_credentials() -> dict[str, Placeholder]:
+    """The usual places of this user's credentials, unresolved, and what may stand in for each."""
     home = os.path.expanduser("~")
-    paths = [os.path.join(home, name) for name in _CREDENTIALS]
+    paths = {os.path.join(home, name): kind for name, kind in _CREDENTIALS.items()}
     for usual, variable in _XDG_VARIABLES.items():
         if moved := os.environ.get(variable):
-            paths += (moved + name[len(usual) :] for name in _CREDENTIALS if name.startswith(usual))
-    paths += filter(None, map(os.environ.get, _CREDENTIAL_VARIABLES))
-    return tuple(Path(os.path.realpath(path)) for path in paths)
+            for name, kind in _CREDENTIALS.items():
+                if name.startswith(usual):
+                    paths[moved + name[len(usual) :]] = kind
+    for moved in filter(None, map(os.environ.get, _CREDENTIAL_VARIABLES)):
+        paths[moved] = "folder"
+    return paths
+
+
+def credential_paths() -> tuple[Path, ...]:
+    """The usual places of this user's credentials, resolved, whether they exist or not."""
+    return tuple(map(resolve_path, named_credentials()))
+
+
+def fold_case(path: Path | str) -> str:
+    """Spell a path so that it equals any other that a file system could take for the same one."""
+    text = str(path)
+    if text.isascii():
+        return text.lower()
+    import unicodedata
+
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", text).casefold())
+
+
+def _prefixes(paths: Iterable[Path | str]) -> tuple[str, ...]:
+    """What `paths`, and all that is inside them, start with once their case is folded."""
+    return tuple(os.path.join(fold_case(path), "") for path in paths)
 
 
 def _within(path: Path, folder: Path) -> bool:
@@ -71,10 +99,17 @@ def _within(path: Path, folder: Path) -> bool:
     return f"{path}/".startswith(f"{folder}/") or not folder.name
 
 
-class Workspace(Struct, frozen=True):
+def _is_closed(target: Path, closed: Iterable[str], open_folders: Iterable[Path]) -> bool:
+    """Whether one of the `closed` prefixes is at least as near to `target` as any open folder."""
+    around = (folder for folder in open_folders if _within(target, folder))
+    folded, nearest = _prefixes([target, max(around, key=lambda f: len(f.parts), default="/")])
+    return any(folded.startswith(prefix) and prefix.startswith(nearest) for prefix in closed)
+
+
+class Workspace(Struct, frozen=True, dict=True):
     """The folders that a session may use, and the rules for reading and writing paths in them.
 
-    Every path here is absolute and free of symbolic links.
+    Every path here is absolute, with no symbolic link above it.
     """
 
     root: Path
@@ -86,8 +121,17 @@ class Workspace(Struct, frozen=True):
 
     One may lie inside the workspace, and the workspace may lie inside one: the nearer decides.
     """
-    read_only_files: tuple[Path, ...] = ()
-    """Files that may be read but not written, wherever they are."""
+    read_only_paths: tuple[Path, ...] = ()
+    """The user's settings and skills, which may be read but not written. They need not exist."""
+    pinned: dict[str, Placeholder] = {}
+    """Hidden and read-only paths, and the folders and links on the way to them, parents first.
+
+    None may be created, removed or replaced. Each is mapped to what may stand in if it is missing.
+    """
+    credential_links: tuple[str, ...] = ()
+    """The links on the way to other programs' credentials. Restoring one is protection enough."""
+    private_folder: Path | None = None
+    """A hidden folder that outlasts the session."""
     extra_readable: tuple[Path, ...] = ()
     """More folders that may be read, though not written."""
     confined: bool = False
@@ -102,6 +146,18 @@ class Workspace(Struct, frozen=True):
     def installed(self) -> tuple[Path, ...]:
         """The parts of Soba's own installation that are inside `folders`. They are read-only."""
         return installation_paths_in(self.folders)
+
+    @cached_property
+    def _hidden_prefixes(self) -> tuple[str, ...]:
+        return _prefixes(self.hidden)
+
+    @cached_property
+    def _read_only_prefixes(self) -> tuple[str, ...]:
+        return _prefixes(self.read_only_paths)
+
+    @cached_property
+    def _pinned_prefixes(self) -> tuple[str, ...]:
+        return _prefixes(self.pinned)
 
     def expand_tmpdir(self, path: str) -> str:
         """Expand a leading `$TMPDIR` in a path given to a tool, as a command's shell would."""
@@ -126,18 +182,23 @@ class Workspace(Struct, frozen=True):
             if path.startswith("/tmp/"):
                 message += " For scratch files, use $TMPDIR in place of /tmp."
             raise ToolError(message)
-        nearest = max(containing, key=lambda folder: len(folder.parts))
-        if any(_within(target, h) and _within(h, nearest) for h in self.hidden):
+        if _is_closed(target, self._hidden_prefixes, containing):
             raise ToolError(f"{path} may hold credentials, so it is closed to tools.")
         return target
 
     def writable(self, path: str) -> Path:
         """Resolve a path from the model, and raise ToolError unless tools may write to it."""
         target = self.readable(path)
-        if any(map(target.is_relative_to, self.installed)):
+        [folded] = _prefixes([target])
+        if folded.startswith(_prefixes(self.installed)):
             raise ToolError(f"{path} is read-only: Soba itself runs from there.")
-        read_only = (*self.extra_readable, *self.read_only_files)
-        if any(map(target.is_relative_to, read_only)) or self._is_protected(target):
+        if folded in self._pinned_prefixes:
+            raise ToolError(f"{path} is read-only: the user's settings or keys go there.")
+        if (
+            folded.startswith(_prefixes(self.extra_readable))
+            or _is_closed(target, self._read_only_prefixes, self.folders)
+            or self._is_protected(target)
+        ):
             raise ToolError(
                 f"{path} is read-only: what is written there could run outside the sandbox."
             )
@@ -153,7 +214,7 @@ class Workspace(Struct, frozen=True):
                     return True
             # By where the names lead, as any of them may be a link to an ordinary folder.
             for name in (".soba", *(f".git/{control}" for control in GIT_CONTROL_NAMES)):
-                if target.is_relative_to(os.path.realpath(folder / name)):
+                if f"{fold_case(target)}/".startswith(_prefixes([os.path.realpath(folder / name)])):
                     return True
         return False
 

@@ -17,7 +17,7 @@ from soba.core.offers import Access
 from soba.core.protocols import ToolProtocol, find_conflicting_tool_name
 from soba.core.secrets import Secrets
 from soba.policy.permissions import Permissions
-from soba.sandbox.workspace import Workspace, credential_paths
+from soba.sandbox.guarded_paths import guarded_workspace, remove_leftover_placeholders
 from soba.session.skills import user_skill_folders
 from soba.snapshots.tracker import ChangeTracker
 from soba.system.files import resolve_path
@@ -52,26 +52,13 @@ class SessionTools:
             raise ConfigError(
                 "`sessionDir` is closed to tools, so it cannot be the workspace. Name a subfolder."
             )
-        soba_paths = [home.config, home.state, home.credentials_file, config.session_folder]
-        soba_paths += config.hidden_paths
-        # Under Landlock nothing can be created beside a hidden file. So the configuration files
-        # after the first are hidden only if they may hold a secret, or the run is from a hub.
-        soba_paths += (
-            config.files
-            if config.given_keys or settings.mcp_servers or access
-            else config.files[:1]
-        )
         self.skill_folders = {} if access else user_skill_folders(home)
-        self.workspace = Workspace(
-            root=config.workspace,
-            temp=_create_temp_folder(),
-            added=folders,
-            hidden=tuple(dict.fromkeys([*credential_paths(), *map(resolve_path, soba_paths)])),
-            read_only_files=config.files,
+        self.workspace = guarded_workspace(
+            config,
+            _create_temp_folder(),
+            folders,
+            self.skill_folders.values(),
             confined=access is not None,
-            extra_readable=tuple(
-                f for f in self.skill_folders.values() if not config.workspace.is_relative_to(f)
-            ),
         )
         self.permissions = Permissions(self.workspace, settings)
         earlier_effects = (m.effect for m in history if isinstance(m, ToolMessage) and m.effect)
@@ -111,11 +98,12 @@ class SessionTools:
         return [*self._app_tools, *(self.mcp.tools() if self.mcp else ())]
 
     async def aclose(self) -> None:
-        """Stop the shell's commands and the MCP servers, and delete the temp folder."""
+        """Stop the shell's commands and the MCP servers, and delete what the sandbox needed."""
         try:
             await asyncio.gather(*(part.aclose() for part in (self.shell, self.mcp) if part))
         finally:
             shutil.rmtree(self.workspace.temp, ignore_errors=True)
+            remove_leftover_placeholders(self.workspace)
 
 
 def _create_temp_folder() -> Path:

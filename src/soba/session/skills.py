@@ -7,14 +7,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from soba.config.home import HomePaths
+from soba.config.home import SKILL_FILE, HomePaths, skill_roots
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
 from soba.sandbox.workspace import Workspace
 from soba.system.files import resolve_path
 from soba.tools.files import disk
 
-_SKILL_FILE = "SKILL.md"
 _HEAD_BYTES = 16 << 10
 _MAX_DESCRIPTION_LENGTH = 1024
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*$", re.DOTALL | re.MULTILINE)
@@ -33,7 +32,7 @@ class Skill(Struct, frozen=True):
 
 def user_skill_folders(home: HomePaths) -> dict[str, Path]:
     """Find the user's skill folders, by name. Each may be a symlink, as installers create them."""
-    roots = (resolve_path("~/.agents/skills"), home.config / "skills")
+    roots = map(resolve_path, skill_roots([home.config]))
     return {folder.name: resolve_path(folder) for root in roots for folder in _skill_folders(root)}
 
 
@@ -66,7 +65,7 @@ def find_skills(
 def _skill_folders(root: Path) -> Sequence[Path]:
     try:
         return [
-            root / n for n in sorted(os.listdir(root)) if os.path.lexists(root / n / _SKILL_FILE)
+            root / n for n in sorted(os.listdir(root)) if os.path.lexists(root / n / SKILL_FILE)
         ]
     except OSError:
         return ()
@@ -75,8 +74,8 @@ def _skill_folders(root: Path) -> Sequence[Path]:
 def _read_skill(name: str, folder: Path, workspace: Workspace) -> Skill:
     import yaml
 
-    target = workspace.readable(str(folder / _SKILL_FILE))
-    with disk.translate_os_errors("read", _SKILL_FILE), disk.open_file(target) as file:
+    target = workspace.readable(str(folder / SKILL_FILE))
+    with disk.translate_os_errors("read", SKILL_FILE), disk.open_file(target) as file:
         text = file.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
     front = found[1] if (found := _FRONT_MATTER.match(text)) else ""
     try:
@@ -87,10 +86,10 @@ def _read_skill(name: str, folder: Path, workspace: Workspace) -> Skill:
     description = fields.get("description") if isinstance(fields, dict) else None
     if not isinstance(description, str) or not description.strip():
         raise ToolError(
-            f"{_SKILL_FILE} must be UTF-8, and start with a `description:` between --- lines."
+            f"{SKILL_FILE} must be UTF-8, and start with a `description:` between --- lines."
         )
     summary = " ".join(description.split())[:_MAX_DESCRIPTION_LENGTH]
-    return Skill(" ".join(name.split()), summary, workspace.display(folder / _SKILL_FILE))
+    return Skill(" ".join(name.split()), summary, workspace.display(folder / SKILL_FILE))
 
 
 def _warn(message: str, notify: Emit) -> None:

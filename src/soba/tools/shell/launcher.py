@@ -12,6 +12,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from soba.sandbox.backend import MAX_SETUP_ATTEMPTS, SandboxBackend, SandboxLaunchSpec
+from soba.sandbox.placeholders import Placeholders
 from soba.sandbox.profile import SandboxProfile
 from soba.sandbox.protected_paths import ProtectedPathRestorer
 from soba.tools.shell.prestarted_shell import WAITING_SHELL, PrestartedShell
@@ -35,6 +36,7 @@ class CommandLauncher:
     def __init__(self, folder: Path, restorer: ProtectedPathRestorer) -> None:
         self._folder = folder
         self._restorer = restorer
+        self._placeholders = Placeholders()
         self._reaper: OrphanReaper | None = None
         self._spare: tuple[PrestartedShell, asyncio.TimerHandle] | None = None
 
@@ -66,8 +68,9 @@ class CommandLauncher:
         return process
 
     def close(self) -> None:
-        """End the spare sandbox and the orphan reaper."""
+        """End the spare sandbox and the orphan reaper, and give up the placeholders."""
         self._discard_spare()
+        self._placeholders.release()
         if self._reaper:
             self._reaper.close()
 
@@ -92,6 +95,8 @@ class CommandLauncher:
         raise OSError(message or "its shell ended as it started")
 
     def _spawn(self, sandbox: Sandbox | None, variables: dict[str, str]) -> PrestartedShell:
+        if sandbox and sandbox.backend.needs_placeholders:
+            self._placeholders.hold(sandbox.profile.pinned)
         spec = (
             sandbox.backend.launch_spec(sandbox.profile, WAITING_SHELL)
             if sandbox

@@ -1,4 +1,4 @@
-"""The file access rules of Codex's sandbox, and cleaning up the mount points that it leaves."""
+"""The file access rules of Codex's sandbox, and the mount points that they need."""
 
 import contextlib
 import os
@@ -6,9 +6,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from soba.core.errors import ToolError
 from soba.policy.permissions import Permissions
 from soba.sandbox.installation_protection import PACKAGE_FOLDER
+from soba.sandbox.mount_pins import pinning_mounts
+from soba.sandbox.placeholders import Placeholders
+from soba.sandbox.profile import SandboxProfile, profile_for
+from soba.sandbox.workspace import Workspace
 
 PROTECTED_NAMES = (".git", ".codex", ".agents", ".aws")
 """What Codex itself keeps read-only at the top of a writable folder."""
@@ -21,32 +27,36 @@ def filesystem_rules(permissions: Permissions, program: Path) -> dict[str, str]:
     entries = dict.fromkeys(folders, "write" if can_write else "read")
     entries[workspace.temp] = "write"
     installed = (Path(path).resolve() for path in (sys.prefix, sys.base_prefix, PACKAGE_FOLDER))
+    profile = _soba_profile(permissions)
     for path in (*(folder / ".soba" for folder in folders), *installed):
-        if can_write and _is_write_protected(permissions, path):
+        is_pinned_link = str(path) in profile.pinned and path.is_symlink()
+        if can_write and not is_pinned_link and _is_write_protected(permissions, path):
             entries[path] = "read"
-    for path in workspace.read_only_files:
-        hidden = any(map(path.is_relative_to, workspace.hidden))  # an entry would open it
-        if can_write and path.exists() and not hidden and _is_write_protected(permissions, path):
-            entries[path] = "read"
+    entries |= dict.fromkeys(filter(Path.exists, profile.read_only), "read")
+    entries |= _pinning_rules(workspace, profile)
     for path in workspace.hidden:
-        above = [other for other in (*workspace.hidden, *folders) if other in path.parents]
-        if max(above, key=lambda other: len(other.parts), default=None) not in workspace.hidden:
+        if path.exists() or not any(folder in path.parents for folder in folders):
             entries |= _rules_for_hidden_path(path, folders, program)
     return {":root": "read"} | {str(path): access for path, access in entries.items()}
 
 
 @contextlib.contextmanager
 def remove_leftover_mount_points(permissions: Permissions) -> Iterator[None]:
-    """On leaving the block, delete the empty files and folders that Codex's sandbox made.
+    """Provide placeholders during the block, and then delete the mount points that Codex made.
 
-    The sandbox mounts over protected paths that are missing, and leaves them behind if killed.
+    Its sandbox mounts over protected paths that are missing, and leaves them behind if killed. It
+    must not choose what stands in for a hidden path, as an empty folder can become Soba's home.
     """
     workspace, level = permissions.workspace, permissions.level
     folders = (workspace.root, *workspace.added) if level.can_write and level.restricted else ()
-    paths = [folder / name for folder in folders for name in (*PROTECTED_NAMES, ".soba")]
-    paths += (path for path in workspace.hidden if any(f in path.parents for f in folders))
-    missing = {p for path in paths for p in (path, *path.parents) if not os.path.lexists(p)}
+    placeholders, missing = Placeholders(), set()
     try:
+        if folders:
+            placeholders.hold((profile := _soba_profile(permissions)).pinned)
+            rules = _pinning_rules(workspace, profile)
+            folders += tuple(path for path, access in rules.items() if access == "write")
+        paths = (folder / name for folder in folders for name in (*PROTECTED_NAMES, ".soba"))
+        missing = {path for path in paths if not os.path.lexists(path)}
         yield
     finally:
         for path in sorted(missing, reverse=True):
@@ -55,15 +65,34 @@ def remove_leftover_mount_points(permissions: Permissions) -> Iterator[None]:
                     path.rmdir()
                 elif not path.lstat().st_size:
                     path.unlink()
+        placeholders.release()
+
+
+def _soba_profile(permissions: Permissions) -> SandboxProfile:
+    """What Soba's own sandbox would allow, less the git folders that Codex's does not open."""
+    workspace = permissions.workspace
+    profile = profile_for(workspace, read_only=not permissions.level.can_write)
+    writable = tuple(folder for folder in profile.writable if folder in workspace.folders)
+    return replace(profile, writable=writable)
+
+
+def _pinning_rules(workspace: Workspace, profile: SandboxProfile) -> dict[Path, str]:
+    """Return the rules that keep the way to hidden and read-only paths as it is."""
+    # Nothing restores a link after one of Codex's commands, so those to credentials are pinned too.
+    mounts = pinning_mounts([*profile.pinned, *workspace.credential_links], profile.access)
+    rules: dict[Path, str] = {}
+    for name, access in mounts.items():
+        path = Path(name)
+        # A writable file breaks the sandbox, and an entry must not open what Codex itself protects.
+        can_open = path.is_dir() and path.name not in (*PROTECTED_NAMES, ".soba")
+        rules[path] = access if can_open else "read"
+    return rules
 
 
 def _rules_for_hidden_path(
     hidden: Path, folders: tuple[Path, ...], program: Path
 ) -> dict[Path, str]:
     """Return the rules that block a hidden path without breaking the sandbox."""
-    missing = [path for path in (hidden, *hidden.parents) if not path.exists()]
-    if missing and any(folder in hidden.parents for folder in folders):
-        return {missing[-1]: "read"}  # keeps it from being made; denying it breaks the sandbox
     # Nothing can be read below a denied folder, but the sandbox must start Codex's own program,
     # which can be installed in its hidden home. In that case only the other children are denied.
     needed = (path for path in (program, *folders) if hidden in path.parents)

@@ -1,0 +1,189 @@
+"""Which paths hold the user's authority or credentials, and what lies on the way to them.
+
+The user's authority is whatever Soba, or an agent that it starts, takes as the user's own word:
+settings, keys, grants, sessions and skills. A path counts whether or not it exists, and whether or
+not this session reads it, since the next one may.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from soba.config.home import SKILL_FILE, candidate_homes, skill_roots
+from soba.config.loader import Config
+from soba.sandbox.placeholders import Placeholder, remove_unused_placeholders
+from soba.sandbox.profile import parents
+from soba.sandbox.workspace import Workspace, named_credentials
+
+_NamedPaths = dict[str, Placeholder]
+"""Paths as programs open them, with links unresolved, and what may stand in for each."""
+
+# A home is hidden as a whole. These entries are listed because one may be a link that leads out.
+_SOBA_ENTRIES = (
+    *("config.json", "credentials.json", "mcp-tokens.json", "hub.db"),
+    *("worker", "worker/grants.json", "sessions", "runs", "snapshots"),
+)
+_AGENT_HOMES = {
+    # The usual folder and the variable that moves it: its secrets, and its settings.
+    ("~/.claude", "CLAUDE_CONFIG_DIR"): (
+        (".credentials.json", ".claude.json"),
+        ("settings.json", "CLAUDE.md"),
+    ),
+    ("~/.codex", "CODEX_HOME"): (
+        ("auth.json", ".env"),
+        ("config.toml", "hooks.json", "rules", "AGENTS.md"),
+    ),
+}
+_MAX_LINKS = 40
+
+
+def guarded_workspace(
+    config: Config,
+    temp: Path,
+    added: tuple[Path, ...],
+    skill_folders: Iterable[Path],
+    *,
+    confined: bool,
+) -> Workspace:
+    """Build a session's workspace, with the user's authority and credentials closed in it."""
+    folders = (config.workspace, *added, temp)
+    secret, public = _authority(config, confined)
+    tracer = _PathTracer()
+    hidden: list[str] = []
+    read_only: list[str] = []
+    pinned: dict[str, Placeholder] = {}
+
+    for named, ends in ((secret, hidden), (public, read_only)):
+        for name, placeholder in named.items():
+            end, waypoints = tracer.trace(name)
+            # To choose a skill's folder as the workspace is to ask for it to be edited.
+            if ends is hidden or Path(end) not in folders:
+                ends.append(end)
+                _pin(pinned, waypoints, end, placeholder)
+
+    # A project can hold a path such as $XDG_CACHE_HOME/huggingface/token that will never exist. It
+    # is not worth placeholders, or Landlock's ban on new files, unless the folder has those anyway.
+    prefixes = (os.path.join(folder, "") for folder in folders)
+    affected = tuple(p for p in prefixes if any(path.startswith(p) for path in pinned))
+    credential_links = set()
+    for name, placeholder in named_credentials().items():
+        end, waypoints = tracer.trace(name)
+        hidden.append(end)
+        links = set(filter(tracer.is_link, waypoints))
+        credential_links |= links
+        if end.startswith(affected) or (links and os.path.islink(name)):
+            _pin(pinned, [path for path in waypoints if path not in links], end, placeholder)
+
+    return Workspace(
+        root=config.workspace,
+        temp=temp,
+        added=added,
+        hidden=_outermost(hidden, folders),
+        read_only_paths=tuple(map(Path, dict.fromkeys(read_only))),
+        pinned=dict(sorted(pinned.items())),
+        credential_links=tuple(sorted(credential_links - pinned.keys())),
+        private_folder=config.home.state,
+        extra_readable=tuple(f for f in skill_folders if not config.workspace.is_relative_to(f)),
+        confined=confined,
+    )
+
+
+def remove_leftover_placeholders(workspace: Workspace) -> None:
+    """Remove the placeholders that a killed session left, whichever workspace that one had."""
+    hidden = list(map(str, workspace.hidden))
+    above = (folder for path in hidden for folder in parents(path))
+    remove_unused_placeholders({*workspace.pinned, *hidden, *above})
+
+
+def _authority(config: Config, confined: bool) -> tuple[_NamedPaths, _NamedPaths]:
+    """List the user's authority: the paths to hide, and those that only must not change."""
+    home, settings = config.home, config.settings
+    secret: _NamedPaths = dict.fromkeys(map(str, (home.config, home.state)), "folder")
+    public: _NamedPaths = {}
+    homes = candidate_homes()
+    for folder, is_chosen_by_existing in homes.items():
+        secret.setdefault(folder, "file" if is_chosen_by_existing else "folder")
+        secret |= dict.fromkeys(_links_among(folder, _SOBA_ENTRIES), "none")
+    sessions = (settings.session_dir, config.session_folder, *config.hidden_paths)
+    secret |= dict.fromkeys(map(str, filter(None, sessions)), "folder")
+
+    secret["~/.claude.json"] = "json"
+    for (usual, variable), (secrets, agent_settings) in _AGENT_HOMES.items():
+        for folder in filter(None, (usual, os.environ.get(variable))):
+            secret[folder] = "folder"
+            secret |= dict.fromkeys(_links_among(folder, secrets), "none")
+            public |= dict.fromkeys(_links_among(folder, agent_settings), "none")
+
+    own_file, *given_files = map(str, config.files)
+    secret[own_file] = "none"
+    if config.given_file:
+        given_files.append(str(config.given_file))
+    may_hold_secret = config.given_keys or settings.mcp_servers or confined
+    (secret if may_hold_secret else public).update(dict.fromkeys(given_files, "none"))
+
+    for root in skill_roots(homes):
+        public[root] = "folder"
+        with suppress(OSError):
+            skills = os.listdir(os.path.expanduser(root))
+            public |= dict.fromkeys((f"{root}/{name}" for name in skills), "none")
+            files = (f"{name}/{SKILL_FILE}" for name in skills)
+            public |= dict.fromkeys(_links_among(root, files), "none")
+    return secret, public
+
+
+def _links_among(folder: str, names: Iterable[str]) -> Iterator[str]:
+    if os.path.isdir(folder := os.path.expanduser(folder)):
+        yield from filter(os.path.islink, (f"{folder}/{name}" for name in names))
+
+
+def _pin(
+    pinned: dict[str, Placeholder], waypoints: Sequence[str], end: str, placeholder: Placeholder
+) -> None:
+    """Add a path and the way to it. Where two names lead to one path, the first decides."""
+    for path in (*waypoints, end):
+        if not f"{path}/".startswith(("/dev/", "/proc/")):  # as in `--config <(...)`
+            pinned.setdefault(path, placeholder if path == end else "folder")
+
+
+def _outermost(hidden: Sequence[str], folders: Sequence[Path]) -> tuple[Path, ...]:
+    """Leave out the paths that another hides already, since each entry slows every command."""
+    is_hidden = dict.fromkeys(map(str, folders), False) | dict.fromkeys(hidden, True)
+    return tuple(
+        Path(path)
+        for path in dict.fromkeys(hidden)
+        if not next((is_hidden[p] for p in parents(path) if p in is_hidden), False)
+    )
+
+
+class _PathTracer:
+    """Resolves paths one name at a time, as the kernel does, and looks at each name only once."""
+
+    def __init__(self) -> None:
+        self._targets: dict[str, str] = {}
+
+    def is_link(self, path: str) -> bool:
+        """Whether an absolute path is a symbolic link."""
+        if path not in self._targets:
+            try:
+                self._targets[path] = os.readlink(path)
+            except OSError:
+                self._targets[path] = ""
+        return bool(self._targets[path])
+
+    def trace(self, name: str) -> tuple[str, list[str]]:
+        """Return where a path leads, and every folder and link that decides that."""
+        name = os.path.expanduser(name)
+        waiting = (name if os.path.isabs(name) else f"{os.getcwd()}/{name}").split("/")[::-1]
+        here, waypoints, links = "", [], 0
+        while waiting:
+            if (part := waiting.pop()) == "..":
+                here = here.rpartition("/")[0]
+            elif part not in ("", "."):
+                waypoints.append(step := f"{here}/{part}")
+                if self.is_link(step) and (links := links + 1) <= _MAX_LINKS:
+                    waiting += self._targets[step].split("/")[::-1]
+                    here = "" if os.path.isabs(self._targets[step]) else here
+                else:
+                    here = step
+        return here or "/", waypoints
