@@ -37,8 +37,8 @@ from soba.tools.shell.sandbox_errors import sandbox_is_likely_cause
 _MAX_SPILL_FILES = 16
 _POLL_SECONDS = 0.1
 _PROTECTED_PATH_REPLACED = (
-    "A background command was stopped: git's controls or .soba/ were changed outside its sandbox, "
-    "which could then no longer keep them read-only."
+    "A background command was stopped: git's controls, .soba/ or the user's settings were changed "
+    "outside its sandbox, which could then no longer keep them read-only."
 )
 
 
@@ -335,7 +335,7 @@ class BashTool:
         """
         deadline, code, notes = time.monotonic() + seconds, None, []
         try:
-            protected = set(map(str, sandbox.profile.protected)) if sandbox else set()
+            protected = sandbox.profile.guarded_mount_points() if sandbox else set()
             mounted = {
                 path: found for path, found in process.mount_identities.items() if path in protected
             }
