@@ -237,3 +237,17 @@ def test_a_background_command_stops_when_a_placeholder_is_removed_under_it(soba,
     assert soba.use(bash("sleep 600", background=True), move_in, workspace=home)[1].endswith(
         "closed\n"
     )
+
+
+@only_bubblewrap
+def test_a_search_leaves_out_a_hidden_folder_however_it_is_spelled(soba, home):
+    write_json(home / ".CONFIG/soba/config.json", "needle")
+    write_json(home / ".CONFIG/open", "needle")
+    found = soba.use(call("search", pattern="needle", path=".CONFIG"), workspace=home)
+    assert found == ['.CONFIG/open:1:"needle"']
+
+
+def test_adding_the_session_folder_does_not_open_it(soba, home):
+    (sessions := home / ".soba/sessions").mkdir(parents=True)
+    soba.use(write(f"{sessions}/a"), bash(f"touch {sessions}/b"), add_dirs=[sessions])
+    assert {"a", "b"}.isdisjoint(os.listdir(sessions))

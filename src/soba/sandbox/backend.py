@@ -47,6 +47,10 @@ MISSING_CREDENTIALS_GAP: Gap = (
     "credentials",
     "Another program's can be created, in a writable folder that holds none of your settings.",
 )
+FOLDER_MODES_GAP: Gap = (
+    "authority",
+    "A command can make them unreadable to Soba, by changing the mode of a folder above them.",
+)
 
 MAX_SETUP_ATTEMPTS = 10
 """How often to try setting up a sandbox, which fails if a mount point vanishes meanwhile."""

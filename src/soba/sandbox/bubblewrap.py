@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 from soba.sandbox import seccomp
 from soba.sandbox.backend import (
+    FOLDER_MODES_GAP,
     MISSING_CREDENTIALS_GAP,
     NEW_REPOSITORIES_GAP,
     Gap,
@@ -89,6 +90,7 @@ class Bubblewrap:
             ("writes", "A file system that is mounted while a command runs can be open to it."),
             ("credentials", "One that is made or replaced while a command runs is open to it."),
             MISSING_CREDENTIALS_GAP,
+            FOLDER_MODES_GAP,
             (
                 "authority",
                 "One in a writable folder that you replace while a command runs is open to that "

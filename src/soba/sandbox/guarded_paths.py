@@ -64,15 +64,15 @@ def guarded_workspace(
 
     # A project can hold a path such as $XDG_CACHE_HOME/huggingface/token that will never exist. It
     # is not worth placeholders, or Landlock's ban on new files, unless the folder has those anyway.
-    prefixes = (os.path.join(folder, "") for folder in folders)
-    affected = tuple(p for p in prefixes if any(path.startswith(p) for path in pinned))
+    inside = tuple(os.path.join(folder, "") for folder in folders)
+    affected = tuple(prefix for prefix in inside if any(path.startswith(prefix) for path in pinned))
     credential_links = set()
     for name, placeholder in named_credentials().items():
         end, waypoints = tracer.trace(name)
         hidden.append(end)
         links = set(filter(tracer.is_link, waypoints))
         credential_links |= links
-        if end.startswith(affected) or (links and os.path.islink(name)):
+        if end.startswith(affected) or (end.startswith(inside) and os.path.lexists(name)):
             _pin(pinned, [path for path in waypoints if path not in links], end, placeholder)
 
     return Workspace(
@@ -148,11 +148,13 @@ def _pin(
 
 def _outermost(hidden: Sequence[str], folders: Sequence[Path]) -> tuple[Path, ...]:
     """Leave out the paths that another hides already, since each entry slows every command."""
-    is_hidden = dict.fromkeys(map(str, folders), False) | dict.fromkeys(hidden, True)
+    opened = set(map(str, folders))
+    is_hidden = dict.fromkeys(opened, False) | dict.fromkeys(hidden, True)
     return tuple(
         Path(path)
         for path in dict.fromkeys(hidden)
-        if not next((is_hidden[p] for p in parents(path) if p in is_hidden), False)
+        if path in opened
+        or not next((is_hidden[p] for p in parents(path) if p in is_hidden), False)
     )
 
 

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 
 from soba.sandbox import seccomp
 from soba.sandbox.backend import (
+    FOLDER_MODES_GAP,
     MISSING_CREDENTIALS_GAP,
     NEW_REPOSITORIES_GAP,
     Gap,
@@ -123,6 +124,7 @@ class Landlock:
             ("writes", f"Shared memory, {_SHARED_MEMORY} included, is writable."),
             ("credentials", "The names of the files in them can be listed."),
             MISSING_CREDENTIALS_GAP,
+            FOLDER_MODES_GAP,
             ("processes", "Their command lines can be read, and their priority and limits set."),
             (
                 "controls",
@@ -180,9 +182,10 @@ def _paths_excluding(folder: str, excluded: Sequence[str]) -> Iterator[str]:
 def _list_folder(prefix: str, expected: set[str]) -> list[str]:
     """List a folder. Where it ignores case, an entry that is in `expected` gets that spelling."""
     names = os.listdir(prefix)
-    unlisted = expected.difference(names)
-    if respelled := {fold_case(n): n for n in unlisted if os.access(prefix + n, os.F_OK)}:
-        return [respelled.get(fold_case(name), name) for name in names]
+    unlisted = {fold_case(name): name for name in expected.difference(names)}
+    for index, name in enumerate(names if unlisted else ()):
+        if (other := unlisted.get(fold_case(name))) and os.path.lexists(prefix + other):
+            names[index] = other
     return names
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from soba.sandbox.backend import NEW_REPOSITORIES_GAP, Gap, SandboxLaunchSpec
+from soba.sandbox.backend import FOLDER_MODES_GAP, NEW_REPOSITORIES_GAP, Gap, SandboxLaunchSpec
 from soba.sandbox.profile import Access, SandboxProfile
 
 _BASE = """(version 1)
@@ -68,6 +68,7 @@ class Seatbelt:
         """List what the Seatbelt rules do not enforce."""
         return [
             ("writes", "Shared memory is writable."),
+            FOLDER_MODES_GAP,
             ("processes", "Their command lines and environment may be readable through sysctl."),
             NEW_REPOSITORIES_GAP,
             ("ending", "One that leaves the command's process group stays."),

@@ -159,6 +159,15 @@ class Workspace(Struct, frozen=True, dict=True):
     def _pinned_prefixes(self) -> tuple[str, ...]:
         return _prefixes(self.pinned)
 
+    def hidden_below(self, folder: Path) -> list[Path]:
+        """List the hidden paths inside `folder`, relative to it, in whatever case it is spelled."""
+        [prefix] = _prefixes([folder])
+        return [
+            Path(*path.parts[len(folder.parts) :])
+            for path, folded in zip(self.hidden, self._hidden_prefixes, strict=True)
+            if folded.startswith(prefix) and folded != prefix
+        ]
+
     def expand_tmpdir(self, path: str) -> str:
         """Expand a leading `$TMPDIR` in a path given to a tool, as a command's shell would."""
         start, slash, rest = path.partition("/")

@@ -1,6 +1,8 @@
 """Commands and edits under Claude Code and Codex cannot create or redirect the user's authority."""
 
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +18,7 @@ from support.authority import (
     planting,
 )
 from support.command import write_json
+from support.programs import need
 from support.script import call
 
 
@@ -70,6 +73,21 @@ def test_codex_replaces_no_link(home, monkeypatch):
     assert all((home / name).is_symlink() for name in links)
     assert os.listdir(home / "dotfiles/config") == []
     assert listing(home / "project") == ["ci.json", "src", "src/a"]
+
+
+@pytest.mark.slow
+def test_a_moved_home_that_holds_codex_itself_is_read_only(home, monkeypatch):
+    program = Path(need("codex")).resolve()
+    (installed := home / "moved/packages/bin/codex").parent.mkdir(parents=True)
+    shutil.copy(program, installed)
+    installed.parent.with_name("codex-resources").symlink_to(program.parents[1] / "codex-resources")
+    monkeypatch.setenv("PATH", f"{installed.parent}:{os.environ['PATH']}")
+    monkeypatch.setenv("CODEX_HOME", str(home / "moved"))
+    paths = ["moved/hooks.json", "moved/packages/new"]
+    with codex.Harness(monkeypatch) as harness:
+        harness.config.rename(home / "moved/config.toml")
+        [tried] = run(harness, harness.shell(planting(paths)), workspace=home)
+    assert "tried" in tried and planted(home, paths) == []
 
 
 def test_claude_code_writes_no_missing_path(home, monkeypatch):

@@ -108,8 +108,8 @@ def _saved_output(bridge: AgentBridge, path: str) -> Path | None:
 def _searchable_folder(permissions: Permissions, path: str) -> Path:
     """Resolve a folder to search. Raises ToolError if it is or holds an unreadable path."""
     folder = permissions.readable(path)
-    for hidden in permissions.workspace.hidden:
-        if hidden.is_relative_to(folder) and os.path.exists(hidden):
+    for name in permissions.workspace.hidden_below(folder):
+        if os.path.exists(hidden := folder / name):
             try:
                 permissions.readable(str(hidden))
             except ToolError as error:

@@ -97,7 +97,9 @@ def _rules_for_hidden_path(
     # which can be installed in its hidden home. In that case only the other children are denied.
     needed = (path for path in (program, *folders) if hidden in path.parents)
     if kept := {path.relative_to(hidden).parts[0] for path in needed}:
-        return {child: "deny" for child in hidden.iterdir() if child.name not in kept}
+        rules = {child: "deny" for child in hidden.iterdir() if child.name not in kept}
+        is_writable = any(folder in hidden.parents for folder in folders)
+        return rules | {hidden: "read"} if is_writable else rules
     return {hidden: "deny"}
 
 
