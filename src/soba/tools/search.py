@@ -128,16 +128,14 @@ class SearchTool:
             problem = "is not a regular file or a folder" if target.exists() else "does not exist"
             raise ToolError(f"{args.path} {problem}. To filter by name, use `glob`.")
         folder = target if target.is_dir() else target.parent
-        hidden = workspace.hidden if self._permissions.level.restricted else ()
+        hidden = workspace.hidden_below(folder) if self._permissions.level.restricted else ()
         return _Query(
             folder=folder,
             file="" if target == folder else target.name,
             prefix="" if folder == workspace.root else os.path.join(workspace.display(folder), ""),
             pattern=args.pattern or "",
             globs=globs.parse(args.glob or "", workspace.root),
-            hidden_paths=[
-                str(path.relative_to(folder)) for path in hidden if folder in path.parents
-            ],
+            hidden_paths=list(map(str, hidden)),
             max_results=self._limits.search_results,
             max_bytes=max_bytes - _NOTE_BYTES,
         )
