@@ -41,7 +41,7 @@ def filesystem_rules(permissions: Permissions, program: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def remove_leftover_mount_points(permissions: Permissions) -> Iterator[None]:
+def temporary_mount_points(permissions: Permissions) -> Iterator[None]:
     """Provide placeholders during the block, and then delete the mount points that Codex made.
 
     Its sandbox mounts over protected paths that are missing, and leaves them behind if killed. It

@@ -20,7 +20,7 @@ from soba.runtimes.agents.codex.error_mapping import error_message, to_model_err
 from soba.runtimes.agents.codex.event_translator import CodexEventTranslator
 from soba.runtimes.agents.codex.pre_tool_hook import CodexPreToolHook, serve_pre_tool_hook
 from soba.runtimes.agents.codex.rpc import CodexAppServerClient, CodexRpcError, Json, connect
-from soba.runtimes.agents.codex.sandbox_filesystem import remove_leftover_mount_points
+from soba.runtimes.agents.codex.sandbox_filesystem import temporary_mount_points
 from soba.runtimes.agents.codex.thread_settings import thread_settings
 from soba.runtimes.agents.codex.tool_names import to_codex_name
 from soba.runtimes.agents.driver import AgentDriverInput, AgentExecutable
@@ -63,7 +63,7 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
             _text_input(f"The standing instructions have changed. They are now:\n\n{instructions}"),
         )
 
-    with remove_leftover_mount_points(bridge.permissions):
+    with temporary_mount_points(bridge.permissions):
         async with serve_pre_tool_hook() as hook, connect(program, *hook.flags) as codex:
             session = CodexSession(codex, bridge, metered=task.offer.cost_class in METERED)
             hook.check_call = session.check_call
