@@ -35,7 +35,7 @@ def test_bubblewrap_comes_first(workspace):
     if found["backend"] != "bubblewrap":
         lacking(found["others"]["bubblewrap"])
     assert found["others"] == {"landlock": "bubblewrap comes first", "seatbelt": "it needs macOS"}
-    assert unenforced(found) == {"writes", "credentials", "sockets", "controls"}
+    assert unenforced(found) == {"writes", "credentials", "authority", "sockets", "controls"}
     assert not any(workspace.iterdir())
 
 

@@ -14,6 +14,7 @@ from soba.config.home import find_home
 from soba.sandbox.workspace import credential_paths
 from support.authority import AUTHORITY, CREDENTIALS, MARK, link_dotfiles, listing, plant, planted
 from support.command import cli, configure, write_json
+from support.programs import need
 from support.sandbox import eventually, only_bubblewrap
 from support.script import bash, call
 
@@ -251,3 +252,11 @@ def test_adding_the_session_folder_does_not_open_it(soba, home):
     (sessions := home / ".soba/sessions").mkdir(parents=True)
     soba.use(write(f"{sessions}/a"), bash(f"touch {sessions}/b"), add_dirs=[sessions])
     assert {"a", "b"}.isdisjoint(os.listdir(sessions))
+
+
+def test_git_works_in_a_dotfiles_repository(soba, home):
+    link_dotfiles(home, {".config": "config"})
+    write_json(home / "dotfiles/config/editor/settings.json", {})
+    subprocess.run([need("git"), "init", "-q", home / "dotfiles"], check=True)
+    results = soba.use(bash("git add -A; git status -s"), workspace=home / "dotfiles")
+    assert results == ["A  config/editor/settings.json\n"]
