@@ -7,9 +7,16 @@ point, so the folder around it is made read-only, and its other entries are moun
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from itertools import islice
 
 from soba.sandbox.profile import Access
 from soba.sandbox.workspace import fold_case
+
+_MAX_REOPENED = 300
+"""How many entries of one read-only folder stay writable.
+
+Bubblewrap's start takes time with the square of its mounts, and fails near 3,000.
+"""
 
 
 def pinning_mounts(pinned: Collection[str], access: Callable[[str], Access]) -> dict[str, Access]:
@@ -27,17 +34,27 @@ def pinning_mounts(pinned: Collection[str], access: Callable[[str], Access]) -> 
     # Where the file system ignores case, a pinned path may be listed under another spelling.
     spellings = set(map(fold_case, pinned))
     for folder in closed_folders:
-        with suppress(OSError), os.scandir(folder) as entries:
-            for entry in entries:
-                ordinary = entry.is_dir(follow_symlinks=False) or entry.is_file(
-                    follow_symlinks=False
-                )
-                is_free = fold_case(entry.path) not in spellings and access(entry.path) == "write"
-                if ordinary and is_free:
-                    mounts[entry.path] = "write"
+        free = (
+            path
+            for path in _folders_then_files(folder)
+            if fold_case(path) not in spellings and access(path) == "write"
+        )
+        mounts |= dict.fromkeys(islice(free, _MAX_REOPENED), "write")
     for folder in closed_folders:
         mounts[folder] = "read"
     return mounts
+
+
+def _folders_then_files(folder: str) -> list[str]:
+    """List a folder's subfolders and then its regular files, each sorted, and no links."""
+    folders, files = [], []
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(entry.path)
+            elif entry.is_file(follow_symlinks=False):
+                files.append(entry.path)
+    return [*sorted(folders), *sorted(files)]
 
 
 def _is_real_folder(path: str) -> bool:
