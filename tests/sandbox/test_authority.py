@@ -254,9 +254,32 @@ def test_adding_the_session_folder_does_not_open_it(soba, home):
     assert {"a", "b"}.isdisjoint(os.listdir(sessions))
 
 
-def test_git_works_in_a_dotfiles_repository(soba, home):
+def test_git_sees_no_placeholder_in_a_dotfiles_repository(soba, home, backend):
     link_dotfiles(home, {".config": "config"})
     write_json(home / "dotfiles/config/editor/settings.json", {})
-    subprocess.run([need("git"), "init", "-q", home / "dotfiles"], check=True)
-    results = soba.use(bash("git add -A; git status -s"), workspace=home / "dotfiles")
-    assert results == ["A  config/editor/settings.json\n"]
+    git = [need("git"), "-C", home / "dotfiles"]
+    subprocess.run([*git, "init", "-q"], check=True)
+    added = "A  config/editor/settings.json\n"
+    paths = ["config/soba/config.json", "config/git/credentials"]
+
+    def look(body):
+        assert subprocess.check_output([*git, "status", "-s"], text=True) == added
+        assert find_home().config == home / ".soba"
+        return plant(paths)
+
+    command = bash("git add -A; git status -s; mkdir config/shell 2>/dev/null; true")
+    assert soba.use(command, look, workspace=home / "dotfiles") == [added, "tried\n"]
+    assert planted(home / "dotfiles", paths) == []
+    made = ["shell"] if backend == "bubblewrap" else []
+    assert sorted(os.listdir(home / "dotfiles/config")) == ["editor", *made]
+
+
+@only_bubblewrap
+@pytest.mark.slow
+def test_commands_run_beside_a_link_and_thousands_of_files(soba, home):
+    link_dotfiles(home, {".config": "config"})
+    (home / "project").mkdir()
+    for index in range(3500):
+        (home / f"{index:04}").touch()
+    command = "touch project/a 0000 && ! rm .config 2>/dev/null && echo fine"
+    assert soba.use(bash(command), workspace=home) == ["fine\n"]

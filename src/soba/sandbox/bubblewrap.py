@@ -33,7 +33,7 @@ class Bubblewrap:
     limits: tuple[str, ...] = (
         "/tmp is the session's own temp folder.",
         "Each command has its own localhost, so a server and its client go in one command.",
-        "No file can be made beside a symbolic link that leads to the user's settings.",
+        "Making a file beside the user's settings or credentials, or a link to them, can fail.",
     )
 
     def __init__(self, profile: SandboxProfile) -> None:

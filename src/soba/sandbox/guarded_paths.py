@@ -15,6 +15,7 @@ from soba.config.loader import Config
 from soba.sandbox.placeholders import Placeholder, remove_unused_placeholders
 from soba.sandbox.profile import parents
 from soba.sandbox.workspace import Workspace, named_credentials
+from soba.system.git import repository_root
 
 _NamedPaths = dict[str, Placeholder]
 """Paths as programs open them, with links unresolved, and what may stand in for each."""
@@ -74,6 +75,14 @@ def guarded_workspace(
         credential_links |= links
         if end.startswith(affected) or (end.startswith(inside) and os.path.lexists(name)):
             _pin(pinned, [path for path in waypoints if path not in links], end, placeholder)
+
+    # Git would commit a file that stands in, and `git add` fails on one that is hidden. It skips a
+    # socket, but a program that expects its credentials there cannot open one.
+    for path, placeholder in pinned.items():
+        is_file = placeholder in ("file", "json")
+        if is_file and path.startswith(inside) and repository_root(Path(path).parent):
+            is_home = any(tracer.trace(home)[0] == path for home in candidate_homes())
+            pinned[path] = "socket" if is_home else "none"
 
     return Workspace(
         root=config.workspace,

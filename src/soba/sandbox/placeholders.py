@@ -1,4 +1,4 @@
-"""Empty files and folders that stand in for missing paths, since a mount point has to exist.
+"""Empty files, folders and sockets that stand in for missing paths, as a mount point must exist.
 
 A placeholder is known by its mode, which is its owner's alone plus the sticky bit. So any session
 can recognise one, even after the session that made it was killed.
@@ -16,10 +16,11 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Literal
 
-Placeholder = Literal["folder", "file", "json", "none"]
+Placeholder = Literal["folder", "file", "json", "socket", "none"]
 """What can stand at a missing path without changing what programs do: `none` if nothing can."""
 
 _FOLDER_MODE, _FILE_MODE = stat.S_IFDIR | 0o1700, stat.S_IFREG | 0o1600
+_SOCKET_MODE = stat.S_IFSOCK | 0o1600
 _EMPTY_JSON = b"{}\n"
 _LOCK_ATTEMPTS, _LOCK_PAUSE_SECONDS = 100, 0.01
 
@@ -100,7 +101,8 @@ def _lock_folder(folder: str, operation: int) -> int:
 
 
 def _has_placeholder_mode(mode: int) -> bool:
-    return mode & ~stat.S_ISGID in (_FOLDER_MODE, _FILE_MODE)  # a folder can inherit that bit
+    # A folder can inherit the set-group-id bit.
+    return mode & ~stat.S_ISGID in (_FOLDER_MODE, _FILE_MODE, _SOCKET_MODE)
 
 
 def _is_marked(path: str) -> bool:
@@ -122,12 +124,18 @@ def _create(path: str, kind: Placeholder) -> None:
     if kind == "folder":
         os.mkdir(path, stat.S_IMODE(_FOLDER_MODE))
         return
+    if kind == "socket":
+        os.mknod(path, _SOCKET_MODE)
+        return
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, stat.S_IMODE(_FILE_MODE))
     with open(descriptor, "wb") as file:
         file.write(_EMPTY_JSON if kind == "json" else b"")
 
 
 def _remove_or_keep(path: str) -> None:
+    if os.lstat(path).st_mode == _SOCKET_MODE:
+        os.unlink(path)
+        return
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     try:
         mode = os.fstat(descriptor).st_mode

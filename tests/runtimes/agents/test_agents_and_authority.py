@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,25 @@ def test_codex_replaces_no_link(home, monkeypatch):
     assert all((home / name).is_symlink() for name in links)
     assert os.listdir(home / "dotfiles/config") == []
     assert listing(home / "project") == ["ci.json", "src", "src/a"]
+
+
+@pytest.mark.slow
+def test_codex_works_in_a_dotfiles_repository(home, monkeypatch):
+    link_dotfiles(home, {".config": "config"})
+    write_json(home / "dotfiles/config/editor/settings.json", {})
+    subprocess.run([need("git"), "init", "-q", home / "dotfiles"], check=True)
+    paths = ["config/soba/config.json", "config/git/credentials"]
+    with codex.Harness(monkeypatch) as harness:
+        status, tried = run(
+            harness,
+            harness.shell("mkdir config/shell && git status -s -uall config 2>/dev/null"),
+            harness.shell(planting(paths), yield_time_ms=30_000),
+            workspace=home / "dotfiles",
+            approve=lambda request: True,
+        )
+    assert status.endswith("Output:\n?? config/editor/settings.json\n"), status
+    assert "tried" in tried and planted(home / "dotfiles", paths) == []
+    assert sorted(os.listdir(home / "dotfiles/config")) == ["editor", "shell"]
 
 
 @pytest.mark.slow
