@@ -90,6 +90,11 @@ def test_a_command_counts_only_if_it_shows_the_whole_file(soba, workspace):
     assert [name for name in shown + unseen if (workspace / name).read_text() == "new"] == shown
 
 
+def test_only_a_read_counts_once_a_known_file_has_changed(soba, file):
+    results = soba.use([read(), bash("echo changed > a; cat a"), write(), read(), write()])
+    assert "has changed since you read it" in results[2] and file.read_text() == "new"
+
+
 def test_a_prompt_counts_only_if_it_holds_the_files_present_text(soba, workspace):
     names = ["attached.py", "outdated.py", "named.py"]
     for name in names:
