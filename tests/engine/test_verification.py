@@ -160,6 +160,7 @@ def test_in_ask_mode_the_check_asks(soba):
     assert asked == ["true"]
 
 
+@SLOW
 def test_a_timeout_is_a_failure(soba, server):
     overrides = {"bashMaxTimeoutSeconds": 1, "checkAttempts": 1}
     result = soba.run("Done.", check="sleep 60", overrides=overrides)
@@ -168,6 +169,7 @@ def test_a_timeout_is_a_failure(soba, server):
     assert "--bash-max-timeout-seconds" in result.error.message
 
 
+@SLOW
 def test_the_time_limit_ends_a_check(soba):
     soba.server.otherwise = "Done."
     result = soba.run(check="sleep 60", overrides={"maxRunMinutes": 0.005})

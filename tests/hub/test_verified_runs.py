@@ -41,6 +41,7 @@ def reasons(error):
     return {one.runtime: one.reason for one in error.value.passed_over}
 
 
+@pytest.mark.slow
 def test_a_check_runs_on_the_machine_within_the_grant(hub, tmp_path):
     app = hub.app("Shop", "--monthly-budget", "1")
     with Machine(tmp_path / "machine", checkCommand="false", checkAttempts=2) as machine:

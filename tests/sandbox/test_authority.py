@@ -70,7 +70,7 @@ def test_a_command_cannot_choose_the_next_sessions_home(soba, home):
     assert os.listdir(home / ".config") == ["open"]
 
 
-@pytest.mark.parametrize("root", [".", "dotfiles"])
+@pytest.mark.parametrize("root", [".", pytest.param("dotfiles", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "links",
     [
@@ -204,6 +204,7 @@ def test_placeholders_last_until_the_last_session_ends_and_keep_what_the_user_ad
 
 
 @only_bubblewrap
+@pytest.mark.slow
 def test_a_killed_sessions_placeholders_are_harmless_and_the_next_clears_them(soba, home):
     soba.server.play(bash("mkdir -p .config/soba; touch started; sleep 600"))
     with subprocess.Popen(["soba", *soba.flags, "Go"], cwd=home, stdin=subprocess.DEVNULL) as run:

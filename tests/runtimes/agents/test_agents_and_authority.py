@@ -30,6 +30,7 @@ def run(harness, *steps, **options):
     return harness.server.tool_results()
 
 
+@pytest.mark.slow
 def test_codex_creates_no_missing_path(home, monkeypatch):
     paths = [*AUTHORITY, *CREDENTIALS]
     with codex.Harness(monkeypatch) as harness:
