@@ -11,8 +11,11 @@ import pytest
 from soba import SobaError, open_session
 from soba.config.loader import load
 from soba.sandbox.workspace import Workspace
-from soba.snapshots import repository, run_changes
-from soba.snapshots.tracker import ChangeTracker, snapshot_repository
+from soba.snapshots import scanner
+from soba.snapshots.patch import diff
+from soba.snapshots.repository import snapshot_repository
+from soba.snapshots.tracker import ChangeTracker
+from soba.snapshots.undo import undo as undo_run
 from support.command import cli, full_disk, notices, write_json
 from support.programs import need
 from support.script import bash, call
@@ -35,11 +38,11 @@ def state(folder):
 
 
 def write(path, content="new"):
-    return call("write", path=path, content=content)
+    return [call("read", path=path), call("write", path=path, content=content)]
 
 
 def undo(**options):
-    return asyncio.run(run_changes.undo(snapshot_repository(load(Path.cwd())), **options))
+    return asyncio.run(undo_run(snapshot_repository(load(Path.cwd())), **options))
 
 
 def sh(script):
@@ -128,7 +131,7 @@ def test_an_open_session_is_told_once_and_a_run_at_work_is_not_undone(soba, serv
     refused = []
 
     def midway(event):
-        if event.type == "tool_finished":
+        if event.type == "tool_finished" and event.name == "write":
             refused.append(cli("undo").stderr)
 
     async def converse():
@@ -366,7 +369,7 @@ def test_a_file_that_git_tracks_is_not_ignored(soba, project, setup):
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_step_too_large_to_store_spoils_nothing_else(soba, project, killed):
-    count = repository.MAX_NEW_BYTES // repository.MAX_FILE_BYTES + 1
+    count = scanner.MAX_NEW_BYTES // scanner.MAX_FILE_BYTES + 1
     large = f"rm b.txt; mkdir out; cd out; truncate -s 16M $(seq {count})"
     soba.use(bash("rm a.txt"))
     if killed:
@@ -377,7 +380,7 @@ def test_a_step_too_large_to_store_spoils_nothing_else(soba, project, killed):
         soba.use(bash("rm private"))
         with pytest.raises(SobaError, match="no snapshot could be taken"):
             undo()
-    assert "-b.txt" in asyncio.run(run_changes.diff(snapshot_repository(load(project))))
+    assert "-b.txt" in asyncio.run(diff(snapshot_repository(load(project))))
     undone = undo(force=killed)
     assert "b.txt" in undone.restored and "no snapshot could be taken" in undone.run.caveat
     assert undo().restored == ["a.txt"]
@@ -412,9 +415,9 @@ def test_all_that_changes_under_an_outside_agent_is_the_runs(project, tmp_path):
         await tracker.before_step()
         for name in ("a.txt", "new", "a.txt"):
             sh(f"echo more >> {name}")
-            assert await tracker.after_step() == (name,)
+            assert (await tracker.after_step()).changed == (name,)
         sh("rm b.txt")
-        assert await tracker.end() == ("b.txt",)
+        assert (await tracker.end()).changed == ("b.txt",)
 
     before = state(project)
     asyncio.run(run())

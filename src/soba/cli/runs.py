@@ -13,7 +13,6 @@ from soba.config.credentials import known_secrets
 from soba.core import formatting
 from soba.core.errors import SessionError
 from soba.core.text import escape_control_characters, strip_control_characters
-from soba.snapshots import run_changes
 from soba.store import run_records
 from soba.system.files import find_by_id, newest_first
 
@@ -39,21 +38,18 @@ def main(arguments: list[str]) -> int:
     config = load_config(parsed)
     folder = config.home.runs
     if parsed.action == "diff":
-        from soba.snapshots.tracker import snapshot_repository
+        from soba.snapshots.patch import diff, patch
+        from soba.snapshots.repository import snapshot_repository
 
         snapshots, secrets = snapshot_repository(config), known_secrets(config)
         if sys.stdout.isatty():
             print(
-                strip_control_characters(
-                    secrets.scrub(asyncio.run(run_changes.diff(snapshots, parsed.run)))
-                ),
+                strip_control_characters(secrets.scrub(asyncio.run(diff(snapshots, parsed.run)))),
                 end="",
             )
         else:  # a pipe gets every byte as it is, whatever the encoding, so that the patch applies
-            patch = asyncio.run(run_changes.patch(snapshots, parsed.run)).decode(
-                errors="surrogateescape"
-            )
-            sys.stdout.buffer.write(secrets.scrub(patch).encode(errors="surrogateescape"))
+            text = asyncio.run(patch(snapshots, parsed.run)).decode(errors="surrogateescape")
+            sys.stdout.buffer.write(secrets.scrub(text).encode(errors="surrogateescape"))
     elif parsed.action == "show":
         latest = next((path.stem for path in newest_first(folder)), "")
         if not latest:

@@ -4,8 +4,8 @@ import asyncio
 
 from soba.cli.arguments import CommandParser, add_setting_flags, load_config
 from soba.core.text import escape_control_characters
-from soba.snapshots import run_changes
-from soba.snapshots.tracker import snapshot_repository
+from soba.snapshots.repository import snapshot_repository
+from soba.snapshots.undo import undo
 
 
 def main(arguments: list[str]) -> int:
@@ -19,9 +19,7 @@ def main(arguments: list[str]) -> int:
     add_setting_flags(parser, hidden=True)
     parsed = parser.parse_args(arguments)
     config = load_config(parsed)
-    undone = asyncio.run(
-        run_changes.undo(snapshot_repository(config), parsed.run, force=parsed.force)
-    )
+    undone = asyncio.run(undo(snapshot_repository(config), parsed.run, force=parsed.force))
     for verb, names in (("Restored", undone.restored), ("Removed", undone.removed)):
         for name in names:
             print(verb, escape_control_characters(name))

@@ -19,6 +19,8 @@ class ToolEffect(Struct, frozen=True, omit_defaults=True):
 
     read: str | None = None
     changed: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    """Those of the `changed` paths that git ignores."""
     version: tuple[int, int, int] | None = None
     """Identifies the version of the file, read or changed, that the model now knows."""
     command: str | None = None

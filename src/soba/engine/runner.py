@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from soba.core.accounting import UsageTotals, estimate_cost
 from soba.core.errors import ModelError, SessionError, ToolError
 from soba.core.events import Emit, Event, RunFinished, RunStarted
-from soba.core.messages import ToolEffect, UserMessage
+from soba.core.messages import UserMessage
 from soba.core.protocols import ChildRunRequest, ModelRequest, ToolProtocol
 from soba.core.results import ReceiptCheck, Result
 from soba.engine.compaction.handoff import CONTINUE_TASK_MESSAGE
@@ -145,7 +145,7 @@ class Runner:
 
         if tracker:
             await run.wait_uncancellable(unreported := asyncio.create_task(tracker.end()))
-            run.record_effect(ToolEffect(changed=unreported.result()))
+            run.record_effect(unreported.result())
         result = self._result(run, outcome)
         if verifier:
             result = verifier.with_verdict(result)

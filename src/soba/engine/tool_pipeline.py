@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.actions import Action, FileEditAction
+from soba.core.actions import Action, FileEditAction, ShellCommandAction
 from soba.core.approvals import explain_decision
 from soba.core.errors import ActionDenied, ToolError
 from soba.core.events import ToolFinished, ToolStarted
@@ -156,9 +156,9 @@ class ToolPipeline:
         state.blocked = False
         # The snapshot follows the question, as the user is likeliest to edit while one waits.
         if self._tracker and may_change:
-            if not state.changes_files:
-                targets = action.targets if isinstance(action, FileEditAction) else ()
-                await self._tracker.before_step(targets)
+            targets = action.targets if isinstance(action, FileEditAction) else ()
+            command = action.command if isinstance(action, ShellCommandAction) else ""
+            await self._tracker.before_step(targets, command)
             state.changes_files.append(action)
         # A snapshot can take seconds. What the old mode allowed unasked, the new one may not.
         if permissions.mode != mode and not isinstance(verdict, Ask):
@@ -284,8 +284,8 @@ class ToolPipeline:
         return result
 
     async def _with_changes(self, result: ToolResult, only: tuple[str, ...] | None) -> ToolResult:
-        if not self._tracker or not (found := await self._tracker.after_step(only)):
+        if not self._tracker or not (found := await self._tracker.after_step(only)).changed:
             return result
         effect = result.effect or ToolEffect()
-        changed = tuple(dict.fromkeys([*effect.changed, *found]))
-        return replace(result, effect=replace(effect, changed=changed))
+        changed = tuple(dict.fromkeys([*effect.changed, *found.changed]))
+        return replace(result, effect=replace(effect, changed=changed, ignored=found.ignored))

@@ -100,14 +100,15 @@ def _lock_folder(folder: str, operation: int) -> int:
     return descriptor
 
 
-def _has_placeholder_mode(mode: int) -> bool:
+def has_placeholder_mode(mode: int) -> bool:
+    """Whether something with this `st_mode` is a placeholder."""
     # A folder can inherit the set-group-id bit.
     return mode & ~stat.S_ISGID in (_FOLDER_MODE, _FILE_MODE, _SOCKET_MODE)
 
 
 def _is_marked(path: str) -> bool:
     try:
-        return _has_placeholder_mode(os.lstat(path).st_mode)
+        return has_placeholder_mode(os.lstat(path).st_mode)
     except OSError:
         return False
 
@@ -115,7 +116,7 @@ def _is_marked(path: str) -> bool:
 def _is_users(path: str) -> bool:
     """Whether something other than a placeholder is at `path`."""
     try:
-        return not _has_placeholder_mode(os.lstat(path).st_mode)
+        return not has_placeholder_mode(os.lstat(path).st_mode)
     except OSError:
         return False
 

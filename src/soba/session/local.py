@@ -31,8 +31,10 @@ from soba.session.options import SessionOptions
 from soba.session.runtime_selector import RuntimeSelector
 from soba.session.session_log import SessionLog
 from soba.session.session_tools import SessionTools
-from soba.snapshots import run_changes
-from soba.snapshots.tracker import snapshot_repository
+from soba.snapshots import patch, records
+from soba.snapshots.repository import snapshot_repository
+from soba.snapshots.run_changes import RunChanges
+from soba.snapshots.undo import UndoResult, undo
 
 if TYPE_CHECKING:
     from soba.tools.mcp.servers import McpServerStatus
@@ -290,22 +292,22 @@ class LocalSession:
 
     # The workspace
 
-    async def undo(self, *, force: bool = False) -> run_changes.UndoResult:
+    async def undo(self, *, force: bool = False) -> UndoResult:
         """Put back what the last run in this workspace changed."""
         repository = snapshot_repository(self.config, self._session_tools.workspace)
         by = self.id if self.messages else None
-        return await run_changes.undo(repository, force=force, by=by)
+        return await undo(repository, force=force, by=by)
 
     async def diff(self) -> str:
         """What `undo` would put back, as a unified diff."""
         repository = snapshot_repository(self.config, self._session_tools.workspace)
-        return self.secrets.scrub(await run_changes.diff(repository))
+        return self.secrets.scrub(await patch.diff(repository))
 
-    async def last_changes(self) -> run_changes.RunChanges:
+    async def last_changes(self) -> RunChanges:
         """The record of the run that `undo` would put back, which may be another session's."""
         repository = snapshot_repository(self.config, self._session_tools.workspace)
         async with repository.lock():
-            return await run_changes.load(repository, None)
+            return await records.load(repository, None)
 
     def restore_protected_paths(self) -> None:
         """Undo what background commands did to git's controls. Call it before the user's git."""

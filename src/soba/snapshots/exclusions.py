@@ -15,7 +15,7 @@ _CACHES = (
 _MAX_IGNORE_FILE_BYTES = 1 << 20
 
 STAGING_PREFIX = ".soba-undo-"
-"""The start of the name of the folder in which an undo prepares its files."""
+"""The start of the name of the folder or file in which an undo prepares its work."""
 
 
 def is_cache(path: str) -> bool:
@@ -28,7 +28,7 @@ def exclude_patterns(workspace: Path) -> str:
     folders = folders_up_to_root(workspace)
     sources = [(folders[-1], git_folder(folders[-1], common=True) / "info/exclude")]
     sources += [(folder, folder / ".gitignore") for folder in reversed(folders[1:])]
-    lines = [*_CACHES, f"/{STAGING_PREFIX}*/"]
+    lines = [*_CACHES, f"{STAGING_PREFIX}*"]
     for folder, path in sources:
         subfolders = workspace.relative_to(folder).parts
         lines += (

@@ -1,4 +1,4 @@
-"""Reading the user's git index to learn which paths are tracked.
+"""Reading the user's git index to learn which paths are tracked, and with what content.
 
 Git is not run for this, because a repository's configuration can name programs for it to run.
 """
@@ -10,7 +10,29 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec import Struct
+
 from soba.system.git import git_folder, repository_root
+
+
+class GitIndex(Struct, frozen=True):
+    """One index file, with the path of each entry and the place where the entry starts."""
+
+    data: bytes
+    hash_size: int
+    names: list[bytes]
+    offsets: list[int]
+    written_ns: int
+
+
+def read_indexes(path: Path) -> list[GitIndex]:
+    """Read an index, after the shared half of it if it is split. A damaged one is left out."""
+    with suppress(OSError, ValueError):
+        if own := _read(path):
+            halves = path.parent.glob("sharedindex.*")
+            shared = [_read(half) for half in halves if bytes.fromhex(half.suffix[1:]) in own.data]
+            return [*filter(None, shared), own]
+    return []
 
 
 class GitIndexReader:
@@ -50,41 +72,41 @@ class GitIndexReader:
         status = index.stat()
         identity = status.st_ino, status.st_mtime_ns, status.st_size
         if index not in self._parsed or self._parsed[index][0] != identity:
-            data = index.read_bytes() if index.is_file() else b""
-            names = _parse(data)
-            for shared in index.parent.glob("sharedindex.*"):  # a split index names its other half
-                if bytes.fromhex(shared.suffix[1:]) in data and shared.is_file():
-                    names += _parse(shared.read_bytes())
+            names = (name + b"/" for part in read_indexes(index) for name in part.names)
             self._parsed[index] = identity, sorted(names)
         return self._parsed[index][1]
 
 
-def _parse(data: bytes) -> list[bytes]:
+def _read(path: Path) -> GitIndex | None:
+    written_ns = path.stat().st_mtime_ns
+    data = path.read_bytes() if path.is_file() else b""
     for hash_size in (20, 32):  # only the configuration says which
         with suppress(ValueError, IndexError, struct.error):
-            return _parse_entries(data, hash_size)
-    return []
+            return GitIndex(data, hash_size, *_parse_entries(data, hash_size), written_ns)
+    return None
 
 
-def _parse_entries(data: bytes, hash_size: int) -> list[bytes]:
-    """List the paths in an index of version 2 to 4, as gitformat-index(5) describes it."""
+def _parse_entries(data: bytes, hash_size: int) -> tuple[list[bytes], list[int]]:
+    """List the paths and offsets in an index of version 2 to 4, as in gitformat-index(5)."""
     version, count = struct.unpack_from(">II", data, 4)
-    names, name, start = [], b"", 12
+    names, offsets, name, start = [], [], b"", 12
     for _ in range(count):
         at = start + 40 + hash_size
         flags = data[at] << 8 | data[at + 1]
         at += 4 if flags & 0x4000 else 2
-        cut = len(name)
+        kept = b""
         if version == 4:  # how much to cut from the previous name
             cut = data[at] & 127
             while data[at] & 128 and cut <= len(name):
                 at += 1
                 cut = (cut + 1) << 7 | data[at] & 127
             at += 1
+            kept = name[: len(name) - cut]
         end = data.index(0, at)
-        name = name[: len(name) - cut] + data[at:end]
-        if min(len(name), 0xFFF) != flags & 0xFFF:
+        name = kept + data[at:end]
+        if len(name) != flags & 0xFFF and not flags & 0xFFF == 0xFFF < len(name):
             raise ValueError("not an entry")
-        names.append(name + b"/")
+        names.append(name)
+        offsets.append(start)
         start = end + 1 if version == 4 else start + ((end - start + 8) & ~7)
-    return names
+    return names, offsets

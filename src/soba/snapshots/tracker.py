@@ -2,46 +2,38 @@
 
 import asyncio
 import contextlib
-import os
-from collections.abc import Callable
-from typing import IO
+from collections.abc import AsyncIterator, Callable, Collection
 
 from msgspec.structs import replace
 
 from soba.config.loader import Config
 from soba.core.errors import SobaError, StorageError
 from soba.core.events import Emit, Notice
-from soba.core.messages import UserMessage
+from soba.core.messages import ToolEffect, UserMessage
 from soba.core.text import head_and_tail, replace_surrogates
-from soba.sandbox.workspace import Workspace, credential_paths
-from soba.snapshots import run_changes
-from soba.snapshots.diff import SnapshotDiff, diff_since
-from soba.snapshots.repository import SnapshotRepository
+from soba.sandbox.workspace import Workspace
+from soba.snapshots import records
+from soba.snapshots.busy_files import BusyFileDetector
+from soba.snapshots.changes import ChangeSet, FileChange, Reason
+from soba.snapshots.concurrent_runs import OpenSteps
+from soba.snapshots.diff import compare, diff_since
+from soba.snapshots.repository import SnapshotRepository, snapshot_repository
+from soba.snapshots.retention import prune_if_due
 from soba.snapshots.run_changes import RunChanges
-from soba.system.programs import trusted_program
+from soba.snapshots.snapshot import Entry, Snapshot
+from soba.snapshots.undo import newly_undone
 
-_PROGRESS_DELAY_SECONDS = 1.0
+_PROGRESS_DELAY_SECONDS, _PROGRESS_INTERVAL_SECONDS = 1.0, 3.0
 _POLL_SECONDS = 0.05
 _UNKNOWN_PATH = "."
 """The path that a receipt lists for a step whose changes could not be measured."""
 
 
-def snapshot_repository(config: Config, workspace: Workspace | None = None) -> SnapshotRepository:
-    """The workspace's snapshot repository. Raises StorageError if git is not installed."""
-    git = trusted_program("git", workspace.folders if workspace else [config.workspace])
-    if not git:
-        raise StorageError("git is not installed.")
-    # A run's own hidden paths are saved with its snapshot, and are added to these.
-    own = (config.home.state, config.home.config)
-    hidden = workspace.hidden if workspace else (*credential_paths(), *own)
-    return SnapshotRepository(config.home.snapshots, config.workspace, git, hidden)
-
-
 class ChangeTracker:
     """Records a run's file changes by taking a snapshot before and after each step.
 
-    What the user changes between steps is therefore not counted as the run's. The tracker never
-    fails a run: without snapshots, the receipt lists only what the file tools report.
+    What the user changes between steps is therefore not counted as the run's. A file tool's
+    snapshots hold only its own files. The tracker never fails a run.
     """
 
     def __init__(
@@ -56,101 +48,196 @@ class ChangeTracker:
         self._notify = notify
         self._has_background = has_background
         self._repository: SnapshotRepository | None = None
-        self._active_marker: IO[str] | None = None
+        self._open_steps: OpenSteps | None = None
         self._disabled = False
-        self._run = RunChanges(run_id="", session_id="")
-        self._touched_paths: set[str] = set()
-        self._unreported: list[str] = []
-        self._had_background = False
-        """Whether a background command was running when the pending snapshot was taken."""
+        """Whether the whole workspace gets no more snapshots. Single files still do."""
+        self._warned = False
         self._background_watch: asyncio.Task[None] | None = None
         """The task that measures a background command's changes between steps, if any."""
-        self.counts_all_changes = False
-        """Whether every change counts as the run's, as when an agent runtime works throughout."""
+        self.begin("", "")
 
     def begin(self, run_id: str, session_id: str) -> None:
         """Start an empty record for a new run."""
         self._run = RunChanges(run_id=run_id, session_id=session_id)
-        self._touched_paths, self._unreported, self.counts_all_changes = set(), [], False
+        self._busy_files = BusyFileDetector(self._config.workspace)
+        self._command = ""
+        self._touched_paths: set[str] = set()
+        self._unreported: dict[str, bool] = {}
+        """The paths for the next step's effect, and whether git ignores each."""
+        self.counts_all_changes = False
+        """Whether every change counts as the run's, as when an agent runtime works throughout."""
 
     def undo_notes(self, session_id: str) -> list[UserMessage]:
         """Build a message for each newly undone run, to tell the model its changes are gone."""
         with contextlib.suppress(StorageError):
             repository = self._repository or snapshot_repository(self._config, self._workspace)
-            return [*map(_undo_note, run_changes.newly_undone(repository, session_id))]
+            return [*map(_undo_note, newly_undone(repository, session_id))]
         return []
 
     def reverted_paths(self) -> set[str]:
-        """The paths that the run has changed and changed back."""
-        lasting = [*self._run.left, *(os.fsdecode(change.path) for change in self._run.changes)]
+        """The paths that steps have reported, and that have since proved not to be changes."""
+        lasting = (path for path, change in self._run.files.items() if change.is_reported)
         return self._touched_paths - set(map(replace_surrogates, lasting))
 
     def overwritten_paths(self) -> set[str]:
         """The paths that existed before the run, and that it has changed or deleted."""
-        changes = self._run.changes
-        return {replace_surrogates(os.fsdecode(c.path)) for c in changes if c.before}
+        return {replace_surrogates(p) for p, c in self._run.files.items() if c.before}
 
-    async def before_step(self, targets: tuple[str, ...] = ()) -> None:
-        """Take the snapshot that precedes a step that may change files."""
-        await self._stop_watching()
-        if self._disabled:
-            self._mark_partial()
-        if self._disabled or (self.counts_all_changes and self._run.pending):
-            return
-        slow = Notice(code="progress", message="Taking a snapshot, for undo")
-        timer = asyncio.get_running_loop().call_later(_PROGRESS_DELAY_SECONDS, self._notify, slow)
-        try:
-            self._repository = repository = self._repository or snapshot_repository(
-                self._config, self._workspace
-            )
-            async with repository.lock():
-                self._active_marker = self._active_marker or repository.mark_run_active()
-                self._had_background = self._has_background()
-                self._run.pending = await repository.snapshot()
-                run_changes.save(repository, self._run)
-        except StorageError as error:
-            self._disable(error)
-        finally:
-            timer.cancel()
+    async def before_step(self, targets: Collection[str] = (), command: str = "") -> None:
+        """Take the snapshot that precedes an action that may change files.
 
-    async def after_step(self, only: tuple[str, ...] | None = None) -> tuple[str, ...]:
+        Pass the absolute `targets` of an action that writes no others, or else its `command`.
+        """
+        await self._end_file_step(None)
+        if self._run.open_step and not self._background_watch:
+            self._command += f" {command}"
+        elif targets and not self.counts_all_changes:
+            await self._begin_file_step(targets)
+        else:
+            await self._stop_watching()
+            await self._begin_step(command)
+
+    async def after_step(self, only: Collection[str] | None = None) -> ToolEffect:
         """End a step, and return the changed paths that have not been reported yet.
 
         Pass `only` if the step is known to have written exactly those paths.
         """
-        await self._end_step(only)
+        if self.counts_all_changes:
+            await self._measure(None, keep_open=True)
+            return self._take_unreported()
+        measured = await self._end_file_step(only)
+        if not self._background_watch and self._run.open_step:
+            measured |= await self._measure(only, keep_open=self._has_background())
+            if self._run.open_step:
+                self._background_watch = asyncio.create_task(self._await_background())
+        if unmeasured := set(only or ()) - measured:
+            self._record_unmeasured(unmeasured, "unknown" if self._warned else "outside")
         return self._take_unreported()
 
-    async def _end_step(self, only: tuple[str, ...] | None) -> None:
-        """Measure a step's changes, and keep watching if a background command is running."""
-        await self._stop_watching()
-        watch = not self.counts_all_changes and self._has_background()
-        await self._measure(
-            None if self.counts_all_changes else only,
-            keep_tracking=self.counts_all_changes or watch,
-        )
-        if watch and self._run.pending:
-            self._background_watch = asyncio.create_task(self._await_background())
-
-    async def end(self) -> tuple[str, ...]:
+    async def end(self) -> ToolEffect:
         """End the run, and return the changes no step reported, such as a cancelled command's."""
         self.counts_all_changes = False
         try:
+            await self._end_file_step(None)
             await self._stop_watching()
             await self._measure(None)
+            if self._open_steps:
+                await self._finish_record()
         finally:
-            if self._active_marker:
-                self._active_marker.close()
-            self._active_marker = None
-        if self._repository and not self._run.empty:
-            with contextlib.suppress(SobaError):
-                async with self._repository.lock():
-                    await run_changes.prune_old(self._repository)
+            if self._open_steps:
+                self._open_steps.close()
+            self._open_steps = None
         return self._take_unreported()
 
-    def _take_unreported(self) -> tuple[str, ...]:
-        paths, self._unreported = self._unreported, []
-        return tuple(dict.fromkeys(paths))
+    @contextlib.asynccontextmanager
+    async def _locked(self) -> AsyncIterator[tuple[SnapshotRepository, OpenSteps]]:
+        """Lock the repository, and report progress if the block takes long."""
+        repository = self._repository or snapshot_repository(self._config, self._workspace)
+        self._repository = repository
+        reporter = asyncio.create_task(_report_progress(repository, self._notify))
+        try:
+            async with repository.lock():
+                self._open_steps = self._open_steps or OpenSteps(repository, self._run.run_id)
+                yield repository, self._open_steps
+        finally:
+            reporter.cancel()
+
+    async def _begin_file_step(self, targets: Collection[str]) -> None:
+        run = self._run
+        try:
+            async with self._locked() as (repository, open_steps):
+                paths = list(filter(None, map(repository.relative_path, targets)))
+                open_steps.announce(paths)
+                snapshot = repository.snapshot_files(paths)
+                if run.open_step:  # a background command, or the user, may have changed them
+                    before = run.open_step.with_entries(run.written_in_open_step)
+                    self._record(compare(repository.workspace, before, snapshot, paths).as_shared())
+                run.open_file_step = snapshot
+                records.save(repository, run)
+        except StorageError as error:
+            run.open_file_step = None
+            self._warn(f"No snapshot was taken, so this edit cannot be undone. {error}")
+
+    async def _end_file_step(self, only: Collection[str] | None) -> set[str]:
+        """Record a file tool's changes, if one has begun, and return the paths that it covered."""
+        run = self._run
+        if not (before := run.open_file_step):
+            return set()
+        try:
+            async with self._locked() as (repository, open_steps):
+                step = await diff_since(repository, before)
+                # If the tool wrote nothing, a change is the user's, and may be why it refused.
+                own = step if only is None or only else ChangeSet()
+                self._record(own)
+                self._busy_files.note_file_tool(own)
+                if run.open_step and step.after:
+                    run.written_in_open_step |= _entries_to_update(run.open_step, step.after, own)
+                run.open_file_step = None
+                records.save(repository, run)
+                open_steps.report(own, before)
+                open_steps.announce()
+        except StorageError as error:
+            run.open_file_step = None
+            self._record_unmeasured(before.only or (), "unknown")
+            self._warn(f"No snapshot was taken, so this edit cannot be undone. {error}")
+        paths = set(map(replace_surrogates, before.only or ()))
+        self._touched_paths |= paths
+        return paths
+
+    async def _begin_step(self, command: str) -> None:
+        self._command = command
+        try:
+            if not self._disabled:
+                async with self._locked() as (repository, open_steps):
+                    open_steps.announce()
+                    snapshot = await repository.snapshot(covered=self._run.restorable)
+                    records.save_open_step(repository, self._run, snapshot)
+                return
+        except StorageError as error:
+            self._disable(error)
+        if not self._run.partial:
+            self._unreported[_UNKNOWN_PATH] = True  # as for an ignored file, checks still count
+        self._mark_partial()
+
+    async def _measure(self, only: Collection[str] | None, *, keep_open: bool = False) -> set[str]:
+        """Record the changes since the open step began, and return their paths.
+
+        If cancelled, it can be called again. With `keep_open`, a new step begins at once.
+        """
+        run = self._run
+        if not run.open_step:
+            return set()
+        try:
+            async with self._locked() as (repository, open_steps):
+                before = run.open_step.with_entries(run.written_in_open_step)
+                step = await diff_since(repository, before, run.restorable)
+                open_steps.subtract_others(step, before, self._command)
+                if only is None:
+                    self._busy_files.note_command(before, step, run, self._command)
+                    self._record(step)
+                    open_steps.report(step, before)
+                else:
+                    self._record(own := step.restricted_to(only))
+                    open_steps.report(own, before)
+                    if self._background_watch or self._has_background():
+                        # The rest may be a background command's, or the user's.
+                        writing = run.open_file_step and run.open_file_step.only
+                        rest = step.files.keys() - {*only, *(writing or ())}
+                        self._record(step.restricted_to(rest).as_shared())
+                self._command = ""
+                if step.overflow:
+                    raise step.overflow
+                if keep_open and step.after:
+                    records.save_open_step(repository, run, step.after)
+                else:
+                    run.open_step, run.written_in_open_step = None, {}
+                    records.save(repository, run)
+                return set(map(replace_surrogates, step.files))
+        except StorageError as error:
+            self._unreported[_UNKNOWN_PATH] = False
+            self._disable(error)
+            self._mark_partial()
+            return set()
 
     async def _await_background(self) -> None:
         """Measure when the last background command ends, since later changes are the user's."""
@@ -165,66 +252,67 @@ class ChangeTracker:
             await self._measure(())
             self._background_watch = None
 
-    async def _measure(self, only: tuple[str, ...] | None, *, keep_tracking: bool = False) -> None:
-        """Record the changes since the pending snapshot. If cancelled, it can be called again.
+    async def _finish_record(self) -> None:
+        """Leave out what another program is writing, save the record to disk, and prune."""
+        files = self._run.files
+        for path in set() if self._has_background() else await self._busy_files.find():
+            if path in files:
+                files[path] = replace(files[path], omitted="concurrent")
+        with contextlib.suppress(SobaError):
+            async with self._locked() as (repository, _):
+                records.save(repository, self._run, sync=True)
+                await repository.in_thread(lambda: prune_if_due(repository))
 
-        With `keep_tracking`, the new snapshot becomes the pending one.
-        """
-        repository, run = self._repository, self._run
-        if not repository or not run.pending:
-            if only:
-                run.left.update(only)
-                self._mark_partial()
-            return
-        try:
-            async with repository.lock():
-                step = await diff_since(repository, run.pending)
-                self._record_step(step, only)
-                run.folders = {f for f in run.folders if os.path.isdir(repository.workspace / f)}
-                run.pending = step.after if keep_tracking else None
-                self._had_background = keep_tracking
-                run_changes.save(repository, run)
-            if step.overflow:
-                raise step.overflow
-        except StorageError as error:
-            if only is None or self._had_background:
-                self._unreported.append(_UNKNOWN_PATH)
-            self._disable(error)
+    def _record(self, step: ChangeSet) -> None:
+        self._run.add(step)
+        for path, change in step.files.items():
+            if change.is_reported:
+                self._touched_paths.add(name := replace_surrogates(path))
+                self._unreported[name] = change.omitted == "ignored"
 
-    def _record_step(self, step: SnapshotDiff, only: tuple[str, ...] | None) -> None:
-        """Add a step's diff to the run, limited to `only` unless a background command ran too."""
-        if only is None:
-            self._run.add(step)
-        else:
-            own = step.restricted_to(only)
-            own.left = set(only) - own.changes.keys()
-            self._run.add(own)
-            if self._had_background:  # the rest may be a background command's, or the user's
-                rest = {path: pair for path, pair in step.changes.items() if path not in only}
-                self._run.add(replace(step, changes=rest), shared=True)
-            else:
-                step = own
-        self._touched_paths.update(map(replace_surrogates, step.changes))
-        self._unreported += map(
-            replace_surrogates, [*step.changes, *sorted(step.left - step.ignored)]
-        )
+    def _record_unmeasured(self, paths: Collection[str], reason: Reason) -> None:
+        self._record(ChangeSet(files=dict.fromkeys(paths, FileChange.unmeasured(reason))))
+
+    def _take_unreported(self) -> ToolEffect:
+        paths, self._unreported = self._unreported, {}
+        ignored = tuple(path for path, is_ignored in paths.items() if is_ignored)
+        return ToolEffect(changed=tuple(paths), ignored=ignored)
 
     def _mark_partial(self) -> None:
         """Record that a step had no snapshot, so that undo does not skip the run as empty."""
-        self._run.pending, self._run.partial = None, True
+        self._run.open_step, self._run.partial = None, True
         if self._repository:
             with contextlib.suppress(OSError):
-                run_changes.save(self._repository, self._run)
+                records.save(self._repository, self._run)
 
     def _disable(self, error: StorageError) -> None:
         self._disabled = True
-        self._mark_partial()
-        message = f"This workspace gets no snapshots, so nothing more can be undone. {error}"
-        self._notify(Notice(code="no_snapshot", message=message, level="warning"))
+        self._warn(f"This workspace gets no snapshots, so commands cannot be undone. {error}")
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._notify(Notice(code="no_snapshot", message=message, level="warning"))
+        self._warned = True
+
+
+def _entries_to_update(
+    open_step: Snapshot, after: Snapshot, written: ChangeSet
+) -> dict[str, Entry | None]:
+    """The entries that bring an open step's snapshot up to date with a file tool's changes."""
+    folders = (path for path in written.folders if not open_step.omits_folder_of(path))
+    return {path: after.get(path) for path in (*(after.only or ()), *folders)}
+
+
+async def _report_progress(repository: SnapshotRepository, notify: Emit) -> None:
+    await asyncio.sleep(_PROGRESS_DELAY_SECONDS)
+    while True:
+        done, total = repository.progress.done, repository.progress.total
+        counts = f": {done:,} of {total:,} files" if done < total else ""
+        notify(Notice(code="progress", message=f"Taking a snapshot, for undo{counts}"))
+        await asyncio.sleep(_PROGRESS_INTERVAL_SECONDS)
 
 
 def _undo_note(run: RunChanges) -> UserMessage:
-    paths = [os.fsdecode(change.path) for change in run.changes] or sorted(run.folders)
-    names = head_and_tail(replace_surrogates(", ".join(paths)), 2000)
+    names = head_and_tail(replace_surrogates(", ".join(run.paths)), 2000)
     text = f"The user has undone an earlier run's changes to: {names}. {run.caveat}"
     return UserMessage(f"[{text.strip()}]", author="soba")

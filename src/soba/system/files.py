@@ -24,15 +24,17 @@ def make_private_dir(folder: Path) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
 
 
-def replace_file(path: Path, text: str, *, sync: bool = True) -> None:
-    """Write `text` atomically. A symbolic link, as dotfile managers make, stays a link."""
+def replace_file(path: Path, content: str | bytes, *, sync: bool = True) -> None:
+    """Write `content` atomically. A symbolic link, as dotfile managers make, stays a link."""
     import tempfile
 
     target = resolve_path(path)
     descriptor, temporary = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     try:
-        with open(descriptor, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text)
+        with open(descriptor, "wb") as file:
+            file.write(
+                content.encode(errors="backslashreplace") if isinstance(content, str) else content
+            )
             file.flush()
             if sync:
                 os.fsync(descriptor)
@@ -40,6 +42,16 @@ def replace_file(path: Path, text: str, *, sync: bool = True) -> None:
     except BaseException:
         os.unlink(temporary)
         raise
+
+
+def link_or_copy(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
+    """Make a hard link to a file, or a copy where that is not possible. No link is followed."""
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:
+        import shutil
+
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def birth_time_ns(path: str | os.PathLike[str]) -> int | None:

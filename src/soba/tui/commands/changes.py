@@ -1,11 +1,10 @@
 """`/diff` and `/undo`: showing and reverting what the last run changed."""
 
-import os
 import re
 
 from soba.core import formatting
 from soba.core.text import escape_control_characters
-from soba.snapshots import run_changes
+from soba.snapshots.undo import UndoResult
 from soba.tui.commands.base import SlashCommand, one_of
 from soba.tui.dialogs import QuestionDialog
 from soba.tui.language import N_, _
@@ -29,7 +28,7 @@ async def _undo(controller: SessionController, word: str) -> None:
     ui = controller.ui
     force = bool(word and one_of(word, ["--force"]))
 
-    async def work() -> run_changes.UndoResult | None:
+    async def work() -> UndoResult | None:
         return (
             await controller.session.undo(force=force) if await _confirm_undo(controller) else None
         )
@@ -62,7 +61,7 @@ async def _confirm_undo(controller: SessionController) -> bool:
         run = await session.last_changes()
         if run.session_id == session.id or run.run_id == confirmed_run:
             return True
-        paths = ", ".join(os.fsdecode(change.path) for change in run.changes)
+        paths = ", ".join(run.paths)
         ui.view.print_text(_("Changed: {paths}", paths=formatting.one_line(paths, 500)), "accent")
         title = _("The last run here, {id}, is another session's. Undo it?", id=run.run_id)
         if await ui.ask(QuestionDialog(title, {"y": _("yes"), "n": _("no")})) != "y":

@@ -1,0 +1,145 @@
+"""Saving and finding the records of a workspace's runs. Lock the repository first."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from soba.core.errors import SessionError
+from soba.snapshots import version_1
+from soba.snapshots.concurrent_runs import OpenSteps
+from soba.snapshots.diff import diff_since
+from soba.snapshots.repository import SnapshotRepository, read_listings
+from soba.snapshots.run_changes import VERSION, RunChanges, UndoError
+from soba.snapshots.snapshot import Snapshot
+from soba.system.files import find_by_id, make_private_dir, newest_first, replace_file
+
+_T = TypeVar("_T")
+
+
+def record_path(repository: SnapshotRepository, run_id: str) -> Path:
+    """The file of a run's record."""
+    return repository.folder / "runs" / f"{run_id}.json"
+
+
+def journal_path(repository: SnapshotRepository, run_id: str) -> Path:
+    """The file that exists while an undo of the run has begun and has not ended."""
+    return repository.folder / "undoing" / f"{run_id}.json"
+
+
+def write_json(path: Path, value: object, *, sync: bool) -> None:
+    """Save a struct atomically. Unlike msgspec, json can write a name that is not text."""
+    make_private_dir(path.parent)
+    replace_file(path, json.dumps(msgspec.to_builtins(value)), sync=sync)
+
+
+def read_json(path: Path, kind: type[_T]) -> _T:
+    """Read what `write_json` saved. Raises UndoError if it is damaged, or is a newer Soba's."""
+    try:
+        saved: dict[str, Any] = msgspec.convert(json.loads(path.read_bytes()), dict)
+        if msgspec.convert(saved.get("version"), int) > VERSION:
+            raise UndoError(f"{path} was written by a newer Soba. Update Soba.")
+        return msgspec.convert(saved, kind)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, error) from error
+
+
+def save(
+    repository: SnapshotRepository, run: RunChanges, *, sync: bool = False, keep_time: bool = False
+) -> None:
+    """Write a run's record, or delete it if the run changed nothing.
+
+    Records are ordered by their files' times. With `keep_time`, this one keeps its place. The
+    listings of an open step are not in the record: save them first, with `save_open_step`.
+    """
+    path = record_path(repository, run.run_id)
+    if run.empty:
+        path.unlink(missing_ok=True)
+    else:
+        written = path.stat().st_mtime_ns if keep_time else 0
+        step = run.open_step and Snapshot(time=run.open_step.time, hidden=run.open_step.hidden)
+        write_json(path, replace(run, open_step=step), sync=sync)
+        if written:
+            os.utime(path, ns=(written, written))
+    if not run.open_step:
+        OpenSteps(repository, run.run_id).discard()
+
+
+def save_open_step(repository: SnapshotRepository, run: RunChanges, snapshot: Snapshot) -> None:
+    """Make `snapshot` the start of the run's open step, and save the record."""
+    steps = OpenSteps(repository, run.run_id)
+    if run.open_step:  # so that no kill leaves the old record with the new listings
+        run.open_step = None
+        save(repository, run)
+    steps.discard()
+    repository.save_listings(snapshot, steps.listings_file)
+    run.open_step, run.written_in_open_step = snapshot, {}
+    save(repository, run)
+
+
+def read(repository: SnapshotRepository, path: Path) -> RunChanges:
+    """Read a record of any version, with the listings of its open step."""
+    saved = read_json(path, dict)
+    try:
+        if saved["version"] == 1:
+            run = version_1.convert(repository, saved)
+            if run.open_step:  # which refers to a git tree, and pruning keeps none
+                repository.save_listings(
+                    run.open_step, OpenSteps(repository, run.run_id).listings_file
+                )
+                save(repository, run, sync=True, keep_time=True)
+            return run
+        run = msgspec.convert(saved, RunChanges)
+    except ValueError as error:
+        raise _damaged(path, error) from error
+    if run.open_step:
+        if listings := read_listings(OpenSteps(repository, run.run_id).listings_file):
+            run.open_step.listings = listings
+        else:
+            run.open_step, run.partial = None, True
+    run.undone &= not journal_path(repository, run.run_id).exists()
+    return run
+
+
+async def load(repository: SnapshotRepository, run_id: str | None) -> RunChanges:
+    """Read a run's record, by default that of the latest run that has changes to undo."""
+    folder = repository.folder / "runs"
+    if run_id:
+        path = find_by_id(folder, run_id, "run with changes", ".json")
+        return await _close_open_steps(repository, read(repository, path))
+    for path in sorted(newest_first(folder, ".json"), key=lambda p: -_last_use(repository, p)):
+        run = read(repository, path)
+        if not run.undone and not (await _close_open_steps(repository, run)).empty:
+            return run
+    raise SessionError(f"No run has changes left in {repository.workspace}.")
+
+
+def _last_use(repository: SnapshotRepository, record: Path) -> int:
+    """When the run last changed something, or when an undo of it that has not ended began."""
+    journal = journal_path(repository, record.stem)
+    return (journal if journal.exists() else record).stat().st_mtime_ns
+
+
+async def _close_open_steps(repository: SnapshotRepository, run: RunChanges) -> RunChanges:
+    """Add the changes of the steps that were killed before they could be measured.
+
+    They are marked as shared, since they cannot be told from changes that were made later.
+    """
+    file_step_paths = set(run.open_file_step.only or ()) if run.open_file_step else set()
+    if run.open_file_step:
+        run.add((await diff_since(repository, run.open_file_step)).as_shared())
+    if run.open_step:
+        before = run.open_step.with_entries(run.written_in_open_step)
+        step = await diff_since(repository, before, run.restorable)
+        OpenSteps(repository, run.run_id).subtract_others(step, before, command="")
+        run.add(step.restricted_to(step.files.keys() - file_step_paths).as_shared())
+        run.partial |= bool(step.overflow)
+    run.open_step, run.open_file_step, run.written_in_open_step = None, None, {}
+    return run
+
+
+def _damaged(path: Path, error: Exception) -> UndoError:
+    return UndoError(f"{path} is damaged ({error}). Delete it to undo earlier runs.")

@@ -1,0 +1,111 @@
+"""Undoing a run, and telling the sessions concerned."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from soba.core.errors import SobaError, StorageError
+from soba.snapshots import records
+from soba.snapshots.changes import FileChange, format_names
+from soba.snapshots.concurrent_runs import live_runs
+from soba.snapshots.repository import SnapshotRepository
+from soba.snapshots.restore import WorkspaceRestorer
+from soba.snapshots.run_changes import RunChanges, UndoError
+from soba.snapshots.scanner import Progress
+from soba.snapshots.undo_plan import UndoPlan, UndoPlanner
+from soba.system.files import make_private_dir
+
+
+class UndoResult(Struct, frozen=True):
+    """The paths that an undo restored and removed, and where it kept a backup."""
+
+    run: RunChanges
+    restored: list[str]
+    removed: list[str]
+    backup_folder: Path
+    """The folder that holds each file as it was just before the undo."""
+
+
+async def undo(
+    repository: SnapshotRepository,
+    run_id: str | None = None,
+    *,
+    force: bool = False,
+    by: str | None = None,
+) -> UndoResult:
+    """Restore all that a run changed, or raise with the workspace as it was.
+
+    `force` also overwrites files that may hold someone else's edits. An undo that was killed is
+    finished. A run with nothing to restore raises once, and is skipped from then on.
+    `newly_undone` reports the undo to the run's own session, and to the session whose id is `by`.
+    """
+    async with repository.lock():
+        if live_runs(repository):
+            raise UndoError("Nothing was undone: a run is at work here. Let it end, or cancel it.")
+        run = await records.load(repository, run_id)
+        reason = run.why_nothing_restorable()
+        if run.undone:
+            raise UndoError(reason or f"The run {run.run_id} is undone already.")
+        if reason:
+            records.save(repository, replace(run, undone=True))
+            raise UndoError(f"Nothing was undone. {reason} Undo again for the run before it.")
+        repository.progress = Progress()
+        return await repository.in_thread(lambda: _undo(repository, run, force, by))
+
+
+def newly_undone(repository: SnapshotRepository, session_id: str) -> Iterator[RunChanges]:
+    """Yield the runs that any process has undone and this session has not yet been told of."""
+    for mark in sorted((repository.folder / "untold").glob(f"{session_id}.*")):
+        with suppress(OSError, SobaError):
+            mark.unlink()
+            yield records.read(repository, records.record_path(repository, mark.suffix[1:]))
+
+
+def _undo(
+    repository: SnapshotRepository, run: RunChanges, force: bool, by: str | None
+) -> UndoResult:
+    restorer = WorkspaceRestorer(repository, run)
+    try:
+        restorer.unlock_folders()
+        plan = UndoPlanner(repository.workspace, run, restorer.journal.accepted).plan()
+        if plan.conflicts and not force:
+            raise UndoError(
+                "Nothing was undone, as these may hold edits that are not the run's: "
+                f"{format_names(plan.conflicts)}. See `soba runs diff {run.run_id}`. With --force "
+                "they are put back too, and a copy of each is kept."
+            )
+        # A killed step's changes are measured against the workspace, which is about to change.
+        records.save(repository, run, sync=True, keep_time=True)
+        restorer.restore(plan)
+        for source, target in plan.impossible_moves.items():
+            run.files[source] = run.files[target] = FileChange.unmeasured(run.files[source].omitted)
+        run.undone = True
+        records.save(repository, run, sync=True, keep_time=True)
+    except (OSError, SobaError) as error:
+        try:
+            restorer.roll_back()
+        except OSError:
+            raise UndoError(
+                f"The undo stopped partway. Undo again to finish it: {error}"
+            ) from error
+        if isinstance(error, OSError | StorageError):
+            raise UndoError(f"The undo failed, and can be tried again: {error}") from error
+        raise
+    with suppress(OSError):
+        make_private_dir(untold := repository.folder / "untold")
+        for session_id in filter(None, (run.session_id, by)):
+            (untold / f"{session_id}.{run.run_id}").touch()
+    restorer.commit()
+    return _result(run, plan, restorer)
+
+
+def _result(run: RunChanges, plan: UndoPlan, restorer: WorkspaceRestorer) -> UndoResult:
+    moved = [target for source, target in plan.moves.items() if source not in plan.impossible_moves]
+    restored, removed = [*plan.write, *plan.set_attributes, *moved], plan.remove
+    if not (restored or removed):
+        restored = [f"{path}/" for path in restorer.journal.folder_attributes]
+        removed = [f"{path}/" for path in restorer.removed_folders]
+    return UndoResult(run, sorted(restored), sorted(removed), restorer.backup_folder)
