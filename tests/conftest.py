@@ -1,6 +1,7 @@
 """Gives every test a scratch home, a scratch workspace and a clean environment."""
 
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 NOBODY = "http://127.0.0.1:9"
+FIRST_RELEASE = "4e33222c9e77443d5f878a176db158a2c59a9387"
 
 
 def pytest_addoption(parser):
@@ -94,3 +96,14 @@ def storage(request):
         return {}
     postgres, nats = request.getfixturevalue("cluster")
     return {"database": postgres.database(), "nats": nats.url}
+
+
+@pytest.fixture(scope="session")
+def old_release(tmp_path_factory):
+    """The variables with which Python imports the first release in place of this one."""
+    folder, root = tmp_path_factory.mktemp("release"), Path(__file__).parents[1]
+    command = ["git", "-C", root, "archive", FIRST_RELEASE, "src"]
+    if (archive := subprocess.run(command, capture_output=True)).returncode:
+        pytest.skip("The clone lacks the release's commit.")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return {"PYTHONPATH": str(folder / "src")}

@@ -175,8 +175,8 @@ def test_a_mode_chosen_during_the_snapshot_applies_to_that_call(
     take_snapshot = ChangeTracker.before_step
 
     def change_mode_meanwhile(session):
-        async def before_step(tracker):
-            await take_snapshot(tracker)
+        async def before_step(tracker, *step):
+            await take_snapshot(tracker, *step)
             session.permissions = after
 
         monkeypatch.setattr(ChangeTracker, "before_step", before_step)

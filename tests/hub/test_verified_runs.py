@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx2
 import pytest
@@ -13,19 +12,7 @@ import soba
 from support.hub import Hub, Machine, Party, until
 from support.script import call
 
-RELEASE_WITHOUT_CHECKS = "4e33222"
 CHECK = "grep -q right test_a.py"
-
-
-@pytest.fixture(scope="module")
-def old_release(tmp_path_factory):
-    """The variables with which Python imports that release in place of this one."""
-    folder, root = tmp_path_factory.mktemp("release"), Path(__file__).parents[2]
-    command = ["git", "-C", root, "archive", RELEASE_WITHOUT_CHECKS, "src"]
-    if (archive := subprocess.run(command, capture_output=True)).returncode:
-        pytest.skip("The clone lacks the release's commit.")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return {"PYTHONPATH": str(folder / "src")}
 
 
 def with_variables(party, variables):

@@ -1,10 +1,6 @@
 import asyncio
-import json
 import os
-import stat
-import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -15,63 +11,11 @@ from soba.snapshots import scanner
 from soba.snapshots.patch import diff
 from soba.snapshots.repository import snapshot_repository
 from soba.snapshots.tracker import ChangeTracker
-from soba.snapshots.undo import undo as undo_run
 from support.command import cli, full_disk, notices, write_json
-from support.programs import need
 from support.script import bash, call
+from support.undo import git, in_namespace, kill_during, sh, state, tree, undo, write
 
-
-def git(*arguments):
-    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
-    return subprocess.check_output([need("git"), *identity, *arguments], text=True)
-
-
-def state(folder):
-    """Every file and link, with its bytes and its mode."""
-    return {
-        str(path.relative_to(folder)): os.readlink(path)
-        if path.is_symlink()
-        else (path.read_bytes(), stat.S_IMODE(path.stat().st_mode))
-        for path in folder.rglob("*")
-        if path.is_symlink() or path.is_file()
-    }
-
-
-def write(path, content="new"):
-    return [call("read", path=path), call("write", path=path, content=content)]
-
-
-def undo(**options):
-    return asyncio.run(undo_run(snapshot_repository(load(Path.cwd())), **options))
-
-
-def sh(script):
-    """Set a scene, long enough ago for a file system's clock to tell."""
-    subprocess.run(["bash", "-ec", script], check=True)
-    time.sleep(0.05)
-
-
-def kill_during(soba, script, *flags):
-    soba.server.play(bash(f"{script}; echo begun; sleep 100"))
-    command = ["soba", *soba.flags, *flags, "--json", "task"]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as process:
-        while json.loads(process.stdout.readline())["type"] != "tool_output":
-            pass
-        process.kill()
-
-
-@pytest.fixture
-def project(workspace):
-    (workspace / "src/deep").mkdir(parents=True)
-    for name in ("a.txt", "b.txt", "src/deep/c.txt", "run.sh", "naïve *.txt", "private"):
-        (workspace / name).write_bytes(f"{name}\r\nline\n".encode())
-    (workspace / "run.sh").chmod(0o755)
-    (workspace / "private").chmod(0o600)
-    (workspace / "link").symlink_to("a.txt")
-    (workspace / ".gitattributes").write_text("* text=auto eol=lf\n")
-    (workspace / ".gitignore").write_text(".env\nbuild/\n")
-    (workspace / ".env").write_text("SECRET=1")
-    return workspace
+IGNORED, MOVED_IN = "(ignored by git)", "(moved from a place that no snapshot covers)"
 
 
 @pytest.mark.parametrize("repository", [False, True])
@@ -165,8 +109,10 @@ def test_a_subfolder_of_a_linked_work_tree_ignores_what_git_does(soba, project, 
     git("worktree", "add", "-q", tmp_path / "linked")
     (project / ".git/info/exclude").write_text("*.mine\n")
     script = "mkdir dist; touch dist/a gen.c gen.kept top deep/a.o deep/gen.c a.mine"
-    result = soba.run(bash(script), "Done.", workspace=tmp_path / "linked/src")
-    assert sorted(result.changed) == ["deep/gen.c", "gen.kept", "top"]
+    soba.use(bash(script), workspace=tmp_path / "linked/src")
+    printed = cli("undo", cwd=tmp_path / "linked/src").stdout
+    assert printed.startswith("Removed deep/gen.c\nRemoved gen.kept\nRemoved top\n")
+    assert "a.mine, deep/a.o, dist, gen.c (ignored by git)." in printed
 
 
 def test_a_later_edit_is_not_overwritten_and_force_keeps_a_copy(soba, project, home):
@@ -214,8 +160,9 @@ def test_ignored_and_large_files_are_outside_the_snapshot(soba, project):
         bash("rm .gitignore; echo small > large"),
         "Done.",
     )
-    assert result.changed == (".gitignore", "large")
-    assert "Not put back, as outside the snapshot: large." in cli("undo").stdout
+    assert result.changed == ("build", ".gitignore", "large")
+    left = "Not put back, as outside the snapshot: build (ignored by git); large (over 16 MiB)."
+    assert left in cli("undo").stdout
     assert (project / ".env").read_text() == "SECRET=1" and (project / "large").exists()
 
 
@@ -312,11 +259,11 @@ def test_after_a_kill_what_the_run_hid_stays_hidden(soba, home, monkeypatch):
     ("command", "stays", "left"),
     [
         ("echo '*.log' > .gitignore; touch data/README", "data/a.db", ""),
-        ("rm .gitignore; sed -i s/1/2/ .env", ".env", ".env"),
-        ("rm .gitignore; sed -i s/1/2/ build/in/x", "build/in/x", "build/in/x"),
-        ("mv .env .env.local", ".env.local", ".env, .env.local"),
-        ("mv build/in/x x", "x", "x"),
-        ("mv build dist", "dist/in/x", "build, dist/in/x"),
+        ("rm .gitignore; sed -i s/1/2/ .env", ".env", f".env {IGNORED}"),
+        ("rm .gitignore; sed -i s/1/2/ build/in/x", "build/in/x", f"build/in/x {IGNORED}"),
+        ("mv .env .env.local", ".env.local", f".env {IGNORED}; .env.local {MOVED_IN}"),
+        ("mv build/in/x x", "x", f"x {MOVED_IN}"),
+        ("mv build dist", "dist/in/x", f"build {IGNORED}; dist/in/x {MOVED_IN}"),
     ],
 )
 def test_what_was_there_before_is_never_removed(soba, project, command, stays, left):
@@ -335,12 +282,14 @@ def test_a_renamed_file_goes_back_with_its_mode_even_if_edited(soba, project):
     assert not undo().run.caveat and state(project) == before
 
 
-@pytest.mark.parametrize("step", [write(".env"), bash("echo x > .env"), bash("rm .env")])
+@pytest.mark.parametrize("step", ["echo A=2 > .env", "rm .env"])
 def test_undo_stops_at_a_run_that_changed_only_ignored_files(soba, project, step):
     soba.use(write("feature.py"))
-    soba.use(step)
+    assert soba.run(bash(step), "Done.").changed == (".env",)
     soba.use(bash("mkdir __pycache__; echo x > .coverage"))
-    with pytest.raises(SobaError, match=r"only what is outside the snapshot: \.env\. Undo again"):
+    with pytest.raises(
+        SobaError, match=r"outside the snapshot: \.env \(ignored by git\)\. Undo again"
+    ):
         undo(force=True)
     assert (project / "feature.py").exists()
     assert undo().removed == ["feature.py"]
@@ -362,7 +311,7 @@ def test_a_file_that_git_tracks_is_not_ignored(soba, project, setup):
     sh(f"echo deep/ >> .gitignore; {setup}; echo 1 > src/deep/untracked")
     before = state(project)
     result = soba.run(bash("rm src/deep/c.txt; echo 2 > src/deep/untracked"), "Done.")
-    assert result.changed == ("src/deep/c.txt",)
+    assert result.changed == ("src/deep/c.txt", "src/deep/untracked")
     assert "src/deep/untracked" in undo().run.caveat
     assert state(project)["src/deep/c.txt"] == before["src/deep/c.txt"]
 
@@ -431,7 +380,6 @@ def test_an_undo_that_fails_changes_nothing(soba, project, home):
     after, paths = state(project), set(project.rglob("*"))
     full = cli("undo", **full_disk(10**5))
     assert full.returncode == 1 and state(project) == after
-    # With nowhere to keep the copies, it fails after the last file is in place.
     obstacle = next(home.glob(".soba/snapshots/*")) / "undone"
     obstacle.touch()
     with pytest.raises(SobaError, match="failed"):
@@ -466,3 +414,95 @@ def test_a_piped_diff_applies_whatever_the_bytes(soba, project):
     soba.use(bash("echo y | tee -a latin binary a.txt ':(odd)' git~1"))
     sh("soba runs diff | git -c core.protectNTFS=false apply -R")
     assert state(project) == before
+
+
+def test_a_command_that_creates_an_ignored_file_has_a_receipt(soba, server, project):
+    (project / ".env").unlink()
+    server.play(bash("echo A=2 > .env"), "Done.")
+    assert "Changed: .env" in soba("task").stderr
+
+
+def test_a_file_tools_edit_is_undone_even_if_the_file_is_ignored(soba, project):
+    sh("mkdir build; echo 1 | tee build/x > build/other")
+    before = tree(project)
+    result = soba.run(write(".env"), write("build/x"), bash("echo 2 >> build/x"), "Done.")
+    assert result.changed == (".env", "build/x")
+    assert not undo().run.caveat and tree(project) == before
+
+
+def test_an_edit_outside_the_workspace_is_named(soba, project, tmp_path):
+    soba.use(write(str(tmp_path / "far")), write("a.txt"), overrides={"permissions": "full"})
+    assert f"{tmp_path}/far (not in the workspace's own files)" in undo().run.caveat
+
+
+def test_modes_and_empty_folders_come_back(soba, project):
+    sh("chmod 750 src; chmod 700 src/deep; mkdir -m 711 empty")
+    if os.geteuid() == 0:
+        sh("chown -R 1234:1234 src private")
+    before = tree(project)
+    script = "rm -r private src empty; chmod 666 a.txt; chmod 600 b.txt; echo x >> b.txt"
+    soba.use(bash(script), overrides={"permissions": "full"})
+    undo()
+    assert tree(project) == before and (project / "private").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_mode_that_the_user_sets_after_the_run_stays(soba, project):
+    soba.use(write("a.txt"), bash("chmod 666 b.txt"))
+    sh("chmod 600 a.txt b.txt")
+    assert undo().restored == ["a.txt"]
+    assert {state(project)[name][1] for name in ("a.txt", "b.txt")} == {0o600}
+
+
+def test_a_repository_goes_back_with_the_folder_that_was_moved(soba, project):
+    sh("mkdir -p vendor/lib/node_modules; echo 1 | tee vendor/lib/f > vendor/lib/node_modules/m")
+    sh("git init -q vendor/lib; git -C vendor/lib add f")
+    before = tree(project)
+    soba.use(bash("mv vendor third_party"), overrides={"permissions": "full"})
+    undone = undo()
+    assert tree(project) == before and "vendor/lib/.git" in undone.restored
+    assert not undone.run.caveat
+
+
+def test_a_repository_that_cannot_go_back_is_named(soba, project):
+    sh("mkdir -p vendor/lib; echo 1 > vendor/lib/f; git init -q vendor/lib")
+    soba.use(bash("mv vendor third_party"), overrides={"permissions": "full"})
+    sh("git init -q vendor/lib")
+    assert "third_party/lib/.git, vendor/lib/.git (git's own data)" in undo().run.caveat
+    assert (project / "third_party/lib/.git/HEAD").exists() and (project / "vendor/lib/f").exists()
+
+
+def test_folders_that_the_run_made_read_only_are_undone_by_a_user_who_is_not_root(soba, project):
+    before = tree(project)
+    script = "mkdir -p made/in; echo 1 > made/in/f; echo 2 > src/deep/c.txt; chmod -R a-w made src"
+    soba.server.play(bash(script), "Done.")
+    task = f"soba {' '.join(soba.flags)} --permissions full task"
+    in_namespace(f"{task}; ! touch made/x || exit 1; soba undo", "--map-user=1000")
+    assert tree(project) == before
+
+
+def test_a_file_that_the_run_grew_too_large_is_put_back_and_nobody_is_blamed(soba, project):
+    before = state(project)
+    soba.use(bash("truncate -s 17M a.txt; echo x > b.txt"), bash("echo more >> a.txt"))
+    assert cli("runs", "diff").stdout.startswith("Not shown, as now over 16 MiB or unreadable: a.")
+    undone = undo()
+    assert "The run grew a.txt past 16 MiB" in undone.run.caveat and state(project) == before
+    assert (undone.backup_folder / "a.txt").stat().st_size == (17 << 20) + 5
+
+
+def test_undo_reaches_a_mounted_file_and_a_mounted_folder(soba, project, tmp_path):
+    (tmp_path / "one").write_text("old")
+    soba.server.play(write("a.txt"), write("src/x"), write("src/y"), "Done.")
+    printed = in_namespace(
+        f"mount --bind ../one a.txt; mount -t tmpfs none src; echo was > src/x; "
+        f"soba {' '.join(soba.flags)} task; grep -q new a.txt; soba undo; ls -A src; cat src/x"
+    )
+    assert (tmp_path / "one").read_text() == "old" and "\nx\nwas\n" in printed
+
+
+def test_an_undo_that_fails_late_is_rolled_back(soba, project):
+    soba.use(bash("echo x | tee a.txt new src/deep/c.txt; rm b.txt; mkdir made"))
+    after = tree(project)
+    locked = "mount --bind src/deep src/deep; mount -o remount,ro,bind src/deep"
+    assert "can be tried again" in in_namespace(f"{locked}; ! soba undo")
+    assert tree(project) == after
+    assert undo().removed == ["new"]

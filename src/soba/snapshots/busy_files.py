@@ -29,7 +29,9 @@ class BusyFileDetector:
         for path, change in step.files.items():
             if not change.after or (path in run.files and path not in self._stamps):
                 continue
-            was_busy = path in before.recently_written and path not in run.files
+            was_busy = path in before.recently_written
+            if earlier := run.files.get(path):
+                was_busy = earlier.after != change.before
             if change.omitted == "changing" or (was_busy and not is_named(path)):
                 self._suspects.add(path)
             self._stamps[path] = self._stamp(path)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from soba.core.text import replace_surrogates
@@ -102,7 +102,8 @@ class ChangeSet(Struct, kw_only=True):
     """Changes by relative path."""
 
     files: dict[str, FileChange] = {}
-    folders: dict[str, FolderChange] = {}
+    # Version 1 of a record has other data under `folders`, and must see that this is a newer one.
+    folders: dict[str, FolderChange] = field(default_factory=dict, name="directories")
 
     @property
     def restorable(self) -> dict[str, FileChange]:

@@ -1,0 +1,129 @@
+"""Signals during runs and undos. Whatever the moment, nothing is lost."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from support.command import cli
+from support.script import bash
+from support.undo import state, tree, write
+
+# Each line starts a fork of one warm interpreter, which kills itself at its Nth operation on files.
+FORKS = """
+import os, signal, sys
+from soba.cli import main, one_shot, setup_wizard, undo
+import httpcore2, soba.models.wires.chat, tree_sitter_bash
+WATCHED = ("os.", "open", "shutil.", "subprocess.")
+for line in sys.stdin:
+    left, *arguments = line.split()
+    if not (child := os.fork()):
+        os.dup2(os.open(os.devnull, os.O_RDWR), 1)
+        sys.stdin, left, pid = None, int(left), os.getpid()
+        def count(event, details):
+            global left
+            if event.startswith(WATCHED) and "site-packages" not in str(details) and left > 0:
+                if ".py" not in str(details) and not (left := left - 1):
+                    os.kill(pid, signal.SIGKILL)
+        sys.addaudithook(count)
+        os._exit(main.main(arguments))
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+"""
+NAMES = ["a", "b", "d", "d/a", "d/e", "d/e/a", "f/a"]
+
+
+def random_command(chance):
+    one, other = chance.sample(NAMES, 2)
+    make_room = f"rm -rf {one}; mkdir -p $(dirname {one})"
+    return chance.choice(
+        [
+            f"{make_room}; echo {chance.random()} > {one}",
+            f"{make_room}; mkdir {one}; echo {chance.random()} > {one}/a",
+            f"{make_room}; ln -s {other} {one}",
+            f"test -L {one} || echo {chance.random()} >> {one}",
+            f"test -L {one} || chmod {chance.choice([700, 750, 755])} {one}",
+            f"rm -r {one}",
+            f"mv -T {one} {other}",
+        ]
+    )
+
+
+def wait_until_still(folder):
+    """Wait for the commands of a killed run to die with it."""
+    while subprocess.run(["pgrep", "-f", f"bwrap.*{folder}"], capture_output=True).stdout:
+        time.sleep(0.01)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("seed", "rounds"), [(1, 3), *(pytest.param(n, 25, marks=pytest.mark.slow) for n in (2, 3))]
+)
+def test_runs_and_undos_that_are_killed_at_random_lose_nothing(soba, workspace, home, seed, rounds):
+    chance, kills = random.Random(seed), {"run": 0, "undo": 0}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", FORKS], text=True, **pipes) as forks:
+
+        def call(fatal, *arguments):
+            print(fatal, *arguments, file=forks.stdin, flush=True)
+            return int(forks.stdout.readline())
+
+        for _ in range(rounds):
+            setup = "; ".join(random_command(chance) for _ in range(8))
+            subprocess.run(["bash", "-c", setup], capture_output=True)
+            time.sleep(0.05)
+            before = tree(workspace)
+            steps = [bash("; ".join(random_command(chance) for _ in range(4))) for _ in range(2)]
+            steps.insert(chance.randrange(3), write(chance.choice(NAMES), str(chance.random())))
+            soba.server.play(*steps, "Done.")
+            run_killed = (
+                call(chance.choice([0, chance.randrange(50, 400)]), *soba.flags, "task") < 0
+            )
+            kills["run"] += run_killed
+            wait_until_still(workspace)
+            after = state(workspace)
+
+            # A killed run's last changes need --force, but an undo that has begun never does.
+            force = ["--force"] if run_killed else []
+            while (code := call(chance.randrange(20, 200), "undo", *force)) < 0:
+                kills["undo"] += 1
+                if chance.random() < 0.5:
+                    code = call(0, "undo", *force)
+                    break
+            assert tree(workspace) == before, (code, setup, steps)
+            kept = [*state(workspace).values(), *state(home / ".soba/snapshots").values()]
+            contents = {file[0] if isinstance(file, tuple) else file for file in kept}
+            assert all((f[0] if isinstance(f, tuple) else f) in contents for f in after.values())
+            assert call(0, "undo") == 1  # nothing is left to undo
+        forks.stdin.close()
+    assert kills["undo"] and (kills["run"] or rounds < 10)
+
+
+@pytest.mark.parametrize(
+    ("number", "count"),
+    [
+        (signal.SIGKILL, 300),
+        *(
+            pytest.param(number, 2000, marks=pytest.mark.slow)
+            for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+        ),
+    ],
+)
+def test_an_interrupted_undo_is_finished_without_force(soba, workspace, number, count):
+    for name in range(count):
+        (workspace / f"{name:04}").write_text(f"old {name}")
+    before = tree(workspace)
+    soba.use(bash("for name in *; do echo new > $name; done"))
+    first = workspace / "0000"
+    replaced = first.stat().st_ino
+    with subprocess.Popen(["soba", "undo"], stdout=subprocess.DEVNULL) as undoing:
+        while first.stat().st_ino == replaced and undoing.poll() is None:
+            os.sched_yield()
+        undoing.send_signal(number)
+    assert len([path for path in workspace.iterdir() if path.is_file()]) == count
+    finished = cli("undo")
+    assert finished.returncode == 0 or "No run has changes left" in finished.stderr
+    assert tree(workspace) == before
