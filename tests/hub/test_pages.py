@@ -113,7 +113,7 @@ def test_an_owner_and_the_operator(page, hub, tmp_path, monkeypatch):
         expect(page.get_by_text("touch unanswered").last).to_be_visible()
         expect(page.get_by_text("All done.")).to_be_visible()
         expect(page.get_by_text(MARKUP)).to_be_visible()
-        expect(page.get_by_text("No command ran after the last change")).to_be_visible()
+        expect(page.get_by_text("No check ran after the last change")).to_be_visible()
         look(page, "run")
         assert os.listdir(machine.folder) == ["allowed"] and machine.server.last["model"] == "other"
         assert "did not answer in time" in machine.server.tool_results()[1]

@@ -124,12 +124,9 @@ class PlainOutput:
             self._print_indented(lines[:_MAX_DIFF_LINES], len(lines) - _MAX_DIFF_LINES)
         elif result.is_error or result.exit_code is not None:
             lines = strip_control_characters(result.text).strip().splitlines()
-            shown = (
-                lines[-_MAX_OUTPUT_LINES:]
-                if result.exit_code is not None
-                else lines[:_MAX_OUTPUT_LINES]
-            )
-            colour = "red" if result.is_error and result.exit_code is None else "dim"
+            is_output = result.exit_code is not None or result.interrupted
+            shown = lines[-_MAX_OUTPUT_LINES:] if is_output else lines[:_MAX_OUTPUT_LINES]
+            colour = "dim" if is_output else "red"
             self._print_indented([self._style(line[:300], colour) for line in shown], 0)
 
     def _print_indented(self, lines: list[str], more: int) -> None:

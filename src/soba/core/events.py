@@ -81,6 +81,8 @@ class MessageFinished(Event, tag="message"):
     reasoning: str = ""
     final: bool = False
     """True if the model asked for no tool, so that this is its answer."""
+    interrupted: bool = False
+    """True if the run was stopped during the message, and `text` is the part that had arrived."""
 
 
 class ToolStarted(Event, tag="tool_started"):
@@ -115,6 +117,8 @@ class ToolFinished(Event, tag="tool_finished"):
     is_error: bool = False
     diff: str = ""
     exit_code: int | None = None
+    interrupted: bool = False
+    """True if the run ended during a command. `text` then has its output so far, and a note."""
 
 
 class ApprovalRequested(Event, tag="approval_requested"):

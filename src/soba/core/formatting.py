@@ -63,15 +63,18 @@ def receipt(
         (translate("Changed: {paths}", paths=paths), "changed")
     ]
     for check in result.checks:
-        if check.exit_code is None:
+        if check.hidden_by_pipe:
+            outcome = translate("result unknown: a pipe hid the exit code")
+        elif check.exit_code is None:
             outcome = translate("did not finish")
         else:
             outcome = translate("exit {code}", code=check.exit_code)
         command = quote(one_line(check.command, 120))
         text = translate("Checked: {command} ({outcome})", command=command, outcome=outcome)
-        lines.append((text, "passed" if check.exit_code == 0 else "failed"))
+        kind: ReceiptLineKind = "passed" if check.exit_code == 0 else "failed"
+        lines.append((text, "unchecked" if check.hidden_by_pipe else kind))
     if not result.checks:
-        lines.append((translate("Not checked: no command ran after the last change."), "unchecked"))
+        lines.append((translate("Not checked: no check ran after the last change."), "unchecked"))
     return lines
 
 

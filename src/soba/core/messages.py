@@ -19,11 +19,22 @@ class ToolEffect(Struct, frozen=True, omit_defaults=True):
 
     read: str | None = None
     changed: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    """Those of the `changed` paths that git ignores."""
     version: tuple[int, int, int] | None = None
     """Identifies the version of the file, read or changed, that the model now knows."""
     command: str | None = None
     exit_code: int | None = None
-    """The exit code of `command`, or None if it timed out or was left in the background."""
+    """The exit code of `command`, or of a stage that failed in its final pipeline.
+
+    It is None if the command timed out, was interrupted or was left in the background.
+    """
+    hidden_by_pipe: bool = False
+    """Whether `exit_code` is the 0 of a pipeline's last stage, and an earlier one may have failed."""
+    background: bool = False
+    """Whether `command` was left running."""
+    interrupted: bool = False
+    """Whether the run ended during `command`, so that `changed` may lack some of its changes."""
     plan: tuple[PlanStep, ...] | None = None
     user_message: str | None = field(default=None, name="said")
     """The user's own words in denying the call."""
@@ -80,6 +91,8 @@ class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag_field="type"
     """Whether an agent wrote this partway through its work: it has no calls, but is no answer."""
     compacts: bool = False
     """Whether `echo` holds the server's own summary of all the earlier messages."""
+    interrupted: bool = False
+    """Whether the run was stopped during this reply. `text` then ends with a note that says so."""
 
 
 class ToolMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="tool"):

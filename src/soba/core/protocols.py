@@ -97,6 +97,8 @@ class ToolContext(Struct, frozen=True):
     """
     run_child: Callable[[ChildRunRequest], Awaitable[Result]]
     """Runs a task under this run's permissions, cost limit and cancellation."""
+    keep_output: Callable[[str], None] = lambda text: None
+    """Takes the output so far of a call that is being cancelled, to stand in for its result."""
 
 
 class ToolProtocol(Protocol):

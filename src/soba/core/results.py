@@ -28,10 +28,12 @@ class RunError(Struct, frozen=True):
 
 
 class ReceiptCheck(Struct, frozen=True):
-    """A command that ran after the last change. `exit_code` is None if it never finished."""
+    """A check that ran after the last change. `exit_code` is None if its outcome is not known."""
 
     command: str
     exit_code: int | None
+    hidden_by_pipe: bool = False
+    """Why there is no `exit_code`: a pipe hid it if this is true, or else it did not finish."""
 
 
 class Result(Struct, frozen=True, kw_only=True):

@@ -11,6 +11,8 @@ INTERRUPTED = (
     "Interrupted: this call has no result, and may have been done in part. "
     "Check its effects before you repeat it."
 )
+COMMAND_INTERRUPTED = "[Interrupted before it finished. It may have been done in part.]"
+REPLY_INTERRUPTED = "[Interrupted: this reply was cut off here.]"
 
 
 class ConversationLog(Protocol):

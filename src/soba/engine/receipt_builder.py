@@ -2,12 +2,14 @@
 
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from soba.core.messages import ToolEffect
 from soba.core.results import ReceiptCheck
 
 
 class RunReceiptBuilder:
-    """Collects a run's tool effects, to report the files changed and the commands run since."""
+    """Collects a run's tool effects, to report the files changed and the checks run since."""
 
     def __init__(self) -> None:
         self._effects: list[ToolEffect] = []
@@ -20,16 +22,43 @@ class RunReceiptBuilder:
     def changes_and_checks(
         self, reverted: Collection[str]
     ) -> tuple[tuple[str, ...], tuple[ReceiptCheck, ...]]:
-        """Return the changed paths, and the commands that ran after the last change.
+        """Return the changed paths, and the checks that ran after the last change, or made it.
 
         The `reverted` paths ended as they began, so they do not count as changes.
         """
         changed: dict[str, None] = {}
         checks: list[ReceiptCheck] = []
-        for effect in self._effects:
-            if lasting := [path for path in effect.changed if path not in reverted]:
-                changed |= dict.fromkeys(lasting)
+        for effect in self._with_late_changes():
+            lasting = [path for path in effect.changed if path not in reverted]
+            changed |= dict.fromkeys(lasting)
+            only_ignored = set(lasting) <= set(effect.ignored)
+            check = _as_check(effect, changed_files=not only_ignored)
+            # What a check writes to an ignored file, such as its coverage, outdates no other check.
+            if lasting and not (check and only_ignored):
                 checks.clear()
-            elif effect.command is not None:
-                checks.append(ReceiptCheck(effect.command, effect.exit_code))
+            if check:
+                checks.append(check)
         return tuple(changed), tuple(checks)
+
+    def _with_late_changes(self) -> list[ToolEffect]:
+        """The effects, with the changes found after an interrupted command given back to it."""
+        match self._effects:
+            case [*earlier, ToolEffect(interrupted=True) as last, ToolEffect(command=None) as late]:
+                changed, ignored = last.changed + late.changed, last.ignored + late.ignored
+                return [*earlier, replace(last, changed=changed, ignored=ignored)]
+        return self._effects
+
+
+def _as_check(effect: ToolEffect, *, changed_files: bool) -> ReceiptCheck | None:
+    if effect.command is None or effect.background:
+        return None
+    if effect.exit_code is None:  # whatever it was, the user must learn that it was cut short
+        return ReceiptCheck(effect.command, None)
+    from soba.policy.check_commands import is_check
+
+    # A failure gives no false comfort, so it is listed even if it may have been an edit.
+    if not is_check(effect.command, changed_files=changed_files and not effect.exit_code):
+        return None
+    if effect.hidden_by_pipe:
+        return ReceiptCheck(effect.command, None, hidden_by_pipe=True)
+    return ReceiptCheck(effect.command, effect.exit_code)

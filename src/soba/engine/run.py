@@ -19,14 +19,17 @@ from soba.core.events import (
     Event,
     MessageFinished,
     Notice,
+    RetryNotice,
+    Routed,
     TextDelta,
     ToolStarted,
     UsageReported,
 )
-from soba.core.messages import ToolEffect
+from soba.core.messages import AssistantMessage, ToolEffect
 from soba.core.results import RunError, RunStatus
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
+from soba.engine.conversation import REPLY_INTERRUPTED, Conversation
 from soba.engine.receipt_builder import RunReceiptBuilder
 
 
@@ -68,6 +71,8 @@ class Run:
         self.recorder: Emit | None = None
         """Gets every event but text deltas, whatever becomes of the listener."""
         self._listener = listener
+        self._partial_reply: list[str] = []
+        """The deltas of the message that is still arriving."""
         self._seq = 0
         self._time, self._time_expires = "", 0.0
         self._work: asyncio.Task[RunOutcome] | None = None
@@ -92,7 +97,9 @@ class Run:
         event.run_id = self.id
         event.seq = self._seq
         event.time = self._time
-        if not is_text_delta:
+        if is_text_delta:
+            self._partial_reply.append(event.text)  # type: ignore[attr-defined]
+        else:
             self._observe(event)
         try:
             if self._listener:
@@ -105,6 +112,18 @@ class Run:
         """Add what a tool call did to the receipt of this run, and of those above it."""
         for run in (self, *self.ancestors):
             run.receipt.add(effect)
+
+    def keep_partial_reply(self, conversation: Conversation) -> None:
+        """Save and report the text of a reply that was arriving when the run was stopped.
+
+        Its reasoning has no signature yet and its calls may be incomplete, so neither is kept.
+        """
+        if not (self.stopping and (text := self.mask("".join(self._partial_reply))).strip()):
+            return
+        marked = f"{text.rstrip()}\n\n{REPLY_INTERRUPTED}"
+        conversation.add(AssistantMessage(marked, interim=True, interrupted=True))
+        self.emit(MessageFinished(text=text, interrupted=True))
+        self.emit(Notice(code="interrupted", message=REPLY_INTERRUPTED))
 
     def mask(self, text: str) -> str:
         """`text` as it may be shown or stored: with no secret, and valid as Unicode."""
@@ -153,9 +172,11 @@ class Run:
 
     def _observe(self, event: Event) -> None:
         self.has_acted |= isinstance(event, MessageFinished | ToolStarted)
+        if isinstance(event, MessageFinished | ToolStarted | RetryNotice | Routed):
+            self._partial_reply.clear()
         if isinstance(event, UsageReported):
             self.totals.add(event)
-        elif isinstance(event, MessageFinished) and event.text.strip():
+        elif isinstance(event, MessageFinished) and event.text.strip() and not event.interrupted:
             self.text = event.text
         elif isinstance(event, Notice):
             event.message = self.mask(event.message)

@@ -131,6 +131,7 @@ class Runner:
         self._steerable = True
         outcome = await run.execute(self._work(run), environment.limits.minutes)
         self._steerable = False
+        run.keep_partial_reply(environment.conversation)
 
         if tracker:
             await run.wait_uncancellable(unreported := asyncio.create_task(tracker.end()))

@@ -9,7 +9,7 @@ import msgspec
 
 from soba.core.messages import ToolCall, ToolMessage
 from soba.core.protocols import ToolResult
-from soba.engine.conversation import INTERRUPTED, NOT_STARTED
+from soba.engine.conversation import NOT_STARTED
 from soba.engine.run_context import RunContext
 
 _MIN_RESULT_BYTES = 400
@@ -47,8 +47,10 @@ class ToolExecutor:
                     await self._run_concurrently(batch)
         finally:
             for call in self._calls[len(self._results) :]:
-                text = INTERRUPTED if self._pipeline.may_have_acted(call.id) else NOT_STARTED
-                self._finish(call, ToolResult(text, is_error=True))
+                if self._pipeline.may_have_acted(call.id):
+                    self._finish(call, self._pipeline.interrupted_result(call.id))
+                else:
+                    self._finish(call, ToolResult(NOT_STARTED, is_error=True))
         return self._results
 
     def _is_read_only(self, call: ToolCall) -> bool:

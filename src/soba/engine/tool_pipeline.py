@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.actions import Action, FileEditAction
+from soba.core.actions import Action, FileEditAction, ShellCommandAction
 from soba.core.approvals import explain_decision
 from soba.core.errors import ActionDenied, ToolError
 from soba.core.events import ToolFinished, ToolStarted
@@ -23,7 +23,7 @@ from soba.core.protocols import ChildRunRequest, ToolContext, ToolProtocol, Tool
 from soba.core.results import Result
 from soba.core.text import head_and_tail
 from soba.engine.approvals import Approvals
-from soba.engine.conversation import NOT_STARTED, Conversation
+from soba.engine.conversation import COMMAND_INTERRUPTED, INTERRUPTED, NOT_STARTED, Conversation
 from soba.engine.run import Run
 from soba.policy.verdicts import Ask, Deny
 
@@ -58,6 +58,12 @@ class _CallState(Struct):
     """Its allowed actions that may change the workspace. The first took a snapshot."""
     executed: ToolResult | None = None
     """Its result, if the pipeline executed it."""
+    unmeasured: ToolResult | None = None
+    """Its result, from when the after-hooks are done until its changes have been found."""
+    command: str | None = None
+    """The shell command that it has been allowed to run."""
+    output: str = ""
+    """What it has printed so far, for the case that it never finishes."""
     user_message: str = ""
 
 
@@ -74,6 +80,17 @@ async def call_tool(
     except Exception as error:
         logging.getLogger("soba").debug("The tool %s crashed", tool.spec.name, exc_info=True)
         return ToolResult(f"The tool failed: {error!r}.", True)
+
+
+def _mark_hidden_exit_code(result: ToolResult) -> ToolResult:
+    """Mark an agent's command if its exit code of 0 is only that of a pipeline's last stage."""
+    effect = result.effect
+    if not (effect and effect.command and effect.exit_code == 0):
+        return result
+    from soba.policy.check_commands import pipe_may_hide_failure
+
+    hidden = pipe_may_hide_failure(effect.command)
+    return replace(result, effect=replace(effect, hidden_by_pipe=hidden))
 
 
 class ToolPipeline:
@@ -147,7 +164,7 @@ class ToolPipeline:
         state = self._state(call_id)
         mode, verdict = permissions.mode, permissions.decide(action)
         may_change = self._tracker and permissions.may_change_files(action)
-        state.blocked = True
+        state.blocked, state.command = True, None
         if isinstance(verdict, Deny):
             raise ActionDenied(verdict.reason)
         if isinstance(verdict, Ask):
@@ -163,6 +180,8 @@ class ToolPipeline:
         # A snapshot can take seconds. What the old mode allowed unasked, the new one may not.
         if permissions.mode != mode and not isinstance(verdict, Ask):
             await self.authorize(call_id, action)
+        if isinstance(action, ShellCommandAction):
+            state.command = action.command
 
     async def execute(
         self, call_id: str, tool: ToolProtocol, arguments: dict[str, Any], max_bytes: int
@@ -175,11 +194,15 @@ class ToolPipeline:
             state.executed = ToolResult(str(error), is_error=True)
             return state.executed
         authorize = functools.partial(self.authorize, call_id)
-        context = ToolContext(call_id, max_bytes, self._run.emit, authorize, self._run_child)
+        keep_output = functools.partial(self.keep_output, call_id)
+        context = ToolContext(
+            call_id, max_bytes, self._run.emit, authorize, self._run_child, keep_output
+        )
         state.may_have_acted = True
         result = await call_tool(tool, arguments, context)
         if not state.blocked:
             result = await self._run_after_hooks(name, arguments, result)
+        state.unmeasured = result
         if state.changes_files:
             # A file tool knows what it wrote. Whatever else changed meanwhile is the user's.
             only_edits = all(isinstance(action, FileEditAction) for action in state.changes_files)
@@ -196,8 +219,28 @@ class ToolPipeline:
         if state.executed:
             result = replace(result, effect=state.executed.effect)
         elif state.call and not state.blocked:
+            result = _mark_hidden_exit_code(result)
             result = await self._run_after_hooks(state.call.name, state.arguments, result)
+        state.unmeasured = result
         return await self._with_changes(result, None) if may_change else result
+
+    def keep_output(self, call_id: str, text: str) -> None:
+        """Note all that a running command has printed so far, for `interrupted_result`."""
+        self._state(call_id).output = text
+
+    def interrupted_result(self, call_id: str) -> ToolResult:
+        """The result for a call that the end of the run cut short, with what is known of it."""
+        state = self._state(call_id)
+        if result := state.executed or state.unmeasured:
+            if not result.effect or result.effect.command is None:
+                return result
+            return replace(result, effect=replace(result.effect, interrupted=True))
+        if state.command is None:
+            return ToolResult(INTERRUPTED, is_error=True)
+        # An after-hook may be there to withhold output, and there is no time left to run it.
+        output = "" if self._hooks.after else state.output.rstrip()
+        text = f"{output}\n{COMMAND_INTERRUPTED}" if output else COMMAND_INTERRUPTED
+        return ToolResult(text, True, ToolEffect(command=state.command, interrupted=True))
 
     async def track_all_changes(self) -> None:
         """Count all that changes from now on as the run's. An agent need not announce its edits."""
@@ -224,8 +267,6 @@ class ToolPipeline:
         """
         state = self._calls.pop(call_id)
         assert state.call
-        if state.executed and not result.effect:  # the run ended before the agent reported it
-            result = replace(result, effect=state.executed.effect)
         result = self.mask_result(result, max_bytes)
         name, text, effect = state.call.name, result.text or "(no output)", result.effect
         if state.user_message:
@@ -246,6 +287,7 @@ class ToolPipeline:
                 is_error=result.is_error,
                 diff=result.diff,
                 exit_code=effect.exit_code if effect else None,
+                interrupted=bool(effect and effect.interrupted and effect.exit_code is None),
             )
         )
         return message
@@ -266,7 +308,8 @@ class ToolPipeline:
         decision = await self._approvals.ask(call_id, Ask(request, question.scope), self._run.emit)
         if not decision.allow:
             state.user_message = decision.user_message
-        if self._run.stopping:  # the user cancelled at the prompt, which is no answer
+        # A cancel at the prompt is no answer. It reaches a child run only a moment later.
+        if any(run.stopping for run in (self._run, *self._run.ancestors)):
             raise ToolError(NOT_STARTED)
         if not decision.allow:
             raise ActionDenied(explain_decision(decision))

@@ -2,7 +2,7 @@
 
 from soba.policy.shell_parser import Words, parse
 
-_READ_ONLY_PROGRAMS = {
+READ_ONLY_PROGRAMS = {
     *("basename", "cat", "cd", "cmp", "cut", "df", "diff", "dirname", "du", "echo", "false"),
     *("grep", "head", "id", "ls", "nl", "printf", "pwd", "readlink", "realpath", "sleep", "stat"),
     *("tail", "test", "tr", "true", "uname", "wc", "which", "whoami"),
@@ -13,7 +13,7 @@ _UNSAFE_OPTIONS = {
     "rg": ("--pre", "--hostname-bin"),
     "git": ("--out", "--ext-diff", "--textconv", "--open", "-O"),
 }
-_READ_ONLY_GIT_SUBCOMMANDS = {
+READ_ONLY_GIT_SUBCOMMANDS = {
     "blame",
     "diff",
     "grep",
@@ -33,10 +33,10 @@ def is_read_only(line: str) -> bool:
 
 def _is_read_only_command(words: Words) -> bool:
     program, *arguments = words or (None,)
-    if program == "git" and not (arguments and arguments[0] in _READ_ONLY_GIT_SUBCOMMANDS):
+    if program == "git" and not (arguments and arguments[0] in READ_ONLY_GIT_SUBCOMMANDS):
         return False
     if program in _UNSAFE_OPTIONS:
         return all(
             word is not None and not word.startswith(_UNSAFE_OPTIONS[program]) for word in arguments
         )
-    return program in _READ_ONLY_PROGRAMS
+    return program in READ_ONLY_PROGRAMS

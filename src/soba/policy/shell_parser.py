@@ -58,9 +58,19 @@ def _parser() -> "Parser":
     return Parser(Language(tree_sitter_bash.language()))
 
 
+def syntax_tree(line: str) -> tuple[bytes, "Node"]:
+    """Parse a bash line. The source that comes with the tree has been rewritten for the grammar."""
+    return _repair_misparses(*_strip_heredocs(line.encode(errors="replace") + b"\n"))
+
+
+def command_words(command: "Node") -> Words:
+    """The words of a `command` node."""
+    return tuple(map(_literal_value, _word_nodes(command)))
+
+
 def parse(line: str) -> ParsedCommandLine:
     """Find the simple commands in a bash line. A syntax error only clears `understood`."""
-    source, root = _repair_misparses(*_strip_heredocs(line.encode(errors="replace") + b"\n"))
+    source, root = syntax_tree(line)
     # The grammar takes these characters for white space, where bash makes them part of a word.
     parsed = ParsedCommandLine(
         understood=not root.has_error, plain=not re.search(r"[\r\v\f]", line)
@@ -75,7 +85,7 @@ def parse(line: str) -> ParsedCommandLine:
             parsed.commands.append((*keyword, *values))
             parsed.unknown += [_text(n) for n, v in zip(nodes, values, strict=True) if v is None]
         if node.type not in _PLAIN_NODE_TYPES or (
-            node.type == "file_redirect" and _redirects_to_file(node)
+            node.type == "file_redirect" and redirects_to_file(node)
         ):
             parsed.plain = False
         if _is_misparsed(node, source):
@@ -137,7 +147,8 @@ def _text(node: "Node") -> str:
     return (node.text or b"").decode(errors="replace")
 
 
-def _redirects_to_file(redirect: "Node") -> bool:
+def redirects_to_file(redirect: "Node") -> bool:
+    """Whether a `file_redirect` node names a file, and not a descriptor or /dev/null."""
     targets = redirect.children_by_field_name("destination")
     end = targets[0].end_byte if targets else redirect.end_byte
     written = (redirect.text or b"")[: end - redirect.start_byte].decode(errors="replace")

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest
-from soba.core.messages import AssistantMessage, Message, UserMessage
+from soba.core.messages import AssistantMessage, Message, ToolMessage
 from soba.core.results import Result
 from soba.core.text import (
     apply_carriage_returns,
@@ -97,7 +97,12 @@ class View(ScrollbackWriter):
 
     def replay(self, messages: Sequence[Message]) -> None:
         """Print the last messages of a resumed session."""
-        shown = [m for m in messages if isinstance(m, AssistantMessage | UserMessage)]
+        shown = [
+            message
+            for message in messages
+            if not isinstance(message, ToolMessage)
+            or (message.effect and message.effect.interrupted)
+        ]
         for message in shown[-_MAX_REPLAYED_MESSAGES:]:
             if isinstance(message, AssistantMessage):
                 self.print_markdown(message.text[-8000:])
@@ -108,6 +113,8 @@ class View(ScrollbackWriter):
                     ),
                     0,
                 )
+            elif isinstance(message, ToolMessage):
+                self._print_output(_output_rows(message.text))
             elif message.author == "user":
                 self.print_user_text(message.text)
 
@@ -148,15 +155,16 @@ class View(ScrollbackWriter):
         line.truncate(2 * self.terminal.width - 2, overflow="ellipsis")
         self.terminal.print(line, wrap=False)
 
-        rows = (
-            strip_control_characters(apply_carriage_returns(result.text)).strip("\n").splitlines()
-        )
+        rows = _output_rows(result.text)
         if changes and result.call_id not in self._shown_diffs:
             self._print_excerpt([(row, diff_style(row)) for row in changes], _MAX_DIFF_LINES)
-        elif result.is_error and result.exit_code is None:
+        elif result.is_error and result.exit_code is None and not result.interrupted:
             self.print_text("\n".join(rows[-3:])[-600:], "bad", "  ")
         elif call and "command" in call.arguments:
-            self._print_excerpt([(row, "muted") for row in rows], -_MAX_OUTPUT_LINES)
+            self._print_output(rows)
+
+    def _print_output(self, rows: list[str]) -> None:
+        self._print_excerpt([(row, "muted") for row in rows], -_MAX_OUTPUT_LINES)
 
     def _print_excerpt(self, rows: list[tuple[str, str]], count: int) -> None:
         """Print the first `count` rows, or the last if it is negative, and how many are hidden."""
@@ -209,3 +217,7 @@ class View(ScrollbackWriter):
                 result.error.message
             )
         self.terminal.blank_line()
+
+
+def _output_rows(text: str) -> list[str]:
+    return strip_control_characters(apply_carriage_returns(text)).strip("\n").splitlines()

@@ -70,7 +70,7 @@ def truncate_results(
 def follows_an_answer(messages: Sequence[Message]) -> bool:
     """Whether a run has finished, and the next has not yet asked the model anything."""
     match messages[-2:]:
-        case [AssistantMessage(calls=()), UserMessage(author="user")]:
+        case [AssistantMessage(calls=(), interrupted=False), UserMessage(author="user")]:
             return True
     return False
 

@@ -18,7 +18,6 @@ from soba.core.messages import (
 )
 from soba.core.protocols import ToolResult
 from soba.core.results import Usage
-from soba.engine.conversation import INTERRUPTED
 from soba.engine.run import RunOutcome
 from soba.engine.run_context import RunContext
 
@@ -88,6 +87,10 @@ class AgentBridge:
         result = await self._pipeline.execute(call_id, tool, arguments, _MAX_RESULT_BYTES)
         return self._pipeline.mask_result(result, _MAX_RESULT_BYTES)
 
+    def keep_output(self, call_id: str, text: str) -> None:
+        """Note all that a running command has printed, in case the run ends before it does."""
+        self._pipeline.keep_output(call_id, text)
+
     async def tool_finished(self, call_id: str, result: ToolResult, *, may_change: bool) -> None:
         """Report a call's result. With `may_change`, a snapshot finds what it really changed."""
         result = await self._pipeline.collect_result(call_id, result, may_change=may_change)
@@ -127,7 +130,7 @@ class AgentBridge:
     def close_open_calls(self) -> None:
         """Give a result to each call that the agent left without one."""
         for call_id in self._pipeline.open_calls():
-            self._finish(call_id, ToolResult(INTERRUPTED, is_error=True))
+            self._finish(call_id, self._pipeline.interrupted_result(call_id))
 
     def _finish(self, call_id: str, result: ToolResult) -> None:
         # The call is logged together with its result, since an agent's calls can overlap.

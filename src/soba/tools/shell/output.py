@@ -80,6 +80,8 @@ class OutputCapture:
         self._temp = temp
         self._head, self._tail = bytearray(), bytearray()
         self._total = 0
+        self.lines = 0
+        """How many complete lines the output has."""
         self.spill: CommandOutputFile | None = None
 
     def add(self, text: str) -> None:
@@ -90,6 +92,7 @@ class OutputCapture:
         if self.spill and self.spill.size < MAX_FILE_BYTES:
             self.spill.write(data)
         self._total += len(data)
+        self.lines += data.count(b"\n")
         self._head += data[: self._limit - len(self._head)]
         self._tail += data
         del self._tail[: -self._limit]

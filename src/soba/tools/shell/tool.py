@@ -4,7 +4,7 @@ import asyncio
 import subprocess
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -33,9 +33,12 @@ from soba.tools.shell.launcher import CommandLauncher, Sandbox
 from soba.tools.shell.output import CommandOutputFile, OutputCapture, OutputMasker
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.sandbox_errors import sandbox_is_likely_cause
+from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
+from soba.tools.shell.stage_probe import StageProbe
 
 _MAX_SPILL_FILES = 16
 _POLL_SECONDS = 0.1
+_INTERRUPTED_NOTE_BYTES = 200
 _PROTECTED_PATH_REPLACED = (
     "A background command was stopped: git's controls or .soba/ were changed outside its sandbox, "
     "which could then no longer keep them read-only."
@@ -115,7 +118,10 @@ class BashTool:
             self.restore_protected_paths()
             if args.background:
                 return await self._run_in_background(args, sandbox, context)
-            return await self._run_in_foreground(args, sandbox, context)
+            # A shell with no sandbox must not write where a sandboxed command could put a link.
+            folder = self._workspace.temp if sandbox else None
+            with closing(StageProbe(args.command, folder)) as probe:
+                return await self._run_in_foreground(args, sandbox, probe, context)
         except (OSError, UnicodeError, subprocess.SubprocessError) as error:
             raise ToolError(f"Cannot run the command: {error}.") from None
 
@@ -219,7 +225,7 @@ class BashTool:
         return self._warn_if_undone(self._restorer.leave() if sandbox else self._restorer.restore())
 
     async def _run_in_foreground(
-        self, args: _Arguments, sandbox: Sandbox | None, context: ToolContext
+        self, args: _Arguments, sandbox: Sandbox | None, probe: StageProbe, context: ToolContext
     ) -> ToolResult:
         limits, ceiling = self._settings.limits, self._settings.bash_max_timeout_seconds
         seconds = min(args.timeout or limits.command_timeout_ms / 1000, ceiling)
@@ -237,7 +243,8 @@ class BashTool:
                 )
 
         output = OutputMasker(self._secrets, on_output)
-        process = await self._start(args, sandbox, output, context)
+        probed = msgspec.structs.replace(args, command=probe.script)
+        process = await self._start(probed, sandbox, output, context)
         try:
             try:
                 code = await process.wait(seconds)
@@ -246,8 +253,10 @@ class BashTool:
                     await process.end()
                 finally:
                     undone = self._restore_after_command(sandbox)
-            output.finish()
+                    output.finish()
 
+            verdict = judge_pipeline(probe, capture) if code == 0 else PipelineVerdict()
+            code = verdict.exit_code or code
             notes = [undone] if undone else []
             if sandbox and sandbox_is_likely_cause(
                 args.command, capture.sample(), code, sandbox.profile
@@ -256,11 +265,16 @@ class BashTool:
             if code is None:
                 more = "a larger `timeout` or " if seconds < ceiling else ""
                 notes.append(f"Timed out after {seconds:g} s. For longer, use {more}`background`.")
+            elif verdict.notes:
+                notes += verdict.notes
             elif code:
                 notes.append(f"Exit code {code}.")
             footer = "".join(f"\n[{note}]" for note in notes)
             footer = head_and_tail(footer, max(limit * 2 // 3, 64))
             text = capture.text(limit - len(footer.encode()))
+        except asyncio.CancelledError:
+            context.keep_output(capture.text(max(limit - _INTERRUPTED_NOTE_BYTES, limit // 2)))
+            raise
         finally:
             self._close_capture(capture)
         if footer:
@@ -269,7 +283,9 @@ class BashTool:
         return ToolResult(
             (text or "[No output.]").encode(errors="replace")[-limit:].decode(errors="ignore"),
             is_error=code != 0 or bool(undone),
-            effect=ToolEffect(command=args.command, exit_code=code),
+            effect=ToolEffect(
+                command=args.command, exit_code=code, hidden_by_pipe=verdict.uncertain
+            ),
         )
 
     def _sandbox_hint(self, sandbox: Sandbox) -> str:
@@ -319,7 +335,7 @@ class BashTool:
         text = f"Running in the background. Its log is {log.path}\nTo stop it, delete the log."
         if sandbox:
             text += " It is sandboxed, so nothing else can connect to its ports."
-        return ToolResult(text, effect=ToolEffect(command=args.command))
+        return ToolResult(text, effect=ToolEffect(command=args.command, background=True))
 
     async def _supervise_background(
         self,

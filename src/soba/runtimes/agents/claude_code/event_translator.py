@@ -137,7 +137,8 @@ def _command_effect(
             return None
         return ToolEffect(command=arguments["command"], exit_code=None if code[2] else int(code[1]))
     if tool_use_result.get("interrupted") or tool_use_result.get("backgroundTaskId"):
-        return ToolEffect(command=arguments["command"])
+        background = bool(tool_use_result.get("backgroundTaskId"))
+        return ToolEffect(command=arguments["command"], background=background)
     # Claude Code treats exit code 1 of `grep`, `diff` and `test` as success, and explains it.
     return ToolEffect(
         command=arguments["command"], exit_code=int("returnCodeInterpretation" in tool_use_result)

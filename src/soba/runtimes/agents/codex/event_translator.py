@@ -14,6 +14,8 @@ from soba.runtimes.agents.codex.rpc import Json
 from soba.runtimes.agents.codex.tool_names import from_codex_name
 
 _MAX_STREAMED_CHARACTERS = 64_000
+_MAX_KEPT_CHARACTERS = 12_000
+_OUTPUT_DROPPED = "[Older output was dropped.]\n"
 _SYSTEM_SHELL = re.compile(r"(/usr|/usr/local|/opt/homebrew)?/bin/(ba|z|da)?sh")
 
 
@@ -46,6 +48,8 @@ class CodexEventTranslator:
         self._pending_message: Json | None = None
         self._reasoning = ""
         self._streamed_characters: dict[str, int] = {}
+        self._output: dict[str, str] = {}
+        """By call, the end of what a running command has printed."""
 
     def flush_message(self, *, last: bool) -> bool:
         """Report the held message, if any, and return whether it was the final answer."""
@@ -75,8 +79,15 @@ class CodexEventTranslator:
 
     def command_output(self, call_id: str, text: str) -> None:
         """Stream a running command's output, up to a limit for each call."""
+        if call_id not in self.open_calls:
+            return
+        output = self._output.get(call_id, "") + text
+        if len(output) > _MAX_KEPT_CHARACTERS:
+            output = _OUTPUT_DROPPED + output[-_MAX_KEPT_CHARACTERS:]
+        self._output[call_id] = output
+        self._bridge.keep_output(call_id, output)
         shown = self._streamed_characters.get(call_id, 0)
-        if call_id in self.open_calls and (text := text[: _MAX_STREAMED_CHARACTERS - shown]):
+        if text := text[: _MAX_STREAMED_CHARACTERS - shown]:
             self._streamed_characters[call_id] = shown + len(text)
             self._bridge.emit(events.ToolOutput(call_id=call_id, text=text))
 
@@ -98,6 +109,7 @@ class CodexEventTranslator:
     async def finish_call(self, call_id: str, result: ToolResult, *, may_change: bool) -> None:
         """Close a call and report its result."""
         self.open_calls.pop(call_id, None)
+        self._output.pop(call_id, None)
         await self._bridge.tool_finished(call_id, result, may_change=may_change)
 
     async def raw_item_completed(self, item: Json) -> None:
