@@ -39,6 +39,11 @@ class ToolEffect(Struct, frozen=True, omit_defaults=True):
     user_message: str | None = field(default=None, name="said")
     """The user's own words in denying the call."""
 
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the run ended before `command` did, and not just before its changes were found."""
+        return self.interrupted and self.exit_code is None
+
 
 class ToolCall(Struct, frozen=True):
     """A model's request to call a tool."""

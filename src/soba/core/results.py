@@ -32,7 +32,7 @@ class RunError(Struct, frozen=True):
     message: str
 
 
-class ReceiptCheck(Struct, frozen=True):
+class ReceiptCheck(Struct, frozen=True, omit_defaults=True):
     """A check that ran after the last change. `exit_code` is None if its outcome is not known."""
 
     command: str

@@ -49,16 +49,22 @@ class RunReceiptBuilder:
         return self._effects
 
 
+def receipt_check(command: str, effect: ToolEffect) -> ReceiptCheck:
+    """A command's entry in a receipt. An exit code of 0 that may hide a failure is left out."""
+    if effect.hidden_by_pipe:
+        return ReceiptCheck(command, None, hidden_by_pipe=True)
+    return ReceiptCheck(command, effect.exit_code)
+
+
 def _as_check(effect: ToolEffect, *, changed_files: bool) -> ReceiptCheck | None:
+    """The check that an effect stands for, or None if it is not one."""
     if effect.command is None or effect.background:
         return None
-    if effect.exit_code is None:  # whatever it was, the user must learn that it was cut short
+    if effect.was_cut_short:  # whatever it was, the user must learn that it did not finish
         return ReceiptCheck(effect.command, None)
     from soba.policy.check_commands import is_check
 
     # A failure gives no false comfort, so it is listed even if it may have been an edit.
-    if not is_check(effect.command, changed_files=changed_files and not effect.exit_code):
+    if not is_check(effect.command, changed_files=changed_files and effect.exit_code == 0):
         return None
-    if effect.hidden_by_pipe:
-        return ReceiptCheck(effect.command, None, hidden_by_pipe=True)
-    return ReceiptCheck(effect.command, effect.exit_code)
+    return receipt_check(effect.command, effect)

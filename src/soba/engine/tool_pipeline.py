@@ -287,7 +287,7 @@ class ToolPipeline:
                 is_error=result.is_error,
                 diff=result.diff,
                 exit_code=effect.exit_code if effect else None,
-                interrupted=bool(effect and effect.interrupted and effect.exit_code is None),
+                interrupted=bool(effect and effect.was_cut_short),
             )
         )
         return message

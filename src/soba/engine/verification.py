@@ -13,7 +13,8 @@ from soba.core.messages import ToolCall, UserMessage
 from soba.core.protocols import ToolResult
 from soba.core.results import CHECK_FAILED, ReceiptCheck, Result
 from soba.core.text import head_and_tail, strip_control_characters
-from soba.engine.conversation import INTERRUPTED, NOT_STARTED
+from soba.engine.conversation import NOT_STARTED
+from soba.engine.receipt_builder import receipt_check
 from soba.engine.run import Run, RunOutcome, stopped
 from soba.engine.run_context import RunContext
 from soba.engine.run_environment import RunCheck, RunEnvironment
@@ -22,6 +23,10 @@ from soba.engine.tool_pipeline import ToolPipeline
 _MAX_OUTPUT_BYTES = 16_000
 _MAX_COMMAND_BYTES = 1000
 _COMPLETED = RunOutcome("completed")
+_HIDDEN_BY_PIPE = (
+    "The check's result is unknown, as a pipe hid an exit code. "
+    "Take the pipe out, or begin the check with `set -o pipefail;` and do not use `head`."
+)
 _FIX_IT = (
     "[The task is not done. Fix the cause, and do not weaken the check or its tests. "
     "Soba runs the check again when you answer.]"
@@ -62,6 +67,8 @@ class Verifier:
         if not self._latest:  # the model can do nothing about a refusal
             reason = one_line(output, 400)
             return stopped("failed", CHECK_FAILED, f"The check could not be run. {reason}")
+        if self._latest.hidden_by_pipe:  # nor about the way that the check is written
+            return stopped("failed", CHECK_FAILED, _HIDDEN_BY_PIPE)
         if self._latest.exit_code == 0:
             self.failure_report = ""
             if not context.conversation.steering or await _limit_reached(context):
@@ -78,9 +85,11 @@ class Verifier:
             return result
         if not (latest := self._latest):
             return replace(result, verified=False)
+        # The receipt drops a command that edits files or only looks, and the check may do either.
+        others = (check for check in result.checks if check.command != latest.command)
         return replace(
             result,
-            checks=(*(check for check in result.checks if check != latest), latest),
+            checks=(*others, latest),
             verified=latest.exit_code == 0 and result.status == "completed",
         )
 
@@ -102,15 +111,12 @@ class Verifier:
             result = await pipeline.execute(call.id, check.shell, arguments, max_bytes)
         finally:
             if not result:
-                began = pipeline.may_have_acted(call.id)
-                result = ToolResult(INTERRUPTED if began else NOT_STARTED, is_error=True)
-                self._latest = ReceiptCheck(self._command, None) if began else None
-            elif effect := result.effect:
-                if effect.command is not None:
-                    self._latest = ReceiptCheck(self._command, effect.exit_code)
-                # The receipt would drop a command that writes files or only looks, and the check
-                # may do either. So it gets only the changes here, and `with_verdict` adds the rest.
-                result = replace(result, effect=replace(effect, command=None))
+                result = ToolResult(NOT_STARTED, is_error=True)
+                if pipeline.may_have_acted(call.id):
+                    result = pipeline.interrupted_result(call.id)
+            if (effect := result.effect) and effect.command is not None:
+                result = replace(result, effect=replace(effect, command=self._command))
+                self._latest = receipt_check(self._command, effect)
             message = pipeline.finish(call.id, result, max_bytes)
         return message.text
 

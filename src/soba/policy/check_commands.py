@@ -4,10 +4,18 @@ This decides what a receipt lists, and never what may run.
 """
 
 import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from soba.policy.read_only_commands import READ_ONLY_GIT_SUBCOMMANDS, READ_ONLY_PROGRAMS
 from soba.policy.shell_parser import Words
-from soba.policy.shell_structure import Pipeline, SimpleCommand, line_ending, simple_commands
+from soba.policy.shell_structure import (
+    Pipeline,
+    SimpleCommand,
+    all_pipelines,
+    line_ending,
+    simple_commands,
+)
 
 _LOOKING_PROGRAMS = {
     *READ_ONLY_PROGRAMS,
@@ -30,6 +38,9 @@ _RUNS_SUBCOMMAND = re.compile(
     r"python[\d.]*|node|(?:ba|z)?sh|p?npm|npx|yarn|bun|deno|uvx?|poetry|hatch|bundle|cargo|go"
     r"|dotnet|mvnw?|gradlew?|just|rake|mix|swift|zig|bazel|cmake"
 )
+_PASSES_STAGE_CODES_ON = re.compile(
+    r"-[a-zA-Z]*o\s+pipefail\b|(?:\bexit|\btest|\[)\s+\"?\$\{?PIPESTATUS"
+)
 
 
 def is_check(line: str, *, changed_files: bool) -> bool:
@@ -50,17 +61,31 @@ def is_check(line: str, *, changed_files: bool) -> bool:
     return _is_assertion(last) or _is_known_checker(last)
 
 
-def pipe_may_hide_failure(line: str) -> bool:
-    """Whether a line can exit with 0 although a check in its final pipeline failed."""
-    ending = line_ending(line)
-    if not any(map(_has_check_before_last_stage, ending.pipelines + ending.nested)):
+def pipe_may_hide_failure(line: str, *, final_stages_known: bool = False) -> bool:
+    """Whether a line can exit with 0 although a check failed, because a pipe follows the check.
+
+    In the pipeline that ends the line, any program may be the check. Earlier in the line only a
+    known test or build command is taken for one, as `pip install x | tail; pytest` hides nothing.
+    """
+    if "|" not in line or _PASSES_STAGE_CODES_ON.search(line):
         return False
-    return not re.search(r"\bset\s+(?:-\w+\s+)*-\w*o\s+pipefail\b", line)
+    ending = line_ending(line)
+    final = ending.pipelines + ending.nested
+    if not final_stages_known and any(
+        _is_assertion(words) or not only_looks(words) for words in _piped_stages(final)
+    ):
+        return True
+    earlier = Counter(all_pipelines(line)) - Counter(ending.pipelines)
+    return any(
+        _is_known_checker(words) and not only_looks(words) for words in _piped_stages(earlier)
+    )
 
 
-def _has_check_before_last_stage(pipeline: Pipeline) -> bool:
-    """Whether a stage other than the last does more than look."""
-    return any(_is_assertion(words) or not only_looks(words) for words in pipeline[:-1])
+def _piped_stages(pipelines: Iterable[Pipeline]) -> Iterator[Words]:
+    """Yield each stage but the last, unless the last is itself the check, as `grep -q` is."""
+    for *stages, last in pipelines:
+        if not _is_assertion(last):
+            yield from stages
 
 
 def only_looks(words: Words) -> bool:

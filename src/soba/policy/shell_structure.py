@@ -67,6 +67,22 @@ def simple_commands(line: str) -> list[SimpleCommand]:
     return commands
 
 
+def all_pipelines(line: str) -> list[Pipeline]:
+    """List a line's pipelines of two or more stages, apart from those in a substitution."""
+    found, pending = [], [syntax_tree(line)[1]]
+    while pending:
+        node = pending.pop()
+        if node.type in _CHAIN_NODE_TYPES:
+            tokens = _flatten(node)
+            for part in _split(tokens, "&&", "||"):
+                if len(stages := [token for token in part if token.is_named]) > 1:
+                    found.append(tuple(map(_stage_words, stages)))
+            pending += tokens
+        elif not node.type.endswith("_substitution"):
+            pending += node.named_children
+    return found
+
+
 def line_ending(line: str) -> LineEnding:
     """Find the pipelines whose last stage can give a line its exit code of 0.
 
@@ -157,10 +173,10 @@ def _flatten(statement: "Node") -> list["Node"]:
     return tokens
 
 
-def _split(tokens: list["Node"], operator: str) -> list[list["Node"]]:
+def _split(tokens: list["Node"], *operators: str) -> list[list["Node"]]:
     parts: list[list[Node]] = [[]]
     for token in tokens:
-        if token.type == operator:
+        if token.type in operators:
             parts.append([])
         else:
             parts[-1].append(token)

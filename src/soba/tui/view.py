@@ -101,7 +101,7 @@ class View(ScrollbackWriter):
             message
             for message in messages
             if not isinstance(message, ToolMessage)
-            or (message.effect and message.effect.interrupted)
+            or (message.effect and message.effect.was_cut_short)
         ]
         for message in shown[-_MAX_REPLAYED_MESSAGES:]:
             if isinstance(message, AssistantMessage):

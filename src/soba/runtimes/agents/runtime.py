@@ -27,6 +27,7 @@ from soba.models.profiles import find_profile
 from soba.models.reasoning import fallback_notice, supported_choices, unsupported_reason
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.driver import AgentDriver, AgentDriverInput, AgentExecutable
+from soba.runtimes.agents.interruption_note import interruption_note
 
 # Used only to size the instructions and the capsule that Soba hands over.
 _ASSUMED_CONTEXT_WINDOW = 200_000
@@ -99,6 +100,8 @@ class AgentRuntime:
         conversation, thread = context.conversation, context.conversation.thread
         if thread and thread.runtime == self.id:
             unanswered = _unanswered_messages(conversation.messages)
+            if note := interruption_note(conversation.messages):
+                unanswered.insert(0, note)
             # The agent keeps its own history. Soba's copy serves other runtimes, so it can shrink.
             if is_long(conversation):
                 compact_for_handoff(

@@ -33,10 +33,10 @@ class PipelineVerdict(Struct, frozen=True):
 
 def judge_pipeline(probe: StageProbe, output: OutputCapture) -> PipelineVerdict:
     """Find the stages that failed. One that its reader cut off, or that found nothing, has not."""
-    if not (stages := probe.stages()):
-        return PipelineVerdict(uncertain=pipe_may_hide_failure(probe.command))
-    pipeline, codes = stages
-    exit_code, uncertain, notes = 0, False, []
+    stages = probe.stages()
+    uncertain = pipe_may_hide_failure(probe.command, final_stages_known=stages is not None)
+    pipeline, codes = stages or ((), [])
+    exit_code, notes = 0, []
     for index, (words, code) in enumerate(zip(pipeline, codes, strict=True)):
         if not code or (is_search(words) and code in (1, _XARGS_COMMAND_FAILED)):
             continue
@@ -60,13 +60,15 @@ def _has_failed(words: Words, code: int, readers: Pipeline, output: OutputCaptur
     A program that ignores SIGPIPE exits with a code of its own when its reader leaves: pytest gives
     1 for that, silently, as it does for a failed test. Only the output can tell the two apart.
     """
-    if code != _KILLED_BY_SIGPIPE and not _may_stop_reading(readers, output.lines):
+    if code != _KILLED_BY_SIGPIPE and not any(map(_can_stop_early, readers)):
         return True
     lines = output.sample().splitlines()
     others = "\n".join(line for line in lines if not re.search(_BROKEN_PIPE, line))
     cut_off = code in (_KILLED_BY_SIGPIPE, _PYTHON_COULD_NOT_FLUSH) or any(
         re.search(_BROKEN_PIPE, line) for line in lines
     )
+    if not cut_off and _head_read_everything(readers, output.lines):
+        return True
     if only_looks(words):  # its output is some file's text, and says nothing about itself
         return False if cut_off else None
     if re.search(_FAILURE, others):
@@ -76,19 +78,17 @@ def _has_failed(words: Words, code: int, readers: Pipeline, output: OutputCaptur
     return True if re.search(_ERROR, others) else None
 
 
-def _may_stop_reading(readers: Pipeline, lines_printed: int) -> bool:
-    """Whether one of these stages may have exited before its input ended."""
+def _head_read_everything(readers: Pipeline, lines_printed: int) -> bool:
+    """Whether the only stage that can stop early is a final `head` that ran out of lines."""
     *earlier, last = readers
-    if any(map(_can_stop_early, earlier)):
-        return True
-    if last[0] != "head" or None in last:
-        return _can_stop_early(last)
-    count = re.fullmatch(r"(?:(?:-n ?|-|--lines[= ])(\d+))?", " ".join(map(str, last[1:])))
-    # A `head` that printed less than it was asked for has read to the end.
-    return not count or lines_printed >= int(count[1] or _DEFAULT_HEAD_LINES)
+    if last[0] != "head" or any(map(_can_stop_early, earlier)):
+        return False
+    count = re.fullmatch(r"(?:(?:-n ?|-|--lines[= ])(\d{1,9}))?", " ".join(map(str, last[1:])))
+    return count is not None and lines_printed < int(count[1] or _DEFAULT_HEAD_LINES)
 
 
 def _can_stop_early(words: Words) -> bool:
+    """Whether a stage may exit before its input ends."""
     arguments = " ".join(word or "" for word in words[1:])
     if is_search(words):
         return bool(re.search(r"(?:^| )(?:-[a-zA-Z]*[qml]|--quiet|--max-count)", arguments))
