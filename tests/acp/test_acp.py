@@ -211,7 +211,7 @@ async def test_permission_requests_and_the_editors_mcp_servers(soba, server, wor
 @in_a_loop
 async def test_commands_end_on_cancel_and_on_sigterm(server, workspace, tmp_path):
     write_json(tmp_path / "other/.soba/config.json", {"model": "local"})
-    server.play(bash(HOLD), "Meanwhile.", bash(HOLD))
+    server.play(bash(HOLD), "Meanwhile.", Turn("Partly", ending="hang"), bash(HOLD))
     async with started("--base-url", server.url) as editor:
         session, other = await editor.open(workspace), await editor.open(tmp_path / "other")
         running = await editor.hold(session)
@@ -222,6 +222,20 @@ async def test_commands_end_on_cancel_and_on_sigterm(server, workspace, tmp_path
         await editor.agent.cancel(session)
         assert await running == "cancelled"
         assert not is_held(workspace)
+        (held,) = editor.calls()
+        assert "held\n[Interrupted before" in held["content"][0]["content"]["text"]
+        assert held["status"] == "failed" and "(did not finish)" in editor.text()
+
+        running = asyncio.create_task(editor.ask(session, "Explain"))
+        while "Partly" not in editor.text():
+            await asyncio.sleep(0.01)
+        await editor.agent.cancel(session)
+        assert await running == "cancelled"
+        assert editor.text().count("Partly") == 1 and "[Interrupted: this reply" in editor.text()
+        editor.updates.clear()
+        await editor.agent.load_session(cwd=str(workspace), session_id=session)
+        assert "Partly\n\n[Interrupted: this reply" in editor.text()
+        assert editor.calls()[0]["content"] == held["content"]
 
         running = await editor.hold(session)
         editor.process.send_signal(signal.SIGTERM)

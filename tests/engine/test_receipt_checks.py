@@ -1,0 +1,82 @@
+"""Which commands a receipt lists as checks."""
+
+import pytest
+
+import soba as api
+from soba.core.formatting import receipt
+from soba.core.messages import ToolEffect
+from soba.core.results import ReceiptCheck
+from soba.engine.receipt_builder import RunReceiptBuilder
+from soba.policy.check_commands import is_check
+from support import claude_code, codex
+from support.script import bash, call
+
+WRITE = call("write", path="a", content="a\n")
+FULL = {"permissions": "full"}
+
+
+def lines(result):
+    return [line for line, _kind in receipt(result)]
+
+
+def test_commands_that_only_look_or_wait_are_no_checks(soba):
+    looks = ["ls", "git log", "git diff --stat", "sleep 0", "cd . && cat a | wc -l", "echo passed"]
+    result = soba.run(WRITE, [bash(command) for command in looks], "Done.", overrides=FULL)
+    assert result.checks == ()
+    assert lines(result) == ["Changed: a", "Not checked: no check ran after the last change."]
+
+
+def test_a_check_counts_only_after_the_last_change(soba):
+    edit_and_check = "echo b > b && sh -c 'exit 0'"
+    commands = ["sh -c 'exit 1'", edit_and_check, "ls; grep -q x a", "git status"]
+    result = soba.run(WRITE, *map(bash, commands), "Done.", overrides=FULL)
+    assert result.checks == (ReceiptCheck(edit_and_check, 0), ReceiptCheck("ls; grep -q x a", 1))
+
+
+def test_what_a_check_writes_to_ignored_files_outdates_no_other_check():
+    builder = RunReceiptBuilder()
+    builder.add(ToolEffect(command="mypy", exit_code=1))
+    builder.add(ToolEffect(command="pytest", exit_code=0, changed=(".cov",), ignored=(".cov",)))
+    checks = (ReceiptCheck("mypy", 1), ReceiptCheck("pytest", 0))
+    assert builder.changes_and_checks(()) == ((".cov",), checks)
+    builder.add(ToolEffect(command="echo A > .env", exit_code=0, changed=(".env",), ignored=(".env",)))
+    assert builder.changes_and_checks(()) == ((".cov", ".env"), ())
+
+
+@pytest.mark.parametrize(
+    ("line", "if_unchanged", "if_changed"),
+    [
+        ("timeout 60 uv run pytest -q 2>&1 | tail", True, True),
+        ("cd web && npm run build", True, True),
+        ("sed -i s/a/b/ f && python f", True, True),
+        ("diff expected actual", True, True),
+        ("git diff --exit-code", True, True),
+        ("python fix.py", True, False),
+        ("ruff check --fix", True, False),
+        ("pytest && rm scratch.py", True, False),
+        ("git -C src --no-pager log -3 | head", False, False),
+        ("find . -name '*.py' | xargs grep -n TODO", False, False),
+        ("while [ ! -e ready ]; do sleep 1; done", False, False),
+        ("test -e a || echo missing", False, False),
+        ("git add -A && git commit -m 'Run pytest'", False, False),
+        ("git status --short; git branch -a", False, False),
+        ("cat > t.py <<END\npytest\nEND", False, False),
+        ("python server.py &", False, False),
+        ("python --version", False, False),
+        ("", False, False),
+    ],
+)
+def test_what_counts_as_a_check(line, if_unchanged, if_changed):
+    assert is_check(line, changed_files=False) is if_unchanged
+    assert is_check(line, changed_files=True) is if_changed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", [claude_code, codex], ids=["claude-code", "codex"])
+def test_an_agents_piped_check_is_not_reported_as_a_pass(module, monkeypatch):
+    piped = "sh -c 'exit 3' | tail"
+    with module.Harness(monkeypatch) as agent:
+        commands = ["touch made", "ls | head", piped, "sh -c 'exit 4'"]
+        agent.play(*map(agent.shell, commands), "Done.")
+        result = api.run("The task", overrides={"runtime": agent.runtime, **FULL})
+    assert result.checks == (ReceiptCheck(piped, None, True), ReceiptCheck("sh -c 'exit 4'", 4))
