@@ -103,7 +103,9 @@ def test_an_interrupted_command_is_in_the_receipt_with_its_output_kept(agent, wo
     agent.play(agent.shell(command))
     options = {"overrides": {"runtime": agent.runtime}, "approve": lambda request: True}
     events = cancel_when(
-        lambda seen: "so far 42" in streamed(seen) if shows_output else (workspace / "printed").exists(),
+        lambda seen: (
+            "so far 42" in streamed(seen) if shows_output else (workspace / "printed").exists()
+        ),
         **options,
     )
     (finished,), result = of_type(events, "tool_finished"), events[-1].result

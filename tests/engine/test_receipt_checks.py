@@ -39,7 +39,9 @@ def test_what_a_check_writes_to_ignored_files_outdates_no_other_check():
     builder.add(ToolEffect(command="pytest", exit_code=0, changed=(".cov",), ignored=(".cov",)))
     checks = (ReceiptCheck("mypy", 1), ReceiptCheck("pytest", 0))
     assert builder.changes_and_checks(()) == ((".cov",), checks)
-    builder.add(ToolEffect(command="echo A > .env", exit_code=0, changed=(".env",), ignored=(".env",)))
+    builder.add(
+        ToolEffect(command="echo A > .env", exit_code=0, changed=(".env",), ignored=(".env",))
+    )
     assert builder.changes_and_checks(()) == ((".cov", ".env"), ())
 
 

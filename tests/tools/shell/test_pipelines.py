@@ -135,14 +135,18 @@ def test_pytest_itself_behind_a_pipe(soba, workspace, reader, passes):
     assert soba.run("Done.", check=check, overrides={"checkAttempts": 1}).verified is passes
 
 
+BLOCKS = (
+    *("( {} )", "( {})", "(\n{}\n)", "( {}; )", "{{ {}; }}", "if true; then {}; fi"),
+    *("if false; then :; else {}; fi", "for i in 1; do {}; done", "case a in a) {};; esac"),
+)
+
+
 def random_line(rng, depth=2):
     """A well-formed command line."""
 
     def stage():
-        if depth and rng.random() < 0.25:
-            shapes = ("( {} )", "({})", "{{ {}; }}", "if true; then {}; fi", "echo $( {} )")
-            shapes += ("for i in 1; do {}; done", "case a in a) {};; esac", "(\n{}\n)", "( {}; )")
-            return rng.choice(shapes).format(random_line(rng, depth - 1))
+        if depth and rng.random() < 0.15:
+            return rng.choice([*BLOCKS, "echo $( {} )"]).format(random_line(rng, depth - 1))
         return rng.choice(["true", "false", "ok", "bad 2>&1", "bad", ": 'é | )'", "[ a = b ]"])
 
     def pipeline():
@@ -172,26 +176,40 @@ def run_bash(script):
 
 
 def probe_and_compare(line):
-    """Check that the probe changes nothing, and return the line's exit code and its stages."""
+    """Check that the probe changes nothing, and return the stages that it found."""
     with closing(StageProbe(line, None)) as probe:
         if probe.script == line:
-            return None, None
+            return None
         code, output = run_bash(line)
         assert run_bash(probe.script) == (code, output), line
-        return code, probe.stages() if code == 0 else None
+        return probe.stages() if code == 0 else None
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(1500, marks=SLOW)])
+@pytest.mark.parametrize("count", [60, pytest.param(1500, marks=SLOW)])
 def test_the_probe_changes_no_command_and_gives_each_stage_its_own_code(count):
     rng, known = random.Random(15), 0
     codes = {"ok": 0, "true": 0, "false": 1, "bad": 3, "test": 1}
     for _ in range(count):
         line = FUNCTIONS + rng.choice(OPENINGS) + random_line(rng) + rng.choice(ENDINGS)
-        _, stages = probe_and_compare(line)
+        stages = probe_and_compare(line)
         for words, code in zip(*(stages or ((), ())), strict=True):
             assert code == codes.get(words[0], code), line
             known += words[0] in codes
     assert known > count // 10
+
+
+@pytest.mark.parametrize("count", [40, pytest.param(1000, marks=SLOW)])
+def test_a_failure_in_the_final_pipeline_is_either_found_or_called_unknown(count):
+    rng = random.Random(15)
+    for _ in range(count):
+        line = rng.choice(["bad | ok", "bad 2>&1 | cat | ok", "ok | bad |& ok"])
+        for _ in range(rng.randrange(4)):
+            before = random_line(rng) + rng.choice(["; ", "\n"])
+            line = rng.choice(["", "", before, "ok && ", "false || "]) + line
+            line = rng.choice(["{}", *BLOCKS]).format(line)
+        line = FUNCTIONS + line + rng.choice(ENDINGS)
+        stages = probe_and_compare(line)
+        assert 3 in stages[1] if stages else pipe_may_hide_failure(line), line
 
 
 @pytest.mark.parametrize("count", [300, pytest.param(30_000, marks=SLOW)])
