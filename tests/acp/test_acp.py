@@ -142,7 +142,7 @@ async def test_a_task_is_shown_and_continues_in_a_new_process(soba, server, work
         Turn("Looking.", [call("plan", steps=[{"text": "Fix", "status": "active"}])], "Hmm."),
         call("edit", path="a b.py", old="-- two", new="++ 2"),
         call("write", path="new.txt", content="fresh\n"),
-        bash("echo checked"),
+        bash("test -e new.txt"),
         "Fixed.",
     )
     context = {"type": "resource", "resource": {"uri": "file:///notes.md", "text": "Be brief."}}
@@ -155,7 +155,7 @@ async def test_a_task_is_shown_and_continues_in_a_new_process(soba, server, work
     assert all(part in task for part in (f"Fix {file} /notes.md", "Be brief.", PNG))
     assert editor.text("agent_thought_chunk") == "Hmm."
     assert editor.text().startswith("Looking.Fixed.\n\n- Changed: `a b.py`, `new.txt`\n")
-    assert "Checked: `echo checked` (exit 0)" in editor.text()
+    assert "Checked: `test -e new.txt` (exit 0)" in editor.text()
     assert editor.of("plan")[0]["entries"][0]["status"] == "in_progress"
     assert editor.of("usage_update")[-1]["size"] == 200_000
     assert editor.last.usage.output_tokens == 50
@@ -165,7 +165,7 @@ async def test_a_task_is_shown_and_continues_in_a_new_process(soba, server, work
     assert edit["content"] == [{"type": "diff", "path": str(file), **texts}]
     assert edit["locations"] == [{"path": str(file), "line": 1}]
     assert "oldText" not in write["content"][0]
-    assert (command["title"], command["kind"]) == ("echo checked", "execute")
+    assert (command["title"], command["kind"]) == ("test -e new.txt", "execute")
 
     server.play(bash(HOLD))
     async with started(*soba.flags) as later:
@@ -222,7 +222,7 @@ async def test_commands_end_on_cancel_and_on_sigterm(server, workspace, tmp_path
         await editor.agent.cancel(session)
         assert await running == "cancelled"
         assert not is_held(workspace)
-        (held,) = editor.calls()
+        held = editor.of("tool_call_update")[-1]
         assert "held\n[Interrupted before" in held["content"][0]["content"]["text"]
         assert held["status"] == "failed" and "(did not finish)" in editor.text()
 

@@ -14,7 +14,7 @@ from support import chat, claude_code, codex, messages, ollama_chat, own_loop, r
 from support.command import configure, defining, of_type
 from support.sandbox import eventually
 from support.screen import ESC, Screen
-from support.script import Turn, bash, call
+from support.script import Raw, Turn, bash, call
 from support.server import ModelServer
 
 SLOW = pytest.mark.slow
@@ -36,6 +36,13 @@ QUICK_COMMAND = COMMAND.replace("sleep 0.3; ", "")
 def agent(request, monkeypatch):
     with request.param.Harness(monkeypatch) as harness:
         yield harness
+
+
+def hanging_in_mid_text(wire):
+    """A reply that goes silent before the event that ends its text."""
+    content, _ = wire.stream(Turn(PARTIAL, input_tokens=1))
+    last = max(n for n, event in enumerate(content) if "delta" in event or "choices" in event)
+    return Raw([*content[: last + 1], None])
 
 
 def streamed(events):
@@ -67,7 +74,7 @@ def resume(server, events, **options):
 
 
 def test_a_partial_reply_is_reported_and_the_model_gets_it_once(agent):
-    agent.play(HANGS)
+    agent.play(hanging_in_mid_text(agent.server.wire))
     options = {"overrides": {"runtime": agent.runtime}}
     events = cancel_when(lambda seen: PARTIAL in streamed(seen), **options)
     (message,) = of_type(events, "message")

@@ -64,10 +64,10 @@ def test_a_task_from_start_to_undo(ui, server, workspace):
     server.play(
         Turn(reasoning="The sign is wrong.", calls=[call("plan", steps=["Fix the sign"])]),
         call("edit", path="calc.py", old="a - b", new="a + b"),
-        bash("echo 1 passed"),
+        bash("sh -c 'echo 1 passed'"),
         Turn(ANSWER, input_tokens=50_000),
     )
-    ui.enter("Fix add").until("Checked: echo 1 passed").idle()
+    ui.enter("Fix add").until("Checked: sh -c 'echo 1 passed'").idle()
     for shown in (
         *("› Fix add", "The sign is wrong.", "○ Fix the sign", "● edit calc.py  +1 -1"),
         *("+    return a + b", "  1 passed", "It is fixed, see calc.py", "• two"),

@@ -30,7 +30,7 @@ class ToolEffect(Struct, frozen=True, omit_defaults=True):
     It is None if the command timed out, was interrupted or was left in the background.
     """
     hidden_by_pipe: bool = False
-    """Whether `exit_code` is the 0 of a pipeline's last stage, and an earlier one may have failed."""
+    """Whether `exit_code` is the 0 of a pipeline whose earlier stages may have failed."""
     background: bool = False
     """Whether `command` was left running."""
     interrupted: bool = False
@@ -41,7 +41,7 @@ class ToolEffect(Struct, frozen=True, omit_defaults=True):
 
     @property
     def was_cut_short(self) -> bool:
-        """Whether the run ended before `command` did, and not just before its changes were found."""
+        """Whether the run ended before `command` did, not just before its changes were found."""
         return self.interrupted and self.exit_code is None
 
 

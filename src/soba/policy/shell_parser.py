@@ -34,6 +34,7 @@ _HEREDOC = re.compile(
     rb"""(?P<rest>(?:[^'"`\\(<{\[\n]|'[^'\\\n]*'|"[^"`\\({\[\n]*")*\n)"""
 )
 _MAX_HEREDOCS = 50
+_BLOCK_ENDS = ("done", "fi", "esac", "}")
 _MAX_REPAIRS = 20
 
 
@@ -158,6 +159,8 @@ def redirects_to_file(redirect: "Node") -> bool:
 def _is_misparsed(node: "Node", source: bytes) -> bool:
     """Whether this is one of the places where the grammar and bash disagree without an error."""
     children = node.children
+    if node.type == "command_name" and _text(node) in _BLOCK_ENDS:
+        return True  # after `!` or `time`, the grammar takes a block's keywords for programs
     if node.type in (*_COMMAND_NODE_TYPES, "file_redirect", "herestring_redirect"):
         # The grammar can run a command past a newline, and splits a word at a line continuation.
         gaps = [source[a.end_byte : b.start_byte] for a, b in pairwise(children)]

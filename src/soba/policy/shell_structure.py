@@ -106,7 +106,7 @@ def line_ending(line: str) -> LineEnding:
         block, ending.subshell_end = subshell, len(original) - len(rest)
     _collect(block, ending.pipelines, ending.nested, _MAX_DEPTH)
     if not parse(line).understood:
-        return LineEnding(nested=ending.pipelines + ending.nested)
+        return LineEnding(nested=all_pipelines(line) + ending.nested)
     return ending
 
 

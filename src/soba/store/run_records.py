@@ -84,7 +84,9 @@ def _metadata(event: events.Event) -> dict[str, Any] | None:
                 result, "status", "usage", "cost", "session_id", "runtime", "model", "changed"
             ) | _pick(result, "verified", "changed_tests")
             checks = [
-                _path_or_program({"command": check.command}) | {"exit_code": check.exit_code}
+                _path_or_program({"command": check.command})
+                | {"exit_code": check.exit_code}
+                | ({"hidden_by_pipe": True} if check.hidden_by_pipe else {})
                 for check in result.checks
             ]
             # A provider's message can quote the request.

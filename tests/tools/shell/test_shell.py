@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from soba import open_session
+from support.command import of_type
 from support.script import bash, call
 
 KEY = "sk-test-0123456789abcdef"
@@ -62,7 +63,7 @@ def log_in(body):
 
 
 def test_a_result_has_both_streams_and_the_exit_code(soba, workspace, anywhere):
-    result = soba.run(
+    events = soba.events(
         bash("pwd; echo err >&2; exit 3"),
         bash("true"),
         bash("kill -KILL $$"),
@@ -76,7 +77,7 @@ def test_a_result_has_both_streams_and_the_exit_code(soba, workspace, anywhere):
         "[Exit code 137.]",
         "a\ufffdé",
     ]
-    assert [check.exit_code for check in result.checks] == [3, 0, 137, 0]
+    assert [event.exit_code for event in of_type(events, "tool_finished")] == [3, 0, 137, 0]
 
 
 def test_the_spec_is_small_and_the_same_in_every_mode(soba):
