@@ -104,24 +104,24 @@ def test_a_finished_or_retried_reply_is_not_kept_as_a_partial_one(soba, server, 
 
 
 def test_an_interrupted_command_is_in_the_receipt_with_its_output_kept(agent, workspace):
-    # Codex streams only what comes after the command's first moment, and Claude Code nothing.
+    # Codex does not stream a command's first moment, and Claude Code streams no output at all.
     command = QUICK_COMMAND if agent.runtime == "lab" else COMMAND
-    shows_output = agent.runtime != "claude-code"
     agent.play(agent.shell(command))
     options = {"overrides": {"runtime": agent.runtime}, "approve": lambda request: True}
-    events = cancel_when(
-        lambda seen: (
-            "so far 42" in streamed(seen) if shows_output else (workspace / "printed").exists()
-        ),
-        **options,
-    )
+
+    def has_printed(seen):
+        if agent.runtime == "claude-code":
+            return (workspace / "printed").exists()
+        return "so far 42" in streamed(seen)
+
+    events = cancel_when(has_printed, **options)
     (finished,), result = of_type(events, "tool_finished"), events[-1].result
-    assert finished.text == (f"so far 42\n{COMMAND_MARK}" if shows_output else COMMAND_MARK)
+    assert finished.text == f"so far 42\n{COMMAND_MARK}"
     assert (finished.interrupted, finished.is_error, finished.exit_code) == (True, True, None)
     assert "made" in result.changed and result.checks == (ReceiptCheck(command, None),)
     assert receipt(result)[-1] == (f"Checked: {command} (did not finish)", "failed")
     sent = resume(agent.server, events, **options)
-    assert sent.count(COMMAND_MARK) == 1 and ("so far 42" in sent) is shows_output
+    assert sent.count(f"so far 42\\n{COMMAND_MARK}") == 1
 
 
 def test_long_output_keeps_its_end_and_the_mark_and_no_secret(server, workspace, monkeypatch):

@@ -97,6 +97,7 @@ def test_the_shell_does_not_act_on_a_failing_stage(soba):
     [
         "./tests 3 | tail; echo done",
         "for i in 1; do ./tests 3 | tail; done",
+        "time for i in 1; do ./tests 3 | tail; done",
         "sh -c './tests 3 | tail'",
         "./tests 3 | head -1",
     ],

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from soba.system.process import send_signal, start_process, stop_process
 
 _MAX_LINE_BYTES = 64 << 20
 _STDERR_TAIL_BYTES = 2000
+_UNREAD_TAIL_BYTES = 1 << 20
 _GRACE_SECONDS = 3
 
 
@@ -25,6 +26,7 @@ class AgentProcess:
         self.process = process
         self._name = name
         self._stderr_tail = b""
+        self._unread_tail = b""
         self._stderr_reader = asyncio.create_task(self._read_stderr())
 
     def send(self, message: object) -> None:
@@ -69,10 +71,16 @@ class AgentProcess:
         )
         self._stderr_reader.cancel()
 
+    def unread_messages(self) -> Iterator[dict[str, Any]]:
+        """After `stop`, yield the last JSON objects that the agent sent and nobody received."""
+        for line in self._unread_tail.splitlines():
+            with contextlib.suppress(ValueError, RecursionError):
+                yield msgspec.json.decode(line, type=dict[str, Any])
+
     async def _drain(self) -> None:
         assert self.process.stdout
-        while await self.process.stdout.read(1 << 16):
-            pass
+        while chunk := await self.process.stdout.read(1 << 16):
+            self._unread_tail = (self._unread_tail + chunk)[-_UNREAD_TAIL_BYTES:]
         await self.process.wait()
 
     async def _read_stderr(self) -> None:

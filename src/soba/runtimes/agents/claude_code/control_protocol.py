@@ -37,6 +37,10 @@ class ClaudeControlChannel:
         """Return the next message, starting with those that arrived during a `call`."""
         return self._backlog.popleft() if self._backlog else await self._process.receive()
 
+    def unread_messages(self) -> list[Json]:
+        """Return the messages that `receive` never did, once Claude Code has been stopped."""
+        return [*self._backlog, *self._process.unread_messages()]
+
     def send_user_message(self, content: Sequence[Json]) -> None:
         """Send content blocks as a message from the user.
 

@@ -17,6 +17,9 @@ from soba.runtimes.agents.claude_code.native_tools import (
     path_argument,
 )
 
+# What Claude Code adds to the output of a command that it killed on its way out.
+_SHUTDOWN_NOTES = re.compile(r"\AExit code (?:137|143)\b\n?|\n*This command was cut off: .*\Z")
+
 
 class ClaudeEventTranslator:
     """Reports Claude Code's text, tool calls, retries and compactions to the bridge."""
@@ -68,6 +71,12 @@ class ClaudeEventTranslator:
             self._bridge.message("".join(self._text), "\n\n".join(self._reasoning), final=final)
         if self._text or self._reasoning:
             self._text, self._reasoning, self._streamed = [], [], False
+
+    def keep_interrupted_output(self, block: Json) -> None:
+        """Keep a command's output from a result that came after the run was stopped."""
+        match block:
+            case {"tool_use_id": str(call_id), "content": str(text)} if call_id in self._open_calls:
+                self._bridge.keep_output(call_id, _SHUTDOWN_NOTES.sub("", text))
 
     def _emit_delta(self, event: events.Event) -> None:
         self._streamed = True

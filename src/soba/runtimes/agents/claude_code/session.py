@@ -56,10 +56,16 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
             "PATH": program.environment["PATH"],  # overrides one in the user's settings
             _MAX_RETRIES_VARIABLE: program.environment.get(_MAX_RETRIES_VARIABLE, "4"),
         }
-        async with connect(
-            program, workspace.root, flags, permissions.ALWAYS_ASK_SETTINGS, variables
-        ) as channel:
-            return await ClaudeSession(channel, task, bridge).run()
+        session = None
+        try:
+            async with connect(
+                program, workspace.root, flags, permissions.ALWAYS_ASK_SETTINGS, variables
+            ) as channel:
+                session = ClaudeSession(channel, task, bridge)
+                return await session.run()
+        finally:
+            if session:
+                session.keep_interrupted_output()
 
 
 class ClaudeSession:
@@ -101,6 +107,14 @@ class ClaudeSession:
             for task in self._request_tasks.values():
                 task.cancel()
             await asyncio.gather(*self._request_tasks.values(), return_exceptions=True)
+
+    def keep_interrupted_output(self) -> None:
+        """Keep the output of unfinished commands, which Claude Code reports only as it exits."""
+        for message in self._channel.unread_messages():
+            match message:
+                case {"type": "user", "message": {"content": list(blocks)}}:
+                    for block in blocks:
+                        self._translator.keep_interrupted_output(block)
 
     async def _send_prompt(self, reply: Json) -> None:
         """Check the reply to `initialize`, including who would pay, and then send the prompt."""
