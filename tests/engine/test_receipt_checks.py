@@ -65,6 +65,9 @@ def test_what_a_check_writes_to_ignored_files_outdates_no_other_check():
         ("cat > t.py <<END\npytest\nEND", False, False),
         ("python server.py &", False, False),
         ("python --version", False, False),
+        ("source .venv/bin/activate && pip list | grep x; exit 0", False, False),
+        ("npm install", False, False),
+        ("npm install && npm test", True, True),
         ("", False, False),
     ],
 )

@@ -287,6 +287,13 @@ def test_a_command_is_found_wherever_it_stands(shape, other, first):
     assert ("z", "y") in parsed.commands or not parsed.understood
 
 
+@pytest.mark.parametrize("prefix", ["!", "time"])
+@pytest.mark.parametrize("block", ["for i in 1; do z y; done", "if a; then z y; fi", "{ z y; }"])
+def test_a_block_after_a_keyword_hides_no_command(prefix, block):
+    parsed = parse(f"{prefix} {block}")
+    assert ("z", "y") in parsed.commands or not parsed.understood
+
+
 @given(st.lists(st.text("a é'\"\\$`#;(){}*~\n\t"), max_size=4))
 def test_quoted_words_are_read_back_exactly(words):
     parsed = parse(shlex.join(["a", *words]))

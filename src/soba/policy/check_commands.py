@@ -23,12 +23,13 @@ _LOOKING_PROGRAMS = {
     *("fgrep", "file", "find", "free", "hexdump", "hostname", "jobs", "jq", "kill", "less", "lsof"),
     *("md5sum", "more", "od", "pgrep", "pkill", "popd", "printenv", "ps", "pushd", "read", "rg"),
     *("sed", "seq", "set", "sha256sum", "sort", "strings", "tac", "tee", "trap", "tree", "type"),
-    *("uniq", "wait", "xxd", "yes"),
+    *("bat", "exit", "uniq", "wait", "xxd", "yes"),
 }
 _EDITING_PROGRAMS = {
     *("apply_patch", "chmod", "chown", "cp", "dd", "git", "install", "ln", "mkdir", "mktemp", "mv"),
     *("patch", "rm", "rmdir", "rsync", "tar", "touch", "truncate", "unzip"),
 }
+_PACKAGE_MANAGERS = ("apt-get", "brew", "bundle", "npm", "pip", "pip3", "pnpm", "uv", "yarn")
 _SEARCH_PROGRAMS = ("grep", "egrep", "fgrep", "rg")
 _CHECKER_NAME = re.compile(
     r"(?<![a-z])(?:(?:py|unit|vi|c|doc|next)?tests?|r?spec|(?:type)?check|(?:es|py)?lint|verify"
@@ -101,6 +102,10 @@ def only_looks(words: Words) -> bool:
             return False
         case (_, "--version" | "--help"):
             return True
+        case ("source" | ".", str(script)):
+            return script.endswith("/activate")
+        case (program, "freeze" | "list" | "ls" | "show", *_) if program in _PACKAGE_MANAGERS:
+            return True
     return bool(words) and words[0] in _LOOKING_PROGRAMS
 
 
@@ -119,6 +124,8 @@ def _edits(command: SimpleCommand) -> bool:
     words = command.words
     if only_looks(words):
         return command.redirected
+    if words[0] in _PACKAGE_MANAGERS:
+        return bool({"add", "ci", "install", "remove", "sync", "uninstall"} & set(words[1:2]))
     if words[0] == "perl":
         return _has_option(words, r"-[a-z0-9]*i.*")
     return words[0] in (*_EDITING_PROGRAMS, "sed", "find")

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
@@ -33,8 +33,9 @@ from soba.tools.shell.launcher import CommandLauncher, Sandbox
 from soba.tools.shell.output import CommandOutputFile, OutputCapture, OutputMasker
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.sandbox_errors import sandbox_is_likely_cause
-from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
-from soba.tools.shell.stage_probe import StageProbe
+
+if TYPE_CHECKING:
+    from soba.tools.shell.stage_probe import StageProbe
 
 _MAX_SPILL_FILES = 16
 _POLL_SECONDS = 0.1
@@ -118,6 +119,8 @@ class BashTool:
             self.restore_protected_paths()
             if args.background:
                 return await self._run_in_background(args, sandbox, context)
+            from soba.tools.shell.stage_probe import StageProbe
+
             # A shell with no sandbox must not write where a sandboxed command could put a link.
             folder = self._workspace.temp if sandbox else None
             with closing(StageProbe(args.command, folder)) as probe:
@@ -225,8 +228,10 @@ class BashTool:
         return self._warn_if_undone(self._restorer.leave() if sandbox else self._restorer.restore())
 
     async def _run_in_foreground(
-        self, args: _Arguments, sandbox: Sandbox | None, probe: StageProbe, context: ToolContext
+        self, args: _Arguments, sandbox: Sandbox | None, probe: "StageProbe", context: ToolContext
     ) -> ToolResult:
+        from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
+
         limits, ceiling = self._settings.limits, self._settings.bash_max_timeout_seconds
         seconds = min(args.timeout or limits.command_timeout_ms / 1000, ceiling)
         limit = preview = min(limits.command_output_bytes, context.max_bytes)
