@@ -23,7 +23,7 @@ _LOOKING_PROGRAMS = {
     *("fgrep", "file", "find", "free", "hexdump", "hostname", "jobs", "jq", "kill", "less", "lsof"),
     *("md5sum", "more", "od", "pgrep", "pkill", "popd", "printenv", "ps", "pushd", "read", "rg"),
     *("sed", "seq", "set", "sha256sum", "sort", "strings", "tac", "tee", "trap", "tree", "type"),
-    *("bat", "exit", "uniq", "wait", "xxd", "yes"),
+    *("bat", "uniq", "wait", "xxd", "yes"),
 }
 _EDITING_PROGRAMS = {
     *("apply_patch", "chmod", "chown", "cp", "dd", "git", "install", "ln", "mkdir", "mktemp", "mv"),
@@ -100,7 +100,7 @@ def only_looks(words: Words) -> bool:
             )
         case ("sed" | "perl", *arguments) if _has_option(words, r"-[a-zA-Z]*i.*|--in-place.*"):
             return False
-        case (_, "--version" | "--help"):
+        case (_, "--version" | "--help") | ("exit",) | ("exit", "0"):
             return True
         case ("source" | ".", str(script)):
             return script.endswith("/activate")

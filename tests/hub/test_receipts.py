@@ -1,0 +1,34 @@
+"""Failing stages and interruptions reach an app through a hub."""
+
+import httpx2
+import pytest
+
+from soba.core.results import ReceiptCheck
+from support.hub import Machine, until
+from support.script import bash, call
+
+pytestmark = pytest.mark.slow
+
+
+def test_an_app_gets_the_true_outcome_of_each_check(hub, tmp_path):
+    app = hub.app("Shop", "--monthly-budget", "1")
+    piped, hidden = "sh -c 'exit 3' | tail", "make absent | tail; echo done"
+    with Machine(tmp_path / "machine") as machine:
+        model = machine.pair(app).server
+        model.play(call("write", path="a", content="a"), bash(piped), bash(hidden), "Done.")
+        events = []
+        result = app.run(on_event=events.append)
+        assert result.checks == (ReceiptCheck(piped, 3), ReceiptCheck(hidden, None, True))
+        with httpx2.Client(trust_env=False, follow_redirects=True) as browser:
+            browser.get(app.link()["url"])
+            page = browser.get(f"{hub.url}/runs/{events[0].run_id}").text
+        assert "exit 3" in page and "result unknown: a pipe hid the exit code" in page
+
+        model.play(bash(command := "echo so far; touch printed; sleep 600"))
+        run = app.start().json()["id"]
+        until((machine.folder / "printed").exists)
+        app.http.post(f"/v1/runs/{run}/cancel")
+        seen = app.events(run)
+    (finished,) = [event for event in seen if event["type"] == "tool_finished"]
+    assert finished["interrupted"] and finished["text"].startswith("so far\n[Interrupted")
+    assert seen[-1]["result"]["checks"] == [{"command": command, "exit_code": None}]
