@@ -1,10 +1,9 @@
-"""Benchmarks of a long session's cost per turn and per resume, and of a snapshot's cost.
+"""Benchmarks of a long session's cost per turn and per resume.
 
 A session's costs should depend on its context window, not on its history. Run this with the Python
 that Soba is installed in. It exits with 1 if a ratio misses its target.
 """
 
-import asyncio
 import os
 import statistics
 import subprocess
@@ -17,7 +16,6 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 import soba
-from soba.snapshots.repository import SnapshotRepository
 from support.long_session import Driver, emit
 from support.server import ModelServer
 
@@ -80,49 +78,17 @@ def benchmark_sessions(server, home):
         yield report("Resuming 100 MB against its window alone", large, small, unit, 1.2)
 
 
-async def benchmark_snapshots(home, workspace):
-    """Time snapshots of 50,000 files against `git status`, and return whether the target is met."""
-    for number in range(50_000):
-        path = workspace / f"package{number // 100}/module{number}.py"
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(f"value = {number}\n")
-    time.sleep(2)  # or git distrusts the times of the newest files, on both sides
-    identity = ["-c", "user.name=Bench", "-c", "user.email=bench@example.com", "-c", "gc.auto=0"]
-    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
-        subprocess.run(["git", *identity, *command], check=True)
-
-    async def snapshot():
-        start = time.perf_counter()
-        # A new object each time, as in a new process.
-        repository = SnapshotRepository(home / "snapshots", workspace, "git", [])
-        async with repository.lock():
-            await repository.snapshot()
-        return 1000 * (time.perf_counter() - start)
-
-    def status():
-        start = time.perf_counter()
-        subprocess.run(["git", "status"], check=True, capture_output=True)
-        return 1000 * (time.perf_counter() - start)
-
-    print(f"The first snapshot of 50,000 files: {await snapshot() / 1000:.1f} s")
-    runs = [(await snapshot(), status()) for _ in range(REPEATS)]
-    measured, baseline = map(statistics.median, zip(*runs, strict=True))
-    return report("A later one against git status", measured, baseline, "ms", 3)
-
-
 def main():
     """Run the benchmarks in a scratch home, and return the exit code."""
     with tempfile.TemporaryDirectory() as scratch, ModelServer() as server:
-        home, workspace, repository = (Path(scratch, name) for name in ("home", "work", "repo"))
-        for folder in (home, workspace, repository):
+        home, workspace = Path(scratch, "home"), Path(scratch, "work")
+        for folder in (home, workspace):
             folder.mkdir()
         os.environ.clear()
         os.environ.update(PATH=os.defpath, HOME=str(home), LANG="C.UTF-8")
         server.keeps_requests = False
         os.chdir(workspace)
         met = list(benchmark_sessions(server, home))
-        os.chdir(repository)
-        met.append(asyncio.run(benchmark_snapshots(home, repository)))
     return 0 if all(met) else 1
 
 

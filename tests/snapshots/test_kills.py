@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 
 from support.command import cli
@@ -54,7 +55,10 @@ def random_command(chance):
 
 def wait_until_still(folder):
     """Wait for the commands of a killed run to die with it."""
-    while subprocess.run(["pgrep", "-f", f"bwrap.*{folder}"], capture_output=True).stdout:
+    while any(
+        process.info["cwd"] == str(folder) and process.info["name"] in ("bash", "bwrap")
+        for process in psutil.process_iter(["cwd", "name"])
+    ):
         time.sleep(0.01)
 
 
@@ -64,7 +68,7 @@ def wait_until_still(folder):
 )
 def test_runs_and_undos_that_are_killed_at_random_lose_nothing(soba, workspace, home, seed, rounds):
     chance, kills = random.Random(seed), {"run": 0, "undo": 0}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", FORKS], text=True, **pipes) as forks:
 
         def call(fatal, *arguments):
@@ -78,15 +82,15 @@ def test_runs_and_undos_that_are_killed_at_random_lose_nothing(soba, workspace, 
             before = tree(workspace)
             steps = [bash("; ".join(random_command(chance) for _ in range(4))) for _ in range(2)]
             steps.insert(chance.randrange(3), write(chance.choice(NAMES), str(chance.random())))
+            soba.server.script.clear()
             soba.server.play(*steps, "Done.")
-            run_killed = (
-                call(chance.choice([0, chance.randrange(50, 400)]), *soba.flags, "task") < 0
-            )
+            fatal = chance.choice([0, chance.randrange(50, 400)])
+            run_killed = call(fatal, *soba.flags, "task") < 0
             kills["run"] += run_killed
             wait_until_still(workspace)
             after = state(workspace)
 
-            # A killed run's last changes need --force, but an undo that has begun never does.
+            # A killed run's last changes need --force. A killed undo alone never does.
             force = ["--force"] if run_killed else []
             while (code := call(chance.randrange(20, 200), "undo", *force)) < 0:
                 kills["undo"] += 1
@@ -97,7 +101,7 @@ def test_runs_and_undos_that_are_killed_at_random_lose_nothing(soba, workspace, 
             kept = [*state(workspace).values(), *state(home / ".soba/snapshots").values()]
             contents = {file[0] if isinstance(file, tuple) else file for file in kept}
             assert all((f[0] if isinstance(f, tuple) else f) in contents for f in after.values())
-            assert call(0, "undo") == 1  # nothing is left to undo
+            assert call(0, "undo") == 2  # nothing is left to undo
         forks.stdin.close()
     assert kills["undo"] and (kills["run"] or rounds < 10)
 

@@ -110,7 +110,8 @@ def test_a_snapshot_that_does_not_fit_leaves_room_for_the_session(soba, project,
     task = f"soba {' '.join(soba.flags)} task"
     printed = in_namespace(
         f"mount -t tmpfs -o size=2m none ~/.soba; {task}; {task}; soba undo; "
-        "test $(du -sk ~/.soba/snapshots | cut -f1) -lt 200; test $(ls ~/.soba/sessions | wc -l) = 2"
+        "test $(du -sk ~/.soba/snapshots | cut -f1) -lt 200; "
+        "test $(ls ~/.soba/sessions | wc -l) = 2"
     )
     assert "would fill the disk" in printed and "Restored a.txt" in printed
 

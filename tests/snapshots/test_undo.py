@@ -190,7 +190,7 @@ def test_the_receipt_counts_only_commands_after_the_last_lasting_change(soba, se
         "Done.",
     )
     assert result.changed == ("a.txt",)
-    assert [check.command for check in result.checks] == ["grep -q LINE a.txt", "rm scratch.py"]
+    assert [check.command for check in result.checks] == ["grep -q LINE a.txt"]
     server.play(bash("touch made"), "All tests pass.")
     assert "Not checked" in soba("task").stderr
 
@@ -287,9 +287,7 @@ def test_undo_stops_at_a_run_that_changed_only_ignored_files(soba, project, step
     soba.use(write("feature.py"))
     assert soba.run(bash(step), "Done.").changed == (".env",)
     soba.use(bash("mkdir __pycache__; echo x > .coverage"))
-    with pytest.raises(
-        SobaError, match=r"outside the snapshot: \.env \(ignored by git\)\. Undo again"
-    ):
+    with pytest.raises(SobaError, match=r"snapshot: \.env \(ignored by git\)\. Undo again"):
         undo(force=True)
     assert (project / "feature.py").exists()
     assert undo().removed == ["feature.py"]

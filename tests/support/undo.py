@@ -11,7 +11,7 @@ from pathlib import Path
 from soba.config.loader import load
 from soba.snapshots.repository import snapshot_repository
 from soba.snapshots.undo import undo as undo_run
-from support.programs import need
+from support.programs import lacking, need
 from support.script import bash, call
 
 
@@ -74,6 +74,8 @@ def stored_bytes(home):
 def in_namespace(script, *flags):
     """Run a shell script in new namespaces, by default as a root that may mount."""
     unshare = [need("unshare"), *(flags or ("--map-root-user", "--mount"))]
+    if subprocess.run([*unshare, "true"]).returncode:
+        lacking("user namespaces are not allowed")
     command = [*unshare, "sh", "-ec", script]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
