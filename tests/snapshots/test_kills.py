@@ -64,9 +64,9 @@ def wait_until_still(folder):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("seed", "rounds"), [(1, 3), *(pytest.param(n, 25, marks=pytest.mark.slow) for n in (2, 3))]
+    ("seed", "wanted"), [(1, 1), *(pytest.param(n, 8, marks=pytest.mark.slow) for n in (2, 3))]
 )
-def test_runs_and_undos_that_are_killed_at_random_lose_nothing(soba, workspace, home, seed, rounds):
+def test_runs_and_undos_that_are_killed_at_random_lose_nothing(soba, workspace, home, seed, wanted):
     chance, kills = random.Random(seed), {"run": 0, "undo": 0}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", FORKS], text=True, **pipes) as forks:
@@ -75,7 +75,8 @@ def test_runs_and_undos_that_are_killed_at_random_lose_nothing(soba, workspace, 
             print(fatal, *arguments, file=forks.stdin, flush=True)
             return int(forks.stdout.readline())
 
-        for _ in range(rounds):
+        # A kill can be due after the work has ended, so go on until enough have struck.
+        while min(kills.values()) < wanted:
             setup = "; ".join(random_command(chance) for _ in range(8))
             subprocess.run(["bash", "-c", setup], capture_output=True)
             time.sleep(0.05)
@@ -92,7 +93,7 @@ def test_runs_and_undos_that_are_killed_at_random_lose_nothing(soba, workspace, 
 
             # A killed run's last changes need --force. A killed undo alone never does.
             force = ["--force"] if run_killed else []
-            while (code := call(chance.randrange(20, 200), "undo", *force)) < 0:
+            while (code := call(chance.randrange(20, 140), "undo", *force)) < 0:
                 kills["undo"] += 1
                 if chance.random() < 0.5:
                     code = call(0, "undo", *force)
@@ -103,7 +104,6 @@ def test_runs_and_undos_that_are_killed_at_random_lose_nothing(soba, workspace, 
             assert all((f[0] if isinstance(f, tuple) else f) in contents for f in after.values())
             assert call(0, "undo") == 2  # nothing is left to undo
         forks.stdin.close()
-    assert kills["undo"] and (kills["run"] or rounds < 10)
 
 
 @pytest.mark.parametrize(

@@ -215,6 +215,21 @@ def test_after_a_kill_undo_needs_force(soba, project):
     assert cli("undo", "--force").returncode == 0 and state(project) == before
 
 
+def test_what_a_killed_step_did_to_folders_alone_is_undone_with_force(soba, project):
+    before = tree(project)
+    kill_during(soba, "chmod 700 src; mkdir empty")
+    assert "edits that are not the run's: empty/, src/." in cli("undo").stderr
+    assert cli("undo", "--force").returncode == 0 and tree(project) == before
+
+
+def test_a_killed_step_that_was_found_empty_is_not_blamed_for_later_edits(soba, project):
+    kill_during(soba, "touch a.txt")
+    assert "No run has changes left" in cli("undo").stderr
+    (project / "a.txt").write_text("mine")
+    assert "No run has changes left" in cli("undo", "--force").stderr
+    assert (project / "a.txt").read_text() == "mine"
+
+
 def test_undo_never_writes_through_a_link(soba, project, home):
     soba.use(bash("rm -r src"))
     (project / "src").symlink_to(home)

@@ -91,11 +91,13 @@ class FileChange(Struct, frozen=True, omit_defaults=True):
         )
 
 
-class FolderChange(Struct, frozen=True):
+class FolderChange(Struct, frozen=True, omit_defaults=True):
     """One folder's attributes before and after. They are None where there is no folder."""
 
     before: Attributes | None
     after: Attributes | None
+    shared: bool = False
+    """Whether something other than the run may have made the change."""
 
 
 class ChangeSet(Struct, kw_only=True):
@@ -137,9 +139,10 @@ class ChangeSet(Struct, kw_only=True):
             if not (merged := earlier.followed_by(change) if earlier else change).is_void:
                 self.files[path] = merged
         for path, folder in step.folders.items():
-            before = self.folders.pop(path, folder).before
-            if before != folder.after:
-                self.folders[path] = FolderChange(before, folder.after)
+            first = self.folders.pop(path, folder)
+            if first.before != folder.after:
+                shared = first.shared or folder.shared
+                self.folders[path] = FolderChange(first.before, folder.after, shared)
 
     def restricted_to(self, paths: Collection[str]) -> "ChangeSet":
         """Return only the changes to these files, and to the folders that hold them."""
@@ -148,9 +151,11 @@ class ChangeSet(Struct, kw_only=True):
         return ChangeSet(files=files, folders={p: c for p, c in self.folders.items() if p in above})
 
     def as_shared(self) -> "ChangeSet":
-        """Return the changes to files, marked as possibly someone else's."""
+        """Return the changes, marked as possibly someone else's."""
         files = {path: replace(change, shared=True) for path, change in self.files.items()}
-        return ChangeSet(files=files, folders=self.restricted_to(files).folders)
+        above = folders_above(files)  # which go with their files
+        folders = {p: replace(c, shared=p not in above) for p, c in self.folders.items()}
+        return ChangeSet(files=files, folders=folders)
 
 
 def describe_left(left: Mapping[str, Reason]) -> str:

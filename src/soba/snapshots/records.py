@@ -10,12 +10,19 @@ from msgspec.structs import replace
 
 from soba.core.errors import SessionError
 from soba.snapshots import version_1
-from soba.snapshots.concurrent_runs import OpenSteps
+from soba.snapshots.changes import ChangeSet
+from soba.snapshots.concurrent_runs import OpenSteps, live_runs
 from soba.snapshots.diff import diff_since
 from soba.snapshots.repository import SnapshotRepository, read_listings
 from soba.snapshots.run_changes import VERSION, RunChanges, UndoError
 from soba.snapshots.snapshot import Snapshot
-from soba.system.files import find_by_id, make_private_dir, newest_first, replace_file
+from soba.system.files import (
+    TEMPORARY_FILE_GLOB,
+    find_by_id,
+    make_private_dir,
+    newest_first,
+    replace_file,
+)
 
 _T = TypeVar("_T")
 
@@ -127,18 +134,33 @@ async def _close_open_steps(repository: SnapshotRepository, run: RunChanges) -> 
     """Add the changes of the steps that were killed before they could be measured.
 
     They are marked as shared, since they cannot be told from changes that were made later.
+    The result is saved, so that what changes after this is not taken for the run's as well.
     """
-    file_step_paths = set(run.open_file_step.only or ()) if run.open_file_step else set()
-    if run.open_file_step:
-        run.add((await diff_since(repository, run.open_file_step)).as_shared())
+    if not (run.open_step or run.open_file_step):
+        return run
+    file_step_paths = set()
+    if file_step := run.open_file_step:
+        file_step_paths = _with_temporary_files(repository.workspace, file_step.only or [])
+        before = replace(file_step, only=sorted(file_step_paths))
+        step = await diff_since(repository, before)
+        run.add(ChangeSet(files=step.as_shared().files, folders=step.folders))
     if run.open_step:
         before = run.open_step.with_entries(run.written_in_open_step)
         step = await diff_since(repository, before, run.restorable)
         OpenSteps(repository, run.run_id).subtract_others(step, before, command="")
-        run.add(step.restricted_to(step.files.keys() - file_step_paths).as_shared())
+        files = {path: c for path, c in step.files.items() if path not in file_step_paths}
+        run.add(ChangeSet(files=files, folders=step.folders).as_shared())
         run.partial |= bool(step.overflow)
     run.open_step, run.open_file_step, run.written_in_open_step = None, None, {}
+    if run.run_id not in live_runs(repository):
+        save(repository, run, sync=True, keep_time=True)
     return run
+
+
+def _with_temporary_files(workspace: Path, paths: list[str]) -> set[str]:
+    """A file tool's paths, and whatever it had written beside them and had not yet renamed."""
+    beside = (file for p in paths for file in (workspace / p).parent.glob(TEMPORARY_FILE_GLOB))
+    return {*paths, *(str(file.relative_to(workspace)) for file in beside)}
 
 
 def _damaged(path: Path, error: Exception) -> UndoError:

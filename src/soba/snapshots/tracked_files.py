@@ -8,6 +8,7 @@ import os
 import re
 import stat
 import struct
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,8 +17,8 @@ from soba.snapshots.object_store import ObjectStore
 from soba.snapshots.snapshot import MAX_FILE_BYTES, Entry, Listings, folders_above
 from soba.system.git import git_folder
 
-# The times, device, inode, mode, owner, group, size and hash at the start of an index entry.
-_ENTRY = struct.Struct(">4I4x5I20s")
+# The times, device, inode, mode, owner, group and size that precede an index entry's hash.
+_ENTRY = struct.Struct(">4I4x5I")
 _SHA1_BYTES = 20
 _UNKNOWN = Entry(0, 0, -1, -1)
 _MAX_ATTRIBUTES_BYTES = 1 << 20
@@ -37,14 +38,18 @@ def tracked_listings(work_tree: Path, workspace: Path, objects: ObjectStore) -> 
     listings: Listings = {}
     for index in read_indexes(git_folder(work_tree) / "index"):
         names = os.fsdecode(b"\0".join(index.names)).split("\0") if index.names else []
-        wanted = [n for n, name in enumerate(names) if name.startswith(strip)]
+        wanted: Sequence[int] = range(len(names))
+        if strip:
+            wanted = [number for number in wanted if names[number].startswith(strip)]
         if index.hash_size == _SHA1_BYTES:
             entries = _link_entries(work_tree, index, names, wanted, objects)
         else:
             entries = [_UNKNOWN] * len(wanted)
         last_folder, listing = None, {}
-        for number, entry in zip(wanted, entries, strict=True):
-            folder, _, name = (add + names[number][len(strip) :]).rpartition("/")
+        if strip or add:
+            names = [add + names[number][len(strip) :] for number in wanted]
+        for path, entry in zip(names, entries, strict=True):
+            folder, _, name = path.rpartition("/")
             if folder != last_folder:
                 last_folder, listing = folder, listings.setdefault(folder, {})
             listing[name] = entry
@@ -59,15 +64,17 @@ def _prefix(path: Path) -> str:
 
 
 def _link_entries(
-    work_tree: Path, index: GitIndex, names: list[str], wanted: list[int], objects: ObjectStore
+    work_tree: Path, index: GitIndex, names: list[str], wanted: Sequence[int], objects: ObjectStore
 ) -> list[Entry]:
-    fields = [_ENTRY.unpack_from(index.data, index.offsets[number]) for number in wanted]
+    data, offsets = index.data, [index.offsets[number] for number in wanted]
+    blobs = [data[at + _ENTRY.size : at + _ENTRY.size + _SHA1_BYTES] for at in offsets]
     source = git_folder(work_tree, common=True) / "objects"
-    sizes = objects.link_from(source, [entry[-1] for entry in fields])
+    sizes = objects.link_from(source, blobs)
     filtered_below = _size_limit_of_filters(work_tree, names)
     entries = []
-    for entry, stored_size in zip(fields, sizes, strict=True):
-        changed, changed_ns, written, written_ns, inode, mode, owner, group, size, blob = entry
+    for offset, blob, stored_size in zip(offsets, blobs, sizes, strict=True):
+        fields = _ENTRY.unpack_from(data, offset)
+        changed, changed_ns, written, written_ns, inode, mode, owner, group, size = fields
         written = written * 10**9 + written_ns
         # The sizes differ if git converts the file, as it may do with line endings.
         if stored_size != size or size > MAX_FILE_BYTES:
@@ -85,7 +92,7 @@ def _size_limit_of_filters(work_tree: Path, names: list[str]) -> int:
     """The size below which a filter may have given a file's object other bytes of equal size."""
     config = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
     files = [git_folder(work_tree, common=True) / "info/attributes", config / "git/attributes"]
-    files += (work_tree / n for n in (".gitattributes", *names) if n.endswith(".gitattributes"))
+    files += (work_tree / n for n in (".gitattributes", *names) if ".gitattributes" in n)
     filters = set()
     for path in files:
         with suppress(OSError):

@@ -77,8 +77,6 @@ def _undo(
                 f"{format_names(plan.conflicts)}. See `soba runs diff {run.run_id}`. With --force "
                 "they are put back too, and a copy of each is kept."
             )
-        # A killed step's changes are measured against the workspace, which is about to change.
-        records.save(repository, run, sync=True, keep_time=True)
         restorer.restore(plan)
         for source, target in plan.impossible_moves.items():
             run.files[source] = run.files[target] = FileChange.unmeasured(run.files[source].omitted)

@@ -67,6 +67,8 @@ class UndoPlanner:
             self._plan_move(source, target)
         for path, change in self._files.items():
             self._plan_file(path, change)
+        if self._accepted is None:
+            plan.conflicts += (f"{p}/" for p, c in self._run.folders.items() if c.shared)
         # Where case does not count, a file that the run renamed to other case has both names.
         removed = {status.st_ino for path in plan.remove if (status := self._status(path))}
         for path, change in self._files.items():

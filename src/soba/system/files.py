@@ -9,12 +9,18 @@ from typing import Any
 
 from soba.core.errors import SessionError
 
+TEMPORARY_FILE_GLOB = ".soba-????????????.tmp"
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
 
 
 def resolve_path(path: str | os.PathLike[str]) -> Path:
     """Make a path that a user typed absolute, expanding `~` and resolving symbolic links."""
     return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def temporary_file_name() -> str:
+    """A new name for the file that a file tool writes, and then renames over its target."""
+    return TEMPORARY_FILE_GLOB.replace("?" * 12, os.urandom(6).hex())
 
 
 def make_private_dir(folder: Path) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from soba.core.errors import ToolError
+from soba.system.files import temporary_file_name
 
 HEAD_BYTES = 1 << 20
 """How much of a file `FileVersion.of` must be given."""
@@ -123,7 +124,7 @@ def write_file(target: Path, data: bytes, original: os.stat_result | None) -> Fi
 def _write_and_rename(
     folder: int, name: str, data: bytes, original: os.stat_result | None
 ) -> os.stat_result:
-    temporary = f".soba-{os.urandom(6).hex()}.tmp"
+    temporary = temporary_file_name()
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     descriptor = os.open(temporary, flags, 0o600 if original else 0o666, dir_fd=folder)
     try:
