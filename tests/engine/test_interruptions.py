@@ -10,7 +10,7 @@ import pytest
 import soba as api
 from soba.core.formatting import receipt
 from soba.core.results import ReceiptCheck
-from support import chat, claude_code, codex, messages, ollama_chat, own_loop, responses
+from support import chat, messages, ollama_chat, responses
 from support.command import configure, defining, of_type
 from support.sandbox import eventually
 from support.screen import ESC, Screen
@@ -24,18 +24,6 @@ REPLY_MARK = "[Interrupted: this reply was cut off here.]"
 COMMAND_MARK = "[Interrupted before it finished. It may have been done in part.]"
 COMMAND = "touch made; sleep 0.3; echo so far $((6 * 7)); touch printed; sleep 600"
 QUICK_COMMAND = COMMAND.replace("sleep 0.3; ", "")
-
-
-@pytest.fixture(
-    params=[
-        pytest.param(own_loop, id="own-loop"),
-        pytest.param(claude_code, id="claude-code", marks=SLOW),
-        pytest.param(codex, id="codex", marks=SLOW),
-    ]
-)
-def agent(request, monkeypatch):
-    with request.param.Harness(monkeypatch) as harness:
-        yield harness
 
 
 def hanging_in_mid_text(wire):

@@ -12,7 +12,7 @@ from soba.core.protocols import ChildRunRequest, ToolResult, ToolSpec
 from soba.engine.testfiles import is_test_file
 from soba.session.local import open_local
 from soba.session.options import SessionOptions
-from support import claude_code, codex, own_loop
+from support import codex
 from support.chat import SPENT
 from support.command import cli, configure, defining, notices, of_type, write_json
 from support.script import Turn, bash, call
@@ -36,18 +36,6 @@ def lines(result):
 
 def checks_started(events):
     return [e for e in of_type(events, "tool_started") if e.call_id.startswith("check_")]
-
-
-@pytest.fixture(
-    params=[
-        pytest.param(own_loop, id="own-loop"),
-        pytest.param(claude_code, id="claude-code", marks=SLOW),
-        pytest.param(codex, id="codex", marks=SLOW),
-    ]
-)
-def agent(request, monkeypatch):
-    with request.param.Harness(monkeypatch) as harness:
-        yield harness
 
 
 def test_a_failure_goes_back_to_the_model_in_its_own_session(agent, workspace):
@@ -146,7 +134,7 @@ def test_the_check_is_sandboxed_and_its_output_is_masked_and_bounded(soba, serve
 def test_what_the_model_cannot_fix_ends_the_run(soba, server, workspace, overrides, reason):
     result = soba.run("Done.", check="touch ran", overrides=overrides)
     assert (result.status, result.error.code, result.verified) == ("failed", "check_failed", False)
-    assert reason in result.error.message
+    assert reason in result.error.message and "say so" not in result.error.message
     assert len(server.requests) == 1 and not (workspace / "ran").exists()
 
 

@@ -7,10 +7,13 @@ from soba.core.events import ApprovalRequested, ApprovalResolved, Emit
 from soba.core.protocols import Approver
 from soba.policy.verdicts import ApprovalScope, Ask
 
+UNATTENDED_ADVICE = " Do without it, or say so."
+"""What a model is told, after the reason, when nobody is there to approve its call."""
+
 
 async def _deny_unattended(request: ApprovalRequest) -> Decision:
     reason = f"It needs approval, and nobody is there to ask. {request.reason}"
-    return Decision(False, reason=f"{reason} Do without it, or say so.")
+    return Decision(False, reason=reason + UNATTENDED_ADVICE)
 
 
 class Approvals:
