@@ -134,7 +134,8 @@ def test_the_check_is_sandboxed_and_its_output_is_masked_and_bounded(soba, serve
 def test_what_the_model_cannot_fix_ends_the_run(soba, server, workspace, overrides, reason):
     result = soba.run("Done.", check="touch ran", overrides=overrides)
     assert (result.status, result.error.code, result.verified) == ("failed", "check_failed", False)
-    assert reason in result.error.message and "say so" not in result.error.message
+    assert reason in result.error.message
+    assert "Do not" not in result.error.message and "Do without" not in result.error.message
     assert len(server.requests) == 1 and not (workspace / "ran").exists()
 
 

@@ -69,10 +69,19 @@ class ToolError(SobaError):
     code = "tool"
 
 
+NO_OTHER_WAY = "Do not try another way to do the same."
+DO_WITHOUT = "Do without it, or say so."
+
+
+def without_advice(denial: str) -> str:
+    """The text of a denial for the user, without the closing advice to the model."""
+    return denial.removesuffix(NO_OTHER_WAY).removesuffix(DO_WITHOUT).rstrip()
+
+
 class ActionDenied(ToolError):
     """The policy or the user did not allow what a tool call was about to do."""
 
     def __init__(self, reason: str = "") -> None:
-        default = "The user said no. Do not try another way to do the same."
+        default = f"The user said no. {NO_OTHER_WAY}"
         super().__init__(f"Denied, so nothing was done. {reason or default}")
         self.reason = reason

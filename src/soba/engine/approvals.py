@@ -3,17 +3,15 @@
 import asyncio
 
 from soba.core.approvals import ApprovalRequest, Decision, explain_decision
+from soba.core.errors import DO_WITHOUT
 from soba.core.events import ApprovalRequested, ApprovalResolved, Emit
 from soba.core.protocols import Approver
 from soba.policy.verdicts import ApprovalScope, Ask
 
-UNATTENDED_ADVICE = " Do without it, or say so."
-"""What a model is told, after the reason, when nobody is there to approve its call."""
-
 
 async def _deny_unattended(request: ApprovalRequest) -> Decision:
     reason = f"It needs approval, and nobody is there to ask. {request.reason}"
-    return Decision(False, reason=reason + UNATTENDED_ADVICE)
+    return Decision(False, reason=f"{reason} {DO_WITHOUT}")
 
 
 class Approvals:

@@ -6,6 +6,7 @@ import os
 import msgspec
 from msgspec.structs import replace
 
+from soba.core.errors import without_advice
 from soba.core.events import Notice
 from soba.core.formatting import one_line, plural
 from soba.core.markdown import code_block
@@ -13,7 +14,6 @@ from soba.core.messages import ToolCall, UserMessage
 from soba.core.protocols import ToolResult
 from soba.core.results import CHECK_FAILED, ReceiptCheck, Result
 from soba.core.text import head_and_tail, strip_control_characters
-from soba.engine.approvals import UNATTENDED_ADVICE
 from soba.engine.conversation import NOT_STARTED
 from soba.engine.receipt_builder import receipt_check
 from soba.engine.run import Run, RunOutcome, stopped
@@ -66,7 +66,7 @@ class Verifier:
         if self._run.stopping:
             return self._run.stopping
         if not self._latest:  # the model can do nothing about a refusal
-            reason = one_line(output.removesuffix(UNATTENDED_ADVICE), 400)
+            reason = one_line(without_advice(output), 400)
             return stopped("failed", CHECK_FAILED, f"The check could not be run. {reason}")
         if self._latest.hidden_by_pipe:  # nor about the way that the check is written
             return stopped("failed", CHECK_FAILED, _HIDDEN_BY_PIPE)

@@ -9,6 +9,7 @@ from soba.core.actions import (
     UnsandboxedToolAction,
 )
 from soba.core.approvals import ApprovalRequest
+from soba.core.errors import NO_OTHER_WAY
 from soba.policy.command_rules import CommandRules
 from soba.policy.modes import LEVELS, PermissionLevel
 from soba.policy.verdicts import (
@@ -76,10 +77,7 @@ def _decide_command(
 
     review = rules.review(action.command)
     if review.denied_by:
-        return Deny(
-            f"The user's denyCommands forbids `{review.denied_by}`. "
-            "Do not try another way to do the same."
-        )
+        return Deny(f"The user's denyCommands forbids `{review.denied_by}`. {NO_OTHER_WAY}")
     reasons = list(review.doubts)
     if level.restricted:
         if level.can_write:
