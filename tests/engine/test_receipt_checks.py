@@ -33,6 +33,21 @@ def test_a_check_counts_only_after_the_last_change(soba):
     assert result.checks == (ReceiptCheck(edit_and_check, 0), ReceiptCheck("ls; grep -q x a", 1))
 
 
+def test_a_check_of_an_edit_that_was_then_taken_back_does_not_count(soba, workspace):
+    (workspace / "b").write_text("broken\n")
+    before, during, after = "grep -q broken b", "grep -q fixed b", "test -s b"
+    commands = [before, "echo fixed > b", during, "echo broken > b", after]
+    result = soba.run(WRITE, *map(bash, commands), "Done.", overrides=FULL)
+    assert result.changed == ("a",)
+    assert result.checks == (ReceiptCheck(before, 0), ReceiptCheck(after, 0))
+
+
+def test_a_check_by_a_scratch_file_counts_after_the_file_is_removed(soba):
+    commands = ["echo false > try.sh", "echo true > try.sh", "sh try.sh", "rm try.sh"]
+    result = soba.run(WRITE, *map(bash, commands), "Done.", overrides=FULL)
+    assert (result.changed, result.checks) == (("a",), (ReceiptCheck("sh try.sh", 0),))
+
+
 def test_what_a_check_writes_to_ignored_files_outdates_no_other_check():
     builder = RunReceiptBuilder()
     builder.add(ToolEffect(command="mypy", exit_code=1))

@@ -20,25 +20,31 @@ class RunReceiptBuilder:
             self._effects.append(effect)
 
     def changes_and_checks(
-        self, reverted: Collection[str]
+        self, reverted: Collection[str], restored: Collection[str] = ()
     ) -> tuple[tuple[str, ...], tuple[ReceiptCheck, ...]]:
         """Return the changed paths, and the checks that ran after the last change, or made it.
 
-        The `reverted` paths ended as they began, so they do not count as changes.
+        The `reverted` paths ended as they began, so they do not count as changes. `restored` has
+        those of them that existed all along: a check that ran while one was altered is left out.
         """
         changed: dict[str, None] = {}
-        checks: list[ReceiptCheck] = []
-        for effect in self._with_late_changes():
+        checks: dict[int, ReceiptCheck] = {}
+        first_altered: dict[str, int] = {}
+        for number, effect in enumerate(self._with_late_changes()):
             lasting = [path for path in effect.changed if path not in reverted]
             changed |= dict.fromkeys(lasting)
             only_ignored = set(lasting) <= set(effect.ignored)
-            check = _as_check(effect, changed_files=not only_ignored)
+            altered = [first_altered.setdefault(p, number) for p in effect.changed if p in restored]
+            if altered:
+                since = min(altered)
+                checks = {earlier: check for earlier, check in checks.items() if earlier < since}
+            check = _as_check(effect, changed_files=bool(altered) or not only_ignored)
             # What a check writes to an ignored file, such as its coverage, outdates no other check.
             if lasting and not (check and only_ignored):
                 checks.clear()
             if check:
-                checks.append(check)
-        return tuple(changed), tuple(checks)
+                checks[number] = check
+        return tuple(changed), tuple(checks.values())
 
     def _with_late_changes(self) -> list[ToolEffect]:
         """The effects, with the changes found after an interrupted command given back to it."""

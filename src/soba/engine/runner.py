@@ -264,8 +264,9 @@ class Runner:
         return tools
 
     def _changes_and_checks(self, run: Run) -> tuple[tuple[str, ...], tuple[ReceiptCheck, ...]]:
-        tracker = self._environment.tracker
-        return run.receipt.changes_and_checks(tracker.reverted_paths() if tracker else ())
+        if not (tracker := self._environment.tracker):
+            return run.receipt.changes_and_checks(())
+        return run.receipt.changes_and_checks(tracker.reverted_paths(), tracker.restored_paths())
 
     def _changed_tests(self, changed: Sequence[str]) -> tuple[str, ...]:
         """The test files among `changed` that existed before the run."""
