@@ -5,14 +5,16 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
 import pytest
 
+from soba.snapshots.restore import WorkspaceRestorer
 from support.command import cli
 from support.script import bash
-from support.undo import state, tree, write
+from support.undo import state, tree, undo, write
 
 # Each line starts a fork of one warm interpreter, which kills itself at its Nth operation on files.
 FORKS = """
@@ -131,3 +133,26 @@ def test_an_interrupted_undo_is_finished_without_force(soba, workspace, number, 
     finished = cli("undo")
     assert finished.returncode == 0 or "No run has changes left" in finished.stderr
     assert tree(workspace) == before
+
+
+@pytest.mark.parametrize("too_late", [False, True])
+def test_ctrl_c_rolls_an_undo_back_or_else_it_is_reported(soba, project, monkeypatch, too_late):
+    before = tree(project)
+    soba.use(bash("echo new | tee a.txt b.txt"))
+    after = tree(project)
+    method = "commit" if too_late else "_put_in_place"
+    original = getattr(WorkspaceRestorer, method)
+
+    def interrupt(restorer, *arguments):
+        original(restorer, *arguments)
+        if not (cancelled := restorer._repository.progress.cancelled).is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            assert cancelled.wait(10)
+
+    monkeypatch.setattr(WorkspaceRestorer, method, interrupt)
+    try:
+        restored = undo().restored
+    except KeyboardInterrupt:
+        restored = None
+    assert restored == (["a.txt", "b.txt"] if too_late else None)
+    assert tree(project) == (before if too_late else after)

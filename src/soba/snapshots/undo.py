@@ -1,5 +1,6 @@
 """Undoing a run, and telling the sessions concerned."""
 
+import asyncio
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -53,7 +54,15 @@ async def undo(
             records.save(repository, replace(run, undone=True))
             raise UndoError(f"Nothing was undone. {reason} Undo again for the run before it.")
         repository.progress = Progress()
-        return await repository.in_thread(lambda: _undo(repository, run, force, by))
+        done: list[UndoResult] = []
+        try:
+            await repository.in_thread(lambda: done.append(_undo(repository, run, force, by)))
+        except asyncio.CancelledError:
+            # If it was too late to roll back, say so: a retry would revert the run before.
+            if not (done and (task := asyncio.current_task())):
+                raise
+            task.uncancel()
+        return done[0]
 
 
 def newly_undone(repository: SnapshotRepository, session_id: str) -> Iterator[RunChanges]:
