@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -109,3 +110,33 @@ def test_only_a_file_that_another_program_keeps_rewriting_is_left_out(soba, proj
     assert "busy.db (changed by another program" in undone.run.caveat or not pause
     (project / "busy.db").unlink()
     assert state(project) == before
+
+
+@pytest.mark.parametrize(
+    ("command", "is_the_runs"),
+    [("sed -i /first/d src/log", True), ("echo > src/log", True), ("cd src; tail log", False)],
+)
+def test_an_edit_to_a_file_that_another_program_keeps_writing_is_the_runs(
+    soba, project, command, is_the_runs
+):
+    log, stop = project / "src/log", threading.Event()
+    log.write_text("first\n")
+
+    def append():
+        while not stop.wait(0.02):
+            with log.open("a") as file:
+                file.write("more\n")
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(append)
+        try:
+            step = bash(f"touch new; sleep 0.1; {command}")
+            result = soba.run(step, lambda body: time.sleep(0.1) or "Done.")
+        finally:
+            stop.set()
+    assert result.changed == (("new", "src/log") if is_the_runs else ("new",))
+    if is_the_runs:
+        with pytest.raises(SobaError, match=r"not the run's: src/log\. "):
+            undo()
+    undo(force=is_the_runs)
+    assert log.read_text().startswith("first\n")

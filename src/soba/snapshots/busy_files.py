@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from soba.snapshots.changes import ChangeSet
-from soba.snapshots.command_words import names_path
+from soba.snapshots.command_words import may_write_file, names_path
 from soba.snapshots.scanner import RECENT_SECONDS
 from soba.snapshots.snapshot import Snapshot, identity_stamp, lstat
 
@@ -16,6 +16,7 @@ class BusyFileDetector:
     """Watches the files that changed during a run's commands, to see which go on changing.
 
     One that is written after the run's last command has ended is not being written by the run.
+    A file that the run edited by name is never counted, so that the edit is not lost from view.
     """
 
     def __init__(self, workspace: Path) -> None:
@@ -25,9 +26,14 @@ class BusyFileDetector:
 
     def note_command(self, before: Snapshot, step: ChangeSet, run: ChangeSet, command: str) -> None:
         """Note what changed during a command. `run` holds the changes before it."""
-        is_named = names_path(command)
+        if not step.files:
+            return
+        is_named, may_write = names_path(command), may_write_file(command)
         for path, change in step.files.items():
             if not change.after or (path in run.files and path not in self._stamps):
+                continue
+            if may_write(path):
+                self._stamps.pop(path, None)
                 continue
             was_busy = path in before.recently_written
             if earlier := run.files.get(path):
