@@ -8,7 +8,9 @@ import time
 import pytest
 
 from soba import SobaError
+from soba.config.loader import load
 from soba.snapshots import retention, scanner, tracker
+from soba.snapshots.repository import snapshot_repository
 from support.command import cli, notices
 from support.script import bash
 from support.undo import git, in_namespace, kill_during, sh, state, stored_bytes, undo, write
@@ -176,6 +178,18 @@ def test_a_pack_that_the_repository_dropped_is_cut_to_what_runs_need(
     undo()
     undo()
     assert (project / "data0").read_bytes() == wanted
+
+
+def test_a_workspace_is_forgotten_only_after_a_month_unused(soba, tmp_path, home):
+    for name, days in {"unused": 31, "recent": 29, "workspace": 31}.items():
+        (tmp_path / name).mkdir(exist_ok=True)
+        soba.use(write("a"), workspace=tmp_path / name)
+        lock = snapshot_repository(load(tmp_path / name)).folder / "lock"
+        os.utime(lock, (time.time() - days * 86400,) * 2)
+    soba.use(write("b"))
+    assert not snapshot_repository(load(tmp_path / "unused")).folder.exists()
+    assert len(list(home.glob(".soba/snapshots/*"))) == 2
+    assert (undo().removed, undo().removed) == (["b"], ["a"])
 
 
 def test_a_slow_snapshot_shows_its_progress(soba, project, monkeypatch):
