@@ -290,6 +290,16 @@ def test_what_was_there_before_is_never_removed(soba, project, command, stays, l
     assert undone.run.caveat == (left and f"Not put back, as outside the snapshot: {left}.")
 
 
+@pytest.mark.parametrize("moved", [".env", "large"])
+def test_an_unstored_file_that_was_moved_over_a_stored_one_goes_back(soba, project, moved):
+    sh("truncate -s 17M large")
+    before = tree(project)
+    soba.use(bash(f"mv {moved} a.txt"))
+    undone = undo()
+    assert (undone.restored, undone.run.caveat) == (sorted([moved, "a.txt"]), "")
+    assert tree(project) == before
+
+
 def test_a_renamed_file_goes_back_with_its_mode_even_if_edited(soba, project):
     sh("true")
     before = state(project)

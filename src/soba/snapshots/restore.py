@@ -100,6 +100,10 @@ class WorkspaceRestorer:
         self._make_folders(plan)
         for source, target in plan.moves.items():
             self._move(plan, source, target)
+        for source, target in plan.overwriters.items():
+            if not os.path.lexists(self._root / target):  # as it does after a killed undo
+                self._rollback.append(partial(self._put_back, None, target))
+                self._put_back(self._root / source, target)
         for path in plan.remove_folders:
             self._remove_folder(path)
         for path in self._each(plan.write):
@@ -184,7 +188,7 @@ class WorkspaceRestorer:
 
     def _make_folders(self, plan: UndoPlan) -> None:
         deleted = {path for path, c in self._run.folders.items() if c.before and not c.after}
-        needed = folders_above([*plan.write, *plan.moves.values()])
+        needed = folders_above([*plan.write, *plan.moves.values(), *plan.overwriters.values()])
         for path in sorted(needed | deleted | folders_above(deleted)):
             place = self._root / path
             if not os.path.lexists(place) and not blocking_ancestor(self._root, path):

@@ -89,6 +89,9 @@ def _undo(
         restorer.restore(plan)
         for source, target in plan.impossible_moves.items():
             run.files[source] = run.files[target] = FileChange.unmeasured(run.files[source].omitted)
+        for source, target in plan.overwriters.items():
+            run.files[source] = replace(run.files[source], too_large=False)
+            del run.files[target]
         run.undone = True
         records.save(repository, run, sync=True, keep_time=True)
     except (OSError, SobaError) as error:
@@ -112,6 +115,7 @@ def _undo(
 def _result(run: RunChanges, plan: UndoPlan, restorer: WorkspaceRestorer) -> UndoResult:
     moved = [target for source, target in plan.moves.items() if source not in plan.impossible_moves]
     restored, removed = [*plan.write, *plan.set_attributes, *moved], plan.remove
+    restored += plan.overwriters.values()
     if not (restored or removed):
         restored = [f"{path}/" for path in restorer.journal.folder_attributes]
         removed = [f"{path}/" for path in restorer.removed_folders]
