@@ -100,3 +100,34 @@ def test_an_agents_piped_check_is_not_reported_as_a_pass(module, monkeypatch):
         agent.play(*map(agent.shell, commands), "Done.")
         result = api.run("The task", overrides={"runtime": agent.runtime, **FULL})
     assert result.checks == (ReceiptCheck(piped, None, True), ReceiptCheck("sh -c 'exit 4'", 4))
+
+
+@pytest.mark.parametrize(
+    ("line", "hidden"),
+    [
+        ("pytest; echo exit=$?", True),
+        ("pytest\nruff check .", True),
+        ("pytest || true", True),
+        ("pytest && echo passed || echo failed", True),
+        ("python app.py; cat out.txt", True),
+        ("if pytest; then echo passed; fi", True),
+        ("for f in a b; do python $f.py; done", True),
+        ("(pytest; true)", True),
+        ("cd app; pytest && echo passed", False),
+        ("(cd app && pytest) 2>&1", False),
+        ("{ cd app; pytest; } > log", False),
+        ("python prepare.py; pytest $(python list.py)", False),
+        ("python server.py & sleep 1; pytest", False),
+        ("set -euo pipefail\npytest\necho passed", False),
+        ("pytest; code=$?; rm out; exit $code", False),
+        ("pytest || exit 1", False),
+        ("python - <<'END'\nassert 1\nEND", False),
+    ],
+)
+def test_a_later_commands_exit_code_is_not_reported_as_the_checks(line, hidden):
+    builder = RunReceiptBuilder()
+    builder.add(ToolEffect(command=line, exit_code=0))
+    builder.add(ToolEffect(command=line, exit_code=2))
+    _, (zero, failed) = builder.changes_and_checks(())
+    assert (zero.exit_code, zero.exit_code_hidden) == ((None, True) if hidden else (0, False))
+    assert (failed.exit_code, failed.exit_code_hidden) == (2, False)

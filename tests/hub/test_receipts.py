@@ -22,7 +22,10 @@ def test_an_app_gets_the_true_outcome_of_each_check(hub, tmp_path):
         with httpx2.Client(trust_env=False, follow_redirects=True) as browser:
             browser.get(app.link()["url"])
             page = browser.get(f"{hub.url}/runs/{events[0].run_id}").text
-        assert "exit 3" in page and "result unknown: a pipe hid the exit code" in page
+        assert (
+            "exit 3" in page
+            and "result unknown: a pipe or a later command hid the exit code" in page
+        )
 
         model.play(bash(command := "echo so far; touch printed; sleep 600"))
         run = app.start().json()["id"]

@@ -71,8 +71,8 @@ def receipt(
         text = translate("Existing tests changed or deleted: {paths}", paths=tests)
         lines.append((text, "unchecked"))
     for check in result.checks:
-        if check.hidden_by_pipe:
-            outcome = translate("result unknown: a pipe hid the exit code")
+        if check.exit_code_hidden:
+            outcome = translate("result unknown: a pipe or a later command hid the exit code")
         elif check.exit_code is None:
             outcome = translate("did not finish")
         else:
@@ -80,7 +80,7 @@ def receipt(
         command = quote(one_line(check.command, 120))
         text = translate("Checked: {command} ({outcome})", command=command, outcome=outcome)
         kind: ReceiptLineKind = "passed" if check.exit_code == 0 else "failed"
-        lines.append((text, "unchecked" if check.hidden_by_pipe else kind))
+        lines.append((text, "unchecked" if check.exit_code_hidden else kind))
     if result.verified is not None:
         lines.append((verdict(result, translate), "passed" if result.verified else "failed"))
     elif not result.checks:

@@ -37,8 +37,8 @@ class ReceiptCheck(Struct, frozen=True, omit_defaults=True):
 
     command: str
     exit_code: int | None
-    hidden_by_pipe: bool = False
-    """Why there is no `exit_code`: a pipe hid it if this is true, or else it did not finish."""
+    exit_code_hidden: bool = False
+    """Why there is no `exit_code`: the command line hid it if true, or else did not finish."""
 
 
 class Result(Struct, frozen=True, kw_only=True):

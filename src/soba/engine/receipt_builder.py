@@ -57,8 +57,8 @@ class RunReceiptBuilder:
 
 def receipt_check(command: str, effect: ToolEffect) -> ReceiptCheck:
     """A command's entry in a receipt. An exit code of 0 that may hide a failure is left out."""
-    if effect.hidden_by_pipe:
-        return ReceiptCheck(command, None, hidden_by_pipe=True)
+    if effect.exit_code_hidden:
+        return ReceiptCheck(command, None, exit_code_hidden=True)
     return ReceiptCheck(command, effect.exit_code)
 
 
@@ -68,9 +68,11 @@ def _as_check(effect: ToolEffect, *, changed_files: bool) -> ReceiptCheck | None
         return None
     if effect.was_cut_short:  # whatever it was, the user must learn that it did not finish
         return ReceiptCheck(effect.command, None)
-    from soba.policy.check_commands import is_check
+    from soba.policy.check_commands import is_check, later_command_may_hide_failure
 
     # A failure gives no false comfort, so it is listed even if it may have been an edit.
     if not is_check(effect.command, changed_files=changed_files and effect.exit_code == 0):
         return None
+    if effect.exit_code == 0 and later_command_may_hide_failure(effect.command):
+        return ReceiptCheck(effect.command, None, exit_code_hidden=True)
     return receipt_check(effect.command, effect)

@@ -90,7 +90,7 @@ def _mark_hidden_exit_code(result: ToolResult) -> ToolResult:
     from soba.policy.check_commands import pipe_may_hide_failure
 
     hidden = pipe_may_hide_failure(effect.command)
-    return replace(result, effect=replace(effect, hidden_by_pipe=hidden))
+    return replace(result, effect=replace(effect, exit_code_hidden=hidden))
 
 
 class ToolPipeline:

@@ -24,7 +24,7 @@ from soba.engine.tool_pipeline import ToolPipeline
 _MAX_OUTPUT_BYTES = 16_000
 _MAX_COMMAND_BYTES = 1000
 _COMPLETED = RunOutcome("completed")
-_HIDDEN_BY_PIPE = (
+_EXIT_CODE_HIDDEN = (
     "The check's result is unknown, as a pipe hid an exit code. "
     "Take the pipe out, or begin the check with `set -o pipefail;` and do not use `head`."
 )
@@ -68,8 +68,8 @@ class Verifier:
         if not self._latest:  # the model can do nothing about a refusal
             reason = one_line(without_advice(output), 400)
             return stopped("failed", CHECK_FAILED, f"The check could not be run. {reason}")
-        if self._latest.hidden_by_pipe:  # nor about the way that the check is written
-            return stopped("failed", CHECK_FAILED, _HIDDEN_BY_PIPE)
+        if self._latest.exit_code_hidden:  # nor about the way that the check is written
+            return stopped("failed", CHECK_FAILED, _EXIT_CODE_HIDDEN)
         if self._latest.exit_code == 0:
             self.failure_report = ""
             if not context.conversation.steering or await _limit_reached(context):

@@ -42,6 +42,7 @@ _RUNS_SUBCOMMAND = re.compile(
 _PASSES_STAGE_CODES_ON = re.compile(
     r"-[a-zA-Z]*o\s+pipefail\b|(?:\bexit|\btest|\[)\s+\"?\$\{?PIPESTATUS"
 )
+_STOPS_AT_FAILURE = re.compile(r"\bset\s+-(?:[a-zA-Z]*e|o\s+errexit)|\bexit\s+[\"$1-9]")
 
 
 def is_check(line: str, *, changed_files: bool) -> bool:
@@ -80,6 +81,18 @@ def pipe_may_hide_failure(line: str, *, final_stages_known: bool = False) -> boo
     return any(
         _is_known_checker(words) and not only_looks(words) for words in _piped_stages(earlier)
     )
+
+
+def later_command_may_hide_failure(line: str) -> bool:
+    """Whether a line can exit with 0 although its check failed, as `pytest; echo done` can.
+
+    Only a known test or build command can be hidden by another check that follows it.
+    """
+    if _STOPS_AT_FAILURE.search(line):
+        return False
+    checks = [one for one in simple_commands(line) if _checks(one) and not one.in_background]
+    hidden = [one for one in checks if not one.decides_exit_code]
+    return hidden == checks or any(_is_known_checker(one.words) for one in hidden)
 
 
 def _piped_stages(pipelines: Iterable[Pipeline]) -> Iterator[Words]:

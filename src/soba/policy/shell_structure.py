@@ -49,8 +49,7 @@ class LineEnding(Struct):
 def simple_commands(line: str) -> list[SimpleCommand]:
     """List a line's simple commands in the order in which they are written. `[` counts as one."""
     _, root = syntax_tree(line)
-    last = _last_statement(root)
-    deciding = {node.id for node in _split(_flatten(last), "||")[-1]} if last else set()
+    deciding = _deciding_nodes(root)
     commands, pending = [], [(root, False)]
     while pending:
         node, in_background = pending.pop()
@@ -136,6 +135,17 @@ def _final_stages(block: "Node") -> Iterator[list["Node"]]:
             tokens = _split(alternative, "&&")[-1]
             if tokens and tokens[0].type != "!":
                 yield [token for token in tokens if token.is_named]
+
+
+def _deciding_nodes(root: "Node") -> set[int]:
+    """The ids of the nodes after the last `||` of the last statement, and so on in its groups."""
+    found, blocks = set(), [root]
+    while blocks:
+        if last := _last_statement(blocks.pop()):
+            nodes = _split(_flatten(last), "||")[-1]
+            found |= {node.id for node in nodes}
+            blocks += (node for node in nodes if node.type in ("subshell", "compound_statement"))
+    return found
 
 
 def _final_subshell(block: "Node") -> "Node | None":

@@ -86,7 +86,7 @@ def _metadata(event: events.Event) -> dict[str, Any] | None:
             checks = [
                 _path_or_program({"command": check.command})
                 | {"exit_code": check.exit_code}
-                | ({"hidden_by_pipe": True} if check.hidden_by_pipe else {})
+                | ({"exit_code_hidden": True} if check.exit_code_hidden else {})
                 for check in result.checks
             ]
             # A provider's message can quote the request.

@@ -104,9 +104,9 @@ def test_the_shell_does_not_act_on_a_failing_stage(soba):
 )
 def test_a_code_that_cannot_be_known_is_not_reported_as_a_pass(soba, command):
     result = soba.run(call("write", path="a", content="a"), bash(command), "Done.", overrides=FULL)
-    assert [(check.exit_code, check.hidden_by_pipe) for check in result.checks] == [(None, True)]
+    assert [(check.exit_code, check.exit_code_hidden) for check in result.checks] == [(None, True)]
     assert receipt(result)[-1] == (
-        f"Checked: {command} (result unknown: a pipe hid the exit code)",
+        f"Checked: {command} (result unknown: a pipe or a later command hid the exit code)",
         "unchecked",
     )
 

@@ -289,7 +289,7 @@ class BashTool:
             (text or "[No output.]").encode(errors="replace")[-limit:].decode(errors="ignore"),
             is_error=code != 0 or bool(undone),
             effect=ToolEffect(
-                command=args.command, exit_code=code, hidden_by_pipe=verdict.uncertain
+                command=args.command, exit_code=code, exit_code_hidden=verdict.uncertain
             ),
         )
 
