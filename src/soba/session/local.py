@@ -31,12 +31,12 @@ from soba.session.options import SessionOptions
 from soba.session.runtime_selector import RuntimeSelector
 from soba.session.session_log import SessionLog
 from soba.session.session_tools import SessionTools
-from soba.snapshots import patch, records
+from soba.snapshots import records
 from soba.snapshots.repository import snapshot_repository
 from soba.snapshots.run_changes import RunChanges
-from soba.snapshots.undo import UndoResult, undo
 
 if TYPE_CHECKING:
+    from soba.snapshots.undo import UndoResult
     from soba.tools.mcp.servers import McpServerStatus
 
 
@@ -292,14 +292,18 @@ class LocalSession:
 
     # The workspace
 
-    async def undo(self, *, force: bool = False) -> UndoResult:
+    async def undo(self, *, force: bool = False) -> "UndoResult":
         """Put back what the last run in this workspace changed."""
+        from soba.snapshots.undo import undo
+
         repository = snapshot_repository(self.config, self._session_tools.workspace)
         by = self.id if self.messages else None
         return await undo(repository, force=force, by=by)
 
     async def diff(self) -> str:
         """What `undo` would put back, as a unified diff."""
+        from soba.snapshots import patch
+
         repository = snapshot_repository(self.config, self._session_tools.workspace)
         return self.secrets.scrub(await patch.diff(repository))
 

@@ -2,14 +2,15 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from soba.core.errors import SessionError
-from soba.snapshots import version_1
+from soba.core.errors import SessionError, SobaError
 from soba.snapshots.changes import ChangeSet
 from soba.snapshots.concurrent_runs import OpenSteps, live_runs
 from soba.snapshots.diff import diff_since
@@ -92,6 +93,8 @@ def read(repository: SnapshotRepository, path: Path) -> RunChanges:
     saved = read_json(path, dict)
     try:
         if saved["version"] == 1:
+            from soba.snapshots import version_1
+
             run = version_1.convert(repository, saved)
             if run.open_step:  # which refers to a git tree, and pruning keeps none
                 repository.save_listings(
@@ -122,6 +125,14 @@ async def load(repository: SnapshotRepository, run_id: str | None) -> RunChanges
         if not run.undone and not (await _close_open_steps(repository, run)).empty:
             return run
     raise SessionError(f"No run has changes left in {repository.workspace}.")
+
+
+def newly_undone(repository: SnapshotRepository, session_id: str) -> Iterator[RunChanges]:
+    """Yield the runs that any process has undone and this session has not yet been told of."""
+    for mark in sorted((repository.folder / "untold").glob(f"{session_id}.*")):
+        with suppress(OSError, SobaError):
+            mark.unlink()
+            yield read(repository, record_path(repository, mark.suffix[1:]))
 
 
 def _last_use(repository: SnapshotRepository, record: Path) -> int:

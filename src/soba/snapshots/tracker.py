@@ -21,7 +21,6 @@ from soba.snapshots.repository import SnapshotRepository, snapshot_repository
 from soba.snapshots.retention import prune_if_due
 from soba.snapshots.run_changes import RunChanges
 from soba.snapshots.snapshot import Entry, Snapshot
-from soba.snapshots.undo import newly_undone
 
 _PROGRESS_DELAY_SECONDS, _PROGRESS_INTERVAL_SECONDS = 1.0, 3.0
 _POLL_SECONDS = 0.05
@@ -73,7 +72,7 @@ class ChangeTracker:
         """Build a message for each newly undone run, to tell the model its changes are gone."""
         with contextlib.suppress(StorageError):
             repository = self._repository or snapshot_repository(self._config, self._workspace)
-            return [*map(_undo_note, newly_undone(repository, session_id))]
+            return [*map(_undo_note, records.newly_undone(repository, session_id))]
         return []
 
     def reverted_paths(self) -> set[str]:

@@ -1,7 +1,6 @@
 """Undoing a run, and telling the sessions concerned."""
 
 import asyncio
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,7 +40,7 @@ async def undo(
 
     `force` also overwrites files that may hold someone else's edits. An undo that was killed is
     finished. A run with nothing to restore raises once, and is skipped from then on.
-    `newly_undone` reports the undo to the run's own session, and to the session whose id is `by`.
+    `records.newly_undone` reports the undo to the run's session, and to the one whose id is `by`.
     """
     async with repository.lock():
         if live_runs(repository):
@@ -63,14 +62,6 @@ async def undo(
                 raise
             task.uncancel()
         return done[0]
-
-
-def newly_undone(repository: SnapshotRepository, session_id: str) -> Iterator[RunChanges]:
-    """Yield the runs that any process has undone and this session has not yet been told of."""
-    for mark in sorted((repository.folder / "untold").glob(f"{session_id}.*")):
-        with suppress(OSError, SobaError):
-            mark.unlink()
-            yield records.read(repository, records.record_path(repository, mark.suffix[1:]))
 
 
 def _undo(
