@@ -30,7 +30,7 @@ class ToolEffect(Struct, frozen=True, omit_defaults=True):
     It is None if the command timed out, was interrupted or was left in the background.
     """
     exit_code_hidden: bool = False
-    """Whether `exit_code` is a 0 although an earlier stage or command may have failed."""
+    """Whether `exit_code` is the 0 of a pipeline whose earlier stages may have failed."""
     background: bool = False
     """Whether `command` was left running."""
     interrupted: bool = False

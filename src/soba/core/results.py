@@ -38,7 +38,7 @@ class ReceiptCheck(Struct, frozen=True, omit_defaults=True):
     command: str
     exit_code: int | None
     exit_code_hidden: bool = False
-    """Why there is no `exit_code`: the command line hid it if true, or else did not finish."""
+    """Whether a pipe or a later command hid `exit_code`. Otherwise, None means unfinished."""
 
 
 class Result(Struct, frozen=True, kw_only=True):

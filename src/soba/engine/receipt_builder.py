@@ -20,13 +20,14 @@ class RunReceiptBuilder:
             self._effects.append(effect)
 
     def changes_and_checks(
-        self, reverted: Collection[str], restored: Collection[str] = ()
+        self, reverted: Collection[str], preexisting: Collection[str] = ()
     ) -> tuple[tuple[str, ...], tuple[ReceiptCheck, ...]]:
         """Return the changed paths, and the checks that ran after the last change, or made it.
 
-        The `reverted` paths ended as they began, so they do not count as changes. `restored` has
-        those of them that existed all along: a check that ran while one was altered is left out.
+        The `reverted` paths ended as they began, so they do not count as changes. A check that
+        ran while one of them was altered is left out, if that path is `preexisting`.
         """
+        restored = {path for path in reverted if path in preexisting}
         changed: dict[str, None] = {}
         checks: dict[int, ReceiptCheck] = {}
         first_altered: dict[str, int] = {}

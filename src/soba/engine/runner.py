@@ -266,16 +266,16 @@ class Runner:
     def _changes_and_checks(self, run: Run) -> tuple[tuple[str, ...], tuple[ReceiptCheck, ...]]:
         if not (tracker := self._environment.tracker):
             return run.receipt.changes_and_checks(())
-        return run.receipt.changes_and_checks(tracker.reverted_paths(), tracker.restored_paths())
+        return run.receipt.changes_and_checks(tracker.reverted_paths(), tracker.preexisting_paths)
 
     def _changed_tests(self, changed: Sequence[str]) -> tuple[str, ...]:
         """The test files among `changed` that existed before the run."""
         tracker = self._environment.tracker
-        if not (changed and tracker and (overwritten := tracker.overwritten_paths())):
+        if not (changed and tracker and tracker.preexisting_paths):
             return ()
         from soba.engine.testfiles import is_test_file
 
-        return tuple(path for path in changed if path in overwritten and is_test_file(path))
+        return tuple(p for p in changed if p in tracker.preexisting_paths and is_test_file(p))
 
     def _result(self, run: Run, outcome: RunOutcome) -> Result:
         environment = self._environment

@@ -127,6 +127,12 @@ async def load(repository: SnapshotRepository, run_id: str | None) -> RunChanges
     raise SessionError(f"No run has changes left in {repository.workspace}.")
 
 
+def mark_newly_undone(repository: SnapshotRepository, run_id: str, session_id: str) -> None:
+    """Have `newly_undone` yield the run to this session, once."""
+    make_private_dir(folder := repository.folder / "untold")
+    (folder / f"{session_id}.{run_id}").touch()
+
+
 def newly_undone(repository: SnapshotRepository, session_id: str) -> Iterator[RunChanges]:
     """Yield the runs that any process has undone and this session has not yet been told of."""
     for mark in sorted((repository.folder / "untold").glob(f"{session_id}.*")):

@@ -100,7 +100,7 @@ class WorkspaceRestorer:
         self._make_folders(plan)
         for source, target in plan.moves.items():
             self._move(plan, source, target)
-        for source, target in plan.overwriters.items():
+        for source, target in plan.overwriting_moves.items():
             if not os.path.lexists(self._root / target):  # as it does after a killed undo
                 self._rollback.append(partial(self._put_back, None, target))
                 self._put_back(self._root / source, target)
@@ -188,7 +188,9 @@ class WorkspaceRestorer:
 
     def _make_folders(self, plan: UndoPlan) -> None:
         deleted = {path for path, c in self._run.folders.items() if c.before and not c.after}
-        needed = folders_above([*plan.write, *plan.moves.values(), *plan.overwriters.values()])
+        needed = folders_above(
+            [*plan.write, *plan.moves.values(), *plan.overwriting_moves.values()]
+        )
         for path in sorted(needed | deleted | folders_above(deleted)):
             place = self._root / path
             if not os.path.lexists(place) and not blocking_ancestor(self._root, path):

@@ -92,7 +92,7 @@ def _size_limit_of_filters(work_tree: Path, names: list[str]) -> int:
     """The size below which a filter may have given a file's object other bytes of equal size."""
     config = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
     files = [git_folder(work_tree, common=True) / "info/attributes", config / "git/attributes"]
-    files += (work_tree / n for n in (".gitattributes", *names) if ".gitattributes" in n)
+    files += (work_tree / n for n in (".gitattributes", *names) if n.endswith(".gitattributes"))
     filters = set()
     for path in files:
         with suppress(OSError):

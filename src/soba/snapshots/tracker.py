@@ -61,7 +61,7 @@ class ChangeTracker:
         self._busy_files = BusyFileDetector(self._config.workspace)
         self._command = ""
         self._touched_paths: set[str] = set()
-        self._existing_paths: set[str] = set()
+        self.preexisting_paths: set[str] = set()
         """The paths that steps have changed, and that existed before the run."""
         self._unreported: dict[str, bool] = {}
         """The paths for the next step's effect, and whether git ignores each."""
@@ -79,14 +79,6 @@ class ChangeTracker:
         """The paths that steps have reported, and that have since proved not to be changes."""
         lasting = (path for path, change in self._run.files.items() if change.is_reported)
         return self._touched_paths - set(map(replace_surrogates, lasting))
-
-    def restored_paths(self) -> set[str]:
-        """The reverted paths that existed before the run, as a scratch file did not."""
-        return self.reverted_paths() & self._existing_paths
-
-    def overwritten_paths(self) -> set[str]:
-        """The paths that existed before the run, and that it has changed or deleted."""
-        return {replace_surrogates(p) for p, c in self._run.files.items() if c.before}
 
     async def before_step(self, targets: Collection[str] = (), command: str = "") -> None:
         """Take the snapshot that precedes an action that may change files.
@@ -269,10 +261,10 @@ class ChangeTracker:
                 await repository.in_thread(lambda: prune_if_due(repository))
 
     def _record(self, step: ChangeSet) -> None:
-        existing = (p for p, c in step.files.items() if c.before and p not in self._run.files)
-        self._existing_paths.update(map(replace_surrogates, existing))
         self._run.add(step)
         for path, change in step.files.items():
+            if (whole_run := self._run.files.get(path)) and whole_run.before:
+                self.preexisting_paths.add(replace_surrogates(path))
             if change.is_reported:
                 self._touched_paths.add(name := replace_surrogates(path))
                 self._unreported[name] = change.omitted == "ignored"

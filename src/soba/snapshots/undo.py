@@ -1,4 +1,4 @@
-"""Undoing a run, and telling the sessions concerned."""
+"""Undoing a run."""
 
 import asyncio
 from contextlib import suppress
@@ -16,7 +16,6 @@ from soba.snapshots.restore import WorkspaceRestorer
 from soba.snapshots.run_changes import RunChanges, UndoError
 from soba.snapshots.scanner import Progress
 from soba.snapshots.undo_plan import UndoPlan, UndoPlanner
-from soba.system.files import make_private_dir
 
 
 class UndoResult(Struct, frozen=True):
@@ -80,7 +79,7 @@ def _undo(
         restorer.restore(plan)
         for source, target in plan.impossible_moves.items():
             run.files[source] = run.files[target] = FileChange.unmeasured(run.files[source].omitted)
-        for source, target in plan.overwriters.items():
+        for source, target in plan.overwriting_moves.items():
             run.files[source] = replace(run.files[source], too_large=False)
             del run.files[target]
         run.undone = True
@@ -96,9 +95,8 @@ def _undo(
             raise UndoError(f"The undo failed, and can be tried again: {error}") from error
         raise
     with suppress(OSError):
-        make_private_dir(untold := repository.folder / "untold")
         for session_id in filter(None, (run.session_id, by)):
-            (untold / f"{session_id}.{run.run_id}").touch()
+            records.mark_newly_undone(repository, run.run_id, session_id)
     restorer.commit()
     return _result(run, plan, restorer)
 
@@ -106,7 +104,7 @@ def _undo(
 def _result(run: RunChanges, plan: UndoPlan, restorer: WorkspaceRestorer) -> UndoResult:
     moved = [target for source, target in plan.moves.items() if source not in plan.impossible_moves]
     restored, removed = [*plan.write, *plan.set_attributes, *moved], plan.remove
-    restored += plan.overwriters.values()
+    restored += plan.overwriting_moves.values()
     if not (restored or removed):
         restored = [f"{path}/" for path in restorer.journal.folder_attributes]
         removed = [f"{path}/" for path in restorer.removed_folders]

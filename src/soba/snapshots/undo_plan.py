@@ -39,7 +39,7 @@ class UndoPlan(Struct, kw_only=True):
     moves: dict[str, str] = {}
     """The earlier path of each unstored file or folder, by its present one."""
     impossible_moves: dict[str, str] = {}
-    overwriters: dict[str, str] = {}
+    overwriting_moves: dict[str, str] = {}
     """The earlier path of each unstored file that was moved over a stored one, by that one's."""
     replaced: dict[str, FileVersion] = {}
     """The present version of each file that is written over or removed."""
@@ -69,7 +69,7 @@ class UndoPlanner:
             self._plan_move(source, target)
         for path, change in self._files.items():
             self._plan_file(path, change)
-        self._plan_overwriters()
+        self._plan_overwriting_moves()
         if self._accepted is None:
             plan.conflicts += (f"{p}/" for p, c in self._run.folders.items() if c.shared)
         # Where case does not count, a file that the run renamed to other case has both names.
@@ -90,7 +90,7 @@ class UndoPlanner:
         else:
             self._plan.impossible_moves[source] = target
 
-    def _plan_overwriters(self) -> None:
+    def _plan_overwriting_moves(self) -> None:
         """Find the only copies that restoring a file would otherwise leave among the backups."""
         left = ((path, self._run.files[path]) for path in self._run.left)
         gone = {c.before: path for path, c in left if is_unstored(c.before) and not c.after}
@@ -99,7 +99,7 @@ class UndoPlanner:
             earlier = gone.get(identity)
             is_free = earlier and self._identity(earlier) in (None, identity)
             if earlier and is_free and not blocking_ancestor(self._workspace, earlier):
-                self._plan.overwriters[path] = earlier
+                self._plan.overwriting_moves[path] = earlier
 
     def _plan_file(self, path: str, change: FileChange) -> None:
         plan = self._plan
