@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, structs
 
-from soba.core.models import CostClass, Pricing, Reasoning, ReasoningSupport
+from soba.core.models import CostClass, EditToolName, Pricing, Reasoning, ReasoningSupport
 from soba.core.results import CHECK_COMMAND_PATTERN
 
 Positive = Annotated[int, Meta(gt=0, le=10**12)]
@@ -68,6 +68,7 @@ class ModelDefinition(SettingsSection, frozen=True, omit_defaults=True):
     pricing: Pricing | None = None
     reasoning: ReasoningSupport | None = None
     vision: bool | None = None
+    edit_tool: EditToolName | None = None
     compatibility: tuple[Compatibility, ...] = ()
 
 

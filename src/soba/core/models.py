@@ -8,6 +8,7 @@ from soba.core.results import Usage
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 CostClass = Literal["local", "subscription", "own-key", "hosted"]
+EditToolName = Literal["edit", "apply_patch"]
 Price = Annotated[float, Meta(ge=0)]
 
 

@@ -21,6 +21,7 @@ from soba.sandbox.guarded_paths import guarded_workspace, remove_leftover_placeh
 from soba.session.skills import user_skill_folders
 from soba.snapshots.tracker import ChangeTracker
 from soba.system.files import resolve_path
+from soba.tools.diagnostics import Diagnostics
 from soba.tools.files import file_tools
 from soba.tools.plan import PlanTool
 from soba.tools.search import SearchTool
@@ -61,9 +62,12 @@ class SessionTools:
             confined=access is not None,
         )
         self.permissions = Permissions(self.workspace, settings)
-        read, write, edit = file_tools(self.permissions, settings.limits, secrets, history)
         self.shell = BashTool(
             self.permissions, settings, key_variables=key_variables(config), secrets=secrets
+        )
+        self._diagnostics = Diagnostics(self.permissions, settings, self.shell, notify)
+        read, write, edit = file_tools(
+            self.permissions, settings.limits, secrets, self._diagnostics, history
         )
         search = SearchTool(self.permissions, settings.limits)
         self.tracker = ChangeTracker(
@@ -99,7 +103,9 @@ class SessionTools:
     async def aclose(self) -> None:
         """Stop the shell's commands and the MCP servers, and delete what the sandbox needed."""
         try:
-            await asyncio.gather(*(part.aclose() for part in (self.shell, self.mcp) if part))
+            await asyncio.gather(
+                *(part.aclose() for part in (self.shell, self._diagnostics, self.mcp) if part)
+            )
         finally:
             shutil.rmtree(self.workspace.temp, ignore_errors=True)
             remove_leftover_placeholders(self.workspace)

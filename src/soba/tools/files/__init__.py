@@ -6,6 +6,7 @@ from soba.config.settings import ToolLimits
 from soba.core.messages import Message
 from soba.core.secrets import Secrets
 from soba.policy.permissions import Permissions
+from soba.tools.diagnostics import Diagnostics
 from soba.tools.files.edit import EditTool
 from soba.tools.files.read import ReadTool
 from soba.tools.files.seen import SeenFiles
@@ -19,6 +20,7 @@ def file_tools(
     permissions: Permissions,
     limits: ToolLimits,
     secrets: Secrets,
+    diagnostics: Diagnostics,
     history: Sequence[Message] = (),
 ) -> tuple[ReadTool, WriteTool, EditTool]:
     """Create one session's `read`, `write` and `edit` tools.
@@ -27,7 +29,7 @@ def file_tools(
     list of messages, which already has some if the session is resumed.
     """
     seen = SeenFiles(permissions.workspace, history)
-    writer = FileWriter(permissions, seen)
+    writer = FileWriter(permissions, seen, diagnostics)
     return (
         ReadTool(permissions, limits, seen),
         WriteTool(writer, secrets),

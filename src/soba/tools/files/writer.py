@@ -12,6 +12,7 @@ from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolContext, ToolResult
 from soba.core.secrets import MASK
 from soba.policy.permissions import Permissions
+from soba.tools.diagnostics import Diagnostics, FileChange
 from soba.tools.files import disk
 from soba.tools.files.content import crlf_note, display_text, split_bom
 from soba.tools.files.diff import unified_diff
@@ -51,7 +52,8 @@ class FileBeforeEdit(Struct, frozen=True):
 class FileWriter:
     """Loads and replaces files for the `write` and `edit` tools, subject to the permissions."""
 
-    def __init__(self, permissions: Permissions, seen: SeenFiles) -> None:
+    def __init__(self, permissions: Permissions, seen: SeenFiles, diagnostics: Diagnostics) -> None:
+        self._diagnostics = diagnostics
         self._permissions = permissions
         self._seen = seen
 
@@ -127,6 +129,8 @@ class FileWriter:
         before = original.data if original.status else None
         diff = unified_diff(name, before, data, whole=original.fully_loaded)
         await context.authorize(FileEditAction(tool, name, diff, targets=(str(original.target),)))
+        change = FileChange(original.target, before, data)
+        baseline = await self._diagnostics.before_change([change])
 
         # An approval can take long, and the file, its links and the mode can all change meanwhile.
         current = self.load(original.path)
@@ -140,8 +144,9 @@ class FileWriter:
         # An edit does not show the model the rest of a file that is unread, or has changed since.
         if tool == "write" or self._is_seen(current):
             self._seen.record(current.target, version)
+        errors = await self._diagnostics.after_change(baseline)
         return ToolResult(
-            summary,
+            f"{summary}\n{errors}" if errors else summary,
             effect=ToolEffect(changed=(name,), version=self._seen.version(current.target)),
             diff=diff,
         )

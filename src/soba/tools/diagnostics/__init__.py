@@ -1,0 +1,5 @@
+"""The errors that a change to files introduced, from language servers and syntax checks."""
+
+from soba.tools.diagnostics.reporter import Diagnostics, FileChange
+
+__all__ = ["Diagnostics", "FileChange"]
