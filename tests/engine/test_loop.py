@@ -48,11 +48,11 @@ def test_text_is_never_a_call(soba, workspace, text):
 
 def test_bad_calls_go_back_to_the_model(soba):
     unknown, broken, not_object, invalid = soba.use(
-        [call("rm"), Call("read", '{"path": '), Call("read", "[1]"), call("read", file="a")]
+        [call("rm"), Call("read", '{"path": '), Call("read", "[1]"), call("read", name="a")]
     )
     assert "no tool `rm`" in unknown and "read, write" in unknown
     assert "not a JSON object" in broken and "not a JSON object" in not_object
-    assert "Invalid arguments" in invalid and "file" in invalid
+    assert "Invalid arguments" in invalid and "name" in invalid
 
 
 def test_read_only_calls_run_together_and_the_rest_in_order(soba):

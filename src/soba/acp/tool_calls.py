@@ -18,6 +18,7 @@ _KINDS: dict[str, schema.ToolKind] = {
     "read": "read",
     "write": "edit",
     "edit": "edit",
+    "apply_patch": "edit",
     "search": "search",
     "grep": "search",
     "glob": "search",

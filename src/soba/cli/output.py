@@ -129,7 +129,8 @@ class PlainOutput:
 
     def _print_tool_result(self, result: events.ToolFinished) -> None:
         if result.diff:
-            lines = [self._style.diff_line(line[:200]) for line in result.diff.splitlines()[2:]]
+            body = formatting.diff_body(result.diff)
+            lines = [self._style.diff_line(line[:200]) for line in body.splitlines()]
             self._print_indented(lines[:_MAX_DIFF_LINES], len(lines) - _MAX_DIFF_LINES)
         elif result.is_error or result.exit_code is not None:
             lines = strip_control_characters(result.text).strip().splitlines()

@@ -1,5 +1,6 @@
 """Short descriptions of tool calls, results and amounts, shared by every front end."""
 
+import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, Literal
@@ -12,6 +13,8 @@ from soba.core.text import escape_control_characters
 ReceiptLineKind = Literal["changed", "passed", "failed", "unchecked"]
 
 _MAX_PATHS = 20
+_PATCHED_PATH = r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to):(.+)"
+_DIFF_HEADER = r"(?m)^--- (?:a/.*|/dev/null)\n\+\+\+ (?:b/.*|/dev/null)(?:\n|$)"
 _SUBJECT_ARGUMENTS = {
     "read": ("path",),
     "write": ("path",),
@@ -31,12 +34,26 @@ def call_subject(tool: str, arguments: dict[str, Any]) -> str:
     """
     if tool == "plan" and "steps" in arguments:  # front ends show the steps separately
         return ""
+    if tool == "apply_patch" and (paths := re.findall(_PATCHED_PATH, str(arguments.get("patch")))):
+        return ", ".join(dict.fromkeys(path.strip() for path in paths))
     keys = _SUBJECT_ARGUMENTS.get(tool, ())
     if any(key in arguments for key in keys):
         return " ".join(str(arguments[key]) for key in keys if arguments.get(key))
     if subject := arguments.get("command") or arguments.get("path"):
         return str(subject)
     return msgspec.json.encode(arguments).decode() if arguments else ""
+
+
+def diff_body(diff: str) -> str:
+    """A call's diff as it is shown under the file's name: with headers only for several files."""
+    several = len(re.findall(_DIFF_HEADER, diff)) > 1
+    return diff if several else "".join(diff.split("\n", 2)[2:])
+
+
+def count_changed_lines(diff: str) -> tuple[int, int]:
+    """Count the lines that a diff adds, and those that it removes."""
+    text = "\n" + re.sub(_DIFF_HEADER, "", diff)
+    return text.count("\n+"), text.count("\n-")
 
 
 def one_line(text: str, length: int) -> str:

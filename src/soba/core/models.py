@@ -11,6 +11,9 @@ CostClass = Literal["local", "subscription", "own-key", "hosted"]
 EditToolName = Literal["edit", "apply_patch"]
 Price = Annotated[float, Meta(ge=0)]
 
+SMALL_WINDOW = 32_768
+"""A model with at most this many tokens of window gets shorter tools and a shorter prompt."""
+
 
 class PriceTier(Struct, frozen=True, omit_defaults=True, rename="camel"):
     """The prices that apply to a whole request whose input is more than `above` tokens."""

@@ -1,7 +1,7 @@
 """The interfaces that the agent loop depends on: a model, tools and an approver."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -117,6 +117,14 @@ class ToolProtocol(Protocol):
 
         On cancellation, end whatever the call started and let CancelledError through.
         """
+
+
+@runtime_checkable
+class NormalizesArguments(Protocol):
+    """The interface of a tool that takes other spellings of its arguments."""
+
+    def normalize_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments that hooks, the policy, events and the tool itself are to get."""
 
 
 Toolset = Callable[[], Sequence[ToolProtocol]]

@@ -22,7 +22,7 @@ _MAX_LINE_LENGTH = 400
 _PAGE_OVERHEAD_BYTES = 150
 
 
-class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
+class _Arguments(msgspec.Struct):
     query: str
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from soba.core.models import CostClass, Pricing, Reasoning
+from soba.core.models import CostClass, EditToolName, Pricing, Reasoning
 from soba.core.protocols import ModelRequest
 from soba.engine.compaction.limits import CompactionLimits
 from soba.engine.conversation import Conversation
@@ -54,6 +54,10 @@ class Runtime(Protocol):
     @property
     def supports_images(self) -> bool:
         """Whether it may be sent images. False only if the model is known not to take them."""
+
+    @property
+    def edit_tool(self) -> EditToolName:
+        """The tool with which the model changes parts of files under Soba's loop."""
 
     async def run(self, context: RunContext) -> RunOutcome:
         """Do the task, adding to the conversation and emitting events. May raise SobaError."""

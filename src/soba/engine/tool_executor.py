@@ -9,8 +9,10 @@ import msgspec
 
 from soba.core.messages import ToolCall, ToolMessage
 from soba.core.protocols import ToolResult
+from soba.core.tool_arguments import decode_arguments
 from soba.engine.conversation import NOT_STARTED
 from soba.engine.run_context import RunContext
+from soba.engine.tool_pipeline import normalize_arguments
 
 _MIN_RESULT_BYTES = 400
 _MAX_CONCURRENT_CALLS = 16
@@ -76,10 +78,12 @@ class ToolExecutor:
     def _announce(self, call: ToolCall) -> dict[str, Any] | str:
         """Announce a call. Return its arguments, or what is wrong with them."""
         try:
-            arguments = msgspec.json.decode(call.arguments, type=dict[str, Any])
+            arguments = decode_arguments(call.arguments)
         except (msgspec.DecodeError, RecursionError) as error:
             self._pipeline.announce(call, {})
             return str(error)
+        if tool := self._tools.get(call.name):
+            arguments = normalize_arguments(tool, arguments)
         self._pipeline.announce(call, arguments)
         return arguments
 

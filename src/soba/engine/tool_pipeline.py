@@ -19,9 +19,16 @@ from soba.core.approvals import explain_decision
 from soba.core.errors import ActionDenied, ToolError
 from soba.core.events import ToolFinished, ToolStarted
 from soba.core.messages import AssistantMessage, ToolCall, ToolEffect, ToolMessage
-from soba.core.protocols import ChildRunRequest, ToolContext, ToolProtocol, ToolResult
+from soba.core.protocols import (
+    ChildRunRequest,
+    NormalizesArguments,
+    ToolContext,
+    ToolProtocol,
+    ToolResult,
+)
 from soba.core.results import Result
 from soba.core.text import head_and_tail
+from soba.core.tool_arguments import fit_to_schema, list_fields
 from soba.engine.approvals import Approvals
 from soba.engine.conversation import COMMAND_INTERRUPTED, INTERRUPTED, NOT_STARTED, Conversation
 from soba.engine.run import Run
@@ -67,6 +74,13 @@ class _CallState(Struct):
     user_message: str = ""
 
 
+def normalize_arguments(tool: ToolProtocol, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return a call's arguments as its tool takes them. Do this before any stage sees the call."""
+    if isinstance(tool, NormalizesArguments):
+        return tool.normalize_arguments(arguments)
+    return fit_to_schema(arguments, tool.spec.parameters)
+
+
 async def call_tool(
     tool: ToolProtocol, arguments: dict[str, Any], context: ToolContext
 ) -> ToolResult:
@@ -76,7 +90,9 @@ async def call_tool(
     except ToolError as error:
         return ToolResult(str(error), True)
     except msgspec.ValidationError as error:
-        return ToolResult(f"Invalid arguments for {tool.spec.name}: {error}.", True)
+        fields = list_fields(tool.spec.parameters)
+        valid = f" The fields are: {fields}" if fields else ""
+        return ToolResult(f"Invalid arguments for {tool.spec.name}: {error}.{valid}", True)
     except Exception as error:
         logging.getLogger("soba").debug("The tool %s crashed", tool.spec.name, exc_info=True)
         return ToolResult(f"The tool failed: {error!r}.", True)
@@ -130,13 +146,14 @@ class ToolPipeline:
         return call_id in self._calls and self._calls[call_id].may_have_acted
 
     def announce(self, call: ToolCall, arguments: dict[str, Any]) -> None:
-        """Emit `tool_started`. `arguments` are those of `call`, decoded."""
+        """Emit `tool_started`. `arguments` are those of `call`, decoded and normalized."""
         state = self._state(call.id)
         state.arguments = arguments
         if self._run.secrets.found_in(call.arguments):
             call = replace(call, arguments=self._run.mask(call.arguments))
             try:
-                arguments = msgspec.json.decode(call.arguments, type=dict[str, Any])
+                masked = self._run.mask(msgspec.json.encode(arguments).decode())
+                arguments = msgspec.json.decode(masked, type=dict[str, Any])
             except (msgspec.DecodeError, RecursionError):
                 arguments = {}
         state.call = call

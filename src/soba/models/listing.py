@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from msgspec import Struct
 
-from soba.core.models import Effort, Pricing, ReasoningSupport
+from soba.core.models import EditToolName, Effort, Pricing, ReasoningSupport
 
 _EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
@@ -32,6 +32,7 @@ class ListedModel(Struct, kw_only=True, rename="camel"):
     reasoning: ReasoningSupport | None = None
     tools: bool | None = None
     vision: bool | None = None
+    edit_tool: EditToolName | None = None
     guessed: bool = False
     """The server did not report the window, so it is that server's usual default."""
     remote: bool = False

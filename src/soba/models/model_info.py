@@ -8,7 +8,7 @@ from soba.config.endpoint import ProviderEndpoint
 from soba.config.provider_traits import traits_of
 from soba.config.settings import Compatibility, ModelDefinition
 from soba.core.formatting import tokens
-from soba.core.models import FREE, Pricing, ReasoningSupport
+from soba.core.models import FREE, EditToolName, Pricing, ReasoningSupport
 from soba.models.listing import ListedModel
 from soba.models.profiles import find_profile
 from soba.models.reasoning import control_names
@@ -34,6 +34,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     compatibility: tuple[Compatibility, ...] = ()
     tools: bool | None = None
     vision: bool | None = None
+    edit_tool: EditToolName = "edit"
     remote: bool = False
 
     @property
@@ -103,5 +104,6 @@ def resolve_model_info(
         compatibility=definition.compatibility if definition else (),
         tools=first("tools"),
         vision=first("vision"),
+        edit_tool=first("edit_tool") or "edit",
         remote=bool(first("remote")),
     )

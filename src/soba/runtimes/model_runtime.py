@@ -16,6 +16,7 @@ from soba.core.events import Emit, Notice
 from soba.core.models import (
     CostClass,
     DefaultReasoning,
+    EditToolName,
     Pricing,
     Reasoning,
     ReasoningBudget,
@@ -103,6 +104,11 @@ class ModelRuntime:
     def supports_images(self) -> bool:
         """Whether requests may include images."""
         return self.request_settings.vision
+
+    @property
+    def edit_tool(self) -> EditToolName:
+        """The editing tool that the model's definition or profile names."""
+        return self.info.edit_tool
 
     @property
     def request_settings(self) -> RequestSettings:

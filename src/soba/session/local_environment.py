@@ -80,7 +80,8 @@ class LocalRunEnvironment(RunEnvironment):
 
     def tools(self) -> Sequence[ToolProtocol]:
         """The built-in tools of the current mode, the app's, and those of MCP servers."""
-        return self._session_tools.loop_tools()
+        runtime = self.runtime
+        return self._session_tools.loop_tools(runtime.context_window, runtime.edit_tool)
 
     def agent_context(self) -> AgentRuntimeContext:
         """The session's permissions, instructions and added tools, for an agent runtime."""

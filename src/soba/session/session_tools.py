@@ -12,7 +12,8 @@ from soba.config.loader import Config, StrPath, require_folder
 from soba.config.providers import env_value
 from soba.core.errors import ConfigError, StorageError
 from soba.core.events import Emit
-from soba.core.messages import Message
+from soba.core.messages import AssistantMessage, Message
+from soba.core.models import SMALL_WINDOW, EditToolName
 from soba.core.offers import Access
 from soba.core.protocols import ToolProtocol, find_conflicting_tool_name
 from soba.core.secrets import Secrets
@@ -21,8 +22,13 @@ from soba.sandbox.guarded_paths import guarded_workspace, remove_leftover_placeh
 from soba.session.skills import user_skill_folders
 from soba.snapshots.tracker import ChangeTracker
 from soba.system.files import resolve_path
+from soba.tools.built_in import BuiltInTool, OfferedTool
 from soba.tools.diagnostics import Diagnostics
-from soba.tools.files import file_tools
+from soba.tools.files.edit import EditTool
+from soba.tools.files.read import ReadTool
+from soba.tools.files.seen import SeenFiles
+from soba.tools.files.write import WriteTool
+from soba.tools.files.writer import FileWriter
 from soba.tools.plan import PlanTool
 from soba.tools.search import SearchTool
 from soba.tools.shell import BashTool
@@ -66,15 +72,18 @@ class SessionTools:
             self.permissions, settings, key_variables=key_variables(config), secrets=secrets
         )
         self._diagnostics = Diagnostics(self.permissions, settings, self.shell, notify)
-        read, write, edit = file_tools(
-            self.permissions, settings.limits, secrets, self._diagnostics, history
-        )
+        seen = SeenFiles(self.workspace, history)
+        self._writer = FileWriter(self.permissions, seen, self._diagnostics)
+        self._secrets = secrets
+        self._history = history
+        read = ReadTool(self.permissions, settings.limits, seen)
+        write, edit = WriteTool(self._writer, secrets), EditTool(self._writer, secrets)
         search = SearchTool(self.permissions, settings.limits)
         self.tracker = ChangeTracker(
             config, self.workspace, notify, lambda: self.shell.has_background
         )
-        self._editing_tools: list[ToolProtocol] = [write, edit]
-        built_in: list[ToolProtocol] = []
+        self._offers_editing = False
+        built_in: list[BuiltInTool] = []
         if access != "none":
             built_in += [read, write, edit, search, self.shell, PlanTool()]
         if not access and (key := env_value(SERVICES["tavily"]) or saved_keys(home).get("tavily")):
@@ -91,10 +100,27 @@ class SessionTools:
 
             self.mcp = mcp.McpServers(config, self.permissions, secrets, notify)
 
-    def loop_tools(self) -> list[ToolProtocol]:
-        """The tools of Soba's own loop, in the current mode."""
-        excluded = [] if self.permissions.level.can_write else self._editing_tools
-        return [*(tool for tool in self._built_in if tool not in excluded), *self.added_tools()]
+    def loop_tools(self, window: int, edit_tool: EditToolName) -> list[ToolProtocol]:
+        """The tools of Soba's own loop, for a model with this window and this editing tool.
+
+        Read-only mode has no editing tools. Once the model has been offered them they stay, and
+        the policy denies their calls, as a changed list would discard the provider's cache.
+        """
+        self._offers_editing = self.permissions.level.can_write or (
+            self._offers_editing and any(isinstance(m, AssistantMessage) for m in self._history)
+        )
+        offered: list[ToolProtocol] = []
+        for tool in self._built_in:
+            if isinstance(tool, WriteTool | EditTool) and not self._offers_editing:
+                continue
+            if isinstance(tool, EditTool) and edit_tool == "apply_patch":
+                from soba.tools.files.apply_patch import ApplyPatchTool
+
+                if any(app_tool.spec.name == edit_tool for app_tool in self._app_tools):
+                    continue
+                tool = ApplyPatchTool(self._writer, self._secrets)
+            offered.append(OfferedTool(tool, short=window <= SMALL_WINDOW))
+        return [*offered, *self.added_tools()]
 
     def added_tools(self) -> list[ToolProtocol]:
         """The app's tools and those of MCP servers, which an agent runtime gets too."""

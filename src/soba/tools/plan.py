@@ -20,7 +20,7 @@ class PlanTool:
     """The tool with which a model shows the user its to-do list."""
 
     read_only = True
-    spec = ToolSpec(
+    spec = short_spec = ToolSpec(
         "plan",
         "Show the user your to-do list for a long task. Send the whole list each time.",
         {

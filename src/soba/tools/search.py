@@ -76,7 +76,7 @@ class SearchTool:
     """The tool that finds lines by regular expression, or lists files, with ripgrep."""
 
     read_only = True
-    spec = ToolSpec(
+    spec = short_spec = ToolSpec(
         "search",
         "Find lines that match a regex. With no pattern, list files. Skips ignored files.",
         {

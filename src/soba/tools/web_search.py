@@ -43,7 +43,7 @@ class WebSearchTool:
     """The tool that searches the web with the user's Tavily key."""
 
     read_only = True
-    spec = ToolSpec(
+    spec = short_spec = ToolSpec(
         "web_search",
         "Search the web. The query leaves this machine, so put no private code or data in it.",
         {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]},

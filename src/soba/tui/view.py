@@ -143,14 +143,14 @@ class View(ScrollbackWriter):
         if result.name == "plan" and not result.is_error:
             return
         subject = formatting.call_subject(result.name, call.arguments) if call else ""
-        changes = result.diff.splitlines()[2:]
+        changes = formatting.diff_body(result.diff).splitlines()
         line = Text.assemble(
             plain_text("● ", "bad" if result.is_error else "good"),
             plain_text(formatting.one_line(result.name, 80), "bold"),
             plain_text(f" {formatting.one_line(subject, 300)}"),
         )
         if changes:
-            added, removed = (sum(row.startswith(sign) for row in changes) for sign in "+-")
+            added, removed = formatting.count_changed_lines(result.diff)
             line += Text.assemble((f"  +{added}", "good"), (f" -{removed}", "bad"))
         line.truncate(2 * self.terminal.width - 2, overflow="ellipsis")
         self.terminal.print(line, wrap=False)
@@ -178,9 +178,8 @@ class View(ScrollbackWriter):
         self.print_text(escape_control_characters(request.reason), "warning", "? ")
         subject = escape_control_characters(request.subject).replace("\n", "\n  ")
         self.terminal.print(plain_text(f"  {subject}", "bold"), wrap=False)
-        self.print_diff(
-            escape_control_characters(request.diff.replace("\r\n", "\n")).splitlines()[2:]
-        )
+        diff = formatting.diff_body(request.diff.replace("\r\n", "\n"))
+        self.print_diff(escape_control_characters(diff).splitlines())
         self.terminal.bell()
 
     def _print_plan(self, event: events.PlanUpdated) -> None:

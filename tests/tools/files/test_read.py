@@ -99,7 +99,7 @@ def test_what_is_not_utf8_text_is_explained(soba, workspace):
         ({"path": "a\0b"}, "NUL"),
         ({"path": "x" * 5000}, "too long"),
         ({"path": "file", "offset": -1}, "Invalid arguments"),
-        ({"file": "file"}, "Invalid arguments"),
+        ({"lines": "file"}, "Invalid arguments"),
     ],
 )
 def test_a_bad_call_gets_its_reason(soba, workspace, arguments, message):

@@ -15,6 +15,7 @@ from soba.core.messages import (
     ToolMessage,
     UserMessage,
 )
+from soba.core.tool_arguments import decode_arguments
 from soba.models.request_settings import RequestSettings
 
 
@@ -49,7 +50,7 @@ def portable_call_id(call_id: str) -> str:
 def parse_arguments(call: ToolCall) -> dict[str, Any] | None:
     """Decode a call's arguments, or return None if they are not a JSON object."""
     try:
-        return msgspec.json.decode(call.arguments, type=dict[str, Any])
+        return decode_arguments(call.arguments)
     except (msgspec.DecodeError, RecursionError):
         return None
 
@@ -59,7 +60,10 @@ def valid_arguments_json(call: ToolCall) -> str:
 
     Servers reject a history with malformed arguments. The call's result tells the model of them.
     """
-    return "{}" if parse_arguments(call) is None else call.arguments
+    if (arguments := parse_arguments(call)) is None:
+        return "{}"
+    was_encoded_twice = call.arguments.lstrip().startswith('"')
+    return arguments_as_json(arguments) if was_encoded_twice else call.arguments
 
 
 def arguments_as_json(arguments: Any) -> str:

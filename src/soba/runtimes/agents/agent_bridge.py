@@ -20,6 +20,7 @@ from soba.core.protocols import ToolResult
 from soba.core.results import Usage
 from soba.engine.run import RunOutcome
 from soba.engine.run_context import RunContext
+from soba.engine.tool_pipeline import normalize_arguments
 
 _MAX_RESULT_BYTES = 100_000
 _MAX_LOGGED_BYTES = 16_000
@@ -84,6 +85,7 @@ class AgentBridge:
         """Execute one of `tools`. The driver still reports the call's start and its end."""
         if not (tool := next((one for one in self.tools() if one.spec.name == name), None)):
             return ToolResult(f"There is no tool `{name}`.", is_error=True)
+        arguments = normalize_arguments(tool, arguments)
         result = await self._pipeline.execute(call_id, tool, arguments, _MAX_RESULT_BYTES)
         return self._pipeline.mask_result(result, _MAX_RESULT_BYTES)
 

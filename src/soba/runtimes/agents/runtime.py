@@ -11,6 +11,7 @@ from soba.core.messages import AgentThread, Message, UserMessage
 from soba.core.models import (
     CostClass,
     DefaultReasoning,
+    EditToolName,
     Pricing,
     Reasoning,
     ReasoningEffort,
@@ -38,6 +39,7 @@ class AgentRuntime:
 
     context_window = _ASSUMED_CONTEXT_WINDOW
     supports_images = True
+    edit_tool: EditToolName = "edit"
     auto_compact = True
 
     def __init__(

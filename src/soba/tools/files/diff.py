@@ -16,16 +16,21 @@ _TRUNCATED_NOTE = "[The rest of this diff is too large to show.]\n"
 _Hunk = Sequence[tuple[str, int, int, int, int]]
 
 
-def unified_diff(name: str, before: bytes | None, after: bytes, *, whole: bool = True) -> str:
-    """Format a change to the file `name` as a unified diff, truncated if it is large.
+def unified_diff(
+    old_name: str, name: str, before: bytes | None, after: bytes | None, *, whole: bool = True
+) -> str:
+    """Format a change to a file as a unified diff, truncated if it is large.
 
-    `before` is None for a new file. Unless `whole`, it is only the start of the old file.
+    None stands for no file. Unless `whole`, `before` is only the start of the old file.
     """
-    header = f"--- {'/dev/null' if before is None else f'a/{name}'}\n+++ b/{name}\n"
+    header = f"--- {'/dev/null' if before is None else f'a/{old_name}'}\n"
+    header += f"+++ {'/dev/null' if after is None else f'b/{name}'}\n"
+    if before == after:  # only moved
+        return header
     if before and is_binary(before):
         header += "[The old content is binary, and is not shown.]\n"
         before = b""
-    before, after = split_bom(before or b"")[1], split_bom(after)[1]
+    before, after = split_bom(before or b"")[1], split_bom(after or b"")[1]
 
     start, tail = _unchanged_ends(before, after)
     old, new = _lines(before[start : len(before) - tail]), _lines(after[start : len(after) - tail])

@@ -19,6 +19,8 @@ from soba.system.files import temporary_file_name
 HEAD_BYTES = 1 << 20
 """How much of a file `FileVersion.of` must be given."""
 
+NOTHING_CHANGED = " Nothing was changed."
+
 # Unlike O_RDONLY, these two pass through a folder that may be entered but not listed.
 _TRAVERSE_FLAG = getattr(os, "O_PATH", getattr(os, "O_SEARCH", os.O_RDONLY))
 
@@ -50,7 +52,7 @@ def translate_os_errors(action: str, path: str) -> Iterator[None]:
     except NotADirectoryError:
         raise ToolError(f"Cannot {action} {path}: part of that path is not a folder.") from None
     except OSError as error:
-        kept = "" if action == "read" else " Nothing was changed."
+        kept = "" if action == "read" else NOTHING_CHANGED
         raise ToolError(f"Cannot {action} {path}: {error.strerror or error}.{kept}") from None
 
 
@@ -103,17 +105,32 @@ def list_folder(target: Path) -> Iterator[bytes]:
         os.close(listed)
 
 
-def write_file(target: Path, data: bytes, original: os.stat_result | None) -> FileVersion:
-    """Write a file, creating its folders, with the mode and owner of `original`.
+def delete(target: Path, *, is_folder: bool = False) -> None:
+    """Delete a file that may be written, or an empty folder."""
+    with _open_folder(target.parent) as folder:
+        if not is_folder:
+            _require_writable(folder, target.name)
+        (os.rmdir if is_folder else os.unlink)(target.name, dir_fd=folder)
+
+
+def _require_writable(folder: int, name: str) -> None:
+    # Renaming and deleting need only the folder's permission, and would ignore the file's own.
+    if not os.access(name, os.W_OK, dir_fd=folder):
+        raise PermissionError(errno.EACCES, "the file is read-only")
+
+
+def write_file(
+    target: Path, data: bytes, original: os.stat_result | None, like: os.stat_result | None = None
+) -> FileVersion:
+    """Write a file, creating its folders, with the mode and owner of `like` or else `original`.
 
     The write is atomic wherever a rename is possible. An OSError means that the file is as it was.
     """
     with _open_folder(target.parent, create=True) as folder:
-        # A rename needs only the folder's permission, and would ignore the file's own.
-        if original and not os.access(target.name, os.W_OK, dir_fd=folder):
-            raise PermissionError(errno.EACCES, "the file is read-only")
+        if original:
+            _require_writable(folder, target.name)
         try:
-            status = _write_and_rename(folder, target.name, data, original)
+            status = _write_and_rename(folder, target.name, data, like or original)
         except OSError as error:
             if not original or error.errno not in _CANNOT_RENAME:
                 raise

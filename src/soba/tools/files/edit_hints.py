@@ -16,13 +16,15 @@ _MAX_HITS = 50
 _MAX_LINES = 40
 
 
-def explain_mismatch(text: bytes, old: bytes, new: bytes, max_bytes: int) -> str:
+def explain_mismatch(
+    text: bytes, old: bytes, new: bytes, max_bytes: int, names: tuple[str, str] = ("`old`", "`new`")
+) -> str:
     """Explain why `old` is not in `text`, quoting up to `max_bytes` of the nearest match.
 
-    `text`, `old` and `new` must have LF endings.
+    `text`, `old` and `new` must have LF endings. `names` are what the message calls the last two.
     """
     if UNDECODED.encode() in old:
-        return f"{UNDECODED} stands for bytes that are not UTF-8. Leave it out of `old` and `new`."
+        return f"{UNDECODED} stands for bytes that are not UTF-8. Leave it out of {names[0]}."
     old = old.strip(b"\n")
     stripped, wanted = _strip_spaces(text), _strip_spaces(old)
     offset = stripped.find(wanted) if wanted.strip() else -1
@@ -37,9 +39,9 @@ def explain_mismatch(text: bytes, old: bytes, new: bytes, max_bytes: int) -> str
     lines = _lines(text, first, count)
     excerpt = b"".join(lines)
     if offset >= 0:
-        cause = _whitespace_difference(lines, old)
+        cause = _whitespace_difference(lines, old, names[0])
     elif new.strip() and new in excerpt and new not in old:
-        cause = "`new` is already there, so this edit may have been made. "
+        cause = f"{names[1]} is already there, so this edit may have been made. "
     else:
         cause = ""
     cut = "\n[cut]" if len(excerpt) > max_bytes else ""
@@ -56,18 +58,18 @@ def _lines(text: bytes, first: int, count: int) -> list[bytes]:
     return list(islice(io.BytesIO(text), first, first + count))
 
 
-def _whitespace_difference(lines: list[bytes], old: bytes) -> str:
-    for actual, given in zip(
+def _whitespace_difference(lines: list[bytes], old: bytes, name: str) -> str:
+    pairs = zip(
         display_text(b"".join(lines)).split("\n"), display_text(old).split("\n"), strict=False
-    ):
+    )
+    for index, (actual, given) in enumerate(pairs):
         if actual == given:
             continue
         if "\N{NO-BREAK SPACE}" in actual:
             return "Only whitespace differs: the file has no-break spaces (U+00A0). "
-        if (has := _describe_indent(actual)) != (
-            got := _describe_indent(given)
-        ) and given not in actual:
-            return f"Only whitespace differs: the file indents with {has} where `old` has {got}. "
+        has, got = _describe_indent(actual), _describe_indent(given)
+        if has != got and (index or given not in actual):  # `old` may start inside a line
+            return f"Only whitespace differs: the file indents with {has} where {name} has {got}. "
         if actual.rstrip() == given.rstrip():
             return "Only whitespace differs, at the end of a line. "
     return "Only whitespace differs. "

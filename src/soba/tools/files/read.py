@@ -51,7 +51,7 @@ class ReadTool:
     """
 
     read_only = True
-    spec = ToolSpec(
+    spec = short_spec = ToolSpec(
         "read",
         "Read a text file or an image, or list a folder.",
         {

@@ -9,7 +9,8 @@ from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import MASK, Secrets
 from soba.tools.files.content import UNDECODED, display_text, match_bom_and_newlines
 from soba.tools.files.encoding import require_same_encoding
-from soba.tools.files.writer import MASK_REFUSAL, FileBeforeEdit, FileWriter
+from soba.tools.files.updates import FileBeforeEdit, FileUpdate
+from soba.tools.files.writer import MASK_REFUSAL, FileWriter
 
 
 class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -21,7 +22,7 @@ class WriteTool:
     """The tool that creates a file or replaces its whole content."""
 
     read_only = False
-    spec = ToolSpec(
+    spec = short_spec = ToolSpec(
         "write",
         "Create a file, or replace all of one you have read. Makes missing folders.",
         {
@@ -41,23 +42,47 @@ class WriteTool:
         if not args.path or args.path.endswith("/"):
             raise ToolError("`path` must end in a file's name. Its folders are made as needed.")
         original = self._writer.load(args.path)
-        data = match_bom_and_newlines(original.data, args.content.encode())
-        if not original.has_content(data):
-            # Reading the file would not lift the first two refusals, so they come first.
-            self._refuse_placeholders(original, args.content)
-            require_same_encoding(args.path, original.data, data, whole=original.fully_loaded)
-            self._writer.require_seen(original)
-        summary = f"{'Replaced' if original.status else 'Created'} {args.path} ({len(data)} bytes)."
-        return await self._writer.apply("write", original, data, summary, context)
+        update = prepare_write(self._writer, self._secrets, original, args.content)
+        verb = "Replaced" if original.status else "Created"
+        summary = f"{verb} {args.path} ({len(update.data or b'')} bytes)."
+        return await self._writer.apply("write", [update], summary, context)
 
-    def _refuse_placeholders(self, original: FileBeforeEdit, content: str) -> None:
-        """Refuse content that would replace a key or invalid UTF-8 with its placeholder."""
-        if MASK in content and self._secrets.found_in(display_text(original.data)):
-            raise ToolError(MASK_REFUSAL)
-        if UNDECODED in content:
-            literal = original.data.count(UNDECODED.encode())
-            if display_text(original.data).count(UNDECODED) > literal:
-                raise ToolError(
-                    f"{original.path} holds bytes that are not UTF-8, which you see as "
-                    f"{UNDECODED}. Writing that would destroy them. Use edit on the text around."
-                )
+
+def prepare_write(
+    writer: FileWriter,
+    secrets: Secrets,
+    original: FileBeforeEdit,
+    content: str,
+    *,
+    deleted: bool = False,
+) -> FileUpdate:
+    """Plan to replace all of a file with `content`, or raise ToolError if that would damage it.
+
+    If the same call has `deleted` the file, the model has chosen to lose its text and its encoding.
+    """
+    data = match_bom_and_newlines(original.data, content.encode())
+    if not original.has_content(data):
+        # Reading the file would not lift the other refusals, so they come first.
+        _refuse_placeholders(original, content, secrets)
+        if original.path.lower().endswith(".ipynb"):
+            from soba.tools.files.notebook_editing import NotebookSources, require_notebook
+
+            if NotebookSources.parse(original.data):
+                require_notebook(original.path, data)
+        if not deleted:
+            require_same_encoding(original.path, original.data, data, whole=original.fully_loaded)
+            writer.require_seen(original)
+    return FileUpdate(original, data, is_known=True)
+
+
+def _refuse_placeholders(original: FileBeforeEdit, content: str, secrets: Secrets) -> None:
+    """Refuse content that would replace a key or invalid UTF-8 with its placeholder."""
+    if MASK in content and secrets.found_in(display_text(original.data)):
+        raise ToolError(MASK_REFUSAL)
+    if UNDECODED in content:
+        literal = original.data.count(UNDECODED.encode())
+        if display_text(original.data).count(UNDECODED) > literal:
+            raise ToolError(
+                f"{original.path} holds bytes that are not UTF-8, which you see as "
+                f"{UNDECODED}. Writing that would destroy them. Use edit on the text around."
+            )

@@ -1,10 +1,9 @@
-"""The steps that `write` and `edit` share: load a file, get approval, replace it."""
+"""The steps that the editing tools share: load files, get approval, replace them."""
 
 import os
-from pathlib import Path
-from typing import Literal
+from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from soba.core.actions import FileEditAction
 from soba.core.errors import ToolError
@@ -12,16 +11,14 @@ from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolContext, ToolResult
 from soba.core.secrets import MASK
 from soba.policy.permissions import Permissions
-from soba.tools.diagnostics import Diagnostics, FileChange
+from soba.tools.diagnostics import Diagnostics
 from soba.tools.files import disk
 from soba.tools.files.content import crlf_note, display_text, split_bom
 from soba.tools.files.diff import unified_diff
 from soba.tools.files.missing_file import explain_missing
 from soba.tools.files.paths import resolve_tool_path
 from soba.tools.files.seen import SeenFiles
-
-MAX_LOADED_BYTES = 8 << 20
-"""The maximum number of bytes of one file that are loaded into memory."""
+from soba.tools.files.updates import MAX_LOADED_BYTES, FileBeforeEdit, FileUpdate, write_updates
 
 MASK_REFUSAL = (
     f"The file holds a key, which you see as {MASK}. That is not its real text, so nothing was "
@@ -29,28 +26,8 @@ MASK_REFUSAL = (
 )
 
 
-class FileBeforeEdit(Struct, frozen=True):
-    """A file before a change. If it does not exist, it has no `status` and no `version`."""
-
-    path: str
-    """The path as the model gave it. `target` is the resolved one."""
-    target: Path
-    data: bytes = b""
-    status: os.stat_result | None = None
-    version: disk.FileVersion | None = None
-
-    @property
-    def fully_loaded(self) -> bool:
-        """Whether `data` is all of the file."""
-        return self.status is None or self.status.st_size <= MAX_LOADED_BYTES
-
-    def has_content(self, data: bytes) -> bool:
-        """Whether the file exists and holds exactly `data`."""
-        return self.status is not None and self.fully_loaded and data == self.data
-
-
 class FileWriter:
-    """Loads and replaces files for the `write` and `edit` tools, subject to the permissions."""
+    """Loads and replaces files for the editing tools, subject to the permissions."""
 
     def __init__(self, permissions: Permissions, seen: SeenFiles, diagnostics: Diagnostics) -> None:
         self._diagnostics = diagnostics
@@ -79,6 +56,21 @@ class FileWriter:
             why = explain_missing(path, original.target, self._permissions)
             raise ToolError(f"{why}\nTo find which file has the text, use search.")
         return original
+
+    def refuse_link(self, path: str) -> None:
+        """Raise ToolError if `path` is a symbolic link: removing it would remove its target."""
+        from unicodedata import normalize
+
+        folder, name = os.path.split(path)
+        parent = resolve_tool_path(
+            folder or ".", self._permissions.workspace, self._permissions.workspace.locate
+        )
+        target = self.load(path).target
+        is_itself = target.parent == parent and normalize("NFC", target.name) == normalize(
+            "NFC", name
+        )
+        if not is_itself:
+            raise ToolError(f"{path} is a symbolic link. To delete or move it, use bash.")
 
     def require_seen(self, original: FileBeforeEdit) -> None:
         """Raise ToolError if replacing the whole file would lose what the model has not seen."""
@@ -113,40 +105,67 @@ class FileWriter:
         return not text.strip() or self._seen.is_in_conversation(original.target, text)
 
     async def apply(
-        self,
-        tool: Literal["write", "edit"],
-        original: FileBeforeEdit,
-        data: bytes,
-        summary: str,
-        context: ToolContext,
+        self, tool: str, updates: Sequence[FileUpdate], summary: str, context: ToolContext
     ) -> ToolResult:
-        """Replace the file with `data`, once that is approved and if it is still `original`."""
-        name = self._permissions.workspace.display(original.target)
-        if original.version and original.has_content(data):
-            if tool == "write":
-                self._seen.record(original.target, original.version)
-            return ToolResult(f"{name} already has that content.{crlf_note(data)}")
-        before = original.data if original.status else None
-        diff = unified_diff(name, before, data, whole=original.fully_loaded)
-        await context.authorize(FileEditAction(tool, name, diff, targets=(str(original.target),)))
-        change = FileChange(original.target, before, data)
-        baseline = await self._diagnostics.before_change([change])
+        """Make all of the updates or none, once they are approved and if no file has changed."""
+        display = self._permissions.workspace.display
+        if not (needed := [update for update in updates if update.changes_file]):
+            return self._nothing_to_change(updates)
+        names = tuple(display(update.original.target) for update in needed)
+        targets = tuple(str(update.original.target) for update in needed)
+        diff = self._diff(needed)
+        await context.authorize(FileEditAction(tool, ", ".join(names), diff, targets=targets))
+        baseline = await self._diagnostics.before_change([update.as_change() for update in needed])
 
-        # An approval can take long, and the file, its links and the mode can all change meanwhile.
+        # An approval can take long, and a file, its links and the mode can all change meanwhile.
+        needed = [
+            replace(update, original=self._reload(update.original, tool)) for update in needed
+        ]
+        # An edit does not show the model the rest of a file that is unread, or has changed since.
+        known = [
+            update.is_known or self._is_seen(update.moved_from or update.original)
+            for update in needed
+        ]
+        versions = write_updates(needed, tool)
+        for update, version, is_known in zip(needed, versions, known, strict=True):
+            if version and is_known:
+                self._seen.record(update.original.target, version)
+        version = self._seen.version(needed[0].original.target) if len(needed) == 1 else None
+        errors = await self._diagnostics.after_change(baseline)
+        return ToolResult(
+            f"{summary}\n{errors}" if errors else summary,
+            effect=ToolEffect(changed=names, version=version),
+            diff=diff,
+        )
+
+    def _nothing_to_change(self, updates: Sequence[FileUpdate]) -> ToolResult:
+        lines = []
+        for update in updates:
+            original = update.original
+            if original.version:
+                if update.is_known:
+                    self._seen.record(original.target, original.version)
+                name = self._permissions.workspace.display(original.target)
+                lines.append(f"{name} already has that content.{crlf_note(original.data)}")
+        return ToolResult("\n".join(lines) or "That changes nothing.")
+
+    def _diff(self, updates: Sequence[FileUpdate]) -> str:
+        """One diff for each file. A move to a new name is one diff, with both names."""
+        display = self._permissions.workspace.display
+        diffs, moved = [], {update.source.target for update in updates if update.is_rename}
+        for update in updates:
+            source, target = update.source, update.original.target
+            if update.data is not None or target not in moved:
+                before = source.data if source.status else None
+                names = display(source.target), display(target)
+                diffs.append(unified_diff(*names, before, update.data, whole=source.fully_loaded))
+        return "".join(diffs)
+
+    def _reload(self, original: FileBeforeEdit, tool: str) -> FileBeforeEdit:
         current = self.load(original.path)
         if (current.target, current.version) != (original.target, original.version):
             raise ToolError(
                 f"{original.path} changed while this {tool} waited, so it was not applied. "
                 "Read the file again."
             )
-        with disk.translate_os_errors(tool, original.path):
-            version = disk.write_file(current.target, data, current.status)
-        # An edit does not show the model the rest of a file that is unread, or has changed since.
-        if tool == "write" or self._is_seen(current):
-            self._seen.record(current.target, version)
-        errors = await self._diagnostics.after_change(baseline)
-        return ToolResult(
-            f"{summary}\n{errors}" if errors else summary,
-            effect=ToolEffect(changed=(name,), version=self._seen.version(current.target)),
-            diff=diff,
-        )
+        return current

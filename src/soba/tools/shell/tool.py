@@ -57,7 +57,7 @@ class BashTool:
     """The tool that runs the model's shell commands, in the foreground or the background."""
 
     read_only = False
-    spec = ToolSpec(
+    spec = short_spec = ToolSpec(
         "bash",
         "Run a command in a new shell in the workspace, with no terminal or input. It may be "
         "sandboxed: no network, and writes only to the workspace and $TMPDIR. "

@@ -1,0 +1,169 @@
+"""Editing a Jupyter notebook through the text of its cells, so that its JSON stays valid."""
+
+import json
+import os
+import re
+from bisect import bisect_right
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from soba.core.errors import ToolError
+from soba.core.secrets import Secrets
+from soba.tools.files.content import split_bom, with_lf
+from soba.tools.files.replacement import Replacement, replace_text
+
+_HEADER = re.compile(rb"^\[cell(?: (\d{1,9}))?: (code|markdown|raw)\]$", re.MULTILINE)
+_FIRST_FORMAT_WITH_IDS = (4, 5)
+
+
+class _Notebook(msgspec.Struct):
+    cells: list[msgspec.Raw]
+    nbformat: int = 4
+    nbformat_minor: int = 0
+
+
+class _Cell(msgspec.Struct):
+    cell_type: str
+    source: str | list[str] = ""
+
+    @property
+    def text(self) -> bytes:
+        return with_lf("".join(self.source).encode())
+
+
+class NotebookSources:
+    """A notebook's cells as one text, each under the header that `read` gives it.
+
+    A change to that text is a change to the cells: a new header starts a cell, and a cell goes
+    with its header. Cells that stay the same keep their bytes.
+    """
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._notebook = msgspec.json.decode(split_bom(data)[1], type=_Notebook)
+        self._cells = [msgspec.json.decode(raw, type=_Cell) for raw in self._notebook.cells]
+        self.text = b"".join(
+            b"[cell %d: %b]\n%b\n" % (number, cell.cell_type.encode(), cell.text)
+            for number, cell in enumerate(self._cells, 1)
+        )
+        self._headers = [match.span() for match in _HEADER.finditer(self.text)]
+        if len(self._headers) != len(self._cells):
+            # A source that quotes a header cannot be told from two cells, so only JSON is matched.
+            self.text, self._headers = b"", []
+
+    @classmethod
+    def parse(cls, data: bytes) -> "NotebookSources | None":
+        """The sources of the notebook in `data`, or None if it is not one."""
+        try:
+            return cls(data)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            return None
+
+    def replace(
+        self, path: str, replacement: Replacement, secrets: Secrets, hint_bytes: int
+    ) -> tuple[bytes, str]:
+        """Return the notebook after a replacement, and a phrase that says where it was made.
+
+        Text that no source has is looked for in the JSON, where the metadata is.
+        """
+        old = with_lf(replacement.old.encode())
+        in_sources = any(old in cell.text for cell in self._cells) or _HEADER.search(old)
+        if not self.text or (not in_sources and old in with_lf(self._data)):
+            data, _ = replace_text(path, self._data, replacement, secrets, hint_bytes)
+            require_notebook(path, data)
+            return data, "in the notebook's JSON"
+        text, offsets = replace_text(
+            path, self.text, replacement, secrets, hint_bytes, self._keeps_headers_whole
+        )
+        cell = bisect_right(self._headers, offsets[0], key=lambda span: span[0])
+        where = f"in cell {cell}" if len(offsets) == 1 else f"in {len(offsets)} places"
+        return self._with_text(text), where
+
+    def patch(self, path: str, apply: Callable[[bytes], bytes]) -> bytes:
+        """Return the notebook after `apply` has changed its sources, or else its JSON."""
+        try:
+            return self._with_text(apply(self.text))
+        except ToolError:
+            with suppress(ToolError):
+                require_notebook(path, data := apply(self._data))
+                return data
+            raise
+
+    def _with_text(self, text: bytes) -> bytes:
+        """Return the notebook's bytes with the cells that `text` describes. Raises ToolError."""
+        before_first, *parts = _HEADER.split(text)
+        if not self.text or before_first.strip() or self._has_joined_header(text):
+            raise ToolError(
+                "Each cell starts with a line of its own, such as [cell 1: code] or, for a new "
+                "one, [cell: markdown]. Nothing was changed."
+            )
+        start, end, margin = self._cells_span()
+        unused = dict(enumerate(zip(self._notebook.cells, self._cells, strict=True), 1))
+        cells = []
+        for number, kind, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+            source = body[1:].removesuffix(b"\n")
+            raw, cell = unused.pop(int(number or 0), (None, None))
+            if not (raw and cell and cell.cell_type == kind.decode()):
+                cells.append(_format_cell(self._new_cell(kind.decode()), source, margin))
+            elif source == cell.text:
+                cells.append(bytes(raw))
+            else:
+                cells.append(_format_cell(json.loads(bytes(raw)), source, margin))
+        return self._data[:start] + (b"," + margin).join(cells) + self._data[end:]
+
+    def _has_joined_header(self, text: bytes) -> bool:
+        """Whether a cell's header is still in `text`, but no longer on a line of its own."""
+        headers = {self.text[start:end] for start, end in self._headers}
+        gone = headers - {match[0] for match in _HEADER.finditer(text)}
+        return any(text.count(header) >= self.text.count(header) for header in gone)
+
+    def _keeps_headers_whole(self, start: int, end: int) -> bool:
+        """Whether a match cuts no header, as `1` or `code` alone would."""
+        for edge in (start, end):
+            first, last = self._headers[bisect_right(self._headers, edge, key=lambda h: h[0]) - 1]
+            if first < edge < last:
+                return False
+        return True
+
+    def _cells_span(self) -> tuple[int, int, bytes]:
+        """Where the cells are in the JSON, and the whitespace that comes before each."""
+        raws = [bytes(raw) for raw in self._notebook.cells]
+        opening = re.finditer(rb'"cells"\s*:\s*\[(\s*)', self._data)
+        found = next((m for m in opening if self._data.startswith(raws[0], m.end())), None)
+        if not found:
+            raise ToolError("The notebook's JSON is too unusual to edit. Use bash.")
+        end = found.end()
+        for raw in raws:
+            end = self._data.index(raw, end) + len(raw)
+        return found.end(), end, found[1]
+
+    def _new_cell(self, kind: str) -> dict[str, Any]:
+        cell: dict[str, Any] = {"cell_type": kind, "metadata": {}, "source": []}
+        if kind == "code":
+            cell |= {"execution_count": None, "outputs": []}
+        if (self._notebook.nbformat, self._notebook.nbformat_minor) >= _FIRST_FORMAT_WITH_IDS:
+            cell["id"] = os.urandom(4).hex()
+        return dict(sorted(cell.items()))
+
+
+def require_notebook(path: str, data: bytes) -> None:
+    """Raise ToolError if `data`, which is to replace a notebook, is not one."""
+    if not NotebookSources.parse(data):
+        raise ToolError(
+            f"{path} would no longer be a notebook's JSON, so nothing was changed. "
+            "To change a cell, edit its text as read shows it."
+        )
+
+
+def _format_cell(cell: dict[str, Any], source: bytes, margin: bytes) -> bytes:
+    """Encode a cell with a new source, laid out like its neighbours, which follow `margin`."""
+    text = source.decode()
+    is_list = not isinstance(cell.get("source"), str)
+    cell["source"] = re.findall(r"[^\n]*\n|[^\n]+", text) if is_list else text
+    _, newline, spaces = margin.decode().rpartition("\n")
+    # A cell is two levels deep.
+    indent = spaces[: len(spaces) // 2] if newline else None
+    return json.dumps(cell, indent=indent, ensure_ascii=False).encode().replace(b"\n", margin)
