@@ -12,6 +12,7 @@ from soba.config.settings import Mode, Settings
 from soba.core.actions import (
     FileEditAction,
     McpCallAction,
+    OutsideReadAction,
     ShellCommandAction,
     UnsandboxedToolAction,
 )
@@ -56,6 +57,15 @@ def test_no_mode_overrides_a_deny_rule_or_a_grants_sandbox(action, mode):
     if "git push" in action.command:
         assert isinstance(verdict(action, mode), Deny)
     if action.no_sandbox_reason:
+        assert isinstance(verdict(action, mode, sandbox_only=True), Deny)
+
+
+@given(st.builds(OutsideReadAction, *map(st.just, ("read", "a", "/a")), *[st.booleans()] * 3))
+def test_a_read_outside_gets_the_verdict_of_a_command(action):
+    command = ShellCommandAction("bash", "cat /a", None if action.has_sandbox else "No sandbox.")
+    for mode in ("read-only", "ask", "auto"):
+        is_open = action.has_shell and not action.hidden
+        assert type(verdict(action, mode)) is (type(verdict(command, mode)) if is_open else Deny)
         assert isinstance(verdict(action, mode, sandbox_only=True), Deny)
 
 

@@ -31,10 +31,15 @@ def outside(tmp_path):
 
 
 @pytest.mark.parametrize("path", ["../workspace-other/file", "link", "folder/file", None])
-def test_no_file_tool_leaves_the_workspace(soba, workspace, outside, path):
+def test_no_file_tool_leaves_the_workspace_without_a_shell(soba, workspace, outside, path):
+    def bash(command: str) -> str:
+        """An app's tool, in the place of Soba's shell."""
+        return command
+
     (workspace / "link").symlink_to(outside)
     (workspace / "folder").symlink_to(outside.parent)
-    *results, found = soba.use([*every_tool(path or outside), call("search", pattern="private")])
+    calls = [*every_tool(path or outside), call("search", pattern="private")]
+    *results, found = soba.use(calls, tools=[bash])
     assert ["outside the workspace" in result for result in results] == [True] * 4
     assert (found, outside.read_text()) == ("No matches.", "private")
 

@@ -16,6 +16,21 @@ class FileEditAction(Struct, frozen=True):
     """The resolved, absolute paths, if the tool is sure to write no others."""
 
 
+class OutsideReadAction(Struct, frozen=True):
+    """Reading or searching a path outside the session's folders."""
+
+    tool: str
+    path: str
+    """As the model gave it."""
+    target: str
+    """The resolved, absolute path."""
+    hidden: bool = False
+    has_sandbox: bool = False
+    """Whether commands have a working sandbox."""
+    has_shell: bool = False
+    """Whether the run is offered Soba's own `bash`. The pipeline fills this in."""
+
+
 class ShellCommandAction(Struct, frozen=True):
     """Running a shell command."""
 
@@ -46,4 +61,6 @@ class UnsandboxedToolAction(Struct, frozen=True):
     network: bool
 
 
-Action = FileEditAction | ShellCommandAction | McpCallAction | UnsandboxedToolAction
+Action = (
+    FileEditAction | OutsideReadAction | ShellCommandAction | McpCallAction | UnsandboxedToolAction
+)

@@ -14,12 +14,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.actions import Action, FileEditAction, ShellCommandAction
+from soba.core.actions import Action, FileEditAction, OutsideReadAction, ShellCommandAction
 from soba.core.approvals import explain_decision
 from soba.core.errors import ActionDenied, ToolError
 from soba.core.events import ToolFinished, ToolStarted
 from soba.core.messages import AssistantMessage, ToolCall, ToolEffect, ToolMessage
-from soba.core.protocols import ChildRunRequest, ToolContext, ToolProtocol, ToolResult
+from soba.core.protocols import ChildRunRequest, ToolContext, ToolProtocol, ToolResult, Toolset
 from soba.core.results import Result
 from soba.core.text import head_and_tail
 from soba.engine.approvals import Approvals
@@ -110,8 +110,10 @@ class ToolPipeline:
         tracker: "ChangeTracker | None",
         hooks: ToolHooks,
         run_child: Callable[[ChildRunRequest], Awaitable[Result]],
+        tools: Toolset = tuple,
     ) -> None:
-        """A run with no workspace has no `permissions` and no `tracker`."""
+        """A run with no workspace has no `permissions` and no `tracker`. `tools` are the run's."""
+        self._tools = tools
         self._run = run
         self._conversation = conversation
         self._approvals = approvals
@@ -161,6 +163,8 @@ class ToolPipeline:
         """Apply the policy, ask if it says so, and take a snapshot. Raises ActionDenied."""
         if not (permissions := self._permissions):
             raise ActionDenied("This run has no workspace.")
+        if isinstance(action, OutsideReadAction):
+            action = replace(action, has_shell=any(t.spec.name == "bash" for t in self._tools()))
         state = self._state(call_id)
         mode, verdict = permissions.mode, permissions.decide(action)
         may_change = self._tracker and permissions.may_change_files(action)

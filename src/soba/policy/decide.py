@@ -1,15 +1,19 @@
 """The decision on one action, for every runtime. It changes nothing and asks nobody."""
 
+import msgspec
+
 from soba.config.settings import Mode
 from soba.core.actions import (
     Action,
     FileEditAction,
     McpCallAction,
+    OutsideReadAction,
     ShellCommandAction,
     UnsandboxedToolAction,
 )
 from soba.core.approvals import ApprovalRequest
 from soba.core.errors import NO_OTHER_WAY
+from soba.core.text import replace_surrogates
 from soba.policy.command_rules import CommandRules
 from soba.policy.modes import LEVELS, PermissionLevel
 from soba.policy.verdicts import (
@@ -18,9 +22,11 @@ from soba.policy.verdicts import (
     CommandApprovalScope,
     Deny,
     EditApprovalScope,
+    OutsideReadApprovalScope,
     ToolApprovalScope,
     Verdict,
 )
+from soba.sandbox.workspace import hidden_path_message
 
 READ_ONLY_FILES = "Files cannot be changed in read-only mode."
 _MAX_PROGRAMS_SHOWN = 5
@@ -32,6 +38,8 @@ def decide(action: Action, mode: Mode, rules: CommandRules) -> Verdict:
     match action:
         case FileEditAction():
             return _decide_edit(action, level)
+        case OutsideReadAction() if level.restricted:
+            return _decide_outside_read(action, level, rules)
         case ShellCommandAction():
             return _decide_command(action, level, rules)
         case McpCallAction() if not level.can_write:
@@ -61,6 +69,30 @@ def _decide_edit(action: FileEditAction, level: PermissionLevel) -> Verdict:
         reason=reason,
         diff=action.diff,
         scope=str(scope),
+    )
+    return Ask(request, scope)
+
+
+def _decide_outside_read(
+    action: OutsideReadAction, level: PermissionLevel, rules: CommandRules
+) -> Verdict:
+    """Give a read the verdict that `cat` of the same path would get in the sandbox."""
+    if rules.sandbox_only or not action.has_shell:
+        return Deny(
+            f"{action.path} is outside the workspace. The user can add a folder with --add-dir."
+        )
+    if action.hidden:
+        return Deny(hidden_path_message(action.path))
+    if level.asks_first:
+        reason = "Reading outside the workspace asks first in ask mode."
+    elif not action.has_sandbox:
+        reason = "Reading outside the workspace asks first when there is no sandbox."
+    else:
+        return Allow()
+    scope = OutsideReadApprovalScope(action.tool)
+    subject = msgspec.json.encode({"path": replace_surrogates(action.target)}).decode()
+    request = ApprovalRequest(
+        tool=action.tool, kind="tool", subject=subject, reason=reason, scope=str(scope)
     )
     return Ask(request, scope)
 

@@ -13,7 +13,7 @@ class PermissionLevel(Struct, frozen=True, kw_only=True):
     asks_first: bool = False
     """Every edit, command and MCP tool that may change things needs approval."""
     restricted: bool = True
-    """Commands run in the sandbox, and the file tools stay in the workspace."""
+    """Commands run in the sandbox, and the file tools reach no further than they do."""
 
 
 # From the strictest to the most permissive.

@@ -5,24 +5,40 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from soba.config.settings import Settings
-from soba.core.actions import Action, FileEditAction, McpCallAction, ShellCommandAction
+from soba.core.actions import (
+    Action,
+    FileEditAction,
+    McpCallAction,
+    OutsideReadAction,
+    ShellCommandAction,
+)
 from soba.core.errors import ToolError
 from soba.policy.command_rules import CommandRules, program_names
 from soba.policy.decide import READ_ONLY_FILES, decide
 from soba.policy.modes import LEVELS, PermissionLevel
 from soba.policy.read_only_commands import is_read_only
+from soba.policy.tool_paths import ToolPathResolver
 from soba.policy.untrusted_path import UntrustedPathPrograms
 from soba.policy.verdicts import Ask, CommandApprovalScope, Verdict
+from soba.sandbox.command_view import CommandView
 from soba.sandbox.workspace import Workspace
 
 
 class Permissions:
     """What a session's tools may do. `mode` can change at any time, even during a run."""
 
-    def __init__(self, workspace: Workspace, settings: Settings) -> None:
-        """Raises ConfigError for a command rule that cannot be parsed."""
+    def __init__(
+        self, workspace: Workspace, settings: Settings, *, has_shell: bool = False
+    ) -> None:
+        """`has_shell` says that the session's `bash` is Soba's own.
+
+        Raises ConfigError for a command rule that cannot be parsed, or a bad SOBA_SANDBOX.
+        """
         self.workspace = workspace
         self.mode = settings.permissions
+        self.command_view = CommandView(workspace)
+        self.tool_paths = ToolPathResolver(workspace, self.command_view if has_shell else None)
+        self._has_shell = has_shell
         self._rules = CommandRules(settings, workspace.root, sandbox_only=workspace.confined)
         self._path_programs = UntrustedPathPrograms(workspace)
 
@@ -36,6 +52,8 @@ class Permissions:
         if isinstance(action, ShellCommandAction) and action.escalation and self.level.restricted:
             untrusted = self._path_programs.among(program_names(action.command))
             action = replace(action, untrusted_programs=tuple(untrusted))
+        if isinstance(action, OutsideReadAction) and not self._has_shell:
+            action = replace(action, has_shell=False)
         return decide(action, self.mode, self._rules)
 
     def record_approval(self, approved: Ask) -> None:
@@ -51,15 +69,20 @@ class Permissions:
         return isinstance(action, FileEditAction | McpCallAction)
 
     def readable(self, path: str) -> Path:
-        """Resolve a path that a tool wants to read. Raises ToolError if it may not."""
+        """Resolve a path to read in the session's folders, or in `full` mode anywhere.
+
+        Raises ToolError for any other.
+        """
         if self.level.restricted:
             return self.workspace.readable(path)
         return self.workspace.locate(path)
 
     def writable(self, path: str) -> Path:
         """Resolve a path that a tool wants to write. Raises ToolError if it may not."""
+        return self.require_writable(self.workspace.locate(path), path)
+
+    def require_writable(self, target: Path, path: str) -> Path:
+        """Check, as `writable` does, a `path` that has been resolved to `target`."""
         if not self.level.can_write:
             raise ToolError(READ_ONLY_FILES)
-        if self.level.restricted:
-            return self.workspace.writable(path)
-        return self.workspace.locate(path)
+        return self.workspace.require_writable(target, path) if self.level.restricted else target

@@ -41,7 +41,18 @@ class ToolApprovalScope(Struct, frozen=True):
         return f"every call of {self.tool}"
 
 
-ApprovalScope = EditApprovalScope | CommandApprovalScope | ToolApprovalScope
+class OutsideReadApprovalScope(Struct, frozen=True):
+    """An approval of one tool's reads outside the workspace."""
+
+    tool: str
+
+    def __str__(self) -> str:
+        return f"every {self.tool} outside the workspace"
+
+
+ApprovalScope = (
+    EditApprovalScope | CommandApprovalScope | ToolApprovalScope | OutsideReadApprovalScope
+)
 """What a remembered approval covers. `str()` gives the phrase that a person is shown."""
 
 

@@ -89,6 +89,11 @@ def fold_case(path: Path | str) -> str:
     return unicodedata.normalize("NFD", unicodedata.normalize("NFD", text).casefold())
 
 
+def hidden_path_message(path: str) -> str:
+    """The refusal that the model gets for a hidden path."""
+    return f"{path} may hold credentials, so it is closed to tools."
+
+
 def _prefixes(paths: Iterable[Path | str]) -> tuple[str, ...]:
     """What `paths`, and all that is inside them, start with once their case is folded."""
     return tuple(os.path.join(fold_case(path), "") for path in paths)
@@ -173,17 +178,35 @@ class Workspace(Struct, frozen=True, dict=True):
         start, slash, rest = path.partition("/")
         return f"{self.temp}{slash}{rest}" if start in ("$TMPDIR", "${TMPDIR}") else path
 
-    def locate(self, path: str) -> Path:
-        """Resolve a path from the model against the root, without checking access to it."""
+    def absolute(self, path: str) -> str:
+        """Join a path from the model to the root, leaving its links and `..` as they are."""
         if "\0" in path:
             raise ToolError("A path cannot hold a NUL character.")
-        return Path(os.path.realpath(self.root / os.path.expanduser(path)))
+        return os.path.join(self.root, os.path.expanduser(path))
+
+    def locate(self, path: str) -> Path:
+        """Resolve a path from the model against the root, without checking access to it."""
+        return Path(os.path.realpath(self.absolute(path)))
+
+    def contains(self, target: Path) -> bool:
+        """Whether a resolved path is in one of `folders` or `extra_readable`, hidden or not."""
+        return any(_within(target, folder) for folder in (*self.folders, *self.extra_readable))
+
+    def is_hidden(self, target: Path) -> bool:
+        """Whether a resolved path, inside the workspace or outside, is closed by `hidden`."""
+        return _is_closed(target, self._hidden_prefixes, (*self.folders, *self.extra_readable))
 
     def readable(self, path: str) -> Path:
-        """Resolve a path from the model, and raise ToolError unless tools may read it."""
-        target = self.locate(path)
-        containing = [f for f in (*self.folders, *self.extra_readable) if _within(target, f)]
-        if not containing:
+        """Resolve a path from the model, and raise ToolError unless it is inside and not hidden."""
+        return self.require_readable(self.locate(path), path)
+
+    def writable(self, path: str) -> Path:
+        """Resolve a path from the model, and raise ToolError unless tools may write to it."""
+        return self.require_writable(self.locate(path), path)
+
+    def require_readable(self, target: Path, path: str) -> Path:
+        """Check, as `readable` does, a `path` that has been resolved to `target`."""
+        if not self.contains(target):
             message = (
                 f"{path} is outside the workspace ({self.root}). "
                 "The user can add a folder with --add-dir."
@@ -191,13 +214,13 @@ class Workspace(Struct, frozen=True, dict=True):
             if path.startswith("/tmp/"):
                 message += " For scratch files, use $TMPDIR in place of /tmp."
             raise ToolError(message)
-        if _is_closed(target, self._hidden_prefixes, containing):
-            raise ToolError(f"{path} may hold credentials, so it is closed to tools.")
+        if self.is_hidden(target):
+            raise ToolError(hidden_path_message(path))
         return target
 
-    def writable(self, path: str) -> Path:
-        """Resolve a path from the model, and raise ToolError unless tools may write to it."""
-        target = self.readable(path)
+    def require_writable(self, target: Path, path: str) -> Path:
+        """Check, as `writable` does, a `path` that has been resolved to `target`."""
+        self.require_readable(target, path)
         [folded] = _prefixes([target])
         if folded.startswith(_prefixes(self.installed)):
             raise ToolError(f"{path} is read-only: Soba itself runs from there.")

@@ -61,7 +61,8 @@ class SessionTools:
             self.skill_folders.values(),
             confined=access is not None,
         )
-        self.permissions = Permissions(self.workspace, settings)
+        has_shell = all(tool.spec.name != "bash" for tool in app_tools)
+        self.permissions = Permissions(self.workspace, settings, has_shell=has_shell)
         self.shell = BashTool(
             self.permissions, settings, key_variables=key_variables(config), secrets=secrets
         )

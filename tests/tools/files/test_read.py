@@ -1,7 +1,9 @@
+import json
 import os
+import random
 import re
 import subprocess
-from codecs import BOM_UTF8
+from codecs import BOM_UTF8, BOM_UTF16_BE
 
 import pytest
 
@@ -82,7 +84,10 @@ def test_what_is_not_utf8_text_is_explained(soba, workspace):
         "empty": (b"", "is empty"),
         "latin": (b"caf\xe9\n", "not UTF-8"),
         "binary": (b"\x7fELF\0\0", "binary file (6 bytes)"),
-        "wide": ("text".encode("utf-16"), "UTF-16"),
+        "wide": ("text".encode("utf-16-le"), "UTF-16 with no byte order mark"),
+        "wider": ("text".encode("utf-32"), "UTF-32"),
+        "odd": ("text".encode("utf-16") + b"x", "text\ufffd\n[\ufffd may stand for bytes that are"),
+        "bare": ("".encode("utf-16"), "is empty"),
     }
     for name, (data, _) in expected.items():
         (workspace / name).write_bytes(data)
@@ -122,3 +127,71 @@ def test_a_guessed_name_is_answered_with_the_real_ones(soba, workspace):
     assert inner == "src/lib/app.py does not exist. src holds: app.py"
     assert crowded == "many/x does not exist. Use search to find the right path."
     assert edit.startswith("src/main.py does not exist. src holds: app.py\nTo find which file")
+
+
+def offsets_in(page):
+    return [int(n) for n in re.search(r"offset=([\d, ]+)\.\]", page)[1].split(", ")]
+
+
+def test_the_schema_states_the_configured_limit_in_few_bytes(soba, server):
+    soba.run("Done.", overrides={"contextWindow": 200_000, "limits": {"readLines": 1234}})
+    spec = next(t["function"] for t in server.last["tools"] if t["function"]["name"] == "read")
+    fields = spec["parameters"]["properties"]
+    assert "at most 1234" in fields["limit"]["description"] and "numbered" in fields
+    assert len(json.dumps(spec, separators=(",", ":"))) < 420
+
+
+def test_a_cut_page_lists_the_other_pages_and_one_turn_gets_them(soba, workspace):
+    (workspace / "a").write_text(numbered(1, 3000))
+    first, *rest, written = soba.use(
+        read("a"),
+        [read("a", offset=n) for n in range(401, 3000, 400)],
+        call("write", path="a", content="new"),
+    )
+    assert first == numbered(1, 400) + (
+        "\n[Lines 1-400 of 3000. You can ask for all the other pages in one turn: "
+        "offset=401, 801, 1201, 1601, 2001, 2401, 2801.]"
+    )
+    assert "".join(page.partition("\n[")[0] for page in rest) == numbered(401, 3000)
+    assert written.startswith("Replaced")
+
+
+@pytest.mark.parametrize(
+    ("seed", "window", "read_bytes"), [(0, 200_000, 3000), (1, 40_000, 9000), (2, 60_000, 10**6)]
+)
+def test_following_the_offsets_gives_every_line_once(soba, workspace, seed, window, read_bytes):
+    """Pages are cut by bytes, and each call gets fewer bytes the more calls its turn has."""
+    chance = random.Random(seed)
+    lines = ["я" * chance.choice([0, 3, 20, 90]) + "\n" for _ in range(1200)]
+    (workspace / "a").write_text("".join(lines), newline="\r\n")
+    limits = {"readBytes": read_bytes, "readLines": 150}
+    pages, offsets, batches = [], [1], []
+    while offsets:
+        batches.append(len(offsets))
+        pages += soba.use(
+            [read("a", offset=n, numbered=True) for n in offsets],
+            overrides={"contextWindow": window, "limits": limits},
+        )
+        offsets = offsets_in(pages[-1]) if "offset=" in pages[-1] else []
+    shown = "".join(page.partition("\n[")[0] for page in pages)
+    assert shown == "".join(f"{n}\t{line}" for n, line in enumerate(lines, 1))
+    assert max(batches) > 1
+
+
+def test_a_large_file_has_a_total_and_a_huge_one_a_size(soba, workspace):
+    (workspace / "large").write_text(numbered(1, 200_000))
+    with open(workspace / "huge", "w") as file:
+        file.write(numbered(1, 2000))
+        file.truncate(1 << 30)
+    large, huge = soba.use([read("large", limit=1), read("huge", limit=1)])
+    assert "[Lines 1-1 of 200000. " in large and f"of a file of {1 << 30} bytes. " in huge
+
+
+def test_utf16_is_paged_like_other_text(soba, workspace):
+    text = "日本\u0a0a\r\n😀\r\nlast"  # the third character's bytes are two newlines
+    (workspace / "little").write_bytes(text.encode("utf-16"))
+    (workspace / "big").write_bytes(BOM_UTF16_BE + text.encode("utf-16-be"))
+    assert soba.use([read("little"), read("big", offset=2, limit=1, numbered=True)]) == [
+        "日本\u0a0a\n😀\nlast",
+        "2\t😀\n\n[Lines 2-2 of 3. For more, use offset=3.]",
+    ]

@@ -76,6 +76,15 @@ def is_binary_or_wide(data: bytes) -> bool:
     return is_binary(data) or data.startswith(_WIDE_BOMS)
 
 
+def is_utf16_with_bom(data: bytes) -> bool:
+    """Whether the data starts as UTF-16 text with a byte order mark does.
+
+    A NUL character rules out both binary data and UTF-32, whose mark can start with the same bytes.
+    """
+    has_bom = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return has_bom and "\0" not in data[:8192].decode("utf-16", errors="replace")
+
+
 def _why_not_utf8(data: bytes, whole: bool) -> str:
     """Say what shows that the data is not UTF-8. The result is empty if nothing does."""
     if data.isascii():

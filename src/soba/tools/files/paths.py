@@ -1,47 +1,129 @@
-"""Resolving a model's path to the file that it means, whatever its Unicode normalisation.
+"""Resolving a model's path to the file that it means, and getting permission to use that file.
 
-`é` can be one code point or two. The forms look the same, and a model usually sends the first,
-but most file systems take them for different names.
+Names are matched whatever their Unicode normalisation. `é` can be one code point or two. The forms
+look the same, and a model usually sends the first, but most file systems take them for different
+names.
 """
 
+import asyncio
 import os
 from collections.abc import Callable
 from pathlib import Path
 
+from soba.core.actions import OutsideReadAction
 from soba.core.errors import ToolError
+from soba.core.protocols import ToolContext
+from soba.policy.permissions import Permissions
+from soba.policy.verdicts import Allow
 from soba.sandbox.workspace import Workspace
 
 _MAX_RESPELLINGS = 40
 
 
-def resolve_tool_path(path: str, workspace: Workspace, check: Callable[[str], Path]) -> Path:
-    """Resolve a tool's `path`, taking an existing name in place of a missing one that equals it.
+async def resolve_for_reading(
+    tool: str, path: str, permissions: Permissions, context: ToolContext
+) -> Path:
+    """Resolve a path that `tool` is to read, asking the user if the policy says so.
 
-    `check` is the permission check. It gets the path that will be used, and may raise ToolError.
+    Raises ToolError if it may not be read. A tool that walks the result must follow no link, and
+    must leave out `closed_below`.
     """
+    workspace, view = permissions.workspace, permissions.command_view
     path = workspace.expand_tmpdir(path)
-    if path.isascii():
-        return check(path)
-    target = workspace.locate(path)
-    respelled = 0
+    if permissions.level.restricted and not (
+        view.is_probed or workspace.contains(workspace.locate(path))
+    ):
+        await asyncio.to_thread(view.backend)  # or what follows would block on it
+    target, problem = _locate(path, permissions)
+    if permissions.level.restricted:
+        if workspace.contains(target):
+            workspace.require_readable(target, path)
+        else:
+            await context.authorize(_outside_read(tool, path, target, permissions))
+            if view.backend() and not view.modes_allow_reading(target):
+                raise ToolError(f"Cannot read {path}: Permission denied.")
+    if problem:
+        raise ToolError(problem)
+    return target
+
+
+def resolve_for_writing(path: str, permissions: Permissions) -> Path:
+    """Resolve a path that a tool is to change. Raises ToolError if it may not be changed."""
+    path = permissions.workspace.expand_tmpdir(path)
+    target, problem = _locate(path, permissions)
+    permissions.require_writable(target, path)
+    if problem:
+        raise ToolError(problem)
+    return target
+
+
+def closed_below(folder: Path, permissions: Permissions) -> list[Path]:
+    """List the paths that a walk of a resolved `folder` must leave out, relative to it."""
+    return permissions.tool_paths.closed_below(folder, permissions.level)
+
+
+def may_list_parent(folder: Path, target: Path, permissions: Permissions) -> bool:
+    """Whether a folder above `target`, which has been authorized, may be listed without asking."""
+    workspace = permissions.workspace
+    if not permissions.level.restricted:
+        return True
+    if workspace.contains(folder):
+        return not workspace.is_hidden(folder)
+    if workspace.contains(target):
+        return False
+    action = _outside_read("read", str(folder), folder, permissions, has_shell=True)
+    is_allowed = isinstance(permissions.decide(action), Allow)
+    return is_allowed and permissions.command_view.modes_allow_reading(folder)
+
+
+def resolve_tool_path(path: str, workspace: Workspace, check: Callable[[str], Path]) -> Path:
+    """Resolve a tool's `path` as the host does. `check` gets it, and may raise ToolError."""
+    path = workspace.expand_tmpdir(path)
+    target, problem = _respell(path, workspace.locate)
+    try:
+        check(str(target))
+    except ToolError as error:
+        # Where a closed path leads is not for the model to know.
+        raise ToolError(str(error).replace(str(target), path, 1)) from None
+    if problem:
+        raise ToolError(problem)
+    return target
+
+
+def _outside_read(
+    tool: str, path: str, target: Path, permissions: Permissions, *, has_shell: bool = False
+) -> OutsideReadAction:
+    return OutsideReadAction(
+        tool,
+        path,
+        str(target),
+        hidden=permissions.workspace.is_hidden(target),
+        has_sandbox=permissions.command_view.backend() is not None,
+        has_shell=has_shell,
+    )
+
+
+def _locate(path: str, permissions: Permissions) -> tuple[Path, str]:
+    return _respell(path, lambda name: permissions.tool_paths.locate(name, permissions.level, path))
+
+
+def _respell(path: str, locate: Callable[[str], Path]) -> tuple[Path, str]:
+    """Resolve `path`, taking an existing name in place of a missing one that equals it.
+
+    The text is why that failed, if it did. It tells of a folder's names, so check access first.
+    """
+    target, respelled = locate(path), 0
     # The name that is found may be a link, even one that leads back to the missing name.
-    while found := _respell_first_missing(target):
+    while not path.isascii() and (found := _respell_first_missing(target)):
         if len(found) > 1:
-            check(path)
-            raise ToolError(
+            return target, (
                 f"{path} matches {len(found)} names that differ only in Unicode normalisation, "
                 "and none exactly. Use bash to rename one."
             )
-        if respelled == _MAX_RESPELLINGS:
-            check(path)
-            raise ToolError(f"{path} is a loop of symbolic links.")
-        respelled += 1
-        target = workspace.locate(str(found[0]))
-    try:
-        return check(str(target) if respelled else path)
-    except ToolError as error:
-        # Where a closed path leads is not for the model to know.
-        raise ToolError(str(error).replace(str(target), path, 1) if respelled else error) from None
+        if (respelled := respelled + 1) > _MAX_RESPELLINGS:
+            return target, f"{path} is a loop of symbolic links."
+        target = locate(str(found[0]))
+    return target, ""
 
 
 def _respell_first_missing(target: Path) -> list[Path]:

@@ -3,7 +3,6 @@
 import asyncio
 import io
 import os
-import shlex
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -17,112 +16,180 @@ from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.policy.permissions import Permissions
 from soba.tools.files import disk
-from soba.tools.files.content import UNDECODED, display_text, split_bom
-from soba.tools.files.encoding import is_binary_or_wide
+from soba.tools.files.content import split_bom
+from soba.tools.files.encoding import is_binary_or_wide, is_utf16_with_bom
 from soba.tools.files.missing_file import explain_missing
-from soba.tools.files.paths import resolve_tool_path
+from soba.tools.files.pages import Page, PageRequest, read_page
+from soba.tools.files.paths import resolve_for_reading
 from soba.tools.files.seen import SeenFiles
 
-_CHUNK_BYTES = 1 << 20
 _MAX_FULL_READ_BYTES = 256 << 10
-"""One page of a larger file counts as reading it, since all of it would fill a context window."""
-_NOTE_BYTES = 256
-"""Kept free for the notes under a page, besides the path that one of them names."""
+"""One page of a longer text counts as reading it, since all of it would fill a context window."""
+_MAX_UTF16_BYTES = 16 << 20
+_MAX_NOTEBOOK_BYTES = 64 << 20
+_MAX_CACHED_PDFS = 4
 
 
 class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
     path: str
     offset: Annotated[int, msgspec.Meta(ge=0)] | None = None
     limit: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    numbered: bool | None = None
 
 
-class _PageRange(msgspec.Struct):
-    """The part of a file to show: from line `first`, at most `lines` lines and `size` bytes."""
-
-    first: int
-    lines: int
-    size: int
+class _Unshowable(ToolError):
+    """A file is of a kind, or in a state, that has no text to show."""
 
 
 class ReadTool:
-    """The tool that shows a page of a text file, an image, or a folder's listing.
+    """The tool that shows a page of a text file, a PDF, a notebook or a folder, or an image.
 
-    Text comes with no line numbers, so that any part of it can be copied into `edit`.
+    Text comes with no line numbers unless they are asked for, so that it can be copied into `edit`.
     """
 
     read_only = True
-    spec = ToolSpec(
-        "read",
-        "Read a text file or an image, or list a folder.",
-        {
-            "type": "object",
-            "properties": {
-                "path": {"type": "string"},
-                "offset": {"type": "integer", "description": "First line, from 1"},
-                "limit": {"type": "integer", "description": "Number of lines"},
-            },
-            "required": ["path"],
-        },
-    )
 
     def __init__(self, permissions: Permissions, limits: ToolLimits, seen: SeenFiles) -> None:
         self._permissions = permissions
         self._limits = limits
         self._seen = seen
+        self._pdf_texts: dict[tuple[Path, disk.FileVersion], bytes] = {}
+        self._pdf_lock = asyncio.Lock()
+        fields = {
+            "path": {"type": "string"},
+            "offset": {"type": "integer", "description": "First line, from 1"},
+            "limit": {"type": "integer", "description": f"Lines, at most {limits.read_lines}"},
+        }
+        numbered = {"type": "boolean", "description": "Add line numbers"}
+        self.short_spec = _spec("Read a text file or an image, or list a folder.", fields)
+        self.spec = _spec(
+            "Read a text file, image, PDF or notebook, or list a folder.",
+            fields | {"numbered": numbered},
+        )
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
         """Read the path, and record how much of a file the model has now seen."""
         args = msgspec.convert(arguments, _Arguments, strict=False)
-        target = resolve_tool_path(
-            args.path, self._permissions.workspace, self._permissions.readable
-        )
-        name = self._permissions.workspace.display(target)
-        room = context.max_bytes - _NOTE_BYTES - len(os.fsencode(name))
-        span = _PageRange(
+        target = await resolve_for_reading("read", args.path, self._permissions, context)
+        request = PageRequest(
+            name=self._permissions.workspace.display(target),
             first=args.offset or 1,
-            lines=min(args.limit or self._limits.read_lines, self._limits.read_lines),
-            size=min(self._limits.read_bytes, max(room, context.max_bytes // 2)),
+            limit=args.limit,
+            numbered=bool(args.numbered),
+            limits=self._limits,
+            max_bytes=context.max_bytes,
         )
         with disk.translate_os_errors("read", args.path):
             try:
-                with disk.open_file(target) as file:
-                    return await self._read_file(file, target, name, span)
+                file = disk.open_file(target)
             except IsADirectoryError:
-                return ToolResult(await _list_folder(target, name, span))
+                return ToolResult(await _list_folder(target, request))
             except FileNotFoundError:
                 raise ToolError(explain_missing(args.path, target, self._permissions)) from None
+            with file:
+                result = await self._read_file(file, target, request)
+        effect = ToolEffect(read=request.name, version=self._seen.version(target))
+        return replace(result, effect=effect)
 
-    async def _read_file(
-        self, file: BinaryIO, target: Path, name: str, span: _PageRange
-    ) -> ToolResult:
+    async def _read_file(self, file: BinaryIO, target: Path, request: PageRequest) -> ToolResult:
         status = os.fstat(file.fileno())
         head = file.read(disk.HEAD_BYTES) or b""
         version = disk.FileVersion.of(head, status)
-        if images.media_type(head[:12]) or is_binary_or_wide(head):
-            # Even a refusal shows all that can be shown, and `write` must be possible after it.
-            self._seen.record(target, version)
-            result = _describe_binary(file, head, name, status.st_size)
-            return replace(result, effect=ToolEffect(read=name, version=version))
+        if target.suffix.lower() == ".ipynb" and (page := await _read_notebook(file, request)):
+            # It is never recorded as seen: `write` would lose its metadata and its images.
+            return ToolResult(page.text)
 
-        bom, body = split_bom(head)
-        total = _count_lines(body) if len(head) < disk.HEAD_BYTES else None
-        source = file if total is None else io.BytesIO(head)
-        source.seek(len(bom))
-        page, lines = await _read_page(source, name, span, total)
-        if total is None or status.st_size > _MAX_FULL_READ_BYTES:
+        source, encoding = file, "UTF-8"
+        try:
+            if _is_pdf(target, head):
+                source, encoding = io.BytesIO(await self._pdf(file, target, version, request)), ""
+            elif is_utf16_with_bom(head):
+                source, encoding = io.BytesIO(_utf16_as_utf8(file, request.name)), "UTF-16"
+        except _Unshowable as error:
+            self._seen.record(target, version)
+            return ToolResult(str(error), is_error=True)
+        if source is file:
+            if images.media_type(head[:12]) or is_binary_or_wide(head):
+                # Even a refusal shows all that can be shown, and `write` must be possible after it.
+                self._seen.record(target, version)
+                file.seek(len(head))
+                return _describe_binary(file, head, request.name, status.st_size)
+            if len(head) < disk.HEAD_BYTES:  # the page is then of the very bytes of `version`
+                source = io.BytesIO(head)
+
+        size = source.seek(0, os.SEEK_END)
+        converted = encoding != "UTF-8"
+        source.seek(0 if converted else len(split_bom(head[:3])[0]))
+        page = await read_page(source, request, converted=converted, encoding=encoding)
+        if page.total is None or size > _MAX_FULL_READ_BYTES:
             self._seen.record(target, version)
         else:
-            self._seen.record_page(target, version, lines, total)
-        effect = ToolEffect(read=name, version=self._seen.version(target))
-        return ToolResult(page or "[The file is empty.]", effect=effect)
+            self._seen.record_page(target, version, page.lines, page.total)
+        return ToolResult(page.text or "[The file is empty.]")
+
+    async def _pdf(
+        self, file: BinaryIO, target: Path, version: disk.FileVersion, request: PageRequest
+    ) -> bytes:
+        """A PDF's text. It is extracted once, however many of its pages are asked for at a time."""
+        from soba.tools.files.pdf_text import pdf_text
+
+        async with self._pdf_lock:
+            if (text := self._pdf_texts.pop((target, version), None)) is None:
+                try:
+                    text = (await pdf_text(file, request.name, self._permissions)).encode()
+                except ToolError as error:
+                    raise _Unshowable(error) from None
+            self._pdf_texts[target, version] = text
+            if len(self._pdf_texts) > _MAX_CACHED_PDFS:
+                del self._pdf_texts[next(iter(self._pdf_texts))]
+        return text
+
+
+def _spec(description: str, fields: dict[str, Any]) -> ToolSpec:
+    return ToolSpec(
+        "read", description, {"type": "object", "properties": fields, "required": ["path"]}
+    )
+
+
+def _is_pdf(target: Path, head: bytes) -> bool:
+    """Whether a file is a PDF. Its header may follow other bytes, but so may a mention of one."""
+    return head.startswith(b"%PDF-") or (
+        target.suffix.lower() == ".pdf" and b"%PDF-" in head[:1024]
+    )
+
+
+def _utf16_as_utf8(file: BinaryIO, name: str) -> bytes:
+    file.seek(0)
+    if len(data := file.read(_MAX_UTF16_BYTES + 1)) > _MAX_UTF16_BYTES:
+        raise _Unshowable(
+            f"{name} is in UTF-16, of which read takes at most {_MAX_UTF16_BYTES >> 20} MiB. "
+            "Convert it with iconv."
+        )
+    return data.decode("utf-16", errors="replace").encode()
+
+
+async def _read_notebook(file: BinaryIO, request: PageRequest) -> Page | None:
+    """A page of a notebook's cells, or None if the file is no valid notebook."""
+    from soba.tools.files.notebook_text import notebook_text
+
+    if os.fstat(file.fileno()).st_size > _MAX_NOTEBOOK_BYTES:
+        raise ToolError(
+            f"{request.name} is a notebook of over {_MAX_NOTEBOOK_BYTES >> 20} MiB, too large for "
+            "read. Use bash to print the sources of its cells."
+        )
+    file.seek(0)
+    if (text := await asyncio.to_thread(notebook_text, file.read(_MAX_NOTEBOOK_BYTES))) is None:
+        return None
+    source = io.BytesIO(text.encode(errors="replace"))
+    return await read_page(source, request, converted=True, encoding="")
 
 
 def _describe_binary(file: BinaryIO, head: bytes, name: str, size: int) -> ToolResult:
     """Return the image that starts with `head`, or the reason that the file cannot be shown."""
     if not images.media_type(head[:12]):
         return ToolResult(
-            f"{name} is a binary file ({size} bytes), and read shows only UTF-8 text. "
-            "If it is UTF-16, convert it with iconv.",
+            f"{name} is a binary file ({size} bytes). If it is UTF-32, or UTF-16 with no byte "
+            "order mark, convert it with iconv.",
             is_error=True,
         )
     try:
@@ -132,79 +199,12 @@ def _describe_binary(file: BinaryIO, head: bytes, name: str, size: int) -> ToolR
     return ToolResult(f"The image {name}.", images=(image,))
 
 
-async def _list_folder(target: Path, name: str, span: _PageRange) -> str:
+async def _list_folder(target: Path, request: PageRequest) -> str:
     lines = []
     for entry in disk.list_folder(target):
         lines.append(entry.replace(b"\n", b"\\n") + b"\n")
         if len(lines) % 4096 == 0:
             await asyncio.sleep(0)
     lines.sort()
-    page, _ = await _read_page(io.BytesIO(b"".join(lines)), name, span, len(lines))
-    return page or "[The folder is empty.]"
-
-
-def _count_lines(data: bytes) -> int:
-    return data.count(b"\n") + (data[-1:] not in (b"", b"\n"))
-
-
-async def _read_page(
-    file: BinaryIO, name: str, span: _PageRange, total: int | None
-) -> tuple[str, range]:
-    """Return the text in the range with a note on whatever was left out, and its line numbers."""
-    passed = await _skip_lines(file, span.first - 1)
-    start = file.tell()
-    # The extra bytes tell a line that just fits, once it has lost its CR, from one that does not.
-    line = file.readline(span.size + 2)
-    if not line and span.first > 1:
-        raise ToolError(f"offset {span.first} is past the end: {name} has {passed} lines.")
-    if len(display_text(line).encode()) > span.size:
-        return _start_of_line(line, start, name, span), range(span.first, span.first + 1)
-
-    lines: list[str] = []
-    room = span.size
-    while line and len(lines) < span.lines:
-        text = display_text(line)
-        room -= len(text.encode())
-        if room < 0:
-            break
-        lines.append(text)
-        line = file.readline(room + 2)
-
-    page, notes = "".join(lines), []
-    last = span.first + len(lines) - 1
-    if line:
-        of = "" if total is None else f" of {total}"
-        notes.append(f"[Lines {span.first}-{last}{of}. For more, use offset={last + 1}.]")
-    if UNDECODED in page:
-        notes.append(f"[{UNDECODED} may stand for bytes that are not UTF-8.]")
-    return "\n".join([page, *notes]), range(span.first, last + 1)
-
-
-def _start_of_line(line: bytes, start: int, name: str, span: _PageRange) -> str:
-    """Return what fits of a line that is longer than a page and begins at byte `start`."""
-    size = span.size
-    if len(display_text(line[:size]).encode()) > size + 2:  # an undecodable byte is shown as three
-        size //= 3
-    for _ in range(3):  # back to the first byte of a character
-        if size and line[size : size + 1] and line[size] & 0xC0 == 0x80:
-            size -= 1
-    rest = f"tail -c +{start + size + 1} < {shlex.quote(name)} | head -c {span.size}"
-    return (
-        f"{display_text(line[:size])}\n\n[Line {span.first} is cut after {size} bytes. "
-        f"For more of it, use bash: {rest}\nFor any later lines, use offset={span.first + 1}.]"
-    )
-
-
-async def _skip_lines(file: BinaryIO, count: int) -> int:
-    """Move past `count` lines, or to the end, and say how many were passed."""
-    passed, unfinished = 0, False
-    while passed < count and (chunk := file.read(_CHUNK_BYTES)):
-        ends = chunk.count(b"\n")
-        if passed + ends >= count:
-            rest = chunk.split(b"\n", count - passed)[-1]
-            file.seek(-len(rest), os.SEEK_CUR)
-            return count
-        passed += ends
-        unfinished = not chunk.endswith(b"\n")
-        await asyncio.sleep(0)
-    return passed + 1 if unfinished else passed
+    page = await read_page(io.BytesIO(b"".join(lines)), request, converted=True)
+    return page.text or "[The folder is empty.]"

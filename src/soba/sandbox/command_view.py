@@ -1,0 +1,76 @@
+"""The file system as a sandboxed command sees it, for tools that run in Soba's own process."""
+
+import os
+import stat
+import threading
+from pathlib import Path
+
+from soba.sandbox.backend import SandboxBackend
+from soba.sandbox.backend_selection import requested_backend, select_backend
+from soba.sandbox.profile import profile_for
+from soba.sandbox.workspace import Workspace
+
+
+class CommandView:
+    """What the sandbox of one workspace shows to a command, besides its hidden paths."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.is_probed = False
+        """Whether `backend` answers at once."""
+        self._workspace = workspace
+        self._requested = requested_backend()
+        self._backend: SandboxBackend | None = None
+        self._lock = threading.Lock()
+        self._folders_in_tmp = tuple(
+            prefix for folder in workspace.folders if (prefix := f"{folder}/").startswith("/tmp/")
+        )
+
+    def backend(self) -> SandboxBackend | None:
+        """The back end that commands run under, if any. The first call blocks, to try it out."""
+        with self._lock:
+            if not self.is_probed:
+                backend = select_backend(profile_for(self._workspace), self._requested).backend
+                if backend and (backend.can_confine_reads or not self._workspace.confined):
+                    self._backend = backend
+                self.is_probed = True
+        return self._backend
+
+    def host_path(self, path: str, *, read_only: bool) -> str:
+        """Where a command's absolute, normalised `path` really is.
+
+        A back end may put the temp folder in the place of /tmp, and mount parts of the real /tmp
+        on top of that.
+        """
+        folder = f"{path}/"
+        if not folder.startswith("/tmp/") or folder.startswith(self._folders_in_tmp):
+            return path
+        if not (backend := self.backend()) or not backend.has_tmp:
+            return path
+        profile = profile_for(self._workspace, read_only=read_only)
+        if "/tmp" in profile.entries or profile.access("/tmp") == "write":
+            return path
+        with backend.launch_spec(profile, []) as launch:
+            mounts = launch.mount_points
+        real = tuple(f"{point}/" for point in mounts if point.startswith("/tmp/"))
+        if "/tmp" not in mounts or folder.startswith(real):
+            return path
+        return f"{self._workspace.temp}{path.removeprefix('/tmp')}"
+
+    def modes_allow_reading(self, target: Path) -> bool:
+        """Whether the modes of `target` and its folders let a command read it.
+
+        This matters only for root: Soba can then read any file, but its commands lose that power.
+        """
+        if os.geteuid() != 0 or profile_for(self._workspace).needs_dac_override():
+            return True
+        groups = {os.getegid(), *os.getgroups()}
+        for path in (*reversed(target.parents), target):
+            try:
+                status = path.stat()
+            except OSError:  # opening it fails in the same way
+                return True
+            shift = 6 if status.st_uid == 0 else 3 if status.st_gid in groups else 0
+            is_passed = path != target and stat.S_ISDIR(status.st_mode)
+            if not status.st_mode >> shift & (stat.S_IXOTH if is_passed else stat.S_IROTH):
+                return False
+        return True
