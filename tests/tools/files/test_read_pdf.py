@@ -7,6 +7,9 @@ import psutil
 import pytest
 
 import soba as api
+from soba.config.loader import load
+from soba.session.local import open_local
+from soba.session.options import SessionOptions
 from soba.tools.files import pdf_text
 from support.sandbox import eventually
 from support.script import call
@@ -69,6 +72,17 @@ def test_text_comes_by_page_and_is_paged(soba, workspace, monkeypatch, backend):
         "[page 1 of 3]\nCafé\ncosts 3 €\n[page 2 of 3: no text]\n[page 3 of 3]\nThe end\n"
     )
     assert "only part" in refused and written.startswith("Replaced")
+
+
+def test_a_confined_run_reads_a_pdf_and_a_broken_word_keeps_its_lines(soba, server, workspace):
+    async def main():
+        async with open_local(load(**soba.options()), SessionOptions(access="read")) as session:
+            await session.run("Read it", lambda event: None)
+
+    (workspace / "a.pdf").write_bytes(pdf(text("a hyphen-", "ated word")))
+    server.play(read(), "Done.")
+    asyncio.run(main())
+    assert server.tool_results() == ["[page 1 of 1]\na hyphen-\nated word\n"]
 
 
 def test_a_changed_pdf_is_read_again_whatever_its_name(soba, workspace):

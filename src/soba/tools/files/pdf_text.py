@@ -99,8 +99,8 @@ async def pdf_text(file: BinaryIO, name: str, permissions: Permissions) -> str:
 def _page(marker: str, text: str | None) -> str:
     if text is None:
         return f"[{marker}: damaged]\n"
-    # PDFium joins a word that is hyphenated across lines with one of these two characters.
-    text = re.sub("[\x02\ufffe]", "-", text)
+    # PDFium puts one of these in the place of a hyphen and the line break after it.
+    text = re.sub("[\x02\ufffe]", "-\n", text)
     if not (text := re.sub(r"[\0-\x08\x0b-\x1f]", "", re.sub(r"\r\n?", "\n", text)).strip()):
         return f"[{marker}: no text]\n"
     lines = re.findall(rf".{{1,{_MAX_LINE}}}|^$", text, re.M)
