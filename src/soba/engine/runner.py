@@ -222,6 +222,7 @@ class Runner:
             tracker=environment.tracker,
             hooks=environment.hooks,
             run_child=functools.partial(self._run_child, run),
+            tools=environment.tools,
         )
 
     def _context(

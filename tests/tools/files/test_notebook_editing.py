@@ -11,7 +11,7 @@ def code(id, source, outputs=()):
         "cell_type": "code",
         "execution_count": 1,
         "id": id,
-        "metadata": {"tags": ["keep"]},
+        "metadata": {"tags": ["keep"], "limit": float("inf")},
         "outputs": list(outputs),
         "source": source,
     }
@@ -94,11 +94,13 @@ def test_no_change_breaks_the_notebook(soba, file):
             edit("[cell 1: markdown]\n", ""),
             edit("[cell 2: code]\n", "[cell 2: code]"),
             edit("x = 1\nprint(e)", "x = 2"),
+            call("write", path="n.ipynb", content='{"cells": []}'),
         ]
     )
     assert all("no longer be a notebook" in result for result in results[1:3])
     assert all("a line of its own" in result for result in results[3:5])
     assert "not found" in results[5] and "x = 1\n" in results[5]
+    assert "Edit its cells" in results[6]
     assert file.read_bytes() == before
 
 

@@ -14,7 +14,7 @@ from soba.tools.files.notebook_editing import NotebookSources
 from soba.tools.files.patch_hunks import apply_hunks
 from soba.tools.files.patch_parser import FilePatch, parse_patch
 from soba.tools.files.replacement import require_editable
-from soba.tools.files.updates import MAX_LOADED_BYTES, FileUpdate
+from soba.tools.files.updates import MAX_LOADED_BYTES, FileBeforeEdit, FileUpdate
 from soba.tools.files.write import prepare_write
 from soba.tools.files.writer import FileWriter
 
@@ -88,7 +88,7 @@ class _PatchPlan:
             return f"Deleted {file.path}."
         if file.hunks:
             require_editable(replace(current.original, data=current.data))
-            current = replace(current, data=self._patched(file, current.data))
+            current = replace(current, data=self._patched(file, current.original, current.data))
         destination = self._current(file.move_to or file.path)
         if destination.original.target == current.original.target:
             self._keep(current)
@@ -126,10 +126,10 @@ class _PatchPlan:
             raise ToolError(f"{path} is over {MAX_LOADED_BYTES >> 20} MiB. Use bash.")
         self._keep(FileUpdate(current.original, None))
 
-    def _patched(self, file: FilePatch, data: bytes) -> bytes:
+    def _patched(self, file: FilePatch, original: FileBeforeEdit, data: bytes) -> bytes:
         def patch(text: bytes) -> bytes:
             return apply_hunks(file.path, text, file.hunks, self._secrets, self._hint_bytes)
 
-        if file.path.lower().endswith(".ipynb") and (notebook := NotebookSources.parse(data)):
+        if original.is_named_notebook and (notebook := NotebookSources.parse(data)):
             return notebook.patch(file.path, patch)
         return patch(data)

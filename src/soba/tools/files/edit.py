@@ -96,7 +96,7 @@ class EditTool:
         require_editable(original)
         if len(replacements) == 1:
             data, where = self._replace(
-                args.path, original.data, replacements[0], context.max_bytes // 2
+                original, original.data, replacements[0], context.max_bytes // 2
             )
         else:
             data, where = await self._replace_each(original, replacements, context.max_bytes)
@@ -111,7 +111,7 @@ class EditTool:
         hint_bytes = max_bytes // (2 * _MAX_REPORTED_FAILURES)
         for number, replacement in enumerate(replacements, 1):
             try:
-                data, where = self._replace(original.path, data, replacement, hint_bytes)
+                data, where = self._replace(original, data, replacement, hint_bytes)
                 places.append(where)
             except ToolError as error:
                 failures.append(f"Edit {number} of {len(replacements)}: {error}")
@@ -127,10 +127,11 @@ class EditTool:
         return data, f"with {plural(len(places), 'edit')}: {', '.join(places[:_MAX_LISTED])}{more}"
 
     def _replace(
-        self, path: str, data: bytes, replacement: Replacement, hint_bytes: int
+        self, original: FileBeforeEdit, data: bytes, replacement: Replacement, hint_bytes: int
     ) -> tuple[bytes, str]:
         """Return the data after one replacement, and a phrase that says where it was made."""
-        if path.lower().endswith(".ipynb"):
+        path = original.path
+        if original.is_named_notebook:
             from soba.tools.files.notebook_editing import NotebookSources
 
             if notebook := NotebookSources.parse(data):

@@ -12,17 +12,11 @@ import msgspec
 
 from soba.core.errors import ToolError
 from soba.core.secrets import Secrets
-from soba.tools.files.content import split_bom, with_lf
+from soba.tools.files.content import with_lf
 from soba.tools.files.replacement import Replacement, replace_text
 
 _HEADER = re.compile(rb"^\[cell(?: (\d{1,9}))?: (code|markdown|raw)\]$", re.MULTILINE)
 _FIRST_FORMAT_WITH_IDS = (4, 5)
-
-
-class _Notebook(msgspec.Struct):
-    cells: list[msgspec.Raw]
-    nbformat: int = 4
-    nbformat_minor: int = 0
 
 
 class _Cell(msgspec.Struct):
@@ -34,6 +28,12 @@ class _Cell(msgspec.Struct):
         return with_lf("".join(self.source).encode())
 
 
+class _Notebook(msgspec.Struct):
+    cells: list[_Cell]
+    nbformat: int = 4
+    nbformat_minor: int = 0
+
+
 class NotebookSources:
     """A notebook's cells as one text, each under the header that `read` gives it.
 
@@ -43,8 +43,10 @@ class NotebookSources:
 
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._notebook = msgspec.json.decode(split_bom(data)[1], type=_Notebook)
-        self._cells = [msgspec.json.decode(raw, type=_Cell) for raw in self._notebook.cells]
+        self._json = data.decode()
+        # Unlike msgspec, `json` accepts the NaN that Python writes into outputs.
+        self._notebook = msgspec.convert(json.loads(data), _Notebook)
+        self._cells = self._notebook.cells
         self.text = b"".join(
             b"[cell %d: %b]\n%b\n" % (number, cell.cell_type.encode(), cell.text)
             for number, cell in enumerate(self._cells, 1)
@@ -59,7 +61,7 @@ class NotebookSources:
         """The sources of the notebook in `data`, or None if it is not one."""
         try:
             return cls(data)
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except (ValueError, RecursionError):
             return None
 
     def replace(
@@ -100,8 +102,9 @@ class NotebookSources:
                 "Each cell starts with a line of its own, such as [cell 1: code] or, for a new "
                 "one, [cell: markdown]. Nothing was changed."
             )
-        start, end, margin = self._cells_span()
-        unused = dict(enumerate(zip(self._notebook.cells, self._cells, strict=True), 1))
+        spans, margin = self._locate_cells()
+        raws = (self._json[start:end] for start, end in spans)
+        unused = dict(enumerate(zip(raws, self._cells, strict=True), 1))
         cells = []
         for number, kind, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
             source = body[1:].removesuffix(b"\n")
@@ -109,10 +112,12 @@ class NotebookSources:
             if not (raw and cell and cell.cell_type == kind.decode()):
                 cells.append(_format_cell(self._new_cell(kind.decode()), source, margin))
             elif source == cell.text:
-                cells.append(bytes(raw))
+                cells.append(raw)
             else:
-                cells.append(_format_cell(json.loads(bytes(raw)), source, margin))
-        return self._data[:start] + (b"," + margin).join(cells) + self._data[end:]
+                cells.append(_format_cell(json.loads(raw), source, margin))
+        before, after = self._json[: spans[0][0]], self._json[spans[-1][1] :]
+        # A lone surrogate in an output goes back to being the escape that it was.
+        return (before + f",{margin}".join(cells) + after).encode(errors="backslashreplace")
 
     def _has_joined_header(self, text: bytes) -> bool:
         """Whether a cell's header is still in `text`, but no longer on a line of its own."""
@@ -128,17 +133,23 @@ class NotebookSources:
                 return False
         return True
 
-    def _cells_span(self) -> tuple[int, int, bytes]:
-        """Where the cells are in the JSON, and the whitespace that comes before each."""
-        raws = [bytes(raw) for raw in self._notebook.cells]
-        opening = re.finditer(rb'"cells"\s*:\s*\[(\s*)', self._data)
-        found = next((m for m in opening if self._data.startswith(raws[0], m.end())), None)
-        if not found:
-            raise ToolError("The notebook's JSON is too unusual to edit. Use bash.")
-        end = found.end()
-        for raw in raws:
-            end = self._data.index(raw, end) + len(raw)
-        return found.end(), end, found[1]
+    def _locate_cells(self) -> tuple[list[tuple[int, int]], str]:
+        """Where each cell starts and ends in the JSON, and the whitespace before the first."""
+        decoder, comma = json.JSONDecoder(), re.compile(r"\s*,\s*")
+        # Metadata can have a key of that name too.
+        for opening in re.finditer(r'"cells"\s*:\s*\[(\s*)(?=\{)', self._json):
+            spans, cells, start = [], [], opening.end()
+            with suppress(ValueError):
+                while True:
+                    cell, end = decoder.raw_decode(self._json, start)
+                    spans.append((start, end))
+                    cells.append(msgspec.convert(cell, _Cell))
+                    if not (separator := comma.match(self._json, end)):
+                        break
+                    start = separator.end()
+            if cells == self._cells:
+                return spans, opening[1]
+        raise ToolError("The notebook's JSON is too unusual to edit. Use bash.")
 
     def _new_cell(self, kind: str) -> dict[str, Any]:
         cell: dict[str, Any] = {"cell_type": kind, "metadata": {}, "source": []}
@@ -158,12 +169,12 @@ def require_notebook(path: str, data: bytes) -> None:
         )
 
 
-def _format_cell(cell: dict[str, Any], source: bytes, margin: bytes) -> bytes:
+def _format_cell(cell: dict[str, Any], source: bytes, margin: str) -> str:
     """Encode a cell with a new source, laid out like its neighbours, which follow `margin`."""
     text = source.decode()
     is_list = not isinstance(cell.get("source"), str)
     cell["source"] = re.findall(r"[^\n]*\n|[^\n]+", text) if is_list else text
-    _, newline, spaces = margin.decode().rpartition("\n")
+    _, newline, spaces = margin.rpartition("\n")
     # A cell is two levels deep.
     indent = spaces[: len(spaces) // 2] if newline else None
-    return json.dumps(cell, indent=indent, ensure_ascii=False).encode().replace(b"\n", margin)
+    return json.dumps(cell, indent=indent, ensure_ascii=False).replace("\n", margin)

@@ -30,6 +30,11 @@ class FileBeforeEdit(Struct, frozen=True):
         """Whether `data` is all of the file."""
         return self.status is None or self.status.st_size <= MAX_LOADED_BYTES
 
+    @property
+    def is_named_notebook(self) -> bool:
+        """Whether the file has the name of a Jupyter notebook."""
+        return self.target.suffix.lower() == ".ipynb"
+
     def has_content(self, data: bytes) -> bool:
         """Whether the file exists and holds exactly `data`."""
         return self.status is not None and self.fully_loaded and data == self.data

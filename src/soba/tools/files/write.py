@@ -64,15 +64,26 @@ def prepare_write(
     if not original.has_content(data):
         # Reading the file would not lift the other refusals, so they come first.
         _refuse_placeholders(original, content, secrets)
-        if original.path.lower().endswith(".ipynb"):
-            from soba.tools.files.notebook_editing import NotebookSources, require_notebook
-
-            if NotebookSources.parse(original.data):
-                require_notebook(original.path, data)
         if not deleted:
+            _protect_notebook(writer, original, data)
             require_same_encoding(original.path, original.data, data, whole=original.fully_loaded)
             writer.require_seen(original)
     return FileUpdate(original, data, is_known=True)
+
+
+def _protect_notebook(writer: FileWriter, original: FileBeforeEdit, data: bytes) -> None:
+    """Refuse to replace a notebook with other text, or to lose the parts that `read` leaves out."""
+    if not original.is_named_notebook:
+        return
+    from soba.tools.files.notebook_editing import NotebookSources, require_notebook
+
+    if NotebookSources.parse(original.data):
+        require_notebook(original.path, data)
+        if not writer.is_seen(original):
+            raise ToolError(
+                f"{original.path} has metadata and outputs that read does not show, so it was not "
+                "overwritten. Edit its cells, or to start again, delete it first."
+            )
 
 
 def _refuse_placeholders(original: FileBeforeEdit, content: str, secrets: Secrets) -> None:

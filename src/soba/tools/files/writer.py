@@ -16,7 +16,7 @@ from soba.tools.files import disk
 from soba.tools.files.content import crlf_note, display_text, split_bom
 from soba.tools.files.diff import unified_diff
 from soba.tools.files.missing_file import explain_missing
-from soba.tools.files.paths import resolve_tool_path
+from soba.tools.files.paths import is_link, resolve_for_writing
 from soba.tools.files.seen import SeenFiles
 from soba.tools.files.updates import MAX_LOADED_BYTES, FileBeforeEdit, FileUpdate, write_updates
 
@@ -39,7 +39,7 @@ class FileWriter:
 
         Raises ToolError if the model may not change it.
         """
-        target = resolve_tool_path(path, self._permissions.workspace, self._permissions.writable)
+        target = resolve_for_writing(path, self._permissions)
         with disk.translate_os_errors("change", path):
             try:
                 with disk.open_file(target) as file:
@@ -59,24 +59,14 @@ class FileWriter:
 
     def refuse_link(self, path: str) -> None:
         """Raise ToolError if `path` is a symbolic link: removing it would remove its target."""
-        from unicodedata import normalize
-
-        folder, name = os.path.split(path)
-        parent = resolve_tool_path(
-            folder or ".", self._permissions.workspace, self._permissions.workspace.locate
-        )
-        target = self.load(path).target
-        is_itself = target.parent == parent and normalize("NFC", target.name) == normalize(
-            "NFC", name
-        )
-        if not is_itself:
+        if is_link(path, self._permissions):
             raise ToolError(f"{path} is a symbolic link. To delete or move it, use bash.")
 
     def require_seen(self, original: FileBeforeEdit) -> None:
         """Raise ToolError if replacing the whole file would lose what the model has not seen."""
         path, target, version = original.path, original.target, original.version
         known = self._seen.version(target)
-        if version is None or self._is_seen(original):
+        if version is None or self.is_seen(original):
             return
         if (line := self._seen.first_unread_line(target, version)) > 1:
             raise ToolError(
@@ -93,7 +83,7 @@ class FileWriter:
             "Read it first, then use edit or write."
         )
 
-    def _is_seen(self, original: FileBeforeEdit) -> bool:
+    def is_seen(self, original: FileBeforeEdit) -> bool:
         """Whether the model knows the file as it is, or it is blank or in the temp folder."""
         if known := self._seen.version(original.target):
             return known == original.version
@@ -123,7 +113,7 @@ class FileWriter:
         ]
         # An edit does not show the model the rest of a file that is unread, or has changed since.
         known = [
-            update.is_known or self._is_seen(update.moved_from or update.original)
+            update.is_known or self.is_seen(update.moved_from or update.original)
             for update in needed
         ]
         versions = write_updates(needed, tool)
