@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
+import shlex
 
 import pytest
 
 from soba.cli.main import main
-from support.command import cli
+from support.command import cli, configure
 from support.programs import lacking, need
 
 
@@ -71,3 +73,15 @@ def test_an_unknown_back_end_is_bad_usage(soba):
     ):
         assert done.returncode == 2
         assert "SOBA_SANDBOX" in done.stderr
+
+
+def test_a_language_server_on_path_is_suggested_with_a_command_that_configures_it():
+    program = need("ty")
+    configure(languageServers={"own": {"command": "nonesuch", "extensions": [".x"]}})
+    text = cli("doctor").stdout
+    assert "Language servers:\n  own: nonesuch (not found), for .x\n" in text
+    command = re.search(r"soba (config set languageServers.python .*)", text)[1]
+    assert cli(*shlex.split(command)).returncode == 0
+    text = cli("doctor", env={"SOBA_SANDBOX": "none"}).stdout
+    assert f".x\n  python: ty server ({program}), for .py .pyi\n  They do not start" in text
+    assert "languageServers.python" not in text

@@ -90,5 +90,5 @@ def _warn(warnings: Iterable[str]) -> None:
 
 def _require_known(key: str) -> None:
     known = [*setting_names.DEFAULTS, *setting_names.SECTIONS, *setting_names.ALIASES]
-    if key not in known and not key.startswith("defaultModels."):
+    if key not in known and not key.startswith(("defaultModels.", "languageServers.")):
         raise ConfigError(f"There is no setting `{key}`.{did_you_mean(key, known)}")

@@ -1,4 +1,4 @@
-"""`soba doctor`: which sandbox is in force, and what it cannot enforce."""
+"""`soba doctor`: the sandbox in force, what it cannot enforce, and the language servers."""
 
 import os
 import tempfile
@@ -7,6 +7,11 @@ from pathlib import Path
 import msgspec
 
 from soba.cli.arguments import CommandParser, add_setting_flags, load_config
+from soba.cli.doctor_language_servers import (
+    ServerReport,
+    find_language_servers,
+    format_language_servers,
+)
 from soba.cli.output import print_json
 from soba.config.loader import Config
 from soba.config.settings import Mode
@@ -33,13 +38,15 @@ class _Report(msgspec.Struct):
     others: dict[str, str]
     promises: list[_Promise]
     limits: tuple[str, ...]
+    language_servers: list[ServerReport]
 
 
 def main(arguments: list[str]) -> int:
-    """Print the sandbox report, as text or JSON, and return the exit code."""
+    """Print the report, as text or JSON, and return the exit code."""
     parser = CommandParser(
         prog="soba doctor",
-        description="Say which sandbox is in force, and what it cannot enforce.",
+        description="Say which sandbox is in force, what it cannot enforce, and which language "
+        "servers are configured or could be.",
         conflict_handler="resolve",
     )
     add_setting_flags(parser, hidden=True)
@@ -74,6 +81,7 @@ def _build_report(config: Config) -> _Report:
         others=choice.others,
         promises=promises,
         limits=backend.limits if backend else (),
+        language_servers=find_language_servers(config),
     )
 
 
@@ -110,4 +118,6 @@ def _format_report(report: _Report) -> str:
             if promise.gaps:
                 lines += [f"  {promise.promise}.", *(f"    - {gap}" for gap in promise.gaps)]
         lines += ["", "Inside it:", *(f"  {limit}" for limit in report.limits)]
+    can_start = report.backend != "none" or not restricted
+    lines += ["", *format_language_servers(report.language_servers, can_start=can_start)]
     return strip_control_characters("\n".join(lines))

@@ -130,6 +130,23 @@ class McpServerSettings(SettingsSection, frozen=True, omit_defaults=True):
             structs.force_setattr(self, field, moved.get(field))
 
 
+Extension = Annotated[
+    str, Meta(pattern=r"^\.[^\s/*]+$", title="a file extension with its dot, such as .py")
+]
+
+
+class LanguageServerSettings(SettingsSection, frozen=True, kw_only=True, omit_defaults=True):
+    """A language server that checks changes to the files with some extensions."""
+
+    command: Command
+    args: tuple[str, ...] = ()
+    extensions: tuple[Extension, ...]
+
+    def __post_init__(self) -> None:
+        if not self.extensions:
+            raise ValueError('Give at least one of `extensions`, such as [".py"]')
+
+
 class Settings(SettingsSection, frozen=True):
     """Soba's configuration. None stands for a value that follows from the model or provider."""
 
@@ -160,6 +177,7 @@ class Settings(SettingsSection, frozen=True):
     command_env: tuple[Variable, ...] = ()
     extra_instructions: tuple[Text, ...] = ()
     mcp_servers: dict[str, McpServerSettings] = {}
+    language_servers: dict[str, LanguageServerSettings] = {}
     compaction: CompactionSettings = CompactionSettings()
     compact_threshold_tokens: Positive | None = 200000
     session_dir: Text | None = None
