@@ -1,7 +1,6 @@
 """ty and typescript-language-server, in the real sandbox."""
 
 import asyncio
-import itertools
 import re
 from pathlib import Path
 
@@ -75,6 +74,13 @@ def test_a_python_package_that_a_command_installs_is_found(soba, python, patient
     assert [places(report) for report in reports(results)] == [[], ["app.py:1:8"], [], []]
 
 
+def test_of_many_importers_those_that_use_what_changed_are_checked(soba, python, patient):
+    create({f"app{n}.py": "import lib\ndef f(): lib.kept()\n" for n in range(30)})
+    create({"lib.py": "def kept(): ...\ndef area(): ...\n", "z/z.py": "import lib\nlib.area()\n"})
+    [report] = reports(soba.use(edit("lib.py", "area", "size"), overrides=python))
+    assert places(report) == ["z/z.py:2:1", "[Some files that may import it were not checked.]"]
+
+
 def test_typescript(soba, typescript, patient):
     create(
         {
@@ -125,14 +131,14 @@ def test_a_cold_server_is_used_once_it_has_loaded(typescript):
 
     async def edits():
         async with changing(typescript) as change:
-            for n in itertools.count(1):
-                report = await change({"a.ts": text + "newMistake\n" * n})
-                if not report.startswith("[Not checked by the typescript language server: "):
-                    return n, report
+            n, report = 0, "[Not checked"
+            while report.startswith("[Not checked"):
                 await asyncio.sleep(0.2)
+                report = await change({"a.ts": text + "newMistake\n" * (n := n + 1)})
+            return n, report
 
     n, report = asyncio.run(edits())
-    assert places(report) == [f"a.ts:{n + 1}:1"]
+    assert re.findall(r"a\.ts:(\d+)", report) == [str(n + 1)]
 
 
 @pytest.mark.parametrize(

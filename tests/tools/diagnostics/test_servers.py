@@ -93,12 +93,13 @@ def test_a_missing_server_is_named_once_and_syntax_is_still_checked(soba, patien
     assert warnings == ["Language server `lab`: `nonesuch` was not found."]
 
 
+@slow
 @pytest.mark.parametrize(
     ("mode", "reason", "detail"),
     [
         ("exit", "it exited", " no licence"),
-        pytest.param("garbage", "its output is not the Language Server Protocol", "", marks=slow),
-        pytest.param("huge", "it sent a message of over 8 MiB", "", marks=slow),
+        ("garbage", "its output is not the Language Server Protocol", ""),
+        ("huge", "it sent a message of over 8 MiB", ""),
     ],
 )
 def test_a_server_that_keeps_failing_is_given_up(soba, workspace, patient, mode, reason, detail):
@@ -117,6 +118,7 @@ def test_an_answer_that_is_no_list_of_errors_is_not_a_check(soba, patient, mode)
     assert len(warnings) == 1
 
 
+@slow
 def test_after_a_crash_the_errors_that_went_unchecked_are_old(soba, patient):
     calls = write("a.x", "BAD1 CRASH"), bash("echo BAD1 > a.x"), edit("a.x", "BAD1", "BAD1 BAD2")
     found, _ = use(soba, scripted_server("pull"), *calls)
@@ -186,6 +188,7 @@ def test_a_server_runs_in_the_sandbox(soba, explorer, patient, monkeypatch, back
     assert found.endswith("reaches: nothing")
 
 
+@slow
 def test_with_no_sandbox_a_server_starts_only_in_full_mode(
     soba, explorer, patient, monkeypatch, workspace
 ):

@@ -125,6 +125,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(VALUES)
 def test_comments_never_make_valid_json_look_broken(value):
     text = json.dumps(value, indent=1).replace("\n", ' /* " */ // "\n')

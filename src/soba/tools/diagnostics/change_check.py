@@ -11,7 +11,7 @@ from soba.tools.diagnostics.client import LanguageClient
 from soba.tools.diagnostics.comparison import CheckedText, new_problems
 from soba.tools.diagnostics.connection import RequestFailed
 from soba.tools.diagnostics.protocol import FILE_CHANGED, FILE_CREATED, FILE_DELETED
-from soba.tools.diagnostics.source_index import SourceIndex, decode_source
+from soba.tools.diagnostics.source_index import SourceIndex, decode_source, identifiers
 
 MAX_OTHER_FILES = 20
 """How many files are checked besides the changed ones."""
@@ -24,8 +24,13 @@ class ChangeCheck:
     """
 
     def __init__(
-        self, client: LanguageClient, index: SourceIndex, changes: Sequence[FileChange]
+        self,
+        client: LanguageClient,
+        index: SourceIndex,
+        changes: Sequence[FileChange],
+        edited: Sequence[Path],
     ) -> None:
+        """`edited` are the files of earlier changes, the latest first."""
         self.skipped_importers = False
         """Whether a file that seems to import a changed one was not checked."""
         self._client, self._index, self._changes = client, index, changes
@@ -33,6 +38,8 @@ class ChangeCheck:
         self._before: dict[Path, CheckedText] = {}
         """The old state of each file that is checked, by its path after the change."""
         self._importers: list[Path] = []
+        self._knows_all_importers = True
+        self._edited = edited
         self._others: list[Path] = []
 
     async def record_baseline(self, others_deadline: float) -> None:
@@ -65,8 +72,11 @@ class ChangeCheck:
 
         if not client.pushes:  # a pushing server would check each opened file before the changed
             halfway = (time.monotonic() + others_deadline) / 2
-            self._importers = await asyncio.to_thread(index.importers, changed, halfway)
-        others = list(dict.fromkeys([*self._importers, *reversed(texts)]))[:MAX_OTHER_FILES]
+            self._importers, self._knows_all_importers = await asyncio.to_thread(
+                lambda: index.importers(changed, _touched_names(self._changes), halfway)
+            )
+        edited = [path for path in self._edited if path not in changed]
+        others = list(dict.fromkeys([*self._importers, *edited]))[:MAX_OTHER_FILES]
         found = await self._check_until(
             others_deadline, await asyncio.to_thread(self._read, others)
         )
@@ -90,7 +100,9 @@ class ChangeCheck:
         after = {change.target: await client.check(change.target) for change in self._written}
         others = {path: self._before[path].text for path in self._others}
         after |= await self._check_until(others_deadline, others)
-        self.skipped_importers = not after.keys() >= set(self._importers)
+        self.skipped_importers = not (
+            self._knows_all_importers and after.keys() >= set(self._importers)
+        )
         new = await asyncio.to_thread(_compare, self._before, after)
         if client.pushes and not gone:
             await self._drop_late_errors(new, after)
@@ -137,6 +149,15 @@ class ChangeCheck:
                         with suppress(RequestFailed):
                             found[path] = await self._client.check(path)
         return found
+
+
+def _touched_names(changes: Sequence[FileChange]) -> set[str]:
+    """The words on the lines that the changes replace or remove."""
+    removed = (
+        set((change.before or b"").splitlines()) - set((change.after or b"").splitlines())
+        for change in changes
+    )
+    return identifiers(decode_source(b" ".join(line for lines in removed for line in lines)))
 
 
 def _compare(

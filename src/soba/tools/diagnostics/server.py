@@ -12,7 +12,7 @@ from soba.config.settings import LanguageServerSettings
 from soba.core.events import Emit, Notice
 from soba.sandbox.workspace import Workspace
 from soba.tools.diagnostics.change import FileChange, Problem
-from soba.tools.diagnostics.change_check import ChangeCheck
+from soba.tools.diagnostics.change_check import MAX_OTHER_FILES, ChangeCheck
 from soba.tools.diagnostics.client import LanguageClient
 from soba.tools.diagnostics.connection import ConnectionLost, RequestFailed
 from soba.tools.diagnostics.process import CannotStart, ServerLauncher, ServerProcess
@@ -30,7 +30,7 @@ _HUNG_SECONDS = 60
 
 # Parts of the time that is left when a step begins.
 _BASELINE_SHARE = 0.7
-_OTHERS_BEFORE_SHARE = 0.3
+_OTHERS_BEFORE_SHARE = 0.45
 _OTHERS_AFTER_SHARE = 0.7
 
 _TOO_SLOW = "it did not answer in time"
@@ -74,6 +74,7 @@ class LanguageServer:
         self._running: tuple[ServerProcess, LanguageClient] | None = None
         self._work: asyncio.Task[object] | None = None
         self._failures = self._timeouts = self._changes_to_skip = 0
+        self._edited: list[Path] = []
         self._warned: set[str] = set()
 
     async def begin(self, changes: Sequence[FileChange], seconds: float) -> ServerCheck | None:
@@ -88,9 +89,11 @@ class LanguageServer:
         if not small:
             return ServerCheck(self, None, notes)
         others_deadline = time.monotonic() + seconds * _OTHERS_BEFORE_SHARE
+        edited = [*(change.target for change in small), *self._edited]
+        self._edited = edited = list(dict.fromkeys(edited))[:MAX_OTHER_FILES]
 
         async def record() -> ChangeCheck:
-            check = ChangeCheck(await self._client(), self._index, small)
+            check = ChangeCheck(await self._client(), self._index, small, edited)
             await check.record_baseline(others_deadline)
             return check
 
@@ -114,8 +117,10 @@ class LanguageServer:
         except _NotChecked as reason:
             return Outcome({}, [self._not_checked(reason)])
         self._failures = self._timeouts = 0
-        if check.skipped_importers and any(problems.values()):
-            return Outcome(problems, [*begun.notes, "Not every file that imports it was checked."])
+        if check.skipped_importers:
+            return Outcome(
+                problems, [*begun.notes, "Some files that may import it were not checked."]
+            )
         return Outcome(problems, begun.notes)
 
     async def aclose(self) -> None:

@@ -7,7 +7,7 @@ import os
 import re
 import stat
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -25,6 +25,8 @@ _PACKAGE_FOLDERS = ("node_modules", "site-packages")
 _FOLDER_MODULES = ("__init__", "index", "mod")
 _IMPORT_LINE = re.compile(r"(?m)^[ \t]*(?:import|from|export|use|\} from|.*\brequire\()\b.*")
 
+_MODULE_NAME = re.compile(r"[\w-]+")
+
 _Stamp = tuple[int, ...]
 _UNKNOWN: _Stamp = ()
 
@@ -32,6 +34,11 @@ _UNKNOWN: _Stamp = ()
 def decode_source(data: bytes) -> str:
     """A file's text as a server is shown it."""
     return data.decode("utf-8-sig", errors="replace")
+
+
+def identifiers(text: str) -> set[str]:
+    """The words in source text."""
+    return set(re.findall(r"\w+", text))
 
 
 class SourceIndex:
@@ -72,25 +79,34 @@ class SourceIndex:
                         return decode_source(file.read(MAX_SOURCE_BYTES))
         return None
 
-    def importers(self, paths: Collection[Path], deadline: float) -> list[Path]:
-        """The files that seem to import one of `paths`, nearest first.
+    def importers(
+        self, paths: Collection[Path], touched: set[str], deadline: float
+    ) -> tuple[list[Path], bool]:
+        """The files that seem to import one of `paths`, and whether all files were looked at.
 
-        Files that have not been read by `deadline` are left for the next call.
+        Those that use the rarest of the `touched` names come first, and then the nearest. Files
+        that have not been read by `deadline` are left for the next call.
         """
-        names = {name for path in paths for name in _words(_module_name(path))[-1:]}
+        modules = {name for path in paths for name in _MODULE_NAME.findall(_module_name(path))[-1:]}
         around = [os.path.join(folder, "") for folder in min(paths).parents]
         sources = [path for path in self._stamps if path.lower().endswith(self._extensions)]
         sources.sort(key=lambda path: (-sum(map(path.startswith, around)), path))
-        found = []
+        used: dict[Path, set[str]] = {}
+        complete = True
         for source in sources:
             stamp, imported = self._imported_names.get(source, (None, frozenset()))
-            if stamp != self._stamps[source] and time.monotonic() < deadline:
-                lines = _IMPORT_LINE.findall(self.read(Path(source)) or "")
-                imported = frozenset(_words(" ".join(lines)))
-                self._imported_names[source] = self._stamps[source], imported
-            if not names.isdisjoint(imported):
-                found.append(Path(source))
-        return [path for path in found if path not in paths]
+            if stamp != self._stamps[source]:
+                if time.monotonic() < deadline:
+                    lines = _IMPORT_LINE.findall(self.read(Path(source)) or "")
+                    imported = frozenset(_MODULE_NAME.findall(" ".join(lines)))
+                    self._imported_names[source] = self._stamps[source], imported
+                else:
+                    complete = False
+            if not modules.isdisjoint(imported) and (path := Path(source)) not in paths:
+                text = self.read(path) if time.monotonic() < deadline else None
+                used[path] = touched & (identifiers(text) if text else imported)
+        users = Counter(name for names in used.values() for name in names)
+        return sorted(used, key=lambda path: -sum(1 / users[name] for name in used[path])), complete
 
     def _walk(self) -> Iterator[tuple[str, _Stamp]]:
         """Yield the watched entries, breadth first, so that the limit cuts off the deepest."""
@@ -120,7 +136,3 @@ def _stamp(status: os.stat_result) -> _Stamp:
 def _module_name(path: Path) -> str:
     stem = path.stem.removesuffix(".d")
     return path.parent.name if stem in _FOLDER_MODULES else stem
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"[\w-]+", text)
