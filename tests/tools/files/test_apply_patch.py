@@ -221,3 +221,12 @@ def test_a_diff_gives_its_result_or_is_refused_as_ambiguous(soba, workspace, pat
     for number, ((old, new, _), result) in enumerate(zip(batch, results, strict=True)):
         expected = old if "matches several places" in result else new
         assert (workspace / str(number)).read_bytes() == text(expected), result
+
+
+def test_only_new_syntax_errors_are_reported_even_after_a_move(soba, workspace, patching):
+    (workspace / "broken.py").write_text("x = (\n")
+    [result] = soba.use(
+        patch("*** Update File: broken.py\n*** Move to: moved.py", "*** Add File: a.json\n+{,}"),
+        overrides=patching,
+    )
+    assert "a.json:1:2" in result and "moved.py:" not in result

@@ -69,8 +69,10 @@ class FileUpdate(Struct, frozen=True):
 
     def as_change(self) -> FileChange:
         """The update as diagnostics take it."""
-        source = self.source
-        return FileChange(self.original.target, source.data if source.status else None, self.data)
+        source = self.moved_from or self.original
+        before = source.data if source.status else None
+        moved_from = self.moved_from.target if self.moved_from else None
+        return FileChange(self.original.target, before, self.data, moved_from)
 
 
 def write_updates(updates: Sequence[FileUpdate], tool: str) -> list[disk.FileVersion | None]:
