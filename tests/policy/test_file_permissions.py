@@ -36,7 +36,8 @@ def test_no_file_tool_leaves_the_workspace(soba, workspace, outside, path):
     (workspace / "folder").symlink_to(outside.parent)
     *results, found = soba.use([*every_tool(path or outside), call("search", pattern="private")])
     assert ["outside the workspace" in result for result in results] == [True] * 4
-    assert (found, outside.read_text()) == ("No matches.", "private")
+    assert found == "No matches.\n[Links not followed: folder, link. Try one as `path`.]"
+    assert outside.read_text() == "private"
 
 
 def test_a_dangling_link_creates_nothing_outside(soba, workspace, outside):
