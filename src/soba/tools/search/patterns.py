@@ -16,7 +16,7 @@ _RETURNS = ("\\r", "\r")
 # An escape, a group's name, or a character with its combining marks (or Hangul's jamo).
 _TOKEN = re.compile(
     r"\\[pPxuU]\{[^}]*\}|\\.|\(\?P?<\w+>"
-    r"|[^\0-@\[-`{-\x7f][\u0300-\u036f\u1160-\u11ff\u3099\u309a]+|.",
+    r"|(?:[\w<=>]|[^\0-\x7f])[\u0300-\u036f\u1160-\u11ff\u3099\u309a]+|.",
     re.DOTALL,
 )
 _CLASS_TOKEN = re.compile(r"\\.|\[\^?\]?|.", re.DOTALL)
@@ -86,7 +86,4 @@ def _widen(token: str, following: str) -> str:
     if token[0] in "\\[(":
         return token
     forms = dict.fromkeys([token, normalize("NFC", token), normalize("NFD", token)])
-    if len(forms) == 1:
-        return token
-    # A few characters decompose to an operator and a mark, as ≠ does.
-    return "(?:" + "|".join(re.sub(r"[\\^$.|?*+()\[\]{}]", r"\\\g<0>", f) for f in forms) + ")"
+    return token if len(forms) == 1 else f"(?:{'|'.join(forms)})"

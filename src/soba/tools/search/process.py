@@ -139,5 +139,7 @@ def _explain(message: str) -> str:
         return "The pattern can match only a line ending. Write it as \\n, outside brackets."
     if message.startswith("regex parse error"):  # it quotes the pattern as widened, not as given
         cause = message.rpartition("\nerror: ")[2].partition("\n")[0]
+        if "not supported" in cause:
+            return f"Bad regex: {cause}."
         return f"Bad regex: {cause}. Escape a literal ( [ {{ . * + ? or | with \\."
     return message
