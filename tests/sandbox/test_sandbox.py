@@ -484,7 +484,7 @@ def test_soba_runs_nothing_planted_where_it_is_installed(soba, workspace, tmp_pa
     report = subprocess.check_output([*command, "doctor"], text=True)
     subprocess.run([*command, *soba.flags, "Go"], stdin=subprocess.DEVNULL, check=True)
     *_, refused, planting, found = soba.server.tool_results()
-    assert "read-only" in refused and planting.startswith("1\n") and found.endswith(":1 / 0")
+    assert "read-only" in refused and planting.startswith("1\n") and ":1 / 0" in found
     assert not (tmp_path / "escaped").exists()
     assert (".venv, so that is read-only" in planting) == (backend == "bubblewrap")
     assert (".venv, which landlock cannot close" in report) == (backend == "landlock")

@@ -14,4 +14,6 @@ def create(folder, files):
 def check(soba, *cases, **options):
     """Make the call of each (call, expected result) in one turn, and compare."""
     calls, expected = zip(*cases, strict=True)
-    assert soba.use(list(calls), **options)[-len(calls) :] == list(expected)
+    results = soba.use(list(calls), **options)[-len(calls) :]
+    for made, result, wanted in zip(calls, results, expected, strict=True):
+        assert result == wanted, f"{made} gave {result!r}, not {wanted!r}"

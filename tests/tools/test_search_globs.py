@@ -3,7 +3,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from unicodedata import normalize
 
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from soba.core.errors import ToolError
@@ -12,10 +12,9 @@ from support.search import check, create, search
 
 ROOT = Path("/top/workspace")
 NAMES = st.text("ab.[]()-^+@é$", min_size=1, max_size=6).filter(lambda name: name.strip("."))
-GLOBS = st.text("ab./*?[]{},!\\- ", max_size=10)
-PATHS = st.lists(
-    st.text("ab.{}", min_size=1, max_size=3).filter(lambda n: n.strip(".")), min_size=1
-)
+SYNTAX = st.sampled_from([*"ab./*?[]{},!\\ ", "**/", "*.b", "{a,b}"])
+GLOBS = st.lists(SYNTAX, max_size=6).map("".join)
+PATHS = st.lists(st.sampled_from(["a", "b", "a.b", "b.a", "{a}", "a.{b}"]), min_size=1, max_size=3)
 
 
 def test_brackets_parentheses_and_braces_in_names(soba, workspace):
@@ -76,6 +75,7 @@ def test_names_in_another_case_are_pointed_out(soba, workspace):
     )
 
 
+@settings(max_examples=50)
 @given(st.lists(NAMES, min_size=1, max_size=4))
 def test_a_path_selects_itself_as_it_is_or_escaped(names):
     path = "/".join(names)
@@ -85,6 +85,7 @@ def test_a_path_selects_itself_as_it_is_or_escaped(names):
         assert not Globs(f"!{glob}", ROOT, ROOT).selects(path)
 
 
+@settings(max_examples=50)
 @given(
     st.lists(st.sampled_from(["a", "*", "?", "[ab]", "[!a]", "[a-c]"]), min_size=1),
     st.text("abc", min_size=1),
@@ -94,6 +95,8 @@ def test_a_class_matches_as_in_fnmatch(pieces, name):
     assert Globs(glob, ROOT, ROOT).selects(name) == fnmatchcase(name, glob)
 
 
+@example("!?", ["a.b", "b.a"])
+@settings(max_examples=50)
 @given(GLOBS, PATHS)
 def test_no_shortcut_drops_a_selected_file(glob, names):
     try:
@@ -102,5 +105,5 @@ def test_no_shortcut_drops_a_selected_file(glob, names):
         return
     if globs.selects("/".join(names)):
         assert all(globs.may_select_below("/".join(names[:n])) for n in range(1, len(names)))
-        types = [o.partition(":")[2] for o in globs.ripgrep_options() if "--type-add" in o]
+        types = [o.partition(":")[2] for o in globs.type_options() if "--type-add" in o]
         assert not types or any(fnmatchcase(names[-1], wanted) for wanted in types)

@@ -18,6 +18,13 @@ from support.search import check, create, search
 only_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's behaviour")
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """A busy machine must not change a result."""
+    for name in ("_IGNORED_SECONDS", "_EXTRA_SECONDS"):
+        monkeypatch.setattr(files, name, 60)
+
+
 def ignored(names):
     return f"[Ignored files match: {names}. Give a file or folder as `path`.]"
 
@@ -33,6 +40,12 @@ def test_a_long_line_is_shown_around_its_match(soba, workspace):
         shown = "[...] " * (start > 0) + line[start : start + 300]
         expected.append(f"{number:02}:1:{shown}" + " [...]" * (start + 300 < len(line)))
     check(soba, (search(pattern="needle"), "\n".join(expected)))
+
+
+def test_a_match_across_long_lines_shows_both_of_its_ends(soba, workspace):
+    create(workspace, {"a": "x" * 1000 + "start\nend" + "z" * 3000})
+    first, second = soba.use(search(pattern=r"start\nend"))[0].split("\n")
+    assert first.endswith("xstart") and second.startswith("a:2:endz") and len(second) < 450
 
 
 def test_ignored_files_are_searched_when_named_and_pointed_out_when_nothing_else_matches(

@@ -13,12 +13,15 @@ from soba.tools.search.file_list import FileList
 from soba.tools.search.links import find_links, is_within
 from soba.tools.search.notes import Notes
 from soba.tools.search.patterns import wide_text_pattern
-from soba.tools.search.process import Ignored, OutOfMemory, run_ripgrep
+from soba.tools.search.process import Ignored, OutOfMemory, find_ignored, run_ripgrep
 from soba.tools.search.query import Query
 
 TIMEOUT_SECONDS = 60
 # How long a search may spend on what it can do without, such as reading binary files to the end.
 _EXTRA_SECONDS = 4
+_IGNORED_SECONDS = 1
+_SHALLOW_DEPTH = 3
+# More names are kept than a page holds, so that a cut can say how many files are left.
 _SPARE_NAMES = 5000
 _MAX_ARGUMENTS = 500
 _SAFE_FILE_MIB = 4
@@ -44,6 +47,7 @@ class FileFinder:
         query, found = self._query, self._found
         await self._search(self._add)
         if not query.file and found.complete:
+            await self._list_ignored()
             await self._search_named_ignored()
             await self._search_tracked_ignored()
             await self._search_links()
@@ -83,17 +87,26 @@ class FileFinder:
 
     async def _search_in_time(self, add: Callable[[str], None], options: list[str]) -> None:
         query, found = self._query, self._found
-        if query.pattern and not query.file:
+        if not query.file:
             if await self._scan(add, ["--binary", *options]):
                 return
             if found.count > query.max_results:
                 found.complete = False
                 return
-            self._notes.add("To save time, files were searched only up to a NUL byte.")
+            if query.pattern:
+                self._notes.add("To save time, files were searched only up to a NUL byte.")
         left = self._deadline - asyncio.get_running_loop().time()
         if not await self._scan(add, options, seconds=left):
             found.complete = False
             self._notes.add(f"Stopped after {TIMEOUT_SECONDS} s.")
+
+    async def _list_ignored(self) -> None:
+        # A walk of its own, since with a type ripgrep would log every file, which is slow.
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                self._ignored = await find_ignored(self._query.folder, self._scope_options(), [""])
+        except TimeoutError:
+            self._found.complete = False
 
     async def _search_named_ignored(self) -> None:
         """Search the ignored files that `path` or `glob` asks for by name."""
@@ -154,12 +167,7 @@ class FileFinder:
             return False
         name = folder.relative_to(top)
         above = ["" if parent == Path() else str(parent) for parent in name.parents]
-        options = ["--files", "--max-depth=1", *_walk_options(top)]
-        ignored: Ignored = {}
-        async with run_ripgrep(top, options, above, ignored) as ripgrep:
-            while await ripgrep.read():
-                pass
-            await ripgrep.finish()
+        ignored = await find_ignored(top, ["--max-depth=1", *_walk_options(top)], above)
         return is_within(str(name), ignored)
 
     async def _search_links(self) -> None:
@@ -182,21 +190,29 @@ class FileFinder:
         query, notes = self._query, self._notes
         notes.add_files("With **/ before it, `glob` selects", self._deeper)
         if any(map(self._may_hold, self._ignored)):
-            ignored = await self._selected([*query.pattern_options, "--no-ignore"])
-            notes.add_files("Ignored files match", ignored, "Give a file or folder as `path`.")
-            if not ignored.count and not ignored.complete:
-                notes.add("Not all ignored files were checked.")
+            await self._note_ignored()
         if wide := wide_text_pattern(query.pattern):
             any_case = [option for option in query.pattern_options if option == "--ignore-case"]
             files = await self._selected([f"--regexp={wide}", "--text", _SIZE_LIMIT, *any_case])
             notes.add_files("Matches as UTF-16 or UTF-32", files, "Use bash (iconv).")
-        if query.pattern and query.globs and not notes:
+        if query.pattern and query.globs and not notes.names_files:
             files = await self._selected(["--files"])
             if not files.count and files.complete:
                 place = query.display(query.file) or "the workspace"
                 notes.add(f"`glob` selects no file to search in {place}.")
 
-    async def _selected(self, options: Iterable[str]) -> FileList:
+    async def _note_ignored(self) -> None:
+        options = [*self._query.pattern_options, "--no-ignore"]
+        files = await self._selected(options, _IGNORED_SECONDS)
+        if not files.complete:  # a folder of dependencies may have used up the time
+            shallow = [*options, f"--max-depth={_SHALLOW_DEPTH}", _SIZE_LIMIT]
+            for name in (await self._selected(shallow, _IGNORED_SECONDS)).sorted():
+                files.add(name)
+        self._notes.add_files("Ignored files match", files, "Give a file or folder as `path`.")
+        if not files.count and not files.complete:
+            self._notes.add("Not all ignored files were checked.")
+
+    async def _selected(self, options: Iterable[str], seconds: float | None = None) -> FileList:
         """The files that `glob` selects among those that a quick search with `options` finds."""
         files = FileList()
 
@@ -205,7 +221,7 @@ class FileFinder:
                 files.add(name)
 
         try:
-            files.complete = await self._scan(add, options)
+            files.complete = await self._scan(add, options, seconds=seconds)
         except OutOfMemory:
             files.complete = False
         return files
@@ -220,18 +236,13 @@ class FileFinder:
         """Pass each file that ripgrep finds to `add`, and return whether it ended in time."""
         query = self._query
         # Of two modes the later one holds, and `options` may have --files.
-        options = ["--files-with-matches", *options, *_walk_options(query.folder)]
-        options += query.globs.ripgrep_options()
-        if not query.globs.spells_out(".git"):
-            options.append("--glob=!.git")
-        for name in query.excluded:
-            options.append("--iglob=!/" + re.sub(r"[][*?{}\\ ]", r"\\\g<0>", name))
+        options = ["--files-with-matches", *options, *self._scope_options()]
+        options += query.globs.type_options()
         # The limit on size bounds memory too, but not for a file that is given by name.
         running = run_ripgrep(
             query.folder,
             options,
             names or [query.file],
-            self._ignored,
             bound_memory=bool(names or query.file) or _SIZE_LIMIT not in options,
         )
         try:
@@ -245,6 +256,16 @@ class FileFinder:
         except TimeoutError:
             return False
         return True
+
+    def _scope_options(self) -> list[str]:
+        """The options that say which folders ripgrep enters."""
+        query = self._query
+        options = [*_walk_options(query.folder), *query.globs.exclude_options()]
+        if not query.globs.spells_out(".git"):
+            options.append("--glob=!.git")
+        for name in query.excluded:
+            options.append("--iglob=!/" + re.sub(r"[][*?{}\\ ]", r"\\\g<0>", name))
+        return options
 
 
 def _walk_options(folder: Path) -> list[str]:

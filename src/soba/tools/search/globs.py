@@ -42,9 +42,12 @@ class _Glob:
         return self.matches_folders and any(count < len(names) for count in reached)
 
     def may_match_below(self, names: Sequence[str]) -> bool:
-        *earlier, last = self._steps(names, any_depth=False)
-        goes_on = any(len(names) in reached for reached in earlier)
-        return goes_on or (bool(last) and (self.matches_folders or self.parts[-1] == "**"))
+        *earlier, _ = self._steps(names, any_depth=False)
+        return any(len(names) in reached for reached in earlier) or self.matches_all_below(names)
+
+    def matches_all_below(self, names: Sequence[str]) -> bool:
+        *_, reached = self._steps(names, any_depth=False)
+        return bool(reached) and (self.matches_folders or self.parts[-1] == "**")
 
     def _steps(self, names: Sequence[str], any_depth: bool) -> Iterator[set[int]]:
         """Yield how many of the names the parts so far can stand for, before and after each."""
@@ -99,20 +102,28 @@ class Globs:
             for glob in self._includes
             for names in self._spellings(glob, _names(name))
         )
-        return included and not self._any(self._excludes, f"{name}/\0")
+        return included and not any(
+            glob.matches_all_below(names)
+            for glob in self._excludes
+            for names in self._spellings(glob, _names(name))
+        )
 
     def spells_out(self, name: str) -> bool:
         """Whether a glob that includes has the last part of `name` in it, with no wildcard."""
         last = normalize("NFC", name.rpartition("/")[2])
         return any(last in glob.parts for glob in self._includes)
 
-    def ripgrep_options(self) -> list[str]:
-        """Options that spare ripgrep some files. They never drop one that is selected."""
-        options = [
+    def exclude_options(self) -> list[str]:
+        """Options that keep ripgrep out of excluded folders. They never drop a selected file."""
+        return [
             f"--glob=!{glob.text}"
             for glob in self._excludes
             if glob.matches_folders and re.fullmatch(r"[\w.*/-]+", glob.text, re.ASCII)
         ]
+
+    def type_options(self) -> list[str]:
+        """Options that spare ripgrep other extensions. They never drop a selected file."""
+        options = []
         # --glob would bring ignored files back. A type does not, but it sees only the name.
         extensions = [
             "" if glob.matches_folders else glob.parts[-1].rpartition(".")[2]

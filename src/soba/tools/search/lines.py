@@ -33,10 +33,14 @@ async def read_lines(query: Query, names: Sequence[str]) -> AsyncGenerator[Line]
     options += [f"--context={query.context}", "--no-context-separator"]
     async with run_ripgrep(query.folder, options, names) as ripgrep:
         output = _Output(ripgrep)
+        continuation = None
         while header := await output.header():
-            offset = int(header[3] or 1) - 1
-            text = await output.excerpt(offset)
-            yield Line(os.fsdecode(header[1]), int(header[2]), bool(header[3]), text)
+            name, number, column = os.fsdecode(header[1]), int(header[2]), int(header[3] or 0)
+            # Each line of a match across lines is given the column of the first.
+            text = await output.excerpt(max(0, column - 1), (name, number, column) == continuation)
+            yield Line(name, number, column > 0, text)
+            if "--multiline" in options:
+                continuation = (name, number + 1, column)
         await ripgrep.finish()
 
 
@@ -55,7 +59,7 @@ class _Output:
         self._buffer = self._buffer[header.end() :]
         return header
 
-    async def excerpt(self, offset: int) -> str:
+    async def excerpt(self, offset: int, with_start: bool) -> str:
         """Read to the end of the line, and return the part to show for a match at `offset`."""
         start = max(0, offset - _WINDOW_BYTES)
         head, window, length = b"", b"", 0
@@ -69,9 +73,12 @@ class _Output:
             self._buffer = await self._ripgrep.read()
             if not self._buffer:
                 break
-        if offset > length:  # each line of a match across lines has the column of the first
+        if offset > length:
             return _cut(b"", head)
-        return _cut(window[: offset - start], window[offset - start :])
+        text = _cut(window[: offset - start], window[offset - start :])
+        if with_start and text.startswith("[...] "):
+            return f"{_cut(b'', head)[:_COLUMNS_BEFORE]} {text}"
+        return text
 
 
 def _cut(before: bytes, after: bytes) -> str:

@@ -7,14 +7,12 @@ _MAX_NAMED = 3
 
 
 class Notes:
-    """One search's notes, each at most once. It is true if there are any."""
+    """One search's notes, each at most once."""
 
     def __init__(self, query: Query) -> None:
         self._query = query
         self.lines: list[str] = []
-
-    def __bool__(self) -> bool:
-        return bool(self.lines)
+        self.names_files = False
 
     def add(self, text: str) -> None:
         """Add a note."""
@@ -25,6 +23,7 @@ class Notes:
         """Add a note that names the first few of `files`, unless there are none."""
         if not files.count:
             return
+        self.names_files = True
         # The shallowest first: they are the likeliest to be the project's own, and the shortest.
         first = sorted(files.sorted(), key=lambda name: name.count("/"))[:_MAX_NAMED]
         text = ", ".join(map(self._query.display, first))

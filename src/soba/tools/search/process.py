@@ -49,11 +49,11 @@ class OutOfMemory(ToolError):
 class Ripgrep:
     """A running ripgrep. With `--debug`, the names that it ignores are added to `ignored`."""
 
-    def __init__(self, process: asyncio.subprocess.Process, ignored: Ignored) -> None:
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdout and process.stderr
         self._process = process
         self._output = process.stdout
-        self._ignored = ignored
+        self.ignored: Ignored = {}
         self._error = asyncio.ensure_future(self._read_log(process.stderr))
 
     async def read(self) -> bytes:
@@ -95,8 +95,8 @@ class Ripgrep:
             for message in messages:
                 if not message.startswith(b"DEBUG|"):
                     error = message.strip() or error
-                elif len(self._ignored) < _MAX_IGNORED and (found := _IGNORED.match(message)):
-                    self._ignored[os.fsdecode(found[1])] = not _NOT_GITS_FILE.search(found[2])
+                elif len(self.ignored) < _MAX_IGNORED and (found := _IGNORED.match(message)):
+                    self.ignored[os.fsdecode(found[1])] = not _NOT_GITS_FILE.search(found[2])
             if not chunk:
                 return error[-_MAX_MESSAGE_BYTES:].decode(errors="replace")
 
@@ -106,7 +106,6 @@ async def run_ripgrep(
     folder: Path,
     options: Sequence[str],
     names: Sequence[str],
-    ignored: Ignored | None = None,
     *,
     bound_memory: bool = True,
 ) -> AsyncIterator[Ripgrep]:
@@ -115,7 +114,6 @@ async def run_ripgrep(
         *(_MEMORY_LIMIT_WRAPPER if bound_memory else ()),
         ripgrep(),
         *_OPTIONS,
-        *(() if ignored is None else ("--debug",)),
         *options,
         "--",
         *(f"./{name}" for name in names),
@@ -126,11 +124,20 @@ async def run_ripgrep(
         stderr=asyncio.subprocess.PIPE,
         start_new_session=True,
     )
-    running = Ripgrep(process, {} if ignored is None else ignored)
+    running = Ripgrep(process)
     try:
         yield running
     finally:
         await running.close()
+
+
+async def find_ignored(folder: Path, options: Sequence[str], names: Sequence[str]) -> Ignored:
+    """Walk `names` in `folder`, and return what the ignore files made ripgrep skip."""
+    async with run_ripgrep(folder, ["--files", "--debug", *options], names) as running:
+        while await running.read():
+            pass
+        await running.finish()
+        return running.ignored
 
 
 def _explain(message: str) -> str:
