@@ -92,3 +92,31 @@ def test_tmp_is_the_real_one_where_it_is_so_for_a_command(soba, real_tmp, way):
 def test_a_tmp_that_is_read_only_to_commands_is_so_to_write(soba, real_tmp):
     (refused,) = soba.use(call("write", path=f"{real_tmp}/new", content="x"))
     assert "use $TMPDIR in place of /tmp" in refused and not (real_tmp / "new").exists()
+
+
+def test_search_outside_the_workspace_finds_what_a_command_could(soba, home, real_tmp, backend):
+    for name in ("notes/a", ".ssh/id", "private/b"):
+        (home / name).parent.mkdir()
+        (home / name).write_text("needle")
+    (home / "private/secret-name").symlink_to("/etc")
+    (home / "notes/key").symlink_to("../.ssh/id")
+    (home / "notes/environ").symlink_to("/proc/self/environ")
+    (home / "private").chmod(0o700 if os.geteuid() == 0 else 0)
+    if os.geteuid() == 0:
+        os.chown(home / "private", 12345, 12345)
+    try:
+        found, one, written, system = soba.use(
+            [
+                call("search", pattern="needle|PATH", path="~"),
+                call("search", pattern="needle", path="~/notes/a"),
+                call("search", pattern="host", path=str(real_tmp)),
+                call("search", pattern="PATH", path="/proc/self"),
+            ]
+        )
+    finally:
+        (home / "private").chmod(0o700)
+    assert [line for line in found.split("\n") if line[0] != "["] == [one]
+    assert one == f"{home}/notes/a:1:needle"
+    assert "could not be read" in found and "secret-name" not in found and ".ssh" not in found
+    assert ("file:1:host" in written) == (backend == "landlock")
+    assert "never open" in system

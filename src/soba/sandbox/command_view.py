@@ -3,9 +3,13 @@
 import os
 import stat
 import threading
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from soba.sandbox.backend import SandboxBackend
+from msgspec.structs import replace
+
+from soba.sandbox.backend import SandboxBackend, SandboxLaunchSpec
 from soba.sandbox.backend_selection import requested_backend, select_backend
 from soba.sandbox.profile import profile_for
 from soba.sandbox.workspace import Workspace
@@ -34,6 +38,19 @@ class CommandView:
                     self._backend = backend
                 self.is_probed = True
         return self._backend
+
+    def launch_reader(
+        self, argv: Sequence[str], needed: Iterable[Path]
+    ) -> AbstractContextManager[SandboxLaunchSpec]:
+        """Describe how to run a program of Soba's that only reads: sandboxed, if that is possible.
+
+        `needed` are the folders that it runs from. Like `backend`, the first call blocks.
+        """
+        if not (backend := self.backend()):
+            return nullcontext(SandboxLaunchSpec(argv))
+        readable = (*self._workspace.extra_readable, *needed)
+        workspace = replace(self._workspace, extra_readable=readable)
+        return backend.launch_spec(profile_for(workspace, read_only=True), argv)
 
     def host_path(self, path: str, *, read_only: bool) -> str:
         """Where a command's absolute, normalised `path` really is.

@@ -20,6 +20,7 @@ from soba.core.secrets import Secrets
 from soba.policy.permissions import Permissions
 from soba.sandbox.guarded_paths import guarded_workspace, remove_leftover_placeholders
 from soba.session.skills import user_skill_folders
+from soba.snapshots.git_index import GitIndexReader
 from soba.snapshots.tracker import ChangeTracker
 from soba.system.files import resolve_path
 from soba.tools.built_in import BuiltInTool, OfferedTool
@@ -79,7 +80,9 @@ class SessionTools:
         self._history = history
         read = ReadTool(self.permissions, settings.limits, seen)
         write, edit = WriteTool(self._writer, secrets), EditTool(self._writer, secrets)
-        search = SearchTool(self.permissions, settings.limits)
+        search = SearchTool(
+            self.permissions, settings.limits, GitIndexReader(self.workspace.root).filter_tracked
+        )
         self.tracker = ChangeTracker(
             config, self.workspace, notify, lambda: self.shell.has_background
         )

@@ -15,7 +15,6 @@ from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext
 from soba.policy.permissions import Permissions
 from soba.policy.verdicts import Allow
-from soba.sandbox.workspace import Workspace
 
 _MAX_RESPELLINGS = 40
 
@@ -69,6 +68,24 @@ def closed_below(folder: Path, permissions: Permissions) -> list[Path]:
     return permissions.tool_paths.closed_below(folder, permissions.level)
 
 
+def may_open_in_walk(target: Path, top: Path, permissions: Permissions) -> bool:
+    """Whether a walk of `top`, which has been authorized, may open a resolved `target` unasked."""
+    workspace, level = permissions.workspace, permissions.level
+    try:
+        # This fails in a system folder, and differs in a /tmp that commands cannot see.
+        if permissions.tool_paths.locate(str(target), level, "") != target:
+            return False
+    except ToolError:
+        return False
+    if not level.restricted:
+        return True
+    if workspace.is_hidden(target):
+        return False
+    return workspace.contains(target) or (
+        target.is_relative_to(top) and permissions.command_view.modes_allow_reading(target)
+    )
+
+
 def may_list_parent(folder: Path, target: Path, permissions: Permissions) -> bool:
     """Whether a folder above `target`, which has been authorized, may be listed without asking."""
     workspace = permissions.workspace
@@ -81,20 +98,6 @@ def may_list_parent(folder: Path, target: Path, permissions: Permissions) -> boo
     action = _outside_read("read", str(folder), folder, permissions, has_shell=True)
     is_allowed = isinstance(permissions.decide(action), Allow)
     return is_allowed and permissions.command_view.modes_allow_reading(folder)
-
-
-def resolve_tool_path(path: str, workspace: Workspace, check: Callable[[str], Path]) -> Path:
-    """Resolve a tool's `path` as the host does. `check` gets it, and may raise ToolError."""
-    path = workspace.expand_tmpdir(path)
-    target, problem = _respell(path, workspace.locate)
-    try:
-        check(str(target))
-    except ToolError as error:
-        # Where a closed path leads is not for the model to know.
-        raise ToolError(str(error).replace(str(target), path, 1)) from None
-    if problem:
-        raise ToolError(problem)
-    return target
 
 
 def _outside_read(

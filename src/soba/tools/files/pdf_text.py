@@ -9,19 +9,17 @@ import os
 import re
 import signal
 import sys
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
-from msgspec.structs import replace
 
 from soba.core.errors import ToolError
 from soba.core.formatting import plural
 from soba.policy.permissions import Permissions
 from soba.sandbox.backend import SandboxLaunchSpec
-from soba.sandbox.profile import profile_for
 from soba.system.process import signal_child, start_process
 
 MAX_FILE_BYTES = 256 << 20
@@ -150,8 +148,5 @@ async def _launch_spec(permissions: Permissions) -> AbstractContextManager[Sandb
     # limit on CPU time ends the child even if Soba is killed.
     limits = (MAX_PAGES, MAX_MEMORY_BYTES, MAX_SECONDS + 5)
     argv = [str(python), "-I", "-S", "-B", "-c", _EXTRACTOR, str(library), *map(str, limits)]
-    if not (backend := await asyncio.to_thread(permissions.command_view.backend)):
-        return nullcontext(SandboxLaunchSpec(argv))
     needed = {library, python.parent, Path(sys.prefix).resolve(), Path(sys.base_prefix).resolve()}
-    workspace = replace(permissions.workspace, extra_readable=tuple(needed))
-    return backend.launch_spec(profile_for(workspace, read_only=True), argv)
+    return await asyncio.to_thread(permissions.command_view.launch_reader, argv, needed)
