@@ -48,6 +48,8 @@ def _add(links: Links, query: Query, name: str, ignored: Container[str]) -> None
     target = Path(os.path.realpath(query.folder / name))
     real_name = str(target.relative_to(query.folder)) if target.is_relative_to(query.folder) else ""
     is_covered = bool(real_name) and not is_within(real_name, ignored)
+    if real_name == name:  # a loop
+        return
     if not query.may_follow(target):  # not even whether the target exists may show
         if globs.selects(name) or globs.may_select_below(name):
             links.not_followed.append(name)
