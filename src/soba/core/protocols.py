@@ -27,6 +27,8 @@ class ModelRequest(Struct, frozen=True):
     system: str
     messages: Sequence[Message]
     tools: Sequence[ToolSpec] = ()
+    lowest_reasoning: bool = False
+    """Whether to use the least reasoning that the model declares, in place of the session's."""
 
 
 class ModelReply(Struct, frozen=True):

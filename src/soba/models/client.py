@@ -18,7 +18,8 @@ from soba.core.protocols import ModelReply, ModelRequest
 from soba.core.results import Usage
 from soba.models.connection import ProviderHttpClient
 from soba.models.errors import ProviderError
-from soba.models.fallbacks import drop_rejected_option
+from soba.models.fallbacks import drop_for_lowest_reasoning, drop_rejected_option
+from soba.models.reasoning import with_lowest_reasoning
 from soba.models.request_settings import RequestSettings
 from soba.models.wires import load_wire
 from soba.models.wires.stream_parser import ModelStreamParser
@@ -76,11 +77,14 @@ class ModelClient:
         if not self.request_settings.tools:
             request = replace(request, tools=())
         while True:
+            settings, drop_option = self.request_settings, drop_rejected_option
+            if request.lowest_reasoning:
+                settings, drop_option = with_lowest_reasoning(settings), drop_for_lowest_reasoning
             try:
-                return await self.complete_once(self.request_settings, request, emit)
+                return await self.complete_once(settings, request, emit)
             except ModelError as error:
                 if isinstance(error, ProviderError) and (
-                    fallback := drop_rejected_option(self.request_settings, error, has_images)
+                    fallback := drop_option(self.request_settings, error, has_images)
                 ):
                     self.request_settings, code, message = fallback
                     emit(Notice(code=code, message=message, level="warning"))

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from soba.core.models import DefaultReasoning
 from soba.models.errors import ProviderError
+from soba.models.reasoning import with_lowest_reasoning
 from soba.models.request_settings import RequestSettings
 
 
@@ -65,3 +66,24 @@ def drop_rejected_option(
             message = f"{model} refuses `stream_options`, so its usage may be unknown."
             return replace(settings, stream_usage=False), "compatibility", message
     return None
+
+
+def drop_for_lowest_reasoning(
+    settings: RequestSettings, error: ProviderError, has_images: bool
+) -> tuple[RequestSettings, str, str] | None:
+    """Do as `drop_rejected_option` does, after a request that used the lowest reasoning.
+
+    The reasoning in `settings` was not sent, so it is kept.
+    """
+    sent = with_lowest_reasoning(settings)
+    if not (fallback := drop_rejected_option(sent, error, has_images)):
+        return None
+    fixed, code, message = fallback
+    if fixed.reasoning != sent.reasoning:
+        message = (
+            f"{settings.model} rejected reasoning `{sent.reasoning}`, "
+            "so it writes compaction notes with its default."
+        )
+        return replace(settings, reasoning_support=None), code, message
+    temperature = settings.temperature if fixed.temperature == sent.temperature else None
+    return replace(fixed, reasoning=settings.reasoning, temperature=temperature), code, message

@@ -1,16 +1,21 @@
 """Resolving the reasoning that the user requested into what a model and its wire accept."""
 
+from typing import get_args
+
+from msgspec.structs import replace
+
 from soba.config.settings import WireName
 from soba.core.events import Notice
 from soba.core.models import (
     DefaultReasoning,
+    Effort,
     Reasoning,
     ReasoningBudget,
     ReasoningEffort,
     ReasoningSupport,
     ReasoningToggle,
 )
-from soba.models.request_settings import ProviderDialect
+from soba.models.request_settings import ProviderDialect, RequestSettings
 
 # The kinds of reasoning request for which a wire, or a Chat Completions dialect, has no field.
 _UNSUPPORTED_KINDS: dict[str, tuple[type, ...]] = {
@@ -76,6 +81,27 @@ def resolve_reasoning(
     if isinstance(requested, _UNSUPPORTED_KINDS.get(transport, ())):
         return DefaultReasoning(), f"`{transport}` has no field for it"
     return requested, ""
+
+
+def with_lowest_reasoning(settings: RequestSettings) -> RequestSettings:
+    """Return `settings` with the least reasoning that the model declares and the wire can express.
+
+    If there is none, no reasoning is requested.
+    """
+    wire, dialect, current = settings.wire, settings.dialect, settings.reasoning
+    rising: list[Reasoning] = [ReasoningToggle(False), *map(ReasoningEffort, get_args(Effort))]
+    if isinstance(current, ReasoningBudget):
+        rising.append(ReasoningBudget(min(current.max_tokens, _MIN_BUDGET)))
+    elif wire != "anthropic":  # there, a budget would turn on thinking that is off
+        rising.append(ReasoningBudget(_MIN_BUDGET))
+    accepted = (
+        choice
+        for choice in rising
+        if not resolve_reasoning(choice, settings.reasoning_support, wire, dialect)[1]
+    )
+    lowest = next(accepted, DefaultReasoning())
+    temperature = None if refuses_temperature(lowest, wire, dialect) else settings.temperature
+    return replace(settings, reasoning=lowest, temperature=temperature)
 
 
 def budget_exceeds_output(budget: ReasoningBudget, output: int) -> bool:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from soba.config.providers import VENDORS
 from soba.config.settings import ProviderDefinition, ReasoningTransport, WireName
-from soba.core.models import DefaultReasoning, Reasoning
+from soba.core.models import DefaultReasoning, Reasoning, ReasoningSupport
 
 
 class ProviderDialect(Struct, frozen=True):
@@ -76,6 +76,8 @@ class RequestSettings(Struct, frozen=True, kw_only=True):
     extra: dict[str, Any] = {}
     """Wire-specific body fields that an app has asked for."""
     # The rest are turned off by `fallbacks` if the endpoint rejects them.
+    reasoning_support: ReasoningSupport | None = None
+    """The controls from which a request for the lowest reasoning chooses."""
     stream_usage: bool = True
     reasoning_summary: bool = True
     send_provider_state: bool = True

@@ -312,6 +312,7 @@ class ModelRuntime:
             max_output=output,
             temperature=temperature,
             reasoning=effective,
+            reasoning_support=info.reasoning,
             stream=self._stream,
             compact_threshold=settings.compact_threshold_tokens,
             tools=info.tools is not False,

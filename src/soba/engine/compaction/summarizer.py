@@ -42,9 +42,8 @@ async def write_notes(
     context = render(fit(earlier, max_bytes // 3), can_recall=False)
     transcript = truncate_for_json("\n".join(map(_transcript_entry, old)), max_bytes * 2 // 3)
     prompt = UserMessage(f"{context}\n\n<transcript>\n{transcript}\n</transcript>", author="soba")
-    request = ModelRequest(
-        _SYSTEM_PROMPT.format(words=max(60, min(400, max_bytes // 150))), [prompt]
-    )
+    system = _SYSTEM_PROMPT.format(words=max(60, min(400, max_bytes // 150)))
+    request = ModelRequest(system, [prompt], lowest_reasoning=True)
 
     def forward_usage(event: Event) -> None:
         # Failed attempts still cost money, so their usage is passed on.
