@@ -82,6 +82,8 @@ class UserMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag
     author: Literal["user", "soba"] = "user"
     """`soba` marks the notes that Soba itself gives the model, which are not the user's words."""
     images: tuple[Image, ...] = ()
+    facts: tuple[tuple[str, str], ...] = ()
+    """For a note on a change of mode, date or the like: each topic that it updates, and to what."""
 
 
 class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="assistant"):
@@ -112,3 +114,8 @@ class ToolMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag
 
 
 Message = UserMessage | AssistantMessage | ToolMessage
+
+
+def is_environment_note(message: Message) -> bool:
+    """Whether a message updates the system prompt of Soba's own loop, and serves nothing else."""
+    return isinstance(message, UserMessage) and bool(message.facts)

@@ -4,7 +4,14 @@ from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from soba.core.capsule import CompactionCapsule
-from soba.core.messages import AgentThread, AssistantMessage, Message, ToolCall, ToolMessage
+from soba.core.messages import (
+    AgentThread,
+    AssistantMessage,
+    Message,
+    ToolCall,
+    ToolMessage,
+    is_environment_note,
+)
 
 NOT_STARTED = "Not run: the run was interrupted first."
 INTERRUPTED = (
@@ -46,6 +53,8 @@ class Conversation:
         """If there is one, the first message is made from it."""
         self.compacted = compacted
         """Whether it has ever been rewritten, so that there is something to recall."""
+        self.rewrites = 0
+        """How many times it has been rewritten since it was opened."""
         self.thread = thread
         """The agent's session that holds the history since the last rewrite, if one does."""
         self.steering: list[str] = []
@@ -53,8 +62,9 @@ class Conversation:
 
     @property
     def body(self) -> list[Message]:
-        """The messages that follow the capsule."""
-        return self.messages[1:] if self.capsule else self.messages[:]
+        """The messages that follow the capsule, without the notes that update the system prompt."""
+        messages = self.messages[1:] if self.capsule else self.messages
+        return [message for message in messages if not is_environment_note(message)]
 
     def add(self, message: Message) -> None:
         """Log a message, and append it."""
@@ -70,6 +80,7 @@ class Conversation:
         """Replace the whole window, as compaction and hand-off do."""
         self.messages[:] = pair_tool_results(messages)
         self.capsule, self.compacted, self.thread = capsule, True, None
+        self.rewrites += 1
         self.log.checkpoint(self.messages, capsule)
 
 

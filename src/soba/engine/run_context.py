@@ -1,6 +1,6 @@
 """What the runner hands to a runtime for one run."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -57,8 +57,11 @@ class RunContext(Struct, frozen=True, kw_only=True):
 
     conversation: Conversation
     """It ends with the run's prompt."""
-    system_prompt: Callable[[], str]
+    system_prompt: Callable[[Collection[str]], str]
+    """Returns the prompt for a model that has the tools with these names."""
+    update_prompt: Callable[[Conversation, Collection[str]], Awaitable[None]]
     toolset: Toolset
+    can_call_tools: bool = True
     can_recall: bool
     """Whether the toolset gains Soba's `recall` at the first compaction."""
     pipeline: ToolPipeline
@@ -80,7 +83,13 @@ class RunContext(Struct, frozen=True, kw_only=True):
     def request(self) -> ModelRequest:
         """The next model request, as things stand."""
         specs = [tool.spec for tool in self.toolset()]
-        return ModelRequest(self.system_prompt(), self.conversation.messages, specs)
+        names = [spec.name for spec in specs if self.can_call_tools]
+        return ModelRequest(self.system_prompt(names), self.conversation.messages, specs)
+
+    async def update_environment(self) -> None:
+        """Tell the model of any change in its surroundings. Await it before each request."""
+        names = [tool.spec.name for tool in self.toolset() if self.can_call_tools]
+        await self.update_prompt(self.conversation, names)
 
     def limit_reached(self, turns: int) -> RunOutcome | None:
         """The outcome to end with, if the limits allow no further turn after `turns` of them.

@@ -1,7 +1,7 @@
 """The surroundings of a run: all that differs between local, hosted and child runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -71,8 +71,12 @@ class RunEnvironment(ABC):
         return self.runtime.id, self.runtime.model
 
     @abstractmethod
-    def system_prompt(self) -> str:
-        """The system prompt of Soba's loop. It is asked for on every turn."""
+    def system_prompt(self, tools: Collection[str]) -> str:
+        """The system prompt of Soba's loop, given its tools' names. It is asked for every turn."""
+
+    async def update_prompt(self, conversation: Conversation, tools: Collection[str]) -> None:
+        """Get the system prompt ready, and add to `conversation` a note on what has changed."""
+        return
 
     @abstractmethod
     def tools(self) -> Sequence[ToolProtocol]:
@@ -129,9 +133,13 @@ class ChildRunEnvironment(RunEnvironment):
         """The parent's runtime."""
         return self._parent.runtime
 
-    def system_prompt(self) -> str:
-        """The parent's system prompt."""
-        return self._parent.system_prompt()
+    def system_prompt(self, tools: Collection[str]) -> str:
+        """The parent's system prompt, for the child's tools."""
+        return self._parent.system_prompt(tools)
+
+    async def update_prompt(self, conversation: Conversation, tools: Collection[str]) -> None:
+        """Add a note on what has changed since the parent's prompt was written."""
+        await self._parent.update_prompt(conversation, tools)
 
     def tools(self) -> Sequence[ToolProtocol]:
         """The parent's tools that the task names."""

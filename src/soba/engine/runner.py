@@ -80,7 +80,8 @@ class Runner:
         """How the next request would be made."""
         environment = self._environment
         conversation, specs = environment.conversation, [tool.spec for tool in self._tools()]
-        request = ModelRequest(environment.system_prompt(), conversation.messages, specs)
+        system = environment.system_prompt([spec.name for spec in specs])
+        request = ModelRequest(system, conversation.messages, specs)
         return environment.runtime.status(conversation, request)
 
     def require_idle(self) -> None:
@@ -237,6 +238,7 @@ class Runner:
         return RunContext(
             conversation=environment.conversation,
             system_prompt=environment.system_prompt,
+            update_prompt=environment.update_prompt,
             toolset=self._tools,
             can_recall=not _replaces_recall(environment.tools()),
             pipeline=self._pipeline(run, environment.conversation),

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 
 import msgspec
 import sqlalchemy as sa
@@ -157,7 +157,7 @@ class HostedRunEnvironment(RunEnvironment):
         """The runtime and the model that the match chose."""
         return self._start.choice.runtime, self._start.choice.model or ""
 
-    def system_prompt(self) -> str:
+    def system_prompt(self, tools: Collection[str]) -> str:
         """The prompt of an assistant inside an app."""
         return _SYSTEM_PROMPT
 

@@ -227,8 +227,10 @@ class ModelRuntime:
         return known_secrets(self._config)
 
     def _adapt_context(self, context: RunContext) -> RunContext:
-        """Turn off `recall` for a model that cannot call tools."""
-        return context if self.request_settings.tools else replace(context, can_recall=False)
+        """Have no tool mentioned to a model that cannot call any."""
+        if self.request_settings.tools:
+            return context
+        return replace(context, can_recall=False, can_call_tools=False)
 
     def _default_reasoning(self) -> Reasoning:
         effort = traits_of(self.id).default_effort

@@ -1,9 +1,6 @@
-"""The project's instruction files, and the system prompt that holds them."""
+"""The project's instruction files, and the parts of the system prompt that hold them."""
 
-import datetime
 import os
-import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -11,7 +8,7 @@ from msgspec.structs import replace
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
 from soba.core.text import replace_surrogates
-from soba.engine.system_prompt import render_instructions, system_prompt
+from soba.engine.system_prompt import project_section, user_section
 from soba.sandbox.workspace import Workspace
 from soba.session.skills import find_skills
 from soba.system.git import folders_up_to_root
@@ -22,10 +19,16 @@ _SKILLS_HEADING = "Skills. When a task fits one, first read its file, and follow
 _FILE_NAMES = ("AGENTS.md", "CLAUDE.md")
 
 
+def room_for(window: int) -> int:
+    """The bytes of instructions that suit a window of this many tokens."""
+    # A byte for every two tokens is about a seventh of the window.
+    return min(MAX_BYTES, window // 2)
+
+
 class Instructions:
     """The project's and the user's instructions and skills, fitted to the model's window.
 
-    The files and the date are read again only if a new window changes the room for them. That keeps
+    The files are read again only if a new window changes the room for them. That keeps
     the prompt the same, so that the provider can cache it.
     """
 
@@ -41,43 +44,39 @@ class Instructions:
         self._user_instructions = user_instructions
         self._notify = notify
         self._room: int | None = None
-        self._facts: list[str] = []
+        self._user_skills = ""
         self._project: list[tuple[str, str]] = []
 
     def fit(self, window: int) -> bool:
         """Load as much as suits a window of this many tokens. Return whether files were read."""
-        # A byte for every two tokens is about a seventh of the window.
-        if (room := min(MAX_BYTES, window // 2)) == self._room:
+        if (room := room_for(window)) == self._room:
             return False
         self._room, workspace = room, self._workspace
         self._project = _read_project_files(workspace, room, self._notify)
-        system = "macOS" if sys.platform == "darwin" else "Linux"
-        self._facts = [
-            f"Workspace: {workspace.root} ({system}, {datetime.date.today()}). "
-            "Give paths relative to it. You have not seen its files yet: before you edit one or "
-            "answer about one, read it, or search for it.",
-            *(f"Also open to you: {folder}" for folder in workspace.added),
-        ]
         user_skills, project_skills = find_skills(
             workspace, self._user_skill_folders, room, self._notify
         )
-        if user_skills:
-            self._facts.append("\n".join(["", _SKILLS_HEADING, *map(str, user_skills)]))
+        self._user_skills = (
+            "\n".join([_SKILLS_HEADING, *map(str, user_skills)]) if user_skills else ""
+        )
         if project_skills:
             self._project.insert(
                 0, ("skills", "\n".join([_SKILLS_HEADING, *map(str, project_skills)]))
             )
         return True
 
-    def prompt(self, servers: Sequence[tuple[str, str]] = ()) -> str:
-        """The system prompt of Soba's loop. `servers` is what each MCP server says of itself."""
-        return replace_surrogates(
-            system_prompt(self._facts, self._project, self._user_instructions, servers)
-        )
+    def sections(self) -> dict[str, str]:
+        """The parts of the system prompt of Soba's loop, by their names in `SECTION_TITLES`."""
+        return {
+            "skills": self._user_skills,
+            "project": project_section(self._project),
+            "user": user_section(self._user_instructions),
+        }
 
     def for_agent(self) -> str:
         """The part that is added to an agent runtime's own prompt."""
-        return replace_surrogates(render_instructions([], self._project, self._user_instructions))
+        parts = project_section(self._project), user_section(self._user_instructions)
+        return replace_surrogates("\n\n".join(filter(None, parts)))
 
 
 def _read_project_files(workspace: Workspace, room: int, notify: Emit) -> list[tuple[str, str]]:

@@ -9,6 +9,7 @@ import msgspec
 
 from soba.config.credentials import known_secrets
 from soba.config.loader import Config
+from soba.config.runtime_registry import RUNTIMES
 from soba.config.settings import Mode
 from soba.core.accounting import UsageTotals
 from soba.core.capsule import CompactionCapsule
@@ -30,6 +31,7 @@ from soba.session.local_environment import LocalRunEnvironment
 from soba.session.options import SessionOptions
 from soba.session.runtime_selector import RuntimeSelector
 from soba.session.session_log import SessionLog
+from soba.session.session_prompt import SessionPrompt
 from soba.session.session_tools import SessionTools
 from soba.snapshots import records
 from soba.snapshots.repository import snapshot_repository
@@ -91,18 +93,28 @@ class LocalSession:
             config, secrets, options.added, options.tools, history, notify, options.access
         )
         stack.push_async_callback(session_tools.aclose)
+        if inherit_from:
+            self.permissions = inherit_from.permissions
+        settings = config.settings
+        instructions = Instructions(
+            session_tools.workspace,
+            session_tools.skill_folders,
+            settings.extra_instructions,
+            notify,
+        )
+        prompt = SessionPrompt(
+            settings, options, secrets, log, session_tools.permissions, instructions
+        )
+        stack.push_async_callback(prompt.aclose)
+        # The survey runs while the runtime opens. An agent has no use for it.
+        if (options.choice.runtime if options.choice else settings.runtime) not in RUNTIMES:
+            prompt.start_survey()
         self._selector = selector = RuntimeSelector(
             config, options.requirements, options.fallback, options.offers, options.stream, notify
         )
         earlier = inherit_from._selector if inherit_from else None
         await selector.start(log.served_by, earlier, options.handoff, options.choice)
         stack.push_async_callback(selector.aclose)
-        if inherit_from:
-            self.permissions = inherit_from.permissions
-        extra = config.settings.extra_instructions
-        instructions = Instructions(
-            session_tools.workspace, session_tools.skill_folders, extra, notify
-        )
         self._environment = LocalRunEnvironment(
             config,
             options,
@@ -111,6 +123,7 @@ class LocalSession:
             session_tools,
             selector,
             instructions,
+            prompt,
             self._pending_notices,
         )
         self._environment.fit_instructions()

@@ -1,6 +1,6 @@
 """The surroundings of runs on this machine: a workspace, a session log and run records."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from soba.config.loader import Config
 from soba.core.clock import now
@@ -12,6 +12,7 @@ from soba.core.results import Result
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
 from soba.engine.approvals import Approvals
+from soba.engine.conversation import Conversation
 from soba.engine.run import Run
 from soba.engine.run_context import AgentRuntimeContext, RunLimits
 from soba.engine.run_environment import RunEnvironment
@@ -21,6 +22,7 @@ from soba.session.instructions import Instructions
 from soba.session.options import SessionOptions
 from soba.session.runtime_selector import RuntimeSelector
 from soba.session.session_log import SessionLog
+from soba.session.session_prompt import SessionPrompt
 from soba.session.session_tools import SessionTools
 from soba.store.log_entries import RunEndLogEntry, RunStartLogEntry
 from soba.store.run_records import RunRecorder
@@ -38,6 +40,7 @@ class LocalRunEnvironment(RunEnvironment):
         session_tools: SessionTools,
         selector: RuntimeSelector,
         instructions: Instructions,
+        prompt: SessionPrompt,
         pending_notices: list[Event],
     ) -> None:
         """Whatever is in `pending_notices` when a run starts is taken out and emitted."""
@@ -56,7 +59,7 @@ class LocalRunEnvironment(RunEnvironment):
         self._selector = selector
         self._instructions = instructions
         self._pending_notices = pending_notices
-        self._system_prompt: str | None = None
+        self._prompt = prompt
         self._recorder: RunRecorder | None = None
         self._first_run = False
 
@@ -67,16 +70,20 @@ class LocalRunEnvironment(RunEnvironment):
 
     def fit_instructions(self) -> None:
         """Size the instructions for the window, which a new model or a refusal can change."""
-        if self._instructions.fit(self.runtime.context_window):
-            self._system_prompt = None
+        self._prompt.fit(self.runtime.context_window)
 
-    def system_prompt(self) -> str:
+    def system_prompt(self, tools: Collection[str]) -> str:
         """Soba's prompt, with the instructions that fit the current window."""
         self.fit_instructions()
-        if self._system_prompt is None:
-            servers = self._session_tools.mcp.instructions() if self._session_tools.mcp else ()
-            self._system_prompt = self.secrets.scrub(self._instructions.prompt(servers))
-        return self._system_prompt
+        return self._prompt.text(tools)
+
+    async def update_prompt(self, conversation: Conversation, tools: Collection[str]) -> None:
+        """Fix the prompt at the first request, and from then on add notes on what changes."""
+        self.fit_instructions()
+        # The prompt is the session's, though a child run with fewer tools may be asking.
+        await self._prompt.prepare(self._tool_names())
+        if note := self._prompt.note(conversation.messages, tools):
+            conversation.add(note)
 
     def tools(self) -> Sequence[ToolProtocol]:
         """The built-in tools of the current mode, the app's, and those of MCP servers."""
@@ -101,7 +108,7 @@ class LocalRunEnvironment(RunEnvironment):
         return self._recorder.write
 
     def run_started(self, run: Run, task: UserMessage) -> None:
-        """Emit the waiting notices, log the run's start, and tell the model of any undo."""
+        """Emit the waiting notices, log the run's start, and tell the model what has changed."""
         runtime = self.runtime
         if self._selector.requirements:
             run.emit(self._selector.routed_event())
@@ -113,12 +120,16 @@ class LocalRunEnvironment(RunEnvironment):
         if not self._first_run:
             for note in self._session_tools.tracker.undo_notes(self.session_id):
                 self.conversation.add(note)
+            # A note that is known by now goes first, so that the task is the last thing said.
+            self._prompt.locate_repository()
+            if news := self._prompt.note(self.conversation.messages, self._tool_names()):
+                self.conversation.add(news)
 
     async def prepare(self) -> None:
         """Wait for the MCP servers, whose instructions are part of the prompt."""
         if self._session_tools.mcp:
             await self._session_tools.mcp.ready()
-            self._system_prompt = None
+            self._prompt.set_servers(self._session_tools.mcp.instructions())
         self._selector.forget_failures()
 
     async def fail_over(self, run: Run, error: ModelError) -> bool:
@@ -140,3 +151,6 @@ class LocalRunEnvironment(RunEnvironment):
             folder = self._config.home.runs
             message = f"Cannot save the run's record in {folder}: {failure.strerror}."
             run.emit(Notice(code="storage", message=message, level="warning"))
+
+    def _tool_names(self) -> list[str]:
+        return [tool.spec.name for tool in self.tools()]

@@ -24,6 +24,7 @@ from soba.store.log_entries import (
     encode_entry,
     update_served_by,
 )
+from soba.store.prompt_state import PromptState
 from soba.system.files import find_by_id
 
 
@@ -39,6 +40,8 @@ class SessionLog:
         self._warned = False
         self._last_entry_id: str | None = None
         self.served_by: LastUsedRuntime | None = None
+        self.prompt_state: PromptState | None = None
+        self._prompt_is_logged = True
         if resume is None:
             self.id = name or new_id()
             # Even a session that is not saved needs a log, for `recall`.
@@ -53,6 +56,7 @@ class SessionLog:
         self._journal, path = resumed.journal, resumed.journal.path
         self.id = path.stem
         self.served_by, self._last_entry_id = resumed.served_by, resumed.last_entry_id
+        self.prompt_state = resumed.prompt_state
         start = resumed.checkpoint or CompactionCheckpoint([])
         self.conversation = Conversation(
             self,
@@ -87,8 +91,15 @@ class SessionLog:
         """Write an entry as the child of the last one."""
         link = LogEntryIds(os.urandom(8).hex(), self._last_entry_id)
         self._last_entry_id = link.entry_id
-        self._journal.append(encode_entry(entry, link))
+        with_prompt = not self._prompt_is_logged or isinstance(entry, CompactionCheckpoint)
+        self._prompt_is_logged = True
+        self._journal.append(encode_entry(entry, link, self.prompt_state if with_prompt else None))
         self._report()
+
+    def keep_prompt_state(self, state: PromptState) -> None:
+        """Have the next entry, and each checkpoint, carry what the system prompt is made from."""
+        if state != self.prompt_state:
+            self.prompt_state, self._prompt_is_logged = state, False
 
     def checkpoint(self, messages: list[Message], capsule: CompactionCapsule | None) -> None:
         """Write the whole window, so that resuming reads nothing before it."""

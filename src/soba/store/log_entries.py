@@ -9,8 +9,11 @@ from soba.core.capsule import CompactionCapsule
 from soba.core.messages import AgentThread, Message
 from soba.core.models import CostClass
 from soba.core.results import Result
+from soba.store.prompt_state import PromptState
 
 VERSION = 1
+
+_PROMPT_FIELD = b',"system_prompt":'
 
 
 class SessionHeader(Struct, frozen=True, tag_field="type", tag="session"):
@@ -74,9 +77,25 @@ class LogEntryIds(Struct, frozen=True):
     """The entry that this one follows, or None for the first."""
 
 
-def encode_entry(entry: Entry, link: LogEntryIds) -> msgspec.Raw:
-    """Encode an entry and its link as one JSON object."""
-    return msgspec.Raw(msgspec.json.encode(entry)[:-1] + b"," + msgspec.json.encode(link)[1:])
+def encode_entry(entry: Entry, link: LogEntryIds, prompt: PromptState | None = None) -> msgspec.Raw:
+    """Encode an entry and its link as one JSON object.
+
+    A `prompt` is one more field of it. An earlier release ignores that, whereas it would report an
+    entry of a new type as damage.
+    """
+    fields = msgspec.json.encode(entry)[:-1]
+    if prompt:
+        fields += _PROMPT_FIELD + msgspec.json.encode(prompt)
+    return msgspec.Raw(fields + b"," + msgspec.json.encode(link)[1:])
+
+
+def prompt_state_of(line: bytes) -> PromptState | None:
+    """The state of the system prompt that a readable line carries, if it carries one."""
+    if _PROMPT_FIELD in line:
+        with contextlib.suppress(KeyError, msgspec.ValidationError):
+            fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+            return msgspec.json.decode(fields["system_prompt"], type=PromptState)
+    return None
 
 
 def entry_id_of(line: bytes, offset: int) -> str:

@@ -25,8 +25,10 @@ from soba.store.log_entries import (
     RunStartLogEntry,
     SessionHeader,
     entry_id_of,
+    prompt_state_of,
     update_served_by,
 )
+from soba.store.prompt_state import PromptState
 from soba.system.files import newest_first
 
 CHECKPOINT_START = b'{"type":"checkpoint"'
@@ -118,6 +120,7 @@ class ResumedSession(Struct, frozen=True):
     thread: AgentThread | None
     """The latest thread of an agent runtime (Claude Code or Codex) after the checkpoint, if any."""
     last_entry_id: str | None
+    prompt_state: PromptState | None
 
 
 def lock_session(path: Path) -> AppendOnlyJournal:
@@ -144,11 +147,13 @@ def resume(path: Path) -> ResumedSession:
     with path.open("rb") as file:
         checkpoint, last = _seek_checkpoint(file)
         served_by = checkpoint.served_by if checkpoint else None
+        prompt = prompt_state_of(last[0]) if last else None
         offset = file.tell()
         for line in file:
             entry = decode_entry(line)
             if entry is not None:
                 last = line, offset
+                prompt = prompt_state_of(line) or prompt
             elif not line.isspace():
                 damaged += 1
             offset += len(line)
@@ -160,7 +165,7 @@ def resume(path: Path) -> ResumedSession:
                 served_by = update_served_by(entry, served_by)
     last_id = entry_id_of(*last) if last else None
     return ResumedSession(
-        journal, header, checkpoint, messages, damaged, served_by, thread, last_id
+        journal, header, checkpoint, messages, damaged, served_by, thread, last_id, prompt
     )
 
 

@@ -55,6 +55,7 @@ class Compactor:
         self._context = context
         self._conversation = context.conversation
         self._can_recall = context.can_recall
+        self._rewrites = context.conversation.rewrites
         self._deferred_until_tokens = 0
         """The size that optional triggers wait for, after a compaction that saved too little."""
 
@@ -160,11 +161,10 @@ class Compactor:
         if tokens >= limits.soft:
             return "threshold"
         capsule, settings = self._conversation.capsule or CompactionCapsule(), limits.settings
-        if settings.compact_on_milestone and history.finishes_a_step(
-            request.messages, capsule.plan
-        ):
+        body = self._conversation.body
+        if settings.compact_on_milestone and history.finishes_a_step(body, capsule.plan):
             return "milestone"
-        if settings.compact_on_turn_complete and history.follows_an_answer(request.messages):
+        if settings.compact_on_turn_complete and history.follows_an_answer(body):
             return "turn_complete"
         return None
 
@@ -177,6 +177,9 @@ class Compactor:
         )
 
     async def _send(self, emit: Emit) -> ModelReply:
+        if self._conversation.rewrites != self._rewrites:
+            self._rewrites = self._conversation.rewrites
+            await self._context.update_environment()
         if excess := self._describe_excess():
             advice = (
                 "Compaction is disabled: correct its settings, or start a new session."

@@ -181,4 +181,5 @@ def _describe_model(offer: RuntimeOffer, model: str | None, vendor: str) -> Offe
 def _unanswered_messages(messages: list[Message]) -> list[UserMessage]:
     """Return the user's messages since the last reply, which a failed run may not have sent."""
     unanswered = itertools.takewhile(lambda m: isinstance(m, UserMessage), reversed(messages))
-    return [message for message in reversed(list(unanswered)) if isinstance(message, UserMessage)]
+    # A note on the environment describes Soba's own loop, and would mislead an agent.
+    return [m for m in reversed(list(unanswered)) if isinstance(m, UserMessage) and not m.facts]

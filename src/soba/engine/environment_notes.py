@@ -1,0 +1,54 @@
+"""The notes that tell a model what has changed since its system prompt was written."""
+
+import functools
+import zlib
+from collections.abc import Iterable
+
+from soba.core.messages import Message, UserMessage
+from soba.engine.environment_facts import describe_situation, editing_tools
+from soba.engine.system_prompt import SECTION_TITLES
+from soba.store.prompt_state import PromptState
+
+_WITHDRAWN = {"added": "The added folders are closed again."}
+
+
+def environment_note(
+    prompt: PromptState, messages: Iterable[Message], current: PromptState
+) -> UserMessage | None:
+    """A note on how `current` differs from what `prompt` and the notes in `messages` have said."""
+    told = _facts(prompt)
+    for message in messages:
+        if isinstance(message, UserMessage):
+            told.update(message.facts)
+    changed = {name: fact for name, fact in _facts(current).items() if fact != told.get(name)}
+
+    sentences, sections = [], []
+    for name, fact in changed.items():
+        if title := SECTION_TITLES.get(name):
+            text = current.sections[name]
+            if text:
+                sections += [f"[Soba: this replaces what you were told of {title}.]", text]
+            else:
+                sentences.append(f"Disregard what you were told of {title}.")
+        elif sentence := fact or _WITHDRAWN.get(name):
+            sentences.append(sentence)
+    parts = [f"[Soba: {' '.join(sentences)}]", *sections] if sentences else sections
+    if not parts:
+        return None
+    return UserMessage("\n\n".join(parts), author="soba", facts=tuple(changed.items()))
+
+
+def _facts(state: PromptState) -> dict[str, str]:
+    """What can change, by topic: a sentence, or for a long section its checksum."""
+    situation = state.situation
+    facts = {"date": f"Today is {situation.date}."}
+    if state.workspace:
+        facts |= describe_situation(situation, confined=state.confined)
+        editing = editing_tools(situation)
+        facts["editing"] = f"Change files with {editing}." if editing else ""
+    return facts | {name: _checksum(text) for name, text in state.sections.items()}
+
+
+@functools.lru_cache(maxsize=16)  # it is asked for on every turn
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode()):08x}"
