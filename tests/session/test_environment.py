@@ -10,10 +10,10 @@ import pytest
 
 from soba.core.protocols import ChildRunRequest, ToolResult, ToolSpec
 from soba.session import session_prompt
-from support import ollama_chat
+from support import codex, ollama_chat
 from support.command import cli, defining
 from support.prompts import first_prompt, git, in_session, repository, system_prompt
-from support.script import call
+from support.script import Fail, call
 from support.server import ModelServer
 
 SANDBOXED = "Commands are sandboxed: no network, and writes only to"
@@ -85,6 +85,12 @@ def test_the_mode_and_what_is_closed(soba, monkeypatch, mode, sandbox, access, w
     assert mode_line(prompt) == f"{mode}. {wanted}"
     assert "Command timeout: 120 s by default, 300 s at most." in prompt
     assert bool(re.search("with edit or write|send edits", prompt)) == (mode != "read-only")
+
+
+def test_a_small_window_gets_fewer_facts_and_a_reminder_to_read(soba):
+    prompt = first_prompt(soba, overrides={"contextWindow": 32_768})
+    assert mode_line(prompt) == f"auto. {SANDBOXED} the workspace and $TMPDIR."
+    assert "You have not seen its files yet" in prompt and "Calls run in order" not in prompt
 
 
 def test_the_default_timeout_is_never_above_the_longest(soba):
@@ -223,6 +229,24 @@ def test_the_request_right_after_an_automatic_compaction_has_the_mode(soba, serv
 
     in_session(soba, work, overrides={"contextWindow": 12_000})
     assert mode_line(system_prompt(server)).startswith("full.") and said(server)[1:] == ["Two"]
+
+
+@pytest.mark.slow
+def test_an_agent_that_takes_over_gets_no_note(soba, server, monkeypatch):
+    async def work(session):
+        server.play(Fail(400, "No."), Fail(400, "No."))
+        await session.run("One")
+        session.permissions = "full"
+        await session.run("Two")
+        assert "Mode: full" in said(server)[1]
+        await session.switch("codex", None)
+        assert (await session.run("Three")).status == "completed"
+
+    with codex.Harness(monkeypatch) as agent:
+        agent.play("Done.")
+        in_session(soba, work)
+        sent = json.dumps(agent.server.last)
+    assert "Three" in sent and "Mode: full" not in sent
 
 
 @pytest.mark.slow

@@ -211,6 +211,7 @@ def test_a_confined_run_sees_only_a_repository_inside_its_folder(soba, workspace
     assert "Git: branch unknown.\nGit status at the start: unknown." in prompt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("access", [None, "write"])
 @pytest.mark.parametrize("link", ["index", "HEAD", "objects/pack", "alternates", "gitdir"])
 def test_a_git_folder_that_leads_to_closed_files_shows_none(soba, workspace, home, access, link):

@@ -4,12 +4,18 @@ import json
 import re
 
 from soba.policy.modes import LEVELS
-from soba.store.prompt_state import Excerpt, Situation, WorkspaceOverview
+from soba.store.prompt_state import Excerpt, PromptState, Situation, WorkspaceOverview
 
 EDITING_TOOLS = ("edit", "apply_patch", "write")
 DESCRIBED_TOOLS = ("read", "search", *EDITING_TOOLS, "bash")
 
 _MAX_NAME_LENGTH = 120
+_SMALL_WINDOW = 32_768
+
+
+def is_small_window(window: int) -> bool:
+    """Whether a model with a window of this many tokens gets the brief prompt."""
+    return window <= _SMALL_WINDOW
 
 
 def quote(name: str, *, always: bool = False) -> str:
@@ -32,11 +38,12 @@ def editing_tools(situation: Situation) -> str:
     return " or ".join(name for name in EDITING_TOOLS if name in usable)
 
 
-def describe_situation(situation: Situation, *, confined: bool) -> dict[str, str]:
-    """The sentences that describe `situation`, by topic. One that does not apply is empty."""
+def describe_situation(state: PromptState) -> dict[str, str]:
+    """The sentences that describe the situation, by topic. One that does not apply is empty."""
+    situation = state.situation
     level, (default, longest) = LEVELS[situation.mode], situation.timeouts
     built_in = {*situation.tools} - {*situation.replaced}
-    mode = [f"Mode: {situation.mode}.", *_limits(situation, built_in, confined)]
+    mode = [f"Mode: {situation.mode}.", *_limits(state, built_in)]
     if situation.replaced and level.restricted:
         mode.append(f"The mode does not limit the app's own {', '.join(situation.replaced)}.")
     timeout = f"Command timeout: {default:g} s by default, {longest:g} s at most."
@@ -48,7 +55,8 @@ def describe_situation(situation: Situation, *, confined: bool) -> dict[str, str
     }
 
 
-def _limits(situation: Situation, built_in: set[str], confined: bool) -> list[str]:
+def _limits(state: PromptState, built_in: set[str]) -> list[str]:
+    situation, confined = state.situation, state.confined
     level, has_shell = LEVELS[situation.mode], "bash" in built_in
     if not level.restricted:
         return ["There is no sandbox: the network and all paths are open."]
@@ -68,6 +76,8 @@ def _limits(situation: Situation, built_in: set[str], confined: bool) -> list[st
         outcome = "commands are refused" if confined else "the user is asked before commands"
         sentences.append(f"This machine has no sandbox, so {outcome}.")
 
+    if is_small_window(state.window):  # a small model seldom has a use for files elsewhere
+        return sentences
     if confined and has_shell and situation.sandboxed:
         sentences.append("Outside the workspace, only commands can read, and only system folders.")
     elif confined or not has_shell:

@@ -43,7 +43,7 @@ def _facts(state: PromptState) -> dict[str, str]:
     situation = state.situation
     facts = {"date": f"Today is {situation.date}."}
     if state.workspace:
-        facts |= describe_situation(situation, confined=state.confined)
+        facts |= describe_situation(state)
         editing = editing_tools(situation)
         facts["editing"] = f"Change files with {editing}." if editing else ""
     return facts | {name: _checksum(text) for name, text in state.sections.items()}

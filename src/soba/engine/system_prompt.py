@@ -7,6 +7,7 @@ from soba.engine.environment_facts import (
     describe_overview,
     describe_situation,
     editing_tools,
+    is_small_window,
     quote_path,
 )
 from soba.store.prompt_state import PromptState
@@ -18,8 +19,6 @@ SECTION_TITLES = {
     "user": "the user's standing instructions",
 }
 """The parts of the prompt that follow the environment, in order."""
-
-_SMALL_WINDOW = 32_768
 
 # The wording for small windows is tuned on the embedded model: run the evals after changing it.
 _ROLE = (
@@ -54,11 +53,6 @@ _UNSEEN_FILES = (
     "You have not seen its files yet: before you edit one or answer about one, read it, or search "
     "for it."
 )
-
-
-def is_small_window(window: int) -> bool:
-    """Whether a model with a window of this many tokens gets the brief prompt."""
-    return window <= _SMALL_WINDOW
 
 
 def system_prompt(state: PromptState) -> str:
@@ -100,7 +94,7 @@ def _environment(state: PromptState, brief: bool) -> str:
     place = f"Workspace: {quote_path(state.workspace)} ({system}, {date})."
     if _has_files(state):
         place += " Give paths relative to it."
-    lines = [place, *describe_situation(state.situation, confined=state.confined).values()]
+    lines = [place, *describe_situation(state).values()]
     if _has_files(state):
         lines += describe_overview(state.overview, brief=brief)
         if brief:

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
@@ -148,5 +149,15 @@ class WorkspaceSurvey:
 
 
 def _in_thread(work: Callable[[], _T]) -> "asyncio.Future[_T]":
-    """Start `work` at once. A task would not start until the event loop next has control."""
-    return asyncio.get_running_loop().run_in_executor(None, work)
+    """Start `work` at once. `asyncio.to_thread` would wait for the loop, and import a pool."""
+    future: Future[_T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run).start()
+    return asyncio.wrap_future(future)
