@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from soba.engine.environment_facts import quote
 from soba.session import git_status
-from support.prompts import first_prompt, git, repository
+from support.prompts import first_prompt, git, in_session, repository
+from support.script import call
 
 
 @pytest.fixture(autouse=True)
@@ -200,7 +201,11 @@ def test_no_program_of_the_repository_runs_and_its_index_is_untouched(
     assert marker.with_name("ran").exists()
 
 
-def test_a_confined_run_sees_only_a_repository_inside_its_folder(soba, workspace, tmp_path):
+@pytest.mark.parametrize("sandbox", ["bubblewrap", "landlock"])
+def test_a_confined_run_sees_only_a_repository_inside_its_folder(
+    soba, workspace, tmp_path, monkeypatch, sandbox
+):
+    monkeypatch.setenv("SOBA_SANDBOX", sandbox)
     repository(workspace, files=["private.txt", "app/a.txt"])
     (workspace / "private.txt").unlink()
     assert " D private.txt" in first_prompt(soba, access="write")
@@ -231,3 +236,17 @@ def test_a_git_folder_that_leads_to_closed_files_shows_none(soba, workspace, hom
         os.system(f"rm -rf .git/{link}")
         (own / link).symlink_to(other / link)
     assert "bank" not in first_prompt(soba, access=access)
+
+
+def test_a_git_folder_that_becomes_a_link_during_a_run_is_not_followed(soba, workspace, tmp_path):
+    git("init", "-b", "private", tmp_path / "other")
+    git("init", "-b", "main")
+
+    def swap(body):
+        shutil.rmtree(".git")
+        (workspace / ".git").symlink_to(tmp_path / "other/.git")
+        return call("search", pattern="x")
+
+    soba.server.play(swap)
+    in_session(soba, lambda session: session.run("Hi"), access="write")
+    assert soba.server.last["messages"][-1]["content"] == "[Soba: Git: branch unknown.]"

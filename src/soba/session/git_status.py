@@ -88,7 +88,7 @@ def find_repository(workspace: Workspace) -> Repository | None:
 
 def read_head(repository: Repository) -> Head:
     """Read what is checked out. It is cheap enough for every turn."""
-    text = _read_text(f"{repository.own}/HEAD", 1024).strip() if repository.own else ""
+    text = _read_text(repository.own / "HEAD", 1024).strip() if repository.own else ""
     if found := re.fullmatch(r"ref: refs/heads/(.+)", text):
         return Head() if found[1] == _REFTABLE_PLACEHOLDER else Head(branch=found[1])
     return Head(commit=text) if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", text) else Head()
@@ -203,13 +203,15 @@ def _harmless_settings(files: Sequence[Path]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _read_text(path: Path | str, limit: int) -> str:
-    """The start of a regular file, or "" for a link, a pipe or a file that cannot be read."""
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            if stat.S_ISREG(os.fstat(descriptor).st_mode):
-                return os.fsdecode(os.read(descriptor, limit))
-        finally:
-            os.close(descriptor)
+def _read_text(path: Path, limit: int) -> str:
+    """The start of a regular file, or "" if it cannot be read, or it or its folder is a link.
+
+    A command may have replaced either since the repository was found.
+    """
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with suppress(OSError), ExitStack() as stack:
+        stack.callback(os.close, folder := os.open(path.parent, flags | os.O_DIRECTORY))
+        stack.callback(os.close, file := os.open(path.name, flags, dir_fd=folder))
+        if stat.S_ISREG(os.fstat(file).st_mode):
+            return os.fsdecode(os.read(file, limit))
     return ""
