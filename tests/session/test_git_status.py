@@ -206,6 +206,9 @@ def test_a_confined_run_sees_only_a_repository_inside_its_folder(
     soba, workspace, tmp_path, monkeypatch, sandbox
 ):
     monkeypatch.setenv("SOBA_SANDBOX", sandbox)
+    (tmp_path / "bin").mkdir()
+    shutil.copy(shutil.which("git"), tmp_path / "bin")  # out of the sandbox's reach
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     repository(workspace, files=["private.txt", "app/a.txt"])
     (workspace / "private.txt").unlink()
     assert " D private.txt" in first_prompt(soba, access="write")

@@ -130,7 +130,9 @@ def read_status(
         launch = SandboxLaunchSpec([git, *_STATUS])
         if sandbox:
             profile = profile_for(workspace, read_only=True)
-            launch = stack.enter_context(sandbox.launch_spec(profile, launch.argv))
+            if profile.access(git) == "none":  # a confined run has only the system's programs
+                git = "/usr/bin/git"
+            launch = stack.enter_context(sandbox.launch_spec(profile, [git, *_STATUS]))
         inherited = () if workspace.confined else ("HOME", "XDG_CONFIG_HOME")
         variables = {name: os.environ[name] for name in inherited if name in os.environ} | {
             "GIT_DIR": folder,
