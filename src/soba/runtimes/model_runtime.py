@@ -233,8 +233,10 @@ class ModelRuntime:
         return known_secrets(self._config)
 
     def _adapt_context(self, context: RunContext) -> RunContext:
-        """Turn off `recall` for a model that cannot call tools."""
-        return context if self.request_settings.tools else replace(context, can_recall=False)
+        """Have no tool mentioned to a model that cannot call any."""
+        if self.request_settings.tools:
+            return context
+        return replace(context, can_recall=False, can_call_tools=False)
 
     def _default_reasoning(self) -> Reasoning:
         effort = traits_of(self.id).default_effort
@@ -318,6 +320,7 @@ class ModelRuntime:
             max_output=output,
             temperature=temperature,
             reasoning=effective,
+            reasoning_support=info.reasoning,
             stream=self._stream,
             compact_threshold=settings.compact_threshold_tokens,
             tools=info.tools is not False,
