@@ -39,7 +39,7 @@ class ToolLimits(SettingsSection, frozen=True):
     read_lines: Positive = 400
     read_bytes: Positive = 131072
     search_results: Positive = 200
-    command_output_bytes: Positive = 131072
+    command_output_bytes: Positive = 30000
     command_timeout_ms: Positive = 120000
 
 

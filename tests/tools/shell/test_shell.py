@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from soba import open_session
-from support.command import of_type
+from support.command import of_type, write_json
 from support.script import bash, call
 
 KEY = "sk-test-0123456789abcdef"
@@ -87,7 +87,8 @@ def test_the_spec_is_small_and_the_same_in_every_mode(soba):
         tools = soba.server.last["tools"]
         specs |= {json.dumps(tool) for tool in tools if tool["function"]["name"] == "bash"}
     assert len(specs) == 1
-    assert len(specs.pop()) < 850
+    [spec] = specs
+    assert len(spec) < 600 and "may be sandboxed" not in spec
 
 
 def test_a_run_with_no_command_loads_no_parser_or_sandbox(soba):
@@ -98,11 +99,8 @@ def test_a_run_with_no_command_loads_no_parser_or_sandbox(soba):
 
 
 def test_bad_arguments_go_back_to_the_model(soba):
-    results = soba.use(
-        bash(" "), bash("echo \0"), bash("true", timeout=-1), bash("echo " + "x" * 140_000)
-    )
+    results = soba.use(bash(" "), bash("echo \0"), bash("true", timeout=-1))
     assert "blank" in results[0] and "NUL" in results[1] and "timeout" in results[2]
-    assert "Argument list too long" in results[3]
 
 
 def test_a_command_reaches_bash_as_it_was_written(soba, anywhere):
@@ -219,8 +217,17 @@ def test_a_tiny_limit_holds(soba, limit):
     assert len(result.encode()) <= limit
 
 
-def test_a_flood_of_output_fills_neither_memory_nor_disk(soba):
-    soba.server.play(bash("head -c 200000000 /dev/zero"), bash("cat $TMPDIR/*.log | wc -c"), "Ok.")
+@pytest.mark.parametrize(
+    "flood",
+    [
+        "tr '\\0' x < /dev/zero",
+        pytest.param("cat /dev/zero", marks=pytest.mark.slow),
+        pytest.param("yes $'\\e[31ma coloured line of some length\\e[0m'", marks=pytest.mark.slow),
+    ],
+)
+def test_a_flood_of_output_fills_neither_memory_nor_disk(soba, flood):
+    count = bash("cat $TMPDIR/output-* | wc -c")
+    soba.server.play(bash(f"{flood} | head -c 200000000"), count, "Ok.")
     # A child's peak starts from its parent's size, so a small process stands between.
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], capture_output=True); "
@@ -235,6 +242,20 @@ def test_only_the_latest_spill_files_are_kept(soba):
     overrides = FULL | {"limits": {"commandOutputBytes": 300}}
     calls = [bash(f"seq {number} 999") for number in range(20)]
     assert soba.use(*calls, bash("ls $TMPDIR/*.log | wc -l"), overrides=overrides)[-1] == "16\n"
+
+
+def test_a_result_holds_30_kb_unless_a_layer_sets_the_limit(soba, workspace):
+    def sizes(**options):
+        events = soba.events(bash("seq 20000"), "Done.", overrides=FULL | options)
+        live = "".join(event.text for event in of_type(events, "tool_output"))
+        return soba.server.tool_results()[0], len(live)
+
+    whole = "".join(f"{number}\n" for number in range(1, 20001))
+    result, live = sizes(contextWindow=1_000_000)
+    assert 29_000 < len(result) <= 30_000 and "; all in /" in result
+    assert live == len(whole)
+    write_json(workspace / ".soba/config.json", {"limits": {"commandOutputBytes": 131072}})
+    assert sizes(contextWindow=1_000_000) == (whole, len(whole))
 
 
 def test_the_environment_is_small_and_holds_no_key(soba, monkeypatch):

@@ -46,6 +46,8 @@ class CommandLauncher:
         sandbox: Sandbox | None,
         variables: dict[str, str],
         on_output: Callable[[bytes], None],
+        *,
+        stdin: bytes = b"",
     ) -> CommandProcess:
         """Start `argv`, and pass its output to `on_output` as it comes.
 
@@ -56,7 +58,7 @@ class CommandLauncher:
         if sandbox:
             self._restorer.enter(pending.launch.unenforced_paths)
         try:
-            process = CommandProcess(pending, argv, on_output, self._ensure_reaper())
+            process = CommandProcess(pending, argv, on_output, self._ensure_reaper(), stdin)
         except BaseException:
             pending.discard()
             if sandbox:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 from soba.sandbox.backend import SandboxLaunchSpec
 from soba.sandbox.file_identity import file_identities
@@ -116,23 +117,37 @@ class PrestartedShell:
 
     def execute(self, argv: Sequence[str]) -> None:
         """Replace the waiting shell with `argv`, which gets empty input."""
+        with self._input:
+            self._send(f"exec {shlex.join(argv)} </dev/null")
+
+    def execute_with_input(self, argv: Sequence[str]) -> IO[bytes]:
+        """Replace the waiting shell with `argv`, and return its input, which the caller must close.
+
+        The output starts with an added NUL. Input that is sent before that may be lost, as the
+        waiting shell reads ahead.
+        """
+        self._send(f"printf '\\0'; exec {shlex.join(argv)}")
+        os.set_blocking(self._input.fileno(), False)
+        return self._input
+
+    def _send(self, statements: str) -> None:
         late = (
             f"{name}={value}"
             for name, value in self._variables.items()
             if _is_loader_variable(name)
         )
         exports = "".join(f"export {shlex.quote(pair)}; " for pair in late)
-        # In braces, so that a line that was cut short runs no part of the command.
-        line = os.fsencode(f"{{ {exports}exec {shlex.join(argv)} </dev/null; }}\n")
         self._close_mount_table()
-        with self._input:
-            self._input.write(line)
+        # In braces, so that a line that was cut short runs no part of the command.
+        self._input.write(os.fsencode(f"{{ {exports}{statements}; }}\n"))
+        self._input.flush()
 
     def discard(self) -> None:
         """Kill and reap the unused process, and close its pipes."""
         signal_child(self.leader, signal.SIGKILL, group=True)
         self._close_mount_table()
-        self._input.close()
+        with suppress(BrokenPipeError):
+            self._input.close()
         self.output.close()
         self.leader.wait()
 

@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import IO
 
 from soba.system.process import send_signal, stop_process
 from soba.tools.shell.prestarted_shell import PrestartedShell
@@ -20,7 +21,7 @@ _CHUNK_BYTES = 65536
 class CommandProcess:
     """A running command, with every process that it starts.
 
-    It starts at once, with no terminal and empty input. Its owner must call `end`.
+    It starts at once, with no terminal and with `stdin` as its input. Its owner must call `end`.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class CommandProcess:
         argv: Sequence[str],
         on_output: Callable[[bytes], None],
         reaper: OrphanReaper,
+        stdin: bytes = b"",
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_output = on_output
@@ -37,9 +39,15 @@ class CommandProcess:
         self._earlier_pids = None if pending.launch.group_kill_ends_all else _process_ids()
         self._leader, self._pipe, self._marker = pending.leader, pending.output, pending.marker
         self.mount_identities = pending.mount_identities
+        self._input: IO[bytes] | None = None
+        self._unsent = memoryview(stdin)
+        self._awaiting_start = bool(stdin)
         reaper.watch(self._leader.pid)
         try:
-            pending.execute(argv)
+            if stdin:
+                self._input = pending.execute_with_input(argv)
+            else:
+                pending.execute(argv)
         except BaseException:
             reaper.forget(self._leader.pid)
             raise
@@ -75,6 +83,7 @@ class CommandProcess:
             )
         finally:
             self._read()
+            self._close_input()
             self._loop.remove_reader(self._pipe)
             self._pipe.close()
             self._reaper.forget(self._leader.pid)
@@ -85,10 +94,30 @@ class CommandProcess:
     def _read(self) -> None:
         with suppress(BlockingIOError):
             if chunk := os.read(self._pipe.fileno(), _CHUNK_BYTES):
+                if self._awaiting_start and self._input:
+                    self._awaiting_start, chunk = False, chunk.removeprefix(b"\0")
+                    self._loop.add_writer(self._input, self._write)
                 self._on_output(chunk)
             else:
                 self._loop.remove_reader(self._pipe)
                 self._drained.set()
+
+    def _write(self) -> None:
+        assert self._input
+        try:
+            self._unsent = self._unsent[os.write(self._input.fileno(), self._unsent) :]
+        except BlockingIOError:
+            return
+        except BrokenPipeError:
+            self._unsent = self._unsent[:0]
+        if not self._unsent:
+            self._close_input()
+
+    def _close_input(self) -> None:
+        if self._input:
+            self._loop.remove_writer(self._input)
+            self._input.close()
+            self._input, self._unsent = None, memoryview(b"")
 
     def _on_exit(self) -> None:
         self._close_pidfd()

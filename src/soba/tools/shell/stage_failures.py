@@ -8,7 +8,6 @@ from msgspec import Struct
 from soba.policy.check_commands import is_search, only_looks, pipe_may_hide_failure
 from soba.policy.shell_parser import Words
 from soba.policy.shell_structure import Pipeline
-from soba.tools.shell.output import OutputCapture
 from soba.tools.shell.stage_probe import StageProbe
 
 _KILLED_BY_SIGPIPE = 128 + signal.SIGPIPE
@@ -29,32 +28,39 @@ class PipelineVerdict(Struct, frozen=True):
     """Whether a stage may have failed, although none is known to have."""
     notes: tuple[str, ...] = ()
     """Sentences for the model."""
+    stages_known: bool = False
+    """Whether every stage is known to have either succeeded or failed."""
 
 
-def judge_pipeline(probe: StageProbe, output: OutputCapture) -> PipelineVerdict:
-    """Find the stages that failed. One that its reader cut off, or that found nothing, has not."""
+def judge_pipeline(probe: StageProbe, sample: str, lines_printed: int) -> PipelineVerdict:
+    """Find the stages that failed. One that its reader cut off, or that found nothing, has not.
+
+    `sample` is the two ends of the command's output.
+    """
     stages = probe.stages()
     uncertain = pipe_may_hide_failure(probe.command, final_stages_known=stages is not None)
     pipeline, codes = stages or ((), [])
-    exit_code, notes = 0, []
+    exit_code, notes, known = 0, [], stages is not None
     for index, (words, code) in enumerate(zip(pipeline, codes, strict=True)):
         if not code or (is_search(words) and code in (1, _XARGS_COMMAND_FAILED)):
             continue
-        failed = _has_failed(words, code, pipeline[index + 1 :], output)
+        failed = _has_failed(words, code, pipeline[index + 1 :], sample, lines_printed)
         stage = f"stage {index + 1} of the pipeline" + (f" (`{words[0][:40]}`)" if words[0] else "")
         if failed:
             exit_code = code
             notes.append(f"Exit code {code} from {stage}, although the last stage gave 0.")
         elif failed is None:
-            uncertain = True
+            uncertain, known = True, False
             notes.append(
                 f"Exit code {code} from {stage}, which either failed or was cut off by a later "
                 "stage. To find out, use `tail`."
             )
-    return PipelineVerdict(exit_code, uncertain and not exit_code, tuple(notes))
+    return PipelineVerdict(exit_code, uncertain and not exit_code, tuple(notes), known)
 
 
-def _has_failed(words: Words, code: int, readers: Pipeline, output: OutputCapture) -> bool | None:
+def _has_failed(
+    words: Words, code: int, readers: Pipeline, sample: str, lines_printed: int
+) -> bool | None:
     """Whether a stage with a non-zero exit code failed, or None if there is no telling.
 
     A program that ignores SIGPIPE exits with a code of its own when its reader leaves: pytest gives
@@ -62,12 +68,12 @@ def _has_failed(words: Words, code: int, readers: Pipeline, output: OutputCaptur
     """
     if code != _KILLED_BY_SIGPIPE and not any(map(_can_stop_early, readers)):
         return True
-    lines = output.sample().splitlines()
+    lines = sample.splitlines()
     others = "\n".join(line for line in lines if not re.search(_BROKEN_PIPE, line))
     cut_off = code in (_KILLED_BY_SIGPIPE, _PYTHON_COULD_NOT_FLUSH) or any(
         re.search(_BROKEN_PIPE, line) for line in lines
     )
-    if not cut_off and _head_read_everything(readers, output.lines):
+    if not cut_off and _head_read_everything(readers, lines_printed):
         return True
     if only_looks(words):  # its output is some file's text, and says nothing about itself
         return False if cut_off else None

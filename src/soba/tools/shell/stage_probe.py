@@ -22,7 +22,8 @@ _STATEMENT = (
 )
 # A command that would see the added statement, or run on into it, is left as it is.
 _WOULD_NOTICE = re.compile(
-    r"\btrap\b.*(?:DEBUG|CHLD|PIPESTATUS|BASH_COMMAND)|\bset\s+(?:-\w+\s+)*-(?:\w*v|\w*o\s+verbose)"
+    r"\A(?>.*?\btrap\b).*(?:DEBUG|CHLD|PIPESTATUS|BASH_COMMAND)"
+    r"|\bset\s+(?:-\w+\s+)*-(?:\w*v|\w*o\s+verbose)"
     r"|BASH_(?:EXECUTION_STRING|XTRACEFD)|\bulimit\s+-\w*[fnu]|\\\Z",
     re.DOTALL,
 )

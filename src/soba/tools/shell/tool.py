@@ -3,14 +3,13 @@
 import asyncio
 import subprocess
 import time
-from collections import deque
-from contextlib import closing, suppress
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
-from soba.config.settings import Settings
+from soba.config.settings import Settings, ToolLimits
 from soba.core.actions import ShellCommandAction
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice, ToolOutput
@@ -23,27 +22,22 @@ from soba.policy.git_commands import moves_whole_tree
 from soba.policy.permissions import Permissions
 from soba.sandbox.backend import SandboxBackend
 from soba.sandbox.backend_selection import BackendSelection, requested_backend, select_backend
-from soba.sandbox.file_identity import file_identities
 from soba.sandbox.installation_protection import freeze_imports
 from soba.sandbox.profile import profile_for
 from soba.sandbox.protected_paths import ProtectedPathRestorer
 from soba.system.programs import trusted_program
 from soba.tools.shell import environment
 from soba.tools.shell.launcher import CommandLauncher, Sandbox
-from soba.tools.shell.output import CommandOutputFile, OutputCapture, OutputMasker
+from soba.tools.shell.long_command import bash_invocation, is_long, require_reviewable
+from soba.tools.shell.output import OutputCapture, SpillFiles
 from soba.tools.shell.process import CommandProcess
-from soba.tools.shell.sandbox_errors import sandbox_is_likely_cause
 
 if TYPE_CHECKING:
     from soba.tools.shell.stage_probe import StageProbe
 
-_MAX_SPILL_FILES = 16
-_POLL_SECONDS = 0.1
 _INTERRUPTED_NOTE_BYTES = 200
-_PROTECTED_PATH_REPLACED = (
-    "A background command was stopped: git's controls, .soba/ or the user's settings were changed "
-    "outside its sandbox, which could then no longer keep them read-only."
-)
+_DEFAULT_PREVIEW_BYTES = 128 << 10
+"""The default limit on output spares the model's context, which the user's preview does not use."""
 
 
 class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -59,9 +53,8 @@ class BashTool:
     read_only = False
     spec = ToolSpec(
         "bash",
-        "Run a command in a new shell in the workspace, with no terminal or input. It may be "
-        "sandboxed: no network, and writes only to the workspace and $TMPDIR. "
-        "Whatever it starts ends with it.",
+        "Run a command in a new shell in the workspace, with no terminal or input. "
+        "What it starts ends with it.",
         {
             "type": "object",
             "properties": {
@@ -70,12 +63,13 @@ class BashTool:
                 "background": {"type": "boolean", "description": "Keep running, with a log file"},
                 "escalate": {
                     "type": "string",
-                    "description": "Only if it must leave the sandbox: the reason, for the user",
+                    "description": "Only if it must leave a sandbox: why, for the user",
                 },
             },
             "required": ["command"],
         },
     )
+    short_spec = spec
 
     def __init__(
         self,
@@ -96,8 +90,8 @@ class BashTool:
         self._backend_selection: BackendSelection | None = None
         self._bash: str | None = None
         self._warned_of_withheld_keys = False
-        self._spill_files: deque[Path] = deque()
-        self._background: set[asyncio.Task[None]] = set()
+        self._spill_files = SpillFiles(lambda: self._workspace.temp)
+        self._background: dict[asyncio.Task[None], Sandbox | None] = {}
         self._restorer = ProtectedPathRestorer(self._workspace)
         self._launcher = CommandLauncher(self._workspace.root, self._restorer)
         self._emit: Emit = lambda event: None
@@ -113,9 +107,12 @@ class BashTool:
         args = msgspec.convert(arguments, _Arguments, strict=False)
         if not args.command.strip() or "\0" in args.command:
             raise ToolError("`command` cannot be blank or hold a NUL character.")
+        require_reviewable(args.command)
         self._emit = context.emit
         try:
             sandbox = await self._authorize(args, context)
+            if not sandbox and is_long(args.command):
+                self._refuse_exposed_heredoc(args.command)
             self.restore_protected_paths()
             if args.background:
                 return await self._run_in_background(args, sandbox, context)
@@ -127,6 +124,14 @@ class BashTool:
                 return await self._run_in_foreground(args, sandbox, probe, context)
         except (OSError, UnicodeError, subprocess.SubprocessError) as error:
             raise ToolError(f"Cannot run the command: {error}.") from None
+
+    def _refuse_exposed_heredoc(self, command: str) -> None:
+        """Keep a sandboxed command from changing a long here-document that has no sandbox."""
+        if "<<" in command and any(self._background.values()):
+            raise ToolError(
+                "Not run: bash passes a long here-document through $TMPDIR, where a sandboxed "
+                "background command could change it. Stop the background commands first."
+            )
 
     def command_environment(self) -> dict[str, str]:
         """The environment variables for the commands that Claude Code or Codex runs."""
@@ -204,7 +209,11 @@ class BashTool:
         return self._backend_selection.backend
 
     async def _start(
-        self, args: _Arguments, sandbox: Sandbox | None, output: OutputMasker, context: ToolContext
+        self,
+        args: _Arguments,
+        sandbox: Sandbox | None,
+        on_output: Callable[[bytes], None],
+        context: ToolContext,
     ) -> CommandProcess:
         variables, withheld = self._environment()
         if withheld and not self._warned_of_withheld_keys:
@@ -220,8 +229,8 @@ class BashTool:
             variables["PYTHONUNBUFFERED"] = "1"
 
         self._bash = self._bash or trusted_program("bash", self._workspace.folders) or "/bin/bash"
-        argv = [self._bash, "-c", args.command, "bash"]
-        return await self._launcher.start(argv, sandbox, variables, output.feed)
+        argv, stdin = bash_invocation(self._bash, args.command)
+        return await self._launcher.start(argv, sandbox, variables, on_output, stdin=stdin)
 
     def _restore_after_command(self, sandbox: Sandbox | None) -> str:
         """Restore protected paths, and describe what was undone. Call once per started process."""
@@ -230,43 +239,29 @@ class BashTool:
     async def _run_in_foreground(
         self, args: _Arguments, sandbox: Sandbox | None, probe: "StageProbe", context: ToolContext
     ) -> ToolResult:
+        from soba.tools.shell import sandbox_errors
         from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
 
         limits, ceiling = self._settings.limits, self._settings.bash_max_timeout_seconds
         seconds = min(args.timeout or limits.command_timeout_ms / 1000, ceiling)
-        limit = preview = min(limits.command_output_bytes, context.max_bytes)
-        capture = OutputCapture(limit, self._workspace.temp)
-
-        def on_output(text: str) -> None:
-            nonlocal preview
-            capture.add(text)
-            if preview > 0:
-                shown = text.encode()[:preview]
-                preview -= len(shown)
-                context.emit(
-                    ToolOutput(call_id=context.call_id, text=shown.decode(errors="ignore"))
-                )
-
-        output = OutputMasker(self._secrets, on_output)
-        probed = msgspec.structs.replace(args, command=probe.script)
-        process = await self._start(probed, sandbox, output, context)
+        limit = min(limits.command_output_bytes, context.max_bytes)
+        capture, started = OutputCapture(limit, self._spill_files), time.time()
         try:
-            try:
-                code = await process.wait(seconds)
-            finally:
-                try:
-                    await process.end()
-                finally:
-                    undone = self._restore_after_command(sandbox)
-                    output.finish()
-
-            verdict = judge_pipeline(probe, capture) if code == 0 else PipelineVerdict()
+            probed = msgspec.structs.replace(args, command=probe.script)
+            code, lines, undone = await self._capture(probed, sandbox, seconds, capture, context)
+            sample = capture.sample()
+            verdict = judge_pipeline(probe, sample, lines) if code == 0 else PipelineVerdict()
             code = verdict.exit_code or code
             notes = [undone] if undone else []
-            if sandbox and sandbox_is_likely_cause(
-                args.command, capture.sample(), code, sandbox.profile
-            ):
-                notes.append(self._sandbox_hint(sandbox))
+            outcome = sandbox_errors.CommandOutcome(
+                command=args.command,
+                output=sample,
+                code=code,
+                final_stages_known=verdict.stages_known,
+                started=started,
+            )
+            if sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):
+                notes.append(sandbox_errors.sandbox_hint(sandbox))
             if code is None:
                 more = "a larger `timeout` or " if seconds < ceiling else ""
                 notes.append(f"Timed out after {seconds:g} s. For longer, use {more}`background`.")
@@ -281,7 +276,7 @@ class BashTool:
             context.keep_output(capture.text(max(limit - _INTERRUPTED_NOTE_BYTES, limit // 2)))
             raise
         finally:
-            self._close_capture(capture)
+            capture.close()
         if footer:
             text = text.removesuffix("\n") + footer if text else footer.lstrip()
         # Only a limit too small for the notes alone is still exceeded; the exit code comes last.
@@ -293,93 +288,78 @@ class BashTool:
             ),
         )
 
-    def _sandbox_hint(self, sandbox: Sandbox) -> str:
-        """Explain the sandbox's limits to the model, after a failure that they may have caused."""
-        read_only = sandbox.profile.writable == (self._workspace.temp,)
-        installed = sandbox.profile.installed if sandbox.backend.can_protect_subpaths else ()
-        return " ".join(
-            [
-                "The sandbox may have caused a failure: it has no network, hides credentials, and",
-                "in read-only mode allows writes only to $TMPDIR."
-                if read_only
-                else "allows writes only to the workspace (not git's config or hooks) and $TMPDIR.",
-                *sandbox.backend.limits,
-                *(f"Soba runs from {path}, so that is read-only." for path in installed),
-                *([] if read_only else ["If the task needs more, run it again with `escalate`."]),
-            ]
+    async def _capture(
+        self,
+        args: _Arguments,
+        sandbox: Sandbox | None,
+        seconds: float,
+        capture: OutputCapture,
+        context: ToolContext,
+    ) -> tuple[int | None, int, str]:
+        """Run a command into `capture`, and show the user its output meanwhile.
+
+        It returns the exit code, the number of lines printed, and a note of what was undone.
+        """
+        from soba.tools.shell.live_preview import LivePreview
+        from soba.tools.shell.rendered_output import RenderedOutput
+
+        limit = self._settings.limits.command_output_bytes
+        if limit == ToolLimits().command_output_bytes:
+            limit = _DEFAULT_PREVIEW_BYTES
+        preview = LivePreview(
+            min(limit, context.max_bytes),
+            lambda text: context.emit(ToolOutput(call_id=context.call_id, text=text)),
         )
 
-    def _close_capture(self, capture: OutputCapture) -> None:
-        """Close a capture, keeping only the latest spill files: temp is often held in memory."""
-        capture.close()
-        if capture.spill:
-            self._spill_files.append(capture.spill.path)
-        if len(self._spill_files) > _MAX_SPILL_FILES:
-            with suppress(OSError):
-                self._spill_files.popleft().unlink()
+        def on_text(text: str) -> None:
+            capture.add(text)
+            preview.add(text)
+
+        def on_output(chunk: bytes) -> None:
+            output.feed(chunk)
+            preview.schedule(output.screen)
+
+        output = RenderedOutput(self._secrets, self._spill_files, on_text)
+        process = await self._start(args, sandbox, on_output, context)
+        try:
+            code = await process.wait(seconds)
+        finally:
+            try:
+                await process.end()
+            finally:
+                undone = self._restore_after_command(sandbox)
+                output.finish()
+                preview.finish()
+        return code, output.lines_read, undone
 
     async def _run_in_background(
         self, args: _Arguments, sandbox: Sandbox | None, context: ToolContext
     ) -> ToolResult:
-        log = CommandOutputFile(self._workspace.temp, "background-")
-        output = OutputMasker(self._secrets, log.append_rotating)
+        from soba.tools.shell.background import BackgroundLog, supervise
+
+        log = BackgroundLog(self._workspace.temp, self._secrets, self._spill_files)
         try:
-            process = await self._start(args, sandbox, output, context)
+            process = await self._start(args, sandbox, log.output.feed, context)
         except BaseException:
-            log.close()
+            log.file.close()
             raise
         ceiling = self._settings.bash_max_timeout_seconds
         seconds = min(args.timeout, ceiling) if args.timeout else float("inf")
         task = asyncio.create_task(
-            self._supervise_background(process, sandbox, output, log, seconds)
+            supervise(
+                process,
+                sandbox,
+                log,
+                seconds,
+                emit=lambda event: self._emit(event),
+                restore=lambda: self._restore_after_command(sandbox),
+            )
         )
-        self._background.add(task)
-        task.add_done_callback(self._background.discard)
+        self._background[task] = sandbox
+        task.add_done_callback(self._background.pop)
         await asyncio.sleep(0)  # a task that is cancelled before its first step cleans nothing up
 
-        text = f"Running in the background. Its log is {log.path}\nTo stop it, delete the log."
+        text = f"Running in the background. Its log is {log.file.path}\nTo stop it, delete the log."
         if sandbox:
             text += " It is sandboxed, so nothing else can connect to its ports."
         return ToolResult(text, effect=ToolEffect(command=args.command, background=True))
-
-    async def _supervise_background(
-        self,
-        process: CommandProcess,
-        sandbox: Sandbox | None,
-        output: OutputMasker,
-        log: CommandOutputFile,
-        seconds: float,
-    ) -> None:
-        """Wait until a background command exits, times out or must be stopped, then clean up.
-
-        One sandboxed command cannot signal another, so deleting the log is how the model stops it.
-        """
-        deadline, code, notes = time.monotonic() + seconds, None, []
-        try:
-            protected = sandbox.profile.guarded_mount_points() if sandbox else set()
-            mounted = {
-                path: found for path, found in process.mount_identities.items() if path in protected
-            }
-            while code is None and not log.deleted and time.monotonic() < deadline:
-                if file_identities(mounted) != mounted:
-                    notes.append(_PROTECTED_PATH_REPLACED)
-                    self._emit(
-                        Notice(
-                            code="command_stopped",
-                            message=_PROTECTED_PATH_REPLACED,
-                            level="warning",
-                        )
-                    )
-                    break
-                code = await process.wait(_POLL_SECONDS)
-        finally:
-            try:
-                await process.end()
-                output.finish()
-            finally:
-                notes += [
-                    self._restore_after_command(sandbox),
-                    "Stopped." if code is None else f"Exit code {code}.",
-                ]
-                log.append_rotating("".join(f"\n[{note}]" for note in notes if note) + "\n")
-                log.close()
