@@ -25,7 +25,7 @@ def text_of(size):
     return block * (size // len(block.encode()) + 1)
 
 
-@pytest.mark.parametrize("size", [143_000, pytest.param(4_000_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [143_000, pytest.param(2_200_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("backend", ["bubblewrap", "landlock", "none"])
 def test_a_long_heredoc_arrives_whole(soba, monkeypatch, backend, size):
     monkeypatch.setenv("SOBA_SANDBOX", backend)

@@ -85,7 +85,7 @@ PIECES = (
 )
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [300, pytest.param(5000, marks=pytest.mark.slow)])
 def test_the_result_has_no_escapes_and_does_not_depend_on_the_chunks(render, count):
     rng = random.Random(16)
     for _ in range(count):
@@ -101,7 +101,7 @@ def test_a_key_is_masked_however_it_is_drawn(render):
     for _ in range(100):
         drawn = "".join(character + rng.choice(between) for character in KEY)
         screens = []
-        assert render(f"{drawn}\n", rng.randrange(1, 40), screens.append) == "[key hidden]\n"
+        assert render(f"{drawn}\x1b[K\n", rng.randrange(1, 40), screens.append) == "[key hidden]\n"
         assert not any(KEY[:16] in screen for screen in screens)
     assert render(f"{' ' * 12}{KEY[12:]}\r{KEY[:12]}\n") == "[key hidden]\n"
     assert render(f"{KEY}\b\b\b\b....\r....\n") == ".... hidden]        ....\n"

@@ -7,10 +7,8 @@ NULs that separate names. What does is a dense mix with control bytes, or mostly
 import codecs
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from soba.tools.shell.output import BinaryOutputFile
+from soba.tools.shell.output import BinaryOutputFile
 
 _SAMPLE_BYTES = 256
 _MIN_ODD_BYTES = 16
@@ -28,13 +26,14 @@ _KINDS = bytes(
     ord("c" if byte in _CONTROLS else {0: "0", ord("?"): "x"}.get(byte, "t")) for byte in range(256)
 )
 _NULS_AS_CONTROLS = bytes.maketrans(b"0x", b"ct")
+_PLAIN_SAMPLE = b"t" * _SAMPLE_BYTES
 _DEBRIS = re.compile(rb"(?:t{0,7}x)*")
 
 
 class BinaryFilter:
     """Decodes chunks of output, and replaces each run of binary data with a line about it."""
 
-    def __init__(self, sink: Callable[[str], None], file: "BinaryOutputFile") -> None:
+    def __init__(self, sink: Callable[[str], None], file: BinaryOutputFile) -> None:
         self._sink = sink
         self._file = file
         self._in_binary = False
@@ -55,8 +54,7 @@ class BinaryFilter:
                 pass
             else:
                 self._held = data[used:]
-                self._recent_kinds += _kinds(data[:used]) if used < _SAMPLE_BYTES else b"t" * used
-                self._recent_kinds = self._recent_kinds[-_SAMPLE_BYTES:]
+                self._remember(_kinds(data[:used]) if used < _SAMPLE_BYTES else _PLAIN_SAMPLE)
                 self._send(text)
                 return
 
@@ -99,7 +97,7 @@ class BinaryFilter:
             position += _SAMPLE_BYTES // 4
         text, used = codecs.utf_8_decode(data[start:], "replace", False)
         self._held = data[start + used :]
-        self._recent_kinds = (self._recent_kinds + kinds[start : start + used])[-_SAMPLE_BYTES:]
+        self._remember(kinds[start : start + used])
         self._send(text)
         return len(data)
 
@@ -124,6 +122,9 @@ class BinaryFilter:
         self._file.add(data[start:end])
         self._held = data[end:]
         return len(data)
+
+    def _remember(self, kinds: bytes) -> None:
+        self._recent_kinds = (self._recent_kinds + kinds)[-_SAMPLE_BYTES:]
 
     def _leave_binary(self, rest: bytes) -> None:
         self._file.add(rest)
