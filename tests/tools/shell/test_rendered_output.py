@@ -104,7 +104,7 @@ def test_a_key_is_masked_however_it_is_drawn(render):
         assert render(f"{drawn}\x1b[K\n", rng.randrange(1, 40), screens.append) == "[key hidden]\n"
         assert not any(KEY[:16] in screen for screen in screens)
     assert render(f"{' ' * 12}{KEY[12:]}\r{KEY[:12]}\n") == "[key hidden]\n"
-    assert render(f"{KEY}\b\b\b\b....\r....\n") == ".... hidden]        ....\n"
+    assert render(f"{KEY}\b\b\b\b....\r....\n") == ".... hidden]....\n"
 
 
 def test_the_screen_stays_small_whatever_is_printed(render):
