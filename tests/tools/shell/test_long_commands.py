@@ -57,6 +57,7 @@ def test_a_long_heredoc_arrives_whole(soba, monkeypatch, backend, size):
         "f() {\n  echo $LINENO ${FUNCNAME[*]}\n}\nf; read line; echo $?; x=é; echo ${#x}",
         "set -e; false && true; echo on; false; echo never",
         "trap 'echo bye $?' EXIT; (exit 4)",
+        "trap 'echo err $LINENO' ERR\nfalse",
         "shopt -s extglob\necho @(none|such)",
         "echo ${#BASH_EXECUTION_STRING} | tr -d 0-9; return; cat <<END\nunended",
     ],
