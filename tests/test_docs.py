@@ -111,7 +111,7 @@ def test_the_guides_tool_passes_the_guides_test(soba, workspace, monkeypatch):
     tool, test, _ = examples("python", "docs/contributing/extending.md")
     exec(tool + test, names := {"__name__": "guide"})
     monkeypatch.setattr(
-        SessionTools, "loop_tools", lambda self: [names["CountLinesTool"](self.permissions)]
+        SessionTools, "loop_tools", lambda self, *_: [names["CountLinesTool"](self.permissions)]
     )
     names["test_it_counts_the_lines_of_files_in_the_workspace_only"](soba, workspace)
 

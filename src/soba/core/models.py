@@ -11,8 +11,12 @@ CostClass = Literal["local", "subscription", "own-key", "hosted"]
 EditToolName = Literal["edit", "apply_patch"]
 Price = Annotated[float, Meta(ge=0)]
 
-SMALL_WINDOW = 32_768
-"""A model with at most this many tokens of window gets shorter tools and a shorter prompt."""
+_SMALL_WINDOW = 32_768
+
+
+def is_small_window(window: int) -> bool:
+    """Whether a model with a window of this many tokens gets shorter tools and a brief prompt."""
+    return window <= _SMALL_WINDOW
 
 
 class PriceTier(Struct, frozen=True, omit_defaults=True, rename="camel"):

@@ -3,19 +3,19 @@
 import json
 import re
 
+from soba.core.models import is_small_window
 from soba.policy.modes import LEVELS
-from soba.store.prompt_state import Excerpt, PromptState, Situation, WorkspaceOverview
+from soba.store.prompt_state import (
+    EDITING_TOOLS,
+    Excerpt,
+    PromptState,
+    Situation,
+    WorkspaceOverview,
+)
 
-EDITING_TOOLS = ("edit", "apply_patch", "write")
 DESCRIBED_TOOLS = ("read", "search", *EDITING_TOOLS, "bash")
 
 _MAX_NAME_LENGTH = 120
-_SMALL_WINDOW = 32_768
-
-
-def is_small_window(window: int) -> bool:
-    """Whether a model with a window of this many tokens gets the brief prompt."""
-    return window <= _SMALL_WINDOW
 
 
 def quote(name: str, *, always: bool = False) -> str:

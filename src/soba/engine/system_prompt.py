@@ -3,11 +3,11 @@
 import sys
 from collections.abc import Sequence
 
+from soba.core.models import is_small_window
 from soba.engine.environment_facts import (
     describe_overview,
     describe_situation,
     editing_tools,
-    is_small_window,
     quote_path,
 )
 from soba.store.prompt_state import PromptState

@@ -1,5 +1,6 @@
 """The file system as a sandboxed command sees it, for tools that run in Soba's own process."""
 
+import asyncio
 import os
 import stat
 import threading
@@ -16,9 +17,10 @@ from soba.sandbox.workspace import Workspace
 
 
 class CommandView:
-    """What the sandbox of one workspace shows to a command, besides its hidden paths."""
+    """The back end that sandboxes one workspace's commands, and what it shows to them."""
 
     def __init__(self, workspace: Workspace) -> None:
+        """Raises ConfigError for a bad SOBA_SANDBOX."""
         self.is_probed = False
         """Whether `backend` answers at once."""
         self._workspace = workspace
@@ -33,11 +35,19 @@ class CommandView:
         """The back end that commands run under, if any. The first call blocks, to try it out."""
         with self._lock:
             if not self.is_probed:
-                backend = select_backend(profile_for(self._workspace), self._requested).backend
+                # A profile with no pinned paths makes no placeholders. The writable folders are
+                # those that the back end's program must not come from.
+                profile = profile_for(self._workspace, read_only=True)
+                profile = replace(profile, writable=self._workspace.folders)
+                backend = select_backend(profile, self._requested).backend
                 if backend and (backend.can_confine_reads or not self._workspace.confined):
                     self._backend = backend
                 self.is_probed = True
         return self._backend
+
+    async def find_backend(self) -> SandboxBackend | None:
+        """Return `backend` without blocking the event loop."""
+        return self._backend if self.is_probed else await asyncio.to_thread(self.backend)
 
     def launch_reader(
         self, argv: Sequence[str], needed: Iterable[Path]

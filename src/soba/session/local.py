@@ -93,6 +93,8 @@ class LocalSession:
             config, secrets, options.added, options.tools, history, notify, options.access
         )
         stack.push_async_callback(session_tools.aclose)
+        if log.prompt_state:
+            session_tools.offers_editing = log.prompt_state.situation.has_editing_tools
         if inherit_from:
             self.permissions = inherit_from.permissions
         settings = config.settings

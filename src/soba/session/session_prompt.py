@@ -46,7 +46,9 @@ class SessionPrompt:
         workspace, has_files = permissions.workspace, options.access != "none"
         self._root = self._clean(str(workspace.root)) if has_files else ""
         self._added = tuple(self._clean(str(folder)) for folder in workspace.added)
-        self._survey = WorkspaceSurvey(workspace, secrets) if has_files else None
+        self._survey = (
+            WorkspaceSurvey(workspace, permissions.command_view, secrets) if has_files else None
+        )
         longest = settings.bash_max_timeout_seconds
         self._timeouts = min(settings.limits.command_timeout_ms / 1000, longest), longest
         self._window = 0

@@ -13,7 +13,7 @@ from soba.config.providers import env_value
 from soba.core.errors import ConfigError, StorageError
 from soba.core.events import Emit
 from soba.core.messages import AssistantMessage, Message
-from soba.core.models import SMALL_WINDOW, EditToolName
+from soba.core.models import EditToolName, is_small_window
 from soba.core.offers import Access
 from soba.core.protocols import ToolProtocol, find_conflicting_tool_name
 from soba.core.secrets import Secrets
@@ -86,7 +86,8 @@ class SessionTools:
         self.tracker = ChangeTracker(
             config, self.workspace, notify, lambda: self.shell.has_background
         )
-        self._offers_editing = False
+        self.offers_editing = False
+        """Whether the latest list of tools had the editing ones."""
         built_in: list[BuiltInTool] = []
         if access != "none":
             built_in += [read, write, edit, search, self.shell, PlanTool()]
@@ -110,12 +111,12 @@ class SessionTools:
         Read-only mode has no editing tools. Once the model has been offered them they stay, and
         the policy denies their calls, as a changed list would discard the provider's cache.
         """
-        self._offers_editing = self.permissions.level.can_write or (
-            self._offers_editing and any(isinstance(m, AssistantMessage) for m in self._history)
+        self.offers_editing = self.permissions.level.can_write or (
+            self.offers_editing and any(isinstance(m, AssistantMessage) for m in self._history)
         )
         offered: list[ToolProtocol] = []
         for tool in self._built_in:
-            if isinstance(tool, WriteTool | EditTool) and not self._offers_editing:
+            if isinstance(tool, WriteTool | EditTool) and not self.offers_editing:
                 continue
             if isinstance(tool, EditTool) and edit_tool == "apply_patch":
                 from soba.tools.files.apply_patch import ApplyPatchTool
@@ -123,7 +124,7 @@ class SessionTools:
                 if any(app_tool.spec.name == edit_tool for app_tool in self._app_tools):
                     continue
                 tool = ApplyPatchTool(self._writer, self._secrets)
-            offered.append(OfferedTool(tool, short=window <= SMALL_WINDOW))
+            offered.append(OfferedTool(tool, short=is_small_window(window)))
         return [*offered, *self.added_tools()]
 
     def added_tools(self) -> list[ToolProtocol]:

@@ -11,13 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from msgspec.structs import replace
-
 from soba.core.secrets import Secrets
 from soba.engine.environment_facts import quote
 from soba.sandbox.backend import SandboxBackend
-from soba.sandbox.backend_selection import requested_backend, select_backend
-from soba.sandbox.profile import profile_for
+from soba.sandbox.command_view import CommandView
 from soba.sandbox.workspace import Workspace, fold_case
 from soba.session import git_status
 from soba.store.prompt_state import Excerpt, WorkspaceOverview
@@ -32,15 +29,14 @@ _FRESH_SECONDS = 2
 class WorkspaceSurvey:
     """Lists a workspace, reads its git status and tries the sandbox, while Soba starts up."""
 
-    def __init__(self, workspace: Workspace, secrets: Secrets) -> None:
+    def __init__(self, workspace: Workspace, view: CommandView, secrets: Secrets) -> None:
+        self._view = view
         self._workspace = workspace
         self._secrets = secrets
         self._hidden = tuple(f"{fold_case(p)}/" for p in workspace.hidden_below(workspace.root))
         self._repository: git_status.Repository | None = None
         self._overview: asyncio.Future[tuple[WorkspaceOverview, float]] | None = None
         self._probe: asyncio.Future[SandboxBackend | None] | None = None
-        self._probe_lock = threading.Lock()
-        self._probed: list[SandboxBackend | None] = []
 
     def start_overview(self) -> "asyncio.Future[tuple[WorkspaceOverview, float]]":
         """Begin the listing and `git status`, unless they are under way or have only just ended."""
@@ -56,13 +52,13 @@ class WorkspaceSurvey:
 
     def start_probe(self) -> "asyncio.Future[SandboxBackend | None]":
         """Begin to find out whether a sandbox works here, unless that has begun already."""
-        self._probe = self._probe or _in_thread(self._sandbox)
+        self._probe = self._probe or _in_thread(self._view.backend)
         return self._probe
 
     @property
     def sandboxed(self) -> bool | None:
         """Whether a sandbox works here, or None if that is not known yet."""
-        return self._probed[0] is not None if self._probed else None
+        return self._view.backend() is not None if self._view.is_probed else None
 
     def locate_repository(self) -> None:
         """Look for the repository again, as one can be created or removed."""
@@ -91,19 +87,6 @@ class WorkspaceSurvey:
         if waiting := [work for work in (self._overview, self._probe) if work and not work.done()]:
             await asyncio.wait(waiting)
 
-    def _sandbox(self) -> SandboxBackend | None:
-        with self._probe_lock:
-            if not self._probed:
-                # With no pinned paths, no placeholders are made. `bwrap` is not taken from the
-                # writable folders.
-                profile = profile_for(self._workspace, read_only=True)
-                profile = replace(profile, writable=self._workspace.folders)
-                backend = select_backend(profile, requested_backend()).backend
-                if backend and self._workspace.confined and not backend.can_confine_reads:
-                    backend = None
-                self._probed.append(backend)
-            return self._probed[0]
-
     def _read_overview(self) -> WorkspaceOverview:
         workspace, files = self._workspace, self._list_top_level()
         if not (repository := self._repository):
@@ -111,7 +94,7 @@ class WorkspaceSurvey:
         status = None
         if not git_status.needs_sandbox(workspace, repository):
             status = git_status.read_status(workspace, repository, None)
-        elif sandbox := self._sandbox():
+        elif sandbox := self._view.backend():
             status = git_status.read_status(workspace, repository, sandbox)
         return WorkspaceOverview(
             files=files,

@@ -13,7 +13,6 @@ from pathlib import Path
 from soba.config.settings import LanguageServerSettings
 from soba.policy.permissions import Permissions
 from soba.sandbox.backend import SandboxBackend, SandboxLaunchSpec
-from soba.sandbox.backend_selection import requested_backend, select_backend
 from soba.sandbox.profile import profile_for
 from soba.system.process import finishes_within, send_signal, start_process
 from soba.system.programs import is_in_writable_folder
@@ -75,19 +74,11 @@ class ServerLauncher:
         self._permissions = permissions
         self._workspace = permissions.workspace
         self._environment = environment
-        self._selecting = asyncio.Lock()
-        self._selected = False
         self._backend: SandboxBackend | None = None
 
     async def require_permission(self) -> None:
         """Raise CannotStart if the current mode needs a sandbox, and there is none."""
-        async with self._selecting:
-            if not self._selected:
-                profile = profile_for(self._workspace, read_only=True)
-                selection = await asyncio.to_thread(select_backend, profile, requested_backend())
-                backend, self._selected = selection.backend, True
-                if backend and (backend.can_confine_reads or not self._workspace.confined):
-                    self._backend = backend
+        self._backend = await self._permissions.command_view.find_backend()
         if not self._backend and self._permissions.level.restricted:
             raise CannotStart("there is no sandbox to run it in")
 

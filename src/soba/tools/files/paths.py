@@ -5,7 +5,6 @@ look the same, and a model usually sends the first, but most file systems take t
 names.
 """
 
-import asyncio
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -32,7 +31,7 @@ async def resolve_for_reading(
     if permissions.level.restricted and not (
         view.is_probed or workspace.contains(workspace.locate(path))
     ):
-        await asyncio.to_thread(view.backend)  # or what follows would block on it
+        await view.find_backend()  # or what follows would block on it
     target, problem = _locate(path, permissions)
     if permissions.level.restricted:
         if workspace.contains(target):

@@ -21,7 +21,6 @@ from soba.policy.command_rules import possible_commands
 from soba.policy.git_commands import moves_whole_tree
 from soba.policy.permissions import Permissions
 from soba.sandbox.backend import SandboxBackend
-from soba.sandbox.backend_selection import BackendSelection, requested_backend, select_backend
 from soba.sandbox.installation_protection import freeze_imports
 from soba.sandbox.profile import profile_for
 from soba.sandbox.protected_paths import ProtectedPathRestorer
@@ -69,7 +68,6 @@ class BashTool:
             "required": ["command"],
         },
     )
-    short_spec = spec
 
     def __init__(
         self,
@@ -79,15 +77,13 @@ class BashTool:
         key_variables: frozenset[str],
         secrets: Secrets,
     ) -> None:
-        """Raises ConfigError for a bad SOBA_SANDBOX."""
         self._permissions = permissions
         self._workspace = permissions.workspace
         self._settings = settings
         self._key_variables = key_variables
         self._secrets = secrets
         freeze_imports(self._workspace.folders)
-        self._requested_backend = requested_backend()
-        self._backend_selection: BackendSelection | None = None
+        self._warned_of_no_sandbox = False
         self._bash: str | None = None
         self._warned_of_withheld_keys = False
         self._spill_files = SpillFiles(lambda: self._workspace.temp)
@@ -193,20 +189,12 @@ class BashTool:
         return Sandbox(backend, profile)
 
     async def _sandbox_backend(self, context: ToolContext) -> SandboxBackend | None:
-        if self._backend_selection is None:
-            profile = profile_for(self._workspace)
-            self._backend_selection = await asyncio.to_thread(
-                select_backend, profile, self._requested_backend
-            )
-            backend = self._backend_selection.backend
-            if backend and self._workspace.confined and not backend.can_confine_reads:
-                self._backend_selection = msgspec.structs.replace(
-                    self._backend_selection, backend=None
-                )
-            if backend is None:
-                message = "No sandbox is in force, so every command asks. `soba doctor` says why."
-                context.emit(Notice(code="no_sandbox", message=message, level="warning"))
-        return self._backend_selection.backend
+        backend = await self._permissions.command_view.find_backend()
+        if not (backend or self._workspace.confined or self._warned_of_no_sandbox):
+            self._warned_of_no_sandbox = True
+            message = "No sandbox is in force, so every command asks. `soba doctor` says why."
+            context.emit(Notice(code="no_sandbox", message=message, level="warning"))
+        return backend
 
     async def _start(
         self,
