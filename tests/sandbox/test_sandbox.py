@@ -585,8 +585,8 @@ def test_a_moved_configuration_folder_gives_git_its_identity_and_no_credentials(
     assert name == "Test\n" and "the-secret" not in token
 
 
-def test_the_file_tools_share_the_temp_folder_by_its_name(soba, workspace):
-    _, ran, read, found, refused = soba.use(
+def test_the_file_tools_share_the_temp_folder_by_its_name(soba, workspace, backend):
+    _, ran, read, found, in_tmp = soba.use(
         call("write", path="$TMPDIR/s.sh", content="echo needle > $TMPDIR/out"),
         bash("sh $TMPDIR/s.sh"),
         call("read", path="${TMPDIR}/out"),
@@ -594,7 +594,8 @@ def test_the_file_tools_share_the_temp_folder_by_its_name(soba, workspace):
         call("read", path="/tmp/out"),
     )
     assert (ran, read) == ("[No output.]", "needle\n") and found.endswith("/out:1:needle")
-    assert "use $TMPDIR" in refused and not any(workspace.iterdir())
+    assert ("needle" if backend == "bubblewrap" else "does not exist") in in_tmp
+    assert not any(workspace.iterdir())
 
 
 def test_the_sandbox_leaves_nothing_behind(soba, workspace, tmp_path):

@@ -5,14 +5,9 @@ import re
 
 from soba.core.models import is_small_window
 from soba.policy.modes import LEVELS
-from soba.store.prompt_state import (
-    EDITING_TOOLS,
-    Excerpt,
-    PromptState,
-    Situation,
-    WorkspaceOverview,
-)
+from soba.store.prompt_state import Excerpt, PromptState, Situation, WorkspaceOverview
 
+EDITING_TOOLS = ("edit", "apply_patch", "write")
 DESCRIBED_TOOLS = ("read", "search", *EDITING_TOOLS, "bash")
 
 _MAX_NAME_LENGTH = 120

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable
 
 from soba.core.messages import Message, UserMessage
-from soba.engine.environment_facts import describe_situation, editing_tools
+from soba.engine.environment_facts import EDITING_TOOLS, describe_situation, editing_tools
 from soba.engine.system_prompt import SECTION_TITLES
 from soba.store.prompt_state import PromptState
 
@@ -36,6 +36,15 @@ def environment_note(
     if not parts:
         return None
     return UserMessage("\n\n".join(parts), author="soba", facts=tuple(changed.items()))
+
+
+def was_offered_editing(prompt: PromptState, messages: Iterable[Message]) -> bool:
+    """Whether the model has had Soba's editing tools since `prompt` was written."""
+    situation = prompt.situation
+    if any(name in situation.tools and name not in situation.replaced for name in EDITING_TOOLS):
+        return True
+    notes = (dict(message.facts) for message in messages if isinstance(message, UserMessage))
+    return any(note.get("editing") for note in notes)
 
 
 def _facts(state: PromptState) -> dict[str, str]:

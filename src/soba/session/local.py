@@ -22,6 +22,7 @@ from soba.core.offers import RuntimeChoice
 from soba.core.results import Result
 from soba.core.text import replace_surrogates
 from soba.engine.conversation import pair_tool_results
+from soba.engine.environment_notes import was_offered_editing
 from soba.engine.run import stopped
 from soba.engine.run_environment import RunCheck
 from soba.engine.runner import Runner
@@ -94,7 +95,7 @@ class LocalSession:
         )
         stack.push_async_callback(session_tools.aclose)
         if log.prompt_state:
-            session_tools.offers_editing = log.prompt_state.situation.has_editing_tools
+            session_tools.offers_editing = was_offered_editing(log.prompt_state, history)
         if inherit_from:
             self.permissions = inherit_from.permissions
         settings = config.settings

@@ -4,8 +4,6 @@ from msgspec import Struct
 
 from soba.config.settings import Mode
 
-EDITING_TOOLS = ("edit", "apply_patch", "write")
-
 
 class Situation(Struct, frozen=True, kw_only=True):
     """The facts about a model's surroundings that can change during a session."""
@@ -23,11 +21,6 @@ class Situation(Struct, frozen=True, kw_only=True):
     """The model's tools that have the name of a built-in file or shell tool."""
     replaced: tuple[str, ...] = ()
     """Those of `tools` that are the app's own, to which the mode does not apply."""
-
-    @property
-    def has_editing_tools(self) -> bool:
-        """Whether any of Soba's own editing tools is among `tools`."""
-        return any(name in self.tools and name not in self.replaced for name in EDITING_TOOLS)
 
 
 class Excerpt(Struct, frozen=True):

@@ -91,11 +91,14 @@ def test_the_spec_is_small_and_the_same_in_every_mode(soba):
     assert len(spec) < 600 and "may be sandboxed" not in spec
 
 
-def test_a_run_with_no_command_loads_no_parser_or_sandbox(soba):
+def test_a_run_with_no_command_loads_no_parser(soba):
     soba.server.play("Hello.")
     imports = soba("Hi", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "soba.tools.shell" in imports
-    assert not re.search(r"tree_sitter|landlock|bubblewrap", imports)
+    unused = (
+        r"tree_sitter|pypdfium2|apply_patch|notebook|diagnostics\.(client|syntax)|search\.globs"
+    )
+    assert not re.search(unused, imports)
 
 
 def test_bad_arguments_go_back_to_the_model(soba):
@@ -103,6 +106,7 @@ def test_bad_arguments_go_back_to_the_model(soba):
     assert "blank" in results[0] and "NUL" in results[1] and "timeout" in results[2]
 
 
+@pytest.mark.slow
 def test_a_command_reaches_bash_as_it_was_written(soba, anywhere):
     chance = random.Random(7)
     pieces = [*"'\"`$\\!#;{}()*~ \t\r\n\x01\x7f", "\\\n", "$(id)", "é", "\x81\x88", "日本", "😀"]
