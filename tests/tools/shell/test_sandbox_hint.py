@@ -81,6 +81,8 @@ def test_printing_such_words_gives_no_hint(hinted, workspace):
         "grep -r denied logs; ./suite | wc -l",
         "cd logs && touch new; tail old.log; false",
         "cat logs/old.log | sh -c cat",
+        "./npm; diff -u plain logs/old.log",
+        "sed s/a/b/ logs/old.log > new.log; git diff --no-index plain new.log",
         "echo 'Network is unreachable'; echo done",
         "grep -c wget plain",
         "curl --version | head -1; echo done",

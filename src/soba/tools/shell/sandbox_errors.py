@@ -56,6 +56,7 @@ _FAILURE = re.compile(r"(?im)^(?:npm )?(?:error|err!|fatal|E:)")
 _SHELLS = ("sh", "bash", "eval")
 _SHELL_PREFIX = r"(?:ba)?sh: (?:eval: )?(?:line )?\d+: "
 _SEARCH_PREFIX = re.compile(r"[^\s:]*[./][^\s:]*?(?::\d+:|-\d+-|:(?! ))")
+_PRINTS_DIFF = re.compile(r"(?:git (?:diff|show|log)|diff)(?: |$)")
 _LINE_NUMBER = re.compile(r"\s*\d+[:\t-]")
 _NOT_EXECUTABLE = 126
 _MAX_FILES = 16
@@ -153,6 +154,8 @@ def _without_quotations(
         lines = [line for line in lines if _is_own_error(line, commands)]
     if any(is_search(command.words) for command in commands):
         lines = [line for line in lines if not _SEARCH_PREFIX.match(line)]
+    if any(_PRINTS_DIFF.match(_join(command.words)) for command in commands):
+        lines = [line for line in lines if not line.startswith((" ", "+", "-", "@@"))]
     files = list(_older_files(commands, outcome.started, profile)) if lines else []
 
     def is_quoted(line: str) -> bool:
