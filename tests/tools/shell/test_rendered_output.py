@@ -143,6 +143,15 @@ def test_text_between_binary_files_is_kept(render):
     assert found[7].endswith("caf\ufffd au lait, " * 999)
 
 
+@pytest.mark.parametrize("header", [b"\0\0\0\1Bud1", b"\0asm\1", b"SQLite format 3\0\x10"])
+def test_text_before_a_file_whose_header_has_a_nul_is_kept(render, header):
+    text = "a line of a small text file\n" * 2
+    assert re.fullmatch(
+        f"{NOTE}{text}{NOTE}", render(bytes(99) + text.encode() + header + bytes(99))
+    )
+    assert re.fullmatch(NOTE, render(bytes(99) + f"{text}\0\0a C string".encode() + bytes(99)))
+
+
 def test_random_bytes_cost_one_line_however_they_come(render):
     rng = random.Random(16)
     for size in (1, 7, 100, 4096, 65536):
@@ -197,6 +206,19 @@ def test_the_model_the_spill_file_the_preview_and_the_judge_see_the_screen(soba,
     previews = of_type(events, "tool_output")
     live = "".join(event.text for event in previews if event.call_id == previews[0].call_id)
     assert apply_carriage_returns(live) == progress
+
+
+def test_the_model_is_told_when_a_files_carriage_returns_hide_its_text(soba, workspace):
+    (workspace / "dos.csv").write_bytes(b"a,b\r\n")
+    (workspace / "mac.csv").write_bytes(b"apple,10\rfig,2\r")
+    hiding = (
+        *("cat mac.csv", "awk -F, '{print $2, $1}' dos.csv", "paste dos.csv dos.csv"),
+        "grep --color=always 'a.*' dos.csv",
+    )
+    others = ("cat dos.csv", "cat mac.csv | cat -v", r"printf '1\r2' | tee log; cat log")
+    soba.run([bash(command) for command in (*hiding, *others)], "Done.", overrides=FULL)
+    told = ["`| cat -v` shows it" in result for result in soba.server.tool_results()]
+    assert told == [True] * len(hiding) + [False] * len(others)
 
 
 def test_a_background_log_shows_the_screen_while_the_command_runs(soba):

@@ -14,6 +14,7 @@ _SAMPLE_BYTES = 256
 _MIN_ODD_BYTES = 16
 _MAX_SIGNATURE_BYTES = 16
 """How much text can start a binary file, as `SQLite format 3` does."""
+_HEADER_BYTES = 5
 _LONG_TEXT_BYTES = 8192
 """Text of this length ends binary data. Shorter text may be one of a program's own strings."""
 _MAX_SHORT_TEXTS = 10
@@ -166,8 +167,11 @@ def _skip_debris(kinds: bytes, start: int, end: int) -> int:
 
 
 def _is_text_between_files(data: bytes, kinds: bytes, start: int, end: int) -> bool:
-    """Whether a short text is whole lines before another binary file. A C string ends in NUL."""
-    if end - start < _MIN_SHORT_TEXT_BYTES or kinds[end : end + 1] != b"c":
+    """Whether a short text is whole lines before another binary file.
+
+    A file's header has a control byte, where a C string is followed by NULs and more text.
+    """
+    if end - start < _MIN_SHORT_TEXT_BYTES or b"c" not in kinds[end : end + _HEADER_BYTES]:
         return False
     end = _binary_start(data, kinds, start, end)
     return (

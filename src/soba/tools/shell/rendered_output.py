@@ -24,6 +24,11 @@ class RenderedOutput:
         self.lines_read = 0
         """How many newlines the command printed, whether or not their lines still show."""
 
+    @property
+    def has_overwritten(self) -> bool:
+        """Whether later output has taken the place of some of a line's text."""
+        return self._terminal.has_overwritten
+
     def feed(self, chunk: bytes) -> None:
         """Take the next chunk of output."""
         self.bytes_read += len(chunk)

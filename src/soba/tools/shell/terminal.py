@@ -43,6 +43,8 @@ class Terminal:
         self._first_row_is_cut = False
         self._unfinished = ""
         self._scrolled: list[str] = []
+        self.has_overwritten = False
+        """Whether part of a row has been replaced or erased."""
 
     def write(self, text: str) -> None:
         """Show more output, which may start or end in the middle of an escape sequence."""
@@ -125,6 +127,7 @@ class Terminal:
         row = self._rows[self._row].removesuffix("\r")
         if start >= len(row):
             return
+        self.has_overwritten = True
         end = len(row) if end is None else end
         if (masked := self._mask(row)) != row:
             parts = (row[:start], row[start:end], row[end:])

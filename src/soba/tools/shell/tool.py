@@ -1,6 +1,7 @@
 """The `bash` tool, which gets a command approved, runs it in the sandbox and reports the result."""
 
 import asyncio
+import re
 import subprocess
 import time
 from collections.abc import Callable
@@ -32,9 +33,11 @@ from soba.tools.shell.output import OutputCapture, SpillFiles
 from soba.tools.shell.process import CommandProcess
 
 if TYPE_CHECKING:
+    from soba.tools.shell.rendered_output import RenderedOutput
     from soba.tools.shell.stage_probe import StageProbe
 
 _INTERRUPTED_NOTE_BYTES = 200
+_OVERWRITTEN = "Carriage returns or backspaces overwrote some text. `| cat -v` shows it."
 _DEFAULT_PREVIEW_BYTES = 128 << 10
 """The default limit on output spares the model's context, which the user's preview does not use."""
 
@@ -236,11 +239,13 @@ class BashTool:
         capture, started = OutputCapture(limit, self._spill_files), time.time()
         try:
             probed = msgspec.structs.replace(args, command=probe.script)
-            code, lines, undone = await self._capture(probed, sandbox, seconds, capture, context)
-            sample = capture.sample()
+            code, output, undone = await self._capture(probed, sandbox, seconds, capture, context)
+            sample, lines = capture.sample(), output.lines_read
             verdict = judge_pipeline(probe, sample, lines) if code == 0 else PipelineVerdict()
             code = verdict.exit_code or code
             notes = [undone] if undone else []
+            if output.has_overwritten and _prints_data(args.command):
+                notes.append(_OVERWRITTEN)
             outcome = sandbox_errors.CommandOutcome(
                 command=args.command,
                 output=sample,
@@ -283,10 +288,10 @@ class BashTool:
         seconds: float,
         capture: OutputCapture,
         context: ToolContext,
-    ) -> tuple[int | None, int, str]:
+    ) -> tuple[int | None, "RenderedOutput", str]:
         """Run a command into `capture`, and show the user its output meanwhile.
 
-        It returns the exit code, the number of lines printed, and a note of what was undone.
+        It returns the exit code, the finished output, and a note of what was undone.
         """
         from soba.tools.shell.live_preview import LivePreview
         from soba.tools.shell.rendered_output import RenderedOutput
@@ -318,7 +323,7 @@ class BashTool:
                 undone = self._restore_after_command(sandbox)
                 output.finish()
                 preview.finish()
-        return code, output.lines_read, undone
+        return code, output, undone
 
     async def _run_in_background(
         self, args: _Arguments, sandbox: Sandbox | None, context: ToolContext
@@ -351,3 +356,14 @@ class BashTool:
         if sandbox:
             text += " It is sandboxed, so nothing else can connect to its ports."
         return ToolResult(text, effect=ToolEffect(command=args.command, background=True))
+
+
+def _prints_data(command: str) -> bool:
+    """Whether a command only runs programs such as `cat` and `awk`, and draws no progress."""
+    from soba.policy.check_commands import only_looks
+    from soba.policy.shell_structure import simple_commands
+
+    return not re.search(r"\\[rb]", command) and all(
+        only_looks(one.words) or one.words[0] in ("paste", "join", "comm")
+        for one in simple_commands(command)
+    )
