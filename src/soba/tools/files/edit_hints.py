@@ -91,7 +91,7 @@ def _likeliest_line(text: bytes, wanted: bytes) -> int | None:
     deadline = time.monotonic() + _SEARCH_SECONDS
     votes: dict[int, float] = defaultdict(float)
     for index, piece in islice(_pieces(wanted), _MAX_PIECES):
-        hits = list(islice(_lines_holding(text, piece), _MAX_HITS))
+        hits = list(islice(lines_holding(text, piece), _MAX_HITS))
         for line in hits:
             votes[max(0, line - index)] += len(piece) / len(hits)
         if time.monotonic() > deadline:
@@ -111,7 +111,8 @@ def _pieces(wanted: bytes) -> Iterator[tuple[int, bytes]]:
             yield index, line[start : start + _PIECE_BYTES]
 
 
-def _lines_holding(text: bytes, piece: bytes) -> Iterator[int]:
+def lines_holding(text: bytes, piece: bytes) -> Iterator[int]:
+    """Yield the index of each line that has `piece` in it."""
     line = start = 0
     while (offset := text.find(piece, start)) >= 0:
         line += text.count(b"\n", start, offset)

@@ -13,7 +13,7 @@ from msgspec import Struct
 from soba.core.errors import ToolError
 from soba.core.secrets import Secrets
 from soba.tools.files.content import split_bom, with_lf
-from soba.tools.files.edit_hints import explain_mismatch
+from soba.tools.files.edit_hints import explain_mismatch, lines_holding
 from soba.tools.files.encoding import require_safe_edit
 from soba.tools.files.patch_parser import Hunk
 from soba.tools.files.replacement import refuse_masked_key, replace_at
@@ -68,9 +68,15 @@ def apply_hunks(
     for number, hunk in enumerate(hunks, 1):
         old, new = _side(hunk, " -"), _side(hunk, " +")
         refuse_masked_key(text, old, new, secrets)
+        if hunk.has_line_numbers and lines and not old:
+            raise ToolError(f"Hunk {number} for {path} needs context. Line numbers are not used.")
         if not (starts := _possible_starts(text, lines, hunk, old)):
-            hint = explain_mismatch(text, old, new, max_hint_bytes, _SIDES)
-            cause = hint if old else "No line is like the one after its `@@`."
+            if not old:
+                cause = "No line is like the one after its `@@`."
+            elif _matching_lines(_rstrip(text), _rstrip(old)):
+                cause = "Its text is only above its `@@` line, which must come first."
+            else:
+                cause = explain_mismatch(text, old, new, max_hint_bytes, _SIDES)
             raise ToolError(f"Hunk {number} does not match {path}. {cause}")
         placements.append(_Placement(number, starts, list(_changes(hunk))))
 
@@ -99,13 +105,18 @@ def _changes(hunk: Hunk) -> Iterator[_LineChange]:
 
 
 def _possible_starts(text: bytes, lines: list[bytes], hunk: Hunk, old: bytes) -> list[int]:
-    anchored = _anchor_lines(lines, hunk.anchors)
+    anchored = _anchor_lines(text, lines, hunk.anchors)
     if not old:  # added lines alone follow their `@@` line, or end the file
         return [at + 1 for at in anchored] if hunk.anchors and not hunk.at_end else [len(lines)]
-    starts = _matching_lines(text, old) or _matching_lines(_rstrip(text), _rstrip(old))
-    if hunk.at_end and len(lines) - old.count(b"\n") in starts:
-        return [len(lines) - old.count(b"\n")]
-    # The first match after each `@@` line. A misquoted one does no harm if the text is unique.
+    length = old.count(b"\n")
+    # A misquoted `@@` line does no harm if the text is unique. A true one may be among its lines.
+    lowest = anchored[0] - length + 1 if anchored else 0
+    starts = [at for at in _matching_lines(text, old) if at >= lowest] or [
+        at for at in _matching_lines(_rstrip(text), _rstrip(old)) if at >= lowest
+    ]
+    if hunk.at_end and len(lines) - length in starts:
+        return [len(lines) - length]
+    # The first match after each `@@` line.
     following = {bisect_left(starts, line) for line in anchored} - {len(starts)}
     return [starts[index] for index in sorted(following)] or starts
 
@@ -129,11 +140,11 @@ def _matching_lines(text: bytes, wanted: bytes) -> list[int]:
     return found
 
 
-def _anchor_lines(lines: list[bytes], anchors: Sequence[str]) -> list[int]:
+def _anchor_lines(text: bytes, lines: list[bytes], anchors: Sequence[str]) -> list[int]:
     """The lines that the last of a hunk's `@@` lines may mean, given those before it."""
     found: list[int] = []
     for depth, anchor in enumerate(map(str.encode, anchors)):
-        holding = [number for number, line in enumerate(lines) if anchor in line]
+        holding = list(lines_holding(text, anchor))
         matches = [number for number in holding if lines[number].strip() == anchor] or holding
         if depth:
             following = {bisect_left(matches, line + 1) for line in found} - {len(matches)}

@@ -25,6 +25,8 @@ class Hunk(Struct):
     lines: list[str] = []
     """Each starts with a space, `-` or `+`."""
     at_end: bool = False
+    has_line_numbers: bool = False
+    """Whether its `@@` has the ranges of a unified diff, which do not place it."""
 
 
 class FilePatch(Struct):
@@ -79,7 +81,9 @@ def _add_line(file: FilePatch, line: str, blanks: int) -> str:
     elif line.startswith("@@"):
         if not last or last.lines:
             file.hunks.append(Hunk())
-        if anchor := _UNIFIED_RANGES.sub("", line[2:].strip()).removesuffix("@@").strip():
+        rest, ranges = _UNIFIED_RANGES.subn("", line[2:].strip())
+        file.hunks[-1].has_line_numbers |= bool(ranges)
+        if anchor := rest.removesuffix("@@").strip():
             file.hunks[-1].anchors.append(anchor)
     elif line[0] in " -+":
         if not last or last.at_end:
