@@ -66,7 +66,7 @@ def test_a_cells_text_is_edited_and_the_layout_is_kept(soba, workspace):
 def test_headers_fill_add_and_delete_cells(soba, file):
     soba.use(
         [
-            edit("[cell 3: code]\n", "[cell 3: code]\ny = 2"),
+            edit("[cell 3: code]", "[cell 3: code]\ny = 2"),
             edit("y = 2", "y = 2\n[cell: markdown]\nNotes\n[cell 3: code]\nz = 3"),
             edit("[cell 1: markdown]\n# Title\n", ""),
         ]
@@ -77,6 +77,24 @@ def test_headers_fill_add_and_delete_cells(soba, file):
     assert [cell["cell_type"] for cell in cells] == ["code", "code", "markdown", "code"]
     assert len({cell["id"] for cell in cells}) == 4
     assert "outputs" not in cells[2] and cells[3]["outputs"] == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kept"),
+    [
+        ("a\n", "a\n[cell 2: code]\nnew\n", [0, None, 1, 2, 3]),
+        ("[cell 2: code]\n", "[cell 2: code]\nnew\n[cell 3: code]\n", [0, None, 1, 2, 3]),
+        ("[cell 2: code]\nb\n", "", [0, 2, 3]),
+        ("[cell 2: code]\nb\n[cell 3: code]\n[cell 4: code]", "[cell 2: code]", [0, 3]),
+    ],
+)
+def test_other_cells_keep_their_source_and_outputs(soba, file, old, new, kept):
+    cells = [code(str(n), text, [{"n": n}]) for n, text in enumerate(["a", "b\n", "", "d"])]
+    file.write_text(json.dumps(notebook() | {"cells": cells}))
+    soba.use(edit(old, new))
+    after = json.loads(file.read_text())["cells"]
+    assert [cells.index(cell) if cell in cells else None for cell in after] == kept
+    assert all(cell["outputs"] == [] for cell in after if cell not in cells)
 
 
 def test_a_header_is_never_matched_in_part(soba, file):

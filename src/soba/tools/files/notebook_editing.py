@@ -6,7 +6,8 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -27,11 +28,24 @@ class _Cell(msgspec.Struct):
     def text(self) -> bytes:
         return with_lf("".join(self.source).encode())
 
+    @property
+    def ending(self) -> bytes:
+        """The line break that `read` adds to a source whose last line has none."""
+        return b"\n" if self.text[-1:] not in (b"", b"\n") else b""
+
 
 class _Notebook(msgspec.Struct):
     cells: list[_Cell]
     nbformat: int = 4
     nbformat_minor: int = 0
+
+
+class _Section(NamedTuple):
+    """A header and the text under it. `position` is its number from 0, or -1 if it has none."""
+
+    position: int
+    kind: str
+    body: bytes
 
 
 class NotebookSources:
@@ -48,7 +62,7 @@ class NotebookSources:
         self._notebook = msgspec.convert(json.loads(data), _Notebook)
         self._cells = self._notebook.cells
         self.text = b"".join(
-            b"[cell %d: %b]\n%b\n" % (number, cell.cell_type.encode(), cell.text)
+            b"[cell %d: %b]\n%b" % (number, cell.cell_type.encode(), cell.text + cell.ending)
             for number, cell in enumerate(self._cells, 1)
         )
         self._headers = [match.span() for match in _HEADER.finditer(self.text)]
@@ -103,21 +117,43 @@ class NotebookSources:
                 "one, [cell: markdown]. Nothing was changed."
             )
         spans, margin = self._locate_cells()
-        raws = (self._json[start:end] for start, end in spans)
-        unused = dict(enumerate(zip(raws, self._cells, strict=True), 1))
+        sections = [
+            _Section(int(number or 0) - 1, kind.decode(), body[1:])
+            for number, kind, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True)
+        ]
         cells = []
-        for number, kind, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
-            source = body[1:].removesuffix(b"\n")
-            raw, cell = unused.pop(int(number or 0), (None, None))
-            if not (raw and cell and cell.cell_type == kind.decode()):
-                cells.append(_format_cell(self._new_cell(kind.decode()), source, margin))
-            elif source == cell.text:
-                cells.append(raw)
-            else:
-                cells.append(_format_cell(json.loads(raw), source, margin))
+        for section, origin in zip(sections, self._origins(sections), strict=True):
+            source = section.body.removesuffix(b"\n")
+            if origin is None:
+                cells.append(_format_cell(self._new_cell(section.kind), source, margin))
+                continue
+            cell, raw = self._cells[origin], self._json[slice(*spans[origin])]
+            if cell.text.endswith(b"\n"):
+                source = section.body
+            cells.append(
+                raw if source == cell.text else _format_cell(json.loads(raw), source, margin)
+            )
         before, after = self._json[: spans[0][0]], self._json[spans[-1][1] :]
         # A lone surrogate in an output goes back to being the escape that it was.
         return (before + f",{margin}".join(cells) + after).encode(errors="backslashreplace")
+
+    def _origins(self, sections: list[_Section]) -> list[int | None]:
+        """The index of the cell whose outputs and metadata each section keeps, if there is one.
+
+        The text counts before the number, since a model that adds a cell often renumbers others.
+        """
+        cells = [
+            _Section(index, cell.cell_type, cell.text + cell.ending)
+            for index, cell in enumerate(self._cells)
+        ]
+        origins: list[int | None] = [None] * len(sections)
+        for key in (tuple, attrgetter("kind", "body"), attrgetter("kind", "position")):
+            taken = set(origins)
+            free = {key(cell): cell.position for cell in cells if cell.position not in taken}
+            for index, section in enumerate(sections):
+                if origins[index] is None:
+                    origins[index] = free.pop(key(section), None)
+        return origins
 
     def _has_joined_header(self, text: bytes) -> bool:
         """Whether a cell's header is still in `text`, but no longer on a line of its own."""
