@@ -4,6 +4,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from soba.tools.diagnostics.change import FileChange, Problem
@@ -63,9 +64,11 @@ def _parsers(path: Path) -> list[_Parser]:
     """The parsers for a file, strictest first. The first that accepted its old content decides."""
     match path.suffix.lower():
         case ".py" | ".pyi" | ".pyw":
-            return [_parse_python]
+            return [partial(_parse_python, compiles=True), _parse_python]
         case ".toml":
             return [_parse_toml]
+        case ".ipynb":
+            return [_parse_json]
         case ".json" | ".jsonc":
             lenient = re.search(_JSON_WITH_COMMENTS, str(path))
             return (
@@ -74,8 +77,11 @@ def _parsers(path: Path) -> list[_Parser]:
     return []
 
 
-def _parse_python(data: bytes) -> Problem | None:
-    """Raises ValueError if the error may be only that this Python is too old for the file."""
+def _parse_python(data: bytes, *, compiles: bool = False) -> Problem | None:
+    """Raises ValueError if the error may be only that this Python is too old for the file.
+
+    Some errors, such as `return` outside a function, are found only if it `compiles`.
+    """
     import ast
     import io
     import tokenize
@@ -84,8 +90,9 @@ def _parse_python(data: bytes) -> Problem | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+            flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if compiles else ast.PyCF_ONLY_AST
             # As text, or Python would count the columns of some errors in bytes.
-            ast.parse(data.decode(encoding), "")
+            compile(data.decode(encoding), "", "exec", flags, dont_inherit=True)
     except LookupError as error:  # the coding line names a codec that is not for text
         return Problem(1, 1, str(error), parser)
     except SyntaxError as error:
