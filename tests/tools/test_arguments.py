@@ -39,6 +39,7 @@ TRANSLATED = [
         {"regex": "Y", "-i": True, "-n": True, "output_mode": "files_with_matches"},
         {"pattern": "Y", "ignore_case": True, "files_only": True},
     ),
+    ("search", {"pattern": "y", "-C": 2}, {"pattern": "y", "context": 2}),
     ("bash", {"command": "true", "description": "Check"}, {"command": "true"}),
     ("bash", {"cmd": "true", "timeout_ms": 9500, "cwd": "."}, {"command": "true", "timeout": 9.5}),
     ("bash", {"command": ["bash", "-lc", "true"]}, {"command": "true"}),
@@ -74,6 +75,7 @@ def test_a_field_that_could_change_the_effect_is_never_guessed(soba, workspace):
         call("write", path="b", file_path="c", content="x"),
         call("edit", path="a", old="x", new=1.10),
         call("edit", path="a", old="x", new=True),
+        *(call("search", pattern="x", **{flag: 1}) for flag in ("-L", "-I", "-c")),
         call("edit", **EDIT, expected_replacements=2),
         call("edit", path="a", edits=[ITEM | {"path": "b"}]),
     ]

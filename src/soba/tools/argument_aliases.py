@@ -24,7 +24,7 @@ _ALIASES = {
     "patch": "input patch_text",
     "pattern": "regex",
     "glob": "include",
-    "context": "-c context_lines",
+    "context": "-C context_lines",
     "ignore_case": "-i case_insensitive",
     "files_only": "-l files_with_matches",
     "command": "cmd",
@@ -60,7 +60,8 @@ def _translate_object(arguments: Arguments, schema: Schema) -> Arguments:
     for name, value in arguments.items():
         if name in fields or value is None:
             continue
-        snake = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+        # The case of a flag is its meaning: grep's `-L` is the opposite of `-l`.
+        snake = name if name[:1] == "-" else re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
         field = next((f for f in fields if snake in (f, *_ALIASES.get(f, "").split())), None)
         if field and result.get(field) in (None, value):
             result[field] = value
