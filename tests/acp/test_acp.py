@@ -17,6 +17,7 @@ import acp
 import pytest
 from acp import schema
 
+from soba.acp import diffs
 from soba.acp.view import View
 from soba.core import events
 from support import claude_code
@@ -349,3 +350,12 @@ async def test_the_check_and_its_verdict_are_shown(soba, server, workspace):
     shown = [one["status"] for one in editor.calls() if one["title"] == "test -e b"]
     assert shown == ["failed", "completed"]
     assert "- Checked: `test -e b` (exit 0)\n- Verified: the check passed." in editor.text()
+
+
+def test_a_move_and_a_deletion_are_named(workspace):
+    diff = "--- a/x\n+++ b/y\n--- a/z\n+++ /dev/null\n@@ -1,1 +0,0 @@\n-z\n"
+    assert list(diffs.parse(diff, workspace)) == [
+        "Move x to y\n",
+        "Delete z\n",
+        diffs.DiffHunk(str(workspace / "z"), 0, "z\n", ""),
+    ]

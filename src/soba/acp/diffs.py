@@ -23,13 +23,15 @@ class DiffHunk(Struct, frozen=True):
 def parse(diff: str, workspace: Path) -> Iterator[DiffHunk | str]:
     """Yield each hunk, and as a string each other line, such as a note that the diff was cut."""
     lines = _lines(diff)
-    path, created = "", False
+    path = old_name = ""
     for line in lines:
-        if line.startswith(("--- ", "+++ ")):
-            name = line[4:].removesuffix("\n")
-            created = name == "/dev/null" if line[0] == "-" else created
-            if name != "/dev/null":
-                path = os.path.normpath(workspace / re.sub("^[ab]/", "", name))
+        if line.startswith("--- "):
+            old_name = _name(line)
+        elif line.startswith("+++ "):
+            name = _name(line)
+            path = os.path.normpath(workspace / (name or old_name))
+            if old_name not in ("", name):  # which no hunk can show
+                yield f"Move {old_name} to {name}\n" if name else f"Delete {old_name}\n"
         elif path and (ranges := _RANGES.match(line)):
             old: list[str] = []
             new: list[str] = []
@@ -43,11 +45,16 @@ def parse(diff: str, workspace: Path) -> Iterator[DiffHunk | str]:
                     old.append(line[1:])
                 if line[0] != "-":
                     new.append(line[1:])
-            yield DiffHunk(path, int(ranges[2]), None if created else "".join(old), "".join(new))
+            yield DiffHunk(path, int(ranges[2]), "".join(old) if old_name else None, "".join(new))
             if note:
                 yield note
         else:
             yield line
+
+
+def _name(header: str) -> str:
+    """The path in a `---` or `+++` line, which is empty for no file."""
+    return re.sub(r"^[ab]/|^/dev/null$", "", header[4:].removesuffix("\n"))
 
 
 def _lines(diff: str) -> Iterator[str]:

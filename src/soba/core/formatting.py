@@ -14,7 +14,7 @@ ReceiptLineKind = Literal["changed", "passed", "failed", "unchecked"]
 
 _MAX_PATHS = 20
 _PATCHED_PATH = r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to):(.+)"
-_DIFF_HEADER = r"(?m)^--- (?:a/.*|/dev/null)\n\+\+\+ (?:b/.*|/dev/null)(?:\n|$)"
+_DIFF_HEADER = r"(?m)^--- (?:a/(.*)|/dev/null)\n\+\+\+ (?:b/(.*)|/dev/null)(?:\n|$)"
 _SUBJECT_ARGUMENTS = {
     "read": ("path",),
     "write": ("path",),
@@ -45,9 +45,10 @@ def call_subject(tool: str, arguments: dict[str, Any]) -> str:
 
 
 def diff_body(diff: str) -> str:
-    """A call's diff as it is shown under the file's name: with headers only for several files."""
-    several = len(re.findall(_DIFF_HEADER, diff)) > 1
-    return diff if several else "".join(diff.split("\n", 2)[2:])
+    """A call's diff, with headers only if it has several files, a move or a deletion."""
+    names = re.findall(_DIFF_HEADER, diff)
+    needs_headers = len(names) > 1 or any(old not in ("", new) for old, new in names)
+    return diff if needs_headers else "".join(diff.split("\n", 2)[2:])
 
 
 def count_changed_lines(diff: str) -> tuple[int, int]:

@@ -68,8 +68,10 @@ def test_one_patch_adds_updates_moves_and_deletes_and_is_undone(soba, workspace,
 
 def test_the_terminal_names_each_file(soba, server, files, patching):
     configure(**patching)
-    server.play(patch(*EVERY_KIND), "Done.")
+    move = patch("*** Update File: a\n*** Move to: e")
+    server.play(patch(*EVERY_KIND), move, patch("*** Delete File: d"), "Done.")
     shown = cli("Do it").stderr
+    assert "--- a/a\n  +++ b/e\n" in shown and "--- a/d\n  +++ /dev/null\n" in shown
     assert "apply_patch a, b, new/deep/b, c, d" in shown and "+++ b/a\n" in shown
 
 
