@@ -68,8 +68,10 @@ def test_one_patch_adds_updates_moves_and_deletes_and_is_undone(soba, workspace,
 
 def test_the_terminal_names_each_file(soba, server, files, patching):
     configure(**patching)
-    server.play(patch(*EVERY_KIND), "Done.")
+    move = patch("*** Update File: a\n*** Move to: e")
+    server.play(patch(*EVERY_KIND), move, patch("*** Delete File: d"), "Done.")
     shown = cli("Do it").stderr
+    assert "--- a/a\n  +++ b/e\n" in shown and "--- a/d\n  +++ /dev/null\n" in shown
     assert "apply_patch a, b, new/deep/b, c, d" in shown and "+++ b/a\n" in shown
 
 
@@ -105,6 +107,9 @@ APPLIED = [
     (b"a\nb\n", "@@ -1,2 +1,2 @@\n a\n-b\n+c", b"a\nc\n"),
     (b"a\nb\n", "@@ a\n+new", b"a\nnew\nb\n"),
     (b"a\nb\n", "@@ misquoted\n-b\n+c", b"a\nc\n"),
+    (b"x\nB\nx \n", "@@ B\n-x\n+y", b"x\nB\ny\n"),
+    (b"@old\ndef f\n", "@@ def f\n-@old\n+@new\n def f", b"@new\ndef f\n"),
+    (b"", "@@ -0,0 +1 @@\n+a", b"a\n"),
     (b"ab\nb\n", "-b\n+c", b"ab\nc\n"),
     (b"EOF\n*** End Patch\n", " EOF\n-*** End Patch\n+x", b"EOF\nx\n"),
     (CLASSES, "@@ class B:\n@@ def f():\n-        x\n+        y", CLASSES[:-2] + b"y\n"),
@@ -128,6 +133,8 @@ REFUSED = {
     "*** Update File: classes\n class A:\n-  def f():\n+  def g():": "indents with 4 spaces",
     "*** Update File: b\n@@\n-b1\n+x\n@@\n-b1\n+y": "overlaps",
     "*** Update File: b\n@@ nowhere\n+x": "after its `@@`",
+    "*** Update File: b\n@@ b2\n-b1\n+x": "only above its `@@` line",
+    "*** Update File: b\n@@ -1,0 +2 @@\n+x": "Line numbers are not used",
     "*** Update File: b\n b1": "no line that starts with",
     "*** Update File: b\nb1\n+x": "Line 6 of the patch, `b1`",
     "*** Update File: missing\n+x": "does not exist",
