@@ -98,6 +98,7 @@ APPLIED = [
     (b"a\r\nb", " b\n+c", b"a\r\nb\r\nc"),
     (b"", "@@\n+a", b"a\n"),
     (b"a\n", "@@\n-a", b""),
+    (b"a\n\nb\n", "@@\n\n+x", b"a\n\nx\nb\n"),
     (b"caf\xe9\na=1\n", "-a=1\n+a=2", b"caf\xe9\na=2\n"),
     (b"a  \n\nb\n", " a\n\n-b\n+c\n\n", b"a  \n\nc\n"),
     (b"x\ny\nx\n", "-x\n+z\n*** End of File", b"x\ny\nz\n"),

@@ -88,8 +88,9 @@ def _add_line(file: FilePatch, line: str, blanks: int) -> str:
     elif line[0] in " -+":
         if not last or last.at_end:
             file.hunks.append(last := Hunk())
-        # Between a hunk's lines, an empty one is a blank line that has lost its first character.
-        if last.lines:
+        # Among a hunk's lines, an empty one is a blank line that has lost its first character.
+        # Before the first, it matters only if added lines would otherwise have no context.
+        if last.lines or (line[0] == "+" and file.action == "Update"):
             last.lines += ["+" if file.action == "Add" else " "] * blanks
         last.lines.append(line)
     elif not line.startswith("\\ No newline"):
