@@ -97,7 +97,7 @@ def test_a_bad_call_gets_its_reason(soba):
     expected = {
         "Escape a literal": search(pattern="f("),
         "does not exist": search(path="*.py"),
-        "outside brackets": search(pattern="a[\\n]b"),
+        "only a line ending": search(pattern=r"a\x0ab"),
         "look-around": search(pattern="(?<=a)b"),
         "context": search(pattern="a", context=-1),
         "`pattern` is over": search(pattern="a" * 20_000),
@@ -144,7 +144,7 @@ def test_context_files_only_and_ignore_case(soba, workspace):
 
 
 def test_a_match_across_lines_with_either_line_ending(soba, workspace):
-    create(workspace, {"crlf": "f(\r\n  x)\r\n", "lf": "f(\n  x)\n"})
+    create(workspace, {"crlf": "f(\r\n  x)\r\n", "lf": "f(\n  x)\n", "log": "1%\r99% done\r\n"})
     both = "crlf:1:f(\ncrlf:2:  x)\nlf:1:f(\nlf:2:  x)"
     check(
         soba,
@@ -153,6 +153,11 @@ def test_a_match_across_lines_with_either_line_ending(soba, workspace):
         (search(pattern=r"\($\s+x\)$", multiline=True), both),
         (search(pattern=r"f\(\n  x"), both),
         (search(pattern="f\\(\n  x"), both),
+        (search(pattern=r"f\([\r\n ]+x"), both),
+        (search(pattern=r"f\([\s\S]*?x"), both),
+        (search(pattern=r"f\([^\n]+x|\s+$"), "No matches."),
+        (search(pattern=r"^1%.*done$", files_only=True), "log"),
+        (search(pattern=r"%\s99", files_only=True), "log"),
         (search(pattern=r"\(\r$"), "crlf:1:f("),
         (search(pattern=r"\(\r\n", files_only=True), "crlf"),
         (search(pattern="(?x) f # the name\n \\("), "crlf:1:f(\nlf:1:f("),

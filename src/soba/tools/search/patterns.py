@@ -22,6 +22,8 @@ _TOKEN = re.compile(
 _CLASS_TOKEN = re.compile(r"\\.|\[\^?\]?|.", re.DOTALL)
 # These mean the same in bytes as in characters when they are repeated without a bound.
 _ANY_BUT_ASCII = re.compile(r"\.|\[\^(?:\\[nrt\W]|[^\\\[])+\]")
+# A newline, a class that lists one, or the usual way to write "any character".
+_SPANS_LINES = re.compile(r"\\n|\n|\[(?!\^)(?:\\.|[^\\])*\\n.*|\[(?:\\s\\S|\\S\\s)\]")
 
 
 def pattern_options(pattern: str, ignore_case: bool, multiline: bool) -> tuple[str, ...]:
@@ -33,13 +35,14 @@ def pattern_options(pattern: str, ignore_case: bool, multiline: bool) -> tuple[s
     tokens = _tokens(pattern)
     if re.search(r"\(\?[a-zA-Z]*x", pattern):  # in verbose mode, a line break is only layout
         tokens = [" \n" if token == "\n" else token for token in tokens]
+    # --crlf would also keep `.` and every class from matching a CR inside a line, as in a log.
+    if not any(token in _RETURNS for token in tokens):  # in CRLF mode, `\r$` never matches
+        tokens = [f"(?R:{token})" if token in ("^", "$") else token for token in tokens]
     widened = map(_widen, tokens, [*tokens[1:], ""])
     options = ["--regexp=" + "".join(widened)]
     if ignore_case:
         options.append("--ignore-case")
-    if not any(token in _RETURNS for token in tokens):  # with --crlf, `\r$` never matches
-        options.append("--crlf")
-    if multiline or any(token in _NEWLINES for token in tokens):
+    if multiline or any(map(_SPANS_LINES.fullmatch, tokens)):
         options.append("--multiline")
     if multiline:
         options.append("--multiline-dotall")

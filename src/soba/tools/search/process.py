@@ -157,7 +157,7 @@ async def find_ignored(
 def _explain(message: str) -> str:
     """Put the tool's own advice in place of ripgrep's, which names options that it lacks."""
     if "--multiline" in message:
-        return "The pattern can match only a line ending. Write it as \\n, outside brackets."
+        return "The pattern can match only a line ending. Write it as \\n."
     if message.startswith("regex parse error"):  # it quotes the pattern as widened, not as given
         cause = message.rpartition("\nerror: ")[2].partition("\n")[0]
         if "not supported" in cause:
