@@ -45,7 +45,7 @@ def test_globs(soba, workspace):
         "src/deep/": "src/deep/d.py",
         "*.go": "No files.",
         "*.md, *.ts": "b.md src/e.ts",
-        "!*.py,*.md": "src/e.ts",
+        "!*.py,!*.md": "src/e.ts",
         "!/*.py": "b.md src/c.py src/deep/d.py src/e.ts",
         f"{workspace}/*.py": "a.py",
         "/src/*.py": "src/c.py",

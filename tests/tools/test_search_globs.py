@@ -51,7 +51,12 @@ def test_folder_names_and_where_a_glob_starts(soba, workspace):
         (search(glob="src/tests"), test),
         (search(glob="*.js"), "c.js"),
         (search(glob="*.js *.py"), f"c.js\n{test}"),
-        (search(glob="!*.js,tests,*.md"), "src/next.js/b.ts"),
+        (search(glob="!*.js,!tests,!*.{md,txt}"), "src/next.js/b.ts"),
+        (
+            search(glob="!*.js,tests,*.md"),
+            "src/next.js/b.ts\n"
+            "[A leading ! excludes every item of `glob`. Put those to include first.]",
+        ),
         (search(path="src", glob="tests/*.py"), test),
         (search(path="src", glob="./src/tests/*.py"), test),
         (search(path="src/tests", glob=f"{workspace}/src/**/*.py"), test),

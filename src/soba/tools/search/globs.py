@@ -70,7 +70,12 @@ class Globs:
     def __init__(self, text: str, folder: Path, root: Path, *, ignore_case: bool = False) -> None:
         if len(text) > _MAX_LENGTH:
             raise ToolError(f"`glob` is over {_MAX_LENGTH} characters long.")
-        texts = _split(normalize("NFC", text.strip()))
+        text = normalize("NFC", text.strip())
+        texts = _split(text)
+        self.excludes_unmarked = text.startswith("!") and any(
+            item[:1] not in ("", "!") for one in _expand_braces(text) for item in _list_items(one)
+        )
+        """Whether a list's first `!` also excludes an item with none, as in `!*.md,src/**`."""
         globs = [_Glob(one, ignore_case) for one in texts]
         self._includes = [glob for glob in globs if not glob.excludes]
         self._excludes = [glob for glob in globs if glob.excludes]
@@ -157,11 +162,7 @@ def _split(text: str) -> list[str]:
     """Expand braces and lists into single globs. One that excludes starts with `!`."""
     found = []
     for whole in _expand_braces(text):
-        # A comma or a space separates two globs, unless it is in a file's name.
-        pieces = _COMMA.split(whole)
-        if len(pieces) == 1 and all("*" in word for word in whole.split()):
-            pieces = whole.split()
-        for glob in (whole, *map(str.strip, pieces)):
+        for glob in (whole, *_list_items(whole)):
             if bare := glob.removeprefix("!"):
                 found.append(f"!{bare}" if "!" in (whole[:1], glob[:1]) else bare)
     if _BRACES.search(text):  # they may be in a name too, as in {{cookiecutter.name}}
@@ -170,6 +171,14 @@ def _split(text: str) -> list[str]:
     if len(found) > _MAX_GLOBS:
         raise ToolError(_TOO_MANY)
     return found
+
+
+def _list_items(text: str) -> list[str]:
+    """Split at commas or spaces. These may be part of a file's name too."""
+    items = _COMMA.split(text)
+    if len(items) == 1 and all("*" in word for word in text.split()):
+        return text.split()
+    return [item.strip() for item in items]
 
 
 def _expand_braces(glob: str) -> list[str]:

@@ -29,6 +29,8 @@ _SNIFF_BYTES = 8192
 async def search(query: Query, max_bytes: int) -> str:
     """Return the results, sorted by path, and then the notes."""
     notes = Notes(query)
+    if query.globs.excludes_unmarked:
+        notes.add("A leading ! excludes every item of `glob`. Put those to include first.")
     found = await FileFinder(query, notes).find()
     names = found.sorted()
     if query.pattern and not query.file:
