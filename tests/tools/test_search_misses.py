@@ -16,13 +16,6 @@ from support.search import check, create, search
 only_linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's behaviour")
 
 
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """A busy machine must not change a result."""
-    for name in ("_IGNORED_SECONDS", "_EXTRA_SECONDS"):
-        monkeypatch.setattr(files, name, 60)
-
-
 def ignored(names):
     return f"[Ignored files match: {names}. Give a file or folder as `path`.]"
 
@@ -181,6 +174,15 @@ def test_a_search_that_runs_out_of_time_says_so(soba, workspace, monkeypatch):
     monkeypatch.setattr(files, "TIMEOUT_SECONDS", 0)
     result = soba.use(search(pattern="hit"))[-1]
     assert result.startswith("[More files may match.") and result.endswith("[Stopped after 0 s.]")
+
+
+def test_a_search_that_stops_at_a_full_page_says_that_its_count_is_low(
+    soba, workspace, monkeypatch
+):
+    create(workspace, dict.fromkeys("abcde", "hit"))
+    monkeypatch.setattr(files, "_OVERFLOW_SECONDS", 0)
+    [result] = soba.use(search(pattern="hit"), overrides={"limits": {"searchResults": 2}})
+    assert result.count(":1:hit") == 2 and "+ files have more" in result
 
 
 def test_a_system_folder_is_never_entered(soba, workspace, tmp_path, monkeypatch):

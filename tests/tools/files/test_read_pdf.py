@@ -2,6 +2,7 @@
 
 import asyncio
 import zlib
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -140,7 +141,9 @@ def test_cancelling_ends_the_parser(soba, server, workspace):
 
     def parsers():
         children = psutil.Process().children(recursive=True)
-        return [child for child in children if child.memory_info().rss > 60 << 20]
+        with suppress(psutil.NoSuchProcess):  # such as the probe of the sandbox
+            return [child for child in children if child.memory_info().rss > 60 << 20]
+        return []
 
     async def main():
         running = asyncio.create_task(api.arun("Read it", **soba.options()))
@@ -152,3 +155,8 @@ def test_cancelling_ends_the_parser(soba, server, workspace):
 
     (parser,) = asyncio.run(main())
     eventually(lambda: not parser.is_running() or parser.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_text_that_only_starts_like_a_pdf_is_text(soba, workspace):
+    (workspace / "notes").write_text("%PDF-1.7 is the header.\n")
+    assert soba.use(call("read", path="notes")) == ["%PDF-1.7 is the header.\n"]

@@ -63,7 +63,8 @@ class ReadTool:
         numbered = {"type": "boolean", "description": "Add line numbers"}
         self.short_spec = _spec("Read a text file or an image, or list a folder.", fields)
         self.spec = _spec(
-            "Read a text file, image, PDF or notebook, or list a folder.",
+            "Read a text file, image, PDF or notebook, or list a folder. "
+            "One turn can read several pages.",
             fields | {"numbered": numbered},
         )
 
@@ -153,9 +154,9 @@ def _spec(description: str, fields: dict[str, Any]) -> ToolSpec:
 
 def _is_pdf(target: Path, head: bytes) -> bool:
     """Whether a file is a PDF. Its header may follow other bytes, but so may a mention of one."""
-    return head.startswith(b"%PDF-") or (
-        target.suffix.lower() == ".pdf" and b"%PDF-" in head[:1024]
-    )
+    if target.suffix.lower() == ".pdf":
+        return b"%PDF-" in head[:1024]
+    return head.startswith(b"%PDF-") and b" obj" in head
 
 
 def _utf16_as_utf8(file: BinaryIO, name: str) -> bytes:

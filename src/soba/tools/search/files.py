@@ -19,7 +19,9 @@ from soba.tools.search.query import Query
 TIMEOUT_SECONDS = 60
 # How long a search may spend on what it can do without, such as reading binary files to the end.
 _EXTRA_SECONDS = 4
-_IGNORED_SECONDS = 1
+_IGNORED_SECONDS = 0.3
+# Once there are more files than a page can show, the rest serve only to count and to sort them.
+_OVERFLOW_SECONDS = 0.3
 _SHALLOW_DEPTH = 3
 # More names are kept than a page holds, so that a cut can say how many files are left.
 _SPARE_NAMES = 5000
@@ -88,7 +90,7 @@ class FileFinder:
     async def _search_in_time(self, add: Callable[[str], None], options: list[str]) -> None:
         query, found = self._query, self._found
         if not query.file:
-            if await self._scan(add, ["--binary", *options]):
+            if await self._scan(add, ["--binary", *options], may_overflow=True):
                 return
             if found.count > query.max_results:
                 found.complete = False
@@ -236,8 +238,13 @@ class FileFinder:
         options: Iterable[str],
         names: Sequence[str] = (),
         seconds: float | None = None,
+        *,
+        may_overflow: bool = False,
     ) -> bool:
-        """Pass each file that ripgrep finds to `add`, and return whether it ended in time."""
+        """Pass each file that ripgrep finds to `add`, and return whether it ended in time.
+
+        With `may_overflow`, it gets little more time once the results fill a page.
+        """
         query = self._query
         # Of two modes the later one holds, and `options` may have --files.
         options = ["--files-with-matches", *options, *self._scope_options()]
@@ -251,10 +258,17 @@ class FileFinder:
         )
         try:
             async with running as ripgrep:
-                async with asyncio.timeout(_EXTRA_SECONDS if seconds is None else seconds):
+                async with asyncio.timeout(
+                    _EXTRA_SECONDS if seconds is None else seconds
+                ) as timeout:
                     async for name in ripgrep.names():
                         if not query.is_excluded(name):
                             add(name)
+                        if may_overflow and self._found.count > query.max_results:
+                            may_overflow = False
+                            timeout.reschedule(
+                                asyncio.get_running_loop().time() + _OVERFLOW_SECONDS
+                            )
                     if not await ripgrep.finish():
                         self._notes.add("Some files could not be read.")
         except TimeoutError:
