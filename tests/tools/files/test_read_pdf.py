@@ -142,7 +142,9 @@ def test_cancelling_ends_the_parser(soba, server, workspace):
     def parsers():
         children = psutil.Process().children(recursive=True)
         with suppress(psutil.NoSuchProcess):  # such as the probe of the sandbox
-            return [child for child in children if child.memory_info().rss > 60 << 20]
+            # A fork of this process is as large, until it starts its own program.
+            started = (child for child in children if "pypdfium2" in "".join(child.cmdline()))
+            return [child for child in started if child.memory_info().rss > 60 << 20]
         return []
 
     async def main():
