@@ -9,6 +9,7 @@ import msgspec
 Schema = dict[str, Any]
 
 _CONTAINERS = {"array": list, "object": dict}
+_decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 _MAX_DEPTH = 8
 _MAX_LISTED_FIELDS = 30
 
@@ -18,10 +19,12 @@ def decode_arguments(text: str) -> dict[str, Any]:
 
     Raises msgspec.DecodeError or RecursionError.
     """
-    if text.lstrip().startswith('"'):
+    try:
+        return _decode_object(text)
+    except msgspec.ValidationError:
         with suppress(msgspec.DecodeError):
-            return msgspec.json.decode(msgspec.json.decode(text), type=dict[str, Any])
-    return msgspec.json.decode(text, type=dict[str, Any])
+            return _decode_object(msgspec.json.decode(text, type=str))
+        raise
 
 
 def fit_to_schema(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:

@@ -30,7 +30,6 @@ from soba.engine.runtime import RuntimeStatus
 from soba.session.instructions import Instructions
 from soba.session.local_environment import LocalRunEnvironment
 from soba.session.options import SessionOptions
-from soba.session.runtime_selector import RuntimeSelector
 from soba.session.session_log import SessionLog
 from soba.session.session_prompt import SessionPrompt
 from soba.session.session_tools import SessionTools
@@ -39,6 +38,7 @@ from soba.snapshots.repository import snapshot_repository
 from soba.snapshots.run_changes import RunChanges
 
 if TYPE_CHECKING:
+    from soba.session.runtime_selector import RuntimeSelector
     from soba.snapshots.undo import UndoResult
     from soba.tools.mcp.servers import McpServerStatus
 
@@ -66,7 +66,7 @@ class LocalSession:
 
     _log: SessionLog
     _session_tools: SessionTools
-    _selector: RuntimeSelector
+    _selector: "RuntimeSelector"
     _environment: LocalRunEnvironment
     _runner: Runner
     _check_command: str | None
@@ -109,9 +109,11 @@ class LocalSession:
             settings, options, secrets, log, session_tools.permissions, instructions
         )
         stack.push_async_callback(prompt.aclose)
-        # The survey runs while the runtime opens. An agent has no use for it.
+        # The survey runs while the runtime's modules load and it opens. An agent has no use for it.
         if (options.choice.runtime if options.choice else settings.runtime) not in RUNTIMES:
             prompt.start_survey()
+        from soba.session.runtime_selector import RuntimeSelector
+
         self._selector = selector = RuntimeSelector(
             config, options.requirements, options.fallback, options.offers, options.stream, notify
         )

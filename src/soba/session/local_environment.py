@@ -1,6 +1,7 @@
 """The surroundings of runs on this machine: a workspace, a session log and run records."""
 
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 from soba.config.loader import Config
 from soba.core.clock import now
@@ -20,12 +21,14 @@ from soba.engine.runtime import Runtime
 from soba.routing.failover import may_fail_over
 from soba.session.instructions import Instructions
 from soba.session.options import SessionOptions
-from soba.session.runtime_selector import RuntimeSelector
 from soba.session.session_log import SessionLog
 from soba.session.session_prompt import SessionPrompt
 from soba.session.session_tools import SessionTools
 from soba.store.log_entries import RunEndLogEntry, RunStartLogEntry
 from soba.store.run_records import RunRecorder
+
+if TYPE_CHECKING:
+    from soba.session.runtime_selector import RuntimeSelector
 
 
 class LocalRunEnvironment(RunEnvironment):
@@ -38,7 +41,7 @@ class LocalRunEnvironment(RunEnvironment):
         secrets: Secrets,
         log: SessionLog,
         session_tools: SessionTools,
-        selector: RuntimeSelector,
+        selector: "RuntimeSelector",
         instructions: Instructions,
         prompt: SessionPrompt,
         pending_notices: list[Event],

@@ -88,6 +88,7 @@ class SessionTools:
         )
         self.offers_editing = False
         """Whether the latest list of tools had the editing ones."""
+        self._offered: dict[tuple[bool, EditToolName, bool], list[ToolProtocol]] = {}
         built_in: list[BuiltInTool] = []
         if access != "none":
             built_in += [read, write, edit, search, self.shell, PlanTool()]
@@ -114,9 +115,15 @@ class SessionTools:
         self.offers_editing = self.permissions.level.can_write or (
             self.offers_editing and any(isinstance(m, AssistantMessage) for m in self._history)
         )
+        key = is_small_window(window), edit_tool, self.offers_editing
+        if key not in self._offered:  # it is asked for several times a turn
+            self._offered[key] = self._offer(*key)
+        return [*self._offered[key], *self.added_tools()]
+
+    def _offer(self, short: bool, edit_tool: EditToolName, can_edit: bool) -> list[ToolProtocol]:
         offered: list[ToolProtocol] = []
         for tool in self._built_in:
-            if isinstance(tool, WriteTool | EditTool) and not self.offers_editing:
+            if isinstance(tool, WriteTool | EditTool) and not can_edit:
                 continue
             if isinstance(tool, EditTool) and edit_tool == "apply_patch":
                 from soba.tools.files.apply_patch import ApplyPatchTool
@@ -124,8 +131,8 @@ class SessionTools:
                 if any(app_tool.spec.name == edit_tool for app_tool in self._app_tools):
                     continue
                 tool = ApplyPatchTool(self._writer, self._secrets)
-            offered.append(OfferedTool(tool, short=is_small_window(window)))
-        return [*offered, *self.added_tools()]
+            offered.append(OfferedTool(tool, short=short))
+        return offered
 
     def added_tools(self) -> list[ToolProtocol]:
         """The app's tools and those of MCP servers, which an agent runtime gets too."""
