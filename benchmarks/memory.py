@@ -44,7 +44,7 @@ def cases(folder: Path) -> Iterator[Case]:
         fill(folder / "big", piece, GB)
         many = piece == LINE
         far = call("read", path="big", offset=GB // len(LINE) + 1)
-        yield f"{shape}: read, first page", call("read", path="big"), "use offset="
+        yield f"{shape}: read, first page", call("read", path="big"), "offset="
         yield f"{shape}: read, far offset", far, "needle" if many else "past the end"
         for scope, path, otherwise in (("file", "big", "too long"), ("folder", ".", "skipped")):
             search = call("search", pattern="needle", path=path)
