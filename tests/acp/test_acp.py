@@ -137,6 +137,7 @@ def is_held(workspace):
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_a_task_is_shown_and_continues_in_a_new_process(soba, server, workspace):
     (file := workspace / "a b.py").write_text("one\n-- two\nthree")
     server.play(
@@ -188,6 +189,7 @@ async def test_a_task_is_shown_and_continues_in_a_new_process(soba, server, work
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_permission_requests_and_the_editors_mcp_servers(soba, server, workspace):
     writes = [call("write", path=name, content="x") for name in ("no", "once", "always", "free")]
     server.play(*writes, call("mcp__editors__word"), bash("touch never"))
@@ -247,6 +249,7 @@ async def test_commands_end_on_cancel_and_on_sigterm(server, workspace, tmp_path
 
 
 @in_a_loop
+@pytest.mark.slow
 async def test_from_bad_configuration_to_choices_limits_and_failures(server, workspace):
     async with started(auth={"terminal": True}, session={"notices": {}}) as editor:
         code, message = await refused(editor.open(workspace))

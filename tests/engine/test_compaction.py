@@ -96,6 +96,7 @@ TURNS = st.tuples(st.sampled_from([0, 100, 2500, 9000]), st.lists(SIZES, min_siz
     wire=st.sampled_from([chat, messages, responses, ollama_chat]),
     filler=st.sampled_from(["word ", "漢字", '"\n']),
 )
+@pytest.mark.slow
 def test_random_histories_stay_paired_and_under_the_hard_limit(size, turns, auto, wire, filler):
     steps = [
         Turn(

@@ -25,6 +25,7 @@ def ask(app, model, content="Hi", **fields):
     return app.http.post("/v1/chat/completions", json=body, headers={"Soba-Accept": "hosted"})
 
 
+@pytest.mark.slow
 def test_translation(tmp_path, monkeypatch):
     with (
         ModelServer(messages) as claude,

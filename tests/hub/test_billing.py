@@ -21,6 +21,7 @@ def grants_of(machine):
     return json.loads(machine.command("soba-worker", "grants", "--json").stdout)
 
 
+@pytest.mark.slow
 def test_nothing_metered_runs_unless_it_is_accepted_granted_and_within_budget(hub, machine, server):
     poor, app = hub.app("Poor"), hub.app("Shop", "--monthly-budget", 0.15)
     machine.pair(poor)
@@ -59,6 +60,7 @@ def test_nothing_metered_runs_unless_it_is_accepted_granted_and_within_budget(hu
     assert "Hosted." in json.dumps(server.last)
 
 
+@pytest.mark.slow
 def test_a_request_that_reports_no_usage_is_charged_by_estimate(hub, machine, server):
     app, prompt = hub.app("Shop", "--monthly-budget", 5, "--rate-limit", 1000), "word " * 6000
 
@@ -93,6 +95,7 @@ def test_a_request_that_reports_no_usage_is_charged_by_estimate(hub, machine, se
         app.run(session=earlier.session_id)
 
 
+@pytest.mark.slow
 def test_the_retry_of_a_request_that_reported_its_usage_is_still_estimated(tmp_path):
     with ModelServer(messages) as model, Hub(tmp_path / "hub") as hub:
         house = model.provider("house", pricing={"input": 1, "output": 0})
@@ -109,6 +112,7 @@ def test_the_retry_of_a_request_that_reported_its_usage_is_still_estimated(tmp_p
         )
 
 
+@pytest.mark.slow
 def test_a_hand_off_stays_within_the_grant(hub, machine):
     app, model = hub.app(), machine.server
     unpriced = model.provider("unpriced") | {"costClass": "own-key"}

@@ -95,6 +95,7 @@ def test_a_run_with_files_a_shell_an_apps_tool_and_a_session(hub, machine):
 
 
 @pytest.mark.parametrize("runtime", ["lab", "ollama", "house"])
+@pytest.mark.slow
 def test_the_openai_client(hub, machine, server, runtime, monkeypatch):
     with ModelServer(ollama_chat) as ollama:
         ollama.routes = ollama_chat.routes(scripted=["tools"])

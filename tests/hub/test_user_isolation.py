@@ -12,6 +12,7 @@ from support.hub import App, Hub, Machine, until
 from support.script import Turn, bash, call
 
 
+@pytest.mark.slow
 def test_apps_and_users_are_kept_apart_and_revocation_is_at_once(hub, machine):
     app, other = hub.app(), hub.app("Other", "--rate-limit", 8)
     code = app.link()["code"]
@@ -59,6 +60,7 @@ def test_apps_and_users_are_kept_apart_and_revocation_is_at_once(hub, machine):
     assert not any(secret.encode() in stored for secret in (app.key, other.key, token, code))
 
 
+@pytest.mark.slow
 def test_users_of_a_shared_machine_are_kept_apart(hub, machine):
     app, model = hub.app(), machine.server
     machine.command("soba-worker", "pair", hub.url, hub.manage("pair", app.id)["code"])
@@ -71,6 +73,7 @@ def test_users_of_a_shared_machine_are_kept_apart(hub, machine):
         assert app.run(user=user).text == "No." and "diary" not in json.dumps(model.last)
 
 
+@pytest.mark.slow
 def test_a_routed_run_reads_nothing_in_claude_codes_home(tmp_path, home, monkeypatch):
     def read_saved(body):
         said = agent.server.wire.tool_results(body)[-1]
@@ -90,6 +93,7 @@ def test_a_routed_run_reads_nothing_in_claude_codes_home(tmp_path, home, monkeyp
     assert "outside" in agent.server.tool_results()[-1]
 
 
+@pytest.mark.slow
 def test_the_pages_show_a_run_and_a_machine_only_to_their_user(hub, machine):
     app, other = hub.app(), hub.app("Other")
     machine.pair(app, "--name", "laptop-of-ann").server.play("Done.")

@@ -58,6 +58,7 @@ REQUIREMENTS = st.builds(
 
 
 @given(st.dictionaries(st.sampled_from("12"), MACHINE_OFFERS), REQUIREMENTS)
+@pytest.mark.slow
 def test_a_match_keeps_to_what_was_asked_and_explains_the_rest(reports, requirements):
     route = match(reports, requirements)
     for choice in route.choices:

@@ -161,6 +161,7 @@ def test_a_hand_off_never_leaves_the_accepted_classes(both):
     assert (result.error.code, result.cost, both[1].server.requests) == ("plan_limit", 0, [])
 
 
+@pytest.mark.slow
 def test_the_command_offers_the_next_runtime_and_the_session_stays_there(both):
     session = terminal("--runtime", "claude-code", "Rename")
     session.expect(r"Go on with codex/auto \(own-key\)")

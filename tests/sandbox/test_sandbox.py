@@ -462,6 +462,7 @@ def test_a_program_planted_on_the_path_is_not_run_outside(soba, workspace, tmp_p
     assert not (tmp_path / "escaped").exists()
 
 
+@pytest.mark.slow
 def test_soba_runs_nothing_planted_where_it_is_installed(soba, workspace, tmp_path, backend):
     """Soba works on its own checkout, from a virtual environment in it, by `python -m`."""
     venv.create(workspace / ".venv", symlinks=True)

@@ -78,6 +78,7 @@ def test_a_half_written_line_is_skipped_and_the_next_starts_afresh(soba, server)
 
 @settings(max_examples=30)
 @given(lost=st.sets(st.integers(0, 11), max_size=4))
+@pytest.mark.slow
 def test_whichever_lines_are_damaged_the_session_continues(soba, server, lost):
     first = soba.run([call("search"), call("search")], call("search"), "Done.")
     lines = log_of(first).read_bytes().splitlines()

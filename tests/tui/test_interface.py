@@ -117,6 +117,7 @@ def test_approvals(open_screen, server, workspace):
     assert sorted(path.name for path in workspace.iterdir()) == ["a", "b", "c"]
 
 
+@pytest.mark.slow
 def test_backing_out_does_nothing(open_screen, server, workspace):
     server.play(call("write", path="theirs", content=""))
     server.play("Done.", [bash("touch one"), bash("touch two")])

@@ -51,6 +51,7 @@ def test_sources_agree_with_the_settings_that_remain(grant, home):
     }
 
 
+@pytest.mark.slow
 def test_a_run_from_a_hub_inherits_only_the_allowed_settings(tmp_path, monkeypatch):
     monkeypatch.setenv("SOBA_QUESTION_SECONDS", "0.01")
     folder, started, token = tmp_path / "granted", tmp_path / "started", "token-of-an-mcp-server"

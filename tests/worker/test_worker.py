@@ -163,6 +163,7 @@ def test_a_hub_cannot_spend_past_the_budget(tmp_path):
         assert 0.004 <= grant["spent"] < 0.006 and "token" not in grant
 
 
+@pytest.mark.slow
 def test_commands(home, monkeypatch):
     owner = Party(home)
     for words, message in [

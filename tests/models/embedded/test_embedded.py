@@ -110,6 +110,7 @@ def test_a_workspace_cannot_choose_the_provider(asked, hub, home, workspace):
     assert not hub.received and not (home / ".soba/models").exists()
 
 
+@pytest.mark.slow
 def test_a_session_keeps_one_process_and_its_cache_and_replaces_a_dead_one(tiny):
     async def scenario():
         async with session_on(tiny) as session:

@@ -237,6 +237,7 @@ def test_a_thread_is_steered_bounded_priced_by_the_run_and_survives_its_loss(cla
     asyncio.run(converse())
 
 
+@pytest.mark.slow
 def test_its_own_long_output_can_be_read_and_commands_and_efforts_follow_the_settings(claude, home):
     def read_saved(body):
         saved = Path(re.search(r"saved to: (\S+)", claude.server.wire.tool_results(body)[-1])[1])
@@ -264,6 +265,7 @@ def test_its_own_long_output_can_be_read_and_commands_and_efforts_follow_the_set
     assert claude.server.last["output_config"]["effort"] == "high"
 
 
+@pytest.mark.slow
 def test_no_command_outlives_a_cancel(claude, workspace):
     os.mkfifo("pipe")
     pipe = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
@@ -288,6 +290,7 @@ def test_no_command_outlives_a_cancel(claude, workspace):
     os.close(pipe)
 
 
+@pytest.mark.slow
 def test_failures_are_typed_and_retries_are_bounded(claude, monkeypatch):
     monkeypatch.setenv("CLAUDE_CODE_MAX_RETRIES", "1")
     again = {"retry-after": "0"}

@@ -255,6 +255,7 @@ def test_a_limit_on_cost_needs_a_price_before_anything_is_done(codex):
     assert not codex.server.completions
 
 
+@pytest.mark.slow
 def test_errors_are_typed(codex):
     overflow = {
         "type": "response.failed",
