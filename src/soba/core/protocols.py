@@ -85,6 +85,14 @@ class ChildRunRequest(Struct, frozen=True):
     """Gets the child's events, which are not part of the parent's stream."""
 
 
+def result_byte_limit(room: int, calls: int) -> int:
+    """The most bytes for each result of a turn's `calls`, if a request holds `room` tokens.
+
+    A token is three to four bytes: one result can fill a third of the room, a turn's half.
+    """
+    return min(room, room * 3 // (2 * calls))
+
+
 class ToolContext(Struct, frozen=True):
     """The limits and callbacks that a tool gets for one call."""
 

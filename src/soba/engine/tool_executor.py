@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from soba.core.messages import ToolCall, ToolMessage
-from soba.core.protocols import ToolResult
+from soba.core.protocols import ToolResult, result_byte_limit
 from soba.core.tool_arguments import decode_arguments
 from soba.engine.conversation import NOT_STARTED
 from soba.engine.run_context import RunContext
@@ -30,8 +30,7 @@ class ToolExecutor:
         self._pipeline = context.pipeline
         self._tools = {tool.spec.name: tool for tool in context.toolset()}
         self._calls = calls
-        # A token is three to four bytes: one result can fill a third of the room, a turn's half.
-        self._max_bytes = max(_MIN_RESULT_BYTES, min(room, room * 3 // (2 * len(calls))))
+        self._max_bytes = max(_MIN_RESULT_BYTES, result_byte_limit(room, len(calls)))
         self._results: list[ToolMessage] = []
 
     def refuse(self) -> list[ToolMessage]:

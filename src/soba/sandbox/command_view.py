@@ -50,9 +50,9 @@ class CommandView:
         return self._backend if self.is_probed else await asyncio.to_thread(self.backend)
 
     def launch_reader(
-        self, argv: Sequence[str], needed: Iterable[Path]
+        self, argv: Sequence[str], needed: Iterable[Path] = ()
     ) -> AbstractContextManager[SandboxLaunchSpec]:
-        """Describe how to run a program of Soba's that only reads: sandboxed, if that is possible.
+        """Describe how to run a program that only reads: sandboxed, if that is possible.
 
         `needed` are the folders that it runs from. Like `backend`, the first call blocks.
         """

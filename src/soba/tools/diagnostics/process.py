@@ -7,13 +7,12 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from soba.config.settings import LanguageServerSettings
 from soba.policy.permissions import Permissions
 from soba.sandbox.backend import SandboxBackend, SandboxLaunchSpec
-from soba.sandbox.profile import profile_for
 from soba.system.process import finishes_within, send_signal, start_process
 from soba.system.programs import is_in_writable_folder
 from soba.tools.shell.environment import private_caches
@@ -98,11 +97,7 @@ class ServerLauncher:
         if loader := [name for name in variables if name.startswith(("LD_", "DYLD_"))]:
             pairs = shlex.join(f"{name}={variables.pop(name)}" for name in loader)
             argv = ["/bin/sh", "-c", f'export {pairs}; exec "$@"', "sh", *argv]
-        spec = (
-            self._backend.launch_spec(profile_for(workspace, read_only=True), argv)
-            if self._backend
-            else nullcontext(SandboxLaunchSpec(argv))
-        )
+        spec = self._permissions.command_view.launch_reader(argv)
         reaper = OrphanReaper()
         try:
             with spec as launch:

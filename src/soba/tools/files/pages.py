@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from soba.config.settings import ToolLimits
 from soba.core.errors import ToolError
+from soba.core.protocols import result_byte_limit
 from soba.tools.files.content import UNDECODED, display_text
 
 _CHUNK_BYTES = 1 << 20
@@ -19,8 +20,6 @@ _MAX_COUNTED_BYTES = 128 << 20
 _NOTE_BYTES = 256
 """Kept free for the notes under a page, besides the path that one of them names."""
 _MAX_OFFSETS = 24
-_TURN_SHARE = 1.5
-"""The calls of one turn share at least this many times what the executor gives any one call."""
 
 
 class PageRequest(Struct, frozen=True):
@@ -160,7 +159,8 @@ def _continuation(
     for cut in islice(later, _MAX_OFFSETS):
         offsets.append(str(cut.first))
         largest = max(largest, cut.size)
-        share = int(request.max_bytes * _TURN_SHARE) // len(offsets)
+        # The room is at least what this call was given.
+        share = result_byte_limit(request.max_bytes, len(offsets))
         if not cut.lines or largest > request.size_within(share):
             break
         is_last = cut.first + len(cut.lines) - 1 == total
