@@ -7,10 +7,21 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Struct
 
-from soba.config.settings import CompactionSettings, ProviderRegistry, Settings, ToolLimits
+from soba.config.settings import (
+    CompactionSettings,
+    NetworkSettings,
+    ProviderRegistry,
+    Settings,
+    ToolLimits,
+)
 from soba.core.models import Effort
 
-SECTIONS = {"limits": ToolLimits, "compaction": CompactionSettings, "registry": ProviderRegistry}
+SECTIONS = {
+    "limits": ToolLimits,
+    "compaction": CompactionSettings,
+    "registry": ProviderRegistry,
+    "network": NetworkSettings,
+}
 """The objects whose fields are settings of their own, with dotted names."""
 
 ALIASES = {

@@ -147,6 +147,16 @@ class LanguageServerSettings(SettingsSection, frozen=True, kw_only=True, omit_de
             raise ValueError('Give at least one of `extensions`, such as [".py"]')
 
 
+Port = Annotated[int, Meta(ge=1, le=65535)]
+
+
+class NetworkSettings(SettingsSection, frozen=True):
+    """What sandboxed commands may reach, and which of their ports the user may."""
+
+    allow: tuple[Text, ...] = ()
+    publish: bool | tuple[Port, ...] = False
+
+
 class Settings(SettingsSection, frozen=True):
     """Soba's configuration. None stands for a value that follows from the model or provider."""
 
@@ -175,6 +185,8 @@ class Settings(SettingsSection, frozen=True):
     allow_commands: tuple[Text, ...] = ()
     deny_commands: tuple[Text, ...] = ()
     command_env: tuple[Variable, ...] = ()
+    deny_paths: tuple[Text, ...] = ()
+    network: NetworkSettings = NetworkSettings()
     extra_instructions: tuple[Text, ...] = ()
     mcp_servers: dict[str, McpServerSettings] = {}
     language_servers: dict[str, LanguageServerSettings] = {}

@@ -12,14 +12,18 @@ class ApprovalRequest(Struct, frozen=True, kw_only=True):
     """A tool call that needs approval before it runs."""
 
     tool: str
-    kind: Literal["edit", "command", "tool"]
+    kind: Literal["edit", "command", "tool", "network"]
     subject: str
-    """The exact command, the file's path, or the tool's arguments."""
+    """The exact command, the file's path, the tool's arguments, or a host and its port."""
     reason: str
     """Why the call needs approval, as a sentence for a person."""
     diff: str = ""
     scope: str
     """What a remembered answer would cover, as a phrase for a person."""
+    prefix: str = ""
+    """The start of the command, such as `npm test`, if the answer may allow all that start so."""
+    can_save: bool = False
+    """Whether the answer may be saved in the user's settings: the prefix, or else the scope."""
 
 
 class Decision(Struct, frozen=True):
@@ -32,6 +36,10 @@ class Decision(Struct, frozen=True):
     """The explanation that the model gets with a denial."""
     user_message: str = ""
     """The user's own words with a denial. The model gets them, and compaction keeps them."""
+    prefix: bool = False
+    """Allow the request's prefix, if it has one, for the rest of the session."""
+    save: bool = False
+    """Allow the request's prefix or scope in later sessions too, if the request can be saved."""
 
 
 def user_denial(user_message: str) -> Decision:

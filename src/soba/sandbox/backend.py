@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
+from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import SandboxProfile
 
 Guarantee = Literal[
@@ -75,7 +76,7 @@ class SandboxLaunchSpec(Struct, frozen=True):
     mount_points: Sequence[str] = ()
     """Setup fails if one of these goes away first, and a mount is lost if its path is replaced."""
     fingerprint: Sequence[str] | None = None
-    """All of the sandbox's options, for comparing launches. Only one that has it is pre-started."""
+    """All of the sandbox's options, for comparing launches. Only one that has it is reused."""
 
 
 class SandboxBackend(Protocol):
@@ -99,12 +100,15 @@ class SandboxBackend(Protocol):
     """Harmless things that it stops too, as sentences for the user and the model."""
 
     def launch_spec(
-        self, profile: SandboxProfile, argv: Sequence[str]
+        self, profile: SandboxProfile, argv: Sequence[str], *, as_init: bool = False
     ) -> AbstractContextManager[SandboxLaunchSpec]:
-        """Describe how to run `argv` under `profile`.
+        """Describe how to run `argv` under `profile`. The result is valid until the context ends.
 
-        The result is valid until the context ends.
+        With `as_init`, a back end whose launches have a fingerprint makes `argv` process 1.
         """
+
+    def create_network(self, profile: SandboxProfile) -> NetworkNamespace:
+        """Create a private network for commands to share. Raises SandboxUnavailable."""
 
     def gaps(self) -> list[Gap]:
         """List the ways in which this back end falls short of the sandbox's guarantees."""

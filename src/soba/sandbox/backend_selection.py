@@ -5,9 +5,11 @@ import subprocess
 import sys
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from soba.core.errors import ConfigError
 from soba.sandbox.backend import MAX_SETUP_ATTEMPTS, SandboxBackend, SandboxUnavailable
+from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import SandboxProfile
 
 _PLATFORMS = {"bubblewrap": "linux", "landlock": "linux", "seatbelt": "darwin"}
@@ -47,6 +49,17 @@ def select_backend(profile: SandboxProfile, requested: str | None) -> BackendSel
             except SandboxUnavailable as reason:
                 others[name] = str(reason)
     return BackendSelection(chosen, others)
+
+
+def create_network(backend: SandboxBackend, profile: SandboxProfile) -> NetworkNamespace:
+    """Create a private network and try a command in it. Raises SandboxUnavailable."""
+    network = backend.create_network(profile)
+    try:
+        _probe(backend, replace(profile, network=network))
+    except BaseException:
+        network.close()
+        raise
+    return network
 
 
 def _create_backend(name: str, profile: SandboxProfile) -> SandboxBackend:

@@ -15,6 +15,7 @@ from soba.sandbox.backend import (
     SandboxUnavailable,
 )
 from soba.sandbox.mount_pins import pinning_mounts
+from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import SandboxProfile, parents
 from soba.system.programs import trusted_program
 
@@ -32,7 +33,7 @@ class Bubblewrap:
     has_tmp = True
     limits: tuple[str, ...] = (
         "/tmp is the session's own temp folder.",
-        "Each command has its own localhost, so a server and its client go in one command.",
+        "Commands share a localhost, which is not the user's.",
         "Making a file beside the user's settings or credentials, or a link to them, can fail.",
     )
 
@@ -48,12 +49,16 @@ class Bubblewrap:
 
     @contextmanager
     def launch_spec(
-        self, profile: SandboxProfile, argv: Sequence[str]
+        self, profile: SandboxProfile, argv: Sequence[str], *, as_init: bool = False
     ) -> Iterator[SandboxLaunchSpec]:
         """Wrap `argv` in a `bwrap` command line, which reads its seccomp filter from a pipe."""
         # No --new-session or --die-with-parent: the command has no terminal anyway, and the
         # namespace's first process must stay in the process group, whose end is then its own.
-        options = ["--unshare-pid", "--unshare-net", "--unshare-ipc", "--cap-drop", "ALL"]
+        options = ["--unshare-pid", "--unshare-ipc", "--cap-drop", "ALL"]
+        if not profile.network:
+            options.append("--unshare-net")
+        if as_init:
+            options.append("--as-pid-1")
         if profile.needs_dac_override():  # in a user namespace this would not reach others' files
             options += ["--cap-add", "CAP_DAC_OVERRIDE"]
         else:
@@ -71,9 +76,10 @@ class Bubblewrap:
             with open(sink, "wb") as pipe:
                 pipe.write(self._filter)
             wrapped = [self._program, *options, "--seccomp", str(source), *argv]
+            network = profile.network
             yield SandboxLaunchSpec(
-                wrapped,
-                pass_fds=(source,),
+                network.joining(wrapped) if network else wrapped,
+                pass_fds=(source, *(network.descriptors if network else ())),
                 group_kill_ends_all=True,
                 unenforced_paths=[
                     path for path in profile.protected if not _is_read_only(str(path), mounts)
@@ -83,6 +89,14 @@ class Bubblewrap:
             )
         finally:
             os.close(source)
+
+    def create_network(self, profile: SandboxProfile) -> NetworkNamespace:
+        """Create a network namespace, inside a user namespace unless commands must have none."""
+        user = [] if profile.needs_dac_override() else ["--unshare-user-try"]
+        try:
+            return NetworkNamespace([self._program, *user, "--unshare-net", "--ro-bind", "/", "/"])
+        except OSError as error:
+            raise SandboxUnavailable(str(error)) from error
 
     def gaps(self) -> list[Gap]:
         """List what mounts, which are fixed when a command starts, cannot enforce."""

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from soba.sandbox.backend import SandboxBackend, SandboxLaunchSpec
-from soba.sandbox.backend_selection import requested_backend, select_backend
-from soba.sandbox.profile import profile_for
+from soba.sandbox.backend import SandboxBackend, SandboxLaunchSpec, SandboxUnavailable
+from soba.sandbox.backend_selection import create_network, requested_backend, select_backend
+from soba.sandbox.network_namespace import NetworkNamespace
+from soba.sandbox.profile import SandboxProfile, profile_for
 from soba.sandbox.workspace import Workspace
 
 
@@ -23,6 +24,10 @@ class CommandView:
         """Raises ConfigError for a bad SOBA_SANDBOX."""
         self.is_probed = False
         """Whether `backend` answers at once."""
+        self.network: NetworkNamespace | None = None
+        """The private network of the session's commands, once `find_network` has created it."""
+        self.no_network_reason = ""
+        """Why there is none, once `find_network` has tried."""
         self._workspace = workspace
         self._requested = requested_backend()
         self._backend: SandboxBackend | None = None
@@ -35,11 +40,7 @@ class CommandView:
         """The back end that commands run under, if any. The first call blocks, to try it out."""
         with self._lock:
             if not self.is_probed:
-                # A profile with no pinned paths makes no placeholders. The writable folders are
-                # those that the back end's program must not come from.
-                profile = profile_for(self._workspace, read_only=True)
-                profile = replace(profile, writable=self._workspace.folders)
-                backend = select_backend(profile, self._requested).backend
+                backend = select_backend(self._probe_profile(), self._requested).backend
                 if backend and (backend.can_confine_reads or not self._workspace.confined):
                     self._backend = backend
                 self.is_probed = True
@@ -48,6 +49,37 @@ class CommandView:
     async def find_backend(self) -> SandboxBackend | None:
         """Return `backend` without blocking the event loop."""
         return self._backend if self.is_probed else await asyncio.to_thread(self.backend)
+
+    async def find_network(self) -> NetworkNamespace | None:
+        """Return the commands' private network, if they can have one. The first call creates it."""
+        if not (self.network or self.no_network_reason):
+            await asyncio.to_thread(self._create_network)
+        return self.network
+
+    def close(self) -> None:
+        """Let go of the private network."""
+        with self._lock:
+            if self.network:
+                self.network.close()
+            self.network, self.no_network_reason = None, "the session has ended"
+
+    def _create_network(self) -> None:
+        backend = self.backend()
+        with self._lock:
+            if self.network or self.no_network_reason:
+                return
+            try:
+                if not backend:
+                    raise SandboxUnavailable("there is no sandbox")
+                self.network = create_network(backend, self._probe_profile())
+            except SandboxUnavailable as reason:
+                self.no_network_reason = str(reason) or "it cannot be created"
+
+    def _probe_profile(self) -> SandboxProfile:
+        # A profile with no pinned paths makes no placeholders. The writable folders are those that
+        # the back end's program must not come from.
+        profile = profile_for(self._workspace, read_only=True)
+        return replace(profile, writable=self._workspace.folders)
 
     def launch_reader(
         self, argv: Sequence[str], needed: Iterable[Path] = ()

@@ -21,6 +21,7 @@ from soba.sandbox.backend import (
     SandboxLaunchSpec,
     SandboxUnavailable,
 )
+from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import SandboxProfile
 from soba.sandbox.workspace import fold_case
 
@@ -90,7 +91,7 @@ class Landlock:
 
     @contextmanager
     def launch_spec(
-        self, profile: SandboxProfile, argv: Sequence[str]
+        self, profile: SandboxProfile, argv: Sequence[str], *, as_init: bool = False
     ) -> Iterator[SandboxLaunchSpec]:
         """Build a ruleset for `profile`, which the thread that starts `argv` applies to itself."""
         scopes = _ABSTRACT_SOCKETS_AND_SIGNALS if self._abi >= _SCOPES_SINCE else 0
@@ -116,6 +117,10 @@ class Landlock:
             )
         finally:
             os.close(ruleset)
+
+    def create_network(self, profile: SandboxProfile) -> NetworkNamespace:
+        """Raise SandboxUnavailable."""
+        raise SandboxUnavailable("Landlock has no network namespaces")
 
     def gaps(self) -> list[Gap]:
         """List what Landlock cannot enforce, which depends on the kernel's version."""

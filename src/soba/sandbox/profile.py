@@ -1,4 +1,4 @@
-"""The paths that a sandboxed command may read and write. It never has the network."""
+"""The paths that a sandboxed command may read and write, and the network that it is in."""
 
 import os
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct, structs
 
 from soba.sandbox.git_layout import find_git_layout
+from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.placeholders import Placeholder
 from soba.sandbox.workspace import Workspace
 
@@ -55,6 +56,8 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
     """The entries of `Workspace.pinned` that are in a writable folder. Usually there are none."""
     partial_tree: bool = False
     """Whether the history of the workspace's repository is writable, but not all of its files."""
+    network: NetworkNamespace | None = None
+    """The session's private network. Without it the command has one to itself, or none."""
 
     @cached_property
     def entries(self) -> dict[str, Access]:

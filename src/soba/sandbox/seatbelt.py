@@ -4,7 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from soba.sandbox.backend import FOLDER_MODES_GAP, NEW_REPOSITORIES_GAP, Gap, SandboxLaunchSpec
+from soba.sandbox.backend import (
+    FOLDER_MODES_GAP,
+    NEW_REPOSITORIES_GAP,
+    Gap,
+    SandboxLaunchSpec,
+    SandboxUnavailable,
+)
+from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import Access, SandboxProfile
 
 _BASE = """(version 1)
@@ -40,7 +47,7 @@ class Seatbelt:
 
     @contextmanager
     def launch_spec(
-        self, profile: SandboxProfile, argv: Sequence[str]
+        self, profile: SandboxProfile, argv: Sequence[str], *, as_init: bool = False
     ) -> Iterator[SandboxLaunchSpec]:
         """Wrap `argv` in a `sandbox-exec` command line with a rule for each path of `profile`."""
         # Paths go in as parameters, so that no name can be read as part of the rules.
@@ -63,6 +70,10 @@ class Seatbelt:
         yield SandboxLaunchSpec(
             ["/usr/bin/sandbox-exec", "-p", _BASE + "\n".join(rules), *parameters, *argv]
         )
+
+    def create_network(self, profile: SandboxProfile) -> NetworkNamespace:
+        """Raise SandboxUnavailable."""
+        raise SandboxUnavailable("macOS has no network namespaces")
 
     def gaps(self) -> list[Gap]:
         """List what the Seatbelt rules do not enforce."""

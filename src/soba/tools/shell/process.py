@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import IO
 
 from soba.system.process import send_signal, stop_process
-from soba.tools.shell.prestarted_shell import PrestartedShell
 from soba.tools.shell.reaper import OrphanReaper
+from soba.tools.shell.waiting_shell import WaitingShell
 
 _DRAIN_SECONDS = 0.1
 _GRACE_SECONDS = 0.08
@@ -26,11 +26,13 @@ class CommandProcess:
 
     def __init__(
         self,
-        pending: PrestartedShell,
+        pending: WaitingShell,
         argv: Sequence[str],
         on_output: Callable[[bytes], None],
         reaper: OrphanReaper,
         stdin: bytes = b"",
+        *,
+        keep_input: bool = False,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._on_output = on_output
@@ -40,11 +42,12 @@ class CommandProcess:
         self._leader, self._pipe, self._marker = pending.leader, pending.output, pending.marker
         self.mount_identities = pending.mount_identities
         self._input: IO[bytes] | None = None
-        self._unsent = memoryview(stdin)
-        self._awaiting_start = bool(stdin)
+        self._unsent = bytearray(stdin)
+        self._keep_input = keep_input
+        self._awaiting_start = bool(stdin) or keep_input
         reaper.watch(self._leader.pid)
         try:
-            if stdin:
+            if self._awaiting_start:
                 self._input = pending.execute_with_input(argv)
             else:
                 pending.execute(argv)
@@ -73,6 +76,21 @@ class CommandProcess:
                 await self._drained.wait()
         code = self._leader.returncode
         return code if code >= 0 else 128 - code
+
+    @property
+    def unsent_input_bytes(self) -> int:
+        """How much input is waiting for the command to read what came before."""
+        return len(self._unsent)
+
+    def send_input(self, data: bytes, *, close: bool = False) -> bool:
+        """Queue input, and with `close` its end. Returns False if the input is closed already."""
+        if not (self._input and self._keep_input):
+            return False
+        self._unsent += data
+        self._keep_input = not close
+        if not self._awaiting_start:
+            self._loop.add_writer(self._input, self._write)
+        return True
 
     async def end(self) -> None:
         """End all of the command's processes by TERM, then KILL. A cancel only skips the wait."""
@@ -105,19 +123,22 @@ class CommandProcess:
     def _write(self) -> None:
         assert self._input
         try:
-            self._unsent = self._unsent[os.write(self._input.fileno(), self._unsent) :]
+            del self._unsent[: os.write(self._input.fileno(), self._unsent)]
         except BlockingIOError:
             return
         except BrokenPipeError:
-            self._unsent = self._unsent[:0]
-        if not self._unsent:
             self._close_input()
+            return
+        if not self._unsent:
+            self._loop.remove_writer(self._input)
+            if not self._keep_input:
+                self._close_input()
 
     def _close_input(self) -> None:
         if self._input:
             self._loop.remove_writer(self._input)
             self._input.close()
-            self._input, self._unsent = None, memoryview(b"")
+            self._input, self._unsent = None, bytearray()
 
     def _on_exit(self) -> None:
         self._close_pidfd()

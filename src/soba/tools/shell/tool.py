@@ -161,6 +161,7 @@ class BashTool:
             task.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
         self._launcher.close()
+        self._permissions.command_view.close()
 
     async def _authorize(self, args: _Arguments, context: ToolContext) -> Sandbox | None:
         """Get any approval that the command needs, and return its sandbox, or None for none."""
@@ -172,6 +173,7 @@ class BashTool:
             no_sandbox_reason = f"The model wants to run it outside the sandbox: {reason}"
         elif level.restricted and not (backend := await self._sandbox_backend(context)):
             no_sandbox_reason = "There is no sandbox to run it in."
+        network = await self._permissions.command_view.find_network() if backend else None
         await context.authorize(
             ShellCommandAction(
                 self.spec.name, args.command, no_sandbox_reason, escalation=bool(reason)
@@ -189,7 +191,7 @@ class BashTool:
                 "Not run: the workspace is only part of its repository, and in the sandbox this "
                 "git command would update that part alone. Run it again with `escalate`."
             )
-        return Sandbox(backend, profile)
+        return Sandbox(backend, msgspec.structs.replace(profile, network=network))
 
     async def _sandbox_backend(self, context: ToolContext) -> SandboxBackend | None:
         backend = await self._permissions.command_view.find_backend()

@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import re
-import select
 import shlex
 import signal
 import subprocess
@@ -23,8 +21,8 @@ WAITING_SHELL = ("/bin/sh", "-s")
 _SET_UP_SECONDS = 30
 
 
-class PrestartedShell:
-    """A shell that waits on its input for a command, so its sandbox can be set up in advance.
+class WaitingShell:
+    """A shell that waits on its input for a command, until its sandbox is known to be set up.
 
     It runs in a new session, with one pipe for all output. Its owner must call `execute` or
     `discard`.
@@ -40,10 +38,6 @@ class PrestartedShell:
         self.mount_identities = file_identities(launch.mount_points)
         self.startup_output = b""
         """What the process printed before it was ready, which explains a failed start."""
-        self._inherited_state = _inherited_process_state() if launch.fingerprint else None
-        self._mount_table = (
-            os.open("/proc/self/mountinfo", os.O_RDONLY) if launch.fingerprint else None
-        )
 
         def start() -> subprocess.Popen[bytes]:
             early = {
@@ -60,39 +54,14 @@ class PrestartedShell:
                 start_new_session=True,
             )
 
-        try:
-            self.leader = (
-                _start_confined(launch.confine_thread, start) if launch.confine_thread else start()
-            )
-        except BaseException:
-            self._close_mount_table()
-            raise
+        self.leader = (
+            _start_confined(launch.confine_thread, start) if launch.confine_thread else start()
+        )
         assert self.leader.stdin and self.leader.stdout
         self._input, self.output = self.leader.stdin, self.leader.stdout
         os.set_blocking(self.output.fileno(), False)
         with suppress(BrokenPipeError):
             os.write(self._input.fileno(), b"printf '\\0'\n")
-
-    def can_replace(self, new: "PrestartedShell") -> bool:
-        """Whether this would give a command the same sandbox and environment as `new`.
-
-        Call it only once: polling the mount table clears its record of changes.
-        """
-        if self._mount_table is None:
-            return False
-        # A file system that is mounted later shows in the sandbox, and is writable there.
-        changes = select.poll()
-        changes.register(self._mount_table, select.POLLPRI)
-        return not changes.poll(0) and self._comparison_key() == new._comparison_key()
-
-    def _comparison_key(self) -> tuple[object, ...]:
-        return (
-            self.launch.fingerprint,
-            self.launch.unenforced_paths,
-            self.mount_identities,
-            self._variables,
-            self._inherited_state,
-        )
 
     async def wait_ready(self) -> bool:
         """Wait for the sandbox to be set up, and return whether that succeeded. Call it once."""
@@ -137,7 +106,6 @@ class PrestartedShell:
             if _is_loader_variable(name)
         )
         exports = "".join(f"export {shlex.quote(pair)}; " for pair in late)
-        self._close_mount_table()
         # In braces, so that a line that was cut short runs no part of the command.
         self._input.write(os.fsencode(f"{{ {exports}{statements}; }}\n"))
         self._input.flush()
@@ -145,22 +113,10 @@ class PrestartedShell:
     def discard(self) -> None:
         """Kill and reap the unused process, and close its pipes."""
         signal_child(self.leader, signal.SIGKILL, group=True)
-        self._close_mount_table()
         with suppress(BrokenPipeError):
             self._input.close()
         self.output.close()
         self.leader.wait()
-
-    def _close_mount_table(self) -> None:
-        if self._mount_table is not None:
-            os.close(self._mount_table)
-            self._mount_table = None
-
-
-def _inherited_process_state() -> object:
-    """Read the umask, ids and limits that a child inherits, which an embedding app may change."""
-    status, limits = (Path("/proc/self", name).read_bytes() for name in ("status", "limits"))
-    return re.findall(rb"\n(?:Umask|Uid|Gid|Groups):.*", status), limits
 
 
 def _is_loader_variable(name: str) -> bool:
