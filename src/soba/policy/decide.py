@@ -7,6 +7,7 @@ from soba.core.actions import (
     Action,
     FileEditAction,
     McpCallAction,
+    NetworkAction,
     OutsideReadAction,
     ShellCommandAction,
     UnsandboxedToolAction,
@@ -15,6 +16,7 @@ from soba.core.approvals import ApprovalRequest
 from soba.core.errors import NO_OTHER_WAY
 from soba.core.text import replace_surrogates
 from soba.policy.command_rules import CommandRules
+from soba.policy.hosts import decide_connection
 from soba.policy.modes import LEVELS, PermissionLevel
 from soba.policy.verdicts import (
     Allow,
@@ -42,6 +44,8 @@ def decide(action: Action, mode: Mode, rules: CommandRules) -> Verdict:
             return _decide_outside_read(action, level, rules)
         case ShellCommandAction():
             return _decide_command(action, level, rules)
+        case NetworkAction():
+            return decide_connection(action, level, confined=rules.sandbox_only)
         case McpCallAction() if not level.can_write:
             return Deny(f"{action.tool} may change things, and the mode is read-only.")
         case McpCallAction() if level.asks_first:

@@ -1,0 +1,61 @@
+"""Asking the user about a connection, which can come in mid-command or after its call has ended."""
+
+import asyncio
+
+from msgspec.structs import replace
+
+from soba.core.approvals import Decision
+from soba.core.errors import NobodyToAsk, SobaError
+from soba.core.events import Notice
+from soba.engine.approvals import Approvals
+from soba.engine.run import Run
+from soba.policy.permissions import Permissions
+from soba.policy.verdicts import Ask, HostApprovalScope
+
+
+async def ask_about_host(
+    question: Ask, call_id: str, run: Run, approvals: Approvals, permissions: Permissions
+) -> Decision:
+    """Get a decision in `run`, or in the session's current run if that has ended, and act on it.
+
+    Raises NobodyToAsk if no run is under way, or if it ends first.
+    """
+    assert isinstance(question.scope, HostApprovalScope)
+    if not run.is_working:
+        run = approvals.latest_run or run
+    if not run.is_working:
+        raise NobodyToAsk
+    request = replace(
+        question.request,
+        subject=run.mask(question.request.subject),
+        reason=run.mask(question.request.reason),
+        scope=run.mask(question.request.scope),
+    )
+    asking = asyncio.create_task(approvals.ask(call_id, Ask(request, question.scope), run.emit))
+    run.side_tasks.add(asking)
+    try:
+        await asyncio.wait([asking])
+    finally:
+        if asking.cancel():  # the question is withdrawn
+            await asyncio.wait([asking])
+        run.side_tasks.discard(asking)
+    # A cancel at the prompt is no answer.
+    if asking.cancelled() or any(one.stopping for one in (run, *run.ancestors)):
+        raise NobodyToAsk
+    decision, entry = asking.result(), question.scope.entry
+    if decision.allow and (decision.remember or decision.save):
+        permissions.hosts.add(entry)
+    if decision.allow and decision.save:
+        _save(entry, run)
+    return decision
+
+
+def _save(entry: str, run: Run) -> None:
+    from soba.config.home import find_home
+    from soba.config.saved_hosts import save_allowed_host
+
+    try:
+        save_allowed_host(find_home(), entry)
+    except SobaError as error:
+        message = f"{entry} is allowed for this session only. {error}"
+        run.emit(Notice(code="config", message=message, level="warning"))
