@@ -156,6 +156,12 @@ class NetworkSettings(SettingsSection, frozen=True):
     allow: tuple[Text, ...] = ()
     publish: bool | tuple[Port, ...] = False
 
+    def __post_init__(self) -> None:
+        for entry in self.allow:
+            from soba.config.host_entries import parse_entry
+
+            parse_entry(entry)
+
 
 class Settings(SettingsSection, frozen=True):
     """Soba's configuration. None stands for a value that follows from the model or provider."""

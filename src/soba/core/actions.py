@@ -61,6 +61,24 @@ class UnsandboxedToolAction(Struct, frozen=True):
     network: bool
 
 
+class NetworkAction(Struct, frozen=True):
+    """Connecting to a host, for a sandboxed command or for one of Soba's own tools."""
+
+    tool: str
+    host: str
+    """As `config.host_entries` normalizes it."""
+    port: int
+    command: str = ""
+    """The running command that wants the connection, if it is not the tool itself."""
+    listed: bool = False
+    """Whether an allowed entry covers it. `Permissions` fills this in."""
+
+
 Action = (
-    FileEditAction | OutsideReadAction | ShellCommandAction | McpCallAction | UnsandboxedToolAction
+    FileEditAction
+    | OutsideReadAction
+    | ShellCommandAction
+    | McpCallAction
+    | UnsandboxedToolAction
+    | NetworkAction
 )

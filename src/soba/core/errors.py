@@ -85,3 +85,10 @@ class ActionDenied(ToolError):
         default = f"The user said no. {NO_OTHER_WAY}"
         super().__init__(f"Denied, so nothing was done. {reason or default}")
         self.reason = reason
+
+
+class NobodyToAsk(ActionDenied):
+    """An action needed approval while no run was under way. It may be asked about later."""
+
+    def __init__(self) -> None:
+        super().__init__("It needs approval, and no run was under way to ask in.")

@@ -136,6 +136,14 @@ class ApprovalResolved(Event, tag="approval_resolved"):
     reason: str = ""
 
 
+class HostContacted(Event, tag="host_contacted"):
+    """A call, or a command that it left running, is making its first connection to a host."""
+
+    call_id: str
+    host: str
+    port: int
+
+
 class PlanUpdated(Event, tag="plan"):
     """The model has changed its plan. `steps` is the whole new plan."""
 

@@ -6,6 +6,7 @@ from soba.core.approvals import ApprovalRequest, Decision, explain_decision
 from soba.core.errors import DO_WITHOUT
 from soba.core.events import ApprovalRequested, ApprovalResolved, Emit
 from soba.core.protocols import Approver
+from soba.engine.run import Run
 from soba.policy.verdicts import ApprovalScope, Ask
 
 
@@ -18,6 +19,8 @@ class Approvals:
     """A session's approver and the approvals that it remembers. With no approver, all is denied."""
 
     def __init__(self, approver: Approver | None = None) -> None:
+        self.latest_run: Run | None = None
+        """The session's latest run, in which a command that has outlived its own can ask."""
         self._approver = approver or _deny_unattended
         self._remembered: set[ApprovalScope] = set()
         self._lock = asyncio.Lock()

@@ -17,6 +17,7 @@ from soba.core.events import (
     ApprovalResolved,
     Emit,
     Event,
+    HostContacted,
     MessageFinished,
     Notice,
     RetryNotice,
@@ -70,6 +71,8 @@ class Run:
         self.finished = asyncio.Event()
         self.recorder: Emit | None = None
         """Gets every event but text deltas, whatever becomes of the listener."""
+        self.side_tasks: set[asyncio.Task[Any]] = set()
+        """Tasks outside the run's work that emit in it. They are cancelled when the work ends."""
         self._listener = listener
         self._partial_reply: list[str] = []
         """The deltas of the message that is still arriving."""
@@ -77,6 +80,11 @@ class Run:
         self._time, self._time_expires = "", 0.0
         self._work: asyncio.Task[RunOutcome] | None = None
         self._loop = asyncio.get_running_loop()
+
+    @property
+    def is_working(self) -> bool:
+        """Whether the run's work has begun, and has neither ended nor been told to stop."""
+        return bool(self._work and not self._work.done() and not self.stopping)
 
     def emit(self, event: Event) -> None:
         """Number an event and pass it to the listener.
@@ -152,6 +160,9 @@ class Run:
         await self.wait_uncancellable(task)
         if timer:
             timer.cancel()
+        for side_task in list(self.side_tasks):
+            side_task.cancel()
+            await self.wait_uncancellable(side_task)
         if task.cancelled():
             return self.stopping or CANCELLED
         if not (error := task.exception()):
@@ -178,6 +189,8 @@ class Run:
             self.totals.add(event)
         elif isinstance(event, MessageFinished) and event.text.strip() and not event.interrupted:
             self.text = event.text
+        elif isinstance(event, HostContacted):
+            event.host = self.mask(event.host)
         elif isinstance(event, Notice):
             event.message = self.mask(event.message)
         if self.recorder:

@@ -132,6 +132,8 @@ class Runner:
                 workspace=environment.workspace,
             )
         )
+        if not run.parent:
+            environment.approvals.latest_run = run
         environment.run_started(run, task)
         environment.conversation.add(task)
         # A child's changes are part of its parent's, so that one undo covers both.

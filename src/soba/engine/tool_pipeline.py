@@ -14,7 +14,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.actions import Action, FileEditAction, OutsideReadAction, ShellCommandAction
+from soba.core.actions import (
+    Action,
+    FileEditAction,
+    NetworkAction,
+    OutsideReadAction,
+    ShellCommandAction,
+)
 from soba.core.approvals import explain_decision
 from soba.core.errors import ActionDenied, ToolError
 from soba.core.events import ToolFinished, ToolStarted
@@ -181,6 +187,9 @@ class ToolPipeline:
         """Apply the policy, ask if it says so, and take a snapshot. Raises ActionDenied."""
         if not (permissions := self._permissions):
             raise ActionDenied("This run has no workspace.")
+        if isinstance(action, NetworkAction):
+            await self._authorize_connection(call_id, action, permissions)
+            return
         if isinstance(action, OutsideReadAction):
             action = replace(action, has_shell=any(t.spec.name == "bash" for t in self._tools()))
         state = self._state(call_id)
@@ -336,6 +345,24 @@ class ToolPipeline:
         if not decision.allow:
             raise ActionDenied(explain_decision(decision))
         state.may_have_acted = acted
+
+    async def _authorize_connection(
+        self, call_id: str, action: NetworkAction, permissions: "Permissions"
+    ) -> None:
+        """Authorize a connection. Refusing one does not block its call, which is under way."""
+        from soba.engine.host_questions import ask_about_host
+
+        verdict = permissions.decide(action)
+        if isinstance(verdict, Deny):
+            raise ActionDenied(verdict.reason)
+        if isinstance(verdict, Ask):
+            decision = await ask_about_host(
+                verdict, call_id, self._run, self._approvals, permissions
+            )
+            if not decision.allow:
+                if decision.user_message and call_id in self._calls:
+                    self._calls[call_id].user_message = decision.user_message
+                raise ActionDenied(explain_decision(decision))
 
     async def _run_after_hooks(
         self, name: str, arguments: dict[str, Any], result: ToolResult

@@ -4,17 +4,20 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from soba.config.host_entries import Destination
 from soba.config.settings import Settings
 from soba.core.actions import (
     Action,
     FileEditAction,
     McpCallAction,
+    NetworkAction,
     OutsideReadAction,
     ShellCommandAction,
 )
 from soba.core.errors import ToolError
 from soba.policy.command_rules import CommandRules, program_names
 from soba.policy.decide import READ_ONLY_FILES, decide
+from soba.policy.hosts import AllowedHosts, closed_network_reason
 from soba.policy.modes import LEVELS, PermissionLevel
 from soba.policy.read_only_commands import is_read_only
 from soba.policy.tool_paths import ToolPathResolver
@@ -36,6 +39,7 @@ class Permissions:
         """
         self.workspace = workspace
         self.mode = settings.permissions
+        self.hosts = AllowedHosts(settings.network.allow)
         self.command_view = CommandView(workspace)
         self.tool_paths = ToolPathResolver(workspace, self.command_view if has_shell else None)
         self._has_shell = has_shell
@@ -47,6 +51,15 @@ class Permissions:
         """What the current mode allows."""
         return LEVELS[self.mode]
 
+    @property
+    def network_is_closed(self) -> bool:
+        """Whether no entry holds and no port is published: in read-only mode, or for a hub."""
+        return bool(closed_network_reason(self.level, confined=self.workspace.confined))
+
+    def open_local_ports(self) -> frozenset[int]:
+        """The ports of the machine's localhost that sandboxed commands may reach right now."""
+        return frozenset() if self.network_is_closed else self.hosts.local_ports()
+
     def decide(self, action: Action) -> Verdict:
         """The policy's verdict on `action`, given the mode and the programs on PATH right now."""
         if isinstance(action, ShellCommandAction) and action.escalation and self.level.restricted:
@@ -54,6 +67,10 @@ class Permissions:
             action = replace(action, untrusted_programs=tuple(untrusted))
         if isinstance(action, OutsideReadAction) and not self._has_shell:
             action = replace(action, has_shell=False)
+        if isinstance(action, NetworkAction):
+            action = replace(
+                action, listed=self.hosts.covers(Destination(action.host, action.port))
+            )
         return decide(action, self.mode, self._rules)
 
     def record_approval(self, approved: Ask) -> None:

@@ -50,8 +50,21 @@ class OutsideReadApprovalScope(Struct, frozen=True):
         return f"every {self.tool} outside the workspace"
 
 
+class HostApprovalScope(Struct, frozen=True):
+    """An approval of the connections that one entry of `network.allow` would cover."""
+
+    entry: str
+
+    def __str__(self) -> str:
+        return f"connections to {self.entry}"
+
+
 ApprovalScope = (
-    EditApprovalScope | CommandApprovalScope | ToolApprovalScope | OutsideReadApprovalScope
+    EditApprovalScope
+    | CommandApprovalScope
+    | ToolApprovalScope
+    | OutsideReadApprovalScope
+    | HostApprovalScope
 )
 """What a remembered approval covers. `str()` gives the phrase that a person is shown."""
 
