@@ -27,6 +27,7 @@ from soba.sandbox.profile import profile_for
 from soba.sandbox.protected_paths import ProtectedPathRestorer
 from soba.system.programs import trusted_program
 from soba.tools.shell import environment
+from soba.tools.shell.job_table import JobTable
 from soba.tools.shell.launcher import CommandLauncher, Sandbox
 from soba.tools.shell.long_command import bash_invocation, is_long, require_reviewable
 from soba.tools.shell.output import OutputCapture, SpillFiles
@@ -90,7 +91,9 @@ class BashTool:
         self._bash: str | None = None
         self._warned_of_withheld_keys = False
         self._spill_files = SpillFiles(lambda: self._workspace.temp)
-        self._background: dict[asyncio.Task[None], Sandbox | None] = {}
+        self.jobs = JobTable(
+            lambda: self._workspace.temp, secrets, self._spill_files, lambda e: self._emit(e)
+        )
         self._restorer = ProtectedPathRestorer(self._workspace)
         self._launcher = CommandLauncher(self._workspace.root, self._restorer)
         self._emit: Emit = lambda event: None
@@ -99,7 +102,7 @@ class BashTool:
     @property
     def has_background(self) -> bool:
         """Whether a background command is still running."""
-        return any(not task.done() for task in self._background)
+        return bool(self.jobs.running)
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
         """Authorize and run one command. A background command returns as soon as it starts."""
@@ -126,7 +129,7 @@ class BashTool:
 
     def _refuse_exposed_heredoc(self, command: str) -> None:
         """Keep a sandboxed command from changing a long here-document that has no sandbox."""
-        if "<<" in command and any(self._background.values()):
+        if "<<" in command and any(job.sandbox for job in self.jobs.running):
             raise ToolError(
                 "Not run: bash passes a long here-document through $TMPDIR, where a sandboxed "
                 "background command could change it. Stop the background commands first."
@@ -157,9 +160,7 @@ class BashTool:
 
     async def aclose(self) -> None:
         """Stop the background commands, which undoes their changes to protected paths."""
-        for task in self._background:
-            task.cancel()
-        await asyncio.gather(*self._background, return_exceptions=True)
+        await self.jobs.aclose()
         self._launcher.close()
         self._permissions.command_view.close()
 
@@ -330,31 +331,19 @@ class BashTool:
     async def _run_in_background(
         self, args: _Arguments, sandbox: Sandbox | None, context: ToolContext
     ) -> ToolResult:
-        from soba.tools.shell.background import BackgroundLog, supervise
-
-        log = BackgroundLog(self._workspace.temp, self._secrets, self._spill_files)
+        job = self.jobs.create(args.command, sandbox)
         try:
-            process = await self._start(args, sandbox, log.output.feed, context)
+            process = await self._start(args, sandbox, job.log.output.feed, context)
         except BaseException:
-            log.file.close()
+            await job.abandon()
             raise
         ceiling = self._settings.bash_max_timeout_seconds
         seconds = min(args.timeout, ceiling) if args.timeout else float("inf")
-        task = asyncio.create_task(
-            supervise(
-                process,
-                sandbox,
-                log,
-                seconds,
-                emit=lambda event: self._emit(event),
-                restore=lambda: self._restore_after_command(sandbox),
-            )
-        )
-        self._background[task] = sandbox
-        task.add_done_callback(self._background.pop)
+        job.supervise(process, seconds, lambda: self._restore_after_command(sandbox))
         await asyncio.sleep(0)  # a task that is cancelled before its first step cleans nothing up
 
-        text = f"Running in the background. Its log is {log.file.path}\nTo stop it, delete the log."
+        path = job.log.file.path
+        text = f"Running in the background. Its log is {path}\nTo stop it, delete the log."
         if sandbox:
             text += " It is sandboxed, so nothing else can connect to its ports."
         return ToolResult(text, effect=ToolEffect(command=args.command, background=True))
