@@ -1,0 +1,251 @@
+"""The ports that cross between a session's localhost and the machine's, in both directions."""
+
+import asyncio
+import errno
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from soba.core.errors import ConfigError
+from soba.core.events import Emit, HostContacted, Notice
+from soba.core.ports import PortState, PortStatus
+from soba.policy.permissions import Permissions
+from soba.tools.network import port_hints, port_messages
+from soba.tools.network.publish_choices import PublishChoices
+
+if TYPE_CHECKING:
+    from soba.tools.network.forwarder import LoopbackForwarder
+    from soba.tools.network.publisher import PortPublisher
+
+_POLL_SECONDS = 0.2
+# From here up, Linux assigns ports to servers that ask for any, as a test suite's many servers do.
+_FIRST_ASSIGNED_PORT = 32768
+_MAX_ASSIGNED_PORTS_PER_JOB = 3
+
+
+@dataclass(eq=False)
+class RunningCommand:
+    """A command in the session's network, for as long as it runs."""
+
+    call_id: str
+    emit: Emit
+    job: int | None = None
+    pid: int | None = None
+    """The root of a job's processes, once it has started."""
+    add_note: Callable[[str], None] | None = None
+    """Adds a line to a job's output."""
+    attempts: dict[int, bool] = field(default_factory=dict)
+    """The machine's ports that it has tried, and whether the latest attempt got through."""
+
+
+class SessionPorts:
+    """Forwards the listed services of the machine, and publishes sandboxed servers.
+
+    It polls only while a job is running, or a command whose ports might have to be published.
+    """
+
+    def __init__(
+        self, permissions: Permissions, publish: bool | tuple[int, ...], notify: Emit
+    ) -> None:
+        self._permissions = permissions
+        self._choices = PublishChoices(publish)
+        self._notify = notify
+        self._commands: list[RunningCommand] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._services: LoopbackForwarder | None = None
+        self._unforwarded: set[int] = set()
+        self._publisher: PortPublisher | None = None
+        self._told_user: dict[tuple[int | None, int], PortState] = {}
+        self._told_model: dict[tuple[int | None, int], PortState] = {}
+        permissions.hosts.on_added.append(self._forward_services)
+
+    @contextmanager
+    def watch(self, command: RunningCommand) -> Iterator[RunningCommand]:
+        """Serve a sandboxed command, from just before it starts until it has ended."""
+        self._commands.append(command)
+        try:
+            self._forward_services()
+            self._schedule()
+            yield command
+        finally:
+            self._commands.remove(command)
+            if self._jobs():
+                self._update_servers()
+            elif self._publisher and not self._commands:
+                self._publisher.release_all()
+            self._schedule()
+
+    def notes(
+        self, command: RunningCommand | None, text: str, output: str, *, failed: bool
+    ) -> list[str]:
+        """Notes for the result of a command whose trouble may have been with a port."""
+        permissions, attempts = self._permissions, command.attempts if command else {}
+        notes = [_service_is_down(port) for port, connected in attempts.items() if not connected]
+        if (network := permissions.command_view.network) and not permissions.network_is_closed:
+            listed = permissions.open_local_ports()
+            notes += port_hints.port_in_use_hints(text, output, listed - self._unforwarded)
+            with suppress(OSError):
+                notes += port_hints.unlisted_port_hints(
+                    text, output, network, listed, failed=failed
+                )
+        return notes
+
+    def statuses(self) -> list[PortStatus]:
+        """The ports that sandboxed servers listen on right now."""
+        if self._commands:
+            self._update_servers(rescan=True)
+        return self._publisher.statuses() if self._publisher else []
+
+    def set_published(self, port: int, *, wanted: bool) -> PortStatus | None:
+        """Publish a port, or stop, for the rest of the session. Raises ConfigError if it cannot be.
+
+        It returns the port's status, of which there is then no notice, or None if nothing listens.
+        """
+        permissions = self._permissions
+        if wanted and permissions.network_is_closed:
+            raise ConfigError("No port is published in read-only mode.")
+        if wanted and port in permissions.open_local_ports():
+            raise ConfigError(
+                f"Port {port} cannot be published: `network.allow` lists it as a service on the "
+                "machine."
+            )
+        self._choices.set(port, wanted=wanted)
+        if not (publisher := self._running_publisher()):
+            return None
+        publisher.retry(port)
+        publisher.update(self._jobs(), rescan=True)
+        self._schedule()
+        status = next((one for one in publisher.statuses() if one.port == port), None)
+        if status:
+            self._told_user[status.job, port] = status.state
+        return status
+
+    def take_news(self) -> list[str]:
+        """Sentences for the model on the jobs' ports whose reach has changed since it was told."""
+        if not (self._jobs() and (publisher := self._update_servers())):
+            return []
+        news = []
+        for status in publisher.statuses():
+            # A job's first result says that the user cannot reach it until the model hears more.
+            told = self._told_model.get((status.job, status.port))
+            if told is None and status.state in ("private", "closed"):
+                continue
+            if told != status.state and status.job and self._is_news(status, self._told_model):
+                news.append(port_messages.news_for_model(status))
+        return news
+
+    async def aclose(self) -> None:
+        """Release every port, and reset every connection. The commands must have ended."""
+        if self._timer:
+            self._timer.cancel()
+        for part in (self._services, self._publisher):
+            if part:
+                await part.aclose()
+
+    def _jobs(self) -> dict[int, int]:
+        """The pid of each running job, by its id."""
+        return {one.job: one.pid for one in self._commands if one.job and one.pid}
+
+    def _schedule(self) -> None:
+        has_job = any(command.job for command in self._commands)
+        is_needed = has_job or bool(self._commands and self._choices)
+        if self._permissions.workspace.confined:
+            is_needed = False
+        if is_needed and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._poll)
+        elif self._timer and not is_needed:
+            self._timer.cancel()
+            self._timer = None
+
+    def _poll(self) -> None:
+        self._timer = None
+        self._schedule()
+        self._update_servers()
+        self._forward_services()
+
+    def _running_publisher(self) -> "PortPublisher | None":
+        permissions = self._permissions
+        network = permissions.command_view.network
+        if not (network and self._commands) or permissions.workspace.confined:
+            return None
+        if not self._publisher:
+            from soba.tools.network.publisher import PortPublisher
+
+            self._publisher = PortPublisher(network, permissions, self._choices)
+        return self._publisher
+
+    def _update_servers(self, *, rescan: bool = False) -> "PortPublisher | None":
+        """Bring the published ports up to date, and tell the user what is new."""
+        if not (publisher := self._running_publisher()):
+            return None
+        publisher.update(self._jobs(), rescan=rescan)
+        for status in publisher.statuses():
+            was_published = self._told_user.get((status.job, status.port)) == "published"
+            is_offer = status.job and status.state == "private"
+            is_of_interest = is_offer or was_published or status.port in self._choices
+            if is_of_interest and self._is_news(status, self._told_user):
+                self._notify(port_messages.notice_for_user(status))
+        return publisher
+
+    @staticmethod
+    def _is_news(status: PortStatus, told: dict[tuple[int | None, int], PortState]) -> bool:
+        """Whether a status is worth telling, given what was `told`. If so, it is added to that."""
+        key = status.job, status.port
+        if key not in told and status.port >= _FIRST_ASSIGNED_PORT:
+            earlier = sum(job == status.job and port >= _FIRST_ASSIGNED_PORT for job, port in told)
+            if earlier >= _MAX_ASSIGNED_PORTS_PER_JOB:
+                return False
+        is_new, told[key] = told.get(key) != status.state, status.state
+        return is_new
+
+    def _forward_services(self) -> None:
+        """Listen in the sandbox on exactly the ports that are open now."""
+        permissions = self._permissions
+        listed, network = permissions.open_local_ports(), permissions.command_view.network
+        if listed and network and not self._services:
+            from soba.tools.network.forwarder import LoopbackForwarder
+
+            self._services = LoopbackForwarder(
+                network.open_socket,
+                socket.socket,
+                lambda port: port in permissions.open_local_ports(),
+                self._record_attempt,
+            )
+        if not self._services:
+            return
+        self._services.close_disallowed()
+        for port in sorted(listed - self._services.ports):
+            try:
+                self._services.listen(port)
+                self._unforwarded.discard(port)
+            except OSError as error:
+                if port not in self._unforwarded:
+                    self._unforwarded.add(port)
+                    self._warn_of_unforwarded(port, error)
+
+    def _warn_of_unforwarded(self, port: int, error: OSError) -> None:
+        reason = error.strerror or str(error)
+        if error.errno == errno.EADDRINUSE:
+            reason = "a sandboxed server is using that port, and gets them until it stops"
+        message = f"Commands' connections to localhost:{port} do not reach the machine: {reason}."
+        self._notify(Notice(code="port_not_forwarded", message=message, level="warning"))
+
+    def _record_attempt(self, port: int, connected: bool) -> None:
+        """Put a connection down to the latest command, as finding its process is too slow."""
+        if not self._commands:
+            return
+        command = self._commands[-1]
+        if port not in command.attempts:
+            command.emit(HostContacted(call_id=command.call_id, host="localhost", port=port))
+        if command.add_note and not connected and command.attempts.get(port, True):
+            command.add_note(_service_is_down(port))
+        command.attempts[port] = connected
+
+
+def _service_is_down(port: int) -> str:
+    return (
+        f"A connection to localhost:{port} was reset: that port leads to the user's machine, "
+        "where nothing is listening on it. The user may have to start the service."
+    )
