@@ -1,5 +1,8 @@
 """What the user and the model are told about a sandboxed server."""
 
+from collections.abc import Iterable
+
+from soba.core.messages import Message, UserMessage
 from soba.core.ports import PortNotice, PortStatus
 
 _REASONS = {
@@ -24,11 +27,34 @@ def notice_for_user(status: PortStatus) -> PortNotice:
     return PortNotice(code="port_not_published", message=message, level="warning", port=port)
 
 
-def news_for_model(status: PortStatus) -> str:
-    """A sentence that says whether the user can reach a server."""
-    if status.state == "published":
-        return f"Port {status.port} is published: the user can reach it at {status.url}."
-    return f"The user cannot reach port {status.port}: {_reason(status)}."
+def refusal(status: PortStatus) -> str:
+    """A sentence that says why a port cannot be published."""
+    return f"Port {status.port} cannot be published: {_reason(status)}."
+
+
+def note_for_model(statuses: Iterable[PortStatus], messages: Iterable[Message]) -> UserMessage | None:
+    """A note on whether the user can reach the jobs' servers, where `messages` do not say so.
+
+    What the model knows is read from its conversation, so what a compaction drops is said again.
+    """
+    told: dict[str, str] = {}
+    for message in messages:
+        if isinstance(message, UserMessage):
+            told.update(message.facts)
+    sentences, facts = [], []
+    for status in statuses:
+        # The result that starts a job says that its ports are private.
+        topic = f"port {status.port} of job {status.job}"
+        if not status.job or status.state == told.get(topic, "private"):
+            continue
+        facts.append((topic, status.state))
+        if status.state == "published":
+            sentences.append(f"Port {status.port} is published: the user can open {status.url}.")
+        else:
+            sentences.append(f"The user cannot reach port {status.port}: {_reason(status)}.")
+    if not facts:
+        return None
+    return UserMessage(f"[Soba: {' '.join(sentences)}]", author="soba", facts=tuple(facts))
 
 
 def _reason(status: PortStatus) -> str:

@@ -3,13 +3,14 @@
 import asyncio
 import errno
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from soba.core.errors import ConfigError
 from soba.core.events import Emit, HostContacted, Notice
+from soba.core.messages import Message, UserMessage
 from soba.core.ports import PortState, PortStatus
 from soba.policy.permissions import Permissions
 from soba.tools.network import port_hints, port_messages
@@ -30,10 +31,10 @@ class RunningCommand:
     """A command in the session's network, for as long as it runs."""
 
     call_id: str
-    emit: Emit
+    text: str
     job: int | None = None
-    pid: int | None = None
-    """The root of a job's processes, once it has started."""
+    pid: Callable[[], int | None] = lambda: None
+    """Returns the root of a job's processes, once it has started."""
     add_note: Callable[[str], None] | None = None
     """Adds a line to a job's output."""
     attempts: dict[int, bool] = field(default_factory=dict)
@@ -57,13 +58,16 @@ class SessionPorts:
         self._services: LoopbackForwarder | None = None
         self._unforwarded: set[int] = set()
         self._publisher: PortPublisher | None = None
-        self._told_user: dict[tuple[int | None, int], PortState] = {}
-        self._told_model: dict[tuple[int | None, int], PortState] = {}
+        self._announced: dict[tuple[int | None, int], PortState] = {}
+        """What the user last heard of each job's ports. A server that restarts is no news."""
         permissions.hosts.on_added.append(self._forward_services)
 
     @contextmanager
     def watch(self, command: RunningCommand) -> Iterator[RunningCommand]:
         """Serve a sandboxed command, from just before it starts until it has ended."""
+        if not self._permissions.command_view.network or self._permissions.workspace.confined:
+            yield command
+            return
         self._commands.append(command)
         try:
             self._forward_services()
@@ -77,11 +81,10 @@ class SessionPorts:
                 self._publisher.release_all()
             self._schedule()
 
-    def notes(
-        self, command: RunningCommand | None, text: str, output: str, *, failed: bool
-    ) -> list[str]:
+    def hints(self, command: RunningCommand, output: str, *, failed: bool) -> list[str]:
         """Notes for the result of a command whose trouble may have been with a port."""
-        permissions, attempts = self._permissions, command.attempts if command else {}
+        permissions, text = self._permissions, command.text
+        attempts = {} if command.add_note else command.attempts  # a job is told as it runs
         notes = [_service_is_down(port) for port, connected in attempts.items() if not connected]
         if (network := permissions.command_view.network) and not permissions.network_is_closed:
             listed = permissions.open_local_ports()
@@ -92,49 +95,51 @@ class SessionPorts:
                 )
         return notes
 
-    def statuses(self) -> list[PortStatus]:
-        """The ports that sandboxed servers listen on right now."""
-        if self._commands:
+    def statuses(self, *, refresh: bool) -> list[PortStatus]:
+        """The ports that sandboxed servers listen on. Without `refresh`, any thread can ask."""
+        if refresh:
             self._update_servers(rescan=True)
         return self._publisher.statuses() if self._publisher else []
 
-    def set_published(self, port: int, *, wanted: bool) -> PortStatus | None:
-        """Publish a port, or stop, for the rest of the session. Raises ConfigError if it cannot be.
+    async def publish(self, port: int) -> PortStatus | None:
+        """Publish a port for the rest of the session. Raises ConfigError if it never could be.
 
         It returns the port's status, of which there is then no notice, or None if nothing listens.
         """
         permissions = self._permissions
-        if wanted and permissions.network_is_closed:
-            raise ConfigError("No port is published in read-only mode.")
-        if wanted and port in permissions.open_local_ports():
-            raise ConfigError(
-                f"Port {port} cannot be published: `network.allow` lists it as a service on the "
-                "machine."
-            )
-        self._choices.set(port, wanted=wanted)
-        if not (publisher := self._running_publisher()):
-            return None
-        publisher.retry(port)
-        publisher.update(self._jobs(), rescan=True)
-        self._schedule()
-        status = next((one for one in publisher.statuses() if one.port == port), None)
-        if status:
-            self._told_user[status.job, port] = status.state
-        return status
+        if permissions.network_is_closed:
+            raise ConfigError(port_messages.refusal(PortStatus(port, "closed")))
+        if port in permissions.open_local_ports():
+            raise ConfigError(port_messages.refusal(PortStatus(port, "listed")))
+        if not await permissions.command_view.find_network():
+            reason = permissions.command_view.no_network_reason.rstrip(".")
+            raise ConfigError(f"Commands have no shared localhost to publish from: {reason}.")
+        return self._choose(port, wanted=True)
 
-    def take_news(self) -> list[str]:
-        """Sentences for the model on the jobs' ports whose reach has changed since it was told."""
+    def unpublish(self, port: int) -> None:
+        """Stop publishing a port for the rest of the session, and reset its connections."""
+        self._choose(port, wanted=False)
+
+    def note(self, messages: Iterable[Message]) -> UserMessage | None:
+        """A note for the model on the jobs' ports, if their reach is not as `messages` say."""
         if not (self._jobs() and (publisher := self._update_servers())):
-            return []
-        news = []
-        for status in publisher.statuses():
-            # A job's first result says that the user cannot reach it until the model hears more.
-            told = self._told_model.get((status.job, status.port))
-            if told is None and status.state in ("private", "closed"):
-                continue
-            if told != status.state and status.job and self._is_news(status, self._told_model):
-                news.append(port_messages.news_for_model(status))
-        return news
+            return None
+        announced = [one for one in publisher.statuses() if (one.job, one.port) in self._announced]
+        return port_messages.note_for_model(announced, messages)
+
+    def describe_reach(self) -> str:
+        """A sentence on who can connect to a new sandboxed job, or none if that is unknown."""
+        permissions = self._permissions
+        if not permissions.command_view.network:
+            backend = permissions.command_view.backend()
+            is_shared = backend and backend.localhost == "shared"
+            return "" if is_shared else "Nothing else can connect to its ports."
+        if permissions.network_is_closed:
+            return "Your commands can connect to its ports, but the user cannot."
+        return (
+            "Your commands can connect to its ports. The user cannot, until you are told that one "
+            "is published (`network.publish`)."
+        )
 
     async def aclose(self) -> None:
         """Release every port, and reset every connection. The commands must have ended."""
@@ -144,15 +149,24 @@ class SessionPorts:
             if part:
                 await part.aclose()
 
+    def _choose(self, port: int, *, wanted: bool) -> PortStatus | None:
+        self._choices.set(port, wanted=wanted)
+        if not (publisher := self._running_publisher()):
+            return None
+        publisher.retry(port)
+        publisher.update(self._jobs(), rescan=True)
+        self._schedule()
+        status = next((one for one in publisher.statuses() if one.port == port), None)
+        if status:
+            self._announced[status.job, port] = status.state
+        return status
+
     def _jobs(self) -> dict[int, int]:
         """The pid of each running job, by its id."""
-        return {one.job: one.pid for one in self._commands if one.job and one.pid}
+        return {one.job: pid for one in self._commands if one.job and (pid := one.pid())}
 
     def _schedule(self) -> None:
-        has_job = any(command.job for command in self._commands)
-        is_needed = has_job or bool(self._commands and self._choices)
-        if self._permissions.workspace.confined:
-            is_needed = False
+        is_needed = any(command.job or self._choices for command in self._commands)
         if is_needed and not self._timer:
             self._timer = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._poll)
         elif self._timer and not is_needed:
@@ -166,14 +180,12 @@ class SessionPorts:
         self._forward_services()
 
     def _running_publisher(self) -> "PortPublisher | None":
-        permissions = self._permissions
-        network = permissions.command_view.network
-        if not (network and self._commands) or permissions.workspace.confined:
+        if not (self._commands and (network := self._permissions.command_view.network)):
             return None
         if not self._publisher:
             from soba.tools.network.publisher import PortPublisher
 
-            self._publisher = PortPublisher(network, permissions, self._choices)
+            self._publisher = PortPublisher(network, self._permissions, self._choices)
         return self._publisher
 
     def _update_servers(self, *, rescan: bool = False) -> "PortPublisher | None":
@@ -182,23 +194,20 @@ class SessionPorts:
             return None
         publisher.update(self._jobs(), rescan=rescan)
         for status in publisher.statuses():
-            was_published = self._told_user.get((status.job, status.port)) == "published"
-            is_offer = status.job and status.state == "private"
-            is_of_interest = is_offer or was_published or status.port in self._choices
-            if is_of_interest and self._is_news(status, self._told_user):
+            if self._is_worth_announcing(status):
+                self._announced[status.job, status.port] = status.state
                 self._notify(port_messages.notice_for_user(status))
         return publisher
 
-    @staticmethod
-    def _is_news(status: PortStatus, told: dict[tuple[int | None, int], PortState]) -> bool:
-        """Whether a status is worth telling, given what was `told`. If so, it is added to that."""
-        key = status.job, status.port
-        if key not in told and status.port >= _FIRST_ASSIGNED_PORT:
-            earlier = sum(job == status.job and port >= _FIRST_ASSIGNED_PORT for job, port in told)
-            if earlier >= _MAX_ASSIGNED_PORTS_PER_JOB:
+    def _is_worth_announcing(self, status: PortStatus) -> bool:
+        if told := self._announced.get((status.job, status.port)):
+            return told != status.state
+        if status.port >= _FIRST_ASSIGNED_PORT:
+            ports = (port for job, port in self._announced if job == status.job)
+            if sum(port >= _FIRST_ASSIGNED_PORT for port in ports) >= _MAX_ASSIGNED_PORTS_PER_JOB:
                 return False
-        is_new, told[key] = told.get(key) != status.state, status.state
-        return is_new
+        is_offer = status.job is not None and status.state == "private"
+        return is_offer or status.port in self._choices
 
     def _forward_services(self) -> None:
         """Listen in the sandbox on exactly the ports that are open now."""
@@ -238,7 +247,7 @@ class SessionPorts:
             return
         command = self._commands[-1]
         if port not in command.attempts:
-            command.emit(HostContacted(call_id=command.call_id, host="localhost", port=port))
+            self._notify(HostContacted(call_id=command.call_id, host="localhost", port=port))
         if command.add_note and not connected and command.attempts.get(port, True):
             command.add_note(_service_is_down(port))
         command.attempts[port] = connected
