@@ -1,0 +1,203 @@
+"""Ports as a session changes its mode or its entries, sits idle, and ends."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from soba.config.loader import load
+from soba.session.local import open_local
+from soba.session.options import SessionOptions
+from soba.tools.network import publisher
+from support.command import configure
+from support.ports import greeting, greeting_outside, is_free, meanwhile, python, serve, service
+from support.sandbox import eventually
+from support.script import bash, call
+from support.servers import free_port
+
+
+def in_session(soba, scenario, settings, **options):
+    """Call `scenario` with a session as a front end has it, and a function that makes calls."""
+
+    async def main():
+        config = load(".", None, soba.options(settings)["overrides"])
+        async with open_local(config, SessionOptions(**options)) as session:
+
+            async def use(*calls):
+                soba.server.play(*calls, "Done.")
+                await session.run("Go")
+                return soba.server.tool_results()[-len(calls) :]
+
+            await scenario(session, use)
+
+    asyncio.run(main())
+
+
+def test_a_change_of_mode_closes_both_directions_and_a_change_back_opens_them(soba, port):
+    database = free_port()
+
+    async def scenario(session, use):
+        await use(serve(port), greeting(port, wait=True))
+        held, writer = await asyncio.open_connection("127.0.0.1", port)
+        assert await held.read(99) == b"sandboxed"
+
+        session.permissions = "read-only"
+        with pytest.raises(ConnectionError):  # before any poll has noticed
+            with socket.create_connection(("127.0.0.1", port)) as early:
+                early.setblocking(False)
+                await asyncio.get_running_loop().sock_recv(early, 1)
+        with pytest.raises(ConnectionResetError):
+            await held.read(1)
+        writer.close()
+        [refused] = await use(greeting(database))
+        assert "ConnectionRefusedError" in refused and is_free(port) and peers == []
+        assert f"cannot reach port {port}: no port is published in read-only" in str(
+            soba.server.last["messages"]
+        )
+
+        session.permissions = "auto"
+        assert await use(greeting(database)) == ["machine\n"]
+        assert await asyncio.to_thread(greeting_outside, port) == "sandboxed"
+
+    with service(database) as peers:
+        settings = {"network.allow": [f"localhost:{database}"], "network.publish": True}
+        in_session(soba, scenario, settings)
+
+
+def test_a_session_for_a_hub_gets_no_entry_no_hint_and_no_published_port(soba, port):
+    database, other = free_port(), free_port()
+
+    async def scenario(session, use):
+        *_, own, listed, unlisted = await use(
+            serve(port), greeting(port, wait=True), greeting(database), greeting(other)
+        )
+        assert own == "sandboxed\n" and is_free(port) and peers == []
+        assert "ConnectionRefusedError" in listed and "A service listens" not in unlisted
+
+    with service(database) as peers, service(other):
+        settings = {"network.allow": [f"localhost:{database}"], "network.publish": True}
+        in_session(soba, scenario, settings, access="read-write")
+
+
+def test_a_port_that_is_allowed_while_a_sandboxed_server_has_it_waits_for_that(soba, port):
+    async def scenario(session, use):
+        await use(serve(port), greeting(port, wait=True))
+        session._session_tools.permissions.hosts.add(f"localhost:{port}")  # as an answer does
+        [warning] = [one for one in session.take_notices() if one.code == "port_not_forwarded"]
+        assert "a sandboxed server is using that port" in warning.message
+        assert await use(greeting(port)) == ["sandboxed\n"]
+        assert is_free(port)  # it is no longer published
+        with service(port):
+            await session.stop_job(1)
+            assert await use(greeting(port, wait=True)) == ["machine\n"]
+
+    in_session(soba, scenario, {"network.publish": True})
+
+
+@pytest.mark.parametrize("settings", [{}, {"network.publish": True}])
+def test_nothing_is_polled_unless_a_port_could_be_offered_or_published(soba, monkeypatch, settings):
+    polls, real = [], publisher.socket_counts
+    monkeypatch.setattr(publisher, "socket_counts", lambda path: polls.append(path) or real(path))
+
+    async def scenario(session, use):
+        await use(bash("sleep 0.3"))
+        assert bool(polls) == bool(settings)
+        polls.clear()
+        await asyncio.sleep(0.3)
+        assert polls == []
+
+    in_session(soba, scenario, settings)
+
+
+def holders(namespace):
+    """The processes that are in a network namespace, or that have it open."""
+    found = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            for link in (process / "ns" / "net", *(process / "fd").iterdir()):
+                with contextlib.suppress(OSError):
+                    if os.readlink(link) == namespace:
+                        found.add(process.name)
+    return found
+
+
+def open_sockets():
+    found = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            found.add(os.readlink(link))
+    return {target for target in found if target.startswith("socket:")}
+
+
+def busy_session(workspace, port, database):
+    """Calls that leave a server running, and a connection to the machine open."""
+    hold = f"exec 3<>/dev/tcp/127.0.0.1/{database}; read -n7 <&3; readlink /proc/self/ns/net > net"
+    return [
+        serve(port),
+        greeting(port, wait=True),
+        bash(f"{hold}; sleep 600", background=True),
+        bash("until [ -s net ]; do sleep 0.02; done"),
+    ]
+
+
+@contextlib.contextmanager
+def waiting_service(port):
+    """A service that keeps a connection. It gives an event that is set when that ends."""
+    ended = threading.Event()
+
+    def handle(connection):
+        try:
+            connection.sendall(b"machine")
+            connection.recv(1)
+        finally:
+            ended.set()
+
+    with service(port, handle):
+        yield ended
+
+
+def test_a_program_that_goes_on_keeps_nothing_of_a_closed_session(soba, workspace, port):
+    database, before, held = free_port(), open_sockets(), []
+    with waiting_service(database) as ended:
+        soba.run(
+            *busy_session(workspace, port, database),
+            meanwhile(lambda: held.append(socket.create_connection(("127.0.0.1", port)))),
+            overrides={"network.allow": [f"localhost:{database}"], "network.publish": True},
+        )
+        assert ended.wait(30) and is_free(port)
+    held[0].close()
+    eventually(lambda: not holders((workspace / "net").read_text().strip()))
+    eventually(lambda: open_sockets() <= before)  # a socket would keep the namespace too
+
+
+@pytest.mark.parametrize(
+    "ending", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
+def test_nothing_outlives_a_killed_session(soba, workspace, port, ending):
+    database = free_port()
+    configure(network={"allow": [f"localhost:{database}"], "publish": True})
+    soba.server.play(*busy_session(workspace, port, database), bash("touch waiting; sleep 600"))
+    with (
+        waiting_service(database) as ended,
+        subprocess.Popen(
+            ["soba", *soba.flags, "Go"],
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            eventually((workspace / "waiting").exists)
+            namespace = (workspace / "net").read_text().strip()
+            assert greeting_outside(port) == "sandboxed" and len(holders(namespace)) > 3
+        finally:
+            process.send_signal(ending)
+        assert ended.wait(30)
+    eventually(lambda: not holders(namespace))
+    assert is_free(port)
