@@ -3,7 +3,7 @@
 import pytest
 
 from support.command import configure, defining
-from support.ports import greeting_outside, is_free, python, SERVER, service
+from support.ports import SERVER, greeting_outside, is_free, python, service
 from support.programs import need
 from support.screen import Screen
 from support.script import bash

@@ -16,9 +16,9 @@ from soba.session.local import open_local
 from soba.session.options import SessionOptions
 from soba.tools.network import publisher
 from support.command import configure
-from support.ports import greeting, greeting_outside, is_free, meanwhile, python, serve, service
+from support.ports import greeting, greeting_outside, is_free, meanwhile, serve, service
 from support.sandbox import eventually
-from support.script import bash, call
+from support.script import bash
 from support.servers import free_port
 
 
@@ -82,7 +82,7 @@ def test_a_session_for_a_hub_gets_no_entry_no_hint_and_no_published_port(soba, p
 
     with service(database) as peers, service(other):
         settings = {"network.allow": [f"localhost:{database}"], "network.publish": True}
-        in_session(soba, scenario, settings, access="read-write")
+        in_session(soba, scenario, settings, access="write")
 
 
 def test_a_port_that_is_allowed_while_a_sandboxed_server_has_it_waits_for_that(soba, port):

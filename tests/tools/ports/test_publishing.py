@@ -1,14 +1,12 @@
 """The session's own localhost, and publishing its servers at the machine's."""
 
 import asyncio
-import contextlib
-import socket
 import urllib.request
 
 import pytest
 
 import soba as package
-from support.command import cli, configure, events_of, notices, of_type, write_json
+from support.command import cli, configure, events_of, notices, write_json
 from support.ports import (
     SERVER,
     greeting,
@@ -81,7 +79,9 @@ def test_a_server_on_any_local_address_is_published_on_loopback_only(soba, port,
     heard = {}
 
     def visit():
-        heard.update({one: greeting_outside(port, one) for one in ("127.0.0.1", "::1", "127.0.0.2")})
+        heard.update(
+            {one: greeting_outside(port, one) for one in ("127.0.0.1", "::1", "127.0.0.2")}
+        )
 
     inside = greeting(port, "::1" if ":" in host else "127.0.0.1", wait=True)
     soba.run(serve(port, host), inside, meanwhile(visit), overrides=publishing(True))

@@ -10,15 +10,13 @@ import threading
 
 import pytest
 
-import soba as package
-from support.command import notices, of_type
+from support.command import of_type
 from support.ports import (
     checksum_at_end,
     greeting,
     is_free,
     meanwhile,
     python,
-    serve,
     service,
 )
 from support.programs import need
@@ -40,7 +38,9 @@ def listing(*ports, **settings):
 
 
 def client(port, code):
-    return bash(python(f"import socket\ns = socket.create_connection(('localhost', {port}))\n{code}"))
+    return bash(
+        python(f"import socket\ns = socket.create_connection(('localhost', {port}))\n{code}")
+    )
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])

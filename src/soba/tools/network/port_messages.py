@@ -32,7 +32,9 @@ def refusal(status: PortStatus) -> str:
     return f"Port {status.port} cannot be published: {_reason(status)}."
 
 
-def note_for_model(statuses: Iterable[PortStatus], messages: Iterable[Message]) -> UserMessage | None:
+def note_for_model(
+    statuses: Iterable[PortStatus], messages: Iterable[Message]
+) -> UserMessage | None:
     """A note on whether the user can reach the jobs' servers, where `messages` do not say so.
 
     What the model knows is read from its conversation, so what a compaction drops is said again.
