@@ -1,4 +1,4 @@
-"""The status line: the model, reasoning, context use, cost and permission mode."""
+"""The status line: the model, reasoning, context use, cost, running jobs and permission mode."""
 
 from msgspec import Struct
 from prompt_toolkit.utils import get_cwidth
@@ -19,6 +19,8 @@ class StatusLine(Struct, frozen=True):
     runtime: RuntimeStatus
     cost: float | None
     mode: str
+    jobs: int = 0
+    """How many are running."""
 
     def row(self, width: int) -> Row:
         """Render the line, shortening and then dropping parts until it fits in `width`."""
@@ -27,9 +29,9 @@ class StatusLine(Struct, frozen=True):
             room = width - sum(get_cwidth(text) + 3 for _style, text in parts)
             if room >= get_cwidth(self.name):
                 break
-        # To make room, drop the cost, then the reasoning, then the context, but never the mode.
-        for index in (2, 0, 0):
-            if room < min(_MIN_NAME_CELLS, get_cwidth(self.name)):
+        # To make room, drop the cost, the reasoning, the context and the jobs, but never the mode.
+        for index in (2, 0, 0, 0):
+            if len(parts) > 1 and room < min(_MIN_NAME_CELLS, get_cwidth(self.name)):
                 room += get_cwidth(parts.pop(index)[1]) + 3
         row: Row = [("class:accent", clip(self.name, room))]
         for style, text in parts:
@@ -58,5 +60,6 @@ class StatusLine(Struct, frozen=True):
             ),
             ("warning" if full else "muted", context),
             ("muted", cost if verbose or self.cost is not None else "$?"),
+            *([("accent", _("jobs: {count}", count=self.jobs))] if self.jobs else []),
             (_MODE_STYLES[self.mode], self.mode),
         ]

@@ -63,7 +63,7 @@ class BashTool:
             "properties": {
                 "command": {"type": "string"},
                 "timeout": {"type": "number", "description": "Seconds"},
-                "background": {"type": "boolean", "description": "Keep running, with a log file"},
+                "background": {"type": "boolean", "description": "Keep running, as a job"},
                 "escalate": {
                     "type": "string",
                     "description": "Only if it must leave a sandbox: why, for the user",
@@ -80,6 +80,7 @@ class BashTool:
         *,
         key_variables: frozenset[str],
         secrets: Secrets,
+        notify: Emit,
     ) -> None:
         self._permissions = permissions
         self._workspace = permissions.workspace
@@ -91,13 +92,11 @@ class BashTool:
         self._bash: str | None = None
         self._warned_of_withheld_keys = False
         self._spill_files = SpillFiles(lambda: self._workspace.temp)
-        self.jobs = JobTable(
-            lambda: self._workspace.temp, secrets, self._spill_files, lambda e: self._emit(e)
-        )
+        self.jobs = JobTable(lambda: self._workspace.temp, secrets, self._spill_files, notify)
         self._restorer = ProtectedPathRestorer(self._workspace)
         self._launcher = CommandLauncher(self._workspace.root, self._restorer)
-        self._emit: Emit = lambda event: None
-        """Emits to the latest run, as a background command can outlive the run that started it."""
+        self._emit = notify
+        """Tells the user, even between runs, as a job can outlive the run that started it."""
 
     @property
     def has_background(self) -> bool:
@@ -105,12 +104,11 @@ class BashTool:
         return bool(self.jobs.running)
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-        """Authorize and run one command. A background command returns as soon as it starts."""
+        """Authorize and run one command. A background command returns once it has started."""
         args = msgspec.convert(arguments, _Arguments, strict=False)
         if not args.command.strip() or "\0" in args.command:
             raise ToolError("`command` cannot be blank or hold a NUL character.")
         require_reviewable(args.command)
-        self._emit = context.emit
         try:
             sandbox = await self._authorize(args, context)
             if not sandbox and is_long(args.command):
@@ -160,7 +158,7 @@ class BashTool:
 
     async def aclose(self) -> None:
         """Stop the background commands, which undoes their changes to protected paths."""
-        await self.jobs.aclose()
+        await self.jobs.stop_all("the session ended")
         self._launcher.close()
         self._permissions.command_view.close()
 
@@ -224,7 +222,9 @@ class BashTool:
 
         self._bash = self._bash or trusted_program("bash", self._workspace.folders) or "/bin/bash"
         argv, stdin = bash_invocation(self._bash, args.command)
-        return await self._launcher.start(argv, sandbox, variables, on_output, stdin=stdin)
+        return await self._launcher.start(
+            argv, sandbox, variables, on_output, stdin=stdin, background=bool(args.background)
+        )
 
     def _restore_after_command(self, sandbox: Sandbox | None) -> str:
         """Restore protected paths, and describe what was undone. Call once per started process."""
@@ -332,21 +332,15 @@ class BashTool:
         self, args: _Arguments, sandbox: Sandbox | None, context: ToolContext
     ) -> ToolResult:
         job = self.jobs.create(args.command, sandbox)
-        try:
-            process = await self._start(args, sandbox, job.log.output.feed, context)
-        except BaseException:
-            await job.abandon()
-            raise
+        probed = msgspec.structs.replace(args, command=job.probe.script)
         ceiling = self._settings.bash_max_timeout_seconds
-        seconds = min(args.timeout, ceiling) if args.timeout else float("inf")
-        job.supervise(process, seconds, lambda: self._restore_after_command(sandbox))
-        await asyncio.sleep(0)  # a task that is cancelled before its first step cleans nothing up
-
-        path = job.log.file.path
-        text = f"Running in the background. Its log is {path}\nTo stop it, delete the log."
-        if sandbox:
-            text += " It is sandboxed, so nothing else can connect to its ports."
-        return ToolResult(text, effect=ToolEffect(command=args.command, background=True))
+        return await self.jobs.start(
+            job,
+            lambda: self._start(probed, sandbox, job.on_output, context),
+            lambda: self._restore_after_command(sandbox),
+            seconds=min(args.timeout, ceiling) if args.timeout else float("inf"),
+            limit=min(self._settings.limits.command_output_bytes, context.max_bytes),
+        )
 
 
 def _prints_data(command: str) -> bool:
