@@ -44,6 +44,22 @@ class ShellCommandAction(Struct, frozen=True):
     """Programs on PATH that the model could have written. `Permissions` fills this in."""
 
 
+class JobInputAction(Struct, frozen=True, kw_only=True):
+    """Sending input to a command that is running in the background."""
+
+    tool: str
+    job: int
+    command: str
+    """The job's own."""
+    text: str
+    """Whole lines. It is empty if the input is only to be ended."""
+    sandboxed: bool
+    can_write: bool
+    """Whether the job can change files other than temporary ones."""
+    untrusted_programs: tuple[str, ...] = ()
+    """As for a command. `Permissions` fills this in."""
+
+
 class McpCallAction(Struct, frozen=True):
     """Calling an MCP tool that its server does not declare read-only."""
 
@@ -62,5 +78,10 @@ class UnsandboxedToolAction(Struct, frozen=True):
 
 
 Action = (
-    FileEditAction | OutsideReadAction | ShellCommandAction | McpCallAction | UnsandboxedToolAction
+    FileEditAction
+    | OutsideReadAction
+    | ShellCommandAction
+    | JobInputAction
+    | McpCallAction
+    | UnsandboxedToolAction
 )

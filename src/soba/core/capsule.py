@@ -35,3 +35,5 @@ class CompactionCapsule(Struct, frozen=True, omit_defaults=True):
     """Whether `notes` fails to cover the latest part of the removed history."""
     partial: tuple[str, ...] = ()
     """The names of the lists that have lost entries for lack of room."""
+    last_job: int = 0
+    """The highest id of a job, which a resumed session must not use again."""

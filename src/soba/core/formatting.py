@@ -21,6 +21,7 @@ _SUBJECT_ARGUMENTS = {
     "edit": ("path",),
     "search": ("pattern", "glob", "path"),
     "bash": ("command",),
+    "jobs": ("action", "id", "pattern", "input"),
     "web_search": ("query",),
     "recall": ("query",),
 }

@@ -33,6 +33,10 @@ class ToolEffect(Struct, frozen=True, omit_defaults=True):
     """Whether `exit_code` is the 0 of a pipeline whose earlier stages may have failed."""
     background: bool = False
     """Whether `command` was left running."""
+    job: int | None = None
+    """The id of the job that `command` was started as."""
+    ended_jobs: tuple[int, ...] = ()
+    """The ids of the jobs whose end the call has reported."""
     interrupted: bool = False
     """Whether the run ended during `command`, so that `changed` may lack some of its changes."""
     plan: tuple[PlanStep, ...] | None = None

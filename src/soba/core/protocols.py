@@ -79,6 +79,7 @@ class ChildRunRequest(Struct, frozen=True):
     tools: Collection[str] | None = None
     """The names of the parent's tools that the child gets, or None for all.
 
+    Soba's `jobs` comes with its `bash`.
     An agent runtime keeps its own tools whatever this says.
     """
     listener: Emit | None = None
@@ -135,6 +136,15 @@ class NormalizesArguments(Protocol):
 
     def normalize_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments that hooks, the policy, events and the tool itself are to get."""
+
+
+@runtime_checkable
+class AccompaniesTool(Protocol):
+    """The interface of a tool that a child run gets along with another."""
+
+    @property
+    def offered_with(self) -> str | None:
+        """The other tool's name, if there is one."""
 
 
 Toolset = Callable[[], Sequence[ToolProtocol]]

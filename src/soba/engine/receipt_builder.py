@@ -1,6 +1,6 @@
 """The files that a run changed and the commands that checked them, from its tools' effects."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
@@ -18,6 +18,31 @@ class RunReceiptBuilder:
         """Record a tool call's effect, if it changed a file or ran a command."""
         if effect.changed or effect.command is not None:
             self._effects.append(effect)
+
+    def add_unreported(self, effect: ToolEffect) -> None:
+        """Record the changes that no call reported, once the run's work is over.
+
+        If they are all to ignored files, they count as those of the first job, such as its
+        coverage, so that they do not outdate the jobs' results.
+        """
+        first = next((number for number, one in enumerate(self._effects) if one.job), None)
+        if first is not None and set(effect.changed) <= set(effect.ignored):
+            job = self._effects[first]
+            changed, ignored = job.changed + effect.changed, job.ignored + effect.ignored
+            self._effects[first] = replace(job, changed=changed, ignored=ignored)
+        else:
+            self.add(effect)
+
+    def complete_jobs(self, outcomes: Mapping[int, ToolEffect]) -> None:
+        """Give each job that has ended its exit code. As a check, it dates from its start."""
+        for number, effect in enumerate(self._effects):
+            if effect.job and effect.background and (outcome := outcomes.get(effect.job)):
+                self._effects[number] = replace(
+                    effect,
+                    background=False,
+                    exit_code=outcome.exit_code,
+                    exit_code_hidden=outcome.exit_code_hidden,
+                )
 
     def changes_and_checks(
         self, reverted: Collection[str], preexisting: Collection[str] = ()

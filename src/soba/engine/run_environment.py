@@ -1,7 +1,7 @@
 """The surroundings of a run: all that differs between local, hosted and child runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit
-from soba.core.messages import UserMessage
-from soba.core.protocols import ChildRunRequest, ToolProtocol
+from soba.core.messages import ToolEffect, UserMessage
+from soba.core.protocols import AccompaniesTool, ChildRunRequest, ToolProtocol
 from soba.core.results import Result
 from soba.core.secrets import Secrets
 from soba.engine.approvals import Approvals
@@ -102,6 +102,10 @@ class RunEnvironment(ABC):
         """The outcome to end with, if a budget that other runs share allows no further turn."""
         return None
 
+    def job_outcomes(self) -> Mapping[int, ToolEffect]:
+        """How the commands that were left in the background have ended, by the id of their job."""
+        return {}
+
     async def fail_over(self, run: Run, error: ModelError) -> bool:
         """Replace the runtime that has failed, and say whether there is a new one."""
         return False
@@ -154,6 +158,16 @@ class ChildRunEnvironment(RunEnvironment):
         """Check the parent's budget."""
         return await self._parent.check_budget()
 
+    def job_outcomes(self) -> Mapping[int, ToolEffect]:
+        """The parent's."""
+        return self._parent.job_outcomes()
+
     def _narrowed(self, tools: Sequence[ToolProtocol]) -> Sequence[ToolProtocol]:
-        names = self._tool_names
-        return tools if names is None else [tool for tool in tools if tool.spec.name in names]
+        if (names := self._tool_names) is None:
+            return tools
+        return [
+            tool
+            for tool in tools
+            if tool.spec.name in names
+            or (isinstance(tool, AccompaniesTool) and tool.offered_with in {*names})
+        ]

@@ -147,7 +147,7 @@ class Runner:
 
         if tracker:
             await run.wait_uncancellable(unreported := asyncio.create_task(tracker.end()))
-            run.record_effect(unreported.result())
+            run.receipt.add_unreported(unreported.result())
         result = self._result(run, outcome)
         if verifier:
             result = verifier.with_verdict(result)
@@ -267,6 +267,7 @@ class Runner:
         return tools
 
     def _changes_and_checks(self, run: Run) -> tuple[tuple[str, ...], tuple[ReceiptCheck, ...]]:
+        run.receipt.complete_jobs(self._environment.job_outcomes())
         if not (tracker := self._environment.tracker):
             return run.receipt.changes_and_checks(())
         return run.receipt.changes_and_checks(tracker.reverted_paths(), tracker.preexisting_paths)

@@ -323,6 +323,7 @@ class ToolPipeline:
         request = replace(
             request,
             subject=mask(request.subject),
+            reason=mask(request.reason),
             diff=mask(request.diff),
             scope=mask(request.scope),
         )

@@ -6,6 +6,7 @@ from soba.config.settings import Mode
 from soba.core.actions import (
     Action,
     FileEditAction,
+    JobInputAction,
     McpCallAction,
     OutsideReadAction,
     ShellCommandAction,
@@ -42,6 +43,11 @@ def decide(action: Action, mode: Mode, rules: CommandRules) -> Verdict:
             return _decide_outside_read(action, level, rules)
         case ShellCommandAction():
             return _decide_command(action, level, rules)
+        case JobInputAction(untrusted_programs=programs):
+            from soba.policy.job_input import decide_job_input
+
+            warning = _untrusted_programs_warning(programs) if programs else ""
+            return decide_job_input(action, level, rules, warning)
         case McpCallAction() if not level.can_write:
             return Deny(f"{action.tool} may change things, and the mode is read-only.")
         case McpCallAction() if level.asks_first:

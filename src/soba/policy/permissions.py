@@ -8,6 +8,7 @@ from soba.config.settings import Settings
 from soba.core.actions import (
     Action,
     FileEditAction,
+    JobInputAction,
     McpCallAction,
     OutsideReadAction,
     ShellCommandAction,
@@ -52,6 +53,9 @@ class Permissions:
         if isinstance(action, ShellCommandAction) and action.escalation and self.level.restricted:
             untrusted = self._path_programs.among(program_names(action.command))
             action = replace(action, untrusted_programs=tuple(untrusted))
+        if isinstance(action, JobInputAction) and not action.sandboxed and self.level.restricted:
+            untrusted = self._path_programs.among(program_names(action.text))
+            action = replace(action, untrusted_programs=tuple(untrusted))
         if isinstance(action, OutsideReadAction) and not self._has_shell:
             action = replace(action, has_shell=False)
         return decide(action, self.mode, self._rules)
@@ -66,6 +70,8 @@ class Permissions:
         if isinstance(action, ShellCommandAction):
             can_write = self.level.can_write or action.no_sandbox_reason is not None
             return can_write and not is_read_only(action.command)
+        if isinstance(action, JobInputAction):
+            return action.can_write
         return isinstance(action, FileEditAction | McpCallAction)
 
     def readable(self, path: str) -> Path:

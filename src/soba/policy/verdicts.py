@@ -32,6 +32,17 @@ class CommandApprovalScope(Struct, frozen=True):
         return text
 
 
+class JobInputApprovalScope(Struct, frozen=True):
+    """An approval of one exact input for one job."""
+
+    job: int
+    text: str
+    untrusted_programs: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"exactly this input for job {self.job}"
+
+
 class ToolApprovalScope(Struct, frozen=True):
     """An approval of every call of one tool."""
 
@@ -51,7 +62,11 @@ class OutsideReadApprovalScope(Struct, frozen=True):
 
 
 ApprovalScope = (
-    EditApprovalScope | CommandApprovalScope | ToolApprovalScope | OutsideReadApprovalScope
+    EditApprovalScope
+    | CommandApprovalScope
+    | JobInputApprovalScope
+    | ToolApprovalScope
+    | OutsideReadApprovalScope
 )
 """What a remembered approval covers. `str()` gives the phrase that a person is shown."""
 

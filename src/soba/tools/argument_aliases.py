@@ -22,7 +22,7 @@ _ALIASES = {
     "new": "new_string new_str new_text",
     "all": "replace_all",
     "patch": "input patch_text",
-    "pattern": "regex",
+    "pattern": "regex until wait_for",
     "glob": "include",
     "context": "-C context_lines",
     "ignore_case": "-i case_insensitive",
@@ -31,10 +31,20 @@ _ALIASES = {
     "background": "run_in_background is_background",
     "steps": "plan todos",
     "text": "step content",
+    "action": "op operation",
+    "id": "job job_id bash_id shell_id task_id session_id process_id",
+    "input": "chars text data stdin",
+    "eof": "close close_stdin",
 }
 # What a model says about a call, for people. None of these asks for anything.
 _REMARKS = ("description", "explanation", "instruction", "reason", "thought", "title")
 _STATUSES = {"in_progress": "active", "completed": "done"}
+_JOB_ACTIONS = {
+    **dict.fromkeys(["ls", "status"], "list"),
+    **dict.fromkeys(["output", "poll", "log", "logs"], "read"),
+    **dict.fromkeys(["write", "input", "write_stdin", "submit"], "send"),
+    **dict.fromkeys(["kill", "cancel", "terminate"], "stop"),
+}
 _SHELLS = ("bash", "/bin/bash")
 
 
@@ -118,6 +128,33 @@ def _convert_bash(arguments: Arguments) -> None:
             del arguments[name]
 
 
+def _convert_jobs(arguments: Arguments) -> None:
+    for name in ("timeout_ms", "yield_time_ms"):
+        if isinstance(milliseconds := arguments.get(name), int) and 0 <= milliseconds < 1e15:
+            _move(arguments, name, "timeout", milliseconds / 1000)
+    if found := re.fullmatch(r"(?i)(?:job[ _-]?|[%#])?([0-9]{1,9})", str(arguments.get("id"))):
+        arguments["id"] = int(found[1])
+    block = arguments.pop("block") if isinstance(arguments.get("block"), bool) else False
+    action, text = arguments.get("action"), arguments.get("input")
+    if isinstance(action, str):
+        action = _JOB_ACTIONS.get(action.lower(), action.lower())
+    elif action is None and (text or arguments.get("eof")):
+        action = "send"
+    elif action is None and (arguments.get("pattern") or arguments.get("timeout")):
+        action = "wait"
+    elif action is None:
+        action = "read" if block or "id" in arguments else "list"
+    if action == "read" and block:
+        action = "wait"
+    # Agents that give a job a terminal send Ctrl-C and Ctrl-D.
+    if action == "send" and text == "\x03":
+        action = "stop"
+        del arguments["input"]
+    elif action == "send" and isinstance(text, str) and text.endswith("\x04"):
+        arguments |= {"input": text[:-1], "eof": True}
+    arguments["action"] = action
+
+
 def _convert_plan(arguments: Arguments) -> None:
     steps = arguments.get("steps")
     for step in steps if isinstance(steps, list) else ():
@@ -138,5 +175,6 @@ _CONVERTERS: dict[str, Callable[[Arguments], None]] = {
     "edit": _convert_edit,
     "search": _convert_search,
     "bash": _convert_bash,
+    "jobs": _convert_jobs,
     "plan": _convert_plan,
 }

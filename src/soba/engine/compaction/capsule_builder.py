@@ -37,7 +37,7 @@ def merge_history(capsule: CompactionCapsule, messages: Iterable[Message]) -> Co
     """Add to `capsule` the user's words, the plan, the files and the commands in `messages`."""
     user_messages = {(one.text, one.denial): one.answered for one in capsule.said}
     changed, read = dict.fromkeys(capsule.changed), dict.fromkeys(capsule.read)
-    commands, plan = list(capsule.commands), capsule.plan
+    commands, plan, last_job = list(capsule.commands), capsule.plan, capsule.last_job
     for message in messages:
         if isinstance(message, UserMessage) and message.author == "user":
             user_messages.pop((message.text, False), None)
@@ -53,7 +53,8 @@ def merge_history(capsule: CompactionCapsule, messages: Iterable[Message]) -> Co
             changed |= dict.fromkeys(effect.changed)
             if effect.read is not None:
                 read[effect.read] = read.pop(effect.read, None)
-            if effect.command is not None:
+            last_job = max(last_job, effect.job or 0, *effect.ended_jobs)
+            if effect.command is not None and not (effect.job and effect.background):
                 command = head_and_tail(effect.command, _MAX_COMMAND_BYTES)
                 commands.append(ReceiptCheck(command, effect.exit_code))
             if effect.user_message is not None:
@@ -68,6 +69,7 @@ def merge_history(capsule: CompactionCapsule, messages: Iterable[Message]) -> Co
             for (text, denial), answered in user_messages.items()
         ),
         plan=plan,
+        last_job=last_job,
         changed=tuple(changed),
         read=tuple(path for path in read if path not in changed)[-_MAX_FILES_READ:],
         commands=tuple(commands[-_MAX_COMMANDS:]),

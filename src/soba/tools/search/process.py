@@ -81,7 +81,7 @@ class Ripgrep:
         if code < 0:
             raise ToolError(f"ripgrep was ended by signal {-code}.")
         if code > 1 and message:
-            raise ToolError(_explain(message))
+            raise ToolError(explain_error(message))
         return code <= 1
 
     async def close(self) -> None:
@@ -154,7 +154,7 @@ async def find_ignored(
         return running.ignored
 
 
-def _explain(message: str) -> str:
+def explain_error(message: str) -> str:
     """Put the tool's own advice in place of ripgrep's, which names options that it lacks."""
     if "--multiline" in message:
         return "The pattern can match only a line ending. Write it as \\n."
