@@ -271,6 +271,14 @@ async def open_session(
         yield Session(local)
 
 
+@contextlib.asynccontextmanager
+async def _open_for_one_run(keywords: _SessionKeywords) -> AsyncIterator[Session]:
+    async with open_session(**keywords) as session:
+        if isinstance(session._inner, LocalSession):
+            session._inner.stop_jobs_with_each_run()
+        yield session
+
+
 async def arun(
     prompt: str,
     *,
@@ -279,7 +287,7 @@ async def arun(
     **keywords: Unpack[_SessionKeywords],
 ) -> Result:
     """Run `prompt` in a session of its own. Takes the keywords of `open_session`."""
-    async with open_session(**keywords) as session:
+    async with _open_for_one_run(keywords) as session:
         return await session.run(prompt, on_event=on_event, images=images)
 
 
@@ -308,7 +316,7 @@ async def stream(
     Takes the keywords of `open_session`.
     """
     async with (
-        open_session(**keywords) as session,
+        _open_for_one_run(keywords) as session,
         contextlib.aclosing(session.stream(prompt, images=images)) as events,
     ):
         async for event in events:

@@ -43,6 +43,7 @@ class EditorSession:
         self._updates = EditorUpdateQueue(self._client, self.id)
         self._view = View(self._updates.put, config.workspace, supports_notices)
         self.config_options = SessionConfigOptions(self.session, self._updates.put)
+        self.session.on_change = self._show_notices
 
     @property
     def log_path(self) -> Path:
@@ -71,8 +72,7 @@ class EditorSession:
         """Apply a configuration option, and send the updates and notices that result."""
         with translate_errors(self.session.secrets):
             await self.config_options.set_option(option, value)
-        for notice in self.session.take_notices():
-            self._view.show(notice)
+        self._show_notices()
         await self._updates.flush()
 
     async def prompt(self, blocks: list[PromptBlock]) -> schema.PromptResponse:
@@ -92,6 +92,10 @@ class EditorSession:
             cached_write_tokens=used.cache_write_tokens,
         )
         return schema.PromptResponse(stop_reason=_stop_reason(result), usage=usage)
+
+    def _show_notices(self) -> None:
+        for notice in self.session.take_notices():
+            self._view.show(notice)
 
     def _on_event(self, event: events.Event) -> None:
         self._view.show(event)

@@ -62,6 +62,7 @@ async def _run(config: Config, prompt: str, parsed: argparse.Namespace) -> Resul
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     try:
         async with open_local(config, options) as session:
+            session.stop_jobs_with_each_run()
             result = await session.run(prompt, output.show, images)
             while options.approve and not parsed.json and await _offer_failover(session, result):
                 result = await session.run("Go on.", output.show)

@@ -1,7 +1,7 @@
 """A session on this machine: configuration, runtime, tools and log, wired together."""
 
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from soba.core.capsule import CompactionCapsule
 from soba.core.errors import ConfigError
 from soba.core.events import Emit, Event, Notice
 from soba.core.images import Image
+from soba.core.jobs import JobStatus
 from soba.core.messages import Message, UserMessage
 from soba.core.models import CostClass, Reasoning
 from soba.core.offers import RuntimeChoice
@@ -75,6 +76,8 @@ class LocalSession:
         self.config = config
         self.secrets = known_secrets(config)
         self._is_open = False
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when a job starts or ends, and when `take_notices` has a new notice."""
         self._pending_notices: list[Event] = [
             Notice(code="config", message=warning, level="warning") for warning in config.warnings
         ]
@@ -94,6 +97,7 @@ class LocalSession:
             config, secrets, options.added, options.tools, history, notify, options.access
         )
         stack.push_async_callback(session_tools.aclose)
+        session_tools.jobs.on_change = lambda: self.on_change()
         if log.prompt_state:
             session_tools.offers_editing = was_offered_editing(log.prompt_state, history)
         if inherit_from:
@@ -308,6 +312,31 @@ class LocalSession:
             chosen |= {"runtime": self.runtime_id, "model": self.model}
         return chosen
 
+    # Jobs
+
+    def jobs(self) -> list[JobStatus]:
+        """The background commands since the session was opened, the oldest first."""
+        statuses = (job.status() for job in list(self._session_tools.jobs.started.values()))
+        return [
+            msgspec.structs.replace(job, command=self.secrets.scrub(job.command))
+            for job in statuses
+        ]
+
+    def job_output(self, job_id: int) -> str:
+        """The latest output of one of `jobs`. The model still gets what it has not read."""
+        return self._session_tools.jobs.find(job_id).log.latest()
+
+    async def stop_job(self, job_id: int) -> JobStatus:
+        """Stop one of `jobs` for the user, even during a run. The model is told."""
+        job = self._session_tools.jobs.find(job_id)
+        job.stop("the user stopped it", announce=False)
+        await job.wait(None)
+        return next(status for status in self.jobs() if status.id == job_id)
+
+    def stop_jobs_with_each_run(self) -> None:
+        """Have a run stop its jobs, and say so, before its last event. It suits a single run."""
+        self._environment.stops_jobs = True
+
     # The workspace
 
     async def undo(self, *, force: bool = False) -> "UndoResult":
@@ -363,3 +392,4 @@ class LocalSession:
             self._runner.current.emit(event)
         else:
             self._pending_notices.append(event)
+            self.on_change()

@@ -1,13 +1,16 @@
 """The surroundings of runs on this machine: a workspace, a session log and run records."""
 
-from collections.abc import Collection, Sequence
+import asyncio
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from soba.config.loader import Config
 from soba.core.clock import now
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Event, Notice
-from soba.core.messages import UserMessage
+from soba.core.messages import ToolEffect, UserMessage
 from soba.core.protocols import ToolProtocol
 from soba.core.results import Result
 from soba.core.secrets import Secrets
@@ -28,6 +31,7 @@ from soba.store.log_entries import RunEndLogEntry, RunStartLogEntry
 from soba.store.run_records import RunRecorder
 
 if TYPE_CHECKING:
+    from soba.session.job_notes import JobNotes
     from soba.session.runtime_selector import RuntimeSelector
 
 
@@ -65,6 +69,9 @@ class LocalRunEnvironment(RunEnvironment):
         self._prompt = prompt
         self._recorder: RunRecorder | None = None
         self._first_run = False
+        self.stops_jobs = False
+        """Whether a run's jobs end with it."""
+        self._job_notes = self._create_job_notes() if log.conversation.messages else None
 
     @property
     def runtime(self) -> Runtime:
@@ -87,6 +94,7 @@ class LocalRunEnvironment(RunEnvironment):
         await self._prompt.prepare(self._tool_names())
         if note := self._prompt.note(conversation.messages, tools):
             conversation.add(note)
+        self._tell_of_jobs(conversation)
 
     def tools(self) -> Sequence[ToolProtocol]:
         """The built-in tools of the current mode, the app's, and those of MCP servers."""
@@ -128,6 +136,7 @@ class LocalRunEnvironment(RunEnvironment):
             self._prompt.locate_repository()
             if news := self._prompt.note(self.conversation.messages, self._tool_names()):
                 self.conversation.add(news)
+            self._tell_of_jobs(self.conversation)
 
     async def prepare(self) -> None:
         """Wait for the MCP servers, whose instructions are part of the prompt."""
@@ -135,6 +144,10 @@ class LocalRunEnvironment(RunEnvironment):
             await self._session_tools.mcp.ready()
             self._prompt.set_servers(self._session_tools.mcp.instructions())
         self._selector.forget_failures()
+
+    def job_outcomes(self) -> Mapping[int, ToolEffect]:
+        """How the session's jobs have ended."""
+        return self._session_tools.jobs.outcomes()
 
     async def fail_over(self, run: Run, error: ModelError) -> bool:
         """Move to the next match, if the run may."""
@@ -150,11 +163,29 @@ class LocalRunEnvironment(RunEnvironment):
 
     async def run_ended(self, run: Run, result: Result) -> None:
         """Log the result, and warn if the run's record could not be written."""
+        if self._job_notes:
+            self._job_notes.observe()
+        if self.stops_jobs and (jobs := self._session_tools.jobs).running:
+            await run.wait_uncancellable(asyncio.create_task(jobs.stop_all("the run ended")))
         self._log.end_run(RunEndLogEntry(run.id, result))
         if self._recorder and (failure := self._recorder.journal.failure):
             folder = self._config.home.runs
             message = f"Cannot save the run's record in {folder}: {failure.strerror}."
             run.emit(Notice(code="storage", message=message, level="warning"))
+
+    def _create_job_notes(self) -> "JobNotes":
+        from soba.session.job_notes import JobNotes
+
+        # An after-hook may be there to withhold output, and it does not see a note.
+        show_output = not self.hooks.after
+        return JobNotes(self._session_tools.jobs, self.conversation, show_output=show_output)
+
+    def _tell_of_jobs(self, conversation: Conversation) -> None:
+        if not self._job_notes and self._session_tools.jobs.started:
+            self._job_notes = self._create_job_notes()
+        window = self.runtime.context_window
+        if self._job_notes and (note := self._job_notes.note(conversation, window)):
+            conversation.add(replace(note, text=replace_surrogates(self.secrets.scrub(note.text))))
 
     def _tool_names(self) -> list[str]:
         return [tool.spec.name for tool in self.tools()]

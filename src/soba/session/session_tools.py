@@ -30,6 +30,7 @@ from soba.tools.files.read import ReadTool
 from soba.tools.files.seen import SeenFiles
 from soba.tools.files.write import WriteTool
 from soba.tools.files.writer import FileWriter
+from soba.tools.jobs import JobsTool
 from soba.tools.plan import PlanTool
 from soba.tools.search import SearchTool
 from soba.tools.shell import BashTool
@@ -71,8 +72,14 @@ class SessionTools:
         has_shell = all(tool.spec.name != "bash" for tool in app_tools)
         self.permissions = Permissions(self.workspace, settings, has_shell=has_shell)
         self.shell = BashTool(
-            self.permissions, settings, key_variables=key_variables(config), secrets=secrets
+            self.permissions,
+            settings,
+            key_variables=key_variables(config),
+            secrets=secrets,
+            notify=notify,
         )
+        self.jobs = self.shell.jobs
+        self.jobs.has_tool = all(tool.spec.name != "jobs" for tool in app_tools)
         self._diagnostics = Diagnostics(self.permissions, settings, self.shell, notify)
         seen = SeenFiles(self.workspace, history)
         self._writer = FileWriter(self.permissions, seen, self._diagnostics)
@@ -92,6 +99,10 @@ class SessionTools:
         built_in: list[BuiltInTool] = []
         if access != "none":
             built_in += [read, write, edit, search, self.shell, PlanTool()]
+        if access != "none" and has_shell:
+            restore = self.shell.restore_protected_paths
+            jobs = JobsTool(self.jobs, self.permissions, settings, restore)
+            built_in.insert(built_in.index(self.shell) + 1, jobs)
         if not access and (key := env_value(SERVICES["tavily"]) or saved_keys(home).get("tavily")):
             from soba.tools.web_search import WebSearchTool
 

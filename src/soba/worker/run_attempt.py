@@ -146,6 +146,7 @@ class RunAttempt:
         )
         async with state.keep_model_loaded(config, choice), open_local(config, options) as session:
             self._session = session
+            session.stop_jobs_with_each_run()
             # Check the cost class again: only the opened runtime knows it for certain.
             allowed = set(request.accept) & set(
                 grant_policy.allowed_cost_classes(grant, state.ledger.remaining)
