@@ -113,7 +113,7 @@ class SessionController:
 
     async def close(self) -> None:
         """Close the session and, if it was saved, print the command that resumes it."""
-        await self._stack.aclose()
+        await self._close_session(self.session, self._stack)
         if self.session.messages and self._options.save:
             self.ui.view.print_text(_("To go on: soba -s {id}", id=self.session.id))
 
@@ -140,12 +140,18 @@ class SessionController:
     def refresh(self) -> None:
         """Show the session's pending notices, and recompute the status line."""
         session = self.session
-        for notice in session.take_notices():
-            self.ui.view.show(notice)
         name = f"{session.runtime_id}/{session.model}"
         self.ui.status = StatusLine(
             name, session.runtime_status(), session.cost, session.permissions
         )
+        self._show_notices_and_jobs()
+
+    def _show_notices_and_jobs(self) -> None:
+        for notice in self.session.take_notices():
+            self.ui.view.show(notice)
+        if self.ui.status:
+            running = sum(job.running for job in self.session.jobs())
+            self.ui.status = replace(self.ui.status, jobs=running)
         self.ui.terminal.request_repaint()
 
     async def _open(self, options: SessionOptions, earlier: LocalSession | None = None) -> None:
@@ -153,7 +159,15 @@ class SessionController:
         self.session = await stack.enter_async_context(open_local(self.ui.config, options, earlier))
         stack, self._stack = self._stack, stack
         self.ui.live.queued = self.session.queued_messages
+        self.session.on_change = self._show_notices_and_jobs
+        if earlier:
+            await self._close_session(earlier, stack)
+
+    async def _close_session(self, session: LocalSession, stack: contextlib.AsyncExitStack) -> None:
+        session.on_change = lambda: None
         await stack.aclose()
+        for notice in session.take_notices():  # such as of the jobs that it has stopped
+            self.ui.view.show(notice)
 
     def _show_session(self) -> None:
         self.ui.view.replay(self.session.recent_messages)

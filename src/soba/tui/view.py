@@ -160,7 +160,7 @@ class View(ScrollbackWriter):
             self._print_excerpt([(row, diff_style(row)) for row in changes], _MAX_DIFF_LINES)
         elif result.is_error and result.exit_code is None and not result.interrupted:
             self.print_text("\n".join(rows[-3:])[-600:], "bad", "  ")
-        elif call and "command" in call.arguments:
+        elif call and ("command" in call.arguments or call.name == "jobs"):
             self._print_output(rows)
 
     def _print_output(self, rows: list[str]) -> None:
@@ -201,7 +201,9 @@ class View(ScrollbackWriter):
         elif notice.code == "steered":
             self.print_user_text(notice.message)
         else:
-            self._end_stream()
+            # A job can end in the middle of a reply, whose Markdown must then go on.
+            if notice.code not in ("job_ended", "command_stopped"):
+                self._end_stream()
             self._text_was_streamed &= not isinstance(notice, events.RetryNotice)
             (self.print_warning if notice.level == "warning" else self.print_text)(notice.message)
 

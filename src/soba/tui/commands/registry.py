@@ -32,6 +32,7 @@ def all_commands() -> dict[str, SlashCommand]:
         changes,
         context,
         general,
+        jobs,
         mcp,
         models,
         runtimes,
@@ -39,7 +40,7 @@ def all_commands() -> dict[str, SlashCommand]:
         settings,
     )
 
-    groups = (general, sessions, models, runtimes, context, changes, settings, mcp)
+    groups = (general, sessions, models, runtimes, context, changes, jobs, settings, mcp)
     commands = [SlashCommand("help", N_("list the commands and keys"), _help)]
     commands += [command for group in groups for command in group.COMMANDS]
     return {command.name: command for command in commands}
