@@ -161,7 +161,7 @@ VALUES = st.recursive(
     max_leaves=4,
 )
 CALLS = st.tuples(
-    st.sampled_from(["read", "write", "edit", "search", "bash", "plan"]),
+    st.sampled_from(["read", "write", "edit", "search", "bash", "jobs", "plan"]),
     st.dictionaries(NAMES, VALUES, max_size=4),
 )
 

@@ -308,13 +308,14 @@ def test_a_background_command_logs_and_ends_with_the_session(soba, anywhere):
     eventually(ended)
 
 
-def test_deleting_its_log_stops_a_background_command(soba):
-    def delete(body):
+def test_stopping_a_job_ends_all_of_its_processes(soba, anywhere):
+    def stop(body):
         eventually(ready)
-        return bash(f"rm {log_in(body)}")
+        return call("jobs", action="stop", id=1)
 
     command = bash(f"{CHILDREN}; wait", background=True)
-    assert soba.use(command, delete, bash("flock -w 30 lock echo ended"))[2] == "ended\n"
+    results = soba.use(command, stop, bash("flock -w 30 lock echo ended"), **anywhere)
+    assert results[2] == "ended\n"
 
 
 def test_a_background_log_is_capped_and_ends_with_the_exit_code(soba):
