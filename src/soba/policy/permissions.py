@@ -9,6 +9,7 @@ from soba.config.settings import Settings
 from soba.core.actions import (
     Action,
     FileEditAction,
+    JobInputAction,
     McpCallAction,
     NetworkAction,
     OutsideReadAction,
@@ -65,6 +66,9 @@ class Permissions:
         if isinstance(action, ShellCommandAction) and action.escalation and self.level.restricted:
             untrusted = self._path_programs.among(program_names(action.command))
             action = replace(action, untrusted_programs=tuple(untrusted))
+        if isinstance(action, JobInputAction) and not action.sandboxed and self.level.restricted:
+            untrusted = self._path_programs.among(program_names(action.text))
+            action = replace(action, untrusted_programs=tuple(untrusted))
         if isinstance(action, OutsideReadAction) and not self._has_shell:
             action = replace(action, has_shell=False)
         if isinstance(action, NetworkAction):
@@ -83,6 +87,8 @@ class Permissions:
         if isinstance(action, ShellCommandAction):
             can_write = self.level.can_write or action.no_sandbox_reason is not None
             return can_write and not is_read_only(action.command)
+        if isinstance(action, JobInputAction):
+            return action.can_write
         return isinstance(action, FileEditAction | McpCallAction)
 
     def readable(self, path: str) -> Path:
