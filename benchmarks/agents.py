@@ -230,7 +230,8 @@ def main() -> int:
         ("Start to first request, ms", "start", "Claude Code", 0.8),
         ("Peak memory, MiB", "memory", "pi", 0.55),
         ("First request, bytes", "size", "pi", 1.25),
-        ("Shell step, sandboxed, ms", "shell", "pi", 1.0),
+        ("Shell step, sandboxed, ms", "shell", "pi", 0.8),
+        ("Shell step that writes a file, ms", "writing", "pi", 1.3),
         ("Read step, ms", "read", "pi", 0.35),
         ("A run of 20,000 deltas, ms", "deltas", "Claude Code", 1.0),
     ]

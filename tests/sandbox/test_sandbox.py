@@ -9,7 +9,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 import venv
 from pathlib import Path
 
@@ -150,8 +149,8 @@ def test_a_socket_that_closes_during_set_up_costs_neither_sandbox_nor_command(
     )
     (elsewhere / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", f"{elsewhere}:{os.environ['PATH']}")
-    results = soba.use(*[bash("echo once >> count; cat count; echo $$")] * 2)
-    assert results == ["once\n2\n", "once\nonce\n2\n"]
+    results = soba.use(*[bash("echo once >> count; cat count; echo $PPID")] * 2)
+    assert results == ["once\n1\n", "once\nonce\n1\n"]
     assert len(list(elsewhere.glob("s?"))) <= 7
     for server in sockets:
         server.close()
@@ -177,7 +176,6 @@ def test_a_sandbox_that_stops_working_says_why_and_runs_nothing(soba, monkeypatc
 def test_each_command_finds_closed_what_appeared_since_the_last(soba, workspace, home, elsewhere):
     def after(change, attempt):
         def step(body):
-            time.sleep(0.1)  # by when a sandbox that was started ahead has its mounts
             change()
             return attempt
 
@@ -207,7 +205,6 @@ def test_each_command_finds_closed_what_appeared_since_the_last(soba, workspace,
 def test_a_disk_that_was_mounted_since_the_last_command_is_read_only(soba, elsewhere):
     def after(command):
         def step(body):
-            time.sleep(0.1)
             sh(f"nsenter -U -m --preserve-credentials -t {process.pid} sh -c '{command}'")
             return bash(f"touch {elsewhere}/file")
 
@@ -224,7 +221,6 @@ def test_a_disk_that_was_mounted_since_the_last_command_is_read_only(soba, elsew
 
 def test_a_command_gets_the_umask_of_now_and_a_temp_folder_that_was_emptied(soba):
     def emptied(body):
-        time.sleep(0.1)
         temp = Path(soba.server.tool_results()[0].strip())
         assert temp.name.startswith("soba-")
         for folder in temp.iterdir():

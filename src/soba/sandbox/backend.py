@@ -55,6 +55,8 @@ FOLDER_MODES_GAP: Gap = (
 
 MAX_SETUP_ATTEMPTS = 10
 """How often to try setting up a sandbox, which fails if a mount point vanishes meanwhile."""
+SET_UP_SECONDS = 30
+"""How long one attempt may take."""
 
 
 class SandboxUnavailable(Exception):
@@ -75,8 +77,8 @@ class SandboxLaunchSpec(Struct, frozen=True):
     """The protected paths that the back end cannot stop the command from changing."""
     mount_points: Sequence[str] = ()
     """Setup fails if one of these goes away first, and a mount is lost if its path is replaced."""
-    fingerprint: Sequence[str] | None = None
-    """All of the sandbox's options, for comparing launches. Only one that has it is reused."""
+    fingerprint: Sequence[str] = ()
+    """All of the sandbox's options, for comparing the launches of a back end that `can_reuse`."""
 
 
 class SandboxBackend(Protocol):
@@ -94,6 +96,8 @@ class SandboxBackend(Protocol):
     """Whether it is trusted to keep a command's reads inside a confined workspace."""
     needs_placeholders: bool
     """Whether it can protect a missing path only if something stands in for it."""
+    can_reuse: bool
+    """Whether a sandbox has its own process 1, which can tell that a command has left nothing."""
     has_tmp: bool
     """Whether a command can write to /tmp."""
     limits: tuple[str, ...]
@@ -104,7 +108,7 @@ class SandboxBackend(Protocol):
     ) -> AbstractContextManager[SandboxLaunchSpec]:
         """Describe how to run `argv` under `profile`. The result is valid until the context ends.
 
-        With `as_init`, a back end whose launches have a fingerprint makes `argv` process 1.
+        With `as_init`, a back end that `can_reuse` makes `argv` process 1.
         """
 
     def create_network(self, profile: SandboxProfile) -> NetworkNamespace:

@@ -30,6 +30,7 @@ class Bubblewrap:
     can_protect_subpaths = True
     can_confine_reads = True
     needs_placeholders = True
+    can_reuse = True
     has_tmp = True
     limits: tuple[str, ...] = (
         "/tmp is the session's own temp folder.",

@@ -68,6 +68,7 @@ class Landlock:
     can_protect_subpaths = False
     can_confine_reads = True
     needs_placeholders = False
+    can_reuse = False
     has_tmp = False
 
     def __init__(self) -> None:

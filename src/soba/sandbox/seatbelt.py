@@ -39,6 +39,7 @@ class Seatbelt:
     can_protect_subpaths = True
     can_confine_reads = False
     needs_placeholders = False
+    can_reuse = False
     has_tmp = False
     limits: tuple[str, ...] = (
         "Write to $TMPDIR, as /tmp is read-only.",

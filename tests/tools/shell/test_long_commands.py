@@ -37,16 +37,16 @@ def test_a_long_heredoc_arrives_whole(soba, monkeypatch, backend, size):
 
     soba.run(
         bash(heredoc("first", text) + "cat; echo $0 $#; ls /proc/self/fd | wc -l"),
-        bash(heredoc("prestarted", text) + "(exit 3) | cat"),
+        bash(heredoc("piped", text) + "(exit 3) | cat"),
         bash(heredoc("background", text) + "touch done", background=True),
         finish,
         approve=lambda request: True,
         overrides={"contextWindow": 100_000_000},
     )
-    first, prestarted, _ = soba.server.tool_results()
+    first, piped, _ = soba.server.tool_results()
     assert first == "bash 0\n4\n"
-    assert prestarted.startswith("[Exit code 3 from stage 1")
-    for name in ("first", "prestarted", "background"):
+    assert piped.startswith("[Exit code 3 from stage 1")
+    for name in ("first", "piped", "background"):
         assert Path(name).read_bytes() == text.encode()
 
 

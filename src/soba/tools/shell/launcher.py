@@ -1,7 +1,8 @@
 """Starting commands, with or without a sandbox."""
 
+import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,9 +11,16 @@ from soba.sandbox.backend import MAX_SETUP_ATTEMPTS, SandboxBackend, SandboxLaun
 from soba.sandbox.placeholders import Placeholders
 from soba.sandbox.profile import SandboxProfile
 from soba.sandbox.protected_paths import ProtectedPathRestorer
+from soba.tools.shell.child_command import ChildCommand
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.reaper import OrphanReaper
+from soba.tools.shell.reusable_sandbox import ReusableSandbox, ReusableSandboxCommand, init_program
 from soba.tools.shell.waiting_shell import WAITING_SHELL, WaitingShell
+
+_IDLE_SECONDS = 60
+"""How long an idle sandbox is kept. It stops its file systems from being unmounted."""
+_MAX_FAILED_SET_UPS = 3
+"""After this many in a row, Soba's Python is taken not to run inside the sandbox."""
 
 
 class Sandbox(Struct, frozen=True):
@@ -30,6 +38,8 @@ class CommandLauncher:
         self._restorer = restorer
         self._placeholders = Placeholders()
         self._reaper: OrphanReaper | None = None
+        self._idle: tuple[ReusableSandbox, asyncio.TimerHandle] | None = None
+        self._failed_set_ups = 0
 
     async def start(
         self,
@@ -47,49 +57,119 @@ class CommandLauncher:
         For a sandboxed command this calls the restorer's `enter`, and the caller must call `leave`
         when the command ends.
         """
-        pending = await self._acquire(sandbox, variables)
+        has_input = background or bool(stdin)
+        if sandbox and not has_input and (reusable := await self._reusable_sandbox(sandbox)):
+            return await self._start_in(reusable, argv, variables, on_output)
+
+        shell = await self._ready_shell(sandbox, variables)
         if sandbox:
-            self._restorer.enter(pending.launch.unenforced_paths)
+            self._restorer.enter(shell.launch.unenforced_paths)
         try:
-            process = CommandProcess(
-                pending, argv, on_output, self._ensure_reaper(), stdin, keep_input=background
-            )
+            reaper = self._ensure_reaper()
+            process = ChildCommand(shell, argv, on_output, reaper, has_input=has_input)
         except BaseException:
-            pending.discard()
+            shell.discard()
             if sandbox:
                 self._restorer.leave()
             raise
+        process.send_input(stdin, close=not background)
         return process
 
     def close(self) -> None:
-        """End the orphan reaper, and give up the placeholders."""
+        """End the idle sandbox and the orphan reaper, and give up the placeholders."""
+        self._close_idle()
         self._placeholders.release()
         if self._reaper:
             self._reaper.close()
 
-    async def _acquire(self, sandbox: Sandbox | None, variables: dict[str, str]) -> WaitingShell:
+    async def _ready_shell(
+        self, sandbox: Sandbox | None, variables: dict[str, str]
+    ) -> WaitingShell:
         for _ in range(MAX_SETUP_ATTEMPTS):
-            pending = self._spawn(sandbox, variables)
+            shell = self._spawn(sandbox, variables)
             try:
-                if await pending.wait_ready():
-                    return pending
+                if await shell.wait_ready():
+                    return shell
             except BaseException:
-                pending.discard()
+                shell.discard()
                 raise
-            pending.discard()
-        message = pending.startup_output.decode(errors="replace").strip()
+            shell.discard()
+        message = shell.startup_output.decode(errors="replace").strip()
         raise OSError(message or "its shell ended as it started")
 
     def _spawn(self, sandbox: Sandbox | None, variables: dict[str, str]) -> WaitingShell:
-        if sandbox and sandbox.backend.needs_placeholders:
-            self._placeholders.hold(sandbox.profile.pinned)
         spec = (
-            sandbox.backend.launch_spec(sandbox.profile, WAITING_SHELL)
+            self._launch_spec(sandbox, WAITING_SHELL)
             if sandbox
             else nullcontext(SandboxLaunchSpec(WAITING_SHELL))
         )
         with spec as launch:
             return WaitingShell(launch, self._folder, variables, self._ensure_reaper().token)
+
+    def _launch_spec(
+        self, sandbox: Sandbox, argv: Sequence[str], *, as_init: bool = False
+    ) -> AbstractContextManager[SandboxLaunchSpec]:
+        if sandbox.backend.needs_placeholders:
+            self._placeholders.hold(sandbox.profile.pinned)
+        return sandbox.backend.launch_spec(sandbox.profile, argv, as_init=as_init)
+
+    async def _reusable_sandbox(self, sandbox: Sandbox) -> ReusableSandbox | None:
+        """Take the idle sandbox if it is current, or else set one up. None is for a shell to do."""
+        # A confined sandbox does not hold the Python that would be its first process.
+        if not sandbox.backend.can_reuse or sandbox.profile.access("/") == "none":
+            return None
+        if self._failed_set_ups >= _MAX_FAILED_SET_UPS:
+            return None
+        try:
+            with self._launch_spec(sandbox, init_program(), as_init=True) as launch:
+                if idle := self._take_idle():
+                    if idle.is_same_as(launch):
+                        return idle
+                    idle.close()
+                new = ReusableSandbox(launch, self._folder, self._ensure_reaper())
+        except OSError:  # a shell meets the same error and reports it, unless it concerns Python
+            return None
+        is_ready = False
+        try:
+            is_ready = await new.wait_ready()
+        finally:
+            if not is_ready:
+                new.close()
+        self._failed_set_ups = 0 if is_ready else self._failed_set_ups + 1
+        return new if is_ready else None
+
+    async def _start_in(
+        self,
+        sandbox: ReusableSandbox,
+        argv: Sequence[str],
+        variables: dict[str, str],
+        on_output: Callable[[bytes], None],
+    ) -> CommandProcess:
+        self._restorer.enter(sandbox.unenforced_paths)
+        try:
+            return await ReusableSandboxCommand.start(
+                sandbox, argv, variables, on_output, self._keep_idle
+            )
+        except BaseException:
+            sandbox.close()
+            self._restorer.leave()
+            raise
+
+    def _keep_idle(self, sandbox: ReusableSandbox) -> None:
+        self._close_idle()
+        expiry = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._close_idle)
+        self._idle = sandbox, expiry
+
+    def _take_idle(self) -> ReusableSandbox | None:
+        if not self._idle:
+            return None
+        (sandbox, expiry), self._idle = self._idle, None
+        expiry.cancel()
+        return sandbox
+
+    def _close_idle(self) -> None:
+        if sandbox := self._take_idle():
+            sandbox.close()
 
     def _ensure_reaper(self) -> OrphanReaper:
         if not (self._reaper and self._reaper.alive):

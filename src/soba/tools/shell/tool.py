@@ -223,7 +223,9 @@ class BashTool:
 
         self._bash = self._bash or trusted_program("bash", self._workspace.folders) or "/bin/bash"
         argv, stdin = bash_invocation(self._bash, args.command)
-        return await self._launcher.start(argv, sandbox, variables, on_output, stdin=stdin)
+        return await self._launcher.start(
+            argv, sandbox, variables, on_output, stdin=stdin, background=bool(args.background)
+        )
 
     def _restore_after_command(self, sandbox: Sandbox | None) -> str:
         """Restore protected paths, and describe what was undone. Call once per started process."""

@@ -11,14 +11,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from soba.sandbox.backend import SandboxLaunchSpec
+from soba.sandbox.backend import SET_UP_SECONDS, SandboxLaunchSpec
 from soba.sandbox.file_identity import file_identities
 from soba.system.process import signal_child
 
 WAITING_SHELL = ("/bin/sh", "-s")
-"""The program that a pending process's `SandboxLaunchSpec` must run."""
-
-_SET_UP_SECONDS = 30
+"""The program that a waiting shell's `SandboxLaunchSpec` must run."""
 
 
 class WaitingShell:
@@ -68,7 +66,7 @@ class WaitingShell:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self.output, readable.set)
         try:
-            async with asyncio.timeout(_SET_UP_SECONDS):
+            async with asyncio.timeout(SET_UP_SECONDS):
                 while True:
                     try:
                         chunk = os.read(self.output.fileno(), 4096)
@@ -80,21 +78,20 @@ class WaitingShell:
                         return bool(chunk) and self.leader.poll() is None
                     self.startup_output += chunk
         except TimeoutError:
-            raise TimeoutError(f"its sandbox was not ready after {_SET_UP_SECONDS} s") from None
+            raise TimeoutError(f"its sandbox was not ready after {SET_UP_SECONDS} s") from None
         finally:
             loop.remove_reader(self.output)
 
-    def execute(self, argv: Sequence[str]) -> None:
-        """Replace the waiting shell with `argv`, which gets empty input."""
-        with self._input:
-            self._send(f"exec {shlex.join(argv)} </dev/null")
+    def execute(self, argv: Sequence[str], *, has_input: bool) -> IO[bytes] | None:
+        """Replace the waiting shell with `argv`. With `has_input`, the caller gets its input.
 
-    def execute_with_input(self, argv: Sequence[str]) -> IO[bytes]:
-        """Replace the waiting shell with `argv`, and return its input, which the caller must close.
-
-        The output starts with an added NUL. Input that is sent before that may be lost, as the
-        waiting shell reads ahead.
+        The output then starts with an added NUL. Input that is sent before that may be lost, as
+        the waiting shell reads ahead.
         """
+        if not has_input:
+            with self._input:
+                self._send(f"exec {shlex.join(argv)} </dev/null")
+            return None
         self._send(f"printf '\\0'; exec {shlex.join(argv)}")
         os.set_blocking(self._input.fileno(), False)
         return self._input
