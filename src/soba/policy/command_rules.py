@@ -92,7 +92,7 @@ class CommandRules:
 
 def possible_commands(command: str) -> list[Words]:
     """List every command that a line may run, including those in wrappers and nested shells."""
-    return _expand_nested_commands(parse(command)).commands
+    return list(_expand_nested_commands(parse(command)).commands)
 
 
 def program_names(command: str) -> set[str]:
