@@ -1,7 +1,8 @@
 """Parsing a bash command line into the simple commands that it runs."""
 
 import re
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -37,13 +38,19 @@ _MAX_HEREDOCS = 50
 _BLOCK_ENDS = ("done", "fi", "esac", "}")
 _MAX_REPAIRS = 20
 
+remember_recent_lines = lru_cache(maxsize=4)
+"""Caches a function of a line, as the policy, the tool and the receipt each examine the same one.
 
-class ParsedCommandLine(Struct):
+Callers share the result, so it must be immutable. Few are kept, as a line can be megabytes long.
+"""
+
+
+class ParsedCommandLine(Struct, frozen=True):
     """The commands found in a command line, and how far that list can be trusted."""
 
-    commands: list[Words] = []
+    commands: Sequence[Words] = ()
     """Every simple command, including those in pipes, substitutions, loops and functions."""
-    unknown: list[str] = []
+    unknown: Sequence[str] = ()
     """The source text of each word that is None in `commands`."""
     understood: bool = True
     """False if the line may run a command that is not listed."""
@@ -59,6 +66,7 @@ def _parser() -> "Parser":
     return Parser(Language(tree_sitter_bash.language()))
 
 
+@remember_recent_lines
 def syntax_tree(line: str) -> tuple[bytes, "Node"]:
     """Parse a bash line. The source that comes with the tree has been rewritten for the grammar."""
     return _repair_misparses(*_strip_heredocs(line.encode(errors="replace") + b"\n"))
@@ -69,13 +77,15 @@ def command_words(command: "Node") -> Words:
     return tuple(map(_literal_value, _word_nodes(command)))
 
 
+@remember_recent_lines
 def parse(line: str) -> ParsedCommandLine:
     """Find the simple commands in a bash line. A syntax error only clears `understood`."""
     source, root = syntax_tree(line)
+    commands: list[Words] = []
+    unknown: list[str] = []
+    understood = not root.has_error
     # The grammar takes these characters for white space, where bash makes them part of a word.
-    parsed = ParsedCommandLine(
-        understood=not root.has_error, plain=not re.search(r"[\r\v\f]", line)
-    )
+    plain = not re.search(r"[\r\v\f]", line)
     pending = [root]
     while pending:
         node = pending.pop()
@@ -83,16 +93,16 @@ def parse(line: str) -> ParsedCommandLine:
             nodes = _word_nodes(node)
             values = tuple(map(_literal_value, nodes))
             keyword = () if node.type == "command" else (node.children[0].type,)
-            parsed.commands.append((*keyword, *values))
-            parsed.unknown += [_text(n) for n, v in zip(nodes, values, strict=True) if v is None]
+            commands.append((*keyword, *values))
+            unknown += [_text(n) for n, v in zip(nodes, values, strict=True) if v is None]
         if node.type not in _PLAIN_NODE_TYPES or (
             node.type == "file_redirect" and redirects_to_file(node)
         ):
-            parsed.plain = False
+            plain = False
         if _is_misparsed(node, source):
-            parsed.understood = False
+            understood = False
         pending += reversed(node.named_children)
-    return parsed
+    return ParsedCommandLine(commands, unknown, understood, plain)
 
 
 def _strip_heredocs(source: bytes) -> tuple[bytes, "Node"]:

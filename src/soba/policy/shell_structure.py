@@ -7,7 +7,14 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from soba.policy.git_commands import without_git_options
-from soba.policy.shell_parser import Words, command_words, parse, redirects_to_file, syntax_tree
+from soba.policy.shell_parser import (
+    Words,
+    command_words,
+    parse,
+    redirects_to_file,
+    remember_recent_lines,
+    syntax_tree,
+)
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -35,12 +42,12 @@ class SimpleCommand(Struct, frozen=True):
     """Whether it is in the last statement, with no `||` after it and no condition around it."""
 
 
-class LineEnding(Struct):
+class LineEnding(Struct, frozen=True):
     """The pipelines of two or more stages that can be the last thing that a line runs."""
 
-    pipelines: list[Pipeline] = []
+    pipelines: tuple[Pipeline, ...] = ()
     """Those whose exit codes are in PIPESTATUS at the end of the line, or of its last subshell."""
-    nested: list[Pipeline] = []
+    nested: tuple[Pipeline, ...] = ()
     """The rest: those in a loop, a condition, another subshell or another shell."""
     subshell_end: int | None = None
     """If the line ends in a subshell, the offset of its `)` in the line's UTF-8."""
@@ -82,31 +89,31 @@ def all_pipelines(line: str) -> list[Pipeline]:
     return found
 
 
+@remember_recent_lines
 def line_ending(line: str) -> LineEnding:
     """Find the pipelines whose last stage can give a line its exit code of 0.
 
     A pipeline that is negated, or left in the background, is not among them.
     """
-    ending = LineEnding()
     if "|" not in line:
-        return ending
+        return LineEnding()
     source, root = syntax_tree(line)
     if root.has_error:  # nothing is known, so assume the worst
-        if "|" in line.replace("||", ""):
-            ending.nested.append(_UNKNOWN_PIPELINE)
-        return ending
+        return LineEnding(nested=(_UNKNOWN_PIPELINE,) if "|" in line.replace("||", "") else ())
     original = line.encode(errors="replace") + b"\n"
-    block = root
+    block, subshell_end = root, None
     while subshell := _final_subshell(block):
         # The parser may have rewritten the source, so an offset holds only if counted from the end.
         rest = source[subshell.end_byte - 1 :]
         if not original.endswith(rest):
             break
-        block, ending.subshell_end = subshell, len(original) - len(rest)
-    _collect(block, ending.pipelines, ending.nested, _MAX_DEPTH)
+        block, subshell_end = subshell, len(original) - len(rest)
+    pipelines: list[Pipeline] = []
+    nested: list[Pipeline] = []
+    _collect(block, pipelines, nested, _MAX_DEPTH)
     if not parse(line).understood:
-        return LineEnding(nested=all_pipelines(line) + ending.nested)
-    return ending
+        return LineEnding(nested=(*all_pipelines(line), *nested))
+    return LineEnding(tuple(pipelines), tuple(nested), subshell_end)
 
 
 def _collect(block: "Node", found: list[Pipeline], nested: list[Pipeline], depth: int) -> None:
