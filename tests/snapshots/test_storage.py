@@ -9,7 +9,7 @@ import pytest
 
 from soba import SobaError
 from soba.config.loader import load
-from soba.snapshots import retention, scanner, tracker
+from soba.snapshots import retention, scanner, snapshot, tracker
 from soba.snapshots.repository import snapshot_repository
 from support.command import cli, notices
 from support.script import bash
@@ -190,6 +190,22 @@ def test_a_workspace_is_forgotten_only_after_a_month_unused(soba, tmp_path, home
     assert not snapshot_repository(load(tmp_path / "unused")).folder.exists()
     assert len(list(home.glob(".soba/snapshots/*"))) == 2
     assert (undo().removed, undo().removed) == (["b"], ["a"])
+
+
+def test_listings_are_rewritten_for_a_change_and_not_for_a_late_stamp(soba, project, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(snapshot, "_CLOCK_SLACK_SECONDS", 1000)  # every file is too new for a stamp
+        soba.use(bash("echo one > a.txt"))
+    latest = snapshot_repository(load(project)).folder / "latest"
+    saved = latest.read_bytes()
+    sh("true")
+    soba.use(bash("touch -c absent"))
+    assert latest.read_bytes() == saved
+
+    sh("cp -p a.txt ../times; echo two > a.txt; touch -r ../times a.txt")
+    soba.use(bash("echo six > a.txt"))
+    assert latest.read_bytes() != saved
+    assert undo().restored == ["a.txt"] and (project / "a.txt").read_text() == "two\n"
 
 
 def test_a_slow_snapshot_shows_its_progress(soba, project, monkeypatch):

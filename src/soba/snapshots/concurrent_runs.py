@@ -41,9 +41,14 @@ class OpenSteps:
         self.listings_file = self._folder / f"{run_id}.listings"
         self._reports_file = self._folder / f"{run_id}.others"
         self._live_file: IO[str] | None = None
+        self._announced: list[str] | None = None
+        """What `_live_file` is known to hold."""
 
     def announce(self, writing: Collection[str] = ()) -> None:
         """Mark the run as live until `close`, and say which files a file tool is writing."""
+        if self._live_file and self._announced == list(writing):
+            return
+        self._announced = None
         if not self._live_file:
             make_private_dir(self._folder)
             self._live_file = (self._folder / f"{self._run_id}.live").open("a")
@@ -51,6 +56,7 @@ class OpenSteps:
         self._live_file.truncate(0)
         json.dump(list(writing), self._live_file)
         self._live_file.flush()
+        self._announced = list(writing)
 
     def close(self) -> None:
         """Mark that the run has ended. This needs no lock."""
@@ -88,7 +94,7 @@ class OpenSteps:
             for path, folder in report.folders.items():
                 if step.folders.get(path) == folder and not is_named(path):
                     del step.folders[path]
-        others = {r: w for r, w in live_runs(self._repository).items() if r != self._run_id}
+        others = live_runs(self._repository, other_than=self._run_id)
         being_written = {path for writing in others.values() for path in writing}
         busy = any((self._folder / f"{run_id}.listings").exists() for run_id in others)
         for path, change in list(step.files.items()):
@@ -121,10 +127,14 @@ class OpenSteps:
                     yield msgspec.convert(json.loads(line), _Report)
 
 
-def live_runs(repository: SnapshotRepository) -> dict[str, list[str]]:
+def live_runs(
+    repository: SnapshotRepository, other_than: str | None = None
+) -> dict[str, list[str]]:
     """The runs that are changing the workspace, with the files that each one's tool is writing."""
     found: dict[str, list[str]] = {}
     for path in (repository.folder / "steps").glob("*.live"):
+        if path.stem == other_than:
+            continue
         with suppress(FileNotFoundError, ValueError), path.open() as file:
             if try_lock(file.fileno()):
                 path.unlink()  # its run was killed

@@ -39,20 +39,26 @@ async def diff_since(
 
     The `covered` files are stored even if they are ignored.
     """
-    workspace, overflow = repository.workspace, None
-    if before.only is not None:
-        after = repository.snapshot_files(before.only)
-        changes = compare(workspace, before, after)
-    else:
+    if before.only is None:
+        return await repository.in_thread(lambda: _diff_workspace(repository, before, covered))
+    after = repository.snapshot_files(before.only)
+    changes = compare(repository.workspace, before, after)
+    return SnapshotDiff(files=changes.files, folders=changes.folders, after=after)
+
+
+def _diff_workspace(
+    repository: SnapshotRepository, before: Snapshot, covered: Collection[str]
+) -> SnapshotDiff:
+    overflow = None
+    try:
+        after = repository.snapshot_workspace(before.hidden, covered)
+    except WorkspaceTooLargeError as error:
+        overflow = error
         try:
-            after = await repository.snapshot(before.hidden, covered)
-        except WorkspaceTooLargeError as error:
-            overflow = error
-            try:
-                after = await repository.snapshot(before.hidden, new_files=False)
-            except WorkspaceTooLargeError:
-                return SnapshotDiff(overflow=overflow)
-        changes = await repository.in_thread(lambda: compare(workspace, before, after))
+            after = repository.snapshot_workspace(before.hidden, new_files=False)
+        except WorkspaceTooLargeError:
+            return SnapshotDiff(overflow=overflow)
+    changes = compare(repository.workspace, before, after)
     return SnapshotDiff(
         files=changes.files, folders=changes.folders, after=after, overflow=overflow
     )

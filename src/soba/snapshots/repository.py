@@ -20,6 +20,7 @@ from soba.snapshots.snapshot import (
     Listings,
     Snapshot,
     decode_listings,
+    differs_beyond_new_stamps,
     encode_listings,
     identity_stamp,
     lstat,
@@ -42,7 +43,7 @@ class SnapshotRepository:
         self.git = PrivateGit(git, self.folder / "git", workspace)
         self.objects = ObjectStore(self.git)
         self.progress = Progress()
-        """That of the snapshot that is being taken."""
+        """That of the latest work that was given to `in_thread`."""
         self._hidden = {str(p.relative_to(workspace)) for p in hidden if workspace in p.parents}
         self._user_indexes = GitIndexReader(workspace)
         self._latest_file = self.folder / "latest"
@@ -66,28 +67,31 @@ class SnapshotRepository:
             place = error.filename or self.folder
             raise StorageError(f"Cannot use {place}: {error.strerror or error}.") from error
 
-    async def snapshot(
+    async def snapshot(self, covered: Collection[str] = ()) -> Snapshot:
+        """Call `snapshot_workspace` in a thread."""
+        return await self.in_thread(lambda: self.snapshot_workspace(covered=covered))
+
+    def snapshot_workspace(
         self, hidden: Iterable[str] = (), covered: Collection[str] = (), *, new_files: bool = True
     ) -> Snapshot:
-        """Store the workspace as it is now, leaving out the `hidden` paths too.
+        """Store the workspace as it is now, leaving out the `hidden` paths too. Use `in_thread`.
 
         The `covered` files are stored even if they are ignored. Without `new_files`, only the
         files that are stored already are updated.
         """
-        scanner = self._scanner(hidden)
-
-        def take() -> Snapshot:
-            with self.objects.transaction():
-                previous = self.latest_listings()
-                snapshot = scanner.scan_workspace(
-                    previous, self.git, self._user_indexes, covered, new_files=new_files
-                )
-                if previous is None or snapshot.listings != previous:
-                    replace_file(self._latest_file, encode_listings(snapshot.listings), sync=False)
-                self._latest = self._latest_stamp(), snapshot.listings
-                return snapshot
-
-        return await self.in_thread(take)
+        hidden = {*self._hidden, *hidden}
+        scanner = WorkspaceScanner(self.workspace, self.objects, hidden, self.progress)
+        with self.objects.transaction():
+            previous = self.latest_listings()
+            snapshot = scanner.scan_workspace(
+                previous, self.git, self._user_indexes, covered, new_files=new_files
+            )
+            # A command's last writes get their stamps only at the next snapshot. Saved without
+            # them, they cost another process one more read, which is less than a rewrite costs.
+            if previous is None or differs_beyond_new_stamps(previous, snapshot):
+                replace_file(self._latest_file, encode_listings(snapshot.listings), sync=False)
+            self._latest = self._latest_stamp(), snapshot.listings
+            return snapshot
 
     def relative_path(self, path: str) -> str | None:
         """Return a resolved path relative to the workspace, or None if no snapshot may hold it."""
@@ -99,20 +103,22 @@ class SnapshotRepository:
 
     def snapshot_files(self, paths: Collection[str]) -> Snapshot:
         """Store only these files, at a cost that does not depend on the rest of the workspace."""
+        scanner = WorkspaceScanner(self.workspace, self.objects, self._hidden, Progress())
         with self.objects.transaction():
-            return self._scanner(()).scan_files(paths)
+            return scanner.scan_files(paths)
 
     async def in_thread(self, work: Callable[[], _T]) -> _T:
         """Do blocking work in a thread. If cancelled, still wait for it, as it needs the lock."""
-        task = asyncio.ensure_future(asyncio.to_thread(work))
+        self.progress = Progress()
+        future = asyncio.get_running_loop().run_in_executor(None, work)
         try:
-            return await asyncio.shield(task)
+            return await asyncio.shield(future)
         except asyncio.CancelledError:
             self.progress.cancelled.set()
-            while not task.done():
+            while not future.done():
                 with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.wait([task])
-            task.exception()
+                    await asyncio.wait([future])
+            future.exception()
             raise
 
     def latest_listings(self) -> Listings | None:
@@ -150,11 +156,6 @@ class SnapshotRepository:
     def _latest_stamp(self) -> int:
         status = lstat(self._latest_file)
         return identity_stamp(self._latest_file, status) if status else 0
-
-    def _scanner(self, hidden: Iterable[str]) -> WorkspaceScanner:
-        self.progress = Progress()
-        hidden = {*self._hidden, *hidden}
-        return WorkspaceScanner(self.workspace, self.objects, hidden, self.progress)
 
 
 def snapshot_repository(config: Config, workspace: Workspace | None = None) -> SnapshotRepository:

@@ -128,6 +128,16 @@ def differing_paths(before: Snapshot, after: Snapshot) -> Iterator[str]:
                     yield join(folder, name)
 
 
+def differs_beyond_new_stamps(previous: Listings, after: Snapshot) -> bool:
+    """Whether `after` differs by more than the stamps of files that were too new to have one."""
+    before = Snapshot(time=0, listings=previous)
+    for path in differing_paths(before, after):
+        new = after.get(path)
+        if not (new and new.blob and before.get(path) == msgspec.structs.replace(new, stamp=0)):
+            return True
+    return False
+
+
 def encode_listings(listings: Listings) -> bytes:
     """Serialise listings as MessagePack. Names go in as bytes, as they need not be text."""
     return msgspec.msgpack.encode(

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 
 from msgspec.structs import replace
 
@@ -131,13 +131,10 @@ class ChangeTracker:
         """Lock the repository, and report progress if the block takes long."""
         repository = self._repository or snapshot_repository(self._config, self._workspace)
         self._repository = repository
-        reporter = asyncio.create_task(_report_progress(repository, self._notify))
-        try:
+        with _reporting_progress(repository, self._notify):
             async with repository.lock():
                 self._open_steps = self._open_steps or OpenSteps(repository, self._run.run_id)
                 yield repository, self._open_steps
-        finally:
-            reporter.cancel()
 
     async def _begin_file_step(self, targets: Collection[str]) -> None:
         run = self._run
@@ -302,13 +299,23 @@ def _entries_to_update(
     return {path: after.get(path) for path in (*(after.only or ()), *folders)}
 
 
-async def _report_progress(repository: SnapshotRepository, notify: Emit) -> None:
-    await asyncio.sleep(_PROGRESS_DELAY_SECONDS)
-    while True:
+@contextlib.contextmanager
+def _reporting_progress(repository: SnapshotRepository, notify: Emit) -> Iterator[None]:
+    timer: asyncio.TimerHandle
+
+    def report() -> None:
+        nonlocal timer
         done, total = repository.progress.done, repository.progress.total
         counts = f": {done:,} of {total:,} files" if done < total else ""
         notify(Notice(code="progress", message=f"Taking a snapshot, for undo{counts}"))
-        await asyncio.sleep(_PROGRESS_INTERVAL_SECONDS)
+        timer = loop.call_later(_PROGRESS_INTERVAL_SECONDS, report)
+
+    loop = asyncio.get_running_loop()
+    timer = loop.call_later(_PROGRESS_DELAY_SECONDS, report)
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _undo_note(run: RunChanges) -> UserMessage:

@@ -14,7 +14,6 @@ from soba.snapshots.concurrent_runs import live_runs
 from soba.snapshots.repository import SnapshotRepository
 from soba.snapshots.restore import WorkspaceRestorer
 from soba.snapshots.run_changes import RunChanges, UndoError
-from soba.snapshots.scanner import Progress
 from soba.snapshots.undo_plan import UndoPlan, UndoPlanner
 
 
@@ -51,7 +50,6 @@ async def undo(
         if reason:
             records.save(repository, replace(run, undone=True))
             raise UndoError(f"Nothing was undone. {reason} Undo again for the run before it.")
-        repository.progress = Progress()
         done: list[UndoResult] = []
         try:
             await repository.in_thread(lambda: done.append(_undo(repository, run, force, by)))
