@@ -4,6 +4,7 @@ import json
 import re
 
 from soba.core.models import is_small_window
+from soba.policy.hosts import closed_network_reason
 from soba.policy.modes import LEVELS
 from soba.store.prompt_state import Excerpt, PromptState, Situation, WorkspaceOverview
 
@@ -64,7 +65,10 @@ def _limits(state: PromptState, built_in: set[str]) -> list[str]:
 
     if has_shell and situation.sandboxed:
         writable = f"{folders} and $TMPDIR" if level.can_write else "$TMPDIR"
-        sentences.append(f"Commands are sandboxed: no network, and writes only to {writable}.")
+        network = "no network"
+        if situation.has_proxy and not closed_network_reason(level, confined=confined):
+            network = "network only through the preset proxy (the user is asked about new hosts)"
+        sentences.append(f"Commands are sandboxed: {network}, and writes only to {writable}.")
         if confined or not level.can_write:
             sentences.append("They cannot leave the sandbox.")
     elif has_shell:

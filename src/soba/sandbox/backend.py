@@ -24,7 +24,7 @@ Guarantee = Literal[
 
 GUARANTEES: dict[Guarantee, str] = {
     "writes": "Writes stay in the workspace, its git folder, added folders and the temp folder",
-    "network": "There is no network",
+    "network": "Only the hosts and the local ports that you allow can be reached",
     "sockets": "Other programs' Unix sockets are out of reach",
     "credentials": "Soba's home and the usual credential folders cannot be read",
     "authority": "Your settings, keys, grants and skills cannot be created, changed or redirected",
@@ -34,6 +34,8 @@ GUARANTEES: dict[Guarantee, str] = {
     "ending": "Every process of a command ends with it, and with Soba",
 }
 
+
+Localhost = Literal["private", "shared", "none"]
 
 Gap = tuple[Guarantee, str]
 """A guarantee, and one way in which a back end falls short of it."""
@@ -47,6 +49,10 @@ NEW_REPOSITORIES_GAP: Gap = (
 MISSING_CREDENTIALS_GAP: Gap = (
     "credentials",
     "Another program's can be created, in a writable folder that holds none of your settings.",
+)
+SHARED_SERVERS_GAP: Gap = (
+    "network",
+    "Encrypted traffic is not read, so other sites on an allowed host's server can be reached.",
 )
 FOLDER_MODES_GAP: Gap = (
     "authority",
@@ -96,6 +102,11 @@ class SandboxBackend(Protocol):
     """Whether it can protect a missing path only if something stands in for it."""
     has_tmp: bool
     """Whether a command can write to /tmp."""
+    localhost: Localhost
+    """What a command has, and so where Soba's proxy can listen for it.
+
+    `shared` is the machine's own localhost, of which only a profile's `local_ports` are open.
+    """
     limits: tuple[str, ...]
     """Harmless things that it stops too, as sentences for the user and the model."""
 

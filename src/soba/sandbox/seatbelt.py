@@ -7,13 +7,16 @@ from pathlib import Path
 from soba.sandbox.backend import (
     FOLDER_MODES_GAP,
     NEW_REPOSITORIES_GAP,
+    SHARED_SERVERS_GAP,
     Gap,
+    Localhost,
     SandboxLaunchSpec,
     SandboxUnavailable,
 )
 from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import Access, SandboxProfile
 
+# Java and V8 each write one sysctl to learn of the processor.
 _BASE = """(version 1)
 (deny default)
 (allow process-exec process-fork sysctl-read ipc-posix-sem ipc-posix-shm file-read-metadata)
@@ -21,9 +24,16 @@ _BASE = """(version 1)
 (allow process-info* (target same-sandbox))
 (allow mach-lookup
   (global-name "com.apple.system.opendirectoryd.libinfo")
+  (global-name "com.apple.PowerManagement.control")
   (global-name "com.apple.bsd.dirhelper"))
+(allow user-preference-read)
+(allow iokit-open (iokit-registry-entry-class "RootDomainUserClient"))
+(allow sysctl-write (sysctl-name "kern.grade_cputype") (sysctl-name "kern.tcsm_enable"))
 (allow file-write-data (literal "/dev/null") (literal "/dev/zero") (subpath "/dev/fd"))
 """
+# Apple's git, clang and python3 keep this cache in the user's own temp folder, whatever TMPDIR is.
+# The rest of that folder stays read-only, as it holds other programs' and other sessions' files.
+_XCRUN_CACHE = '(allow file-write* (regex #"^/private/var/folders/[^/]+/[^/]+/T/xcrun_db[^/]*$"))'
 _RULES: dict[Access, str] = {
     "write": "(allow file-read* file-write* {0})",
     "read": "(allow file-read* {0}) (deny file-write* {0})",
@@ -40,9 +50,11 @@ class Seatbelt:
     can_confine_reads = False
     needs_placeholders = False
     has_tmp = False
+    localhost: Localhost = "shared"
     limits: tuple[str, ...] = (
         "Write to $TMPDIR, as /tmp is read-only.",
-        "There is no localhost, no Unix socket and no pseudo-terminal.",
+        "No server can listen, and only the listed ports of localhost can be reached.",
+        "There is no Unix socket and no pseudo-terminal.",
     )
 
     @contextmanager
@@ -67,6 +79,10 @@ class Seatbelt:
         # A link, or a folder that is moved into place, would lead to files that no rule covers.
         for path in profile.pinned:
             rules.append(f"(deny file-write-create file-write-unlink (literal {parameter(path)}))")
+        if profile.writable != (profile.temp,):
+            rules.append(_XCRUN_CACHE)
+        for port in profile.local_ports:
+            rules.append(f'(allow network-outbound (remote ip "localhost:{port:d}"))')
         yield SandboxLaunchSpec(
             ["/usr/bin/sandbox-exec", "-p", _BASE + "\n".join(rules), *parameters, *argv]
         )
@@ -79,6 +95,10 @@ class Seatbelt:
         """List what the Seatbelt rules do not enforce."""
         return [
             ("writes", "Shared memory is writable."),
+            ("writes", "So is xcrun's cache, from which Apple's tools learn which program to run."),
+            SHARED_SERVERS_GAP,
+            ("network", "While a command runs, other programs can use its proxy."),
+            ("network", "Connections to the listed ports of localhost are not recorded."),
             FOLDER_MODES_GAP,
             ("processes", "Their command lines and environment may be readable through sysctl."),
             NEW_REPOSITORIES_GAP,

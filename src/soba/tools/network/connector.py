@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import os
 import socket
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Literal
@@ -12,7 +13,7 @@ from msgspec import Struct
 
 from soba.config.host_entries import Destination
 from soba.core.actions import NetworkAction
-from soba.core.errors import ActionDenied, NobodyToAsk, ToolError
+from soba.core.errors import ActionDenied, NobodyToAsk, ToolError, without_advice
 from soba.core.events import Emit, HostContacted
 from soba.core.protocols import ToolContext
 from soba.policy.hosts import suggested_entry
@@ -33,6 +34,14 @@ _MAX_QUESTIONS = 20
 
 class HostRefused(ToolError):
     """The rules or the user do not allow a connection. The message names the host and the fix."""
+
+    def __init__(self, destination: Destination, reason: str, entry: object = None) -> None:
+        """`entry` is what would allow the connection, if anything would."""
+        refused, flag = f"The connection to {destination} was refused.", f"`--allow-host {entry}`"
+        fix = f" The user can allow it with {flag}." if entry else ""
+        super().__init__(f"{refused} {reason}{fix}")
+        self.summary = f"{refused} To allow it, use {flag}." if entry else f"{refused} {reason}"
+        """The message for the user."""
 
 
 class HostUnreachable(ToolError):
@@ -67,6 +76,9 @@ class HostConnector:
         emit: Emit | None = None,
     ) -> None:
         """`emit` replaces the context's, for a command that may outlive its run."""
+        self.asking_about: Destination | None = None
+        """The destination that is waiting for the user's answer, if one is."""
+        self._asking_since = self._seconds_asked = 0.0
         self._permissions = permissions
         self._context = context
         self._tool = tool
@@ -77,9 +89,10 @@ class HostConnector:
         self._recorded: set[Destination] = set()
 
     @property
-    def is_asking(self) -> bool:
-        """Whether a connection is waiting for the user's answer."""
-        return self._asking.locked()
+    def seconds_asking(self) -> float:
+        """How long its questions have waited for an answer, the current one included."""
+        current = time.monotonic() - self._asking_since if self.asking_about else 0
+        return self._seconds_asked + current
 
     async def connect(self, destination: Destination, scheme: Scheme) -> HostConnection:
         """Authorize `destination`, and connect to it. Raises HostRefused or HostUnreachable.
@@ -116,25 +129,30 @@ class HostConnector:
                 return
             if len(self._answers) >= _MAX_QUESTIONS:
                 reason = f"The user was already asked about {_MAX_QUESTIONS} hosts."
-                raise _unlisted(destination, reason)
+                raise HostRefused(destination, reason, entry)
+            self.asking_about, self._asking_since = destination, time.monotonic()
             try:
                 await self._context.authorize(action)
                 self._answers[entry] = None
             except NobodyToAsk as error:  # a later run can ask
-                raise _unlisted(destination, error.reason) from None
+                raise HostRefused(destination, error.reason, entry) from None
             except ActionDenied as error:
                 self._answers[entry] = error
+            finally:
+                self._seconds_asked, self.asking_about = self.seconds_asking, None
         self._is_settled(action, destination)  # the mode can have changed meanwhile
 
     def _is_settled(self, action: NetworkAction, destination: Destination) -> bool:
         """Whether the policy or an earlier answer allows it. A denial raises HostRefused."""
         verdict, entry = self._permissions.decide(action), suggested_entry(destination)
         if isinstance(verdict, Deny):
-            raise HostRefused(f"The connection to {destination} was refused. {verdict.reason}")
+            raise HostRefused(destination, verdict.reason)
         if isinstance(verdict, Allow):
             return True
         if denial := self._answers.get(entry):
-            raise _unlisted(destination, denial.reason or "The user said no.")
+            raise HostRefused(
+                destination, without_advice(denial.reason) or "The user said no.", entry
+            )
         return entry in self._answers
 
     async def _connect_in_sandbox(self, destination: Destination) -> Streams | None:
@@ -177,10 +195,8 @@ class HostConnector:
                 allowed.append(address)
         if refused and not allowed:
             resolved, kind = refused[0]
-            raise HostRefused(
-                f"The connection to {destination} was refused: it resolves to {resolved.host}, "
-                f"{kind}. The user can allow that too with `--allow-host {resolved}`."
-            )
+            reason = f"It resolves to {resolved.host}, {kind}, which must be listed too."
+            raise HostRefused(destination, reason, resolved)
         return allowed
 
     async def _connect_through(
@@ -215,13 +231,6 @@ class HostConnector:
             self._emit(HostContacted(call_id=call_id, host=destination.host, port=destination.port))
 
 
-def _unlisted(destination: Destination, reason: str) -> HostRefused:
-    return HostRefused(
-        f"The connection to {destination} was refused. {reason} "
-        f"The user can allow it with `--allow-host {suggested_entry(destination)}`."
-    )
-
-
 def _localhost_addresses(destination: Destination) -> list[str]:
     return [destination.host] if destination.address else ["127.0.0.1", "::1"]
 
@@ -234,6 +243,7 @@ async def _connect(opened: socket.socket, address: str, port: int) -> socket.soc
     """Connect a socket to a numeric address, or close it."""
     try:
         opened.setblocking(False)
+        opened.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         await asyncio.get_running_loop().sock_connect(opened, (address, port))
     except BaseException:
         opened.close()

@@ -58,6 +58,11 @@ _SHELL_PREFIX = r"(?:ba)?sh: (?:eval: )?(?:line )?\d+: "
 _SEARCH_PREFIX = re.compile(r"[^\s:]*[./][^\s:]*?(?::\d+:|-\d+-|:(?! ))")
 _PRINTS_DIFF = re.compile(r"(?:git (?:diff|show|log)|diff)(?: |$)")
 _LINE_NUMBER = re.compile(r"\s*\d+[:\t-]")
+_USE_THE_PROXY = (
+    "To reach a host, make the program use that proxy, which asks the user if it must. For a "
+    "service on the machine, the user can pass `--allow-host localhost:PORT`. If the task needs "
+    "anything else, run it again with `escalate`."
+)
 _NOT_EXECUTABLE = 126
 _MAX_FILES = 16
 _MAX_FILE_BYTES = 1 << 20
@@ -76,21 +81,29 @@ class CommandOutcome(Struct, frozen=True, kw_only=True):
     """Whether `code` accounts for every stage of the pipeline that ends the command."""
     started: float
     """When it started, by `time.time`."""
+    used_proxy: bool = False
+    """Whether it connected to Soba's proxy, which reports its own refusals and failures."""
+    has_server: bool = False
+    """Whether something may listen on its localhost: a background command, or a listed port."""
 
 
-def sandbox_hint(sandbox: Sandbox) -> str:
+def sandbox_hint(sandbox: Sandbox, *, has_proxy: bool) -> str:
     """Explain the sandbox's limits to the model, after a failure that they may have caused."""
     read_only = sandbox.profile.writable == (sandbox.profile.temp,)
     installed = sandbox.profile.installed if sandbox.backend.can_protect_subpaths else ()
+    if has_proxy and not read_only:
+        network, more = "has no network but $HTTPS_PROXY", _USE_THE_PROXY
+    else:
+        network, more = "has no network", "If the task needs more, run it again with `escalate`."
     return " ".join(
         [
-            "The sandbox may have caused a failure: it has no network, hides credentials, and",
+            f"The sandbox may have caused a failure: it {network}, hides credentials, and",
             "in read-only mode allows writes only to $TMPDIR."
             if read_only
             else "allows writes only to the workspace (not git's config or hooks) and $TMPDIR.",
             *sandbox.backend.limits,
             *(f"Soba runs from {path}, so that is read-only." for path in installed),
-            *([] if read_only else ["If the task needs more, run it again with `escalate`."]),
+            *([] if read_only else [more]),
         ]
     )
 
@@ -113,7 +126,7 @@ def sandbox_is_likely_cause(outcome: CommandOutcome, profile: SandboxProfile) ->
         return True
     if outcome.code == 0 and not _may_hide_failure(commands, outcome):
         return False
-    return bool(lines) or _needed_network(commands, outcome)
+    return bool(lines) or (not outcome.used_proxy and _needed_network(commands, outcome))
 
 
 def _suspect_lines(output: str, profile: SandboxProfile) -> list[str]:
@@ -214,7 +227,7 @@ def _may_hide_failure(commands: list[SimpleCommand], outcome: CommandOutcome) ->
 def _needed_network(commands: list[SimpleCommand], outcome: CommandOutcome) -> bool:
     """Whether a command that may have failed ran a program that needs the network."""
     failed = outcome.code != 0
-    has_own_server = any(command.in_background for command in commands)
+    has_own_server = outcome.has_server or any(command.in_background for command in commands)
     # With all of its output in view, a download that the sandbox stopped would have said so.
     cause_may_be_cut = re.search(r"\||>(?!&)", outcome.command) and (
         failed or _FAILURE.search(outcome.output)
