@@ -11,6 +11,7 @@ from soba.sandbox.backend import (
     MISSING_CREDENTIALS_GAP,
     NEW_REPOSITORIES_GAP,
     Gap,
+    Localhost,
     SandboxLaunchSpec,
     SandboxUnavailable,
 )
@@ -31,6 +32,7 @@ class Bubblewrap:
     can_confine_reads = True
     needs_placeholders = True
     has_tmp = True
+    localhost: Localhost = "private"
     limits: tuple[str, ...] = (
         "/tmp is the session's own temp folder.",
         "Commands share a localhost, which is not the user's.",

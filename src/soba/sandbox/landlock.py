@@ -18,6 +18,7 @@ from soba.sandbox.backend import (
     MISSING_CREDENTIALS_GAP,
     NEW_REPOSITORIES_GAP,
     Gap,
+    Localhost,
     SandboxLaunchSpec,
     SandboxUnavailable,
 )
@@ -69,6 +70,7 @@ class Landlock:
     can_confine_reads = True
     needs_placeholders = False
     has_tmp = False
+    localhost: Localhost = "none"
 
     def __init__(self) -> None:
         self._abi = kernel_abi()

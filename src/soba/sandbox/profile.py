@@ -58,6 +58,8 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
     """Whether the history of the workspace's repository is writable, but not all of its files."""
     network: NetworkNamespace | None = None
     """The session's private network. Without it the command has one to itself, or none."""
+    local_ports: tuple[int, ...] = ()
+    """The ports that the command may connect to, under a back end with a shared localhost."""
 
     @cached_property
     def entries(self) -> dict[str, Access]:
