@@ -31,6 +31,7 @@ class Bubblewrap:
     can_protect_subpaths = True
     can_confine_reads = True
     needs_placeholders = True
+    can_reuse = True
     has_tmp = True
     localhost: Localhost = "private"
     limits: tuple[str, ...] = (

@@ -49,6 +49,7 @@ class Seatbelt:
     can_protect_subpaths = True
     can_confine_reads = False
     needs_placeholders = False
+    can_reuse = False
     has_tmp = False
     localhost: Localhost = "shared"
     limits: tuple[str, ...] = (
