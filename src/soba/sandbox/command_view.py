@@ -56,6 +56,12 @@ class CommandView:
             await asyncio.to_thread(self._create_network)
         return self.network
 
+    @property
+    def expects_proxy(self) -> bool:
+        """Whether commands can reach Soba's proxy, going by what has been tried so far."""
+        localhost = self._backend.localhost if self._backend else "none"
+        return localhost == "shared" or (localhost == "private" and not self.no_network_reason)
+
     def close(self) -> None:
         """Let go of the private network."""
         with self._lock:

@@ -128,13 +128,15 @@ class SessionPrompt:
     def _current(self, tools: Collection[str]) -> PromptState:
         survey, earlier = self._survey, self._state
         sandboxed = survey.sandboxed if survey else None
+        has_proxy = self._permissions.command_view.expects_proxy
         if sandboxed is None and earlier:
-            sandboxed = earlier.situation.sandboxed
+            sandboxed, has_proxy = earlier.situation.sandboxed, earlier.situation.has_proxy
         described = tuple(name for name in DESCRIBED_TOOLS if name in tools)
         situation = Situation(
             mode=self._permissions.mode,
             date=str(datetime.date.today()),
             sandboxed=sandboxed,
+            has_proxy=has_proxy,
             timeouts=self._timeouts,
             head=survey.describe_head() if survey else "",
             added=self._added,

@@ -71,7 +71,11 @@ class SessionTools:
         has_shell = all(tool.spec.name != "bash" for tool in app_tools)
         self.permissions = Permissions(self.workspace, settings, has_shell=has_shell)
         self.shell = BashTool(
-            self.permissions, settings, key_variables=key_variables(config), secrets=secrets
+            self.permissions,
+            settings,
+            key_variables=key_variables(config),
+            secrets=secrets,
+            notify=notify,
         )
         self._diagnostics = Diagnostics(self.permissions, settings, self.shell, notify)
         seen = SeenFiles(self.workspace, history)

@@ -12,6 +12,8 @@ class Situation(Struct, frozen=True, kw_only=True):
     date: str
     sandboxed: bool | None = None
     """Whether a sandbox works on this machine, or None if that has not mattered yet."""
+    has_proxy: bool = False
+    """Whether that sandbox can give commands Soba's proxy, as far as is known."""
     timeouts: tuple[float, float] = (0, 0)
     """The default and the longest time for a command, in seconds."""
     head: str = ""

@@ -7,6 +7,7 @@ from pathlib import Path
 from soba.core.events import Emit, Notice
 from soba.core.secrets import Secrets
 from soba.sandbox.file_identity import file_identities
+from soba.tools.network.proxy import CommandProxy
 from soba.tools.shell.launcher import Sandbox
 from soba.tools.shell.output import CommandOutputFile, SpillFiles
 from soba.tools.shell.process import CommandProcess
@@ -34,6 +35,10 @@ class BackgroundLog:
         self._bytes_shown = self.output.bytes_read
         self.file.set_ending(self.output.screen())
 
+    def add_note(self, note: str) -> None:
+        """Add a line from Soba."""
+        self.file.append_rotating(f"[{note}]\n")
+
     def close(self, notes: list[str]) -> None:
         """End the file with `notes`, once the output has been finished."""
         self.file.append_rotating("".join(f"\n[{note}]" for note in notes if note) + "\n")
@@ -48,6 +53,7 @@ async def supervise(
     seconds: float,
     emit: Emit,
     restore: Callable[[], str],
+    proxy: CommandProxy | None,
 ) -> None:
     """Wait until a background command exits, times out or must be stopped, then clean up.
 
@@ -60,7 +66,11 @@ async def supervise(
         mounted = {
             path: found for path, found in process.mount_identities.items() if path in protected
         }
-        while code is None and not log.file.deleted and time.monotonic() < deadline:
+        while (
+            code is None
+            and not log.file.deleted
+            and time.monotonic() < deadline + (proxy.seconds_asking if proxy else 0)
+        ):
             if file_identities(mounted) != mounted:
                 notes.append(_PROTECTED_PATH_REPLACED)
                 emit(
@@ -76,4 +86,6 @@ async def supervise(
             await process.end()
             log.output.finish()
         finally:
+            if proxy:
+                await proxy.aclose()
             log.close([*notes, restore(), "Stopped." if code is None else f"Exit code {code}."])

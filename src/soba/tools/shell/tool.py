@@ -5,7 +5,7 @@ import re
 import subprocess
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import aclosing, closing, nullcontext
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -26,6 +26,7 @@ from soba.sandbox.installation_protection import freeze_imports
 from soba.sandbox.profile import profile_for
 from soba.sandbox.protected_paths import ProtectedPathRestorer
 from soba.system.programs import trusted_program
+from soba.tools.network.proxy import CommandProxy, SandboxProxy
 from soba.tools.shell import environment
 from soba.tools.shell.launcher import CommandLauncher, Sandbox
 from soba.tools.shell.long_command import bash_invocation, is_long, require_reviewable
@@ -79,6 +80,7 @@ class BashTool:
         *,
         key_variables: frozenset[str],
         secrets: Secrets,
+        notify: Emit = lambda event: None,
     ) -> None:
         self._permissions = permissions
         self._workspace = permissions.workspace
@@ -93,6 +95,7 @@ class BashTool:
         self._background: dict[asyncio.Task[None], Sandbox | None] = {}
         self._restorer = ProtectedPathRestorer(self._workspace)
         self._launcher = CommandLauncher(self._workspace.root, self._restorer)
+        self._proxy = SandboxProxy(permissions, self.spec.name, notify)
         self._emit: Emit = lambda event: None
         """Emits to the latest run, as a background command can outlive the run that started it."""
 
@@ -120,7 +123,13 @@ class BashTool:
             # A shell with no sandbox must not write where a sandboxed command could put a link.
             folder = self._workspace.temp if sandbox else None
             with closing(StageProbe(args.command, folder)) as probe:
-                return await self._run_in_foreground(args, sandbox, probe, context)
+                proxy = (
+                    self._proxy.open(sandbox.backend, sandbox.profile, args.command, context)
+                    if sandbox
+                    else None
+                )
+                async with aclosing(proxy) if proxy else nullcontext():
+                    return await self._run_in_foreground(args, sandbox, probe, context, proxy)
         except (OSError, UnicodeError, subprocess.SubprocessError) as error:
             raise ToolError(f"Cannot run the command: {error}.") from None
 
@@ -161,6 +170,7 @@ class BashTool:
             task.cancel()
         await asyncio.gather(*self._background, return_exceptions=True)
         self._launcher.close()
+        self._proxy.close()
         self._permissions.command_view.close()
 
     async def _authorize(self, args: _Arguments, context: ToolContext) -> Sandbox | None:
@@ -207,6 +217,7 @@ class BashTool:
         sandbox: Sandbox | None,
         on_output: Callable[[bytes], None],
         context: ToolContext,
+        proxy: CommandProxy | None,
     ) -> CommandProcess:
         variables, withheld = self._environment()
         if withheld and not self._warned_of_withheld_keys:
@@ -218,6 +229,11 @@ class BashTool:
             if not sandbox.backend.has_tmp:  # Java ignores TMPDIR
                 java = f'"-Djava.io.tmpdir={self._workspace.temp}"'
                 variables.setdefault("JAVA_TOOL_OPTIONS", java)
+        if sandbox and proxy:
+            sandbox, variables = (
+                Sandbox(sandbox.backend, proxy.profile),
+                proxy.add_variables(variables),
+            )
         if args.background:  # or the log of a Python server stays empty
             variables["PYTHONUNBUFFERED"] = "1"
 
@@ -232,7 +248,12 @@ class BashTool:
         return self._warn_if_undone(self._restorer.leave() if sandbox else self._restorer.restore())
 
     async def _run_in_foreground(
-        self, args: _Arguments, sandbox: Sandbox | None, probe: "StageProbe", context: ToolContext
+        self,
+        args: _Arguments,
+        sandbox: Sandbox | None,
+        probe: "StageProbe",
+        context: ToolContext,
+        proxy: CommandProxy | None,
     ) -> ToolResult:
         from soba.tools.shell import sandbox_errors
         from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
@@ -243,7 +264,9 @@ class BashTool:
         capture, started = OutputCapture(limit, self._spill_files), time.time()
         try:
             probed = msgspec.structs.replace(args, command=probe.script)
-            code, output, undone = await self._capture(probed, sandbox, seconds, capture, context)
+            code, output, undone = await self._capture(
+                probed, sandbox, seconds, capture, context, proxy
+            )
             sample, lines = capture.sample(), output.lines_read
             verdict = judge_pipeline(probe, sample, lines) if code == 0 else PipelineVerdict()
             code = verdict.exit_code or code
@@ -256,9 +279,13 @@ class BashTool:
                 code=code,
                 final_stages_known=verdict.stages_known,
                 started=started,
+                used_proxy=bool(proxy and proxy.was_used),
+                has_server=self.has_background or bool(self._permissions.open_local_ports()),
             )
-            if sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):
-                notes.append(sandbox_errors.sandbox_hint(sandbox))
+            if proxy and proxy.notes:
+                notes += proxy.notes
+            elif sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):
+                notes.append(sandbox_errors.sandbox_hint(sandbox, has_proxy=bool(proxy)))
             if code is None:
                 more = "a larger `timeout` or " if seconds < ceiling else ""
                 notes.append(f"Timed out after {seconds:g} s. For longer, use {more}`background`.")
@@ -292,6 +319,7 @@ class BashTool:
         seconds: float,
         capture: OutputCapture,
         context: ToolContext,
+        proxy: CommandProxy | None,
     ) -> tuple[int | None, "RenderedOutput", str]:
         """Run a command into `capture`, and show the user its output meanwhile.
 
@@ -317,9 +345,9 @@ class BashTool:
             preview.schedule(output.screen)
 
         output = RenderedOutput(self._secrets, self._spill_files, on_text)
-        process = await self._start(args, sandbox, on_output, context)
+        process = await self._start(args, sandbox, on_output, context, proxy)
         try:
-            code = await process.wait(seconds)
+            code = await (proxy.wait(process.wait, seconds) if proxy else process.wait(seconds))
         finally:
             try:
                 await process.end()
@@ -327,6 +355,8 @@ class BashTool:
                 undone = self._restore_after_command(sandbox)
                 output.finish()
                 preview.finish()
+        if proxy:
+            await proxy.aclose()  # which completes its notes
         return code, output, undone
 
     async def _run_in_background(
@@ -335,9 +365,16 @@ class BashTool:
         from soba.tools.shell.background import BackgroundLog, supervise
 
         log = BackgroundLog(self._workspace.temp, self._secrets, self._spill_files)
+        proxy = None
         try:
-            process = await self._start(args, sandbox, log.output.feed, context)
+            if sandbox:
+                proxy = self._proxy.open(
+                    sandbox.backend, sandbox.profile, args.command, context, log.add_note
+                )
+            process = await self._start(args, sandbox, log.output.feed, context, proxy)
         except BaseException:
+            if proxy:
+                await proxy.aclose()
             log.file.close()
             raise
         ceiling = self._settings.bash_max_timeout_seconds
@@ -350,6 +387,7 @@ class BashTool:
                 seconds,
                 emit=lambda event: self._emit(event),
                 restore=lambda: self._restore_after_command(sandbox),
+                proxy=proxy,
             )
         )
         self._background[task] = sandbox
