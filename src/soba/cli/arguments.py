@@ -43,7 +43,16 @@ _FLAG_COMPLETIONS = {
 }
 
 _FLAGS_WITH_VALUES = {
-    *("--config", "--workspace", "--add-dir", "--image", "--check", "-s", "--session"),
+    *(
+        "--config",
+        "--workspace",
+        "--add-dir",
+        "--allow-host",
+        "--image",
+        "--check",
+        "-s",
+        "--session",
+    ),
     *(flag for option in OPTIONS if option.const is None for flag in option.flags),
 }
 _STRAY_WORDS = re.compile(r"unrecognized arguments: [^-]|argument [^-]\w*: invalid choice")
@@ -156,6 +165,12 @@ def add_setting_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) 
             )
         elif option.flags:
             add(*option.flags, dest=option.key, metavar=option.value, help=option.help)
+    add(
+        "--allow-host",
+        metavar="HOST",
+        action="append",
+        help="let sandboxed commands reach a host, or localhost:PORT",
+    )
 
 
 def load_config(parsed: argparse.Namespace) -> Config:
@@ -168,6 +183,8 @@ def load_config(parsed: argparse.Namespace) -> Config:
             overrides |= validate_settings(
                 one, next(f for f in option.flags if f.startswith("--"))
             )[0]
+    if hosts := getattr(parsed, "allow_host", None):
+        overrides |= validate_settings({"network": {"allow": hosts}}, "--allow-host")[0]
     return load(parsed.workspace, parsed.config, overrides)
 
 

@@ -30,6 +30,8 @@ def merge_layers(layers: list[ConfigLayer]) -> tuple[dict[str, Any], dict[str, S
                 values.pop(section, None)
                 sources = {k: v for k, v in sources.items() if not k.startswith(f"{section}.")}
         for key, value in flatten(layer.values):
+            if layer.source == "flag" and key == "network.allow":  # as --allow-host adds one
+                value = [*values.get("network", {}).get("allow", ()), *value]
             assign(values, key, value)
             sources[key] = layer.source
     return values, sources
