@@ -61,7 +61,9 @@ def main(arguments: list[str]) -> int:
 
 
 def _summary(path: Path) -> dict[str, Any]:
-    found = {entry.get("type"): entry for entry in run_records.read_record(path)}
+    entries = list(run_records.read_record(path))
+    found = {entry.get("type"): entry for entry in entries}
+    contacts = (entry for entry in entries if entry["type"] == "host_contacted")
     start, result = found.get("run_started", {}), found.get("run_finished", {}).get("result", {})
     return {
         "id": path.stem,
@@ -72,6 +74,7 @@ def _summary(path: Path) -> dict[str, Any]:
             key: result.get(key)
             for key in ("usage", "cost", "changed", "verified", "changed_tests")
         },
+        "hosts": list(dict.fromkeys(str(entry.get("host")) for entry in contacts)),
     }
 
 

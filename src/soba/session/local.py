@@ -14,7 +14,7 @@ from soba.config.settings import Mode
 from soba.core.accounting import UsageTotals
 from soba.core.capsule import CompactionCapsule
 from soba.core.errors import ConfigError
-from soba.core.events import Emit, Event, Notice
+from soba.core.events import Emit, Event, HostContacted, Notice
 from soba.core.images import Image
 from soba.core.messages import Message, UserMessage
 from soba.core.models import CostClass, Reasoning
@@ -361,5 +361,7 @@ class LocalSession:
         """Emit in the current run, or else at the start of the next."""
         if self._is_open and self._runner.current:
             self._runner.current.emit(event)
+        elif isinstance(event, HostContacted):  # there may be no next run
+            self._environment.record_late_contact(event)
         else:
             self._pending_notices.append(event)

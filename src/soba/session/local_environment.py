@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from soba.config.loader import Config
 from soba.core.clock import now
 from soba.core.errors import ModelError
-from soba.core.events import Emit, Event, Notice
+from soba.core.events import Emit, Event, HostContacted, Notice
 from soba.core.messages import UserMessage
 from soba.core.protocols import ToolProtocol
 from soba.core.results import Result
@@ -110,6 +110,12 @@ class LocalRunEnvironment(RunEnvironment):
         full = self._config.settings.logging == "full"
         self._recorder = RunRecorder(self._config.home.runs, run.id, task.text, full=full)
         return self._recorder.write
+
+    def record_late_contact(self, contact: HostContacted) -> None:
+        """Add a host that was contacted between runs to the record of the latest."""
+        if self._recorder:
+            contact.host = self.secrets.scrub(contact.host)
+            self._recorder.write_late(contact)
 
     def run_started(self, run: Run, task: UserMessage) -> None:
         """Emit the waiting notices, log the run's start, and tell the model what has changed."""

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from soba.core import events
-from soba.core.clock import now
+from soba.core.clock import event_time, now
 from soba.core.errors import SessionError
 from soba.store.journal import AppendOnlyJournal
 
@@ -59,6 +59,13 @@ class RunRecorder:
         if isinstance(event, events.RunFinished):
             self.journal.close()
 
+    def write_late(self, contact: events.HostContacted) -> None:
+        """Add a host that a background command has contacted since the run ended."""
+        self.journal.append(
+            {"type": contact.type, "time": event_time()} | _pick(contact, "call_id", "host", "port")
+        )
+        self.journal.close()
+
 
 def _metadata(event: events.Event) -> dict[str, Any] | None:
     """The fields of an event that a metadata-only record keeps, or None to omit the event."""
@@ -74,7 +81,11 @@ def _metadata(event: events.Event) -> dict[str, Any] | None:
         case events.ApprovalRequested(request=request):
             key = {"edit": "path", "command": "command"}.get(request.kind, "")
             asked = _pick(request, "tool", "kind") | _path_or_program({key: request.subject})
+            if request.kind == "network":
+                asked["subject"] = request.subject
             return {"call_id": event.call_id, "request": asked}
+        case events.HostContacted():
+            return _pick(event, "call_id", "host", "port")
         case events.ApprovalResolved():
             return _pick(event, "call_id", "allowed")
         case events.Notice():
