@@ -12,6 +12,7 @@ from soba.cli.doctor_language_servers import (
     find_language_servers,
     format_language_servers,
 )
+from soba.cli.doctor_network import NetworkReport, check_network, format_network
 from soba.cli.output import print_json
 from soba.config.loader import Config
 from soba.config.settings import Mode
@@ -38,6 +39,7 @@ class _Report(msgspec.Struct):
     others: dict[str, str]
     promises: list[_Promise]
     limits: tuple[str, ...]
+    network: NetworkReport
     language_servers: list[ServerReport]
 
 
@@ -67,6 +69,9 @@ def _build_report(config: Config) -> _Report:
     with tempfile.TemporaryDirectory(prefix="soba-") as temp:
         workspace = Workspace(config.workspace, Path(os.path.realpath(temp)), hidden=hidden)
         choice = select_backend(profile_for(workspace), requested_backend())
+        network = check_network(
+            config.settings, choice.backend, profile_for(workspace, read_only=True)
+        )
     backend = choice.backend
     gaps = backend.gaps() if backend else [(name, "There is no sandbox.") for name in GUARANTEES]
     gaps += _installation_gaps(backend, workspace) if backend else []
@@ -81,6 +86,7 @@ def _build_report(config: Config) -> _Report:
         others=choice.others,
         promises=promises,
         limits=backend.limits if backend else (),
+        network=network,
         language_servers=find_language_servers(config),
     )
 
@@ -118,6 +124,7 @@ def _format_report(report: _Report) -> str:
             if promise.gaps:
                 lines += [f"  {promise.promise}.", *(f"    - {gap}" for gap in promise.gaps)]
         lines += ["", "Inside it:", *(f"  {limit}" for limit in report.limits)]
+    lines += ["", *format_network(report.network)]
     can_start = report.backend != "none" or not restricted
     lines += ["", *format_language_servers(report.language_servers, can_start=can_start)]
     return strip_control_characters("\n".join(lines))
