@@ -57,5 +57,5 @@ def _save(entry: str, run: Run) -> None:
     try:
         save_allowed_host(find_home(), entry)
     except SobaError as error:
-        message = f"{entry} is allowed for this session only. {error}"
-        run.emit(Notice(code="config", message=message, level="warning"))
+        message = f"`{entry}` is allowed only for this session, as it was not saved. {error}"
+        run.emit(Notice(code="approval_not_saved", message=message, level="warning"))

@@ -272,7 +272,8 @@ async def _connect_to_first(addresses: Sequence[str], port: int) -> Streams:
                 attempts.remove(task)
                 if not (error := task.exception()):
                     return await asyncio.open_connection(sock=task.result())
-                failure = error
+                if not isinstance(failure, ConnectionError):  # which says more than a lack of IPv6
+                    failure = error
         raise failure
     finally:
         for task in attempts:

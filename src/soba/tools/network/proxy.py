@@ -24,7 +24,7 @@ from soba.sandbox.profile import SandboxProfile
 if TYPE_CHECKING:
     from soba.tools.network.connector import HostConnector
 
-_MAX_CONNECTIONS = 128
+_MAX_CONNECTIONS = 256
 """For one command. Further ones wait in the listener's backlog."""
 _MAX_NOTES = 5
 _RETRY_SECONDS = 0.05
@@ -203,7 +203,11 @@ class CommandProxy:
             # asyncio does this only for a socket that was made with the protocol named.
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             streams = await asyncio.open_connection(sock=socket.socket(fileno=accepted.detach()))
-            await ProxyConnection(streams, connector, self._report).serve()
+            await ProxyConnection(streams, connector, self._report, self._has_room).serve()
+
+    def _has_room(self) -> bool:
+        """Whether a connection may stay open while idle, without making others wait."""
+        return len(self._connections) < _MAX_CONNECTIONS // 2
 
     def _report(self, problem: ToolError) -> None:
         from soba.tools.network.connector import HostRefused

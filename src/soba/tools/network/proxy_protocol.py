@@ -59,7 +59,14 @@ class _Peer:
 class ProxyConnection:
     """Serves a client's requests: a CONNECT tunnel, or plain HTTP, each authorized by itself."""
 
-    def __init__(self, streams: Streams, connector: HostConnector, on_problem: OnProblem) -> None:
+    def __init__(
+        self,
+        streams: Streams,
+        connector: HostConnector,
+        on_problem: OnProblem,
+        may_keep_alive: Callable[[], bool],
+    ) -> None:
+        self._may_keep_alive = may_keep_alive
         self._client = _Peer(h11.SERVER, streams)
         self._connector = connector
         self._on_problem = on_problem
@@ -183,6 +190,8 @@ class ProxyConnection:
                     )
                 if isinstance(event, h11.Response) or client.http.their_http_version != b"1.0":
                     code, headers = event.status_code, _end_to_end(event)
+                    if isinstance(event, h11.Response) and not self._may_keep_alive():
+                        headers.append((b"Connection", b"close"))
                     await client.send(
                         type(event)(status_code=code, headers=headers, reason=event.reason)
                     )
