@@ -17,6 +17,9 @@ from support.script import Fail, call
 from support.server import ModelServer
 
 SANDBOXED = "Commands are sandboxed: no network, and writes only to"
+PROXIED = SANDBOXED.replace(
+    "no network", "network only through the preset proxy (the user is asked about new hosts)"
+)
 READS = "You can read outside the workspace, except credentials."
 LIMITED = "File tools are limited to the workspace."
 
@@ -50,7 +53,7 @@ def assert_each_extends_the_last(server):
 @pytest.mark.parametrize(
     ("mode", "sandbox", "access", "wanted"),
     [
-        ("auto", "", None, f"{SANDBOXED} the workspace and $TMPDIR. {READS}"),
+        ("auto", "", None, f"{PROXIED} the workspace and $TMPDIR. {READS}"),
         ("auto", "landlock", None, f"{SANDBOXED} the workspace and $TMPDIR. {READS}"),
         ("full", "", None, "There is no sandbox: the network and all paths are open."),
         (
@@ -60,7 +63,7 @@ def assert_each_extends_the_last(server):
         ),
         (
             *("ask", "", None),
-            f"The user is asked before edits and commands. {SANDBOXED} the workspace and $TMPDIR. "
+            f"The user is asked before edits and commands. {PROXIED} the workspace and $TMPDIR. "
             "Reading outside the workspace asks too.",
         ),
         (
@@ -89,7 +92,7 @@ def test_the_mode_and_what_is_closed(soba, monkeypatch, mode, sandbox, access, w
 
 def test_a_small_window_gets_fewer_facts_and_a_reminder_to_read(soba):
     prompt = first_prompt(soba, overrides={"contextWindow": 32_768})
-    assert mode_line(prompt) == f"auto. {SANDBOXED} the workspace and $TMPDIR."
+    assert mode_line(prompt) == f"auto. {PROXIED} the workspace and $TMPDIR."
     assert "You have not seen its files yet" in prompt and "Calls run in order" not in prompt
 
 
@@ -152,7 +155,7 @@ def test_changes_during_a_run_are_appended_once(soba, server, workspace, monkeyp
         "[Soba: Today is 2099-01-02. Mode: full. There is no sandbox: the network and all paths "
         'are open. Git: branch "next".]',
         "Two",
-        f"[Soba: Mode: auto. {SANDBOXED} the workspace and $TMPDIR. {READS}]",
+        f"[Soba: Mode: auto. {PROXIED} the workspace and $TMPDIR. {READS}]",
         "Three",
     ]
     assert_each_extends_the_last(server)
