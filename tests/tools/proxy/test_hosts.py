@@ -6,6 +6,8 @@ import socket
 
 import pytest
 
+from soba.sandbox.backend import SandboxUnavailable
+from soba.sandbox.bubblewrap import Bubblewrap
 from soba.tools.network.addresses import non_public_kind
 from support.command import cli, configure, notices, of_type
 from support.hosts import ADDRESS, allowing
@@ -155,3 +157,16 @@ def test_doctor_names_the_list_the_users_proxy_and_where_the_list_does_not_apply
     assert "http_proxy is not the URL of an http:// or https:// proxy" in report
     assert "Under Codex, network.allow is not applied" in report
     assert "Under Claude Code, network.allow is not applied" in report
+
+
+def test_with_no_private_network_the_list_opens_nothing_and_the_model_is_told(
+    soba, web, monkeypatch
+):
+    def fail(self, profile):
+        raise SandboxUnavailable("no namespaces are left")
+
+    monkeypatch.setattr(Bubblewrap, "create_network", fail)
+    [result] = soba.use(bash(f"curl -sS http://{web.entry}/page"), **allowing(web.entry))
+    assert "it has no network, " in result and not web.requests
+    note = soba.server.received[-1].body["messages"][-1]["content"]
+    assert note.startswith("[Soba: Mode: auto. Commands are sandboxed: no network,")

@@ -201,3 +201,25 @@ def test_a_background_commands_question_ends_with_the_run_and_nothing_is_left(so
     [resolved] = of_type(events, "approval_resolved")
     assert not resolved.allowed and events[-1].result.status == "completed"
     eventually(lambda: own_sockets() <= before)
+
+
+def test_a_command_cannot_ask_without_end(soba, lookups):
+    approve = answering(*[Decision(False)] * 20)
+    [result] = soba.use(bash("curl -s 'https://host[1-30].test/'"), approve=approve)
+    assert len(approve.asked) == 20 and not lookups
+    assert result.count("was refused.") == 5 and "More connections were refused" in result
+
+
+def test_a_run_from_a_hub_has_no_proxy_whatever_is_listed(soba, web):
+    async def main():
+        config = load(overrides=soba.options(**allowing(web.entry))["overrides"])
+        options = SessionOptions(access="write", approve=approve)
+        async with open_local(config, options) as session:
+            await session.run("Fetch")
+
+    approve = answering(Decision(True))
+    soba.server.play(bash(f"env | grep -ci _proxy=; curl -s http://{web.entry}/page"), "Done.")
+    asyncio.run(main())
+    [result] = soba.server.tool_results()
+    assert result.startswith("0\n") and "[Exit code 7.]" in result
+    assert not web.requests and not approve.asked

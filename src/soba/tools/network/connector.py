@@ -39,7 +39,7 @@ class HostRefused(ToolError):
         """`entry` is what would allow the connection, if anything would."""
         refused, flag = f"The connection to {destination} was refused.", f"`--allow-host {entry}`"
         fix = f" The user can allow it with {flag}." if entry else ""
-        super().__init__(f"{refused} {reason}{fix}")
+        super().__init__(f"{refused}{fix} {reason}")  # the reason can end with the user's words
         self.summary = f"{refused} To allow it, use {flag}." if entry else f"{refused} {reason}"
         """The message for the user."""
 
