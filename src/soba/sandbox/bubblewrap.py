@@ -11,6 +11,7 @@ from soba.sandbox.backend import (
     MISSING_CREDENTIALS_GAP,
     NEW_REPOSITORIES_GAP,
     Gap,
+    Localhost,
     SandboxLaunchSpec,
     SandboxUnavailable,
 )
@@ -32,6 +33,7 @@ class Bubblewrap:
     needs_placeholders = True
     can_reuse = True
     has_tmp = True
+    localhost: Localhost = "private"
     limits: tuple[str, ...] = (
         "/tmp is the session's own temp folder.",
         "Commands share a localhost, which is not the user's.",

@@ -18,6 +18,7 @@ from soba.sandbox.backend import (
     MISSING_CREDENTIALS_GAP,
     NEW_REPOSITORIES_GAP,
     Gap,
+    Localhost,
     SandboxLaunchSpec,
     SandboxUnavailable,
 )
@@ -70,6 +71,7 @@ class Landlock:
     needs_placeholders = False
     can_reuse = False
     has_tmp = False
+    localhost: Localhost = "none"
 
     def __init__(self) -> None:
         self._abi = kernel_abi()

@@ -13,6 +13,7 @@ from soba.core.protocols import ToolResult
 from soba.core.text import head_and_tail
 from soba.policy.shell_structure import simple_commands
 from soba.sandbox.file_identity import file_identities
+from soba.tools.network.proxy import CommandProxy
 from soba.tools.shell import sandbox_errors
 from soba.tools.shell.job_log import JobLog, format_notes
 from soba.tools.shell.launcher import Sandbox
@@ -45,6 +46,7 @@ class Job:
         probe = StageProbe(command, sandbox.profile.temp if sandbox else None)
         self.probe = self.resources.enter_context(closing(probe))
         self.process: CommandProcess | None = None
+        self.proxy: CommandProxy | None = None
         self.ended = False
         self.exit_code: int | None = None
         """Set if it has ended by itself. It may be that of a stage of its last pipeline."""
@@ -149,7 +151,7 @@ class Job:
         while (code := await process.wait(_POLL_SECONDS)) is None:
             if file_identities(mounted) != mounted:
                 self._stop_reason, self.announces_end = _PROTECTED_PATH_REPLACED, True
-            elif time.monotonic() >= deadline:
+            elif time.monotonic() >= deadline + (self.proxy.seconds_asking if self.proxy else 0):
                 self._stop_reason, self._timed_out = f"it timed out after {seconds:g} s", True
             elif stops_with_log and self.log.file.deleted:
                 self._stop_reason = "its log was deleted"
@@ -197,9 +199,11 @@ class Job:
             code=self.exit_code,
             final_stages_known=verdict.stages_known,
             started=started,
+            used_proxy=bool(self.proxy and self.proxy.was_used),
         )
-        if self.sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, self.sandbox.profile):
-            self.add_note(sandbox_errors.sandbox_hint(self.sandbox))
+        sandbox = None if self.proxy and self.proxy.notes else self.sandbox
+        if sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):
+            self.add_note(sandbox_errors.sandbox_hint(sandbox, has_proxy=bool(self.proxy)))
         for note in verdict.notes:
             self.add_note(note)
         if (commands := simple_commands(self.command)) and commands[-1].in_background:

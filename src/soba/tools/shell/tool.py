@@ -5,7 +5,7 @@ import re
 import subprocess
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import aclosing, closing, nullcontext
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -26,6 +26,7 @@ from soba.sandbox.installation_protection import freeze_imports
 from soba.sandbox.profile import profile_for
 from soba.sandbox.protected_paths import ProtectedPathRestorer
 from soba.system.programs import trusted_program
+from soba.tools.network.proxy import CommandProxy, SandboxProxy
 from soba.tools.shell import environment
 from soba.tools.shell.job_table import JobTable
 from soba.tools.shell.launcher import CommandLauncher, Sandbox
@@ -95,6 +96,7 @@ class BashTool:
         self.jobs = JobTable(lambda: self._workspace.temp, secrets, self._spill_files, notify)
         self._restorer = ProtectedPathRestorer(self._workspace)
         self._launcher = CommandLauncher(self._workspace.root, self._restorer)
+        self._proxy = SandboxProxy(permissions, self.spec.name, notify)
         self._emit = notify
         """Tells the user, even between runs, as a job can outlive the run that started it."""
 
@@ -121,7 +123,13 @@ class BashTool:
             # A shell with no sandbox must not write where a sandboxed command could put a link.
             folder = self._workspace.temp if sandbox else None
             with closing(StageProbe(args.command, folder)) as probe:
-                return await self._run_in_foreground(args, sandbox, probe, context)
+                proxy = (
+                    self._proxy.open(sandbox.backend, sandbox.profile, args.command, context)
+                    if sandbox
+                    else None
+                )
+                async with aclosing(proxy) if proxy else nullcontext():
+                    return await self._run_in_foreground(args, sandbox, probe, context, proxy)
         except (OSError, UnicodeError, subprocess.SubprocessError) as error:
             raise ToolError(f"Cannot run the command: {error}.") from None
 
@@ -160,6 +168,7 @@ class BashTool:
         """Stop the background commands, which undoes their changes to protected paths."""
         await self.jobs.stop_all("the session ended")
         self._launcher.close()
+        self._proxy.close()
         self._permissions.command_view.close()
 
     async def _authorize(self, args: _Arguments, context: ToolContext) -> Sandbox | None:
@@ -206,6 +215,7 @@ class BashTool:
         sandbox: Sandbox | None,
         on_output: Callable[[bytes], None],
         context: ToolContext,
+        proxy: CommandProxy | None,
     ) -> CommandProcess:
         variables, withheld = self._environment()
         if withheld and not self._warned_of_withheld_keys:
@@ -217,6 +227,11 @@ class BashTool:
             if not sandbox.backend.has_tmp:  # Java ignores TMPDIR
                 java = f'"-Djava.io.tmpdir={self._workspace.temp}"'
                 variables.setdefault("JAVA_TOOL_OPTIONS", java)
+        if sandbox and proxy:
+            sandbox, variables = (
+                Sandbox(sandbox.backend, proxy.profile),
+                proxy.add_variables(variables),
+            )
         if args.background:  # or the log of a Python server stays empty
             variables["PYTHONUNBUFFERED"] = "1"
 
@@ -231,7 +246,12 @@ class BashTool:
         return self._warn_if_undone(self._restorer.leave() if sandbox else self._restorer.restore())
 
     async def _run_in_foreground(
-        self, args: _Arguments, sandbox: Sandbox | None, probe: "StageProbe", context: ToolContext
+        self,
+        args: _Arguments,
+        sandbox: Sandbox | None,
+        probe: "StageProbe",
+        context: ToolContext,
+        proxy: CommandProxy | None,
     ) -> ToolResult:
         from soba.tools.shell import sandbox_errors
         from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
@@ -242,7 +262,9 @@ class BashTool:
         capture, started = OutputCapture(limit, self._spill_files), time.time()
         try:
             probed = msgspec.structs.replace(args, command=probe.script)
-            code, output, undone = await self._capture(probed, sandbox, seconds, capture, context)
+            code, output, undone = await self._capture(
+                probed, sandbox, seconds, capture, context, proxy
+            )
             sample, lines = capture.sample(), output.lines_read
             verdict = judge_pipeline(probe, sample, lines) if code == 0 else PipelineVerdict()
             code = verdict.exit_code or code
@@ -255,9 +277,13 @@ class BashTool:
                 code=code,
                 final_stages_known=verdict.stages_known,
                 started=started,
+                used_proxy=bool(proxy and proxy.was_used),
+                has_server=self.has_background or bool(self._permissions.open_local_ports()),
             )
-            if sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):
-                notes.append(sandbox_errors.sandbox_hint(sandbox))
+            if proxy and proxy.notes:
+                notes += proxy.notes
+            elif sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):
+                notes.append(sandbox_errors.sandbox_hint(sandbox, has_proxy=bool(proxy)))
             if code is None:
                 more = "a larger `timeout` or " if seconds < ceiling else ""
                 notes.append(f"Timed out after {seconds:g} s. For longer, use {more}`background`.")
@@ -291,6 +317,7 @@ class BashTool:
         seconds: float,
         capture: OutputCapture,
         context: ToolContext,
+        proxy: CommandProxy | None,
     ) -> tuple[int | None, "RenderedOutput", str]:
         """Run a command into `capture`, and show the user its output meanwhile.
 
@@ -316,9 +343,9 @@ class BashTool:
             preview.schedule(output.screen)
 
         output = RenderedOutput(self._secrets, self._spill_files, on_text)
-        process = await self._start(args, sandbox, on_output, context)
+        process = await self._start(args, sandbox, on_output, context, proxy)
         try:
-            code = await process.wait(seconds)
+            code = await (proxy.wait(process.wait, seconds) if proxy else process.wait(seconds))
         finally:
             try:
                 await process.end()
@@ -326,6 +353,8 @@ class BashTool:
                 undone = self._restore_after_command(sandbox)
                 output.finish()
                 preview.finish()
+        if proxy:
+            await proxy.aclose()  # which completes its notes
         return code, output, undone
 
     async def _run_in_background(
@@ -334,9 +363,19 @@ class BashTool:
         job = self.jobs.create(args.command, sandbox)
         probed = msgspec.structs.replace(args, command=job.probe.script)
         ceiling = self._settings.bash_max_timeout_seconds
+
+        async def launch() -> CommandProcess:
+            if sandbox:
+                job.proxy = self._proxy.open(
+                    sandbox.backend, sandbox.profile, args.command, context, job.add_note
+                )
+            if job.proxy:
+                job.resources.push_async_callback(job.proxy.aclose)
+            return await self._start(probed, sandbox, job.on_output, context, job.proxy)
+
         return await self.jobs.start(
             job,
-            lambda: self._start(probed, sandbox, job.on_output, context),
+            launch,
             lambda: self._restore_after_command(sandbox),
             seconds=min(args.timeout, ceiling) if args.timeout else float("inf"),
             limit=min(self._settings.limits.command_output_bytes, context.max_bytes),
