@@ -48,10 +48,10 @@ def test_a_change_of_mode_closes_both_directions_and_a_change_back_opens_them(so
         assert await held.read(99) == b"sandboxed"
 
         session.permissions = "read-only"
-        with pytest.raises(ConnectionError):  # before any poll has noticed
-            with socket.create_connection(("127.0.0.1", port)) as early:
-                early.setblocking(False)
-                await asyncio.get_running_loop().sock_recv(early, 1)
+        early = socket.create_connection(("127.0.0.1", port))  # before any poll has noticed
+        early.setblocking(False)
+        with early, pytest.raises(ConnectionResetError):
+            await asyncio.get_running_loop().sock_recv(early, 1)
         with pytest.raises(ConnectionResetError):
             await held.read(1)
         writer.close()
@@ -78,7 +78,7 @@ def test_a_session_for_a_hub_gets_no_entry_no_hint_and_no_published_port(soba, p
             serve(port), greeting(port, wait=True), greeting(database), greeting(other)
         )
         assert own == "sandboxed\n" and is_free(port) and peers == []
-        assert "ConnectionRefusedError" in listed and "A service listens" not in unlisted
+        assert "ConnectionRefusedError" in listed and "a service listens" not in unlisted
 
     with service(database) as peers, service(other):
         settings = {"network.allow": [f"localhost:{database}"], "network.publish": True}

@@ -72,7 +72,7 @@ def socket_owners(roots: Mapping[int, int]) -> dict[int, int]:
         with suppress(OSError, IndexError):
             after_name = Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2]
             children[int(after_name.split()[1])].append(int(name))
-    owners = {}
+    owners: dict[int, int] = {}
     for key, root in roots.items():
         waiting = [root]
         while waiting:

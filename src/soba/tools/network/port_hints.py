@@ -41,8 +41,9 @@ def unlisted_port_hints(
         return []
     in_sandbox = find_listeners(network.proc_folder())
     return [
-        f"A service listens on the user's localhost:{port}, but the sandbox has its own localhost. "
-        f"If the task needs that service, the user can pass `--allow-host localhost:{port}`."
+        f"The sandbox may have caused a failure: a service listens on the user's localhost:{port}, "
+        "but commands have a localhost of their own. If the task needs that service, the user can "
+        f"pass `--allow-host localhost:{port}`, or you can run this again with `escalate`."
         for port in ports
         if port not in in_sandbox
     ][:_MAX_HINTS]

@@ -63,16 +63,16 @@ class SessionPorts:
         permissions.hosts.on_added.append(self._forward_services)
 
     @contextmanager
-    def watch(self, command: RunningCommand) -> Iterator[RunningCommand]:
+    def watch(self, command: RunningCommand) -> Iterator[None]:
         """Serve a sandboxed command, from just before it starts until it has ended."""
         if not self._permissions.command_view.network or self._permissions.workspace.confined:
-            yield command
+            yield
             return
         self._commands.append(command)
         try:
             self._forward_services()
             self._schedule()
-            yield command
+            yield
         finally:
             self._commands.remove(command)
             if self._jobs():

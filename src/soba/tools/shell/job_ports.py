@@ -19,5 +19,6 @@ def watch_job_ports(job: Job, call_id: str, ports: SessionPorts) -> None:
             for hint in ports.hints(command, job.log.latest(), failed=job.exit_code != 0):
                 job.add_note(hint)
 
+    job.reach = ports.describe_reach()
     job.resources.enter_context(ports.watch(command))
     job.resources.callback(add_hints)
