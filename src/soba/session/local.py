@@ -39,6 +39,7 @@ from soba.snapshots.repository import snapshot_repository
 from soba.snapshots.run_changes import RunChanges
 
 if TYPE_CHECKING:
+    from soba.core.ports import PortStatus
     from soba.session.runtime_selector import RuntimeSelector
     from soba.snapshots.undo import UndoResult
     from soba.tools.mcp.servers import McpServerStatus
@@ -336,6 +337,20 @@ class LocalSession:
     def stop_jobs_with_each_run(self) -> None:
         """Have a run stop its jobs, and say so, before its last event. It suits a single run."""
         self._environment.stops_jobs = True
+
+    # Ports
+
+    def ports(self, *, refresh: bool = True) -> list["PortStatus"]:
+        """The ports that sandboxed servers listen on. Without `refresh`, any thread can ask."""
+        return self._session_tools.shell.ports.statuses(refresh=refresh)
+
+    async def publish_port(self, port: int) -> "PortStatus | None":
+        """Publish a port from now on, and return its status if anything listens on it."""
+        return await self._session_tools.shell.ports.publish(port)
+
+    def unpublish_port(self, port: int) -> None:
+        """Stop publishing a port, and end its connections."""
+        self._session_tools.shell.ports.unpublish(port)
 
     # The workspace
 

@@ -192,6 +192,9 @@ class LocalRunEnvironment(RunEnvironment):
         window = self.runtime.context_window
         if self._job_notes and (note := self._job_notes.note(conversation, window)):
             conversation.add(replace(note, text=replace_surrogates(self.secrets.scrub(note.text))))
+        shell = self._session_tools.shell
+        if shell.has_background and (note := shell.ports.note(conversation.messages)):
+            conversation.add(note)
 
     def _tool_names(self) -> list[str]:
         return [tool.spec.name for tool in self.tools()]

@@ -7,6 +7,7 @@ from rich.text import Text
 from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest
 from soba.core.messages import AssistantMessage, Message, ToolMessage
+from soba.core.ports import PortNotice
 from soba.core.results import Result
 from soba.core.text import (
     apply_carriage_returns,
@@ -200,6 +201,14 @@ class View(ScrollbackWriter):
             self._live.activity = notice.message + share
         elif notice.code == "steered":
             self.print_user_text(notice.message)
+        elif isinstance(notice, PortNotice) and notice.code == "port_private":
+            self._end_stream()
+            offer = _(
+                "A job is listening on port {port}, inside the sandbox. "
+                "To reach it: /publish {port}",
+                port=notice.port,
+            )
+            self.print_text(offer, "accent")
         else:
             # A job can end in the middle of a reply, whose Markdown must then go on.
             if notice.code not in ("job_ended", "command_stopped"):

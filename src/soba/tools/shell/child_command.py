@@ -29,6 +29,7 @@ class ChildCommand(CommandProcess):
         self._reaper = reaper
         self._earlier_pids = None if shell.launch.group_kill_ends_all else _process_ids()
         self._leader, self._marker = shell.leader, shell.marker
+        self.pid = shell.leader.pid
         reaper.watch(self._leader.pid)
         try:
             input_pipe = shell.execute(argv, has_input=has_input)

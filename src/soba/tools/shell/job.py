@@ -47,6 +47,8 @@ class Job:
         self.probe = self.resources.enter_context(closing(probe))
         self.process: CommandProcess | None = None
         self.proxy: CommandProxy | None = None
+        self.reach = ""
+        """A sentence for the model on who can connect to its ports."""
         self.ended = False
         self.exit_code: int | None = None
         """Set if it has ended by itself. It may be that of a stage of its last pipeline."""

@@ -125,7 +125,7 @@ class JobTable:
         advice = "Use `jobs` to read its output, wait for it or stop it."
         if not self.has_tool:
             advice = "To stop it, delete the log."
-        text = f"Running in the background as job {job.id}. {log}\n{advice}"
+        text = f"Running in the background as job {job.id}. {log}\n{advice} {job.reach}".rstrip()
         return ToolResult(text, effect=ToolEffect(command=job.command, background=True, job=job.id))
 
     def _on_end(self) -> None:

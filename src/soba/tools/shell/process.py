@@ -21,6 +21,9 @@ class CommandProcess(ABC):
     Its owner must call `end`.
     """
 
+    pid: int | None = None
+    """The root of its processes, if it is a child of Soba's, as a job is."""
+
     def __init__(
         self,
         output: IO[bytes],

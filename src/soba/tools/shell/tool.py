@@ -35,6 +35,7 @@ from soba.tools.shell.output import OutputCapture, SpillFiles
 from soba.tools.shell.process import CommandProcess
 
 if TYPE_CHECKING:
+    from soba.tools.network.session_ports import SessionPorts
     from soba.tools.shell.rendered_output import RenderedOutput
     from soba.tools.shell.stage_probe import StageProbe
 
@@ -97,6 +98,7 @@ class BashTool:
         self._restorer = ProtectedPathRestorer(self._workspace)
         self._launcher = CommandLauncher(self._workspace.root, self._restorer)
         self._proxy = SandboxProxy(permissions, self.spec.name, notify)
+        self._ports: SessionPorts | None = None
         self._emit = notify
         """Tells the user, even between runs, as a job can outlive the run that started it."""
 
@@ -104,6 +106,16 @@ class BashTool:
     def has_background(self) -> bool:
         """Whether a background command is still running."""
         return bool(self.jobs.running)
+
+    @property
+    def ports(self) -> "SessionPorts":
+        """The forwarded services and the published ports of the sandbox's localhost."""
+        if not self._ports:
+            from soba.tools.network.session_ports import SessionPorts
+
+            publish = self._settings.network.publish
+            self._ports = SessionPorts(self._permissions, publish, self._emit)
+        return self._ports
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
         """Authorize and run one command. A background command returns once it has started."""
@@ -167,6 +179,8 @@ class BashTool:
     async def aclose(self) -> None:
         """Stop the background commands, which undoes their changes to protected paths."""
         await self.jobs.stop_all("the session ended")
+        if self._ports:
+            await self._ports.aclose()
         self._launcher.close()
         self._proxy.close()
         self._permissions.command_view.close()
@@ -253,6 +267,7 @@ class BashTool:
         context: ToolContext,
         proxy: CommandProxy | None,
     ) -> ToolResult:
+        from soba.tools.network.session_ports import RunningCommand
         from soba.tools.shell import sandbox_errors
         from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
 
@@ -262,9 +277,11 @@ class BashTool:
         capture, started = OutputCapture(limit, self._spill_files), time.time()
         try:
             probed = msgspec.structs.replace(args, command=probe.script)
-            code, output, undone = await self._capture(
-                probed, sandbox, seconds, capture, context, proxy
-            )
+            running = RunningCommand(context.call_id, args.command)
+            with self.ports.watch(running) if sandbox else nullcontext():
+                code, output, undone = await self._capture(
+                    probed, sandbox, seconds, capture, context, proxy
+                )
             sample, lines = capture.sample(), output.lines_read
             verdict = judge_pipeline(probe, sample, lines) if code == 0 else PipelineVerdict()
             code = verdict.exit_code or code
@@ -280,8 +297,9 @@ class BashTool:
                 used_proxy=bool(proxy and proxy.was_used),
                 has_server=self.has_background or bool(self._permissions.open_local_ports()),
             )
-            if proxy and proxy.notes:
-                notes += proxy.notes
+            hints = self.ports.hints(running, sample, failed=code != 0) if sandbox else []
+            if hints := [*(proxy.notes if proxy else ()), *hints]:
+                notes += hints
             elif sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):
                 notes.append(sandbox_errors.sandbox_hint(sandbox, has_proxy=bool(proxy)))
             if code is None:
@@ -366,6 +384,9 @@ class BashTool:
 
         async def launch() -> CommandProcess:
             if sandbox:
+                from soba.tools.shell.job_ports import watch_job_ports
+
+                watch_job_ports(job, context.call_id, self.ports)
                 job.proxy = self._proxy.open(
                     sandbox.backend, sandbox.profile, args.command, context, job.add_note
                 )

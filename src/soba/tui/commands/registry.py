@@ -35,12 +35,13 @@ def all_commands() -> dict[str, SlashCommand]:
         jobs,
         mcp,
         models,
+        ports,
         runtimes,
         sessions,
         settings,
     )
 
-    groups = (general, sessions, models, runtimes, context, changes, jobs, settings, mcp)
+    groups = (general, sessions, models, runtimes, context, changes, jobs, ports, settings, mcp)
     commands = [SlashCommand("help", N_("list the commands and keys"), _help)]
     commands += [command for group in groups for command in group.COMMANDS]
     return {command.name: command for command in commands}
