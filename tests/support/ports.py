@@ -10,11 +10,11 @@ from support.sandbox import eventually
 from support.script import bash
 
 SERVER = """\
-import socket, sys
+import contextlib, socket, sys
 host, port, name = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 listener = socket.create_server((host, port), family=socket.getaddrinfo(host, 0)[0][0])
 while True:
-    with listener.accept()[0] as connection:
+    with listener.accept()[0] as connection, contextlib.suppress(OSError):
         connection.sendall(name.encode())
         if connection.recv(4) == b"stop":
             break
@@ -34,7 +34,7 @@ for attempt in range(int(sys.argv[3]), 0, -1):
 
 
 def python(code, *arguments):
-    return shlex.join(["python", "-IS", "-c", code, *map(str, arguments)])
+    return shlex.join(["python3", "-IS", "-c", code, *map(str, arguments)])
 
 
 def serve(port, host="127.0.0.1", name="sandboxed"):

@@ -27,7 +27,7 @@ def test_an_offer_leaves_the_typing_alone_and_can_be_accepted_later(ui, server, 
     server.play(bash(later, background=True), "Started.", "Fine.", "Fine again.")
     ui.enter("Serve").until("Started.").idle().press("Can I ")
     (workspace / "go").touch()
-    ui.until(f"Job 1 is listening on port {port}, inside the sandbox. To reach it: /publish {port}")
+    ui.until(f"A job is listening on port {port}, inside the sandbox. To reach it: /publish {port}")
     ui.press("see it?").until("› Can I see it\\?").enter("").until("Fine.").idle()
     assert is_free(port)
 

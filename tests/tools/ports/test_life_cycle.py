@@ -16,7 +16,8 @@ from soba.session.local import open_local
 from soba.session.options import SessionOptions
 from soba.tools.network import publisher
 from support.command import configure
-from support.ports import greeting, greeting_outside, is_free, meanwhile, serve, service
+from support.ports import greeting, greeting_outside, is_free, meanwhile, python, serve, service
+from support.programs import need
 from support.sandbox import eventually
 from support.script import bash
 from support.servers import free_port
@@ -101,6 +102,7 @@ def test_a_port_that_is_allowed_while_a_sandboxed_server_has_it_waits_for_that(s
 
 
 @pytest.mark.parametrize("settings", [{}, {"network.publish": True}])
+@pytest.mark.slow
 def test_nothing_is_polled_unless_a_port_could_be_offered_or_published(soba, monkeypatch, settings):
     polls, real = [], publisher.socket_counts
     monkeypatch.setattr(publisher, "socket_counts", lambda path: polls.append(path) or real(path))
@@ -137,11 +139,14 @@ def open_sockets():
 
 def busy_session(workspace, port, database):
     """Calls that leave a server running, and a connection to the machine open."""
-    hold = f"exec 3<>/dev/tcp/127.0.0.1/{database}; read -n7 <&3; readlink /proc/self/ns/net > net"
+    hold = python(
+        f"import os, socket, time; s = socket.create_connection(('::1', {database})); s.recv(7); "
+        "print(os.readlink('/proc/self/ns/net'), flush=True); time.sleep(600)"
+    )
     return [
         serve(port),
         greeting(port, wait=True),
-        bash(f"{hold}; sleep 600", background=True),
+        bash(f"{hold} > net", background=True),
         bash("until [ -s net ]; do sleep 0.02; done"),
     ]
 
@@ -201,3 +206,26 @@ def test_nothing_outlives_a_killed_session(soba, workspace, port, ending):
         assert ended.wait(30)
     eventually(lambda: not holders(namespace))
     assert is_free(port)
+
+
+@pytest.mark.slow
+def test_an_unprivileged_user_reaches_a_low_port_and_publishes_a_server(soba, port):
+    if os.geteuid() != 0:
+        pytest.skip("Only root can start a service on a low port.")
+    low, heard = next(filter(is_free, range(900, 1024))), []
+    configure(network={"allow": [f"localhost:{low}"], "publish": True})
+    soba.server.play(
+        bash("id -u"),
+        greeting(low),
+        greeting(low, "::1"),
+        serve(port),
+        greeting(port, wait=True),
+        meanwhile(lambda: heard.append(greeting_outside(port))),
+    )
+    # Soba has no capability there, but can still read the files that it is installed in.
+    unprivileged = [need("unshare"), "--map-user=4242", "--map-group=4242"]
+    with service(low):
+        subprocess.run([*unprivileged, "soba", *soba.flags, "Go"], input="", check=True)
+    user, ipv4, ipv6, _, own = soba.server.tool_results()
+    assert (user, ipv4, ipv6, own) == ("4242\n", "machine\n", "machine\n", "sandboxed\n")
+    assert heard == ["sandboxed"] and is_free(port)

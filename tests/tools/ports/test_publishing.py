@@ -88,6 +88,7 @@ def test_a_server_on_any_local_address_is_published_on_loopback_only(soba, port,
     assert heard == {"127.0.0.1": "sandboxed", "::1": "sandboxed", "127.0.0.2": None}
 
 
+@pytest.mark.slow
 def test_a_port_that_is_not_chosen_is_only_offered(soba, port):
     events = soba.events(
         serve(port),
@@ -119,6 +120,7 @@ def test_a_foreground_server_is_published_while_it_runs(soba, port):
     assert heard == ["sandboxed"] and result.text == "Free: True"
 
 
+@pytest.mark.slow
 def test_a_port_is_released_when_its_server_stops_and_comes_back_with_it(soba, workspace, port):
     first, second = (python(SERVER, "127.0.0.1", port, name) for name in ("first", "second"))
     events = soba.events(
@@ -150,6 +152,7 @@ def test_a_port_that_the_machine_uses_is_left_to_it(soba, port, host):
     assert told(soba.server) == [f"[Soba: The user cannot reach port {port}: {reason}]"]
 
 
+@pytest.mark.slow
 def test_only_a_few_of_a_jobs_assigned_ports_are_announced(soba):
     many = (
         "import socket, time; held = [socket.create_server(('', 0)) for _ in range(30)]; "
@@ -175,8 +178,8 @@ def test_read_only_mode_publishes_nothing(soba, port):
 
 def test_a_repository_cannot_publish(soba, workspace, port):
     write_json(workspace / ".soba" / "config.json", {"network": {"publish": True}})
-    result = soba.run(serve(port), greeting(port, wait=True), lambda _: f"Free: {is_free(port)}")
-    assert result.text == "Free: True"
+    with pytest.raises(package.ConfigError, match="not `network`"):
+        soba.run(serve(port))
 
 
 @pytest.mark.parametrize("value", ["[0]", "[65536]", '["80"]', "80"])

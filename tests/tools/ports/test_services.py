@@ -96,7 +96,7 @@ def test_an_unlisted_port_fails_with_a_hint_if_the_machine_listens_there(soba, p
 
 
 def test_a_job_that_fails_on_an_unlisted_port_gets_the_hint(soba, port):
-    job = bash(f"exec 3<>/dev/tcp/127.0.0.1/{port}", background=True)
+    job = bash(python(f'import socket; socket.create_connection(("::1", {port}))'), background=True)
     with service(port):
         results = soba.use(job, call("jobs", action="wait", id=1))
     assert f"`--allow-host localhost:{port}`" in "".join(results)
@@ -136,6 +136,7 @@ def test_a_service_that_has_finished_sending_can_still_receive(soba, port):
     assert received == ["late"]
 
 
+@pytest.mark.slow
 def test_a_service_that_does_not_read_holds_the_sender_back(soba, port):
     finished = threading.Event()
     fill = """\

@@ -10,7 +10,7 @@ _LOCALHOST = r"(?:localhost|127\.0\.0\.1|0\.0\.0\.0|::1)"
 # last row is the name of PostgreSQL's Unix socket, which its clients try if they get no host.
 _LOCAL_PORT = re.compile(
     rf"(?i)(?:{_LOCALHOST}[^\w\n]{{1,5}}(?:port[^\w\n]{{1,2}}|p ?)?"
-    r"|\.s\.PGSQL\.)(\d{1,5})(?![\d.]\d|\w)"
+    r"|\.s\.PGSQL\.)(\d{2,5})(?![\d.]\d|\w)"
 )
 _ANY_PORT = re.compile(r"(?i)(?:port[^\w\n]{1,3}|\s-p ?|:)(\d{1,5})(?![\d.]\d|\w)")
 _REFUSED = ("connection refused", "econnrefused", "failed to connect", "n't connect", "not connect")

@@ -32,7 +32,9 @@ class PortPublisher:
         self._network = network
         self._permissions = permissions
         self._choices = choices
-        self._forwarder = LoopbackForwarder(socket.socket, network.open_socket, self._allows)
+        self._forwarder = LoopbackForwarder(
+            socket.socket, network.open_socket, self._allows, self._on_attempt
+        )
         self._servers: dict[int, _Server] = {}
         self._failures: dict[int, OSError] = {}
         self._counts: dict[str, int] = {}
@@ -87,6 +89,10 @@ class PortPublisher:
         permissions = self._permissions
         is_barred = permissions.network_is_closed or port in permissions.open_local_ports()
         return port in self._choices and not is_barred
+
+    def _on_attempt(self, port: int, connected: bool) -> None:
+        if not connected:
+            self._scan_expires = 0
 
     def _identify(self, listeners: dict[int, set[int]], jobs: Mapping[int, int]) -> None:
         """Keep the listeners that are commands' own, and find the job of each new one."""

@@ -76,7 +76,7 @@ class SessionPorts:
         finally:
             self._commands.remove(command)
             if self._jobs():
-                self._update_servers()
+                self._update_servers(rescan=True)
             elif self._publisher and not self._commands:
                 self._publisher.release_all()
             self._schedule()
