@@ -46,6 +46,7 @@ def test_an_offer_leaves_the_typing_alone_and_can_be_accepted_later(ui, server, 
 def test_publish_explains_what_it_cannot_do(ui):
     ui.enter("/publish").until("No sandboxed server is listening.")
     ui.enter("/publish 70000").until("Give one port, from 1 to 65535.")
+    ui.enter("/publish 80").until("cannot listen on a port below 1024")
     ui.enter("/publish 3000").until("Port 3000 will be published when")
     ui.enter("/p read-only").until(lambda: "read-only" in ui.status)
     ui.enter("/publish 3001").until("no port is published in read-only mode")

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from soba.core.events import Notice
 
-PortState = Literal["private", "published", "taken", "privileged", "listed", "closed", "failed"]
+PortState = Literal["private", "published", "taken", "listed", "closed", "failed"]
 """`private` is not published, but could be. After `published` come the reasons why it cannot be."""
 
 

@@ -176,6 +176,11 @@ def test_read_only_mode_publishes_nothing(soba, port):
     assert "but the user cannot" in started
 
 
+def test_a_sandboxed_server_cannot_listen_on_a_low_port(soba):
+    [result] = soba.use(bash(python(SERVER, "127.0.0.1", 1023, "low"), timeout=20))
+    assert "PermissionError" in result
+
+
 def test_a_repository_cannot_publish(soba, workspace, port):
     write_json(workspace / ".soba" / "config.json", {"network": {"publish": True}})
     with pytest.raises(package.ConfigError, match="not `network`"):

@@ -7,7 +7,6 @@ from soba.core.ports import PortNotice, PortStatus
 
 _REASONS = {
     "taken": "another program on the machine is using it",
-    "privileged": "only root may listen on it",
     "listed": "`network.allow` lists it as a service on the machine",
     "closed": "no port is published in read-only mode",
 }

@@ -15,7 +15,6 @@ from soba.tools.network.publish_choices import PublishChoices
 
 # One listener can replace another with no change in the number of sockets.
 _RESCAN_SECONDS = 2
-_BIND_ERRORS: dict[int | None, PortState] = {errno.EADDRINUSE: "taken", errno.EACCES: "privileged"}
 
 
 class _Server(NamedTuple):
@@ -123,6 +122,6 @@ class PortPublisher:
         if port in self._forwarder.ports:
             return PortStatus(port, "published", job)
         if port in self._choices and (error := self._failures.get(port)):
-            state = _BIND_ERRORS.get(error.errno, "failed")
+            state: PortState = "taken" if error.errno == errno.EADDRINUSE else "failed"
             return PortStatus(port, state, job, error.strerror or str(error))
         return PortStatus(port, "private", job)

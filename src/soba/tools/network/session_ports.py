@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from soba.tools.network.publisher import PortPublisher
 
 _POLL_SECONDS = 0.2
+_FIRST_UNPRIVILEGED_PORT = 1024
 # From here up, Linux assigns ports to servers that ask for any, as a test suite's many servers do.
 _FIRST_ASSIGNED_PORT = 32768
 _MAX_ASSIGNED_PORTS_PER_JOB = 3
@@ -111,6 +112,8 @@ class SessionPorts:
             raise ConfigError(port_messages.refusal(PortStatus(port, "closed")))
         if port in permissions.open_local_ports():
             raise ConfigError(port_messages.refusal(PortStatus(port, "listed")))
+        if port < _FIRST_UNPRIVILEGED_PORT:
+            raise ConfigError("A sandboxed server cannot listen on a port below 1024.")
         if not await permissions.command_view.find_network():
             reason = permissions.command_view.no_network_reason.rstrip(".")
             raise ConfigError(f"Commands have no shared localhost to publish from: {reason}.")

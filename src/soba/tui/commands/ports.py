@@ -12,7 +12,6 @@ _DESCRIPTIONS: dict[PortState, str] = {
     "published": N_("published at {url}"),
     "private": N_("inside the sandbox only. To reach it: /publish {port}"),
     "taken": N_("not published: another program on this machine is using the port"),
-    "privileged": N_("not published: only root may listen on this port"),
     "listed": N_("not published: network.allow lists it as a service on this machine"),
     "closed": N_("not published in read-only mode"),
     "failed": N_("not published: {error}"),
