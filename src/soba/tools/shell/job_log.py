@@ -62,6 +62,7 @@ class JobLog:
             if len(self._notes) > _MAX_NOTES:
                 del self._notes[0]
                 self._notes_read = max(0, self._notes_read - 1)
+            self.file.set_ending(self._screen().decode() + format_notes(self._notes))
 
     def unread(self, after: int = 0) -> bytes:
         """The text that the model has yet to read, from the position `after` if that is later."""

@@ -125,7 +125,8 @@ class JobTable:
         advice = "Use `jobs` to read its output, wait for it or stop it."
         if not self.has_tool:
             advice = "To stop it, delete the log."
-        text = f"Running in the background as job {job.id}. {log}\n{advice} {job.reach}".rstrip()
+        text = f"Running in the background as job {job.id}. {log}\n"
+        text += f"{job.reach} {advice}".lstrip()
         return ToolResult(text, effect=ToolEffect(command=job.command, background=True, job=job.id))
 
     def _on_end(self) -> None:
