@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import shlex
 from collections.abc import Iterator
 from itertools import islice
@@ -14,12 +15,20 @@ from soba.core.errors import ToolError
 from soba.core.protocols import result_byte_limit
 from soba.tools.files.content import UNDECODED, display_text
 
+MAX_LINE_CHARACTERS = 2000
+
 _CHUNK_BYTES = 1 << 20
 _MAX_COUNTED_BYTES = 128 << 20
 """Counting the lines of a larger file would make every page of it slow."""
 _NOTE_BYTES = 256
 """Kept free for the notes under a page, besides the path that one of them names."""
 _MAX_OFFSETS = 24
+_LONG_LINE = re.compile(rf"^.{{{MAX_LINE_CHARACTERS + 1},}}", re.M)
+_LINE_PART = re.compile(
+    rf".{{1,{MAX_LINE_CHARACTERS}}}$"
+    rf"|.{{{MAX_LINE_CHARACTERS // 2},{MAX_LINE_CHARACTERS - 1}}}[ ,]"
+    rf"|.{{{MAX_LINE_CHARACTERS}}}"
+)
 
 
 class PageRequest(Struct, frozen=True):
@@ -33,6 +42,8 @@ class PageRequest(Struct, frozen=True):
     limits: ToolLimits
     max_bytes: int
     """The limit on the call's whole result."""
+    heading: str = ""
+    """What the caller puts above every page, for which room is kept."""
 
     @property
     def lines(self) -> int:
@@ -46,7 +57,7 @@ class PageRequest(Struct, frozen=True):
 
     def size_within(self, max_bytes: int) -> int:
         """What `size` would be in a result of `max_bytes`."""
-        room = max_bytes - _NOTE_BYTES - len(os.fsencode(self.name))
+        room = max_bytes - _NOTE_BYTES - len(os.fsencode(self.name + self.heading))
         return min(self.limits.read_bytes, max(room, max_bytes // 2))
 
     def label(self, number: int) -> str:
@@ -69,6 +80,14 @@ class _Cut(Struct, frozen=True):
     first: int
     lines: list[str]
     size: int
+
+
+def break_long_lines(text: str) -> str:
+    """Break the lines that a page might not hold, after a space or a comma if there is one.
+
+    This is for text that is in no file, where the rest of a line that is cut cannot be asked for.
+    """
+    return _LONG_LINE.sub(lambda line: "\n".join(_LINE_PART.findall(line[0])), text)
 
 
 async def read_page(
@@ -108,7 +127,7 @@ async def read_page(
         notes.append(f"[{UNDECODED} may stand for bytes that are not {encoding}.]")
     if has_more:
         source.seek(end)
-        room = request.max_bytes - len("\n".join([text, *notes, ""]).encode())
+        room = request.max_bytes - len("\n".join([request.heading + text, *notes, ""]).encode())
         whole = f"a file of {size} bytes" if total is None else total
         shown = f"Lines {first}-{lines[-1]} of {whole}."
         notes.insert(0, _continuation(shown, lines.stop, cuts, request, total, room))
