@@ -29,7 +29,7 @@ def test_a_read_edit_and_test_cycle_extends_each_request_exactly(soba, server, w
 
 def test_the_prompt_and_the_schemas_are_small(soba, server):
     soba.run("Hello.", prompt="hi")
-    assert server.tool_names() == ["read", "write", "edit", "search", "bash", "plan"]
+    assert server.tool_names() == ["read", "write", "edit", "search", "bash", "plan", "web_fetch"]
     assert len(server.completions[0].raw) < 1.25 * 5473  # pi's first request, in the benchmark
 
 

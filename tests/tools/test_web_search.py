@@ -26,6 +26,7 @@ def test_results_are_bounded_and_the_key_goes_to_tavily_alone(soba, server, monk
     overrides = {"commandEnv": ["TAVILY_API_KEY"]}
     found, _ = soba.use(call("web_search", query="汉字 & more"), bash("env"), overrides=overrides)
     assert found.count("https://example.com/a\nA page") == 5 and len(found) < 11_000
+    assert found.endswith("use web_fetch.]")
     (search,) = [request for request in server.received if request.path == "/search"]
     assert (search.body["query"], search.headers["authorization"]) == (
         "汉字 & more",

@@ -24,6 +24,7 @@ _KINDS: dict[str, schema.ToolKind] = {
     "glob": "search",
     "recall": "search",
     "bash": "execute",
+    "web_fetch": "fetch",
     "web_search": "fetch",
     "plan": "think",
 }

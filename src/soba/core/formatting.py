@@ -21,6 +21,7 @@ _SUBJECT_ARGUMENTS = {
     "edit": ("path",),
     "search": ("pattern", "glob", "path"),
     "bash": ("command",),
+    "web_fetch": ("url",),
     "web_search": ("query",),
     "recall": ("query",),
 }

@@ -33,6 +33,7 @@ from soba.tools.files.writer import FileWriter
 from soba.tools.plan import PlanTool
 from soba.tools.search import SearchTool
 from soba.tools.shell import BashTool
+from soba.tools.web_fetch import WebFetchTool
 
 if TYPE_CHECKING:
     from soba.tools.mcp import McpServers
@@ -92,10 +93,12 @@ class SessionTools:
         built_in: list[BuiltInTool] = []
         if access != "none":
             built_in += [read, write, edit, search, self.shell, PlanTool()]
+        if not access:
+            built_in.append(WebFetchTool(self.permissions, settings.limits, secrets))
         if not access and (key := env_value(SERVICES["tavily"]) or saved_keys(home).get("tavily")):
             from soba.tools.web_search import WebSearchTool
 
-            built_in.append(WebSearchTool(key))
+            built_in.append(WebSearchTool(key, self.permissions))
         # An app's tool replaces a built-in of its name, so that a new built-in breaks no program.
         replaced = {tool.spec.name for tool in app_tools}
         self._built_in = [tool for tool in built_in if tool.spec.name not in replaced]
@@ -109,8 +112,8 @@ class SessionTools:
     def loop_tools(self, window: int, edit_tool: EditToolName) -> list[ToolProtocol]:
         """The tools of Soba's own loop, for a model with this window and this editing tool.
 
-        Read-only mode has no editing tools. Once the model has been offered them they stay, and
-        the policy denies their calls, as a changed list would discard the provider's cache.
+        Read-only mode has no editing tools and no `web_fetch`. Once offered they stay, and the
+        policy denies their calls, as a changed list would discard the provider's cache.
         """
         self.offers_editing = self.permissions.level.can_write or (
             self.offers_editing and any(isinstance(m, AssistantMessage) for m in self._history)
@@ -123,7 +126,7 @@ class SessionTools:
     def _offer(self, short: bool, edit_tool: EditToolName, can_edit: bool) -> list[ToolProtocol]:
         offered: list[ToolProtocol] = []
         for tool in self._built_in:
-            if isinstance(tool, WriteTool | EditTool) and not can_edit:
+            if isinstance(tool, WriteTool | EditTool | WebFetchTool) and not can_edit:
                 continue
             if isinstance(tool, EditTool) and edit_tool == "apply_patch":
                 from soba.tools.files.apply_patch import ApplyPatchTool

@@ -29,6 +29,7 @@ _ALIASES = {
     "files_only": "-l files_with_matches",
     "command": "cmd",
     "background": "run_in_background is_background",
+    "url": "uri link href",
     "steps": "plan todos",
     "text": "step content",
 }
@@ -125,6 +126,17 @@ def _convert_plan(arguments: Arguments) -> None:
             step["status"] = _STATUSES.get(status, status)
 
 
+def _convert_web_fetch(arguments: Arguments) -> None:
+    _convert_read(arguments)
+    # Elsewhere a second model answers this from the page. Here the model reads the page itself.
+    arguments.pop("prompt", None)
+    if arguments.get("format") in ("markdown", "text"):
+        del arguments["format"]
+    match arguments.get("urls"):
+        case [str(url)]:
+            _move(arguments, "urls", "url", url)
+
+
 def _move(arguments: Arguments, name: str, field: str, value: object) -> None:
     """Replace `name` by `field`, unless that already has another value."""
     if arguments.get(field) in (None, value):
@@ -139,4 +151,5 @@ _CONVERTERS: dict[str, Callable[[Arguments], None]] = {
     "search": _convert_search,
     "bash": _convert_bash,
     "plan": _convert_plan,
+    "web_fetch": _convert_web_fetch,
 }

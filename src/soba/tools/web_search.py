@@ -10,6 +10,7 @@ from soba.config.providers import env_value
 from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.text import head_and_tail
+from soba.policy.permissions import Permissions
 from soba.system.http import httpx_proxy_options
 
 _DEFAULT_URL = "https://api.tavily.com"
@@ -49,8 +50,9 @@ class WebSearchTool:
         {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]},
     )
 
-    def __init__(self, key: str) -> None:
+    def __init__(self, key: str, permissions: Permissions) -> None:
         self._key = key
+        self._permissions = permissions
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
         """Search, and return the URL, title and an excerpt of each top result."""
@@ -68,7 +70,10 @@ class WebSearchTool:
         texts = (
             f"{hit.url}\n{hit.title or ''}\n{hit.content or ''}" for hit in hits[:_MAX_RESULTS]
         )
-        return ToolResult("\n\n".join(head_and_tail(text, size) for text in texts) or "No results.")
+        parts = [head_and_tail(text, size) for text in texts]
+        if parts and not self._permissions.network_is_closed:
+            parts.append("[These are excerpts. For a whole page, use web_fetch.]")
+        return ToolResult("\n\n".join(parts) or "No results.")
 
     async def _post_query(self, query: str) -> bytearray:
         address = (env_value("SOBA_TAVILY_URL") or _DEFAULT_URL).rstrip("/")
