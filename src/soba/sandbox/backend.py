@@ -24,7 +24,7 @@ Guarantee = Literal[
 
 GUARANTEES: dict[Guarantee, str] = {
     "writes": "Writes stay in the workspace, its git folder, added folders and the temp folder",
-    "network": "There is no network",
+    "network": "Only the hosts and the local ports that you allow can be reached",
     "sockets": "Other programs' Unix sockets are out of reach",
     "credentials": "Soba's home and the usual credential folders cannot be read",
     "authority": "Your settings, keys, grants and skills cannot be created, changed or redirected",
@@ -34,6 +34,8 @@ GUARANTEES: dict[Guarantee, str] = {
     "ending": "Every process of a command ends with it, and with Soba",
 }
 
+
+Localhost = Literal["private", "shared", "none"]
 
 Gap = tuple[Guarantee, str]
 """A guarantee, and one way in which a back end falls short of it."""
@@ -48,6 +50,10 @@ MISSING_CREDENTIALS_GAP: Gap = (
     "credentials",
     "Another program's can be created, in a writable folder that holds none of your settings.",
 )
+SHARED_SERVERS_GAP: Gap = (
+    "network",
+    "Encrypted traffic is not read, so other sites on an allowed host's server can be reached.",
+)
 FOLDER_MODES_GAP: Gap = (
     "authority",
     "A command can make them unreadable to Soba, by changing the mode of a folder above them.",
@@ -55,6 +61,8 @@ FOLDER_MODES_GAP: Gap = (
 
 MAX_SETUP_ATTEMPTS = 10
 """How often to try setting up a sandbox, which fails if a mount point vanishes meanwhile."""
+SET_UP_SECONDS = 30
+"""How long one attempt may take."""
 
 
 class SandboxUnavailable(Exception):
@@ -75,8 +83,8 @@ class SandboxLaunchSpec(Struct, frozen=True):
     """The protected paths that the back end cannot stop the command from changing."""
     mount_points: Sequence[str] = ()
     """Setup fails if one of these goes away first, and a mount is lost if its path is replaced."""
-    fingerprint: Sequence[str] | None = None
-    """All of the sandbox's options, for comparing launches. Only one that has it is reused."""
+    fingerprint: Sequence[str] = ()
+    """All of the sandbox's options, for comparing the launches of a back end that `can_reuse`."""
 
 
 class SandboxBackend(Protocol):
@@ -94,8 +102,15 @@ class SandboxBackend(Protocol):
     """Whether it is trusted to keep a command's reads inside a confined workspace."""
     needs_placeholders: bool
     """Whether it can protect a missing path only if something stands in for it."""
+    can_reuse: bool
+    """Whether a sandbox has its own process 1, which can tell that a command has left nothing."""
     has_tmp: bool
     """Whether a command can write to /tmp."""
+    localhost: Localhost
+    """What a command has, and so where Soba's proxy can listen for it.
+
+    `shared` is the machine's own localhost, of which only a profile's `local_ports` are open.
+    """
     limits: tuple[str, ...]
     """Harmless things that it stops too, as sentences for the user and the model."""
 
@@ -104,7 +119,7 @@ class SandboxBackend(Protocol):
     ) -> AbstractContextManager[SandboxLaunchSpec]:
         """Describe how to run `argv` under `profile`. The result is valid until the context ends.
 
-        With `as_init`, a back end whose launches have a fingerprint makes `argv` process 1.
+        With `as_init`, a back end that `can_reuse` makes `argv` process 1.
         """
 
     def create_network(self, profile: SandboxProfile) -> NetworkNamespace:

@@ -18,6 +18,7 @@ from soba.sandbox.backend import (
     MISSING_CREDENTIALS_GAP,
     NEW_REPOSITORIES_GAP,
     Gap,
+    Localhost,
     SandboxLaunchSpec,
     SandboxUnavailable,
 )
@@ -68,7 +69,9 @@ class Landlock:
     can_protect_subpaths = False
     can_confine_reads = True
     needs_placeholders = False
+    can_reuse = False
     has_tmp = False
+    localhost: Localhost = "none"
 
     def __init__(self) -> None:
         self._abi = kernel_abi()
