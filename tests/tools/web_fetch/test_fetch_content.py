@@ -155,9 +155,9 @@ def test_an_error_status_comes_with_the_start_of_its_text(get):
         Reply("x" * 9000, status=599),
         Reply(b"\0", "image/png", 403),
     )
-    assert missing == "SITE/0 answered HTTP 404 Not Found. Its text:\n# No such version"
+    assert missing == "[From SITE/0]\n# No such version\n\nSITE/0 answered HTTP 404 Not Found."
     assert busy == "SITE/1 answered HTTP 429 Too Many Requests. Retry-After: 30."
-    assert long == "SITE/2 answered HTTP 599. Its text starts:\n" + "x" * 2000
+    assert body_of(long) == "x" * 2000 + "…\n\nSITE/2 answered HTTP 599."
     assert binary == "SITE/3 answered HTTP 403 Forbidden."
 
 

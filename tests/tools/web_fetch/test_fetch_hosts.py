@@ -15,6 +15,7 @@ from soba.core.secrets import Secrets
 from soba.tools.network import connector
 from soba.tools.web_fetch.urls import parse_url
 from support.command import of_type
+from support.prompts import in_session
 from support.script import bash, call
 from support.website import Reply, Website, redirect
 
@@ -205,6 +206,25 @@ def test_a_url_is_refused_or_has_one_plain_spelling(start, pieces):
 def test_read_only_mode_has_no_web_fetch(soba, server, site):
     soba.run("Hi.", overrides={"permissions": "read-only", **site.allowed})
     assert "web_fetch" not in server.tool_names() and "read" in server.tool_names()
+
+
+def test_a_run_from_a_hub_has_no_web_fetch(soba, server):
+    in_session(soba, lambda session: session.run("Hi"), access="write")
+    assert "web_fetch" not in server.tool_names() and "write" in server.tool_names()
+
+
+def test_after_a_change_to_read_only_mode_a_listed_host_is_refused(soba, server, site):
+    async def work(session):
+        def switch(body):
+            session.permissions = "read-only"
+            return site.fetch()
+
+        server.play(switch)
+        await session.run("Get it")
+
+    in_session(soba, work, overrides=site.allowed)
+    assert "no network in read-only mode" in server.tool_results()[0] and not site.received
+    assert "web_fetch" in server.tool_names()
 
 
 def test_an_apps_own_web_fetch_replaces_it(soba, server):

@@ -72,5 +72,6 @@ async def _describe_failure(download: Download, permissions: Permissions, secret
     except ToolError:
         return message
     if len(text) > _MAX_ERROR_CHARACTERS:
-        return f"{message} Its text starts:\n{text[:_MAX_ERROR_CHARACTERS]}"
-    return f"{message} Its text:\n{text}" if text else message
+        text = f"{text[:_MAX_ERROR_CHARACTERS]}…"
+    # The status comes last, as front ends show the end of an error.
+    return f"[From {download.url.shown}]\n{text}\n\n{message}" if text else message
