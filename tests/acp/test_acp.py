@@ -335,6 +335,13 @@ def test_tools_and_events_of_other_runtimes(workspace):
     assert "Not a diff" in sent[3].content[0].content.text
 
 
+def test_web_fetch_is_titled_with_its_url(workspace):
+    sent = []
+    view = View(sent.append, workspace, supports_notices=False)
+    view.show(events.ToolStarted("1", "web_fetch", {"url": "https://example.com", "offset": 9}))
+    assert (sent[0].title, sent[0].kind) == ("web_fetch https://example.com", "fetch")
+
+
 def test_a_file_tool_of_claude_code_is_titled_with_its_path(workspace):
     sent = []
     view = View(sent.append, workspace, supports_notices=False)

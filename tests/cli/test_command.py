@@ -211,6 +211,8 @@ def test_a_plain_run_imports_nothing_that_it_does_not_use(soba, server):
         "httpx2",
         "jsonschema",
         "soba.tools.web_search",
+        "soba.tools.web_fetch.urls",
+        "w3lib",
         "soba.cli.update_check",
         "soba.tools.mcp",
     }

@@ -145,9 +145,8 @@ def test_code_writes_the_exact_part_and_the_model_adds_notes(play, server, works
         call("read", path="seen.txt"),
         call("bash", command="echo made > made.txt; exit 3"),
     ]
-    events = play(
-        work, *[talk(2000)] * 1, talk(2001), talk(2002), talk(2003), "Done.", prompt=CONSTRAINT
-    )
+    # Short turns, so that none leaps from below the threshold to the hard limit.
+    events = play(work, *(talk(600 + n) for n in range(14)), "Done.", prompt=CONSTRAINT)
     assert triggers(events) == [("threshold", "capsule")]
     for exact in (
         f"<user>\n{CONSTRAINT}\n</user>",
