@@ -9,7 +9,9 @@ from msgspec.structs import replace
 
 from soba.acp.config_options import SessionConfigOptions
 from soba.acp.errors import request_error, translate_errors
+from soba.acp.permission_options import decision_for, permission_options
 from soba.acp.prompts import PromptBlock, parse_prompt
+from soba.acp.tool_calls import ToolCallView
 from soba.acp.update_queue import EditorUpdateQueue
 from soba.acp.view import View
 from soba.config.loader import Config
@@ -18,8 +20,6 @@ from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.results import Result
 from soba.session.local import LocalSession, open_local
 from soba.session.options import SessionOptions
-
-_ALWAYS_SCOPES = {"edit": "every edit", "command": "this exact command", "tool": "this tool"}
 
 
 class EditorSession:
@@ -30,6 +30,7 @@ class EditorSession:
     config_options: SessionConfigOptions
     _updates: EditorUpdateQueue
     _view: View
+    _workspace: Path
 
     def __init__(self, client: acp.Client) -> None:
         self._client = client
@@ -41,6 +42,7 @@ class EditorSession:
         self.session = await self._stack.enter_async_context(opening)
         self.id = options.resume or self.session.id
         self._updates = EditorUpdateQueue(self._client, self.id)
+        self._workspace = config.workspace
         self._view = View(self._updates.put, config.workspace, supports_notices)
         self.config_options = SessionConfigOptions(self.session, self._updates.put)
 
@@ -105,18 +107,28 @@ class EditorSession:
         self._updates.put(schema.UsageUpdate(used=used, size=size, cost=cost))
 
     async def _approve(self, request: ApprovalRequest) -> Decision:
-        call = self._view.permission_request(request)
-        always = f"Allow {_ALWAYS_SCOPES[request.kind]} in this session"
-        options = [
-            schema.PermissionOption(option_id="once", name="Allow", kind="allow_once"),
-            schema.PermissionOption(option_id="always", name=always, kind="allow_always"),
-            schema.PermissionOption(option_id="reject", name="Reject", kind="reject_once"),
-        ]
+        if request.kind != "network":
+            return await self._request_permission(request, self._view.permission_request(request))
+        # It is a call of its own: the command's output would replace the question, and a
+        # background command's call has already finished.
+        call = ToolCallView(f"Connect to {request.subject}", {}, self._workspace)
+        self._updates.put(call.started())
+        outcome, allowed = "The question no longer needs an answer.", False
+        try:
+            decision = await self._request_permission(request, call.permission_request(request))
+            outcome, allowed = "Allowed." if decision.allow else "Refused.", decision.allow
+            return decision
+        finally:
+            self._updates.put(call.finished(events.ToolFinished("", "", outcome, not allowed)))
+
+    async def _request_permission(
+        self, request: ApprovalRequest, call: schema.ToolCallUpdate
+    ) -> Decision:
+        options = permission_options(request)
         await self._updates.flush()
         outcome = (await self._client.request_permission(self.id, call, options)).outcome
         if isinstance(outcome, schema.AllowedOutcome):  # the SDK's name for any that is selected
-            chosen = outcome.option_id
-            return Decision(chosen in ("once", "always"), remember=chosen == "always")
+            return decision_for(outcome.option_id, options)
         self.session.cancel()
         return Decision(False)
 

@@ -55,6 +55,8 @@ class PlainOutput:
         self._mid_text = False
         self._status = ""
         """The text of the status line, which is redrawn in place."""
+        self._is_asking = False
+        """Whether a question is on the last line, where a running command's status would be."""
         self._stage: tuple[str, int] | None = None
         self._started_at = time.monotonic()
 
@@ -82,6 +84,9 @@ class PlainOutput:
                 self._print_tool_result(event)
             case events.ApprovalRequested():
                 self._end_line()
+                self._is_asking = True
+            case events.ApprovalResolved():
+                self._is_asking = False
             case events.PlanUpdated():
                 for step in event.steps:
                     self._print_text(
@@ -198,7 +203,7 @@ class PlainOutput:
             print(flush=True)
 
     def _redraw_status(self, status: str) -> None:
-        if self._style.can_redraw and status != self._status:
+        if self._style.can_redraw and status != self._status and not self._is_asking:
             self._status = status
             fitted = status.expandtabs()[: shutil.get_terminal_size().columns - 1]
             # With wrapping off, wide characters cannot push the line onto a second row.

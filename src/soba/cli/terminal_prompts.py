@@ -1,6 +1,7 @@
 """Asking the user questions at the terminal, even when standard input is a pipe."""
 
 import asyncio
+import contextlib
 import os
 import sys
 import termios
@@ -23,7 +24,7 @@ def terminal_approver(style: AnsiStyle) -> Approver | None:
     async def ask(request: ApprovalRequest) -> Decision:
         from soba.tui.approval_answers import parse_decision
 
-        return parse_decision(await ask_line(_format_request(request, style)))
+        return parse_decision(await ask_line(_format_request(request, style)), request)
 
     return ask
 
@@ -36,6 +37,7 @@ async def confirm(question: str) -> bool:
 
 
 def _format_request(request: ApprovalRequest, style: AnsiStyle) -> str:
+    answers = _lasting_answers(request)
     lines = [
         style(f"? {escape_control_characters(request.reason)}", "yellow"),
         *(
@@ -46,12 +48,25 @@ def _format_request(request: ApprovalRequest, style: AnsiStyle) -> str:
             f"    {style.diff_line(line)}"
             for line in escape_control_characters(request.diff).splitlines()
         ),
-        style(
-            f"  a = always in this session, for {escape_control_characters(request.scope)}", "dim"
+        *(
+            style(f"  {letter} = {escape_control_characters(meaning)}", "dim")
+            for letter, meaning in answers.items()
         ),
-        "  Allow? [y/a/N, or tell the model why not] ",
+        f"  Allow? [y/{'/'.join(answers)}/N, or tell the model why not] ",
     ]
     return "\n".join(lines)
+
+
+def _lasting_answers(request: ApprovalRequest) -> dict[str, str]:
+    """Map the letter of each answer that outlasts this request to what it allows, and how long."""
+    answers = {"a": f"always in this session, for {request.scope}"}
+    if request.prefix:
+        answers["p"] = f"the prefix `{request.prefix}` in this session, in the sandbox"
+    if request.can_save and request.prefix:
+        answers["s"] = "save that prefix for later sessions in this workspace too"
+    elif request.can_save:
+        answers["s"] = "save it in your settings, for every later session too"
+    return answers
 
 
 async def ask_line(question: str) -> str:
@@ -64,6 +79,12 @@ async def ask_line(question: str) -> str:
         loop.add_reader(terminal, ready.set)
         try:
             await ready.wait()
+        except asyncio.CancelledError:
+            # Half an answer must not reach the next question, or the user's shell.
+            with contextlib.suppress(OSError, termios.error):  # the terminal may have hung up
+                termios.tcflush(terminal, termios.TCIFLUSH)
+                terminal.write(b"(withdrawn)\n")
+            raise
         finally:
             loop.remove_reader(terminal)
         return os.read(terminal.fileno(), 4096).decode(errors="replace").strip()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from soba.config.files import edit_json_file
@@ -9,6 +10,8 @@ from soba.config.home import HomePaths
 from soba.config.schema import FILE_NAME, schema_text
 from soba.config.setting_names import ALIASES, assign, flatten
 from soba.config.validation import require_version, validate_settings
+from soba.config.workspace_keys import keys_for
+from soba.core.errors import ConfigError
 from soba.system.files import replace_file
 
 
@@ -27,6 +30,33 @@ def editing_settings(home: HomePaths) -> Iterator[dict[str, Any]]:
         yield content
         if content.get("$schema") == reference:
             replace_file(home.config / FILE_NAME, schema_text())
+
+
+def add_to_list(home: HomePaths, key: str, item: str, workspace: Path | None = None) -> None:
+    """Add `item` to the list with the dotted name `key` in the user's file, unless it is there.
+
+    With `workspace`, the list is the one in that folder's entry of `workspaces`. The file is read
+    under its lock, so other sessions' changes are kept. Raises ConfigError or StorageError.
+    """
+    *parents, name = key.split(".")
+    with editing_settings(home) as content:
+        validate_settings(content, str(home.config_file))
+        holder = workspace_entry(content, workspace) if workspace else content
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        if item not in holder.setdefault(name, []):
+            holder[name].append(item)
+        validate_settings(content, "the new value")
+
+
+def workspace_entry(content: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the entry of `workspaces` for `folder`, adding an empty one if there is none."""
+    entries = content.setdefault("workspaces", {})
+    if isinstance(entries, dict):
+        entry = entries.setdefault([str(folder), *keys_for(entries, folder)][-1], {})
+        if isinstance(entry, dict):
+            return entry
+    raise ConfigError("`workspaces` and each of its entries must be an object, in braces.")
 
 
 def set_setting(content: dict[str, Any], key: str, value: Any, place: str) -> list[str]:

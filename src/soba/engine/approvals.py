@@ -2,6 +2,8 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from soba.core.approvals import ApprovalRequest, Decision, explain_decision
 from soba.core.errors import DO_WITHOUT
 from soba.core.events import ApprovalRequested, ApprovalResolved, Emit
@@ -20,22 +22,39 @@ class Approvals:
     def __init__(self, approver: Approver | None = None) -> None:
         self._approver = approver or _deny_unattended
         self._remembered: set[ApprovalScope] = set()
+        self._prefixes: set[str] = set()
+        """The policy allows these too. This is for a question that was already waiting its turn."""
         self._lock = asyncio.Lock()
 
     async def ask(self, call_id: str, question: Ask, emit: Emit) -> Decision:
-        """Get a decision. Each `approval_requested` is followed by its `approval_resolved`."""
+        """Get a decision, which grants only what the request offered. Cancel to withdraw it.
+
+        Each `approval_requested` is followed by its `approval_resolved`.
+        """
+        request = question.request
         async with self._lock:
-            if question.scope in self._remembered:
+            if question.scope in self._remembered or request.prefix in self._prefixes:
                 return Decision(True)
-            emit(ApprovalRequested(call_id=call_id, request=question.request))
-            decision = Decision(False, reason="The run ended first.")
+            emit(ApprovalRequested(call_id=call_id, request=request))
+            asker = "command" if request.kind == "network" else "run"
+            decision = Decision(False, reason=f"The {asker} ended first.")
             try:
-                decision = await self._approver(question.request)
+                decision = _limit_to_offer(await self._approver(request), request)
             except Exception as error:
                 decision = Decision(False, reason=f"The approver failed: {error!r}.")
             finally:
                 reason = explain_decision(decision)
                 emit(ApprovalResolved(call_id=call_id, allowed=decision.allow, reason=reason))
-            if decision.allow and decision.remember:
+            if decision.remember:
                 self._remembered.add(question.scope)
+            if decision.prefix:
+                self._prefixes.add(request.prefix)
             return decision
+
+
+def _limit_to_offer(decision: Decision, request: ApprovalRequest) -> Decision:
+    """Drop what `request` did not offer. What is to be saved holds for this session too."""
+    save = decision.allow and decision.save and request.can_save
+    prefix = decision.allow and bool(request.prefix) and (decision.prefix or save)
+    remember = decision.allow and (decision.remember or (save and not prefix))
+    return replace(decision, remember=remember, prefix=prefix, save=save)

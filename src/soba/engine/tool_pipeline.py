@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core.actions import Action, FileEditAction, OutsideReadAction, ShellCommandAction
-from soba.core.approvals import explain_decision
+from soba.core.approvals import Decision, explain_decision
 from soba.core.errors import ActionDenied, ToolError
 from soba.core.events import ToolFinished, ToolStarted
 from soba.core.messages import AssistantMessage, ToolCall, ToolEffect, ToolMessage
@@ -190,8 +190,8 @@ class ToolPipeline:
         if isinstance(verdict, Deny):
             raise ActionDenied(verdict.reason)
         if isinstance(verdict, Ask):
-            await self._ask(call_id, state, verdict)
-            permissions.record_approval(verdict)
+            decision = await self._ask(call_id, state, verdict)
+            await permissions.record_approval(verdict, decision, self._run.emit)
         state.blocked = False
         # The snapshot follows the question, as the user is likeliest to edit while one waits.
         if self._tracker and may_change:
@@ -318,7 +318,7 @@ class ToolPipeline:
         """Find or create a call's state. An agent can ask about a call before it announces it."""
         return self._calls.setdefault(call_id, _CallState())
 
-    async def _ask(self, call_id: str, state: _CallState, question: Ask) -> None:
+    async def _ask(self, call_id: str, state: _CallState, question: Ask) -> Decision:
         mask, request = self._run.mask, question.request
         request = replace(
             request,
@@ -336,6 +336,7 @@ class ToolPipeline:
         if not decision.allow:
             raise ActionDenied(explain_decision(decision))
         state.may_have_acted = acted
+        return decision
 
     async def _run_after_hooks(
         self, name: str, arguments: dict[str, Any], result: ToolResult

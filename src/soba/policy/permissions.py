@@ -1,9 +1,11 @@
 """The policy as it applies to one session: its mode, its rules and its workspace."""
 
+import asyncio
 from pathlib import Path
 
 from msgspec.structs import replace
 
+from soba.config.home import HomePaths, find_home
 from soba.config.settings import Settings
 from soba.core.actions import (
     Action,
@@ -12,7 +14,9 @@ from soba.core.actions import (
     OutsideReadAction,
     ShellCommandAction,
 )
-from soba.core.errors import ToolError
+from soba.core.approvals import Decision
+from soba.core.errors import ConfigError, StorageError, ToolError
+from soba.core.events import Emit, Notice
 from soba.policy.command_rules import CommandRules, program_names
 from soba.policy.decide import READ_ONLY_FILES, decide
 from soba.policy.modes import LEVELS, PermissionLevel
@@ -28,9 +32,14 @@ class Permissions:
     """What a session's tools may do. `mode` can change at any time, even during a run."""
 
     def __init__(
-        self, workspace: Workspace, settings: Settings, *, has_shell: bool = False
+        self,
+        workspace: Workspace,
+        settings: Settings,
+        *,
+        has_shell: bool = False,
+        home: HomePaths | None = None,
     ) -> None:
-        """`has_shell` says that the session's `bash` is Soba's own.
+        """`has_shell` says that the session's `bash` is Soba's own. Answers are saved in `home`.
 
         Raises ConfigError for a command rule that cannot be parsed, or a bad SOBA_SANDBOX.
         """
@@ -39,6 +48,7 @@ class Permissions:
         self.command_view = CommandView(workspace)
         self.tool_paths = ToolPathResolver(workspace, self.command_view if has_shell else None)
         self._has_shell = has_shell
+        self._home = home
         self._rules = CommandRules(settings, workspace.root, sandbox_only=workspace.confined)
         self._path_programs = UntrustedPathPrograms(workspace)
 
@@ -56,10 +66,34 @@ class Permissions:
             action = replace(action, has_shell=False)
         return decide(action, self.mode, self._rules)
 
-    def record_approval(self, approved: Ask) -> None:
-        """Stop warning of the changes to programs on PATH that an approved request showed."""
+    async def record_approval(self, approved: Ask, decision: Decision, emit: Emit) -> None:
+        """Apply what an allowing `decision` from `Approvals.ask` means for later actions."""
         if isinstance(approved.scope, CommandApprovalScope) and approved.scope.untrusted_programs:
+            # The request showed these changes to programs on PATH, so stop warning of them.
             self._path_programs.accept()
+
+    async def save_answer(
+        self, key: str, item: str, emit: Emit, *, in_workspace: bool = False
+    ) -> None:
+        """Add `item` to the user's list setting `key`, for every folder or for this workspace.
+
+        A notice says that it was saved, or warns that it was not. A run from a hub saves nothing.
+        """
+        if self.workspace.confined:
+            return
+        from soba.config.user_file import add_to_list
+
+        home, folder = self._home or find_home(), self.workspace.root if in_workspace else None
+        try:
+            # Another session may hold the file's lock.
+            await asyncio.to_thread(add_to_list, home, key, item, folder)
+        except (ConfigError, StorageError) as error:
+            message = f"`{item}` is allowed only for this session, as it was not saved. {error}"
+            emit(Notice(code="approval_not_saved", message=message, level="warning"))
+        else:
+            where = " for this workspace" if in_workspace else ""
+            message = f"Added `{item}` to `{key}`{where} in {home.config_file}."
+            emit(Notice(code="approval_saved", message=message))
 
     def may_change_files(self, action: Action) -> bool:
         """Whether an allowed action could change the workspace, and so needs a snapshot."""

@@ -69,7 +69,7 @@ class SessionTools:
             confined=access is not None,
         )
         has_shell = all(tool.spec.name != "bash" for tool in app_tools)
-        self.permissions = Permissions(self.workspace, settings, has_shell=has_shell)
+        self.permissions = Permissions(self.workspace, settings, has_shell=has_shell, home=home)
         self.shell = BashTool(
             self.permissions, settings, key_variables=key_variables(config), secrets=secrets
         )

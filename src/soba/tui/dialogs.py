@@ -94,7 +94,7 @@ class QuestionDialog(Dialog):
         )
         if seen and (text := text.strip()):
             labels = {label.casefold(): key for key, label in self._options.items()}
-            self.resolve(option_letter(text) or labels.get(text.casefold(), text))
+            self.resolve(option_letter(text, self._options) or labels.get(text.casefold(), text))
 
 
 class PickerDialog(Dialog):

@@ -1,5 +1,6 @@
 """The interface's side of a session: opening it, running tasks in it, and asking for approvals."""
 
+import asyncio
 import contextlib
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from soba.core.version import __version__
 from soba.session.local import LocalSession, open_local
 from soba.session.options import SessionOptions
 from soba.store import sessions
-from soba.tui.approval_answers import parse_decision
+from soba.tui.approval_answers import answer_options, parse_decision
 from soba.tui.dialogs import PickerDialog, PickerItem, QuestionDialog, TextDialog
 from soba.tui.input_syntax import escape_as_task
 from soba.tui.interface import TerminalUI
@@ -215,15 +216,15 @@ class SessionController:
             await self.send(_CONTINUE_PROMPT)
 
     async def _approve(self, request: ApprovalRequest) -> Decision:
-        scope = {
-            "edit": _("yes, and every edit in this session"),
-            "command": _("yes, and this exact command for the rest of the session"),
-        }.get(request.kind, _("yes, and this tool for the rest of the session"))
-        options = {"y": _("yes, once"), "a": scope, "n": _("no, and tell the model why")}
-        answer = await self.ui.ask(QuestionDialog(_("Allow this?"), options))
-        if answer not in ("n", None):
-            return parse_decision(answer)
-        reason = answer and await self.ui.ask(TextDialog(_("Why not? (Enter skips) ")))
+        try:
+            answer = await self.ui.ask(QuestionDialog(_("Allow this?"), answer_options(request)))
+            if answer not in ("n", None):
+                return parse_decision(answer, request)
+            reason = answer and await self.ui.ask(TextDialog(_("Why not? (Enter skips) ")))
+        except asyncio.CancelledError:
+            if request.kind == "network":
+                self.ui.view.print_text(_("The question no longer needs an answer."))
+            raise
         if reason is None:
             self.session.cancel()
             self.ui.cancel_exclusive()
