@@ -1,6 +1,6 @@
 """Every setting, with its type and its default. The JSON Schema is generated from these."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
@@ -183,6 +183,7 @@ class Settings(SettingsSection, frozen=True):
     check_attempts: Positive = 3
     permissions: Mode = "auto"
     allow_commands: tuple[Text, ...] = ()
+    allow_sandboxed_commands: tuple[Text, ...] = ()
     deny_commands: tuple[Text, ...] = ()
     command_env: tuple[Variable, ...] = ()
     deny_paths: tuple[Text, ...] = ()
@@ -197,6 +198,7 @@ class Settings(SettingsSection, frozen=True):
     lang: Literal["en", "ru", "zh"] = "en"
     theme: Literal["graphite", "forest", "paper", "highContrast"] = "graphite"
     auto_update: bool = True
+    workspaces: dict[str, dict[str, Any]] = {}
 
     @property
     def window_override(self) -> int | None:
