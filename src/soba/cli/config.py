@@ -3,13 +3,14 @@
 import json
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 from soba.cli.arguments import CommandParser, add_run_flags, add_setting_flags, load_config
 from soba.cli.output import print_json
 from soba.config import provider_editing, setting_names, user_file
 from soba.config.credentials import known_secrets
 from soba.config.home import find_home
-from soba.config.loader import Config
+from soba.config.loader import Config, require_folder
 from soba.config.masking import masked_settings
 from soba.config.schema import schema_text
 from soba.config.validation import did_you_mean
@@ -23,7 +24,8 @@ def main(arguments: list[str]) -> int:
     """Run `soba config` with its arguments, and return the exit code."""
     parser = CommandParser(
         prog="soba config",
-        usage="soba config show [--json] | set KEY VALUE | unset KEY | path | schema",
+        usage="soba config show [--json] | set [--here] KEY VALUE | unset [--here] KEY | path | "
+        "schema",
         description="show    every value in force, and the layer that set it; takes a run's flags\n"
         "set     one key in your file, such as: soba config set limits.readLines 800\n"
         "unset   go back to the default\n"
@@ -33,6 +35,9 @@ def main(arguments: list[str]) -> int:
     words = parser.add_argument("words", nargs="*", metavar="ACTION", help="and its arguments")
     vars(words)["completer"] = lambda parsed_args, **_: (
         setting_names.DEFAULTS if parsed_args.words else _ACTIONS
+    )
+    parser.add_argument(
+        "--here", action="store_true", help="set or unset for this folder only, under `workspaces`"
     )
     add_run_flags(parser, hidden=True)
     add_setting_flags(parser, hidden=True)
@@ -44,13 +49,16 @@ def main(arguments: list[str]) -> int:
         parser.error(f"expected: soba config {' '.join([action, *_ACTIONS[action]])}")
     if parsed.config and action in ("set", "unset"):
         _warn([f"`{action}` changes only your own file, and not {parsed.config}."])
+    if parsed.here and action not in ("set", "unset"):
+        parser.error("--here goes with `set` or `unset`")
+    folder = require_folder(parsed.workspace, "The workspace") if parsed.here else None
     match action:
         case "show":
             _show(load_config(parsed), parsed.json)
         case "set":
-            _set(*values)
+            _set(values[0], values[1], folder)
         case "unset":
-            _unset(*values)
+            _unset(values[0], folder)
         case "path":
             print(find_home().config_file)
         case "schema":
@@ -65,20 +73,33 @@ def _show(config: Config, as_json: bool) -> None:
         print_json(rows, indent=2)
         return
     width = max(map(len, rows))
+    source_width = max(9, *(len(row["source"]) for row in rows.values()))
     for key, row in rows.items():
         value = strip_control_characters(json.dumps(row["value"], ensure_ascii=False))
-        print(f"{key:<{width}}  {row['source']:<9}  {value}")
+        print(f"{key:<{width}}  {row['source']:<{source_width}}  {value}")
 
 
-def _set(key: str, text: str) -> None:
+def _set(key: str, text: str, folder: Path | None) -> None:
     _require_known(key)
     value = setting_names.parse_setting(setting_names.ALIASES.get(key, key), text)
-    _warn(provider_editing.set_user_setting(find_home(), key, value))
+    if not folder:
+        _warn(provider_editing.set_user_setting(find_home(), key, value))
+        return
+    if key == "workspaces":
+        raise ConfigError("`workspaces` cannot be nested. Leave out --here.")
+    with user_file.editing_settings(find_home()) as content:
+        entry = user_file.workspace_entry(content, folder)
+        warnings = user_file.set_setting(entry, key, value, "the new value")
+    _warn(warnings)
 
 
-def _unset(key: str) -> None:
+def _unset(key: str, folder: Path | None) -> None:
     with provider_editing.edit_guarding_api_key(find_home()) as (content, notes):
-        if not user_file.remove_setting(content, key):
+        if folder:
+            was_set = user_file.remove_workspace_setting(content, folder, key)
+        else:
+            was_set = user_file.remove_setting(content, key)
+        if not was_set:
             _require_known(key)
     _warn(notes)
 
@@ -89,6 +110,10 @@ def _warn(warnings: Iterable[str]) -> None:
 
 
 def _require_known(key: str) -> None:
+    if key.startswith("workspaces."):
+        raise ConfigError(
+            "To change one folder's setting, run there: soba config set --here KEY VALUE"
+        )
     known = [*setting_names.DEFAULTS, *setting_names.SECTIONS, *setting_names.ALIASES]
     if key not in known and not key.startswith(("defaultModels.", "languageServers.")):
         raise ConfigError(f"There is no setting `{key}`.{did_you_mean(key, known)}")

@@ -9,6 +9,7 @@ from soba.config.files import edit_json_file, read_json_object
 from soba.config.home import HomePaths
 from soba.config.loader import Config
 from soba.config.providers import OLLAMA_KEY_VARIABLE, VENDORS, all_providers, env_value
+from soba.config.settings import Settings
 from soba.config.validation import convert_or_raise
 from soba.core.errors import ConfigError
 from soba.core.secrets import Secrets
@@ -54,7 +55,8 @@ def save_key(home: HomePaths, name: str, key: str | None) -> bool:
 
 def key_variables(config: Config) -> frozenset[str]:
     """The names of the environment variables that hold a provider's or a service's key."""
-    providers = [*VENDORS.values(), *config.settings.registry.custom_providers]
+    own = (one for settings in _all_settings(config) for one in settings.registry.custom_providers)
+    providers = [*VENDORS.values(), *own]
     names = (provider.api_key_env for provider in providers)
     return frozenset(
         filter(
@@ -65,15 +67,28 @@ def key_variables(config: Config) -> frozenset[str]:
 
 def known_secrets(config: Config) -> Secrets:
     """Collect the secrets in the settings, saved keys, environment, URLs and MCP server entries."""
-    providers = all_providers(config.settings.registry).values()
-    addresses = [config.settings.base_url, *(provider.base_url for provider in providers)]
     found = [
         *config.given_keys,
         *saved_keys(config.home).values(),
         *map(env_value, key_variables(config)),
+        *(key for settings in _all_settings(config) for key in _secrets_in_settings(settings)),
+    ]
+    return Secrets(key.strip() for key in found if key)
+
+
+def _all_settings(config: Config) -> tuple[Settings, ...]:
+    """The settings in effect, and those for other folders, whose keys are as secret here."""
+    return config.settings, *config.unmerged_settings
+
+
+def _secrets_in_settings(settings: Settings) -> list[str | None]:
+    providers = all_providers(settings.registry).values()
+    addresses = [settings.base_url, *(provider.base_url for provider in providers)]
+    found = [
+        settings.api_key,
         *(part for address in filter(None, addresses) for part in _secrets_in_url(address)),
     ]
-    for server in config.settings.mcp_servers.values():
+    for server in settings.mcp_servers.values():
         words = [part for word in server.args for part in word.split("=", 1)]
         flags = (pair for pair in pairwise(words) if re.fullmatch(_SECRET_FLAG, pair[0]))
         for name, value in (*server.env.items(), *server.headers.items(), *flags):
@@ -81,7 +96,7 @@ def known_secrets(config: Config) -> Secrets:
                 references = re.findall(r"\$\{(?:env:)?(\w+)", value)
                 found += map(env_value, references) if references else [value.rpartition(" ")[2]]
         found += _secrets_in_url(server.url or "")
-    return Secrets(key.strip() for key in found if key)
+    return found
 
 
 def _secrets_in_url(address: str) -> list[str]:

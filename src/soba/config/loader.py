@@ -1,12 +1,14 @@
 """Loading the configuration from its files, the environment and the command line."""
 
+import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from soba.config.files import read_json_object
 from soba.config.home import HomePaths, find_home
@@ -16,6 +18,7 @@ from soba.config.providers import env_value
 from soba.config.setting_names import OPTIONS, assign, flatten, parse_setting
 from soba.config.settings import Settings
 from soba.config.validation import validate_settings
+from soba.config.workspace_keys import keys_for
 from soba.core.errors import ConfigError
 from soba.system.files import resolve_path
 
@@ -41,6 +44,10 @@ class Config(Struct, frozen=True):
     """What no tool or command may read, besides Soba's own files and the usual credentials."""
     given_file: Path | None = None
     """The configuration file that was passed explicitly: absolute, with its links unresolved."""
+    replaced_user_keys: frozenset[str] = frozenset()
+    """The dotted keys for which a given file, a variable or a flag outranks the user's file."""
+    unmerged_settings: tuple[Settings, ...] = ()
+    """If there are `workspaces`, each layer's and entry's settings, so that all keys are masked."""
 
     @property
     def model_is_from_workspace(self) -> bool:
@@ -58,11 +65,13 @@ def load(
     workspace: StrPath = ".",
     config_path: StrPath | None = None,
     overrides: Mapping[str, Any] | None = None,
+    *,
+    apply_workspaces: bool = True,
 ) -> Config:
     """Read and merge every layer of configuration. Raises ConfigError if one is invalid.
 
     From the lowest precedence to the highest, the layers are the user's file, the workspace's file,
-    `config_path`, the environment and `overrides`.
+    the user's entry of `workspaces` for it, `config_path`, the environment and `overrides`.
     """
     home, root = find_home(), require_folder(workspace, "The workspace")
     layers = [_file_layer("user", home.config_file)]
@@ -75,6 +84,17 @@ def load(
             raise ConfigError(f"The configuration file {named} does not exist.")
         layers.append(_file_layer("config", named))
     layers += [_environment_layer(), _flag_layer(overrides or {})]
+    entries = [entry for layer in layers for entry in layer.values.get("workspaces", {}).values()]
+    written = [*entries, *(layer.values for layer in layers)] if entries else []
+    unmerged = tuple(msgspec.convert(values, Settings) for values in written)
+    replaced = frozenset(
+        key
+        for layer in layers
+        if layer.source in ("config", "env", "flag")
+        for key, _ in flatten(layer.values)
+    )
+    if entries and apply_workspaces:
+        layers = _with_workspace_entries(layers, root)
 
     given_keys = tuple(filter(None, (layer.values.get("apiKey") for layer in layers)))
     bind_to_providers(layers)
@@ -96,7 +116,23 @@ def load(
         given_keys=given_keys,
         warnings=tuple(warnings),
         given_file=named.absolute() if config_path else None,
+        replaced_user_keys=replaced,
+        unmerged_settings=unmerged,
     )
+
+
+def with_saved_answers(config: Config) -> Config:
+    """Add to `config` the prefixes and hosts that have been saved since it was loaded."""
+    try:
+        saved = load(config.workspace, config.given_file).settings
+    except ConfigError:
+        return config
+    own = config.settings
+    prefixes = dict.fromkeys((*own.allow_sandboxed_commands, *saved.allow_sandboxed_commands))
+    hosts = dict.fromkeys((*own.network.allow, *saved.network.allow))
+    network = replace(own.network, allow=tuple(hosts))
+    settings = replace(own, allow_sandboxed_commands=tuple(prefixes), network=network)
+    return replace(config, settings=settings)
 
 
 def require_folder(path: StrPath, role: str) -> Path:
@@ -127,6 +163,17 @@ def _workspace_layer(path: Path) -> ConfigLayer:
             "Move what you trust to your own configuration."
         )
     return ConfigLayer("workspace", *validate_settings(written, str(path)))
+
+
+def _with_workspace_entries(layers: list[ConfigLayer], root: Path) -> list[ConfigLayer]:
+    """Add a layer for each entry of `workspaces` that names `root`, above the one that has it."""
+    added = []
+    for layer in layers:
+        entries = layer.values.get("workspaces", {})
+        source: SettingSource = "workspaces" if layer.source == "user" else layer.source
+        for key in keys_for(entries, root):
+            added.append(ConfigLayer(source, copy.deepcopy(entries[key]), [], adds=True))
+    return sorted([*layers, *added], key=lambda layer: get_args(SettingSource).index(layer.source))
 
 
 def _environment_layer() -> ConfigLayer:

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import msgspec
+
 from soba.config import setting_names
 from soba.config.credentials import known_secrets
 from soba.config.endpoint import redact_url
 from soba.config.loader import Config
+from soba.config.settings import Settings
 from soba.core.secrets import MASK, Secrets
 
 
@@ -14,10 +17,22 @@ def masked_settings(config: Config) -> dict[str, dict[str, Any]]:
     secrets = known_secrets(config)
     values = setting_names.dotted_values(config.settings)
     values["reasoning"] = values["reasoning"] or setting_names.expand_reasoning("default")
+    entries = config.settings.workspaces
+    values["workspaces"] = {folder: _normalized(entry) for folder, entry in entries.items()}
     return {
         key: {"value": _masked(key, value, secrets), "source": config.sources.get(key, "default")}
         for key, value in values.items()
     }
+
+
+def _normalized(entry: dict[str, Any]) -> dict[str, Any]:
+    """An entry of `workspaces` without other spellings or unknown keys, which may hold secrets."""
+    values = setting_names.dotted_values(msgspec.convert(entry, Settings))
+    normalized: dict[str, Any] = {}
+    for key, _ in setting_names.flatten(entry):
+        if key in values:
+            setting_names.assign(normalized, key, values[key])
+    return normalized
 
 
 def _masked(key: str, value: Any, secrets: Secrets) -> Any:

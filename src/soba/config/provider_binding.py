@@ -32,7 +32,10 @@ def bind_to_providers(layers: list[ConfigLayer]) -> None:
     or else to the final one.
     """
     user = layers[0]
-    replaced = any(layer.source == "config" and "registry" in layer.values for layer in layers)
+    replaced = any(
+        layer.source == "config" and not layer.adds and "registry" in layer.values
+        for layer in layers
+    )
     if replaced and user.provider_in_registry and user.values.pop("provider", None):
         _unbind(user)  # its provider was chosen in the registry that has been replaced
     known = all_providers(

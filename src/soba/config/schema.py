@@ -23,6 +23,10 @@ def schema_text() -> str:
         holder[field] = {**keys[canonical], "description": f"Another spelling of `{canonical}`."}
     short = [{"enum": [*REASONING_WORDS, True, False]}, {"type": "integer", "exclusiveMinimum": 0}]
     keys["reasoning"] = {"anyOf": [*short, *keys["reasoning"]["anyOf"]], "default": None}
+    keys["workspaces"] |= {
+        "propertyNames": {"pattern": "^[/~]"},
+        "additionalProperties": {"$ref": "#", "not": {"required": ["workspaces"]}},
+    }
     keys |= {"$schema": {"type": "string"}, "version": {"const": VERSION}}
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     schema = msgspec.to_builtins(dialect | root | {"$defs": definitions})

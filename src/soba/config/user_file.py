@@ -10,6 +10,7 @@ from soba.config.home import HomePaths
 from soba.config.schema import FILE_NAME, schema_text
 from soba.config.setting_names import ALIASES, assign, flatten
 from soba.config.validation import require_version, validate_settings
+from soba.config.workspace_key_guard import guarding_workspace_keys
 from soba.config.workspace_keys import keys_for
 from soba.core.errors import ConfigError
 from soba.system.files import replace_file
@@ -27,7 +28,8 @@ def editing_settings(home: HomePaths) -> Iterator[dict[str, Any]]:
         reference = f"./{FILE_NAME}"
         if not content:
             content["$schema"] = reference
-        yield content
+        with guarding_workspace_keys(content):
+            yield content
         if content.get("$schema") == reference:
             replace_file(home.config / FILE_NAME, schema_text())
 
@@ -57,6 +59,22 @@ def workspace_entry(content: dict[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(entry, dict):
             return entry
     raise ConfigError("`workspaces` and each of its entries must be an object, in braces.")
+
+
+def remove_workspace_setting(content: dict[str, Any], folder: Path, key: str) -> bool:
+    """Remove `key` from `folder`'s entries of `workspaces`, and return whether any had it.
+
+    An entry that this leaves empty is removed too.
+    """
+    entries, found = content.get("workspaces"), False
+    if not isinstance(entries, dict):
+        return False
+    for name in keys_for(entries, folder):
+        if isinstance(entry := entries[name], dict) and remove_setting(entry, key):
+            found = True
+            if all(value == {} for value in entry.values()):
+                del entries[name]
+    return found
 
 
 def set_setting(content: dict[str, Any], key: str, value: Any, place: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Validating configuration, with errors that name the source, the key and the fix."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar, get_args
@@ -45,7 +46,31 @@ def validate_settings(written: dict[str, Any], place: str) -> tuple[dict[str, An
     settings = convert_or_raise(values, Settings, place)
     # An unknown key is unchecked, and one with a dot in it would be merged into a section.
     known = {key: value for key, value in values.items() if key in _TOP_LEVEL_KEYS}
-    return known, unknown_keys(values, settings, place)
+    warnings = unknown_keys({k: v for k, v in values.items() if k != "workspaces"}, settings, place)
+    if settings.workspaces:
+        known["workspaces"] = {}
+        for folder, entry in settings.workspaces.items():
+            known["workspaces"][folder], found = _validate_workspace(folder, entry, place)
+            warnings += found
+    return known, warnings
+
+
+def _validate_workspace(
+    folder: str, entry: dict[str, Any], place: str
+) -> tuple[dict[str, Any], list[str]]:
+    """Validate one entry of `workspaces`, as `validate_settings` does a file."""
+    if not folder.startswith(("/", "~")) or "\0" in folder:
+        raise ConfigError(
+            f"{place}: `workspaces` has the key `{folder}`, which must be a folder's absolute "
+            "path, or start with `~`."
+        )
+    place = f"{place}, in `workspaces` for {folder}"
+    if "workspaces" in entry:
+        raise ConfigError(f"{place}: `workspaces` cannot be nested.")
+    values, warnings = validate_settings(entry, place)
+    if "*" in folder and not os.path.isdir(os.path.expanduser(folder)):
+        warnings.append(f"{place}: this is ignored, as a key names one folder and is no pattern.")
+    return values, warnings
 
 
 def require_version(written: dict[str, Any], place: str) -> None:

@@ -11,8 +11,12 @@ def keys_for(keys: Iterable[str], folder: Path) -> list[str]:
 
 
 def _names(key: str, folder: Path) -> bool:
-    path = os.path.expanduser(key)
+    path = Path(os.path.normpath(os.path.expanduser(key)))
     try:
-        return os.path.isabs(path) and os.path.realpath(path) == os.path.realpath(folder)
-    except ValueError:  # a null character
+        if not (path.is_absolute() and path.samefile(folder)):
+            return False
+        # A command could replace a subfolder with a link to the workspace, to get its settings.
+        root = folder.resolve()
+        return not any(parent.resolve().is_relative_to(root) for parent in path.parents)
+    except (OSError, ValueError):
         return False
