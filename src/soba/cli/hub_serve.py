@@ -29,7 +29,7 @@ def serve(database: Database, parsed: argparse.Namespace, url_file: Path | None)
     The hub's URL is written to `url_file`, where `soba hub link` finds it.
     """
     # From the home folder, so that no workspace's settings apply.
-    config = load("~", parsed.config)
+    config = load("~", parsed.config, apply_workspaces=False)
     nats = parsed.nats or env_value("SOBA_HUB_NATS")
     if nats:
         if not database.supports_replicas:

@@ -128,7 +128,8 @@ def _authority(config: Config, confined: bool) -> tuple[_NamedPaths, _NamedPaths
     secret[own_file] = "none"
     if config.given_file:
         given_files.append(str(config.given_file))
-    may_hold_secret = config.given_keys or settings.mcp_servers or confined
+    in_entries = any(one.api_key or one.mcp_servers for one in config.unmerged_settings)
+    may_hold_secret = config.given_keys or settings.mcp_servers or in_entries or confined
     (secret if may_hold_secret else public).update(dict.fromkeys(given_files, "none"))
 
     for root in skill_roots(homes):

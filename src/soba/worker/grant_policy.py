@@ -31,6 +31,7 @@ from soba.policy.modes import mode_for_grant
 from soba.routing.match import match
 from soba.runtimes.detection import detect
 from soba.worker.grants import Grant, worker_folder
+from soba.worker.workspace_restrictions import entries_for, restrict, session_folders
 
 INHERITED_SETTINGS = frozenset(
     {
@@ -76,7 +77,7 @@ _CAPABILITIES_BY_ACCESS: dict[str, tuple[Need, ...]] = {
 
 def load_owner_config() -> Config:
     """Load the owner's configuration, from the home folder so that no workspace affects it."""
-    return load("~")
+    return load("~", apply_workspaces=False)
 
 
 def workspace_for(grant: Grant, user: str) -> Path:
@@ -101,10 +102,12 @@ def config_for(grant: Grant, user: str, max_cost: float = 0) -> Config:
     """
     config = load_owner_config()
     settings, sources = _inherit_settings(config)
+    entries = entries_for(config.settings, [Path(grant.folder), workspace_for(grant, user)])
+    restricted = restrict(settings, entries)
     capped = replace(
-        settings,
-        permissions=mode_for_grant(settings.permissions, can_write=grant.access == "write"),
-        max_cost=min(filter(None, [max_cost, settings.max_cost]), default=0),
+        restricted,
+        permissions=mode_for_grant(restricted.permissions, can_write=grant.access == "write"),
+        max_cost=min(filter(None, [max_cost, restricted.max_cost]), default=0),
         session_dir=str(worker_folder(config.home) / grant.id / "sessions"),
     )
     for field in fields(Settings):
@@ -116,7 +119,7 @@ def config_for(grant: Grant, user: str, max_cost: float = 0) -> Config:
         settings=capped,
         sources=sources,
         # `session_dir` no longer names the owner's session folder, which may be in the granted one.
-        hidden_paths=(config.session_folder,),
+        hidden_paths=(config.session_folder, *session_folders(entries, Path(grant.folder))),
         # A key stays masked even if its setting is not inherited, such as an MCP server's token.
         given_keys=tuple(known_secrets(config)),
         warnings=(),
