@@ -22,8 +22,6 @@ class Approvals:
     def __init__(self, approver: Approver | None = None) -> None:
         self._approver = approver or _deny_unattended
         self._remembered: set[ApprovalScope] = set()
-        self._prefixes: set[str] = set()
-        """The policy allows these too. This is for a question that was already waiting its turn."""
         self._lock = asyncio.Lock()
 
     async def ask(self, call_id: str, question: Ask, emit: Emit) -> Decision:
@@ -33,7 +31,7 @@ class Approvals:
         """
         request = question.request
         async with self._lock:
-            if question.scope in self._remembered or request.prefix in self._prefixes:
+            if question.scope in self._remembered:
                 return Decision(True)
             emit(ApprovalRequested(call_id=call_id, request=request))
             asker = "command" if request.kind == "network" else "run"
@@ -47,8 +45,6 @@ class Approvals:
                 emit(ApprovalResolved(call_id=call_id, allowed=decision.allow, reason=reason))
             if decision.remember:
                 self._remembered.add(question.scope)
-            if decision.prefix:
-                self._prefixes.add(request.prefix)
             return decision
 
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from soba.config.settings import Settings
 from soba.core.errors import ConfigError
+from soba.policy.command_prefixes import significant_commands, suggest_prefix
 from soba.policy.git_commands import discards_work, without_git_options
 from soba.policy.git_history_removal import removes_history
 from soba.policy.shell_parser import ParsedCommandLine, Words, parse
@@ -41,10 +42,14 @@ class CommandRuleFindings(Struct, frozen=True):
     """How the line could destroy work that undo cannot restore."""
     allowed: bool
     """Whether every command in the line is covered by `allowCommands`."""
+    allowed_in_sandbox: bool = False
+    """Whether the line is covered once the prefixes that hold only in the sandbox count too."""
+    prefix: str = ""
+    """A prefix to offer for the first command that is not covered, if one could cover it."""
 
 
 class CommandRules:
-    """The user's `allowCommands` and `denyCommands`, and the checks for destructive commands."""
+    """The user's rules that allow and deny commands, and the checks for destructive commands."""
 
     def __init__(self, settings: Settings, folder: Path, *, sandbox_only: bool = False) -> None:
         self.sandbox_only = sandbox_only
@@ -52,6 +57,11 @@ class CommandRules:
         self._folder = folder
         self._allowed = _parse_rules("allowCommands", settings.allow_commands)
         self._denied = _parse_rules("denyCommands", settings.deny_commands)
+        self._sandboxed = _parse_rules("allowSandboxedCommands", settings.allow_sandboxed_commands)
+
+    def allow_in_sandbox(self, prefix: str) -> None:
+        """Allow the sandboxed commands that start with `prefix`, from now on."""
+        self._sandboxed.append(tuple(shlex.split(prefix)))
 
     @property
     def has_deny_rules(self) -> bool:
@@ -73,7 +83,23 @@ class CommandRules:
                 doubts.append(f"It may run `{shlex.join(rule)}`, which denyCommands forbids.")
         covered = all(_matches_any_rule(words, self._allowed) for words in parsed.commands)
         allowed = parsed.plain and covered and bool(parsed.commands)
-        return CommandRuleFindings(None, doubts, list(self._risks(expanded)), allowed)
+        risks = list(self._risks(expanded))
+        return CommandRuleFindings(None, doubts, risks, allowed, *self._review_prefixes(parsed))
+
+    def _review_prefixes(self, line: ParsedCommandLine) -> tuple[bool, str]:
+        """Whether the sandbox's prefixes cover the line, and if not, the one to offer."""
+        if not (line.plain and line.understood):
+            return False, ""
+        # A line of nothing but `echo` and the like goes with no other command, so it needs a rule.
+        commands = list(significant_commands(line, self._folder)) or line.commands
+        rules = [*self._sandboxed, *self._allowed]
+        if missing := [words for words in commands if not _matches_any_rule(words, rules)]:
+            prefixes = list(map(suggest_prefix, missing))
+            return False, prefixes[0] if all(prefixes) else ""
+        if any(_matches_any_rule(words, self._sandboxed) for words in commands):
+            return True, ""
+        # `allowCommands` alone covers no filter, so `npm test | tail` still has a prefix to offer.
+        return False, suggest_prefix(commands[0]) if commands else ""
 
     def _risks(self, line: ParsedCommandLine) -> Iterator[str]:
         checks: dict[str, Callable[[Words, Path], bool]] = {

@@ -110,7 +110,7 @@ def _decide_command(
     review = rules.review(action.command)
     if review.denied_by:
         return Deny(f"The user's denyCommands forbids `{review.denied_by}`. {NO_OTHER_WAY}")
-    reasons = list(review.doubts)
+    reasons, prefix = list(review.doubts), ""
     if level.restricted:
         if level.can_write:
             reasons += review.risks
@@ -121,6 +121,11 @@ def _decide_command(
         if action.no_sandbox_reason:
             reasons.append(action.no_sandbox_reason)
         elif level.asks_first:
+            # A prefix answers only this reason, and only here, where the command has a sandbox.
+            if not reasons and review.allowed_in_sandbox:
+                return Allow()
+            if not reasons and not rules.sandbox_only:
+                prefix = review.prefix
             reasons.append("Commands ask first in ask mode.")
     if not reasons:
         return Allow()
@@ -133,6 +138,8 @@ def _decide_command(
         subject=action.command,
         reason=" ".join(reasons),
         scope=str(scope),
+        prefix=prefix,
+        can_save=bool(prefix),
     )
     return Ask(request, scope)
 

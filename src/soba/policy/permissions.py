@@ -71,6 +71,11 @@ class Permissions:
         if isinstance(approved.scope, CommandApprovalScope) and approved.scope.untrusted_programs:
             # The request showed these changes to programs on PATH, so stop warning of them.
             self._path_programs.accept()
+        if decision.prefix:
+            prefix = approved.request.prefix
+            self._rules.allow_in_sandbox(prefix)
+            if decision.save:
+                await self.save_answer("allowSandboxedCommands", prefix, emit, in_workspace=True)
 
     async def save_answer(
         self, key: str, item: str, emit: Emit, *, in_workspace: bool = False
