@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from soba.cli.arguments import CommandParser, add_setting_flags, load_config
+from soba.cli.doctor_environment import format_withheld_variables
 from soba.cli.doctor_language_servers import (
     ServerReport,
     find_language_servers,
@@ -15,6 +16,7 @@ from soba.cli.doctor_language_servers import (
 from soba.cli.output import print_json
 from soba.config.loader import Config
 from soba.config.settings import Mode
+from soba.config.withheld_variables import WithheldVariables, find_withheld_variables
 from soba.core.text import strip_control_characters
 from soba.policy.modes import LEVELS
 from soba.sandbox.backend import GUARANTEES, Gap, SandboxBackend
@@ -39,6 +41,7 @@ class _Report(msgspec.Struct):
     promises: list[_Promise]
     limits: tuple[str, ...]
     language_servers: list[ServerReport]
+    withheld_variables: WithheldVariables
 
 
 def main(arguments: list[str]) -> int:
@@ -82,6 +85,7 @@ def _build_report(config: Config) -> _Report:
         promises=promises,
         limits=backend.limits if backend else (),
         language_servers=find_language_servers(config),
+        withheld_variables=find_withheld_variables(config),
     )
 
 
@@ -118,6 +122,7 @@ def _format_report(report: _Report) -> str:
             if promise.gaps:
                 lines += [f"  {promise.promise}.", *(f"    - {gap}" for gap in promise.gaps)]
         lines += ["", "Inside it:", *(f"  {limit}" for limit in report.limits)]
+    lines += ["", *format_withheld_variables(report.withheld_variables)]
     can_start = report.backend != "none" or not restricted
     lines += ["", *format_language_servers(report.language_servers, can_start=can_start)]
     return strip_control_characters("\n".join(lines))

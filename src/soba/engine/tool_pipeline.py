@@ -326,6 +326,8 @@ class ToolPipeline:
             diff=mask(request.diff),
             scope=mask(request.scope),
         )
+        if mask(request.prefix) != request.prefix:
+            request = replace(request, prefix="", can_save=False)
         acted, state.may_have_acted = state.may_have_acted, False
         decision = await self._approvals.ask(call_id, Ask(request, question.scope), self._run.emit)
         if not decision.allow:

@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
+from soba.config.loader import with_saved_answers
 from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest, Decision, user_denial
 from soba.core.errors import SobaError
@@ -17,6 +18,7 @@ from soba.session.options import SessionOptions
 from soba.store import sessions
 from soba.tui.approval_answers import answer_options, parse_decision
 from soba.tui.dialogs import PickerDialog, PickerItem, QuestionDialog, TextDialog
+from soba.tui.environment_notice import announce_withheld_variables
 from soba.tui.input_syntax import escape_as_task
 from soba.tui.interface import TerminalUI
 from soba.tui.language import _
@@ -64,6 +66,7 @@ class SessionController:
             self.ui.view.print_text(
                 _("A newer Soba is available. To get it: soba update"), "warning"
             )
+        announce_withheld_variables(self.ui)
         self._show_session()
 
     def start_initial_task(self) -> None:
@@ -75,7 +78,7 @@ class SessionController:
 
     async def reopen(self, resume: str | None) -> None:
         """Move to the saved session `resume`, or to a new one. The user's choices carry over."""
-        earlier = self.session
+        earlier, self.ui.config = self.session, with_saved_answers(self.ui.config)
         save = self._options.save or resume is not None
         await self._open(replace(self._options, resume=resume, save=save), earlier)
         self._at_turn_limit, self.ui.live.plan = False, ()
