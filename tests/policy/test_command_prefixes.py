@@ -92,6 +92,11 @@ def test_every_part_of_a_line_must_be_covered(workspace, tmp_path):
         assert isinstance(verdict(line, "npm test"), Ask), line
 
 
+def test_a_no_break_space_in_a_rule_separates_its_words():
+    assert verdict("npm test", "npm\xa0test") == Allow()
+    assert isinstance(verdict("git push", deny_commands=("git\xa0push",)), Deny)
+
+
 def test_a_prefix_overrides_neither_a_deny_rule_nor_a_risk():
     assert isinstance(verdict("git push", "git push", deny_commands=("git push",)), Deny)
     assert isinstance(verdict("git $X", "git", deny_commands=("git push",)), Ask)

@@ -130,7 +130,8 @@ def _parse_rules(key: str, rules: Sequence[str]) -> list[tuple[str, ...]]:
     prefixes = []
     for rule in rules:
         try:
-            prefixes.append(tuple(shlex.split(rule)))
+            # A rule that was copied from a web page can have no-break spaces.
+            prefixes.append(tuple(shlex.split(rule.replace("\xa0", " "))))
         except ValueError as error:
             raise ConfigError(f"`{key}` has `{rule}`, which is not a command: {error}.") from None
     return prefixes
