@@ -88,6 +88,7 @@ def test_every_part_of_a_line_must_be_covered(workspace, tmp_path):
         *("cd .. && npm test", "cd out && npm test", "cd && npm test", "cd - && npm test"),
         *("cd ~ && npm test", "npm test; cat /etc/hosts", "npm test; tail -n 5 /etc/hosts"),
         *("npm test; grep -r a", "npm test; grep 5 /etc/hosts", "npm test; echo /etc/*"),
+        "cd 'a\0b' && npm test",
     ):
         assert isinstance(verdict(line, "npm test"), Ask), line
 

@@ -70,6 +70,7 @@ _FILTER_OPTIONS = {
     "grep": r"-[EFPacinoqvwx]+|-[ABCm]\d+|--colou?r=\w+|--line-buffered",
 }
 _OPTIONS_WITH_COUNT = {"head": r"-[nc]", "tail": r"-[nc]", "grep": r"-[ABCm]"}
+_FOLDER = re.compile(r"[^-\0][^\0]*")
 _MAX_FOLDERS = 16
 
 
@@ -126,7 +127,7 @@ def significant_commands(line: ParsedCommandLine, workspace: Path) -> Iterator[W
     folders = {workspace}
     for words in line.commands:
         match words:
-            case ("cd", str(target)) if not target.startswith("-") and len(folders) < _MAX_FOLDERS:
+            case ("cd", str(target)) if _FOLDER.fullmatch(target) and len(folders) < _MAX_FOLDERS:
                 reached = {Path(os.path.realpath(os.path.normpath(f / target))) for f in folders}
                 if all(folder.is_relative_to(workspace) for folder in reached):
                     folders |= reached
