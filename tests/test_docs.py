@@ -70,7 +70,7 @@ def test_the_shell_examples_use_real_commands_and_flags():
 
 
 def test_the_example_of_rules_is_obeyed(server):
-    (rules,) = examples("json", "docs/using/permissions.md")
+    (rules,) = (one for one in examples("json", "docs/using/permissions.md") if "deny" in one)
     configure(**defining(server.provider()), **json.loads(rules))
     server.play(bash("git push"), "Refused.")
     soba.run("Push")
