@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from soba.config.files import edit_json_file
@@ -9,6 +10,9 @@ from soba.config.home import HomePaths
 from soba.config.schema import FILE_NAME, schema_text
 from soba.config.setting_names import ALIASES, assign, flatten
 from soba.config.validation import require_version, validate_settings
+from soba.config.workspace_key_guard import guarding_workspace_keys
+from soba.config.workspace_keys import keys_for
+from soba.core.errors import ConfigError
 from soba.system.files import replace_file
 
 
@@ -24,9 +28,53 @@ def editing_settings(home: HomePaths) -> Iterator[dict[str, Any]]:
         reference = f"./{FILE_NAME}"
         if not content:
             content["$schema"] = reference
-        yield content
+        with guarding_workspace_keys(content):
+            yield content
         if content.get("$schema") == reference:
             replace_file(home.config / FILE_NAME, schema_text())
+
+
+def add_to_list(home: HomePaths, key: str, item: str, workspace: Path | None = None) -> None:
+    """Add `item` to the list with the dotted name `key` in the user's file, unless it is there.
+
+    With `workspace`, the list is the one in that folder's entry of `workspaces`. The file is read
+    under its lock, so other sessions' changes are kept. Raises ConfigError or StorageError.
+    """
+    *parents, name = key.split(".")
+    with editing_settings(home) as content:
+        validate_settings(content, str(home.config_file))
+        holder = workspace_entry(content, workspace) if workspace else content
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        if item not in holder.setdefault(name, []):
+            holder[name].append(item)
+        validate_settings(content, "the new value")
+
+
+def workspace_entry(content: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the entry of `workspaces` for `folder`, adding an empty one if there is none."""
+    entries = content.setdefault("workspaces", {})
+    if isinstance(entries, dict):
+        entry = entries.setdefault([str(folder), *keys_for(entries, folder)][-1], {})
+        if isinstance(entry, dict):
+            return entry
+    raise ConfigError("`workspaces` and each of its entries must be an object, in braces.")
+
+
+def remove_workspace_setting(content: dict[str, Any], folder: Path, key: str) -> bool:
+    """Remove `key` from `folder`'s entries of `workspaces`, and return whether any had it.
+
+    An entry that this leaves empty is removed too.
+    """
+    entries, found = content.get("workspaces"), False
+    if not isinstance(entries, dict):
+        return False
+    for name in keys_for(entries, folder):
+        if isinstance(entry := entries[name], dict) and remove_setting(entry, key):
+            found = True
+            if all(value == {} for value in entry.values()):
+                del entries[name]
+    return found
 
 
 def set_setting(content: dict[str, Any], key: str, value: Any, place: str) -> list[str]:

@@ -1,11 +1,13 @@
 """The interface's side of a session: opening it, running tasks in it, and asking for approvals."""
 
+import asyncio
 import contextlib
 from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from soba.config.loader import with_saved_answers
 from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest, Decision, user_denial
 from soba.core.errors import SobaError
@@ -14,8 +16,9 @@ from soba.core.version import __version__
 from soba.session.local import LocalSession, open_local
 from soba.session.options import SessionOptions
 from soba.store import sessions
-from soba.tui.approval_answers import parse_decision
+from soba.tui.approval_answers import answer_options, parse_decision
 from soba.tui.dialogs import PickerDialog, PickerItem, QuestionDialog, TextDialog
+from soba.tui.environment_notice import announce_withheld_variables
 from soba.tui.input_syntax import escape_as_task
 from soba.tui.interface import TerminalUI
 from soba.tui.language import _
@@ -63,6 +66,7 @@ class SessionController:
             self.ui.view.print_text(
                 _("A newer Soba is available. To get it: soba update"), "warning"
             )
+        announce_withheld_variables(self.ui)
         self._show_session()
 
     def start_initial_task(self) -> None:
@@ -74,7 +78,7 @@ class SessionController:
 
     async def reopen(self, resume: str | None) -> None:
         """Move to the saved session `resume`, or to a new one. The user's choices carry over."""
-        earlier = self.session
+        earlier, self.ui.config = self.session, with_saved_answers(self.ui.config)
         save = self._options.save or resume is not None
         await self._open(replace(self._options, resume=resume, save=save), earlier)
         self._at_turn_limit, self.ui.live.plan = False, ()
@@ -215,15 +219,15 @@ class SessionController:
             await self.send(_CONTINUE_PROMPT)
 
     async def _approve(self, request: ApprovalRequest) -> Decision:
-        scope = {
-            "edit": _("yes, and every edit in this session"),
-            "command": _("yes, and this exact command for the rest of the session"),
-        }.get(request.kind, _("yes, and this tool for the rest of the session"))
-        options = {"y": _("yes, once"), "a": scope, "n": _("no, and tell the model why")}
-        answer = await self.ui.ask(QuestionDialog(_("Allow this?"), options))
-        if answer not in ("n", None):
-            return parse_decision(answer)
-        reason = answer and await self.ui.ask(TextDialog(_("Why not? (Enter skips) ")))
+        try:
+            answer = await self.ui.ask(QuestionDialog(_("Allow this?"), answer_options(request)))
+            if answer not in ("n", None):
+                return parse_decision(answer, request)
+            reason = answer and await self.ui.ask(TextDialog(_("Why not? (Enter skips) ")))
+        except asyncio.CancelledError:
+            if request.kind == "network":
+                self.ui.view.print_text(_("The question no longer needs an answer."))
+            raise
         if reason is None:
             self.session.cancel()
             self.ui.cancel_exclusive()
