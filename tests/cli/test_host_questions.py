@@ -5,9 +5,9 @@ import json
 import os
 
 import pytest
-from support.hosts import ADDRESS, site
 
 from support.command import configure, defining
+from support.hosts import ADDRESS, site
 from support.programs import need
 from support.screen import Screen
 from support.script import bash

@@ -5,8 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from soba.core.approvals import Decision
-from soba.core.errors import NobodyToAsk, SobaError
-from soba.core.events import Notice
+from soba.core.errors import NobodyToAsk
 from soba.engine.approvals import Approvals
 from soba.engine.run import Run
 from soba.policy.permissions import Permissions
@@ -46,16 +45,5 @@ async def ask_about_host(
     if decision.allow and (decision.remember or decision.save):
         permissions.hosts.add(entry)
     if decision.allow and decision.save:
-        _save(entry, run)
+        await permissions.save_answer("network.allow", entry, run.emit)
     return decision
-
-
-def _save(entry: str, run: Run) -> None:
-    from soba.config.home import find_home
-    from soba.config.saved_hosts import save_allowed_host
-
-    try:
-        save_allowed_host(find_home(), entry)
-    except SobaError as error:
-        message = f"`{entry}` is allowed only for this session, as it was not saved. {error}"
-        run.emit(Notice(code="approval_not_saved", message=message, level="warning"))

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from soba.config.host_entries import Destination
 from soba.config.home import HomePaths, find_home
+from soba.config.host_entries import Destination
 from soba.config.settings import Settings
 from soba.core.actions import (
     Action,
