@@ -29,10 +29,10 @@ class ToolPathResolver:
         self._above_folders = {above for folder in folders for above in parents(str(folder))}
 
     def locate(self, path: str, level: PermissionLevel, shown: str) -> Path:
-        """Resolve `path` against the workspace, without checking access to where it ends.
+        """Resolve `path` against the workspace, without checking the mode's access to its end.
 
-        Raises ToolError, which calls the path `shown`, if it leads into a system folder, through a
-        link in a hidden folder, or round in a loop.
+        Raises ToolError, which calls the path `shown`, if it leads into a system folder, to a
+        private file, through a private link or one in a hidden folder, or round in a loop.
         """
         waiting = self._workspace.absolute(path).split("/")[::-1]
         here, links = "", 0
@@ -49,7 +49,7 @@ class ToolPathResolver:
                     waiting += link.split("/")[::-1]
                     here = "" if link.startswith("/") else here
         self._refuse_system_folder(here, shown)
-        return Path(self._host_path(here or "/", level))
+        return self._workspace.refuse_private(Path(self._host_path(here or "/", level)), shown)
 
     def closed_below(self, folder: Path, level: PermissionLevel) -> list[Path]:
         """List the paths that a walk of a resolved `folder` must leave out, relative to it."""
@@ -68,6 +68,7 @@ class ToolPathResolver:
             link = os.readlink(real := self._host_path(step, level))
         except OSError:
             return ""
+        self._workspace.refuse_private(Path(real), shown)
         if level.restricted and self._workspace.is_hidden(Path(real)):
             raise ToolError(hidden_path_message(shown))
         return link

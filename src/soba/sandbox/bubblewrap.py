@@ -64,10 +64,14 @@ class Bubblewrap:
         else:
             options.append("--unshare-user-try")
         mounts = _plan_mounts(profile)
+        covered = _covered_mounts(profile, mounts)
         for point in sorted(mounts):  # a folder sorts before what is in it
             options += [*mounts[point], point]
+            if point in covered:
+                for folder in (*covered[point], point):
+                    options += ["--bind", folder, folder]
         for point, option in sorted(mounts.items()):  # last, as mount points may be made inside
-            if option == ("--tmpfs",):
+            if option[-1] == "--tmpfs":
                 options += ["--remount-ro", point]
         options += ["--chdir", str(profile.folder)]
 
@@ -84,7 +88,11 @@ class Bubblewrap:
                 unenforced_paths=[
                     path for path in profile.protected if not _is_read_only(str(path), mounts)
                 ],
-                mount_points=[*mounts, *_mount_points_in_temp(mounts, profile)],
+                mount_points=[
+                    *mounts,
+                    *(folder for folders in covered.values() for folder in folders),
+                    *_mount_points_in_temp(mounts, profile),
+                ],
                 fingerprint=options,
             )
         finally:
@@ -155,9 +163,15 @@ def _plan_mounts(profile: SandboxProfile) -> _Mounts:
             mounts[path] = ("--tmpfs",)
         else:
             mounts[path] = ("--ro-bind", os.devnull)
+    if profile.locks_private_folders():
+        folders = (path for path in map(str, profile.private) if mounts.get(path) == ("--tmpfs",))
+        mounts |= dict.fromkeys(folders, ("--perms", "0", "--tmpfs"))
+    else:
+        mounts |= dict.fromkeys(profile.tracked_in_private, ("--ro-bind", os.devnull))
     # A mount point cannot be renamed. Any other folder above a restricted path could be, and the
     # next command would find that path open under its new name.
-    restricted = (path for path, access in entries.items() if access != "write")
+    restricted = {path for path, access in entries.items() if access != "write"}
+    restricted -= set(map(str, profile.private))  # see `_covered_mounts`
     for parent in {parent for path in restricted for parent in parents(path)}:
         if parent not in mounts and profile.access(parent) == "write":
             mounts[parent] = ("--bind", parent)
@@ -184,6 +198,22 @@ def _plan_mounts(profile: SandboxProfile) -> _Mounts:
         if above and mounts[above][1:] == (above,):  # the real folder shows there
             mounts[socket] = ("--ro-bind", os.devnull)
     return mounts
+
+
+def _covered_mounts(profile: SandboxProfile, mounts: _Mounts) -> dict[str, list[str]]:
+    """List the folders above private files, by the writable mount that they are in.
+
+    They must be mount points, so that they cannot be renamed. But nothing can be renamed from one
+    mount into another, which `git mv` needs. So the outer mount is made again on top of them: the
+    kernel protects a mount point even where it is covered.
+    """
+    above = {up for path in (*profile.private, *profile.private_links) for up in parents(str(path))}
+    covered: dict[str, list[str]] = {}
+    for folder in sorted(above - mounts.keys(), reverse=True):  # an outer one would cover the rest
+        outer = next(filter(mounts.__contains__, parents(folder)), None)
+        if outer and mounts[outer] == ("--bind", outer):
+            covered.setdefault(outer, []).append(folder)
+    return covered
 
 
 def _entries_to_keep(shared: str, profile: SandboxProfile) -> set[str]:

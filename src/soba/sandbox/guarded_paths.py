@@ -9,13 +9,19 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from soba.config.home import SKILL_FILE, candidate_homes, skill_roots
 from soba.config.loader import Config
+from soba.core.errors import ConfigError
+from soba.sandbox.git_layout import find_git_layout
 from soba.sandbox.placeholders import Placeholder, remove_unused_placeholders
 from soba.sandbox.profile import parents
 from soba.sandbox.workspace import Workspace, named_credentials
 from soba.system.git import repository_root
+
+if TYPE_CHECKING:
+    from soba.sandbox.private_files import PrivateFiles
 
 _NamedPaths = dict[str, Placeholder]
 """Paths as programs open them, with links unresolved, and what may stand in for each."""
@@ -47,7 +53,15 @@ def guarded_workspace(
     *,
     confined: bool,
 ) -> Workspace:
-    """Build a session's workspace, with the user's authority and credentials closed in it."""
+    """Build a session's workspace, with the user's authority and credentials closed in it.
+
+    Raises ConfigError, after removing the empty `temp`, if `denyPaths` covers one of its folders.
+    """
+    try:
+        private_files = private_files_for(config, added, temp, confined=confined)
+    except ConfigError:
+        temp.rmdir()
+        raise
     folders = (config.workspace, *added, temp)
     secret, public = _authority(config, confined)
     tracer = _PathTracer()
@@ -95,7 +109,22 @@ def guarded_workspace(
         private_folder=config.home.state,
         extra_readable=tuple(f for f in skill_folders if not config.workspace.is_relative_to(f)),
         confined=confined,
+        private_files=private_files,
     )
+
+
+def private_files_for(
+    config: Config, added: Sequence[Path] = (), temp: Path | None = None, *, confined: bool = False
+) -> "PrivateFiles | None":
+    """Apply `denyPaths`, if it is set, to a session's folders and the repositories around them."""
+    if not config.settings.deny_paths:
+        return None
+    from soba.sandbox.private_files import PrivateFiles
+
+    folders = [config.workspace, *added]
+    layouts = [] if confined else filter(None, map(find_git_layout, folders))
+    projects = dict.fromkeys([*folders, *(layout.work_tree for layout in layouts)])
+    return PrivateFiles(config.settings.deny_paths, [*projects], [*folders, *filter(None, [temp])])
 
 
 def remove_leftover_placeholders(workspace: Workspace) -> None:

@@ -21,9 +21,9 @@ from soba.sandbox.backend import (
     SandboxLaunchSpec,
     SandboxUnavailable,
 )
+from soba.sandbox.case_folding import fold_case
 from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import SandboxProfile
-from soba.sandbox.workspace import fold_case
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _GET_VERSION = _PATH_BENEATH = 1

@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import islice
 
+from soba.sandbox.case_folding import fold_case
 from soba.sandbox.profile import Access
-from soba.sandbox.workspace import fold_case
 
 _MAX_REOPENED = 300
 """How many entries of one read-only folder stay writable.

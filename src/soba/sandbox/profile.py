@@ -1,13 +1,14 @@
 """The paths that a sandboxed command may read and write, and the network that it is in."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct, structs
 
+from soba.core.errors import ToolError
 from soba.sandbox.git_layout import find_git_layout
 from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.placeholders import Placeholder
@@ -18,6 +19,10 @@ Access = Literal["none", "read", "write"]
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/nix/store")
 # Only root can read these, but a worker may be root.
 _SYSTEM_SECRETS = ("/etc/shadow", "/etc/shadow-", "/etc/gshadow", "/etc/ssh", "/etc/ssl/private")
+
+MAX_PRIVATE_MOUNTS = 1000
+"""Bubblewrap's start takes time with the square of its mounts, and fails near 3,000."""
+_MAX_TRACKED_STAND_INS = 100
 
 
 def parents(path: str) -> Iterator[str]:
@@ -50,6 +55,12 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
     """
     hidden: tuple[Path, ...] = ()
     """Neither readable nor writable."""
+    private: tuple[Path, ...] = ()
+    """Those of `hidden` that come from `denyPaths`. They exist."""
+    private_links: tuple[Path, ...] = ()
+    """Those of `protected` that are symbolic links, by which `denyPaths` reaches its files."""
+    tracked_in_private: tuple[str, ...] = ()
+    """The files in private folders that git tracks. They must not look deleted."""
     read_only: tuple[Path, ...] = ()
     """The user's settings and skills inside a writable folder. Restoring them is not enough."""
     pinned: dict[str, Placeholder] = {}
@@ -79,7 +90,16 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
 
     def guarded_mount_points(self) -> set[str]:
         """The paths that a command could change, if they were replaced from outside its mounts."""
-        return {*map(str, self.protected), *(p for p in self.pinned if self.access(p) != "write")}
+        pinned = (path for path in self.pinned if self.access(path) != "write")
+        return {*map(str, (*self.protected, *self.private)), *pinned}
+
+    def locks_private_folders(self) -> bool:
+        """Whether private folders get mode 000, as `tracked_in_private` is too long to mount.
+
+        An empty folder is better otherwise, since some programs fail on one that they cannot list.
+        """
+        is_long = len(self.tracked_in_private) > _MAX_TRACKED_STAND_INS
+        return is_long and not self.needs_dac_override()
 
     def needs_dac_override(self) -> bool:
         """Whether root works in another user's folder, as in a container.
@@ -140,3 +160,45 @@ def profile_for(workspace: Workspace, *, read_only: bool = False) -> SandboxProf
         pinned=pinned,
         partial_tree=profile.access(work_tree) != "write",
     )
+
+
+def hide_private_files(profile: SandboxProfile, workspace: Workspace) -> SandboxProfile:
+    """Add the private files that exist now to a profile that a program is about to run under.
+
+    This blocks. Raises ToolError if they cannot all be hidden.
+    """
+    if not workspace.private_files:
+        return profile
+    found = workspace.private_files.find()
+    private = [path for path in (*found.paths, *found.unlistable) if profile.access(path) != "none"]
+    links = [path for path in found.links if profile.access(path) == "write"]
+    require_mountable([*private, *links])
+    closed = tuple(f"{path}/" for path in private)
+
+    def outside(paths: Sequence[Path]) -> tuple[Path, ...]:
+        """An entry inside a private folder would open that part of it again."""
+        return tuple(path for path in paths if not f"{path}/".startswith(closed))
+
+    return structs.replace(
+        profile,
+        readable=outside(profile.readable),
+        writable=outside(profile.writable),
+        protected=outside([*profile.protected, *map(Path, links)]),
+        installed=outside(profile.installed),
+        read_only=outside(profile.read_only),
+        hidden=(*profile.hidden, *map(Path, private)),
+        private=tuple(map(Path, private)),
+        private_links=outside([*map(Path, links)]),
+    )
+
+
+def require_mountable(private: Sequence[str], stand_ins: int = 0) -> None:
+    """Raise ToolError if the `private` paths and the folders above them need too many mounts."""
+    count = len({above for path in private for above in (path, *parents(path))}) + stand_ins
+    if count > MAX_PRIVATE_MOUNTS:
+        raise ToolError(
+            f"No command can run in the sandbox: denyPaths covers {count:,} files and folders, "
+            f"counting those above them, and at most {MAX_PRIVATE_MOUNTS:,} can be hidden. One is "
+            f"{private[len(private) // 2]}. The user can name a whole folder in place of its "
+            "files, or add an exception such as `!node_modules/**`."
+        )

@@ -89,7 +89,8 @@ class ProtectedPathRestorer:
     def _backup_place(self, root: str) -> Path:
         """Choose where a changed version goes. The temp folder is readable, and is deleted."""
         workspace = self._workspace
-        if root in workspace.credential_links and workspace.private_folder:
+        may_be_secret = root in workspace.credential_links or workspace.is_private(root)
+        if may_be_secret and workspace.private_folder:
             return workspace.private_folder
         return workspace.temp
 
@@ -118,6 +119,8 @@ class ProtectedPathRestorer:
         entries, waiting = {}, [root]
         while waiting:
             if (path := waiting.pop()) in self._hidden:
+                continue
+            if path != root and self._workspace.is_private(path):  # it cannot be the command's
                 continue
             with suppress(OSError):
                 status = os.lstat(path)

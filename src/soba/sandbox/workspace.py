@@ -4,13 +4,18 @@ import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from soba.core.errors import ToolError
+from soba.sandbox.case_folding import fold_case
 from soba.sandbox.installation_protection import installation_paths_in
 from soba.sandbox.placeholders import Placeholder
 from soba.system.files import resolve_path
+
+if TYPE_CHECKING:
+    from soba.sandbox.private_files import PrivateFiles
 
 # Relative to the user's home folder.
 _CREDENTIALS: dict[str, Placeholder] = {
@@ -59,6 +64,8 @@ _CREDENTIAL_VARIABLES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "GNUPGHOME")
 # The entries of a git folder that name a program for git to run, or another git folder to use.
 GIT_CONTROL_NAMES = ("hooks", "config", "config.worktree", "commondir")
 
+PRIVATE_FILE_ADVICE = "Do not look for a way around this. Work without it, or ask the user."
+
 
 def named_credentials() -> dict[str, Placeholder]:
     """The usual places of this user's credentials, unresolved, and what may stand in for each."""
@@ -77,16 +84,6 @@ def named_credentials() -> dict[str, Placeholder]:
 def credential_paths() -> tuple[Path, ...]:
     """The usual places of this user's credentials, resolved, whether they exist or not."""
     return tuple(map(resolve_path, named_credentials()))
-
-
-def fold_case(path: Path | str) -> str:
-    """Spell a path so that it equals any other that a file system could take for the same one."""
-    text = str(path)
-    if text.isascii():
-        return text.lower()
-    import unicodedata
-
-    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", text).casefold())
 
 
 def hidden_path_message(path: str) -> str:
@@ -141,6 +138,8 @@ class Workspace(Struct, frozen=True, dict=True):
     """More folders that may be read, though not written."""
     confined: bool = False
     """Commands can read only these folders and the system's own, and never leave the sandbox."""
+    private_files: "PrivateFiles | None" = None
+    """What the user's `denyPaths` covers, if that is set. File tools refuse it in every mode."""
 
     @property
     def folders(self) -> tuple[Path, ...]:
@@ -193,8 +192,21 @@ class Workspace(Struct, frozen=True, dict=True):
         return any(_within(target, folder) for folder in (*self.folders, *self.extra_readable))
 
     def is_hidden(self, target: Path) -> bool:
-        """Whether a resolved path, inside the workspace or outside, is closed by `hidden`."""
-        return _is_closed(target, self._hidden_prefixes, (*self.folders, *self.extra_readable))
+        """Whether a resolved path, inside the workspace or outside, is in `hidden` or private."""
+        open_folders = (*self.folders, *self.extra_readable)
+        return _is_closed(target, self._hidden_prefixes, open_folders) or self.is_private(target)
+
+    def is_private(self, target: Path | str) -> bool:
+        """Whether `denyPaths` covers an absolute path that has no symbolic link above it."""
+        return self.private_files is not None and self.private_files.covers(target)
+
+    def refuse_private(self, target: Path, path: str) -> Path:
+        """Return `target`, to which `path` was resolved, or raise ToolError if it is private."""
+        if self.is_private(target):
+            raise ToolError(
+                f"{path} is private: the user's denyPaths closes it to tools. {PRIVATE_FILE_ADVICE}"
+            )
+        return target
 
     def readable(self, path: str) -> Path:
         """Resolve a path from the model, and raise ToolError unless it is inside and not hidden."""
@@ -206,6 +218,7 @@ class Workspace(Struct, frozen=True, dict=True):
 
     def require_readable(self, target: Path, path: str) -> Path:
         """Check, as `readable` does, a `path` that has been resolved to `target`."""
+        self.refuse_private(target, path)
         if not self.contains(target):
             message = (
                 f"{path} is outside the workspace ({self.root}). "

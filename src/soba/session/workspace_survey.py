@@ -14,8 +14,9 @@ from typing import TypeVar
 from soba.core.secrets import Secrets
 from soba.engine.environment_facts import quote
 from soba.sandbox.backend import SandboxBackend
+from soba.sandbox.case_folding import fold_case
 from soba.sandbox.command_view import CommandView
-from soba.sandbox.workspace import Workspace, fold_case
+from soba.sandbox.workspace import Workspace
 from soba.session import git_status
 from soba.store.prompt_state import Excerpt, WorkspaceOverview
 
@@ -125,6 +126,10 @@ class WorkspaceSurvey:
         return None
 
     def _is_hidden(self, path: str) -> bool:
+        if self._workspace.private_files and self._workspace.is_private(
+            self._workspace.root / path
+        ):
+            return True
         return bool(self._hidden) and f"{fold_case(path)}/".startswith(self._hidden)
 
     def _quote(self, name: str) -> str:

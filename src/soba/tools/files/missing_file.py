@@ -5,9 +5,8 @@ from itertools import islice
 from pathlib import Path
 
 from soba.policy.permissions import Permissions
-from soba.tools.files import disk
 from soba.tools.files.content import display_text
-from soba.tools.files.paths import may_list_parent
+from soba.tools.files.paths import list_visible, may_list_parent
 
 _MAX_NAMES = 30
 
@@ -24,7 +23,7 @@ def explain_missing(path: str, target: Path, permissions: Permissions) -> str:
     with suppress(OSError):
         folder = next(up for up in target.parents if up.is_dir())
         if may_list_parent(folder, target, permissions):
-            names = sorted(islice(disk.list_folder(folder), _MAX_NAMES + 1))
+            names = sorted(islice(list_visible(folder, permissions.workspace), _MAX_NAMES + 1))
     if not 0 < len(names) <= _MAX_NAMES:
         return f"{path} does not exist. Use search to find the right path."
     name = permissions.workspace.display(folder)

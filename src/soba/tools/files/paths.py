@@ -5,8 +5,9 @@ look the same, and a model usually sends the first, but most file systems take t
 names.
 """
 
+import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from soba.core.actions import OutsideReadAction
@@ -14,6 +15,8 @@ from soba.core.errors import ToolError
 from soba.core.protocols import ToolContext
 from soba.policy.permissions import Permissions
 from soba.policy.verdicts import Allow
+from soba.sandbox.workspace import Workspace
+from soba.tools.files import disk
 
 _MAX_RESPELLINGS = 40
 
@@ -28,6 +31,8 @@ async def resolve_for_reading(
     """
     workspace, view = permissions.workspace, permissions.command_view
     path = workspace.expand_tmpdir(path)
+    if workspace.private_files:
+        await asyncio.to_thread(workspace.private_files.refresh)
     if permissions.level.restricted and not (
         view.is_probed or workspace.contains(workspace.locate(path))
     ):
@@ -48,6 +53,8 @@ async def resolve_for_reading(
 def resolve_for_writing(path: str, permissions: Permissions) -> Path:
     """Resolve a path that a tool is to change. Raises ToolError if it may not be changed."""
     path = permissions.workspace.expand_tmpdir(path)
+    if private_files := permissions.workspace.private_files:
+        private_files.refresh()
     target, problem = _locate(path, permissions)
     permissions.require_writable(target, path)
     if problem:
@@ -65,6 +72,13 @@ def is_link(path: str, permissions: Permissions) -> bool:
 def closed_below(folder: Path, permissions: Permissions) -> list[Path]:
     """List the paths that a walk of a resolved `folder` must leave out, relative to it."""
     return permissions.tool_paths.closed_below(folder, permissions.level)
+
+
+def list_visible(folder: Path, workspace: Workspace) -> Iterator[bytes]:
+    """Yield the names in a resolved folder as `disk.list_folder` does, less the private ones."""
+    for name in disk.list_folder(folder):
+        if not (workspace.private_files and workspace.is_private(folder / os.fsdecode(name))):
+            yield name
 
 
 def may_open_in_walk(target: Path, top: Path, permissions: Permissions) -> bool:

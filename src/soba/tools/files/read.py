@@ -3,6 +3,7 @@
 import asyncio
 import io
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
@@ -20,7 +21,7 @@ from soba.tools.files.content import split_bom
 from soba.tools.files.encoding import is_binary_or_wide, is_utf16_with_bom
 from soba.tools.files.missing_file import explain_missing
 from soba.tools.files.pages import Page, PageRequest, read_page
-from soba.tools.files.paths import resolve_for_reading
+from soba.tools.files.paths import list_visible, resolve_for_reading
 from soba.tools.files.seen import SeenFiles
 
 _MAX_FULL_READ_BYTES = 256 << 10
@@ -84,7 +85,8 @@ class ReadTool:
             try:
                 file = disk.open_file(target)
             except IsADirectoryError:
-                return ToolResult(await _list_folder(target, request))
+                names = list_visible(target, self._permissions.workspace)
+                return ToolResult(await _list_folder(names, request))
             except FileNotFoundError:
                 raise ToolError(explain_missing(args.path, target, self._permissions)) from None
             with file:
@@ -200,9 +202,9 @@ def _describe_binary(file: BinaryIO, head: bytes, name: str, size: int) -> ToolR
     return ToolResult(f"The image {name}.", images=(image,))
 
 
-async def _list_folder(target: Path, request: PageRequest) -> str:
+async def _list_folder(names: Iterable[bytes], request: PageRequest) -> str:
     lines = []
-    for entry in disk.list_folder(target):
+    for entry in names:
         lines.append(entry.replace(b"\n", b"\\n") + b"\n")
         if len(lines) % 4096 == 0:
             await asyncio.sleep(0)

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from soba.sandbox.case_folding import fold_case
 from soba.sandbox.command_view import CommandView
-from soba.sandbox.workspace import Workspace, fold_case
+from soba.sandbox.workspace import Workspace
 from soba.tools.search.globs import Globs
 
 # What would break a result's line, or pass for its line number, and bytes that are not UTF-8.
@@ -52,7 +53,9 @@ class Query(Struct, frozen=True, dict=True):
         return os.path.join(self.workspace.display(self.folder), "")
 
     def is_excluded(self, name: str) -> bool:
-        """Whether `name` is, or is inside, one of `excluded`, in whatever case it is spelled."""
+        """Whether `name` is, or is inside, one of `excluded`, in any case, or is private."""
+        if self.workspace.private_files and self.workspace.is_private(self.folder / name):
+            return True
         return f"{fold_case(name)}/".startswith(self._excluded_prefixes)
 
     def display(self, name: str) -> str:

@@ -27,23 +27,33 @@ from soba.runtimes.agents.claude_code.native_tools import (
     display_path,
     path_argument,
 )
-
-# An `ask` rule overrides what the user's settings allow, and what Claude Code allows by default.
-ALWAYS_ASK_SETTINGS = {
-    "permissions": {"ask": PERMISSION_CHECKED_TOOLS},
-    "sandbox": {"autoAllowBashIfSandboxed": False},
-}
+from soba.runtimes.agents.claude_code.private_files import PrivateFileRules
 
 _NO_SANDBOX_REASON = "Claude Code runs commands with no sandbox."
 
 
-async def handle_permission_request(bridge: AgentBridge, request: Json) -> Json:
+def permission_settings(private: PrivateFileRules) -> Json:
+    """Build the settings with which Claude Code asks about every call, and skips private files."""
+    # An `ask` rule overrides what the user's settings allow, and what is allowed by default.
+    return {
+        "permissions": {"ask": PERMISSION_CHECKED_TOOLS, "deny": private.rules()},
+        "sandbox": {"autoAllowBashIfSandboxed": False},
+    }
+
+
+async def handle_permission_request(
+    bridge: AgentBridge, private: PrivateFileRules, request: Json
+) -> Json:
     """Answer a `can_use_tool` request by running the before-hooks and the policy."""
     call_id, tool, arguments = request["tool_use_id"], request["tool_name"], dict(request["input"])
     try:
         await bridge.before_call(call_id, tool.removeprefix(APP_TOOL_PREFIX), arguments)
+        if bridge.workspace.private_files:
+            await asyncio.to_thread(bridge.workspace.private_files.refresh)
         if action := await _action_of(bridge, tool, arguments):
             await bridge.authorize(call_id, action)
+        if tool in SEARCH_TOOLS and bridge.workspace.private_files:
+            await asyncio.to_thread(private.require_searchable, _search_start(tool, arguments))
     except (ToolError, OSError) as error:
         return {"behavior": "deny", "message": str(error)}
     return {"behavior": "allow", "updatedInput": arguments}
@@ -87,13 +97,15 @@ def _check_read(bridge: AgentBridge, tool: str, arguments: Json) -> None:
         permissions.readable(path_argument(arguments))
     else:
         # Claude Code gets the folder that was checked, since it reads `..` and spaces differently.
-        arguments["path"] = str(
-            folder := _searchable_folder(permissions, arguments.get("path") or ".")
-        )
-        if tool == "Glob":
-            start = re.split(r"[*?[{]", arguments["pattern"].strip())[0]
-            start = os.path.expanduser(os.path.dirname(start))
-            _searchable_folder(permissions, os.path.normpath(folder / start))
+        arguments["path"] = str(_searchable_folder(permissions, arguments.get("path") or "."))
+        _searchable_folder(permissions, str(_search_start(tool, arguments)))
+
+
+def _search_start(tool: str, arguments: Json) -> Path:
+    """The folder that a search walks. Glob's pattern can lead out of its `path`."""
+    start = re.split(r"[*?[{]", arguments["pattern"].strip())[0] if tool == "Glob" else ""
+    start = os.path.join(arguments["path"], os.path.expanduser(os.path.dirname(start)))
+    return Path(os.path.realpath(os.path.normpath(start)))
 
 
 def _saved_output(bridge: AgentBridge, path: str) -> Path | None:

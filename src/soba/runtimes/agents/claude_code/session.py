@@ -19,6 +19,7 @@ from soba.runtimes.agents.claude_code.detection import api_key_source
 from soba.runtimes.agents.claude_code.error_mapping import to_model_error
 from soba.runtimes.agents.claude_code.event_translator import ClaudeEventTranslator
 from soba.runtimes.agents.claude_code.native_tools import enabled_tools
+from soba.runtimes.agents.claude_code.private_files import PrivateFileRules
 from soba.runtimes.agents.claude_code.shell_init import shell_init_script
 from soba.runtimes.agents.claude_code.usage_tracker import ClaudeUsageTracker
 from soba.runtimes.agents.driver import AgentDriverInput, AgentExecutable
@@ -48,6 +49,7 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
         *(f"--add-dir={folder}" for folder in workspace.added),
         *(f"--{name}={value}" for name, value in options.items() if value),
     ]
+    private = await asyncio.to_thread(PrivateFileRules, workspace)
     with shell_init_script(bridge.command_environment) as script:
         variables = _FIXED_VARIABLES | {
             "CLAUDE_ENV_FILE": script,
@@ -59,9 +61,9 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
         session = None
         try:
             async with connect(
-                program, workspace.root, flags, permissions.ALWAYS_ASK_SETTINGS, variables
+                program, workspace.root, flags, permissions.permission_settings(private), variables
             ) as channel:
-                session = ClaudeSession(channel, task, bridge)
+                session = ClaudeSession(channel, task, bridge, private)
                 return await session.run()
         finally:
             if session:
@@ -72,11 +74,16 @@ class ClaudeSession:
     """Drives one Claude Code process: sends the prompt, and handles messages until it is done."""
 
     def __init__(
-        self, channel: ClaudeControlChannel, task: AgentDriverInput, bridge: AgentBridge
+        self,
+        channel: ClaudeControlChannel,
+        task: AgentDriverInput,
+        bridge: AgentBridge,
+        private: PrivateFileRules,
     ) -> None:
         self._channel = channel
         self._task = task
         self._bridge = bridge
+        self._private = private
         self._metered = task.offer.cost_class != "subscription"
         self._translator = ClaudeEventTranslator(bridge)
         self._usage = ClaudeUsageTracker(bridge, channel, metered=self._metered)
@@ -154,7 +161,8 @@ class ClaudeSession:
         match request:
             case {"subtype": "can_use_tool"}:
                 self._respond_in_background(
-                    request_id, permissions.handle_permission_request(self._bridge, request)
+                    request_id,
+                    permissions.handle_permission_request(self._bridge, self._private, request),
                 )
             case {"subtype": "mcp_message", "message": dict(message)}:
                 self._respond_in_background(

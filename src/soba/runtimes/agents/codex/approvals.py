@@ -1,5 +1,7 @@
 """Answering Codex's requests for approval and for app tools, through the tool pipeline."""
 
+import os
+import re
 from collections.abc import Awaitable, Callable
 
 from soba.core.actions import FileEditAction, ShellCommandAction
@@ -16,6 +18,7 @@ HOOK_METHOD = "soba/hook"
 """The method name under which the hook's calls are queued among Codex's own requests."""
 
 _NO_SANDBOX_REASON = "Once it is allowed, Codex can run this command outside its sandbox."
+_PATCHED_PATH = re.compile(r"\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)")
 
 
 class CodexApprovalHandler:
@@ -49,16 +52,29 @@ class CodexApprovalHandler:
             return await self._handle_hook_command(call_id, params["tool_input"]["command"])
         try:
             await self._bridge.before_call(call_id, "apply_patch", params["tool_input"])
+            self._refuse_private_files(params["tool_input"].get("command") or "")
         except ToolError as error:
             self._translator.announce_call(call_id, "apply_patch", {})
             return await self._refuse(call_id, error)
         return {}
+
+    def _refuse_private_files(self, patch: str) -> None:
+        """Raise ToolError if a patch names a private file. Codex reads those before it asks."""
+        workspace = self._bridge.workspace
+        if workspace.private_files:
+            workspace.private_files.refresh()
+            for path in map(str.strip, _PATCHED_PATH.findall(patch)):
+                # Codex drops `..` before it follows links.
+                for spelling in (path, os.path.normpath(workspace.absolute(path))):
+                    workspace.refuse_private(workspace.locate(spelling), path)
 
     async def _handle_hook_command(self, call_id: str, command: str) -> Json:
         self._translator.announce_call(call_id, "exec_command", {"command": command})
         # Where Codex asks about every command, it does not say which would leave its sandbox.
         may_leave = LEVELS[self._sandbox_mode].asks_first
         try:
+            if "apply_patch" in command:  # Codex applies a here-document of this itself
+                self._refuse_private_files(command)
             await self._authorize_command(
                 call_id, command, _NO_SANDBOX_REASON if may_leave else None
             )

@@ -13,7 +13,7 @@ from soba.policy.permissions import Permissions
 from soba.sandbox.installation_protection import PACKAGE_FOLDER
 from soba.sandbox.mount_pins import pinning_mounts
 from soba.sandbox.placeholders import Placeholders
-from soba.sandbox.profile import SandboxProfile, profile_for
+from soba.sandbox.profile import SandboxProfile, hide_private_files, profile_for
 from soba.sandbox.workspace import Workspace
 
 PROTECTED_NAMES = (".git", ".codex", ".agents", ".aws")
@@ -35,8 +35,12 @@ def filesystem_rules(permissions: Permissions, program: Path) -> dict[str, str]:
     entries |= dict.fromkeys(filter(Path.exists, profile.read_only), "read")
     entries |= _pinning_rules(workspace, profile)
     for path in workspace.hidden:
-        if path.exists() or not any(folder in path.parents for folder in folders):
+        # An escalated command keeps these rules, and cannot start if one's folder is missing.
+        is_outside = not any(folder in path.parents for folder in folders)
+        if path.exists() or (is_outside and path.parent.exists()):
             entries |= _rules_for_hidden_path(path, folders, program)
+    if workspace.private_files:
+        entries = _with_private_files(entries, hide_private_files(profile, workspace))
     return {":root": "read"} | {str(path): access for path, access in entries.items()}
 
 
@@ -87,6 +91,17 @@ def _pinning_rules(workspace: Workspace, profile: SandboxProfile) -> dict[Path, 
         can_open = path.is_dir() and path.name not in (*PROTECTED_NAMES, ".soba")
         rules[path] = access if can_open else "read"
     return rules
+
+
+def _with_private_files(entries: dict[Path, str], profile: SandboxProfile) -> dict[Path, str]:
+    """Deny the private paths, and make the folders above them mount points, which cannot move."""
+    private = set(profile.private)
+    rules = {path: access for path, access in entries.items() if private.isdisjoint(path.parents)}
+    for folder in sorted({folder for path in private for folder in path.parents} - rules.keys()):
+        nearest = next((rules[above] for above in folder.parents if above in rules), "read")
+        if nearest == "write":
+            rules[folder] = "read" if folder.name in PROTECTED_NAMES else "write"
+    return rules | dict.fromkeys(private, "deny")
 
 
 def _rules_for_hidden_path(

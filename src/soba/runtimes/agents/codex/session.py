@@ -19,6 +19,7 @@ from soba.runtimes.agents.codex.detection import model_pricing, require_subscrip
 from soba.runtimes.agents.codex.error_mapping import error_message, to_model_error
 from soba.runtimes.agents.codex.event_translator import CodexEventTranslator
 from soba.runtimes.agents.codex.pre_tool_hook import CodexPreToolHook, serve_pre_tool_hook
+from soba.runtimes.agents.codex.private_files import git_skipping_private_files
 from soba.runtimes.agents.codex.rpc import CodexAppServerClient, CodexRpcError, Json, connect
 from soba.runtimes.agents.codex.sandbox_filesystem import temporary_mount_points
 from soba.runtimes.agents.codex.thread_settings import thread_settings
@@ -63,11 +64,14 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
             _text_input(f"The standing instructions have changed. They are now:\n\n{instructions}"),
         )
 
-    with temporary_mount_points(bridge.permissions):
+    with (
+        temporary_mount_points(bridge.permissions),
+        git_skipping_private_files(bridge) as environment,
+    ):
         async with serve_pre_tool_hook() as hook, connect(program, *hook.flags) as codex:
             session = CodexSession(codex, bridge, metered=task.offer.cost_class in METERED)
             hook.check_call = session.check_call
-            opened = await _open_thread(codex, program, task, bridge, hook, tools)
+            opened = await _open_thread(codex, program, task, bridge, hook, tools, environment)
             session.thread_id, session.model = opened["thread"]["id"], opened["model"]
             try:
                 await session.start_turn(prompt, effort=task.effort)
@@ -83,6 +87,7 @@ async def _open_thread(
     bridge: AgentBridge,
     hook: CodexPreToolHook,
     tools: list[Json],
+    environment: dict[str, str],
 ) -> Json:
     """Start or resume a thread under the current permissions, and return Codex's reply."""
     codex_config, hook_state = (
@@ -92,7 +97,7 @@ async def _open_thread(
     if task.offer.cost_class not in METERED:
         await require_subscription(codex, codex_config)
     settings = thread_settings(
-        bridge.permissions, bridge.command_environment, codex_config, Path(program.path).resolve()
+        bridge.permissions, environment, codex_config, Path(program.path).resolve()
     )
     settings["config"]["hooks.state"] = hook_state
     settings["developerInstructions"] = "\n\n".join(

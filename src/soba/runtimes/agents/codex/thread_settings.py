@@ -8,6 +8,7 @@ from pathlib import Path
 
 from soba.policy.modes import PermissionLevel
 from soba.policy.permissions import Permissions
+from soba.runtimes.agents.codex.private_files import private_file_settings
 from soba.runtimes.agents.codex.rpc import Json
 from soba.runtimes.agents.codex.sandbox_filesystem import filesystem_rules
 
@@ -42,6 +43,7 @@ def thread_settings(
         "tools.update_plan.enabled": True,
         "agents.enabled": False,
         **{f"features.{name}": False for name in _DISABLED_FEATURES},
+        **private_file_settings(workspace, has_sandbox=permissions.level.restricted),
     }
     settings = {
         "cwd": str(workspace.root),

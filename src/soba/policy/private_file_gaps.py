@@ -1,0 +1,45 @@
+"""Where `denyPaths` is not enforced, in sentences for `soba doctor` and a session's warnings."""
+
+from soba.config.settings import Settings
+from soba.policy.modes import PermissionLevel
+
+FULL_MODE_GAP = (
+    "In full mode commands have no sandbox, so they can read and change private files. "
+    "Only the file tools refuse them."
+)
+ESCALATION_GAP = "A command that you let out of the sandbox can read and change private files."
+RUNNING_COMMAND_GAP = (
+    "A private file that appears while a command or a job runs is open to that one. So is one "
+    "that is replaced, but Soba then stops a job."
+)
+RUNTIME_GAPS = {
+    "claude-code": (
+        "Claude Code runs commands with no sandbox, so those that you allow can read and change "
+        "private files. Its file tools refuse them."
+    ),
+    "codex": (
+        "Codex's sandbox hides the private files that exist when a run starts. One that appears or "
+        "is replaced later is open to that run's commands."
+    ),
+}
+BACKEND_GAPS = {
+    "landlock": (
+        "Landlock hides a private file only by closing the folders above it: commands cannot "
+        "create, remove or rename anything directly in those, and can still list its name and "
+        "change its mode. Install bubblewrap to avoid this."
+    ),
+    "seatbelt": "Seatbelt's rules for private files are untested.",
+    "none": "There is no sandbox, so commands that you allow can read and change private files.",
+}
+
+
+def session_gaps(settings: Settings, level: PermissionLevel, runtime: str) -> list[str]:
+    """List the gaps that come from a run's mode, its runtime and the MCP servers."""
+    gaps = []
+    if not level.restricted:
+        gaps.append(FULL_MODE_GAP)
+    elif runtime in RUNTIME_GAPS:
+        gaps.append(RUNTIME_GAPS[runtime])
+    if names := ", ".join(settings.mcp_servers):
+        gaps.append(f"MCP servers ({names}) have no sandbox, so they may reach private files.")
+    return gaps

@@ -1,0 +1,113 @@
+"""Hiding private files from the commands of the `bash` tool, and explaining the failures."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+
+from msgspec.structs import replace
+
+from soba.core.events import Emit, Notice
+from soba.policy.private_file_gaps import BACKEND_GAPS
+from soba.sandbox.private_files_git import PrivateFilesInGit
+from soba.sandbox.profile import SandboxProfile, hide_private_files, require_mountable
+from soba.sandbox.workspace import PRIVATE_FILE_ADVICE, Workspace
+from soba.tools.shell.launcher import Sandbox
+from soba.tools.shell.sandbox_errors import CommandOutcome
+
+_MAX_NAMED = 5
+_FILE_ERROR = re.compile(
+    r"(?i)permission denied|not permitted|resource busy|read-only file system|no such file"
+    r"|not found|unsupported file type|only add regular files|cannot hash|unable to (index|unlink)"
+    r"|not uptodate|sparse-checkout|\b(EACCES|EBUSY|EPERM|EROFS|ENOENT)\b|^\t"
+)
+_ERROR_CODE_ONLY = re.compile(r"\s*code: '(EACCES|EBUSY)',?")  # Node's second line about one error
+# Most libraries that load .env pass over one that they cannot read, so the error comes later.
+_MISSING_VARIABLE = re.compile(
+    r"(?i:environment variable|env var|dotenv|os\.environ|process\.env)"
+    r"|(?i:KeyError|missing|required|not set|undefined)\W.{0,40}?\b[A-Z]{2,}_[A-Z_]+\b"
+    r"|\b[A-Z]{2,}_[A-Z_]{1,60}\b.{0,40}?(?i:missing|required|not set|not found|undefined|unbound)"
+)
+
+
+class PrivateFileGuard:
+    """Prepares each of a session's sandboxed commands for the private files that exist then."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._git = PrivateFilesInGit(workspace)
+        self._has_warned = False
+
+    async def hide(self, sandbox: Sandbox, emit: Emit) -> Sandbox:
+        """Return `sandbox` with the private files hidden. Raises ToolError if they cannot be."""
+        profile = await asyncio.to_thread(self._hide, sandbox.profile)
+        gap = BACKEND_GAPS.get(sandbox.backend.name)
+        if gap and profile.private and not self._has_warned:
+            self._has_warned = True
+            emit(Notice(code="private_files", message=gap, level="warning"))
+        return replace(sandbox, profile=profile)
+
+    async def environment(self, sandbox: Sandbox, variables: dict[str, str]) -> dict[str, str]:
+        """Return `variables` with those that make git ignore the untracked private files."""
+        return await asyncio.to_thread(self._git.ignoring, sandbox.profile, variables)
+
+    @asynccontextmanager
+    async def skipping_tracked(self, sandbox: Sandbox, emit: Emit) -> AsyncIterator[None]:
+        """Have git pass over the tracked private files during the block.
+
+        That holds for the user's own git too, so it is for foreground commands only.
+        """
+        warnings: list[str] = []
+        stack, skipping = ExitStack(), self._git.skipping_tracked(sandbox.profile, warnings)
+        entering = asyncio.ensure_future(asyncio.to_thread(stack.enter_context, skipping))
+
+        async def leave() -> None:
+            await asyncio.wait([entering])
+            await asyncio.to_thread(stack.close)
+            for message in warnings:
+                emit(Notice(code="private_files", message=message, level="warning"))
+
+        try:
+            await asyncio.shield(entering)
+            yield
+        finally:
+            await asyncio.shield(leave())
+
+    def explain(self, outcome: CommandOutcome, sandbox: Sandbox) -> tuple[str, CommandOutcome]:
+        """Return a note if private files caused a failure, and the outcome less those errors.
+
+        What is left may still deserve the general note on the sandbox, which suggests `escalate`.
+        """
+        if not (paths := sandbox.profile.private):
+            return "", outcome
+        names = "|".join({re.escape(path.name) for path in paths})
+        mention = re.compile(rf"(?<![\w.-])(?:{names})(?![\w-]|\.\w)")
+        named, rest = set(), []
+        for line in outcome.output.splitlines():
+            if _FILE_ERROR.search(line) and (found := mention.findall(line)):
+                if outcome.code or not line.startswith("\t"):  # git lists files with a tab
+                    named.update(found)
+            elif not _ERROR_CODE_ONLY.fullmatch(line):
+                rest.append(line)
+        if not named and outcome.code and _MISSING_VARIABLE.search(outcome.output):
+            named = {path.name for path in paths if ".env" in path.name and os.path.isfile(path)}
+        if not named:
+            return "", outcome
+        shown = [self._workspace.display(path) for path in paths if path.name in named]
+        shown.sort(key=lambda path: path.count("/"))
+        note = (
+            f"The user's denyPaths keeps {', '.join(shown[:_MAX_NAMED])} private, so no command "
+            f"can read, load, change or move that. {PRIVATE_FILE_ADVICE}"
+        )
+        return note, replace(outcome, output="\n".join(rest))
+
+    def _hide(self, profile: SandboxProfile) -> SandboxProfile:
+        profile = hide_private_files(profile, self._workspace)
+        paths = set(map(str, profile.private))
+        inside = [path for path in self._git.tracked(profile) if path not in paths]
+        inside = [path for path in inside if profile.access(os.path.dirname(path)) == "none"]
+        profile = replace(profile, tracked_in_private=tuple(inside))
+        if not profile.locks_private_folders():
+            require_mountable(sorted(paths), len(inside))
+        return profile
