@@ -23,6 +23,8 @@ from soba.policy.verdicts import Ask, CommandApprovalScope, Verdict
 from soba.sandbox.command_view import CommandView
 from soba.sandbox.workspace import Workspace
 
+_EXPOSES_PRIVATE = "(With no sandbox it can read and change the private files in your denyPaths.)"
+
 
 class Permissions:
     """What a session's tools may do. `mode` can change at any time, even during a run."""
@@ -52,6 +54,9 @@ class Permissions:
         if isinstance(action, ShellCommandAction) and action.escalation and self.level.restricted:
             untrusted = self._path_programs.among(program_names(action.command))
             action = replace(action, untrusted_programs=tuple(untrusted))
+        if self.workspace.private_files and isinstance(action, ShellCommandAction):
+            exposed = action.no_sandbox_reason and f"{action.no_sandbox_reason} {_EXPOSES_PRIVATE}"
+            action = replace(action, no_sandbox_reason=exposed)
         if isinstance(action, OutsideReadAction) and not self._has_shell:
             action = replace(action, has_shell=False)
         return decide(action, self.mode, self._rules)
@@ -75,7 +80,7 @@ class Permissions:
         """
         if self.level.restricted:
             return self.workspace.readable(path)
-        return self.workspace.locate(path)
+        return self.workspace.refuse_private(self.workspace.locate(path), path)
 
     def writable(self, path: str) -> Path:
         """Resolve a path that a tool wants to write. Raises ToolError if it may not."""
@@ -85,4 +90,5 @@ class Permissions:
         """Check, as `writable` does, a `path` that has been resolved to `target`."""
         if not self.level.can_write:
             raise ToolError(READ_ONLY_FILES)
+        self.workspace.refuse_private(target, path)
         return self.workspace.require_writable(target, path) if self.level.restricted else target

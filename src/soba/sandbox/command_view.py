@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from soba.sandbox.backend import SandboxBackend, SandboxLaunchSpec, SandboxUnavailable
 from soba.sandbox.backend_selection import create_network, requested_backend, select_backend
 from soba.sandbox.network_namespace import NetworkNamespace
-from soba.sandbox.profile import SandboxProfile, profile_for
+from soba.sandbox.profile import SandboxProfile, hide_private_files, profile_for
 from soba.sandbox.workspace import Workspace
 
 
@@ -87,12 +87,14 @@ class CommandView:
         """Describe how to run a program that only reads: sandboxed, if that is possible.
 
         `needed` are the folders that it runs from. Like `backend`, the first call blocks.
+        Raises ToolError if the private files cannot be hidden.
         """
         if not (backend := self.backend()):
             return nullcontext(SandboxLaunchSpec(argv))
         readable = (*self._workspace.extra_readable, *needed)
         workspace = replace(self._workspace, extra_readable=readable)
-        return backend.launch_spec(profile_for(workspace, read_only=True), argv)
+        profile = hide_private_files(profile_for(workspace, read_only=True), workspace)
+        return backend.launch_spec(profile, argv)
 
     def host_path(self, path: str, *, read_only: bool) -> str:
         """Where a command's absolute, normalised `path` really is.

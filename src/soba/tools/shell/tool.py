@@ -5,7 +5,7 @@ import re
 import subprocess
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -33,6 +33,7 @@ from soba.tools.shell.output import OutputCapture, SpillFiles
 from soba.tools.shell.process import CommandProcess
 
 if TYPE_CHECKING:
+    from soba.tools.shell.private_files import PrivateFileGuard
     from soba.tools.shell.rendered_output import RenderedOutput
     from soba.tools.shell.stage_probe import StageProbe
 
@@ -93,6 +94,11 @@ class BashTool:
         self._background: dict[asyncio.Task[None], Sandbox | None] = {}
         self._restorer = ProtectedPathRestorer(self._workspace)
         self._launcher = CommandLauncher(self._workspace.root, self._restorer)
+        self._private: PrivateFileGuard | None = None
+        if self._workspace.private_files:
+            from soba.tools.shell import private_files
+
+            self._private = private_files.PrivateFileGuard(self._workspace)
         self._emit: Emit = lambda event: None
         """Emits to the latest run, as a background command can outlive the run that started it."""
 
@@ -113,13 +119,19 @@ class BashTool:
             if not sandbox and is_long(args.command):
                 self._refuse_exposed_heredoc(args.command)
             self.restore_protected_paths()
+            if sandbox and self._private:
+                sandbox = await self._private.hide(sandbox, context.emit)
             if args.background:
                 return await self._run_in_background(args, sandbox, context)
             from soba.tools.shell.stage_probe import StageProbe
 
             # A shell with no sandbox must not write where a sandboxed command could put a link.
             folder = self._workspace.temp if sandbox else None
-            with closing(StageProbe(args.command, folder)) as probe:
+            async with AsyncExitStack() as stack:
+                probe = stack.enter_context(closing(StageProbe(args.command, folder)))
+                if sandbox and self._private:
+                    skipping = self._private.skipping_tracked(sandbox, context.emit)
+                    await stack.enter_async_context(skipping)
                 return await self._run_in_foreground(args, sandbox, probe, context)
         except (OSError, UnicodeError, subprocess.SubprocessError) as error:
             raise ToolError(f"Cannot run the command: {error}.") from None
@@ -215,6 +227,8 @@ class BashTool:
             context.emit(Notice(code="key_withheld", message=message, level="warning"))
         if sandbox:
             variables = environment.private_caches(self._workspace.temp) | variables
+            if self._private:
+                variables = await self._private.environment(sandbox, variables)
             if not sandbox.backend.has_tmp:  # Java ignores TMPDIR
                 java = f'"-Djava.io.tmpdir={self._workspace.temp}"'
                 variables.setdefault("JAVA_TOOL_OPTIONS", java)
@@ -255,6 +269,9 @@ class BashTool:
                 final_stages_known=verdict.stages_known,
                 started=started,
             )
+            if sandbox and self._private:
+                note, outcome = self._private.explain(outcome, sandbox)
+                notes += filter(None, [note])
             if sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):
                 notes.append(sandbox_errors.sandbox_hint(sandbox))
             if code is None:
