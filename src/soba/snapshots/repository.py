@@ -7,7 +7,7 @@ import hashlib
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from soba.config.loader import Config
 from soba.core.errors import StorageError
@@ -27,6 +27,9 @@ from soba.snapshots.snapshot import (
 from soba.system.files import link_or_copy, make_private_dir, replace_file
 from soba.system.programs import trusted_program
 
+if TYPE_CHECKING:
+    from soba.sandbox.private_files import PrivateFiles
+
 _T = TypeVar("_T")
 
 
@@ -36,7 +39,14 @@ class SnapshotRepository:
     Call its methods only while holding its lock. Failures raise StorageError.
     """
 
-    def __init__(self, snapshots: Path, workspace: Path, git: str, hidden: Sequence[Path]) -> None:
+    def __init__(
+        self,
+        snapshots: Path,
+        workspace: Path,
+        git: str,
+        hidden: Sequence[Path],
+        private_files: "PrivateFiles | None" = None,
+    ) -> None:
         self.workspace = workspace
         self.folder = snapshots / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
         self.git = PrivateGit(git, self.folder / "git", workspace)
@@ -44,6 +54,7 @@ class SnapshotRepository:
         self.progress = Progress()
         """That of the snapshot that is being taken."""
         self._hidden = {str(p.relative_to(workspace)) for p in hidden if workspace in p.parents}
+        self._private_files = private_files
         self._user_indexes = GitIndexReader(workspace)
         self._latest_file = self.folder / "latest"
         self._latest: tuple[int, Listings] | None = None
@@ -154,7 +165,9 @@ class SnapshotRepository:
     def _scanner(self, hidden: Iterable[str]) -> WorkspaceScanner:
         self.progress = Progress()
         hidden = {*self._hidden, *hidden}
-        return WorkspaceScanner(self.workspace, self.objects, hidden, self.progress)
+        return WorkspaceScanner(
+            self.workspace, self.objects, hidden, self.progress, self._private_files
+        )
 
 
 def snapshot_repository(config: Config, workspace: Workspace | None = None) -> SnapshotRepository:
@@ -165,7 +178,8 @@ def snapshot_repository(config: Config, workspace: Workspace | None = None) -> S
     # A run's own hidden paths are saved with its snapshot, and are added to these.
     own = (config.home.state, config.home.config)
     hidden = workspace.hidden if workspace else (*credential_paths(), *own)
-    return SnapshotRepository(config.home.snapshots, config.workspace, git, hidden)
+    private_files = workspace.private_files if workspace else None
+    return SnapshotRepository(config.home.snapshots, config.workspace, git, hidden, private_files)
 
 
 def read_listings(path: Path) -> Listings | None:

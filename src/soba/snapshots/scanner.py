@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from soba.core.errors import StorageError
 from soba.snapshots.git_index import GitIndexReader
@@ -26,6 +27,9 @@ from soba.snapshots.snapshot import (
 )
 from soba.snapshots.tracked_files import tracked_listings
 from soba.system.git import repository_root
+
+if TYPE_CHECKING:
+    from soba.sandbox.private_files import PrivateFiles
 
 MAX_NEW_FILES = 150_000
 MAX_NEW_BYTES = 2 << 30
@@ -61,8 +65,14 @@ class WorkspaceScanner:
     """
 
     def __init__(
-        self, workspace: Path, objects: ObjectStore, hidden: Iterable[str], progress: Progress
+        self,
+        workspace: Path,
+        objects: ObjectStore,
+        hidden: Iterable[str],
+        progress: Progress,
+        private_files: "PrivateFiles | None" = None,
     ) -> None:
+        self._private_files = private_files
         self._workspace = workspace
         self._objects = objects
         self._progress = progress
@@ -144,6 +154,9 @@ class WorkspaceScanner:
             self._add_tracked(self._workspace / folder)
         entries = self._snapshot.listings[folder] = {}
         known, hidden = self._previous.get(folder, {}), self._snapshot.hidden
+        if self._private_files:
+            private = self._private_files.among(self._workspace / folder, found)
+            hidden.update(join(folder, name) for name in private)
         for name, status in found.items():
             old = known.get(name)
             if hidden and join(folder, name) in hidden:
