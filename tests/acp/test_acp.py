@@ -138,6 +138,22 @@ def is_held(workspace):
 
 @in_a_loop
 @pytest.mark.slow
+async def test_an_attached_private_file_is_only_named(soba, server, workspace):
+    configure(denyPaths=[".env"])
+    server.play("Done.")
+    files = {".env": "s3cr3t", "app/.env#L1:2": "s3cr3t", "notes.md": "Be brief."}
+    attached = [
+        {"type": "resource", "resource": {"uri": f"{workspace.as_uri()}/{name}", "text": text}}
+        for name, text in files.items()
+    ]
+    async with started(*soba.flags) as editor:
+        await editor.ask(await editor.open(workspace), "Look", *attached)
+    task = json.dumps(server.requests)
+    assert "Be brief." in task and ".env is private" in task and "s3cr3t" not in task
+
+
+@in_a_loop
+@pytest.mark.slow
 async def test_a_task_is_shown_and_continues_in_a_new_process(soba, server, workspace):
     (file := workspace / "a b.py").write_text("one\n-- two\nthree")
     server.play(

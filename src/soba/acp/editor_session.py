@@ -79,7 +79,7 @@ class EditorSession:
         """Run a prompt, and return its stop reason and usage. A failure raises RequestError."""
         # Nothing may be awaited before the run begins, or a cancel that follows closely is lost.
         with translate_errors(self.session.secrets):
-            task, images = parse_prompt(blocks)
+            task, images = parse_prompt(blocks, self.session.is_private)
             result = await self.session.run(task, self._on_event, images)
         await self._updates.flush()
         used = result.usage

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+from collections.abc import Callable
 from urllib.parse import unquote
 
 from acp import schema
@@ -19,11 +20,14 @@ PromptBlock = (
 )
 
 
-def parse_prompt(blocks: list[PromptBlock]) -> tuple[str, list[Image]]:
+def parse_prompt(
+    blocks: list[PromptBlock], is_private: Callable[[str], bool]
+) -> tuple[str, list[Image]]:
     """Return the task's text and its images, or raise ConfigError for unsupported content.
 
     An embedded resource is named where the user mentioned it, and its text follows the whole task.
     A link is only named, so that the model reads it with its tools and under their permissions.
+    Nor is more than the name kept of a file whose path `is_private`.
     """
     words: list[str] = []
     attached: list[str] = []
@@ -38,7 +42,10 @@ def parse_prompt(blocks: list[PromptBlock]) -> tuple[str, list[Image]]:
                 images.append(_decode_image("An image", _decode_base64(block.data)))
             case schema.EmbeddedResourceContentBlock(resource=resource):
                 words.append(name := _display_name(resource.uri))
-                if isinstance(resource, schema.TextResourceContents):
+                # A selection has a fragment, such as #L1:5.
+                if is_private(name) or is_private(_display_name(resource.uri.partition("#")[0])):
+                    attached.append(f"{name} is private (denyPaths), so its content is left out.")
+                elif isinstance(resource, schema.TextResourceContents):
                     attached.append(f"{name}:\n{code_block(resource.text)}")
                 elif media_type(data := _decode_base64(resource.blob)):
                     images.append(_decode_image(name, data))

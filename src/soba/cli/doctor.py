@@ -12,6 +12,11 @@ from soba.cli.doctor_language_servers import (
     find_language_servers,
     format_language_servers,
 )
+from soba.cli.doctor_private_files import (
+    PrivateFilesReport,
+    check_private_files,
+    format_private_files,
+)
 from soba.cli.output import print_json
 from soba.config.loader import Config
 from soba.config.settings import Mode
@@ -38,6 +43,7 @@ class _Report(msgspec.Struct):
     others: dict[str, str]
     promises: list[_Promise]
     limits: tuple[str, ...]
+    private_files: PrivateFilesReport
     language_servers: list[ServerReport]
 
 
@@ -81,6 +87,7 @@ def _build_report(config: Config) -> _Report:
         others=choice.others,
         promises=promises,
         limits=backend.limits if backend else (),
+        private_files=check_private_files(config, backend.name if backend else "none"),
         language_servers=find_language_servers(config),
     )
 
@@ -118,6 +125,7 @@ def _format_report(report: _Report) -> str:
             if promise.gaps:
                 lines += [f"  {promise.promise}.", *(f"    - {gap}" for gap in promise.gaps)]
         lines += ["", "Inside it:", *(f"  {limit}" for limit in report.limits)]
+    lines += format_private_files(report.private_files)
     can_start = report.backend != "none" or not restricted
     lines += ["", *format_language_servers(report.language_servers, can_start=can_start)]
     return strip_control_characters("\n".join(lines))

@@ -43,6 +43,10 @@ def validate_settings(written: dict[str, Any], place: str) -> tuple[dict[str, An
     if "reasoning" in values:
         values["reasoning"] = expand_reasoning(values["reasoning"])
     settings = convert_or_raise(values, Settings, place)
+    if settings.deny_paths:
+        from soba.config.path_patterns import validate_patterns
+
+        validate_patterns(settings.deny_paths, place)
     # An unknown key is unchecked, and one with a dot in it would be merged into a section.
     known = {key: value for key, value in values.items() if key in _TOP_LEVEL_KEYS}
     return known, unknown_keys(values, settings, place)

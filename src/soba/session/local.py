@@ -331,6 +331,14 @@ class LocalSession:
         async with repository.lock():
             return await records.load(repository, None)
 
+    def is_private(self, path: str) -> bool:
+        """Whether `denyPaths` covers a path, which is absolute or relative to the workspace."""
+        workspace = self._session_tools.workspace
+        if not workspace.private_files or "\0" in path:
+            return False
+        workspace.private_files.refresh()
+        return workspace.is_private(workspace.locate(path))
+
     def restore_protected_paths(self) -> None:
         """Undo what background commands did to git's controls. Call it before the user's git."""
         self._session_tools.shell.restore_protected_paths()

@@ -65,6 +65,7 @@ class LocalRunEnvironment(RunEnvironment):
         self._prompt = prompt
         self._recorder: RunRecorder | None = None
         self._first_run = False
+        self._reported_gaps: set[str] = set()
 
     @property
     def runtime(self) -> Runtime:
@@ -118,6 +119,7 @@ class LocalRunEnvironment(RunEnvironment):
             run.emit(self._selector.routed_event())
         while self._pending_notices:
             run.emit(self._pending_notices.pop(0))
+        self._warn_of_exposed_private_files(run)
         began = RunStartLogEntry(run.id, now(), runtime.id, runtime.model, runtime.cost_class)
         self._log.begin_run(task.text, began)
         self._first_run = not self.conversation.messages
@@ -155,6 +157,16 @@ class LocalRunEnvironment(RunEnvironment):
             folder = self._config.home.runs
             message = f"Cannot save the run's record in {folder}: {failure.strerror}."
             run.emit(Notice(code="storage", message=message, level="warning"))
+
+    def _warn_of_exposed_private_files(self, run: Run) -> None:
+        if (settings := self._config.settings).deny_paths:
+            from soba.policy.private_file_gaps import session_gaps
+
+            level = self._session_tools.permissions.level
+            for gap in session_gaps(settings, level, self.runtime.id):
+                if gap not in self._reported_gaps:
+                    self._reported_gaps.add(gap)
+                    run.emit(Notice(code="private_files", message=gap, level="warning"))
 
     def _tool_names(self) -> list[str]:
         return [tool.spec.name for tool in self.tools()]

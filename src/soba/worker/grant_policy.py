@@ -61,6 +61,7 @@ INHERITED_SETTINGS = frozenset(
         # Restrictions.
         "permissions",
         "deny_commands",
+        "deny_paths",
         # This governs only the owner's own records.
         "logging",
     }
