@@ -14,6 +14,11 @@ from soba.cli.doctor_language_servers import (
     format_language_servers,
 )
 from soba.cli.doctor_network import NetworkReport, check_network, format_network
+from soba.cli.doctor_private_files import (
+    PrivateFilesReport,
+    check_private_files,
+    format_private_files,
+)
 from soba.cli.output import print_json
 from soba.config.loader import Config
 from soba.config.settings import Mode
@@ -42,6 +47,7 @@ class _Report(msgspec.Struct):
     promises: list[_Promise]
     limits: tuple[str, ...]
     network: NetworkReport
+    private_files: PrivateFilesReport
     language_servers: list[ServerReport]
     withheld_variables: WithheldVariables
 
@@ -90,6 +96,7 @@ def _build_report(config: Config) -> _Report:
         promises=promises,
         limits=backend.limits if backend else (),
         network=network,
+        private_files=check_private_files(config, backend.name if backend else "none"),
         language_servers=find_language_servers(config),
         withheld_variables=find_withheld_variables(config),
     )
@@ -130,6 +137,7 @@ def _format_report(report: _Report) -> str:
         lines += ["", "Inside it:", *(f"  {limit}" for limit in report.limits)]
     lines += ["", *format_network(report.network)]
     lines += ["", *format_withheld_variables(report.withheld_variables)]
+    lines += format_private_files(report.private_files)
     can_start = report.backend != "none" or not restricted
     lines += ["", *format_language_servers(report.language_servers, can_start=can_start)]
     return strip_control_characters("\n".join(lines))

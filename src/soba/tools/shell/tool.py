@@ -5,7 +5,7 @@ import re
 import subprocess
 import time
 from collections.abc import Callable
-from contextlib import aclosing, closing, nullcontext
+from contextlib import AsyncExitStack, closing
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -34,6 +34,7 @@ from soba.tools.shell.output import OutputCapture, SpillFiles
 from soba.tools.shell.process import CommandProcess
 
 if TYPE_CHECKING:
+    from soba.tools.shell.private_files import PrivateFileGuard
     from soba.tools.shell.rendered_output import RenderedOutput
     from soba.tools.shell.stage_probe import StageProbe
 
@@ -96,6 +97,11 @@ class BashTool:
         self._restorer = ProtectedPathRestorer(self._workspace)
         self._launcher = CommandLauncher(self._workspace.root, self._restorer)
         self._proxy = SandboxProxy(permissions, self.spec.name, notify)
+        self._private: PrivateFileGuard | None = None
+        if self._workspace.private_files:
+            from soba.tools.shell import private_files
+
+            self._private = private_files.PrivateFileGuard(self._workspace)
         self._emit: Emit = lambda event: None
         """Emits to the latest run, as a background command can outlive the run that started it."""
 
@@ -116,20 +122,27 @@ class BashTool:
             if not sandbox and is_long(args.command):
                 self._refuse_exposed_heredoc(args.command)
             self.restore_protected_paths()
+            if sandbox and self._private:
+                sandbox = await self._private.hide(sandbox, context.emit)
             if args.background:
                 return await self._run_in_background(args, sandbox, context)
             from soba.tools.shell.stage_probe import StageProbe
 
             # A shell with no sandbox must not write where a sandboxed command could put a link.
             folder = self._workspace.temp if sandbox else None
-            with closing(StageProbe(args.command, folder)) as probe:
-                proxy = (
-                    self._proxy.open(sandbox.backend, sandbox.profile, args.command, context)
-                    if sandbox
-                    else None
-                )
-                async with aclosing(proxy) if proxy else nullcontext():
-                    return await self._run_in_foreground(args, sandbox, probe, context, proxy)
+            async with AsyncExitStack() as stack:
+                probe = stack.enter_context(closing(StageProbe(args.command, folder)))
+                if sandbox and self._private:
+                    skipping = self._private.skipping_tracked(sandbox, context.emit)
+                    await stack.enter_async_context(skipping)
+                proxy = None
+                if sandbox and (
+                    proxy := self._proxy.open(
+                        sandbox.backend, sandbox.profile, args.command, context
+                    )
+                ):
+                    stack.push_async_callback(proxy.aclose)
+                return await self._run_in_foreground(args, sandbox, probe, context, proxy)
         except (OSError, UnicodeError, subprocess.SubprocessError) as error:
             raise ToolError(f"Cannot run the command: {error}.") from None
 
@@ -226,6 +239,8 @@ class BashTool:
             context.emit(Notice(code="key_withheld", message=message, level="warning"))
         if sandbox:
             variables = environment.private_caches(self._workspace.temp) | variables
+            if self._private:
+                variables = await self._private.environment(sandbox, variables)
             if not sandbox.backend.has_tmp:  # Java ignores TMPDIR
                 java = f'"-Djava.io.tmpdir={self._workspace.temp}"'
                 variables.setdefault("JAVA_TOOL_OPTIONS", java)
@@ -282,6 +297,9 @@ class BashTool:
                 used_proxy=bool(proxy and proxy.was_used),
                 has_server=self.has_background or bool(self._permissions.open_local_ports()),
             )
+            if sandbox and self._private:
+                note, outcome = self._private.explain(outcome, sandbox)
+                notes += filter(None, [note])
             if proxy and proxy.notes:
                 notes += proxy.notes
             elif sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):
