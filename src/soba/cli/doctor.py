@@ -7,15 +7,22 @@ from pathlib import Path
 import msgspec
 
 from soba.cli.arguments import CommandParser, add_setting_flags, load_config
+from soba.cli.doctor_environment import format_withheld_variables
 from soba.cli.doctor_language_servers import (
     ServerReport,
     find_language_servers,
     format_language_servers,
 )
 from soba.cli.doctor_network import NetworkReport, check_network, format_network
+from soba.cli.doctor_private_files import (
+    PrivateFilesReport,
+    check_private_files,
+    format_private_files,
+)
 from soba.cli.output import print_json
 from soba.config.loader import Config
 from soba.config.settings import Mode
+from soba.config.withheld_variables import WithheldVariables, find_withheld_variables
 from soba.core.text import strip_control_characters
 from soba.policy.modes import LEVELS
 from soba.sandbox.backend import GUARANTEES, Gap, SandboxBackend
@@ -40,7 +47,9 @@ class _Report(msgspec.Struct):
     promises: list[_Promise]
     limits: tuple[str, ...]
     network: NetworkReport
+    private_files: PrivateFilesReport
     language_servers: list[ServerReport]
+    withheld_variables: WithheldVariables
 
 
 def main(arguments: list[str]) -> int:
@@ -87,7 +96,9 @@ def _build_report(config: Config) -> _Report:
         promises=promises,
         limits=backend.limits if backend else (),
         network=network,
+        private_files=check_private_files(config, backend.name if backend else "none"),
         language_servers=find_language_servers(config),
+        withheld_variables=find_withheld_variables(config),
     )
 
 
@@ -125,6 +136,8 @@ def _format_report(report: _Report) -> str:
                 lines += [f"  {promise.promise}.", *(f"    - {gap}" for gap in promise.gaps)]
         lines += ["", "Inside it:", *(f"  {limit}" for limit in report.limits)]
     lines += ["", *format_network(report.network)]
+    lines += ["", *format_withheld_variables(report.withheld_variables)]
+    lines += format_private_files(report.private_files)
     can_start = report.backend != "none" or not restricted
     lines += ["", *format_language_servers(report.language_servers, can_start=can_start)]
     return strip_control_characters("\n".join(lines))

@@ -22,6 +22,7 @@ _SUBJECT_ARGUMENTS = {
     "search": ("pattern", "glob", "path"),
     "bash": ("command",),
     "jobs": ("action", "id", "pattern", "input"),
+    "web_fetch": ("url",),
     "web_search": ("query",),
     "recall": ("query",),
 }

@@ -72,6 +72,7 @@ class LocalRunEnvironment(RunEnvironment):
         self.stops_jobs = False
         """Whether a run's jobs end with it."""
         self._job_notes = self._create_job_notes() if log.conversation.messages else None
+        self._reported_gaps: set[str] = set()
 
     @property
     def runtime(self) -> Runtime:
@@ -132,6 +133,7 @@ class LocalRunEnvironment(RunEnvironment):
             run.emit(self._selector.routed_event())
         while self._pending_notices:
             run.emit(self._pending_notices.pop(0))
+        self._warn_of_exposed_private_files(run)
         began = RunStartLogEntry(run.id, now(), runtime.id, runtime.model, runtime.cost_class)
         self._log.begin_run(task.text, began)
         self._first_run = not self.conversation.messages
@@ -195,6 +197,16 @@ class LocalRunEnvironment(RunEnvironment):
         shell = self._session_tools.shell
         if shell.has_background and (note := shell.ports.note(conversation.messages)):
             conversation.add(note)
+
+    def _warn_of_exposed_private_files(self, run: Run) -> None:
+        if (settings := self._config.settings).deny_paths:
+            from soba.policy.private_file_gaps import session_gaps
+
+            level = self._session_tools.permissions.level
+            for gap in session_gaps(settings, level, self.runtime.id):
+                if gap not in self._reported_gaps:
+                    self._reported_gaps.add(gap)
+                    run.emit(Notice(code="private_files", message=gap, level="warning"))
 
     def _tool_names(self) -> list[str]:
         return [tool.spec.name for tool in self.tools()]

@@ -7,7 +7,7 @@ import hashlib
 import os
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from soba.config.loader import Config
 from soba.core.errors import StorageError
@@ -28,6 +28,9 @@ from soba.snapshots.snapshot import (
 from soba.system.files import link_or_copy, make_private_dir, replace_file
 from soba.system.programs import trusted_program
 
+if TYPE_CHECKING:
+    from soba.sandbox.private_files import PrivateFiles
+
 _T = TypeVar("_T")
 
 
@@ -37,7 +40,14 @@ class SnapshotRepository:
     Call its methods only while holding its lock. Failures raise StorageError.
     """
 
-    def __init__(self, snapshots: Path, workspace: Path, git: str, hidden: Sequence[Path]) -> None:
+    def __init__(
+        self,
+        snapshots: Path,
+        workspace: Path,
+        git: str,
+        hidden: Sequence[Path],
+        private_files: "PrivateFiles | None" = None,
+    ) -> None:
         self.workspace = workspace
         self.folder = snapshots / hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
         self.git = PrivateGit(git, self.folder / "git", workspace)
@@ -45,6 +55,7 @@ class SnapshotRepository:
         self.progress = Progress()
         """That of the latest work that was given to `in_thread`."""
         self._hidden = {str(p.relative_to(workspace)) for p in hidden if workspace in p.parents}
+        self._private_files = private_files
         self._user_indexes = GitIndexReader(workspace)
         self._latest_file = self.folder / "latest"
         self._latest: tuple[int, Listings] | None = None
@@ -79,8 +90,7 @@ class SnapshotRepository:
         The `covered` files are stored even if they are ignored. Without `new_files`, only the
         files that are stored already are updated.
         """
-        hidden = {*self._hidden, *hidden}
-        scanner = WorkspaceScanner(self.workspace, self.objects, hidden, self.progress)
+        scanner = self._scanner(hidden, self.progress)
         with self.objects.transaction():
             previous = self.latest_listings()
             snapshot = scanner.scan_workspace(
@@ -103,7 +113,7 @@ class SnapshotRepository:
 
     def snapshot_files(self, paths: Collection[str]) -> Snapshot:
         """Store only these files, at a cost that does not depend on the rest of the workspace."""
-        scanner = WorkspaceScanner(self.workspace, self.objects, self._hidden, Progress())
+        scanner = self._scanner((), Progress())
         with self.objects.transaction():
             return scanner.scan_files(paths)
 
@@ -157,6 +167,10 @@ class SnapshotRepository:
         status = lstat(self._latest_file)
         return identity_stamp(self._latest_file, status) if status else 0
 
+    def _scanner(self, hidden: Iterable[str], progress: Progress) -> WorkspaceScanner:
+        hidden = {*self._hidden, *hidden}
+        return WorkspaceScanner(self.workspace, self.objects, hidden, progress, self._private_files)
+
 
 def snapshot_repository(config: Config, workspace: Workspace | None = None) -> SnapshotRepository:
     """The workspace's snapshot repository. Raises StorageError if git is not installed."""
@@ -166,7 +180,8 @@ def snapshot_repository(config: Config, workspace: Workspace | None = None) -> S
     # A run's own hidden paths are saved with its snapshot, and are added to these.
     own = (config.home.state, config.home.config)
     hidden = workspace.hidden if workspace else (*credential_paths(), *own)
-    return SnapshotRepository(config.home.snapshots, config.workspace, git, hidden)
+    private_files = workspace.private_files if workspace else None
+    return SnapshotRepository(config.home.snapshots, config.workspace, git, hidden, private_files)
 
 
 def read_listings(path: Path) -> Listings | None:

@@ -1,0 +1,22 @@
+"""The keys of the `workspaces` setting, each of which names a folder."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def keys_for(keys: Iterable[str], folder: Path) -> list[str]:
+    """Select the keys that name `folder`, however they spell its path. A parent's key does not."""
+    return [key for key in keys if _names(key, folder)]
+
+
+def _names(key: str, folder: Path) -> bool:
+    path = Path(os.path.normpath(os.path.expanduser(key)))
+    try:
+        if not (path.is_absolute() and path.samefile(folder)):
+            return False
+        # A command could replace a subfolder with a link to the workspace, to get its settings.
+        root = folder.resolve()
+        return not any(parent.resolve().is_relative_to(root) for parent in path.parents)
+    except (OSError, ValueError):
+        return False
