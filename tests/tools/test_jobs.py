@@ -25,7 +25,7 @@ from soba.tools.shell.output import SpillFiles
 from support.command import events_of, notices, of_type
 from support.long_session import is_summary
 from support.sandbox import eventually
-from support.script import bash, call
+from support.script import Turn, bash, call
 
 KEY = "sk-test-0123456789abcdef"
 FULL = {"permissions": "full"}
@@ -278,7 +278,7 @@ def test_input_reaches_a_program_and_its_changes_are_the_runs(soba, server):
         "Done.",
     )
     _, answer, ended, late = server.tool_results()
-    assert "42\n" in answer and ended.endswith("Job 1 exited with code 0.]")
+    assert "matched `" in answer and "42" in answer and ended.endswith("Job 1 exited with code 0.]")
     assert late == "Not sent: job 1 exited with code 0."
     assert (result.changed, result.checks) == (("made",), ())
 
@@ -434,6 +434,17 @@ def test_jobs_outlast_compaction_and_are_gone_after_resuming(soba, server):
     assert ["no longer running" in note for note in notes(server)] == [True]
     gone, started = server.tool_results()[-2:]
     assert gone.startswith("Job 1 is gone") and "as job 3" in started
+
+
+def test_an_end_is_told_even_if_a_compaction_comes_before_the_next_request(soba, server):
+    steps = [job(f"{GATE}; echo broken; exit 3")]
+    steps += [Turn("word " * 1500, [bash(f"echo {n}")]) for n in range(2)]
+    steps += [after_end(Turn("word " * 4000, [bash("true")])), "Done."]
+    server.otherwise = lambda body: "Some notes." if is_summary(body) else steps.pop(0)
+    events = soba.events(overrides={"contextWindow": 16_000})
+    assert of_type(events, "compaction_finished") and events[-1].result.status == "completed"
+    [note] = notes(server)
+    assert "exited with code 3. It has unread output: read it with `jobs`" in note
 
 
 def test_a_resumed_model_hears_of_lost_jobs_once_and_only_if_it_had_some(soba, server):

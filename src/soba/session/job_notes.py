@@ -57,7 +57,7 @@ class JobNotes:
         known, jobs = _known_states(conversation.messages), list(self._jobs.started.values())
         parts: list[str] = []
         facts: dict[int, str] = {}
-        running, repeated = [], []
+        running, repeated, room = [], [], min(_MAX_OUTPUT_BYTES, window // 6)
         if conversation is self._conversation:
             self.observe()
             if gone := self._gone(known):
@@ -67,10 +67,9 @@ class JobNotes:
                 )
                 facts |= dict.fromkeys(gone, _ENDED)
             # Compaction may have cut a job's id out of a result, and kept the result's effect.
-            compacted, self._rewrites = (
-                self._rewrites != conversation.rewrites,
-                conversation.rewrites,
-            )
+            if compacted := self._rewrites != conversation.rewrites:
+                room = 0  # it may have left the window with little to spare
+            self._rewrites = conversation.rewrites
             running = [job for job in jobs if not job.ended and (compacted or job.id not in known)]
             ended = [job for job in jobs if job.ended and known.get(job.id) != _ENDED]
             delivered = [job for job in jobs if job.id in self._ends_delivered]
@@ -85,8 +84,7 @@ class JobNotes:
 
         if reminders := [*repeated, *running]:
             parts.append(f"[Soba: a reminder of your jobs. {' '.join(map(_describe, reminders))}]")
-        room = min(_MAX_OUTPUT_BYTES, window // 6) // max(1, len(ended))
-        parts += (self._describe_end(job, room) for job in ended)
+        parts += (self._describe_end(job, room // len(ended)) for job in ended)
         facts |= {job.id: _ENDED if job.ended else _RUNNING for job in (*reminders, *ended)}
         if not parts:
             return None
