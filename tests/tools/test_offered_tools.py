@@ -25,7 +25,9 @@ def test_a_small_window_gets_short_schemas_and_can_still_use_every_option(soba, 
         "edit": ["edits"],
         "search": ["context", "files_only", "ignore_case", "multiline"],
         "bash": [],
+        "jobs": ["timeout", "input", "eof"],
         "plan": [],
+        "web_fetch": ["limit"],
     }
 
 
