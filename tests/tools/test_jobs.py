@@ -513,13 +513,13 @@ def test_an_apps_next_run_reports_a_job_that_was_stopped_in_between(soba, server
 # Who has the tool
 
 
-def test_deleting_the_log_stops_a_job_only_if_an_app_has_replaced_the_tool(soba, server):
+def test_deleting_the_log_stops_a_job_and_is_the_advice_if_an_app_has_replaced_the_tool(soba, server):
     def jobs():
         """List vacancies."""
 
     delete = bash("rm $TMPDIR/background-*.log")
-    wait = call("jobs", action="wait", timeout=0.3)
-    assert soba.use(job("sleep 600"), delete, wait)[2].endswith("Job 1 is running.]")
+    *_, waited = soba.use(job("sleep 600"), delete, call("jobs", action="wait", timeout=30))
+    assert waited.endswith("Job 1 was stopped: its log was deleted.]")
 
     hold = job("cat; flock lock sh -c 'touch ready; sleep 600'")
     ready, free = bash("until [ -e ready ]; do sleep 0.01; done"), bash("flock -w 30 lock true")

@@ -114,16 +114,13 @@ class Job:
         seconds: float,
         restore: Callable[[], str],
         on_end: Callable[[], None],
-        *,
-        stops_with_log: bool,
     ) -> None:
         """Watch `process` until it exits, times out or is stopped, and then clean up.
 
-        `restore` puts the protected paths back, and describes what it undid. With `stops_with_log`,
-        deleting the log file stops the job.
+        `restore` puts the protected paths back, and describes what it undid.
         """
         self.process = process
-        self._watching = asyncio.create_task(self._watch(process, seconds, stops_with_log))
+        self._watching = asyncio.create_task(self._watch(process, seconds))
         self._task = asyncio.create_task(self._finish(process, self._watching, restore, on_end))
 
     async def abandon(self) -> None:
@@ -141,9 +138,7 @@ class Job:
         if self._watching and not self._stop_reason and self._watching.cancel():
             self._stop_reason, self.announces_end = reason, announce
 
-    async def _watch(
-        self, process: CommandProcess, seconds: float, stops_with_log: bool
-    ) -> int | None:
+    async def _watch(self, process: CommandProcess, seconds: float) -> int | None:
         """Return the exit code, or set the reason for which the job must be stopped."""
         deadline = time.monotonic() + seconds
         protected = self.sandbox.profile.guarded_mount_points() if self.sandbox else set()
@@ -155,7 +150,7 @@ class Job:
                 self._stop_reason, self.announces_end = _PROTECTED_PATH_REPLACED, True
             elif time.monotonic() >= deadline + (self.proxy.seconds_asking if self.proxy else 0):
                 self._stop_reason, self._timed_out = f"it timed out after {seconds:g} s", True
-            elif stops_with_log and self.log.file.deleted:
+            elif self.log.file.deleted:
                 self._stop_reason = "its log was deleted"
             if self._stop_reason:
                 break

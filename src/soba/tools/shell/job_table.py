@@ -41,7 +41,7 @@ class JobTable:
         self.last_id = 0
         """A resumed session starts from its earlier jobs' last, so that no id has two meanings."""
         self.has_tool = True
-        """Whether the model has Soba's `jobs`. If not, it stops a job by deleting the log."""
+        """Whether the model has Soba's `jobs`. If not, it is told to delete a job's log."""
         self.on_change: Callable[[], None] = lambda: None
         """Called when a job has started or ended."""
 
@@ -90,11 +90,10 @@ class JobTable:
         except BaseException:
             await job.abandon()
             raise
-        if (
-            is_long(job.probe.script) or not self.has_tool
-        ):  # the input of a long one is its own text
+        # A long command's input is its own text, and without the tool nothing can send any.
+        if is_long(job.probe.script) or not self.has_tool:
             process.send_input(b"", close=True)
-        job.supervise(process, seconds, restore, self._on_end, stops_with_log=not self.has_tool)
+        job.supervise(process, seconds, restore, self._on_end)
         self.started[job.id] = job
         self.on_change()
         try:
