@@ -506,7 +506,7 @@ def test_an_apps_next_run_reports_a_job_that_was_stopped_in_between(soba, server
             await session.run("And now?", on_event=events.append)
 
     asyncio.run(main())
-    assert "changed outside its sandbox" in notices(events, "command_stopped")[0]
+    assert ": .git/config was changed outside" in notices(events, "command_stopped")[0]
     assert "changed outside its sandbox" in notes(server)[0]
 
 

@@ -22,10 +22,6 @@ from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
 from soba.tools.shell.stage_probe import StageProbe
 
 _POLL_SECONDS = 0.1
-_PROTECTED_PATH_REPLACED = (
-    "git's controls, .soba/ or other protected files were changed outside its sandbox, "
-    "which could then no longer keep them read-only"
-)
 
 
 class Job:
@@ -146,8 +142,9 @@ class Job:
             path: found for path, found in process.mount_identities.items() if path in protected
         }
         while (code := await process.wait(_POLL_SECONDS)) is None:
-            if file_identities(mounted) != mounted:
-                self._stop_reason, self.announces_end = _PROTECTED_PATH_REPLACED, True
+            if (now := file_identities(mounted)) != mounted:
+                changed = min(path for path in mounted if now[path] != mounted[path])
+                self._stop_reason, self.announces_end = self._describe_change(changed), True
             elif time.monotonic() >= deadline + (self.proxy.seconds_asking if self.proxy else 0):
                 self._stop_reason, self._timed_out = f"it timed out after {seconds:g} s", True
             elif self.log.file.deleted:
@@ -156,6 +153,11 @@ class Job:
                 break
             self.log.refresh()
         return code
+
+    def _describe_change(self, path: str) -> str:
+        assert self.sandbox
+        name = one_line(path.removeprefix(f"{self.sandbox.profile.folder}/"), 200)
+        return f"{name} was changed outside its sandbox, which could then no longer protect it"
 
     async def _finish(
         self,
