@@ -87,6 +87,18 @@ def test_a_key_names_one_folder_however_it_is_spelled(home):
             assert (load(folder).settings.max_turns == 1) is applies, key
 
 
+def test_a_subfolder_warns_of_the_restrictions_that_it_lacks(home, config):
+    (sub := home / "shop/web/src").mkdir(parents=True)
+    shop = {"denyPaths": [".env"], "permissions": "ask", "denyCommands": [], "maxTurns": 1}
+    configure(workspaces={"~": {"permissions": "ask"}, "~/shop": shop})
+    [warning] = load(sub).warnings
+    assert "entry for ~/shop" in warning and "its `denyPaths`, `permissions`." in warning
+    assert not load(home / "shop").warnings
+    config("set", "--here", "--workspace", sub, "denyPaths", "[]")
+    assert "its `permissions`." in load(sub).warnings[0]
+    assert not load(sub, overrides={"permissions": "ask"}).warnings
+
+
 @pytest.mark.parametrize(
     ("entries", "error"),
     [

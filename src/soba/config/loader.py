@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
@@ -18,7 +18,7 @@ from soba.config.providers import env_value
 from soba.config.setting_names import OPTIONS, assign, flatten, parse_setting
 from soba.config.settings import Settings
 from soba.config.validation import validate_settings
-from soba.config.workspace_keys import keys_for
+from soba.config.workspace_keys import keys_above, keys_for
 from soba.core.errors import ConfigError
 from soba.system.files import resolve_path
 
@@ -100,6 +100,8 @@ def load(
     bind_to_providers(layers)
     values, sources = merge_layers(layers)
     warnings = [warning for layer in layers for warning in layer.warnings]
+    if entries and apply_workspaces:
+        warnings += _warn_of_lost_restrictions(values, root)
     ceiling = 1000 * values.get("bashMaxTimeoutSeconds", Settings().bash_max_timeout_seconds)
     timeout = "limits.commandTimeoutMs"
     if sources.get(timeout) == "workspace" and values["limits"]["commandTimeoutMs"] > ceiling:
@@ -174,6 +176,26 @@ def _with_workspace_entries(layers: list[ConfigLayer], root: Path) -> list[Confi
         for key in keys_for(entries, root):
             added.append(ConfigLayer(source, copy.deepcopy(entries[key]), [], adds=True))
     return sorted([*layers, *added], key=lambda layer: get_args(SettingSource).index(layer.source))
+
+
+def _warn_of_lost_restrictions(values: dict[str, Any], root: Path) -> Iterator[str]:
+    """Warn of each entry for a folder above `root` whose restrictions do not hold here."""
+    entries = values.get("workspaces", {})
+    own = [entries[key] for key in keys_for(entries, root)]
+    for key in keys_above(entries, root):
+        lost = [
+            f"`{name}`"
+            for name in ("denyPaths", "denyCommands", "permissions")
+            if entries[key].get(name)
+            and entries[key][name] != values.get(name)
+            and not any(name in entry for entry in own)
+        ]
+        if lost:
+            yield (
+                f"Your `workspaces` entry for {key} does not apply in a subfolder, so this session "
+                f"lacks its {', '.join(lost)}. Start Soba there, or run here: "
+                "soba config set --here KEY VALUE"
+            )
 
 
 def _environment_layer() -> ConfigLayer:

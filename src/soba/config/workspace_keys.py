@@ -10,6 +10,13 @@ def keys_for(keys: Iterable[str], folder: Path) -> list[str]:
     return [key for key in keys if _names(key, folder)]
 
 
+def keys_above(keys: Iterable[str], folder: Path) -> list[str]:
+    """Select the keys that name a folder above `folder`, short of the home folder and the root."""
+    home = Path(os.path.realpath(os.path.expanduser("~")))
+    parents = [parent for parent in folder.parents if not home.is_relative_to(parent)]
+    return [key for key in keys if any(_names(key, parent) for parent in parents)]
+
+
 def _names(key: str, folder: Path) -> bool:
     path = Path(os.path.normpath(os.path.expanduser(key)))
     try:
