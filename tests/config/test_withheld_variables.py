@@ -21,6 +21,7 @@ def test_the_command_passes_them_and_keeps_what_is_listed(soba, workspace, monke
     for name in ("JAVA_HOME", "VIRTUAL_ENV", "NODE_ENV", "OWN"):
         monkeypatch.setenv(name, name.lower())
     monkeypatch.setenv("GEM_HOME", "")
+    monkeypatch.setenv("CARGO_TARGET_DIR", "/read-only/in/the/sandbox")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("NODE_OPTIONS", f"--title {KEY}")
     monkeypatch.setenv("PIP_INDEX_URL", "https://ann:hunter2@example.com/simple")
@@ -29,6 +30,7 @@ def test_the_command_passes_them_and_keeps_what_is_listed(soba, workspace, monke
     file = configure(commandEnv=["OWN", "OPENAI_API_KEY"], workspaces=entries)
     withheld = find_withheld_variables(load())
     assert withheld.names == ["VIRTUAL_ENV", "JAVA_HOME"]
+    assert withheld.with_credentials == ["PIP_INDEX_URL", "MAVEN_OPTS"]
     subprocess.run(["sh", "-c", withheld.configure], check=True)
     assert json.loads(file.read_text())["commandEnv"] == ["OWN", "VIRTUAL_ENV", "JAVA_HOME"]
     [seen] = soba.use(bash("echo $OWN $JAVA_HOME $VIRTUAL_ENV $NODE_ENV"))
@@ -70,6 +72,12 @@ def test_each_variable_is_announced_once(monkeypatch, home):
 @pytest.mark.slow
 def test_the_doctor_names_them():
     command, env = """soba config set commandEnv '["JAVA_HOME"]'""", {"JAVA_HOME": "/java"}
-    assert f"\n    {command}\n" in cli("doctor", env=env).stdout
+    env["GOPROXY"] = "https://ann:hunter2@example.com"
+    text = cli("doctor", env=env).stdout
+    assert f"\n    {command}\n  GOPROXY seems to hold a" in text and "hunter2" not in text
     report = json.loads(cli("doctor", "--json", env=env).stdout)
-    assert report["withheld_variables"] == {"names": ["JAVA_HOME"], "configure": command}
+    assert report["withheld_variables"] == {
+        "names": ["JAVA_HOME"],
+        "configure": command,
+        "with_credentials": ["GOPROXY"],
+    }

@@ -513,7 +513,9 @@ def test_an_apps_next_run_reports_a_job_that_was_stopped_in_between(soba, server
 # Who has the tool
 
 
-def test_deleting_the_log_stops_a_job_and_is_the_advice_if_an_app_has_replaced_the_tool(soba, server):
+def test_deleting_the_log_stops_a_job_and_is_the_advice_if_an_app_has_replaced_the_tool(
+    soba, server
+):
     def jobs():
         """List vacancies."""
 

@@ -33,7 +33,9 @@ def test_jobs_are_shown_and_their_ends_are_reported_while_idle(ui, server, works
     (workspace / "go").touch()
     ui.until(r"! Job 2 \(until.*\) exited with code 3").until(lambda: "jobs: 1" in ui.status)
     subprocess.run(["git", "config", "user.name", "Other"], check=True)
-    ui.until(r"! Job 1 .* was stopped: .git/config was changed").until(lambda: "jobs" not in ui.status)
+    ui.until(r"! Job 1 .* was stopped: .git/config was changed").until(
+        lambda: "jobs" not in ui.status
+    )
 
 
 @pytest.mark.slow

@@ -28,7 +28,9 @@ def test_a_saved_prefix_outlasts_a_new_session_and_the_other_does_not(server, wo
 def test_withheld_variables_are_named_at_the_first_start_only(server, monkeypatch):
     configure(**defining(server.provider()))
     monkeypatch.setenv("JAVA_HOME", "/java")
+    monkeypatch.setenv("GOPROXY", "https://ann:hunter2@example.com")
     for expected in (True, False):
         with Screen() as ui:
             shown = ui.idle().text
         assert ("""soba config set commandEnv '["JAVA_HOME"]'""" in shown) is expected
+        assert ("GOPROXY, which seems to hold" in shown) is expected and "hunter2" not in shown

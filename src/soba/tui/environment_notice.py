@@ -10,12 +10,19 @@ def announce_withheld_variables(ui: TerminalUI) -> None:
     """Name the withheld variables and the command that passes them, once for each variable."""
     if not (withheld := take_unannounced_variables(ui.config)):
         return
-    ui.view.print_text(
-        _("Commands do not get {names}.", names=", ".join(withheld.names)), "warning"
-    )
+    if withheld.names:
+        names = ", ".join(withheld.names)
+        ui.view.print_text(_("Commands do not get {names}.", names=names), "warning")
     if withheld.configure:
         ui.view.print_text(_("To pass them, run this and start Soba again:"))
         # Only the terminal may wrap it, or it would not be one line when it is copied.
         ui.terminal.print(plain_text(f"  {withheld.configure}", "bold"), wrap=False)
-    else:
+    elif withheld.names:
         ui.view.print_text(_("To pass them, add them to `commandEnv` in the --config file."))
+    for name in withheld.with_credentials:
+        warning = _(
+            "Commands do not get {name}, which seems to hold a credential. "
+            "Add it to `commandEnv` only if the model may see it.",
+            name=name,
+        )
+        ui.view.print_text(warning, "warning")
