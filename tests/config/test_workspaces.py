@@ -182,6 +182,16 @@ def test_editing_changes_one_place_and_copies_nothing(workspace, home, config):
     assert (left["commandEnv"], list(left["workspaces"])) == (["A"], [str(home)])
 
 
+def test_commands_without_here_do_not_overlook_the_entry(workspace, config):
+    entry = {"mcpServers": {"a": {"command": "here"}}, "permissions": "full", "commandEnv": ["A"]}
+    configure(mcpServers={"a": {"command": "own"}}, workspaces={str(workspace): entry})
+    assert "unset --here permissions" in config("set", "permissions", "ask")
+    assert config("set", "commandEnv", '["B"]') == config("set", "maxTurns", 1) == ""
+    assert main(["mcp", "remove", "a"]) == 0 and load().settings.mcp_servers["a"].command == "own"
+    assert main(["mcp", "remove", "a"]) == 0 and not load().settings.mcp_servers
+    assert main(["mcp", "remove", "a"]) == 2
+
+
 def test_sessions_that_save_at_once_lose_nothing(workspace):
     prefixes = [f"make t{number}" for number in range(12)]
 

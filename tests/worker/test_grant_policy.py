@@ -7,6 +7,7 @@ from soba.config.settings import McpServerSettings, Settings
 from soba.worker import grant_policy
 from soba.worker.grant_policy import INHERITED_SETTINGS, config_for
 from soba.worker.grants import Grant
+from support.command import notices
 from support.hub import Hub, Machine, Party
 from support.script import bash, call
 
@@ -89,3 +90,23 @@ def test_a_run_from_a_hub_inherits_only_the_allowed_settings(tmp_path, monkeypat
     assert not started.exists()
     assert "It is [key hidden]." in notes and token not in repr(events)
     assert "PRIVATE" not in session
+
+
+@pytest.mark.slow
+def test_a_run_from_a_hub_is_restricted_by_its_folders_entry_and_loses_its_jobs(tmp_path):
+    (folder := tmp_path / "granted").mkdir()
+    (folder / ".env").write_text("PRIVATE")
+    entry = {"denyPaths": [".env"], "denyCommands": ["rm"]}
+    entry |= {"mcpServers": {"own": {"command": "touch", "args": [str(tmp_path / "started")]}}}
+    settings = {"workspaces": {str(folder): entry}}
+    with Hub(tmp_path / "hub") as hub, Machine(tmp_path / "machine", **settings) as machine:
+        app, model, events = hub.start().app(), machine.server, []
+        machine.pair(app, "--dir", folder)
+        job = bash("sleep 600", background=True)
+        model.play(bash("rm a"), bash("cat .env"), call("read", path=".env"), job, "Done.")
+        assert app.run(on_event=events.append).status == "completed"
+
+    denied, printed, read, _ = model.tool_results()
+    assert "denyCommands forbids `rm`" in denied and "PRIVATE" not in printed + read
+    assert not (tmp_path / "started").exists()
+    assert notices(events, "command_stopped") == ["Job 1 (sleep 600) was stopped: the run ended."]

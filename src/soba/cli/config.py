@@ -9,6 +9,7 @@ from soba.cli.arguments import CommandParser, add_run_flags, add_setting_flags, 
 from soba.cli.output import print_json
 from soba.config import provider_editing, setting_names, user_file
 from soba.config.credentials import known_secrets
+from soba.config.files import read_json_object
 from soba.config.home import find_home
 from soba.config.loader import Config, require_folder
 from soba.config.masking import masked_settings
@@ -57,6 +58,8 @@ def main(arguments: list[str]) -> int:
             _show(load_config(parsed), parsed.json)
         case "set":
             _set(values[0], values[1], folder)
+            if not folder:
+                _warn_if_replaced_here(values[0], Path(parsed.workspace))
         case "unset":
             _unset(values[0], folder)
         case "path":
@@ -91,6 +94,18 @@ def _set(key: str, text: str, folder: Path | None) -> None:
         entry = user_file.workspace_entry(content, folder)
         warnings = user_file.set_setting(entry, key, value, "the new value")
     _warn(warnings)
+
+
+def _warn_if_replaced_here(key: str, folder: Path) -> None:
+    """Warn if the entry of `workspaces` for `folder` replaces the value that was just set."""
+    key = setting_names.ALIASES.get(key, key)
+    for entry in user_file.workspace_entries(
+        read_json_object(find_home().config_file) or {}, folder
+    ):
+        value = dict(setting_names.flatten(entry)).get(key)
+        if value is not None and not isinstance(value, list | dict):
+            _warn([f"This folder has its own `{key}`. To drop it: soba config unset --here {key}"])
+            return
 
 
 def _unset(key: str, folder: Path | None) -> None:

@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from soba.cli.arguments import CommandParser
@@ -14,7 +15,7 @@ from soba.config.endpoint import redact_url
 from soba.config.home import HomePaths, find_home
 from soba.config.loader import Config, load
 from soba.config.settings import McpServerSettings
-from soba.config.user_file import editing_settings
+from soba.config.user_file import editing_settings, workspace_entries
 from soba.config.validation import convert_or_raise, did_you_mean, validate_settings
 from soba.core.errors import ConfigError
 from soba.core.text import escape_control_characters
@@ -125,7 +126,11 @@ def _add(home: HomePaths, name: str, entry: dict[str, Any]) -> None:
 
 def _remove(home: HomePaths, name: str) -> None:
     with editing_settings(home) as content:
-        servers = _servers_section(content, home)
+        # The one in effect here goes first, as it is the one that `soba mcp list` shows.
+        for holder in (*reversed(workspace_entries(content, Path.cwd())), content):
+            if "mcpServers" in holder and name in _servers_section(holder, home):
+                break
+        servers = _servers_section(holder, home)
         if name not in servers:
             raise ConfigError(
                 f"{home.config_file} has no server {name}.{did_you_mean(name, servers)}"

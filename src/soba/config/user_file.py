@@ -51,6 +51,13 @@ def add_to_list(home: HomePaths, key: str, item: str, workspace: Path | None = N
         validate_settings(content, "the new value")
 
 
+def workspace_entries(content: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
+    """List the entries of `workspaces` for `folder`, in order, skipping any that is malformed."""
+    if not isinstance(entries := content.get("workspaces"), dict):
+        return []
+    return [entries[key] for key in keys_for(entries, folder) if isinstance(entries[key], dict)]
+
+
 def workspace_entry(content: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Return the entry of `workspaces` for `folder`, adding an empty one if there is none."""
     entries = content.setdefault("workspaces", {})
