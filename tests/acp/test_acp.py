@@ -75,7 +75,11 @@ class Editor:
     async def request_permission(self, tool_call, options, **_):
         self.questions.append(tool_call)
         kind = self.answers.pop(0)
-        chosen = [schema.AllowedOutcome(option_id=o.option_id) for o in options if o.kind == kind]
+        chosen = [
+            schema.AllowedOutcome(option_id=o.option_id)
+            for o in options
+            if kind in (o.kind, o.option_id)
+        ]
         return schema.RequestPermissionResponse(outcome=[*chosen, schema.DeniedOutcome()][0])
 
     async def open(self, folder, **fields):
@@ -134,6 +138,33 @@ def is_held(workspace):
     with open(workspace / "lock") as file, contextlib.suppress(BlockingIOError):
         return bool(fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB))
     return True
+
+
+@in_a_loop
+@pytest.mark.slow
+async def test_a_saved_prefix_holds_in_its_own_sandbox_and_a_jobs_end_is_shown_while_idle(
+    soba, server, workspace, tmp_path
+):
+    configure(permissions="ask")
+    (other := tmp_path / "other").mkdir()
+    (workspace / "job.sh").write_text("until [ -e go ]; do sleep 0.01; done; exit 3")
+    async with started(*soba.flags) as editor:
+        # The escalation is not offered `save`, so the editor cancels, which ends the run.
+        editor.answers = ["save", "save"]
+        server.play(bash("touch a"), bash("touch b"), bash("touch c", escalate="To test"))
+        assert await editor.ask(await editor.open(workspace), "Work") == "cancelled"
+        editor.answers = ["reject"]
+        server.play(bash("touch d"), "Done.")
+        await editor.ask(await editor.open(other), "Work")
+        editor.answers = ["once"]
+        server.play(bash("touch e"), bash("sh job.sh", background=True), "Done.")
+        await editor.ask(await editor.open(workspace), "Work")
+        (workspace / "go").touch()
+        async with asyncio.timeout(30):
+            while "Job 1 (sh job.sh) exited with code 3." not in editor.text():
+                await asyncio.sleep(0.01)
+    assert sorted(path.name for path in workspace.glob("?")) == ["a", "b", "e"]
+    assert len(editor.questions) == 4 and not (other / "d").exists()
 
 
 @in_a_loop
