@@ -74,6 +74,9 @@ def private_caches(temp: Path) -> dict[str, str]:
         # pre-commit writes beside its index, which names the installed hooks by absolute path.
         (cache / "pre-commit").mkdir()
         shutil.copyfile(user_cache / "pre-commit/db.db", cache / "pre-commit/db.db")
-    return {"XDG_CACHE_HOME": str(cache)} | {
-        v: str(cache / name) for v, name in _CACHE_VARIABLES.items()
+    return {
+        "XDG_CACHE_HOME": str(cache),
+        **{variable: str(cache / name) for variable, name in _CACHE_VARIABLES.items()},
+        # With an empty cache, even `npm test` would look for a newer npm, and so ask about a host.
+        "npm_config_update_notifier": "false",
     }
