@@ -131,7 +131,8 @@ def parse_setting(key: str, text: str) -> Any:
     text = text.strip()
     if key in _TEXT_KEYS:
         return text
-    if isinstance(DEFAULTS.get(key), bool):
+    # `network.publish` is false by default, but can be a list.
+    if isinstance(DEFAULTS.get(key), bool) and not text.startswith("["):
         return _BOOLEAN_WORDS.get(text.lower(), text)
     try:
         return json.loads(text)

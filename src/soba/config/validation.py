@@ -106,7 +106,9 @@ def convert_or_raise(value: Any, kind: type[T], place: str) -> T:
         key = path.strip(".`")
         expected = _describe_expected(kind, key, problem)
         key = _fill_dict_keys(key, value, kind) if "[...]" in key else key
-        if expected and re.match(r"Expected `(int|float|bool)[^`]*`, got `str`", problem):
+        if expected and re.match(
+            r"Expected `(int|float|bool)(?! \| array)[^`]*`, got `str`", problem
+        ):
             expected += ", not text"
         if expected:
             raise ConfigError(f"{place}: `{key}` must be {expected}.") from error
@@ -221,6 +223,9 @@ def _describe_expected(kind: type, key: str, problem: str) -> str:
             return "an object, in braces"
         case types.VarTupleType():
             return "a list, in square brackets"
+        case types.UnionType(types=(types.BoolType(), types.VarTupleType())):
+            port = "a port from 1 to 65535"
+            return port if key.endswith("]") else "true, false or a list of ports, such as [3000]"
         case types.UnionType():
             return f"one of {', '.join(REASONING_WORDS)}, or a number of tokens above 0"
     return ""

@@ -1,6 +1,8 @@
 """The session's own localhost, and publishing its servers at the machine's."""
 
 import asyncio
+import json
+import re
 import urllib.request
 
 import pytest
@@ -187,7 +189,23 @@ def test_a_repository_cannot_publish(soba, workspace, port):
         soba.run(serve(port))
 
 
-@pytest.mark.parametrize("value", ["[0]", "[65536]", '["80"]', "80"])
-def test_a_bad_port_is_refused(value):
-    done = cli("config", "set", "network.publish", value)
-    assert done.returncode != 0 and "network.publish" in done.stderr
+@pytest.mark.parametrize(("text", "value"), [("[3000, 5173]", [3000, 5173]), ("true", True)])
+def test_the_command_sets_a_list_or_true(text, value):
+    file = configure()
+    assert cli("config", "set", "network.publish", text).returncode == 0
+    assert json.loads(file.read_text())["network"] == {"publish": value}
+
+
+@pytest.mark.parametrize(
+    ("value", "problem"),
+    [
+        ([0], "[0]` must be a port from 1 to 65535."),
+        ([3000, 65536], "[1]` must be a port from 1 to 65535."),
+        (["80"], "[0]` must be a port from 1 to 65535, not text."),
+        (80, "` must be true, false or a list of ports, such as [3000]."),
+        ("80", "` must be true, false or a list of ports, such as [3000]."),
+    ],
+)
+def test_a_bad_port_is_refused(soba, value, problem):
+    with pytest.raises(package.ConfigError, match=re.escape(f"`network.publish{problem}")):
+        soba.run(overrides=publishing(value))
