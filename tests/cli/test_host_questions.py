@@ -46,6 +46,7 @@ def ticks(workspace):
 
 def test_the_interface(file, host, workspace):
     with Screen("-i", "Work") as ui:
+        ui.until(f"A lasting answer covers connections to {host.entry}")
         ui.until("s  yes, and save this host").press("half").until("Enter: half")
         (workspace / "stop").touch()
         ui.until(r"no longer needs an answer[\s\S]*Allow this").answer("s").until("Done.")

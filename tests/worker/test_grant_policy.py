@@ -7,8 +7,12 @@ from soba.config.settings import McpServerSettings, Settings
 from soba.worker import grant_policy
 from soba.worker.grant_policy import INHERITED_SETTINGS, config_for
 from soba.worker.grants import Grant
+from support.hosts import site
 from support.hub import Hub, Machine, Party
+from support.ports import greeting, service
+from support.programs import need
 from support.script import bash, call
+from support.servers import free_port
 
 
 @pytest.fixture
@@ -89,3 +93,24 @@ def test_a_run_from_a_hub_inherits_only_the_allowed_settings(tmp_path, monkeypat
     assert not started.exists()
     assert "It is [key hidden]." in notes and token not in repr(events)
     assert "PRIVATE" not in session
+
+
+@pytest.mark.slow
+def test_a_run_from_a_hub_gets_none_of_the_owners_network(tmp_path):
+    need("curl")
+    (folder := tmp_path / "granted").mkdir()
+    port, events = free_port(), []
+    with site(folder) as web, service(port) as peers:
+        network = {"allow": [web.entry, f"localhost:{port}"], "publish": True}
+        settings = {"network": network, "workspaces": {str(folder): {"network": network}}}
+        with Hub(tmp_path / "hub") as hub, Machine(tmp_path / "machine", **settings) as machine:
+            app, model, url = hub.start().app(), machine.server, f"http://{web.entry}/"
+            machine.pair(app, "--dir", folder)
+            model.play([bash(f"curl -sS {url}"), greeting(port), call("web_fetch", url=url)], "No.")
+            assert app.run(on_event=events.append).status == "completed"
+
+    host, local, fetched = model.tool_results()
+    assert "[Exit code 7.]" in host and "ConnectionRefusedError" in local
+    assert "--allow-host" not in host + local + fetched
+    assert not web.requests and not peers
+    assert not {"approval_requested", "host_contacted"} & {event.type for event in events}

@@ -8,7 +8,6 @@ _SCOPES = {
     "edit": "every edit",
     "command": "this exact command",
     "tool": "this tool",
-    "network": "this host",
 }
 _DECISIONS = {
     "once": Decision(True),
@@ -23,13 +22,14 @@ def permission_options(request: ApprovalRequest) -> list[schema.PermissionOption
 
     The narrowest comes first, as an editor's shortcut takes the first option of a kind.
     """
-    lasting = {"always": f"Allow {_SCOPES[request.kind]} in this session"}
+    scope = _SCOPES.get(request.kind, request.scope)
+    lasting = {"always": f"Allow {scope} in this session"}
     if request.prefix:
         lasting["prefix"] = f"Allow `{request.prefix} …` in the sandbox in this session"
     if request.can_save and request.prefix:
         lasting["save"] = f"Always allow `{request.prefix} …` in this workspace's sandbox"
     elif request.can_save:
-        lasting["save"] = f"Always allow {_SCOPES[request.kind]}, in later sessions too"
+        lasting["save"] = f"Always allow {scope}, in later sessions too"
     return [
         schema.PermissionOption(option_id="once", name="Allow", kind="allow_once"),
         *(

@@ -20,6 +20,7 @@ class NetworkReport(msgspec.Struct):
     """Whether they can reach the allowed hosts."""
     summary: str
     allow: list[str]
+    publish: bool | list[int]
     notes: list[str]
 
 
@@ -41,12 +42,21 @@ def check_network(
         has_proxy = True
         summary = "Commands reach the allowed hosts through Soba's proxy. Any other host asks."
     notes = _upstream_notes() if has_proxy else []
+    publish = settings.network.publish
+    if publish and backend and level.restricted:
+        if backend.localhost == "shared":
+            notes.append(f"No port is published, as no server can listen under {backend.name}.")
+        elif not has_proxy:
+            notes.append("No port is published while the network is closed.")
+    if not has_proxy and level.restricted and level.can_write:
+        notes.append("web_fetch still follows network.allow.")
     for runtime in RUNTIMES.values():
         if level.restricted and (allow or settings.runtime == runtime.id):
             how = "have no network in its sandbox" if runtime.sandboxes_commands else "ask first"
             notes.append(f"Under {runtime.name}, network.allow is not applied: its commands {how}.")
     entries = list(dict.fromkeys(str(parse_entry(entry)) for entry in allow))
-    return NetworkReport(has_proxy, summary, entries, notes)
+    ports = publish if isinstance(publish, bool) else list(publish)
+    return NetworkReport(has_proxy, summary, entries, ports, notes)
 
 
 def format_network(report: NetworkReport) -> list[str]:
@@ -54,6 +64,9 @@ def format_network(report: NetworkReport) -> list[str]:
     lines = [report.summary]
     if report.allow or report.proxy:
         lines.append(f"network.allow: {', '.join(report.allow) or 'empty'}")
+    if report.publish:
+        ports = "every port" if report.publish is True else ", ".join(map(str, report.publish))
+        lines.append(f"network.publish: {ports}")
     return ["Network:", *(f"  {line}" for line in (*lines, *report.notes))]
 
 

@@ -189,7 +189,7 @@ def _unknown_key_warnings(written: Any, result: Any, path: str = "") -> Iterator
 
 def _without_none(info: Any) -> Any:
     """Unwrap the type information of `X | None` to that of `X`."""
-    if isinstance(info, msgspec.inspect.UnionType) and len(info.types) == 2:
+    if isinstance(info, msgspec.inspect.UnionType) and info.includes_none and len(info.types) == 2:
         return next(t for t in info.types if not isinstance(t, msgspec.inspect.NoneType))
     return info
 

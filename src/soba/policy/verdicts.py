@@ -4,6 +4,7 @@ import os
 
 from msgspec import Struct
 
+from soba.config.host_entries import parse_entry
 from soba.core.approvals import ApprovalRequest
 
 
@@ -67,7 +68,8 @@ class HostApprovalScope(Struct, frozen=True):
     entry: str
 
     def __str__(self) -> str:
-        return f"connections to {self.entry}"
+        ports = "" if parse_entry(self.entry).port else " on any port"
+        return f"connections to {self.entry}{ports}"
 
 
 ApprovalScope = (

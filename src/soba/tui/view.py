@@ -179,6 +179,8 @@ class View(ScrollbackWriter):
         self.print_text(escape_control_characters(request.reason), "warning", "? ")
         subject = escape_control_characters(request.subject).replace("\n", "\n  ")
         self.terminal.print(plain_text(f"  {subject}", "bold"), wrap=False)
+        if request.kind == "network":  # it can be wider than the subject
+            self.print_text("  " + _("A lasting answer covers {scope}.", scope=request.scope))
         diff = formatting.diff_body(request.diff.replace("\r\n", "\n"))
         self.print_diff(escape_control_characters(diff).splitlines())
         self.terminal.bell()

@@ -71,6 +71,23 @@ def test_a_change_of_mode_closes_both_directions_and_a_change_back_opens_them(so
         in_session(soba, scenario, settings)
 
 
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.0.0.2"], ids=["forwarded", "proxied"])
+def test_a_change_to_read_only_ends_a_foreground_commands_connection(soba, port, host):
+    need("curl")
+
+    async def scenario(session, use):
+        def hold(connection):
+            connection.recv(1 << 16)
+            session.permissions = "read-only"
+            connection.recv(1)
+
+        with service(port, hold, host):
+            [result] = await use(bash(f"curl -sSp -m 30 http://{host}:{port}/"))
+        assert "Connection reset by peer" in result
+
+    in_session(soba, scenario, {"network.allow": [f"{host}:{port}"]})
+
+
 def test_a_session_for_a_hub_gets_no_entry_no_hint_and_no_published_port(soba, port):
     database, other = free_port(), free_port()
 

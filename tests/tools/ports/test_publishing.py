@@ -189,6 +189,7 @@ def test_a_repository_cannot_publish(soba, workspace, port):
         soba.run(serve(port))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("text", "value"), [("[3000, 5173]", [3000, 5173]), ("true", True)])
 def test_the_command_sets_a_list_or_true(text, value):
     file = configure()

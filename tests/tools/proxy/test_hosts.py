@@ -107,6 +107,23 @@ def test_failures_of_an_allowed_host_are_not_put_down_to_the_sandbox(soba, web):
     assert HINT not in unknown + down + missing
 
 
+def test_a_refusal_is_named_however_many_hosts_have_failed(soba):
+    command = bash("curl -s 'https://[1-7].gone.test/' https://other.test/")
+    events = soba.events(command, "Done.", **allowing("*.gone.test"))
+    [result] = soba.server.tool_results()
+    assert result.count("Cannot reach") == 5 and "`--allow-host other.test`" in result
+    assert len(notices(events, "host_refused")) == 1
+
+
+def test_a_name_that_dns_blocks_gets_no_flag_that_would_be_an_error(soba, monkeypatch):
+    async def resolve(name):
+        return ["0.0.0.0"]
+
+    monkeypatch.setattr("soba.tools.network.connector.resolve", resolve)
+    [result] = soba.use(bash("curl -s https://ads.test/"), **allowing("ads.test"))
+    assert "resolves to 0.0.0.0, as a name that DNS" in result and "--allow-host" not in result
+
+
 def test_read_only_mode_opens_no_entry_and_asks_nothing(soba, web):
     events = soba.events(
         bash(f"curl -sS http://{web.entry}/page; curl -s https://other.test/"),
@@ -124,7 +141,10 @@ def test_under_landlock_the_network_stays_closed(soba, web, monkeypatch):
     [result] = soba.use(bash(f"curl -sS http://{web.entry}/page"), **allowing(web.entry))
     assert "it has no network, " in result and "proxy" not in result.lower()
     assert not web.requests
+    configure(network={"publish": [3000, 5173]})
     report = cli("doctor", "--allow-host", web.entry).stdout
+    assert "network.publish: 3000, 5173\n  No port is published while" in report
+    assert "web_fetch still follows network.allow" in report
     assert "Closed: commands cannot use network.allow, as Landlock has no network" in report
 
 

@@ -61,6 +61,15 @@ def test_an_answer_for_the_session_or_for_always(soba, web, save):
     }
 
 
+def test_a_question_says_when_a_lasting_answer_covers_every_port(soba):
+    approve = answering(Decision(True), Decision(False), Decision(True, remember=True))
+    fetch = "curl -s https://gone.test/ http://gone.test/ https://gone.test:8443/"
+    soba.use(bash(fetch), bash(f"{fetch} "), approve=approve)
+    site = ("gone.test:443", "connections to gone.test on any port")
+    port = ("gone.test:8443", "connections to gone.test:8443")
+    assert [(one.subject, one.scope) for one in approve.asked] == [site, port, site]
+
+
 def test_an_answer_that_cannot_be_saved_still_holds_for_the_session(soba, web):
     path = configure()
 

@@ -195,6 +195,9 @@ class HostConnector:
                 allowed.append(address)
         if refused and not allowed:
             resolved, kind = refused[0]
+            if ipaddress.ip_address(resolved.host).is_unspecified:  # which no entry can list
+                reason = f"It resolves to {resolved.host}, as a name that DNS blocks does."
+                raise HostRefused(destination, reason)
             reason = f"It resolves to {resolved.host}, {kind}, which must be listed too."
             raise HostRefused(destination, reason, resolved)
         return allowed

@@ -7,6 +7,7 @@ with no credentials. Until a command connects, nothing that speaks HTTP is impor
 import asyncio
 import socket
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 _MAX_CONNECTIONS = 256
 """For one command. Further ones wait in the listener's backlog."""
 _MAX_NOTES = 5
+"""Of refusals, and again of failures, so that failures never hide a host to allow."""
+_MODE_POLL_SECONDS = 0.2
 _RETRY_SECONDS = 0.05
 _STANDARD_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 # These outrank the standard ones, so they are replaced if `commandEnv` passes them.
@@ -74,7 +77,13 @@ class SandboxProxy:
             ports = (listener.getsockname()[1], *sorted(permissions.open_local_ports()))
             profile = replace(profile, local_ports=ports)
         return CommandProxy(
-            listener, profile, create_connector, self._idle.append, self._notify, on_note
+            listener,
+            profile,
+            create_connector,
+            is_network_closed=lambda: permissions.network_is_closed,
+            release=self._idle.append,
+            notify=self._notify,
+            on_note=on_note,
         )
 
     def close(self) -> None:
@@ -105,6 +114,8 @@ class CommandProxy:
         listener: socket.socket,
         profile: SandboxProfile,
         create_connector: Callable[[], "HostConnector"],
+        *,
+        is_network_closed: Callable[[], bool],
         release: Callable[[socket.socket], None],
         notify: Emit,
         on_note: Callable[[str], None],
@@ -113,13 +124,16 @@ class CommandProxy:
         """The profile to start the command with."""
         self.notes: list[str] = []
         """What was refused or could not be reached, for the model."""
+        self._problems = Counter[type[ToolError]]()
         self._listener = listener
         self._create_connector = create_connector
+        self._is_network_closed = is_network_closed
         self._release = release
         self._notify = notify
         self._on_note = on_note
         self._connector: HostConnector | None = None
         self._connections: set[asyncio.Task[None]] = set()
+        self._mode_timer: asyncio.TimerHandle | None = None
         self._closed = False
         self._loop = asyncio.get_running_loop()
         with suppress(OSError):  # what was sent to the idle port is not this command's
@@ -166,6 +180,8 @@ class CommandProxy:
         self._closed = True
         self._loop.remove_reader(self._listener)
         self._release(self._listener)
+        if self._mode_timer:
+            self._mode_timer.cancel()
         if self._connector and (destination := self._connector.asking_about):
             self._add_note(f"The command ended before the user answered about {destination}.")
         for connection in self._connections:
@@ -195,6 +211,18 @@ class CommandProxy:
         self._connections.add(connection)
         connection.add_done_callback(self._connections.discard)
         connection.add_done_callback(lambda _: accepted.close())  # it may never have begun
+        if not (self._mode_timer or self._is_network_closed()):
+            self._watch_mode()
+
+    def _watch_mode(self) -> None:
+        """While there are connections, check the mode, and end them if it closes the network."""
+        self._mode_timer = None
+        if self._connections and self._is_network_closed():
+            self._add_note("Its connections were ended, as the mode became read-only.")
+            for connection in self._connections:
+                connection.cancel()
+        elif self._connections:
+            self._mode_timer = self._loop.call_later(_MODE_POLL_SECONDS, self._watch_mode)
 
     async def _serve(self, accepted: socket.socket, connector: "HostConnector") -> None:
         from soba.tools.network.proxy_protocol import ProxyConnection
@@ -212,14 +240,17 @@ class CommandProxy:
     def _report(self, problem: ToolError) -> None:
         from soba.tools.network.connector import HostRefused
 
-        if self._add_note(str(problem)) and isinstance(problem, HostRefused):
+        if (note := str(problem)) in self.notes:
+            return
+        self._problems[type(problem)] += 1
+        if self._problems[type(problem)] > _MAX_NOTES:
+            self._add_note("More connections were refused or failed.")
+            return
+        self._add_note(note)
+        if isinstance(problem, HostRefused):
             self._notify(Notice(code="host_refused", message=problem.summary, level="warning"))
 
-    def _add_note(self, note: str) -> bool:
-        """Keep a note, unless it is a repeat or one too many, and return whether it was kept."""
-        if note in self.notes or len(self.notes) > _MAX_NOTES:
-            return False
-        is_kept = len(self.notes) < _MAX_NOTES
-        self.notes.append(note if is_kept else "More connections were refused or failed.")
-        self._on_note(self.notes[-1])
-        return is_kept
+    def _add_note(self, note: str) -> None:
+        if note not in self.notes:
+            self.notes.append(note)
+            self._on_note(note)

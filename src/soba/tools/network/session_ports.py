@@ -45,7 +45,7 @@ class RunningCommand:
 class SessionPorts:
     """Forwards the listed services of the machine, and publishes sandboxed servers.
 
-    It polls only while a job is running, or a command whose ports might have to be published.
+    It polls only while a job is running, or a command that may have ports to publish or to lose.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class SessionPorts:
         self._publisher: PortPublisher | None = None
         self._announced: dict[tuple[int | None, int], PortState] = {}
         """What the user last heard of each job's ports. A server that restarts is no news."""
-        permissions.hosts.on_added.append(self._forward_services)
+        permissions.hosts.on_added += [self._forward_services, self._schedule]
 
     @contextmanager
     def watch(self, command: RunningCommand) -> Iterator[None]:
@@ -169,7 +169,8 @@ class SessionPorts:
         return {one.job: pid for one in self._commands if one.job and (pid := one.pid())}
 
     def _schedule(self) -> None:
-        is_needed = any(command.job or self._choices for command in self._commands)
+        has_ports = self._choices or self._permissions.hosts.local_ports()
+        is_needed = any(command.job or has_ports for command in self._commands)
         if is_needed and not self._timer:
             self._timer = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._poll)
         elif self._timer and not is_needed:
@@ -179,7 +180,8 @@ class SessionPorts:
     def _poll(self) -> None:
         self._timer = None
         self._schedule()
-        self._update_servers()
+        if self._choices or self._jobs():
+            self._update_servers()
         self._forward_services()
 
     def _running_publisher(self) -> "PortPublisher | None":
