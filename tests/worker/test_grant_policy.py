@@ -8,8 +8,12 @@ from soba.worker import grant_policy
 from soba.worker.grant_policy import INHERITED_SETTINGS, config_for
 from soba.worker.grants import Grant
 from support.command import notices
+from support.hosts import site
 from support.hub import Hub, Machine, Party
+from support.ports import greeting, service
+from support.programs import need
 from support.script import bash, call
+from support.servers import free_port
 
 
 @pytest.fixture
@@ -110,3 +114,24 @@ def test_a_run_from_a_hub_is_restricted_by_its_folders_entry_and_loses_its_jobs(
     assert "denyCommands forbids `rm`" in denied and "PRIVATE" not in printed + read
     assert not (tmp_path / "started").exists()
     assert notices(events, "command_stopped") == ["Job 1 (sleep 600) was stopped: the run ended."]
+
+
+@pytest.mark.slow
+def test_a_run_from_a_hub_gets_none_of_the_owners_network(tmp_path):
+    need("curl")
+    (folder := tmp_path / "granted").mkdir()
+    port, events = free_port(), []
+    with site(folder) as web, service(port) as peers:
+        network = {"allow": [web.entry, f"localhost:{port}"], "publish": True}
+        settings = {"network": network, "workspaces": {str(folder): {"network": network}}}
+        with Hub(tmp_path / "hub") as hub, Machine(tmp_path / "machine", **settings) as machine:
+            app, model, url = hub.start().app(), machine.server, f"http://{web.entry}/"
+            machine.pair(app, "--dir", folder)
+            model.play([bash(f"curl -sS {url}"), greeting(port), call("web_fetch", url=url)], "No.")
+            assert app.run(on_event=events.append).status == "completed"
+
+    host, local, fetched = model.tool_results()
+    assert "[Exit code 7.]" in host and "ConnectionRefusedError" in local
+    assert "--allow-host" not in host + local + fetched
+    assert not web.requests and not peers
+    assert not {"approval_requested", "host_contacted"} & {event.type for event in events}
