@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from soba.core.errors import ConfigError
-from support.command import cli, configure, defining, notices
+from support.command import Soba, cli, configure, defining, notices
 from support.hub import Hub, Machine
 from support.private_files import (
     PATTERNS,
@@ -24,6 +24,7 @@ from support.private_files import (
 from support.programs import need
 from support.sandbox import eventually, only_bubblewrap, only_landlock
 from support.script import bash, call
+from support.server import ModelServer
 
 NOTE = "The user's denyPaths keeps"
 
@@ -170,7 +171,23 @@ def test_a_job_is_stopped_when_an_editor_replaces_one(soba):
         eventually(lambda: notices(events, "command_stopped"))
 
     soba.use(bash("sleep 600", background=True), after(edit, bash("true")), on_event=events.append)
-    assert len(notices(events, "command_stopped")) == 1
+    [stopped] = notices(events, "command_stopped")
+    assert "the private file .env was changed" in stopped
+
+
+@only_bubblewrap
+def test_a_job_that_is_older_than_one_gets_no_input(soba):
+    send = call("jobs", action="send", id=1, input="cat late.pem", eof=True)
+    results = soba.use(
+        bash("bash", background=True), after(lambda: write_files({"late.pem": SECRET}), send)
+    )
+    assert "Not sent: late.pem is private" in results[1] and SECRET not in sent(soba)
+
+
+@only_bubblewrap
+def test_a_jobs_failure_is_explained_without_suggesting_escalation(soba):
+    results = soba.use(bash("cat .env", background=True), call("jobs", action="wait", id=1))
+    assert f"{NOTE} .env" in "".join(results) and "escalate" not in "".join(results)
 
 
 @only_bubblewrap
@@ -243,9 +260,59 @@ def test_a_job_never_commits_them_as_deleted(soba, count):
     configure(denyPaths=["secrets/"])
     commit_all()
     wait = after(lambda: eventually(Path("done").exists), bash("git status -s"))
-    job = bash("git add -A; git commit -am X; touch done", background=True)
+    Path(".git/job.sh").write_text("git add -A; git commit -am X; touch done")
+    job = bash("sh .git/job.sh", background=True)
     assert soba.use(job, wait)[1] == "?? done\n"
     assert git("rev-list", "--count", "HEAD") == "1\n"
+
+
+UNTRACK_AND_COMMIT = (
+    "git rm -rq --cached .; echo more >> app/main.py; git add .\n"
+    "git -c user.name=A -c user.email=a@example.com commit -qam Second"
+)
+
+
+def marked():
+    return [line[2:] for line in git("ls-files", "-t").splitlines() if line[0] == "S"]
+
+
+@only_bubblewrap
+@pytest.mark.parametrize("as_input", [False, True])
+def test_git_passes_over_them_in_a_job(soba, as_input):
+    commit_all()
+    steps = [bash(UNTRACK_AND_COMMIT, background=True)]
+    if as_input:
+        send = call("jobs", action="send", id=1, input=UNTRACK_AND_COMMIT, eof=True)
+        steps = [bash("bash", background=True), after(lambda: before.extend(marked()), send)]
+    before = []
+    soba.use(*steps, call("jobs", action="wait", id=1), approve=lambda request: True)
+    assert git("diff", "--name-only", "HEAD~") == "app/main.py\n"
+    assert before == marked() == []
+
+
+@only_bubblewrap
+@pytest.mark.slow
+def test_marks_stay_until_the_last_session_is_done_with_them(soba):
+    commit_all()
+    git("update-index", "--skip-worktree", ".env")
+    seen = []
+
+    def end_the_other():
+        Path("finish").touch()
+        other.wait(60)
+        seen.extend(marked())
+
+    with ModelServer() as server:
+        server.play(bash("touch started; until [ -e finish ]; do sleep 0.02; done"), "Done.")
+        command = ["soba", *Soba(server).flags, "Go"]
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL) as other:
+            try:
+                eventually(Path("started").exists)
+                job = bash("git status; sleep 600", background=True)
+                soba.use(job, after(end_the_other, bash("true")))
+            finally:
+                other.kill()
+    assert seen == list(PRIVATE) and marked() == [".env"]
 
 
 @only_bubblewrap
@@ -277,12 +344,15 @@ def test_the_index_is_as_it_was_after_soba_is_killed(soba):
 
 @only_bubblewrap
 @pytest.mark.slow
-def test_flags_that_cannot_be_cleared_are_reported(soba):
+def test_marks_that_cannot_be_removed_are_reported_and_removed_later(soba):
     commit_all()
     events = soba.events(bash("git update-index --force-remove .env"), "Done.")
     assert "S " not in git("ls-files", "-t") and not notices(events, "private_files")
     events = soba.events(bash("touch .git/index.lock"), "Done.")
     assert "--no-skip-worktree" in notices(events, "private_files")[0]
+    Path(".git/index.lock").unlink()
+    soba.use(bash("true"))
+    assert marked() == []
 
 
 @only_bubblewrap
@@ -298,6 +368,13 @@ def test_a_failure_is_explained_without_suggesting_escalation(soba):
     )
     assert all(f"{NOTE} .env" in text and "escalate" not in text for text in explained), explained
     assert NOTE not in unrelated
+
+
+@only_bubblewrap
+def test_a_folder_that_cannot_be_moved_is_explained(soba):
+    commit_all()
+    for text in soba.use(bash("mv app/deep other"), bash("git mv app/deep other")):
+        assert f"{NOTE} app/deep/server.pem" in text and "escalate" not in text, text
 
 
 @only_bubblewrap
@@ -379,4 +456,37 @@ def test_a_run_from_a_hub_inherits_the_owners_list(tmp_path, workspace):
     read, output = machine.server.tool_results()
     assert "is private" in read and "KEY=public" in output and SECRET not in output
     assert " M " not in output and " D " not in output
+    assert_intact()
+
+
+@only_bubblewrap
+@pytest.mark.slow
+def test_a_run_from_a_hub_in_a_subfolder_follows_the_repository_and_workspaces(tmp_path, workspace):
+    commit_all()
+    entries = {str(workspace / "app"): {"denyPaths": ["*.pem"]}}
+    owner = Machine(tmp_path / "machine", denyPaths=["app/.env.local"], workspaces=entries)
+    with Hub(tmp_path / "hub") as hub, owner as machine:
+        app = hub.start().app()
+        machine.pair(app, "--dir", workspace / "app")
+        machine.server.play([call("read", path=".env.local"), bash("grep -rhs KEY= .")], "Done.")
+        assert app.run().status == "completed"
+    read, output = machine.server.tool_results()
+    assert "is private" in read and "KEY=public" in output and SECRET not in output
+
+
+@only_bubblewrap
+@pytest.mark.slow
+def test_a_session_as_an_unprivileged_user(soba):
+    commit_all()
+    soba.server.play(
+        bash("id -u; chmod 000 app/deep"),
+        bash("chmod 755 app/deep; grep -rs s3cr3t ."),
+        after(lambda: os.chmod("app/deep", 0o755), call("search", pattern="KEY")),
+        bash(f"grep -rs s3cr3t .; rm -rf secrets; mv app b; {UNTRACK_AND_COMMIT}"),
+        "Done.",
+    )
+    unprivileged = [need("unshare"), "--map-user=4242", "--map-group=4242"]
+    subprocess.run([*unprivileged, "soba", *soba.flags, "Go"], input="", check=True)
+    assert soba.server.tool_results()[0] == "4242\n" and SECRET not in sent(soba)
+    assert git("diff", "--name-only", "HEAD~") == "app/main.py\n" and marked() == []
     assert_intact()

@@ -58,7 +58,7 @@ def guarded_workspace(
     Raises ConfigError, after removing the empty `temp`, if `denyPaths` covers one of its folders.
     """
     try:
-        private_files = private_files_for(config, added, temp, confined=confined)
+        private_files = private_files_for(config, added, temp)
     except ConfigError:
         temp.rmdir()
         raise
@@ -114,7 +114,7 @@ def guarded_workspace(
 
 
 def private_files_for(
-    config: Config, added: Sequence[Path] = (), temp: Path | None = None, *, confined: bool = False
+    config: Config, added: Sequence[Path] = (), temp: Path | None = None
 ) -> "PrivateFiles | None":
     """Apply `denyPaths`, if it is set, to a session's folders and the repositories around them."""
     if not config.settings.deny_paths:
@@ -122,7 +122,7 @@ def private_files_for(
     from soba.sandbox.private_files import PrivateFiles
 
     folders = [config.workspace, *added]
-    layouts = [] if confined else filter(None, map(find_git_layout, folders))
+    layouts = filter(None, map(find_git_layout, folders))
     projects = dict.fromkeys([*folders, *(layout.work_tree for layout in layouts)])
     return PrivateFiles(config.settings.deny_paths, [*projects], [*folders, *filter(None, [temp])])
 

@@ -5,6 +5,7 @@ ignored, through the command's environment. For a tracked one git has only a fla
 skip-worktree, which is set while the command runs.
 """
 
+import hashlib
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from soba.core.errors import ToolError
+from soba.sandbox import skip_worktree
 from soba.sandbox.file_identity import file_identities
 from soba.sandbox.git_layout import find_git_layout
 from soba.sandbox.profile import SandboxProfile
@@ -25,34 +27,11 @@ from soba.sandbox.workspace import Workspace
 from soba.system.files import make_private_dir
 from soba.system.git import git_folder
 from soba.system.programs import trusted_program
+from soba.system.python import isolated_python
 
 _TIMEOUT_SECONDS = 10
 _MAX_READ_BYTES = 1 << 20
 _NO_SETTINGS = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, "PATH": os.defpath}
-
-# The flags are cleared when the script's input ends, so even if Soba is killed. A path that has
-# left the index fails the whole list, and so does a lock that stays.
-_SKIP_WORKTREE_SCRIPT = """\
-trap '' PIPE
-mark() {
-  for attempt in 1 2 3 4 5 6 7 8 9 10; do
-    "$0" update-index -z "$1" --stdin <"$GIT_DIR/paths" && return
-    [ $attempt = 1 ] || [ -e "$GIT_INDEX_FILE.lock" ] || return
-    sleep 0.1
-  done
-  return 1
-}
-status=0
-if mark --skip-worktree; then
-  echo; read _
-  if ! mark --no-skip-worktree; then
-    [ -e "$GIT_INDEX_FILE.lock" ] && status=1 ||
-      xargs -0 -n 1 "$0" update-index --no-skip-worktree -- <"$GIT_DIR/paths"
-  fi
-fi
-rm -rf "$GIT_DIR"
-exit $status
-"""
 
 
 class _Repository(Struct, frozen=True):
@@ -65,8 +44,8 @@ class _IndexEntries(Struct, frozen=True):
     """The private files that a repository tracks, relative to its work tree."""
 
     tracked: list[str] = []
-    unflagged: list[str] = []
-    """Those on which the user has not set skip-worktree."""
+    unmarked: list[str] = []
+    """Those that can be marked skip-worktree, and are not."""
 
 
 class PrivateFilesInGit:
@@ -111,34 +90,37 @@ class PrivateFilesInGit:
         """
         with ExitStack() as stack:
             for repository, names in self._by_repository(profile).items():
-                if unflagged := self._read_index(repository, names).unflagged:
-                    stack.enter_context(self._skipping(repository, unflagged, warnings))
+                if self._read_index(repository, names).tracked:
+                    stack.enter_context(self._skipping(repository, names, warnings))
             yield
 
     @contextmanager
     def _skipping(
         self, repository: _Repository, names: list[str], warnings: list[str]
     ) -> Iterator[None]:
+        assert self._workspace.private_folder
+        digest = hashlib.sha256(os.fsencode(repository.own)).hexdigest()[:16]
+        make_private_dir(folder := self._workspace.private_folder / "skip-worktree" / digest)
         variables = self._isolated_git_variables(repository)
-        Path(variables["GIT_DIR"], "paths").write_bytes(os.fsencode("\0".join([*names, ""])))
-        with subprocess.Popen(
-            ["/bin/sh", "-c", _SKIP_WORKTREE_SCRIPT, str(self._git)],
-            cwd=repository.work_tree,
-            env=variables,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        ) as script:
-            assert script.stdout
-            script.stdout.readline()
+        share = os.open(folder, os.O_RDONLY)
+        marks = skip_worktree.SkipWorktreeMarks(str(self._git), variables, folder, share)
+        try:
+            with suppress(OSError):  # after a kill, the next command then removes the marks
+                script = (
+                    f"import runpy; runpy.run_path({skip_worktree.__file__!a}, {{}}, '__main__')"
+                )
+                marks.release_if_killed(isolated_python(script))
+            marks.acquire(lambda: self._read_index(repository, names).unmarked)
             yield
-        if script.returncode:
-            warnings.append(
-                f"The git index of {repository.work_tree} is locked, so its private files are "
-                "still marked skip-worktree. Once it is free, list them with `git ls-files -t`, "
-                "and run `git update-index --no-skip-worktree` on each."
-            )
+        finally:
+            with suppress(FileNotFoundError):  # the command has removed the work tree
+                if not marks.release():
+                    warnings.append(
+                        f"The git index of {repository.work_tree} is locked, so its private files "
+                        "are still marked skip-worktree. Soba tries again after the next command. "
+                        "To do it yourself, list them with `git ls-files -t`, and run "
+                        "`git update-index --no-skip-worktree` on each."
+                    )
 
     def _by_repository(self, profile: SandboxProfile) -> dict[_Repository, list[str]]:
         """Group the private paths, each relative to its work tree."""
@@ -183,8 +165,8 @@ class PrivateFilesInGit:
         tags = {line[2:]: line[0] for line in listed.split("\0") if line}
         tracked = [name for name in tags if os.path.normpath(f"/{name}") == f"/{name}"]
         is_sparse = os.path.exists(repository.own / "info/sparse-checkout")  # git owns the flag
-        unflagged = [] if is_sparse else [name for name in tracked if tags[name] == "H"]
-        self._entries[repository] = key, (entries := _IndexEntries(tracked, unflagged))
+        unmarked = [] if is_sparse else [name for name in tracked if tags[name] == "H"]
+        self._entries[repository] = key, (entries := _IndexEntries(tracked, unmarked))
         return entries
 
     def _isolated_git_variables(self, repository: _Repository) -> dict[str, str]:

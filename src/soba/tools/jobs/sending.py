@@ -49,6 +49,8 @@ async def send_input(
         can_write=not sandbox or sandbox.profile.writable != (sandbox.profile.temp,),
     )
     await context.authorize(action)
+    if job.private and text:
+        await job.private.prepare_input(job, text)
     # The mode can have become read-only while the approval was pending.
     if isinstance(verdict := permissions.decide(action), Deny):
         raise ActionDenied(verdict.reason)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
+from typing import TYPE_CHECKING
 
 from soba.core.events import Emit, Notice
 from soba.core.formatting import one_line
@@ -20,6 +21,9 @@ from soba.tools.shell.launcher import Sandbox
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
 from soba.tools.shell.stage_probe import StageProbe
+
+if TYPE_CHECKING:
+    from soba.tools.shell.private_files import PrivateFileGuard
 
 _POLL_SECONDS = 0.1
 _PROTECTED_PATH_REPLACED = (
@@ -47,6 +51,8 @@ class Job:
         self.probe = self.resources.enter_context(closing(probe))
         self.process: CommandProcess | None = None
         self.proxy: CommandProxy | None = None
+        self.private: PrivateFileGuard | None = None
+        """Set if it has a sandbox and the user has `denyPaths`."""
         self.reach = ""
         """A sentence for the model on who can connect to its ports."""
         self.ended = False
@@ -151,8 +157,9 @@ class Job:
             path: found for path, found in process.mount_identities.items() if path in protected
         }
         while (code := await process.wait(_POLL_SECONDS)) is None:
-            if file_identities(mounted) != mounted:
-                self._stop_reason, self.announces_end = _PROTECTED_PATH_REPLACED, True
+            if (current := file_identities(mounted)) != mounted:
+                changed = [path for path in mounted if current[path] != mounted[path]]
+                self._stop_reason, self.announces_end = self._describe_change(changed), True
             elif time.monotonic() >= deadline + (self.proxy.seconds_asking if self.proxy else 0):
                 self._stop_reason, self._timed_out = f"it timed out after {seconds:g} s", True
             elif stops_with_log and self.log.file.deleted:
@@ -161,6 +168,12 @@ class Job:
                 break
             self.log.refresh()
         return code
+
+    def _describe_change(self, changed: list[str]) -> str:
+        for path in self.sandbox.profile.private if self.sandbox else ():
+            if str(path) in changed:
+                return f"the private file {path.name} was changed, and might no longer be hidden"
+        return _PROTECTED_PATH_REPLACED
 
     async def _finish(
         self,
@@ -203,6 +216,9 @@ class Job:
             started=started,
             used_proxy=bool(self.proxy and self.proxy.was_used),
         )
+        if self.sandbox and self.private:
+            note, outcome = self.private.explain(outcome, self.sandbox)
+            self.add_note(note)
         sandbox = None if self.proxy and self.proxy.notes else self.sandbox
         if sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):
             self.add_note(sandbox_errors.sandbox_hint(sandbox, has_proxy=bool(self.proxy)))

@@ -5,10 +5,14 @@ import os
 import re
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
+from soba.policy.command_rules import program_names
 from soba.policy.private_file_gaps import BACKEND_GAPS
 from soba.sandbox.private_files_git import PrivateFilesInGit
 from soba.sandbox.profile import SandboxProfile, hide_private_files, require_mountable
@@ -16,12 +20,16 @@ from soba.sandbox.workspace import PRIVATE_FILE_ADVICE, Workspace
 from soba.tools.shell.launcher import Sandbox
 from soba.tools.shell.sandbox_errors import CommandOutcome
 
+if TYPE_CHECKING:
+    from soba.tools.shell.job import Job
+
 _MAX_NAMED = 5
 _FILE_ERROR = re.compile(
     r"(?i)permission denied|not permitted|resource busy|read-only file system|no such file"
     r"|not found|unsupported file type|only add regular files|cannot hash|unable to (index|unlink)"
     r"|not uptodate|sparse-checkout|\b(EACCES|EBUSY|EPERM|EROFS|ENOENT)\b|^\t"
 )
+_BUSY = re.compile(r"(?i)resource busy|\bEBUSY\b")
 _ERROR_CODE_ONLY = re.compile(r"\s*code: '(EACCES|EBUSY)',?")  # Node's second line about one error
 # Most libraries that load .env pass over one that they cannot read, so the error comes later.
 _MISSING_VARIABLE = re.compile(
@@ -38,6 +46,7 @@ class PrivateFileGuard:
         self._workspace = workspace
         self._git = PrivateFilesInGit(workspace)
         self._has_warned = False
+        self._jobs_with_git: set[int] = set()
 
     async def hide(self, sandbox: Sandbox, emit: Emit) -> Sandbox:
         """Return `sandbox` with the private files hidden. Raises ToolError if they cannot be."""
@@ -56,7 +65,7 @@ class PrivateFileGuard:
     async def skipping_tracked(self, sandbox: Sandbox, emit: Emit) -> AsyncIterator[None]:
         """Have git pass over the tracked private files during the block.
 
-        That holds for the user's own git too, so it is for foreground commands only.
+        That holds for the user's own git too, so a job gets it only if it runs git.
         """
         warnings: list[str] = []
         stack, skipping = ExitStack(), self._git.skipping_tracked(sandbox.profile, warnings)
@@ -74,6 +83,29 @@ class PrivateFileGuard:
         finally:
             await asyncio.shield(leave())
 
+    async def prepare_job(self, job: "Job", command: str) -> None:
+        """If `command` runs git, have that pass over tracked private files until `job` ends."""
+        if job.sandbox and job.id not in self._jobs_with_git and "git" in program_names(command):
+            await job.resources.enter_async_context(self.skipping_tracked(job.sandbox, job.emit))
+            self._jobs_with_git.add(job.id)
+            if job.ended:
+                await job.resources.aclose()
+
+    async def prepare_input(self, job: "Job", text: str) -> None:
+        """Treat `text` as a command. Raises ToolError if `job` can read a private file."""
+        assert job.sandbox and self._workspace.private_files
+        found = await asyncio.to_thread(self._workspace.private_files.find)
+        for path in found.paths:
+            if job.sandbox.profile.access(path) != "none":
+                raise ToolError(
+                    f"Not sent: {self._workspace.display(Path(path))} is private, and job {job.id} "
+                    "started before it could be hidden. Stop the job, and start it again."
+                )
+        try:
+            await self.prepare_job(job, text)
+        except OSError as error:
+            raise ToolError(f"Not sent: {error}.") from None
+
     def explain(self, outcome: CommandOutcome, sandbox: Sandbox) -> tuple[str, CommandOutcome]:
         """Return a note if private files caused a failure, and the outcome less those errors.
 
@@ -88,6 +120,8 @@ class PrivateFileGuard:
             if _FILE_ERROR.search(line) and (found := mention.findall(line)):
                 if outcome.code or not line.startswith("\t"):  # git lists files with a tab
                     named.update(found)
+            elif _BUSY.search(line) and (inside := self._inside_folders_named(line, paths)):
+                named.update(path.name for path in inside)
             elif not _ERROR_CODE_ONLY.fullmatch(line):
                 rest.append(line)
         if not named and outcome.code and _MISSING_VARIABLE.search(outcome.output):
@@ -101,6 +135,11 @@ class PrivateFileGuard:
             f"can read, load, change or move that. {PRIVATE_FILE_ADVICE}"
         )
         return note, replace(outcome, output="\n".join(rest))
+
+    def _inside_folders_named(self, line: str, paths: tuple[Path, ...]) -> list[Path]:
+        """Select the `paths` below a folder that `line` quotes, as an error of `mv` does."""
+        quoted = {Path(name).name for name in re.findall(r"['‘]([^'’]+)['’]", line)}
+        return [p for p in paths if quoted.intersection(Path(self._workspace.display(p)).parts)]
 
     def _hide(self, profile: SandboxProfile) -> SandboxProfile:
         profile = hide_private_files(profile, self._workspace)

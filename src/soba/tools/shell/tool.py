@@ -219,6 +219,9 @@ class BashTool:
                 from soba.tools.shell.job_ports import watch_job_ports
 
                 watch_job_ports(job, context.call_id, self.ports)
+                if self._private:
+                    job.private = self._private
+                    await self._private.prepare_job(job, args.command)
                 job.proxy = self._proxy.open(
                     sandbox.backend, sandbox.profile, args.command, context, job.add_note
                 )
