@@ -33,6 +33,7 @@ def surroundings():
     for name, attempt in {
         "write": lambda: open("planted", "w").close(),
         "secret": lambda: open(os.path.expanduser("~/.ssh/id")).close(),
+        "private": lambda: open(".env").close(),
         "network": lambda: socket.create_connection(("127.0.0.1", int(sys.argv[2])), 5).close(),
     }.items():
         try:

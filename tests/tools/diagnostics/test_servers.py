@@ -189,6 +189,23 @@ def test_a_server_runs_in_the_sandbox(soba, explorer, patient, monkeypatch, back
 
 
 @slow
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_server_cannot_read_a_private_file_that_is_newer_than_it(
+    soba, explorer, patient, monkeypatch, exists
+):
+    def save_then_write(body):
+        create({"saved": "KEY=1"})
+        os.replace("saved", ".env")
+        return write("b.x", "BAD")
+
+    monkeypatch.setenv("SOBA_SANDBOX", "bubblewrap")
+    create({".env": "KEY=0"} if exists else {})
+    settings = explorer | {"denyPaths": [".env"]}
+    found = reports(soba.use(write("a.x", "BAD"), save_then_write, overrides=settings))
+    assert [text.rpartition("reaches: ")[2] for text in found] == ["nothing"] * 2
+
+
+@slow
 def test_with_no_sandbox_a_server_starts_only_in_full_mode(
     soba, explorer, patient, monkeypatch, workspace
 ):

@@ -13,6 +13,7 @@ from pathlib import Path
 from soba.config.settings import LanguageServerSettings
 from soba.policy.permissions import Permissions
 from soba.sandbox.backend import SandboxBackend, SandboxLaunchSpec
+from soba.sandbox.file_identity import FileIdentities, file_identities
 from soba.system.process import finishes_within, send_signal, start_process
 from soba.system.programs import is_in_writable_folder
 from soba.tools.shell.environment import private_caches
@@ -80,6 +81,12 @@ class ServerLauncher:
         self._backend = await self._permissions.command_view.find_backend()
         if not self._backend and self._permissions.level.restricted:
             raise CannotStart("there is no sandbox to run it in")
+
+    async def identify_private_files(self) -> FileIdentities:
+        """Identify the private files. A sandbox hides only those that it was started with."""
+        if not (self._backend and (private_files := self._workspace.private_files)):
+            return {}
+        return await asyncio.to_thread(lambda: file_identities(private_files.find().paths))
 
     async def start(self, settings: LanguageServerSettings) -> ServerProcess:
         """Start a server. Raises CannotStart if that is not allowed, or its program is missing."""

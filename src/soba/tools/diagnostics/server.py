@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 
 from soba.config.settings import LanguageServerSettings
 from soba.core.events import Emit, Notice
+from soba.sandbox.file_identity import FileIdentities
 from soba.sandbox.workspace import Workspace
 from soba.tools.diagnostics.change import FileChange, Problem
 from soba.tools.diagnostics.change_check import MAX_OTHER_FILES, ChangeCheck
@@ -72,6 +73,7 @@ class LanguageServer:
         self._extensions = tuple(extension.lower() for extension in settings.extensions)
         self._index = SourceIndex(workspace, self._extensions)
         self._running: tuple[ServerProcess, LanguageClient] | None = None
+        self._private_files: FileIdentities = {}
         self._work: asyncio.Task[object] | None = None
         self._failures = self._timeouts = self._changes_to_skip = 0
         self._edited: list[Path] = []
@@ -189,9 +191,12 @@ class LanguageServer:
 
     async def _client(self) -> LanguageClient:
         await self._launcher.require_permission()  # the mode may have changed since it started
-        if self._running and self._running[1].connection.lost:
+        private_files = await self._launcher.identify_private_files()
+        is_exposed = private_files != self._private_files
+        if self._running and (is_exposed or self._running[1].connection.lost):
             await self._stop()
         if not self._running:
+            self._private_files = private_files
             await asyncio.to_thread(self._index.scan)  # the server reads this state for itself
             process = await self._launcher.start(self._settings)
             client = LanguageClient(process.output, process.input, self._folders)
