@@ -291,6 +291,19 @@ def test_git_passes_over_them_in_a_job(soba, as_input):
 
 
 @only_bubblewrap
+def test_a_split_index_stays_whole(soba):
+    commit_all()
+    git("update-index", "--split-index")
+    git("config", "splitIndex.maxPercentChange", "100")
+    write_files({f"new/{number}": "" for number in range(10)})
+    git("add", "new")
+    status = git("status", "-s")
+    again = "git update-index --split-index; touch a b c d e f; git add -A; git reset -q -- ?; rm ?"
+    assert soba.use(bash(f"git status -s; {again}"), approve=lambda request: True) == [status]
+    assert git("status", "-s") == status and marked() == []
+
+
+@only_bubblewrap
 @pytest.mark.slow
 def test_marks_stay_until_the_last_session_is_done_with_them(soba):
     commit_all()

@@ -9,8 +9,8 @@ FULL_MODE_GAP = (
 )
 ESCALATION_GAP = "A command that you let out of the sandbox can read and change private files."
 RUNNING_COMMAND_GAP = (
-    "A private file that appears while a command or a job runs is open to that one. So is one "
-    "that is replaced, but Soba then stops a job."
+    "A private file that appears while a command or a job runs is open to that one, and such a job "
+    "gets no more input. One that is replaced is open too, but Soba then stops a job."
 )
 RUNTIME_GAPS = {
     "claude-code": (

@@ -154,10 +154,7 @@ class PrivateFilesInGit:
             return known[1]
         variables = self._isolated_git_variables(repository)
         try:
-            # Git must not write a split index from here: it would put half of it in this folder.
-            halves = list(repository.own.glob("sharedindex.*"))
-            for half in halves:
-                Path(variables["GIT_DIR"], half.name).symlink_to(half)
+            skip_worktree.link_shared_indexes(variables)
             pathspecs = (f":(literal,icase){name}" for name in names)
             listed = self._run(repository, variables, "ls-files", "-t", "-z", "--", *pathspecs)
         finally:
@@ -179,6 +176,8 @@ class PrivateFilesInGit:
         (folder / "objects").symlink_to(common / "objects")
         (folder / "HEAD").write_text("ref: refs/heads/main\n")
         settings = "[core]\nrepositoryformatversion = 1\n"
+        # Otherwise git may write the shared half of a split index here, where it would be lost.
+        settings += "[splitIndex]\nmaxPercentChange = 100\n"
         if re.search(rb"(?im)^\s*objectformat\s*=\s*sha256", _read_regular(common / "config")):
             settings += "[extensions]\nobjectformat = sha256\n"
         (folder / "config").write_text(settings)

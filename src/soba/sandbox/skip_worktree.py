@@ -105,6 +105,7 @@ class SkipWorktreeMarks:
     def _update(self, option: str, names: Sequence[str], lock: int) -> bool:
         """Run `git update-index`, waiting a little for the user's git. Return whether it worked."""
         for attempt in range(_ATTEMPTS):
+            link_shared_indexes(self._variables)
             with suppress(subprocess.SubprocessError):
                 subprocess.run(
                     [self._git, "update-index", "-z", option, "--stdin"],
@@ -126,6 +127,13 @@ class SkipWorktreeMarks:
 
     def _is_git_locked(self) -> bool:
         return os.path.lexists(f"{self._variables['GIT_INDEX_FILE']}.lock")
+
+
+def link_shared_indexes(variables: Mapping[str, str]) -> None:
+    """Let a throwaway GIT_DIR find the shared half of a split GIT_INDEX_FILE."""
+    for half in Path(variables["GIT_INDEX_FILE"]).parent.glob("sharedindex.*"):
+        with suppress(FileExistsError):
+            Path(variables["GIT_DIR"], half.name).symlink_to(half)
 
 
 def _nul_terminated(names: Sequence[str]) -> bytes:

@@ -50,7 +50,7 @@ async def send_input(
     )
     await context.authorize(action)
     if job.private and text:
-        await job.private.prepare_input(job, text)
+        await job.private.prepare_input(text)
     # The mode can have become read-only while the approval was pending.
     if isinstance(verdict := permissions.decide(action), Deny):
         raise ActionDenied(verdict.reason)

@@ -23,7 +23,7 @@ from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
 from soba.tools.shell.stage_probe import StageProbe
 
 if TYPE_CHECKING:
-    from soba.tools.shell.private_files import PrivateFileGuard
+    from soba.tools.shell.private_files import JobPrivateFileGuard
 
 _POLL_SECONDS = 0.1
 _PROTECTED_PATH_REPLACED = (
@@ -51,7 +51,7 @@ class Job:
         self.probe = self.resources.enter_context(closing(probe))
         self.process: CommandProcess | None = None
         self.proxy: CommandProxy | None = None
-        self.private: PrivateFileGuard | None = None
+        self.private: JobPrivateFileGuard | None = None
         """Set if it has a sandbox and the user has `denyPaths`."""
         self.reach = ""
         """A sentence for the model on who can connect to its ports."""
@@ -216,8 +216,8 @@ class Job:
             started=started,
             used_proxy=bool(self.proxy and self.proxy.was_used),
         )
-        if self.sandbox and self.private:
-            note, outcome = self.private.explain(outcome, self.sandbox)
+        if self.private:
+            note, outcome = self.private.explain(outcome)
             self.add_note(note)
         sandbox = None if self.proxy and self.proxy.notes else self.sandbox
         if sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):

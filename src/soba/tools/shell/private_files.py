@@ -4,9 +4,8 @@ import asyncio
 import os
 import re
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -19,9 +18,6 @@ from soba.sandbox.profile import SandboxProfile, hide_private_files, require_mou
 from soba.sandbox.workspace import PRIVATE_FILE_ADVICE, Workspace
 from soba.tools.shell.launcher import Sandbox
 from soba.tools.shell.sandbox_errors import CommandOutcome
-
-if TYPE_CHECKING:
-    from soba.tools.shell.job import Job
 
 _MAX_NAMED = 5
 _FILE_ERROR = re.compile(
@@ -46,7 +42,6 @@ class PrivateFileGuard:
         self._workspace = workspace
         self._git = PrivateFilesInGit(workspace)
         self._has_warned = False
-        self._jobs_with_git: set[int] = set()
 
     async def hide(self, sandbox: Sandbox, emit: Emit) -> Sandbox:
         """Return `sandbox` with the private files hidden. Raises ToolError if they cannot be."""
@@ -83,28 +78,12 @@ class PrivateFileGuard:
         finally:
             await asyncio.shield(leave())
 
-    async def prepare_job(self, job: "Job", command: str) -> None:
-        """If `command` runs git, have that pass over tracked private files until `job` ends."""
-        if job.sandbox and job.id not in self._jobs_with_git and "git" in program_names(command):
-            await job.resources.enter_async_context(self.skipping_tracked(job.sandbox, job.emit))
-            self._jobs_with_git.add(job.id)
-            if job.ended:
-                await job.resources.aclose()
-
-    async def prepare_input(self, job: "Job", text: str) -> None:
-        """Treat `text` as a command. Raises ToolError if `job` can read a private file."""
-        assert job.sandbox and self._workspace.private_files
+    async def find_exposed(self, sandbox: Sandbox) -> list[str]:
+        """Name the private files that are too new for `sandbox` to hide. Raises ToolError."""
+        assert self._workspace.private_files
         found = await asyncio.to_thread(self._workspace.private_files.find)
-        for path in found.paths:
-            if job.sandbox.profile.access(path) != "none":
-                raise ToolError(
-                    f"Not sent: {self._workspace.display(Path(path))} is private, and job {job.id} "
-                    "started before it could be hidden. Stop the job, and start it again."
-                )
-        try:
-            await self.prepare_job(job, text)
-        except OSError as error:
-            raise ToolError(f"Not sent: {error}.") from None
+        exposed = (path for path in found.paths if sandbox.profile.access(path) != "none")
+        return [self._workspace.display(Path(path)) for path in exposed]
 
     def explain(self, outcome: CommandOutcome, sandbox: Sandbox) -> tuple[str, CommandOutcome]:
         """Return a note if private files caused a failure, and the outcome less those errors.
@@ -150,3 +129,42 @@ class PrivateFileGuard:
         if not profile.locks_private_folders():
             require_mountable(sorted(paths), len(inside))
         return profile
+
+
+class JobPrivateFileGuard:
+    """Does the work of `PrivateFileGuard` for one job. Call `aclose` when the job has ended."""
+
+    def __init__(self, guard: PrivateFileGuard, sandbox: Sandbox, emit: Emit) -> None:
+        self._guard, self._sandbox, self._emit = guard, sandbox, emit
+        self._marks = AsyncExitStack()
+        self._runs_git = self._is_closed = False
+
+    async def prepare(self, command: str) -> None:
+        """If `command` runs git, have that pass over tracked private files until the job ends."""
+        if not self._runs_git and "git" in program_names(command):
+            skipping = self._guard.skipping_tracked(self._sandbox, self._emit)
+            await self._marks.enter_async_context(skipping)
+            self._runs_git = True
+            if self._is_closed:
+                await self._marks.aclose()
+
+    async def prepare_input(self, text: str) -> None:
+        """Treat `text` as a command. Raises ToolError if the job can read a private file."""
+        if exposed := await self._guard.find_exposed(self._sandbox):
+            raise ToolError(
+                f"Not sent: {exposed[0]} is private, and the job started before it could be "
+                "hidden. Stop the job, and start it again."
+            )
+        try:
+            await self.prepare(text)
+        except OSError as error:
+            raise ToolError(f"Not sent: {error}.") from None
+
+    def explain(self, outcome: CommandOutcome) -> tuple[str, CommandOutcome]:
+        """See `PrivateFileGuard.explain`."""
+        return self._guard.explain(outcome, self._sandbox)
+
+    async def aclose(self) -> None:
+        """Give up the job's share in the marks in git's index."""
+        self._is_closed = True
+        await self._marks.aclose()

@@ -220,8 +220,11 @@ class BashTool:
 
                 watch_job_ports(job, context.call_id, self.ports)
                 if self._private:
-                    job.private = self._private
-                    await self._private.prepare_job(job, args.command)
+                    from soba.tools.shell.private_files import JobPrivateFileGuard
+
+                    job.private = JobPrivateFileGuard(self._private, sandbox, job.emit)
+                    job.resources.push_async_callback(job.private.aclose)
+                    await job.private.prepare(args.command)
                 job.proxy = self._proxy.open(
                     sandbox.backend, sandbox.profile, args.command, context, job.add_note
                 )
