@@ -231,7 +231,9 @@ def test_completion_history_and_the_editor(open_screen, server, workspace, home,
 def test_a_direct_command_gets_the_terminal_and_the_model_does_not_hear_of_it(ui, server):
     ui.enter("!printf 'name? '; read name; printf \"hi $name\"; exit 3").until(r"(?m)^name\?")
     ui.enter("there").until(r"hi there\s+exit 3")
-    ui.enter("!echo nap$((1+1)); sleep 100").until("nap2").press("\x03").until("exit 130").idle()
+    ui.enter("!echo nap$((1+1)); exec sleep 100").until("nap2").press("\x03").until(
+        "exit 130"
+    ).idle()
     ui.enter("!ulimit -c 0; echo nap$((1+2)); exec sleep 100").until("nap3").press("\x1c")
     ui.until("exit 131").idle().enter("!echo nap$((2+2)); exec sleep 100").until("nap4")
     ui.process.kill(signal.SIGTERM)

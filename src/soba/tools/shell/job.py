@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from soba.core.events import Emit, Notice
 from soba.core.formatting import one_line
@@ -20,6 +22,9 @@ from soba.tools.shell.launcher import Sandbox
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
 from soba.tools.shell.stage_probe import StageProbe
+
+if TYPE_CHECKING:
+    from soba.tools.shell.private_files import JobPrivateFileGuard
 
 _POLL_SECONDS = 0.1
 
@@ -43,6 +48,8 @@ class Job:
         self.probe = self.resources.enter_context(closing(probe))
         self.process: CommandProcess | None = None
         self.proxy: CommandProxy | None = None
+        self.private: JobPrivateFileGuard | None = None
+        """Set if it has a sandbox and the user has `denyPaths`."""
         self.reach = ""
         """A sentence for the model on who can connect to its ports."""
         self.ended = False
@@ -157,6 +164,8 @@ class Job:
     def _describe_change(self, path: str) -> str:
         assert self.sandbox
         name = one_line(path.removeprefix(f"{self.sandbox.profile.folder}/"), 200)
+        if Path(path) in self.sandbox.profile.private:
+            return f"the private file {name} was changed, and might no longer be hidden"
         return f"{name} was changed outside its sandbox, which could then no longer protect it"
 
     async def _finish(
@@ -200,6 +209,9 @@ class Job:
             started=started,
             used_proxy=bool(self.proxy and self.proxy.was_used),
         )
+        if self.private:
+            note, outcome = self.private.explain(outcome)
+            self.add_note(note)
         sandbox = None if self.proxy and self.proxy.notes else self.sandbox
         if sandbox and sandbox_errors.sandbox_is_likely_cause(outcome, sandbox.profile):
             self.add_note(sandbox_errors.sandbox_hint(sandbox, has_proxy=bool(self.proxy)))

@@ -4,11 +4,14 @@ import asyncio
 import os
 import re
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from pathlib import Path
 
 from msgspec.structs import replace
 
+from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
+from soba.policy.command_rules import program_names
 from soba.policy.private_file_gaps import BACKEND_GAPS
 from soba.sandbox.private_files_git import PrivateFilesInGit
 from soba.sandbox.profile import SandboxProfile, hide_private_files, require_mountable
@@ -22,6 +25,7 @@ _FILE_ERROR = re.compile(
     r"|not found|unsupported file type|only add regular files|cannot hash|unable to (index|unlink)"
     r"|not uptodate|sparse-checkout|\b(EACCES|EBUSY|EPERM|EROFS|ENOENT)\b|^\t"
 )
+_BUSY = re.compile(r"(?i)resource busy|\bEBUSY\b")
 _ERROR_CODE_ONLY = re.compile(r"\s*code: '(EACCES|EBUSY)',?")  # Node's second line about one error
 # Most libraries that load .env pass over one that they cannot read, so the error comes later.
 _MISSING_VARIABLE = re.compile(
@@ -56,7 +60,7 @@ class PrivateFileGuard:
     async def skipping_tracked(self, sandbox: Sandbox, emit: Emit) -> AsyncIterator[None]:
         """Have git pass over the tracked private files during the block.
 
-        That holds for the user's own git too, so it is for foreground commands only.
+        That holds for the user's own git too, so a job gets it only if it runs git.
         """
         warnings: list[str] = []
         stack, skipping = ExitStack(), self._git.skipping_tracked(sandbox.profile, warnings)
@@ -74,6 +78,13 @@ class PrivateFileGuard:
         finally:
             await asyncio.shield(leave())
 
+    async def find_exposed(self, sandbox: Sandbox) -> list[str]:
+        """Name the private files that are too new for `sandbox` to hide. Raises ToolError."""
+        assert self._workspace.private_files
+        found = await asyncio.to_thread(self._workspace.private_files.find)
+        exposed = (path for path in found.paths if sandbox.profile.access(path) != "none")
+        return [self._workspace.display(Path(path)) for path in exposed]
+
     def explain(self, outcome: CommandOutcome, sandbox: Sandbox) -> tuple[str, CommandOutcome]:
         """Return a note if private files caused a failure, and the outcome less those errors.
 
@@ -88,6 +99,8 @@ class PrivateFileGuard:
             if _FILE_ERROR.search(line) and (found := mention.findall(line)):
                 if outcome.code or not line.startswith("\t"):  # git lists files with a tab
                     named.update(found)
+            elif _BUSY.search(line) and (inside := self._inside_folders_named(line, paths)):
+                named.update(path.name for path in inside)
             elif not _ERROR_CODE_ONLY.fullmatch(line):
                 rest.append(line)
         if not named and outcome.code and _MISSING_VARIABLE.search(outcome.output):
@@ -102,6 +115,11 @@ class PrivateFileGuard:
         )
         return note, replace(outcome, output="\n".join(rest))
 
+    def _inside_folders_named(self, line: str, paths: tuple[Path, ...]) -> list[Path]:
+        """Select the `paths` below a folder that `line` quotes, as an error of `mv` does."""
+        quoted = {Path(name).name for name in re.findall(r"['‘]([^'’]+)['’]", line)}
+        return [p for p in paths if quoted.intersection(Path(self._workspace.display(p)).parts)]
+
     def _hide(self, profile: SandboxProfile) -> SandboxProfile:
         profile = hide_private_files(profile, self._workspace)
         paths = set(map(str, profile.private))
@@ -111,3 +129,42 @@ class PrivateFileGuard:
         if not profile.locks_private_folders():
             require_mountable(sorted(paths), len(inside))
         return profile
+
+
+class JobPrivateFileGuard:
+    """Does the work of `PrivateFileGuard` for one job. Call `aclose` when the job has ended."""
+
+    def __init__(self, guard: PrivateFileGuard, sandbox: Sandbox, emit: Emit) -> None:
+        self._guard, self._sandbox, self._emit = guard, sandbox, emit
+        self._marks = AsyncExitStack()
+        self._runs_git = self._is_closed = False
+
+    async def prepare(self, command: str) -> None:
+        """If `command` runs git, have that pass over tracked private files until the job ends."""
+        if not self._runs_git and "git" in program_names(command):
+            skipping = self._guard.skipping_tracked(self._sandbox, self._emit)
+            await self._marks.enter_async_context(skipping)
+            self._runs_git = True
+            if self._is_closed:
+                await self._marks.aclose()
+
+    async def prepare_input(self, text: str) -> None:
+        """Treat `text` as a command. Raises ToolError if the job can read a private file."""
+        if exposed := await self._guard.find_exposed(self._sandbox):
+            raise ToolError(
+                f"Not sent: {exposed[0]} is private, and the job started before it could be "
+                "hidden. Stop the job, and start it again."
+            )
+        try:
+            await self.prepare(text)
+        except OSError as error:
+            raise ToolError(f"Not sent: {error}.") from None
+
+    def explain(self, outcome: CommandOutcome) -> tuple[str, CommandOutcome]:
+        """See `PrivateFileGuard.explain`."""
+        return self._guard.explain(outcome, self._sandbox)
+
+    async def aclose(self) -> None:
+        """Give up the job's share in the marks in git's index."""
+        self._is_closed = True
+        await self._marks.aclose()
