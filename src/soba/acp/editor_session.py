@@ -111,11 +111,11 @@ class EditorSession:
         self._updates.put(schema.UsageUpdate(used=used, size=size, cost=cost))
 
     async def _approve(self, request: ApprovalRequest) -> Decision:
-        if request.kind != "network":
+        if not request.host:
             return await self._request_permission(request, self._view.permission_request(request))
         # It is a call of its own: the command's output would replace the question, and a
         # background command's call has already finished.
-        call = ToolCallView(f"Connect to {request.subject}", {}, self._workspace)
+        call = ToolCallView(f"Connect to {request.host}", {}, self._workspace)
         self._updates.put(call.started())
         outcome, allowed = "The question no longer needs an answer.", False
         try:

@@ -22,7 +22,7 @@ def permission_options(request: ApprovalRequest) -> list[schema.PermissionOption
 
     The narrowest comes first, as an editor's shortcut takes the first option of a kind.
     """
-    scope = _SCOPES.get(request.kind, request.scope)
+    scope = request.scope if request.host else _SCOPES[request.kind]
     lasting = {"always": f"Allow {scope} in this session"}
     if request.prefix:
         lasting["prefix"] = f"Allow `{request.prefix} …` in the sandbox in this session"

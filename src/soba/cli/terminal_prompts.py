@@ -42,7 +42,7 @@ def _format_request(request: ApprovalRequest, style: AnsiStyle) -> str:
         style(f"? {escape_control_characters(request.reason)}", "yellow"),
         *(
             style(f"    {line}", "bold")
-            for line in escape_control_characters(request.subject).split("\n")
+            for line in escape_control_characters(request.host or request.subject).split("\n")
         ),
         *(
             f"    {style.diff_line(line)}"

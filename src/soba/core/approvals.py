@@ -12,14 +12,16 @@ class ApprovalRequest(Struct, frozen=True, kw_only=True):
     """A tool call that needs approval before it runs."""
 
     tool: str
-    kind: Literal["edit", "command", "tool", "network"]
+    kind: Literal["edit", "command", "tool"]
     subject: str
-    """The exact command, the file's path, the tool's arguments, or a host and its port."""
+    """The exact command, the file's path, or the tool's arguments."""
     reason: str
     """Why the call needs approval, as a sentence for a person."""
     diff: str = ""
     scope: str
     """What a remembered answer would cover, as a phrase for a person."""
+    host: str = ""
+    """The host and port, if the question is whether the command or the tool may connect to them."""
     prefix: str = ""
     """The start of the command, such as `npm test`, if the answer may allow all that start so."""
     can_save: bool = False

@@ -37,7 +37,7 @@ class Approvals:
             if question.scope in self._remembered:
                 return Decision(True)
             emit(ApprovalRequested(call_id=call_id, request=request))
-            asker = "command" if request.kind == "network" else "run"
+            asker = "command" if request.host else "run"
             decision = Decision(False, reason=f"The {asker} ended first.")
             try:
                 decision = _limit_to_offer(await self._approver(request), request)

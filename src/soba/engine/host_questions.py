@@ -27,6 +27,7 @@ async def ask_about_host(
     request = replace(
         question.request,
         subject=run.mask(question.request.subject),
+        host=run.mask(question.request.host),
         reason=run.mask(question.request.reason),
         scope=run.mask(question.request.scope),
     )

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
+import msgspec
+
 from soba.config.host_entries import Destination, HostEntry, parse_entry
 from soba.core.actions import NetworkAction
 from soba.core.approvals import ApprovalRequest
@@ -63,10 +65,14 @@ def decide_connection(action: NetworkAction, level: PermissionLevel, *, confined
     scope = HostApprovalScope(suggested_entry(destination))
     who = f"`{one_line(action.command, 80)}`" if action.command else action.tool
     where = f"{destination} on this machine" if destination.is_localhost else destination
+    # The kind and the subject are those of an escalation, or of an agent's web tool. An approver
+    # that does not look at `host` then opens the network only to what it would let out anyway.
+    arguments = msgspec.json.encode({"host": action.host, "port": action.port}).decode()
     request = ApprovalRequest(
         tool=action.tool,
-        kind="network",
-        subject=str(destination),
+        kind="command" if action.command else "tool",
+        subject=action.command or arguments,
+        host=str(destination),
         reason=f"{who} wants to connect to {where}, which is not in network.allow.",
         scope=str(scope),
         can_save=True,

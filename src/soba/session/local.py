@@ -336,7 +336,7 @@ class LocalSession:
 
     def stop_jobs_with_each_run(self) -> None:
         """Have a run stop its jobs, and say so, before its last event. It suits a single run."""
-        self._environment.stops_jobs = True
+        self._session_tools.shell.jobs.end_with_run = True
 
     # Ports
 

@@ -69,8 +69,6 @@ class LocalRunEnvironment(RunEnvironment):
         self._prompt = prompt
         self._recorder: RunRecorder | None = None
         self._first_run = False
-        self.stops_jobs = False
-        """Whether a run's jobs end with it."""
         self._job_notes = self._create_job_notes() if log.conversation.messages else None
         self._reported_gaps: set[str] = set()
 
@@ -173,7 +171,7 @@ class LocalRunEnvironment(RunEnvironment):
         """Log the result, and warn if the run's record could not be written."""
         if self._job_notes:
             self._job_notes.observe()
-        if self.stops_jobs and (jobs := self._session_tools.jobs).running:
+        if (jobs := self._session_tools.jobs).end_with_run and jobs.running:
             await run.wait_uncancellable(asyncio.create_task(jobs.stop_all("the run ended")))
         self._log.end_run(RunEndLogEntry(run.id, result))
         if self._recorder and (failure := self._recorder.journal.failure):

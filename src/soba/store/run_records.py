@@ -81,8 +81,8 @@ def _metadata(event: events.Event) -> dict[str, Any] | None:
         case events.ApprovalRequested(request=request):
             key = {"edit": "path", "command": "command"}.get(request.kind, "")
             asked = _pick(request, "tool", "kind") | _path_or_program({key: request.subject})
-            if request.kind == "network":
-                asked["subject"] = request.subject
+            if request.host:
+                asked["host"] = request.host
             return {"call_id": event.call_id, "request": asked}
         case events.HostContacted():
             return _pick(event, "call_id", "host", "port")

@@ -20,8 +20,9 @@ def answer_options(request: ApprovalRequest) -> dict[str, str]:
     remembered = {
         "edit": _("yes, and every edit in this session"),
         "command": _("yes, and this exact command for the rest of the session"),
-        "network": _("yes, and this host for the rest of the session"),
     }.get(request.kind, _("yes, and this tool for the rest of the session"))
+    if request.host:
+        remembered = _("yes, and this host for the rest of the session")
     options = {"y": _("yes, once"), "a": remembered}
     if prefix := request.prefix:
         options["p"] = _("yes, and `{prefix} …` in the sandbox for this session", prefix=prefix)

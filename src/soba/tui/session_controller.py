@@ -239,7 +239,7 @@ class SessionController:
                 return parse_decision(answer, request)
             reason = answer and await self.ui.ask(TextDialog(_("Why not? (Enter skips) ")))
         except asyncio.CancelledError:
-            if request.kind == "network":
+            if request.host:
                 self.ui.view.print_text(_("The question no longer needs an answer."))
             raise
         if reason is None:

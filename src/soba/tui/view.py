@@ -177,9 +177,9 @@ class View(ScrollbackWriter):
         """Print all of what is to be approved, with nothing cut and nothing invisible."""
         self.terminal.blank_line()
         self.print_text(escape_control_characters(request.reason), "warning", "? ")
-        subject = escape_control_characters(request.subject).replace("\n", "\n  ")
+        subject = escape_control_characters(request.host or request.subject).replace("\n", "\n  ")
         self.terminal.print(plain_text(f"  {subject}", "bold"), wrap=False)
-        if request.kind == "network":  # it can be wider than the subject
+        if request.host:  # it can be wider than that one port
             self.print_text("  " + _("A lasting answer covers {scope}.", scope=request.scope))
         diff = formatting.diff_body(request.diff.replace("\r\n", "\n"))
         self.print_diff(escape_control_characters(diff).splitlines())

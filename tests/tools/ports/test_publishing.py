@@ -44,8 +44,9 @@ def test_commands_share_a_localhost_that_other_sessions_and_the_machine_lack(sob
             soba.server.play(serve(port, name="first"), greeting(port, wait=True), "Done.")
             await first.run("Serve")
             started, reached = soba.server.tool_results()
-            assert "The user cannot, until you are told" in started and reached == "first\n"
-            assert greeting_outside(port) is None and told(soba.server) == []
+            assert "keeps running after your final answer" in started and reached == "first\n"
+            [note] = told(soba.server)
+            assert greeting_outside(port) is None and f"cannot reach port {port} until" in note
 
             calls = greeting(port), serve(port, name="second"), greeting(port, wait=True)
             soba.server.play(*calls, "Done.")

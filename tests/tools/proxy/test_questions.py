@@ -42,9 +42,20 @@ def test_one_answer_covers_all_of_a_commands_connections_and_no_others(soba, web
     assert allowed == "the page\n" * 5 and len(web.requests) == 5
     assert denied.count("The user said: Use the mirror") == 1
     first, _ = approve.asked
-    assert (first.tool, first.kind, first.subject) == ("bash", "network", web.entry)
+    assert (first.tool, first.kind, first.host) == ("bash", "command", web.entry)
     assert first.can_save and first.scope == f"connections to {web.entry}"
     assert "`for n in 1 2" in first.reason
+
+
+def test_an_approver_that_refuses_commands_keeps_them_off_the_network(soba, web):
+    command, asked = f"curl -sf http://{web.entry}/page", []
+
+    def approve(request):
+        asked.append(request.subject)
+        return request.kind != "command"
+
+    [result] = soba.use(bash(command), approve=approve)
+    assert "was refused" in result and not web.requests and asked == [command]
 
 
 @pytest.mark.parametrize("save", [False, True])
@@ -67,7 +78,7 @@ def test_a_question_says_when_a_lasting_answer_covers_every_port(soba):
     soba.use(bash(fetch), bash(f"{fetch} "), approve=approve)
     site = ("gone.test:443", "connections to gone.test on any port")
     port = ("gone.test:8443", "connections to gone.test:8443")
-    assert [(one.subject, one.scope) for one in approve.asked] == [site, port, site]
+    assert [(one.host, one.scope) for one in approve.asked] == [site, port, site]
 
 
 def test_an_answer_that_cannot_be_saved_still_holds_for_the_session(soba, web):

@@ -64,7 +64,7 @@ def test_each_host_is_asked_about_once_and_recorded(soba, server, site, other):
     site.pages |= {"/a/b": redirect("../c d"), "/c%20d": redirect(f"//{other.host}#top")}
     events = soba.events(site.fetch("/a/b"), "Done.", approve=lambda request: api.Decision(True))
     asked = [event.request for event in of_type(events, "approval_requested")]
-    assert [(r.kind, r.subject) for r in asked] == [("network", s.host) for s in (site, other)]
+    assert [(r.kind, r.host) for r in asked] == [("tool", s.host) for s in (site, other)]
     assert [event.port for event in of_type(events, "host_contacted")] == [site.port, other.port]
     assert server.tool_results() == [f"[From {other.origin}/]\nOther"]
 

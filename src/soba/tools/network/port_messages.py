@@ -44,13 +44,17 @@ def note_for_model(
             told.update(message.facts)
     sentences, facts = [], []
     for status in statuses:
-        # The result that starts a job says that its ports are private.
         topic = f"port {status.port} of job {status.job}"
-        if not status.job or status.state == told.get(topic, "private"):
+        if not status.job or status.state == told.get(topic):
             continue
         facts.append((topic, status.state))
         if status.state == "published":
             sentences.append(f"Port {status.port} is published: the user can open {status.url}.")
+        elif status.state == "private":
+            sentences.append(
+                f"The user cannot reach port {status.port} until they publish it. "
+                "Soba has told them how."
+            )
         else:
             sentences.append(f"The user cannot reach port {status.port}: {_reason(status)}.")
     if not facts:

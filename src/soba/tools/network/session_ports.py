@@ -139,10 +139,7 @@ class SessionPorts:
             return "" if is_shared else "Nothing else can connect to its ports."
         if permissions.network_is_closed:
             return "Your commands can connect to its ports, but the user cannot."
-        return (
-            "Your commands can connect to its ports. The user cannot, until you are told that one "
-            "is published (`network.publish`)."
-        )
+        return "Your commands can connect to any port that it opens."
 
     async def aclose(self) -> None:
         """Release every port, and reset every connection. The commands must have ended."""

@@ -77,6 +77,7 @@ def private_caches(temp: Path) -> dict[str, str]:
     return {
         "XDG_CACHE_HOME": str(cache),
         **{variable: str(cache / name) for variable, name in _CACHE_VARIABLES.items()},
-        # With an empty cache, even `npm test` would look for a newer npm, and so ask about a host.
+        # With an empty cache, these would look for their own updates, and so ask about a host.
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         "npm_config_update_notifier": "false",
     }

@@ -42,6 +42,8 @@ class JobTable:
         """A resumed session starts from its earlier jobs' last, so that no id has two meanings."""
         self.has_tool = True
         """Whether the model has Soba's `jobs`. If not, it is told to delete a job's log."""
+        self.end_with_run = False
+        """Whether a run stops its jobs as it ends. Otherwise they last as long as the session."""
         self.on_change: Callable[[], None] = lambda: None
         """Called when a job has started or ended."""
 
@@ -125,7 +127,8 @@ class JobTable:
         if not self.has_tool:
             advice = "To stop it, delete the log."
         text = f"Running in the background as job {job.id}. {log}\n"
-        text += f"{job.reach} {advice}".lstrip()
+        lifetime = "ends with" if self.end_with_run else "keeps running after"
+        text += f"{job.reach} It {lifetime} your final answer. {advice}".lstrip()
         return ToolResult(text, effect=ToolEffect(command=job.command, background=True, job=job.id))
 
     def _on_end(self) -> None:
