@@ -36,7 +36,7 @@ class Bubblewrap:
     localhost: Localhost = "private"
     limits: tuple[str, ...] = (
         "/tmp is the session's own temp folder.",
-        "Commands share a localhost, which is not the user's.",
+        "localhost is the sandbox's own, not the user's.",
         "Making a file beside the user's settings or credentials, or a link to them, can fail.",
     )
 
@@ -189,6 +189,9 @@ def _plan_mounts(profile: SandboxProfile) -> _Mounts:
         ):
             mounts[path] = ("--symlink", os.readlink(path))
     mounts |= {"/dev": ("--dev",), "/proc": ("--proc",)}
+    # Root needs no capability to change the kernel's settings, and bubblewrap leaves them open.
+    if os.geteuid() == 0 and _is_mountable("/proc/sys"):
+        mounts["/proc/sys"] = ("--ro-bind", "/proc/sys")
     # These two hold most sockets, and many programs write to /tmp whatever TMPDIR says.
     for shared, option in (("/tmp", ("--bind", str(profile.temp))), ("/run", ("--tmpfs",))):
         if shared not in mounts and _is_mountable(shared) and profile.access(shared) != "write":
