@@ -77,10 +77,9 @@ def _build_report(config: Config) -> _Report:
     hidden = (*credential_paths(), config.home.config, config.home.state)
     with tempfile.TemporaryDirectory(prefix="soba-") as temp:
         workspace = Workspace(config.workspace, Path(os.path.realpath(temp)), hidden=hidden)
-        choice = select_backend(profile_for(workspace), requested_backend())
-        network = check_network(
-            config.settings, choice.backend, profile_for(workspace, read_only=True)
-        )
+        profile = profile_for(workspace)
+        choice = select_backend(profile, requested_backend())
+        network = check_network(config.settings, choice.backend, profile)
     backend = choice.backend
     gaps = backend.gaps() if backend else [(name, "There is no sandbox.") for name in GUARANTEES]
     gaps += _installation_gaps(backend, workspace) if backend else []

@@ -103,6 +103,8 @@ class Bubblewrap:
 
     def create_network(self, profile: SandboxProfile) -> NetworkNamespace:
         """Create a network namespace, inside a user namespace unless commands must have none."""
+        if profile.exposes_python():  # it joins the network from outside the sandbox
+            raise SandboxUnavailable("Soba's Python is in a writable folder")
         user = [] if profile.needs_dac_override() else ["--unshare-user-try"]
         try:
             return NetworkNamespace([self._program, *user, "--unshare-net", "--ro-bind", "/", "/"])

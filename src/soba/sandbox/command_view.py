@@ -83,9 +83,11 @@ class CommandView:
 
     def _probe_profile(self) -> SandboxProfile:
         # A profile with no pinned paths makes no placeholders. The writable folders are those that
-        # the back end's program must not come from.
-        profile = profile_for(self._workspace, read_only=True)
-        return replace(profile, writable=self._workspace.folders)
+        # the back end's program and Soba's Python must not come from.
+        workspace = self._workspace
+        profile = profile_for(workspace, read_only=True)
+        installed = tuple(path for path in workspace.installed if profile.access(path) != "none")
+        return replace(profile, writable=workspace.folders, installed=installed)
 
     def launch_reader(
         self, argv: Sequence[str], needed: Iterable[Path] = ()

@@ -13,6 +13,7 @@ from soba.sandbox.git_layout import find_git_layout
 from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.placeholders import Placeholder
 from soba.sandbox.workspace import Workspace
+from soba.system.python import startup_paths
 
 Access = Literal["none", "read", "write"]
 
@@ -102,6 +103,10 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
         """
         is_long = len(self.tracked_in_private) > _MAX_TRACKED_STAND_INS
         return is_long and not self.needs_dac_override()
+
+    def exposes_python(self) -> bool:
+        """Whether a command could change the Python that runs Soba's helper programs."""
+        return any(self.access(path) == "write" for path in startup_paths())
 
     def needs_dac_override(self) -> bool:
         """Whether root works in another user's folder, as in a container.

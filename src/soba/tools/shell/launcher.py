@@ -118,7 +118,7 @@ class CommandLauncher:
         # A confined sandbox does not hold the Python that would be its first process.
         if not sandbox.backend.can_reuse or sandbox.profile.access("/") == "none":
             return None
-        if self._failed_set_ups >= _MAX_FAILED_SET_UPS:
+        if self._failed_set_ups >= _MAX_FAILED_SET_UPS or sandbox.profile.exposes_python():
             return None
         try:
             with self._launch_spec(sandbox, init_program(), as_init=True) as launch:

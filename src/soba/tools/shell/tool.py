@@ -17,6 +17,7 @@ from soba.policy.git_commands import moves_whole_tree
 from soba.policy.permissions import Permissions
 from soba.sandbox.backend import SandboxBackend
 from soba.sandbox.installation_protection import freeze_imports
+from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import profile_for
 from soba.tools.network.proxy import SandboxProxy
 from soba.tools.shell.bash_starter import BashStarter
@@ -76,7 +77,7 @@ class BashTool:
         self._settings = settings
         self._secrets = secrets
         freeze_imports(self._workspace.folders)
-        self._warned_of_no_sandbox = False
+        self._warned_of_no_sandbox = self._warned_of_no_network = False
         self._spill_files = SpillFiles(lambda: self._workspace.temp)
         self.jobs = JobTable(lambda: self._workspace.temp, secrets, self._spill_files, notify)
         self._proxy = SandboxProxy(permissions, self.spec.name, notify)
@@ -180,7 +181,7 @@ class BashTool:
             no_sandbox_reason = f"The model wants to run it outside the sandbox: {reason}"
         elif level.restricted and not (backend := await self._sandbox_backend(context)):
             no_sandbox_reason = "There is no sandbox to run it in."
-        network = await self._permissions.command_view.find_network() if backend else None
+        network = await self._private_network(backend, context) if backend else None
         await context.authorize(
             ShellCommandAction(
                 self.spec.name, args.command, no_sandbox_reason, escalation=bool(reason)
@@ -207,6 +208,21 @@ class BashTool:
             message = "No sandbox is in force, so every command asks. `soba doctor` says why."
             context.emit(Notice(code="no_sandbox", message=message, level="warning"))
         return backend
+
+    async def _private_network(
+        self, backend: SandboxBackend, context: ToolContext
+    ) -> NetworkNamespace | None:
+        view = self._permissions.command_view
+        network = await view.find_network()
+        is_expected = backend.localhost == "private" and not self._workspace.confined
+        if is_expected and not (network or self._warned_of_no_network):
+            self._warned_of_no_network = True
+            message = (
+                "Commands reach no host, and each has a localhost of its own: "
+                f"{view.no_network_reason.rstrip('.')}."
+            )
+            context.emit(Notice(code="no_network", message=message, level="warning"))
+        return network
 
     async def _run_in_background(
         self, args: _Arguments, sandbox: Sandbox | None, context: ToolContext
