@@ -14,6 +14,9 @@ from soba.sandbox.profile import SandboxProfile
 
 _PLATFORMS = {"bubblewrap": "linux", "landlock": "linux", "seatbelt": "darwin"}
 
+_working_networks: set[tuple[str, int, bool]] = set()
+"""The program, user and privilege with which a command has run in a private network."""
+
 
 class BackendSelection(Struct, frozen=True):
     """The back end that was chosen, if any, and why the others were not."""
@@ -52,10 +55,18 @@ def select_backend(profile: SandboxProfile, requested: str | None) -> BackendSel
 
 
 def create_network(backend: SandboxBackend, profile: SandboxProfile) -> NetworkNamespace:
-    """Create a private network and try a command in it. Raises SandboxUnavailable."""
+    """Create a private network that commands can run in. Raises SandboxUnavailable.
+
+    Whether they can depends on the machine, so once one has, later sessions do not try again.
+    """
     network = backend.create_network(profile)
     try:
-        _probe(backend, replace(profile, network=network))
+        if not profile.is_confined:  # a confined command has no proxy and no ports
+            network.prepare_sockets()
+        kind = backend.detail, os.geteuid(), profile.needs_dac_override()
+        if kind not in _working_networks:
+            _probe(backend, replace(profile, network=network))
+            _working_networks.add(kind)
     except BaseException:
         network.close()
         raise

@@ -8,6 +8,7 @@ import os
 import socket
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from soba.system.python import isolated_python
@@ -55,13 +56,20 @@ class NetworkNamespace:
 
         Raises OSError if there can be none.
         """
+        self._join_and_execute = isolated_python(_JOIN + _EXECUTE)
+        self._join_and_make_sockets = isolated_python(_JOIN + _MAKE_SOCKETS)
         self.descriptors = _hold_namespaces(unshare)
         """The open files that a process from `joining` needs."""
         self._socket_maker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def joining(self, argv: Sequence[str]) -> list[str]:
         """Wrap `argv`, whose program is an absolute path, so that it runs in this network."""
-        return [*self._python(_EXECUTE), *argv]
+        return [*self._join_and_execute, self._listed_descriptors(), *argv]
+
+    def prepare_sockets(self) -> None:
+        """Start the helper of `open_socket`, whose first call would else block until it is up."""
+        with suppress(OSError):  # `open_socket` reports it
+            self._running_socket_maker()
 
     def open_socket(self, family: socket.AddressFamily = socket.AF_INET) -> socket.socket:
         """Make a non-blocking TCP socket in this network, to bind or connect. Raises OSError."""
@@ -93,16 +101,16 @@ class NetworkNamespace:
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _python(self, script: str) -> list[str]:
+    def _listed_descriptors(self) -> str:
         if not self.descriptors:
             raise OSError("the session's network has been closed")
-        return [*isolated_python(_JOIN + script), ",".join(map(str, self.descriptors))]
+        return ",".join(map(str, self.descriptors))
 
     def _running_socket_maker(self) -> tuple["subprocess.Popen[bytes]", socket.socket]:
         if self._socket_maker and self._socket_maker[0].poll() is not None:
             self._stop_socket_maker()
         if not self._socket_maker:
-            argv = self._python(_MAKE_SOCKETS)
+            argv = [*self._join_and_make_sockets, self._listed_descriptors()]
             ours, theirs = socket.socketpair()
             ours.settimeout(_TIMEOUT_SECONDS)
             with theirs:
@@ -142,14 +150,22 @@ def _hold_namespaces(unshare: Sequence[str]) -> tuple[int, ...]:
         env={},
         start_new_session=True,
     ) as process:
-        assert process.stdout and process.stderr
+        assert process.stdin and process.stdout and process.stderr
         if not (pid := process.stdout.readline()):
             raise OSError(process.stderr.read().decode(errors="replace").strip())
-        new = {
-            kind: path
-            for kind in ("user", "net")
-            if not os.path.samefile(path := f"/proc/{int(pid)}/ns/{kind}", f"/proc/self/ns/{kind}")
-        }
-        if "net" not in new:
-            raise OSError("no network namespace was created")
-        return tuple(os.open(path, os.O_RDONLY) for path in new.values())
+        try:
+            return _open_new_namespaces(int(pid))
+        finally:
+            # Closing its input would not end it, if an embedding app had forked meanwhile.
+            os.write(process.stdin.fileno(), b"\n")
+
+
+def _open_new_namespaces(pid: int) -> tuple[int, ...]:
+    new = {
+        kind: path
+        for kind in ("user", "net")
+        if not os.path.samefile(path := f"/proc/{pid}/ns/{kind}", f"/proc/self/ns/{kind}")
+    }
+    if "net" not in new:
+        raise OSError("no network namespace was created")
+    return tuple(os.open(path, os.O_RDONLY) for path in new.values())

@@ -91,6 +91,11 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
         nearest = next(filter(self.entries.__contains__, (str(path), *parents(str(path)))), None)
         return self.entries[nearest] if nearest else "none"
 
+    @property
+    def is_confined(self) -> bool:
+        """Whether only the listed folders can be read, as in a run from a hub."""
+        return self.access("/") == "none"
+
     def guarded_mount_points(self) -> set[str]:
         """The paths that a command could change, if they were replaced from outside its mounts."""
         pinned = (path for path in self.pinned if self.access(path) != "write")

@@ -116,7 +116,7 @@ class CommandLauncher:
     async def _reusable_sandbox(self, sandbox: Sandbox) -> ReusableSandbox | None:
         """Take the idle sandbox if it is current, or else set one up. None is for a shell to do."""
         # A confined sandbox does not hold the Python that would be its first process.
-        if not sandbox.backend.can_reuse or sandbox.profile.access("/") == "none":
+        if not sandbox.backend.can_reuse or sandbox.profile.is_confined:
             return None
         if self._failed_set_ups >= _MAX_FAILED_SET_UPS or sandbox.profile.exposes_python():
             return None
