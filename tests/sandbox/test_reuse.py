@@ -14,7 +14,10 @@ from support.script import bash
 
 pytestmark = only_bubblewrap
 
-STATE = "ls -A /dev /dev/shm; ulimit -n; nice; wc -l < /proc/sysvipc/shm; cat /proc/[0-9]*/comm"
+STATE = (
+    "ls -A /dev /dev/shm; stat -c %a /dev/pts/ptmx; ulimit -n; nice; ionice; "
+    "wc -l < /proc/sysvipc/shm; cat /proc/[0-9]*/comm"
+)
 
 
 def first_processes():
@@ -57,6 +60,8 @@ def test_nothing_that_a_command_leaves_reaches_the_next(soba):
         f"{need('ipcmk')} -M 4096",
         f"{need('prlimit')} --pid 1 --nofile=64",
         f"{need('renice')} -n 19 -p 1",
+        f"{need('ionice')} -c 3 -p 1",
+        "chmod 0 /dev/pts/ptmx",
     ]
     calls = [call for trace in traces for call in (bash(trace), bash(STATE))]
     original, *results = soba.use(bash(STATE), *calls)
@@ -110,3 +115,16 @@ def test_a_sandbox_that_was_killed_or_timed_out_is_replaced(soba):
 def test_an_app_with_no_interpreter_gets_a_new_sandbox_for_each_command(soba, monkeypatch):
     monkeypatch.setattr(sys, "frozen", True, raising=False)
     assert soba.use(bash("echo $$"), bash("echo $$")) == ["2\n", "2\n"]
+
+
+def test_a_command_that_signals_its_own_group_does_not_affect_the_next(soba):
+    _, *results = soba.use(
+        bash("true"),
+        bash("trap 'kill 0' EXIT; echo done"),
+        bash("trap '' TERM; kill 0; echo on"),
+        bash("kill -KILL 0"),
+        bash("kill -STOP 0", timeout=0.05),
+        bash("echo next"),
+    )
+    assert results[:3] == ["done\n[Exit code 143.]", "on\n", "[Exit code 137.]"]
+    assert "Timed out" in results[3] and results[4] == "next\n"

@@ -47,6 +47,8 @@ def state():
     return (
         [read(f"/proc/{path}") for path in paths],
         [(os.stat(path).st_ctime_ns, os.listdir(path)) for path in ("/dev", "/dev/shm")],
+        [os.stat(path).st_mode for path in ("/dev/pts", "/dev/pts/ptmx")],
+        libc.syscall(IOPRIO_GET, 1, 0),
         (os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0), os.sched_getaffinity(0)),
     )
 
@@ -77,6 +79,7 @@ def run(argv, variables, sink):
     return os.waitstatus_to_exitcode(ended[1])
 
 WALL, SET_DUMPABLE, SET_NAME, NAME = 0x40000000, 4, 15, b"soba-sandbox"
+IOPRIO_GET = 252 if os.uname().machine == "x86_64" else 31  # AArch64 and RISC-V
 libc = ctypes.CDLL(None)
 assert os.getpid() == 1 and libc.prctl(SET_DUMPABLE, ctypes.c_ulong(0)) == 0
 _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
