@@ -1,7 +1,6 @@
 """A command that is too long to be one argument runs as a short one does."""
 
 import random
-import re
 import subprocess
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 
 from soba.tools.shell.long_command import bash_invocation
 from support.sandbox import eventually
-from support.script import bash
+from support.script import bash, call
 
 FULL = {"permissions": "full"}
 PADDING = f"# {'é' * 70_000}\n"
@@ -109,11 +108,10 @@ def test_a_long_heredoc_does_not_leave_the_sandbox_beside_a_sandboxed_command(so
 
     def stop(body):
         assert not Path("file").exists()
-        Path(re.search(r"/\S+\.log", soba.server.tool_results()[0])[0]).unlink()
-        return bash("flock lock sleep 0.1")
+        return call("jobs", action="stop", id=1)
 
     _, refused, _, allowed = soba.use(
-        bash("flock lock sleep 60", background=True),
+        bash("sleep 60", background=True),
         escalated,
         stop,
         escalated,
