@@ -13,6 +13,7 @@ from soba.sandbox.git_layout import find_git_layout
 from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.placeholders import Placeholder
 from soba.sandbox.workspace import Workspace
+from soba.system.python import startup_paths
 
 Access = Literal["none", "read", "write"]
 
@@ -90,6 +91,11 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
         nearest = next(filter(self.entries.__contains__, (str(path), *parents(str(path)))), None)
         return self.entries[nearest] if nearest else "none"
 
+    @property
+    def is_confined(self) -> bool:
+        """Whether only the listed folders can be read, as in a run from a hub."""
+        return self.access("/") == "none"
+
     def guarded_mount_points(self) -> set[str]:
         """The paths that a command could change, if they were replaced from outside its mounts."""
         pinned = (path for path in self.pinned if self.access(path) != "write")
@@ -102,6 +108,10 @@ class SandboxProfile(Struct, frozen=True, kw_only=True, dict=True):
         """
         is_long = len(self.tracked_in_private) > _MAX_TRACKED_STAND_INS
         return is_long and not self.needs_dac_override()
+
+    def exposes_python(self) -> bool:
+        """Whether a command could change the Python that runs Soba's helper programs."""
+        return any(self.access(path) == "write" for path in startup_paths())
 
     def needs_dac_override(self) -> bool:
         """Whether root works in another user's folder, as in a container.
