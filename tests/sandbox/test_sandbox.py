@@ -619,6 +619,25 @@ def test_root_can_work_in_another_users_folder(soba, workspace):
 
 
 @only_bubblewrap
+def test_roots_sandbox_works_beside_another_users_closed_folders(soba, workspace, elsewhere):
+    """As a database has them, for its socket or as a container's volume."""
+    if os.geteuid():
+        pytest.skip("needs root")
+    (workspace / "volume/inner").mkdir(parents=True)
+    (workspace / "volume/inner/.env").write_text("s3cret")
+    with listener(socket.AF_UNIX, socket.SOCK_STREAM, f"{elsewhere}/socket"):
+        for folder in (elsewhere, workspace / "volume"):
+            os.chown(folder, 65534, 65534)
+            folder.chmod(0o750)
+        results = soba.use(
+            bash("cat volume/inner/.env"),
+            python(f"import socket; socket.socket(socket.AF_UNIX).connect('{elsewhere}/socket')"),
+            overrides={"denyPaths": [".env"]},
+        )
+    assert all("Permission denied" in result and "Cannot run" not in result for result in results)
+
+
+@only_bubblewrap
 def test_tmp_and_localhost_are_private(soba):
     with tempfile.NamedTemporaryFile(dir="/tmp") as users:
         _, kept, missing, served = soba.use(

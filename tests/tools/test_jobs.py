@@ -483,6 +483,7 @@ def test_the_user_is_told_of_a_timeout_and_of_the_end_of_a_single_run(soba):
         "Job 2 (sleep 700) was stopped: the run ended.",
     ]
     assert events[-1].type == "run_finished"
+    assert "It ends with your final answer." in soba.server.tool_results()[-1]
 
 
 def test_a_headless_run_reports_the_job_that_it_stops(soba, server):

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from soba.sandbox import seccomp
@@ -205,7 +205,32 @@ def _plan_mounts(profile: SandboxProfile) -> _Mounts:
         above = next(filter(mounts.__contains__, parents(socket)), None)
         if above and mounts[above][1:] == (above,):  # the real folder shows there
             mounts[socket] = ("--ro-bind", os.devnull)
-    return mounts
+    return {point: mounts[point] for point in _reachable(mounts, profile)}
+
+
+def _reachable(paths: Collection[str], profile: SandboxProfile) -> list[str]:
+    """Leave out the paths in other users' closed folders, which only root's Soba can see.
+
+    A command cannot enter those folders, and bubblewrap fails if it is to mount in one.
+    """
+    if os.geteuid() != 0 or profile.needs_dac_override():
+        return list(paths)
+    above = {parent for path in paths for parent in parents(path)}
+    # A command starts in the workspace, and so need not enter the folders above that.
+    closed = set(filter(_is_closed_to_root, above.difference(parents(str(profile.folder)))))
+    return [path for path in paths if not closed or closed.isdisjoint(parents(path))]
+
+
+def _is_closed_to_root(folder: str) -> bool:
+    """Whether root surely cannot enter a folder without its capabilities."""
+    try:
+        status = os.stat(folder)
+        is_member = status.st_gid in (os.getegid(), *os.getgroups())
+        if status.st_uid == 0 or status.st_mode & (stat.S_IXGRP if is_member else stat.S_IXOTH):
+            return False
+        return "system.posix_acl_access" not in os.listxattr(folder)
+    except OSError:
+        return False
 
 
 def _covered_mounts(profile: SandboxProfile, mounts: _Mounts) -> dict[str, list[str]]:
@@ -217,7 +242,8 @@ def _covered_mounts(profile: SandboxProfile, mounts: _Mounts) -> dict[str, list[
     """
     above = {up for path in (*profile.private, *profile.private_links) for up in parents(str(path))}
     covered: dict[str, list[str]] = {}
-    for folder in sorted(above - mounts.keys(), reverse=True):  # an outer one would cover the rest
+    # The deepest comes first, as an outer one would cover the rest.
+    for folder in sorted(_reachable(above - mounts.keys(), profile), reverse=True):
         outer = next(filter(mounts.__contains__, parents(folder)), None)
         if outer and mounts[outer] == ("--bind", outer):
             covered.setdefault(outer, []).append(folder)
