@@ -37,7 +37,7 @@ def fetch(soba):
 
 
 @pytest.mark.slow
-def test_pip(fetch, origin, public):
+def test_pip(fetch, origin, public, secure_web):
     (folder := public / "simple/tiny").mkdir(parents=True)
     with zipfile.ZipFile(folder / "tiny-1.0-py3-none-any.whl", "w") as wheel:
         wheel.writestr("tiny.py", "print('tiny from pip')")
@@ -46,9 +46,10 @@ def test_pip(fetch, origin, public):
         wheel.writestr(
             "tiny-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1.0\n"
         )
-    options = f"--retries 0 --disable-pip-version-check --cert authority.pem -i {origin}/simple"
+    options = f"--retries 0 --cert authority.pem -i {origin}/simple"
     command = f"PIP_CONFIG_FILE=/dev/null {need('pip')} install {options} -t libs tiny"
     assert "tiny from pip" in fetch(f"{command} && python libs/tiny.py")
+    assert "/simple/pip/" not in str(secure_web.requests)  # its check for its own update
 
 
 @pytest.mark.slow
