@@ -233,7 +233,7 @@ def test_a_background_command_stops_when_a_placeholder_is_removed_under_it(soba,
     def move_in(body):
         log = Path(soba.server.tool_results()[0].split("\n")[0].rpartition(" ")[2])
         (home / ".config/soba").unlink()
-        eventually(lambda: "no longer keep them read-only" in log.read_text())
+        eventually(lambda: "could then no longer protect it" in log.read_text())
         return bash("mkdir .config/soba || echo closed")
 
     assert soba.use(bash("sleep 600", background=True), move_in, workspace=home)[1].endswith(

@@ -412,7 +412,7 @@ def test_a_background_command_stops_when_a_control_is_replaced_under_it(soba, wo
         bash(f"{change}; {wait}; cat $TMPDIR/*.log", escalate="to configure"),
         approve=lambda request: True,
     )
-    assert "no longer keep them read-only" in log
+    assert "could then no longer protect it" in log
     assert "Other" in sh("cat .git/config; ls .git/hooks")
 
 
