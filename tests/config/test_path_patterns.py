@@ -70,11 +70,11 @@ def test_patterns_outside_the_workspace_in_any_case_and_never_in_git(workspace, 
 
 
 def test_links_lead_to_what_is_hidden_but_never_to_the_workspace(workspace):
-    write_files(dict.fromkeys(["../shared/env", "real/db.yml", "real/other"], ""))
-    links = {".env": "../shared/env", "config": "real", "a.pem": ".", "b.pem": "/dev/null"}
+    write_files(dict.fromkeys(["../common/env", "real/db.yml", "real/other"], ""))
+    links = {".env": "../common/env", "config": "real", "a.pem": ".", "b.pem": "/dev/null"}
     for name, target in (links | {"c.pem": "c.pem", "real/config": "."}).items():
         Path(name).symlink_to(target)
-    assert found(workspace, ".env", "**/config/db.yml", "*.pem") == ["../shared/env", "real/db.yml"]
+    assert found(workspace, ".env", "**/config/db.yml", "*.pem") == ["../common/env", "real/db.yml"]
 
 
 def test_a_walk_lists_only_the_folders_that_changed_or_can_hold_a_match(workspace, monkeypatch):
