@@ -5,8 +5,8 @@ import os
 import stat
 import threading
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -14,7 +14,9 @@ from soba.sandbox.backend import SandboxBackend, SandboxLaunchSpec, SandboxUnava
 from soba.sandbox.backend_selection import create_network, requested_backend, select_backend
 from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import SandboxProfile, hide_private_files, profile_for
+from soba.sandbox.startup import start_in_sandbox
 from soba.sandbox.workspace import Workspace
+from soba.system.process import start_process
 
 
 class CommandView:
@@ -89,20 +91,22 @@ class CommandView:
         installed = tuple(path for path in workspace.installed if profile.access(path) != "none")
         return replace(profile, writable=workspace.folders, installed=installed)
 
-    def launch_reader(
-        self, argv: Sequence[str], needed: Iterable[Path] = ()
-    ) -> AbstractContextManager[SandboxLaunchSpec]:
-        """Describe how to run a program that only reads: sandboxed, if that is possible.
+    async def start_reader(
+        self, argv: Sequence[str], needed: Iterable[Path] = (), **options: Any
+    ) -> tuple[asyncio.subprocess.Process, SandboxLaunchSpec]:
+        """Start a program that only reads: as `start_in_sandbox` does, if there is a sandbox.
 
-        `needed` are the folders that it runs from. Like `backend`, the first call blocks.
-        Raises ToolError if the private files cannot be hidden.
+        `needed` are the folders that it runs from. Raises ToolError if the private files cannot
+        be hidden, or the sandbox cannot be set up.
         """
-        if not (backend := self.backend()):
-            return nullcontext(SandboxLaunchSpec(argv))
+        if not (backend := await self.find_backend()):
+            options |= {"stdout": asyncio.subprocess.PIPE, "start_new_session": True}
+            return await start_process(*argv, **options), SandboxLaunchSpec(argv)
         readable = (*self._workspace.extra_readable, *needed)
         workspace = replace(self._workspace, extra_readable=readable)
-        profile = hide_private_files(profile_for(workspace, read_only=True), workspace)
-        return backend.launch_spec(profile, argv)
+        profile = profile_for(workspace, read_only=True)
+        profile = await asyncio.to_thread(hide_private_files, profile, workspace)
+        return await start_in_sandbox(backend, profile, argv, **options)
 
     def host_path(self, path: str, *, read_only: bool) -> str:
         """Where a command's absolute, normalised `path` really is.

@@ -17,9 +17,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from soba.sandbox.backend import SandboxBackend, SandboxLaunchSpec
+from soba.sandbox.backend import MAX_SETUP_ATTEMPTS, SandboxBackend, SandboxLaunchSpec
 from soba.sandbox.git_layout import find_git_layout
 from soba.sandbox.profile import profile_for
+from soba.sandbox.startup import STARTED, announcing
 from soba.sandbox.workspace import Workspace
 from soba.system.files import make_private_dir
 from soba.system.git import git_folder
@@ -127,12 +128,6 @@ def read_status(
             make_private_dir(parent)
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="status-", dir=parent))
         _fill_git_folder(Path(folder), own, common, with_user_settings=not workspace.confined)
-        launch = SandboxLaunchSpec([git, *_STATUS])
-        if sandbox:
-            profile = profile_for(workspace, read_only=True)
-            if profile.access(git) == "none":  # a confined run has only the system's programs
-                git = "/usr/bin/git"
-            launch = stack.enter_context(sandbox.launch_spec(profile, [git, *_STATUS]))
         inherited = () if workspace.confined else ("HOME", "XDG_CONFIG_HOME")
         variables = {name: os.environ[name] for name in inherited if name in os.environ} | {
             "GIT_DIR": folder,
@@ -141,14 +136,33 @@ def read_status(
             "GIT_CONFIG_NOSYSTEM": "1",
             "GIT_CONFIG_GLOBAL": os.devnull,
         }
-        if output := _run(launch, workspace.root, variables):
+        if sandbox:
+            code, output = _run_in_sandbox(sandbox, workspace, git, variables)
+        else:
+            code, output = _run(SandboxLaunchSpec([git, *_STATUS]), workspace.root, variables)
+        if output and not code:
             heading, *changes = os.fsdecode(output).split("\0")[:-1]
             return GitStatus(heading.startswith("## No commits yet on "), changes)
     return None
 
 
-def _run(launch: SandboxLaunchSpec, folder: Path, variables: dict[str, str]) -> bytes:
-    """Return a command's output, or nothing if it fails. Raises TimeoutExpired."""
+def _run_in_sandbox(
+    sandbox: SandboxBackend, workspace: Workspace, git: str, variables: dict[str, str]
+) -> tuple[int, bytes]:
+    """Run `git status` as `_run` does, again if the sandbox could not be set up."""
+    profile = profile_for(workspace, read_only=True)
+    if profile.access(git) == "none":  # a confined run has only the system's programs
+        git = "/usr/bin/git"
+    for _ in range(MAX_SETUP_ATTEMPTS):
+        with sandbox.launch_spec(profile, announcing([git, *_STATUS])) as launch:
+            code, output = _run(launch, workspace.root, variables)
+        if output.startswith(STARTED):
+            break
+    return code, output.removeprefix(STARTED)
+
+
+def _run(launch: SandboxLaunchSpec, folder: Path, variables: dict[str, str]) -> tuple[int, bytes]:
+    """Return a command's exit code and output. Raises TimeoutExpired."""
     with subprocess.Popen(
         launch.argv,
         cwd=folder,
@@ -164,7 +178,7 @@ def _run(launch: SandboxLaunchSpec, folder: Path, variables: dict[str, str]) -> 
             output, _ = process.communicate(timeout=TIMEOUT_SECONDS)
         finally:
             signal_child(process, signal.SIGKILL, group=True)
-    return b"" if process.returncode else output
+    return process.returncode, output
 
 
 def _fill_git_folder(folder: Path, own: Path, common: Path, *, with_user_settings: bool) -> None:

@@ -14,7 +14,7 @@ from soba.config.settings import LanguageServerSettings
 from soba.policy.permissions import Permissions
 from soba.sandbox.backend import SandboxBackend, SandboxLaunchSpec
 from soba.sandbox.file_identity import FileIdentities, file_identities
-from soba.system.process import finishes_within, send_signal, start_process
+from soba.system.process import finishes_within, send_signal
 from soba.system.programs import is_in_writable_folder
 from soba.tools.shell.environment import private_caches
 from soba.tools.shell.reaper import OrphanReaper
@@ -104,21 +104,15 @@ class ServerLauncher:
         if loader := [name for name in variables if name.startswith(("LD_", "DYLD_"))]:
             pairs = shlex.join(f"{name}={variables.pop(name)}" for name in loader)
             argv = ["/bin/sh", "-c", f'export {pairs}; exec "$@"', "sh", *argv]
-        spec = self._permissions.command_view.launch_reader(argv)
         reaper = OrphanReaper()
         try:
-            with spec as launch:
-                process = await start_process(
-                    *launch.argv,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.PIPE,
-                    cwd=workspace.root,
-                    env=variables | {"SOBA_COMMAND": reaper.token},
-                    pass_fds=launch.pass_fds,
-                    preexec_fn=launch.confine_thread,
-                    start_new_session=True,
-                )
+            process, launch = await self._permissions.command_view.start_reader(
+                argv,
+                stdin=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                cwd=workspace.root,
+                env=variables | {"SOBA_COMMAND": reaper.token},
+            )
         except BaseException:
             reaper.close()
             raise

@@ -10,7 +10,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO
@@ -19,8 +19,7 @@ from msgspec import Struct
 
 from soba.core.errors import ToolError
 from soba.policy.permissions import Permissions
-from soba.sandbox.backend import SandboxLaunchSpec
-from soba.system.process import signal_child, start_process
+from soba.system.process import signal_child
 from soba.system.python import isolated_python
 
 MAX_TEXT_BYTES = 8 << 20
@@ -65,18 +64,13 @@ async def run_parser(
     parser: Parser, file: BinaryIO, permissions: Permissions, arguments: Sequence[str] = ()
 ) -> tuple[bytes, str | None]:
     """Return what `parser` printed for `file`, and the cause if it did not finish."""
-    with await _launch_spec(parser, arguments, permissions) as launch:
-        process = await start_process(
-            *launch.argv,
-            pass_fds=launch.pass_fds,
-            preexec_fn=launch.confine_thread,
-            cwd="/",
-            env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
-            stdin=file,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.DEVNULL,
-            start_new_session=True,
-        )
+    process, _ = await permissions.command_view.start_reader(
+        *_command(parser, arguments),
+        cwd="/",
+        env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+        stdin=file,
+        stderr=asyncio.subprocess.DEVNULL,
+    )
     assert process.stdout
     output = bytearray()
     cause: str | None = f"extracting its text took over {MAX_SECONDS} s"
@@ -99,9 +93,8 @@ async def run_parser(
     return bytes(output), cause
 
 
-async def _launch_spec(
-    parser: Parser, arguments: Sequence[str], permissions: Permissions
-) -> AbstractContextManager[SandboxLaunchSpec]:
+def _command(parser: Parser, arguments: Sequence[str]) -> tuple[list[str], set[Path]]:
+    """Return the parser's command line, and the folders that it runs from."""
     if not (found := find_spec(parser.package)) or not found.origin:
         raise ToolError(
             f"Reading {parser.kind} needs the package {parser.package}, which is not installed."
@@ -114,5 +107,4 @@ async def _launch_spec(
     # The limit on CPU time ends the child even if Soba is killed.
     argv = [*python, str(library), str(MAX_MEMORY_BYTES), str(MAX_SECONDS + 5), *arguments]
     prefixes = (Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix))
-    needed = {library, Path(python[0]).parent, *prefixes}
-    return await asyncio.to_thread(permissions.command_view.launch_reader, argv, needed)
+    return argv, {library, Path(python[0]).parent, *prefixes}

@@ -5,11 +5,11 @@ import os
 import re
 import signal
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 from soba.core.errors import ToolError
-from soba.sandbox.backend import SandboxLaunchSpec
 from soba.sandbox.ripgrep import ripgrep
 from soba.system.process import signal_child, start_process
 from soba.tools.search.query import Query
@@ -118,21 +118,19 @@ async def run_ripgrep(
     folder, program = folder or query.folder, ripgrep()
     argv = [*(_MEMORY_LIMIT_WRAPPER if bound_memory else ()), program, *_OPTIONS, *options, "--"]
     argv += (f"./{name}" for name in names)
-    spec: AbstractContextManager[SandboxLaunchSpec] = nullcontext(SandboxLaunchSpec(argv))
+    start: dict[str, Any] = {
+        "cwd": folder,
+        "env": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "stdin": asyncio.subprocess.DEVNULL,
+        "stderr": asyncio.subprocess.PIPE,
+    }
     if query.sandbox:
         argv = [*_IN_FOLDER_WRAPPER, str(folder), *argv]
-        spec = query.sandbox.launch_reader(argv, [Path(program).resolve().parent])
-    with spec as launch:
+        needed = [Path(program).resolve().parent]
+        process, _ = await query.sandbox.start_reader(argv, needed, **start)
+    else:
         process = await start_process(
-            *launch.argv,
-            pass_fds=launch.pass_fds,
-            preexec_fn=launch.confine_thread,
-            cwd=folder,
-            env={name: os.environ[name] for name in _VARIABLES if name in os.environ},
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-            start_new_session=True,
+            *argv, stdout=asyncio.subprocess.PIPE, start_new_session=True, **start
         )
     running = Ripgrep(process)
     try:
