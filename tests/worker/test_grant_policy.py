@@ -3,7 +3,8 @@
 import pytest
 from msgspec.structs import fields, replace
 
-from soba.config.settings import McpServerSettings, Settings
+from soba.config.mcp_settings import McpServerSettings
+from soba.config.settings import Settings
 from soba.worker import grant_policy
 from soba.worker.grant_policy import INHERITED_SETTINGS, config_for
 from soba.worker.grants import Grant

@@ -6,7 +6,7 @@ from acp import schema
 from msgspec.structs import replace
 
 from soba.config.loader import Config
-from soba.config.settings import McpServerSettings
+from soba.config.mcp_settings import McpServerSettings
 from soba.config.validation import convert_or_raise
 from soba.core.errors import ConfigError
 

@@ -14,7 +14,7 @@ from soba.config.credentials import known_secrets
 from soba.config.endpoint import redact_url
 from soba.config.home import HomePaths, find_home
 from soba.config.loader import Config, load
-from soba.config.settings import McpServerSettings
+from soba.config.mcp_settings import McpServerSettings
 from soba.config.user_file import editing_settings, workspace_entries
 from soba.config.validation import convert_or_raise, did_you_mean, validate_settings
 from soba.core.errors import ConfigError

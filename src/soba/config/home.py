@@ -14,7 +14,7 @@ SKILL_FILE = "SKILL.md"
 class HomePaths(Struct, frozen=True):
     """The locations of the user's Soba files.
 
-    `config` holds the two files that a user edits, and `state` everything else. They are usually
+    `config` holds the files that a user edits, and `state` everything else. They are usually
     the same folder.
     """
 
@@ -30,6 +30,16 @@ class HomePaths(Struct, frozen=True):
     def credentials_file(self) -> Path:
         """The file of saved API keys."""
         return self.config / "credentials.json"
+
+    @property
+    def instructions_file(self) -> Path:
+        """The user's own instructions."""
+        return self.config / "AGENTS.md"
+
+    @property
+    def commands(self) -> Path:
+        """The folder of the user's own slash commands."""
+        return self.config / "commands"
 
     @property
     def runs(self) -> Path:

@@ -185,7 +185,7 @@ def _warn_of_lost_restrictions(values: dict[str, Any], root: Path) -> Iterator[s
     for key in keys_above(entries, root):
         lost = [
             f"`{name}`"
-            for name in ("denyPaths", "denyCommands", "permissions")
+            for name in ("denyPaths", "denyCommands", "permissions", "hooks")
             if entries[key].get(name)
             and entries[key][name] != values.get(name)
             and not any(name in entry for entry in own)

@@ -7,6 +7,7 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Struct
 
+from soba.config.hook_settings import HookSettings
 from soba.config.settings import (
     CompactionSettings,
     NetworkSettings,
@@ -21,6 +22,7 @@ SECTIONS = {
     "compaction": CompactionSettings,
     "registry": ProviderRegistry,
     "network": NetworkSettings,
+    "hooks": HookSettings,
 }
 """The objects whose fields are settings of their own, with dotted names."""
 

@@ -2,24 +2,24 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta
 
+from soba.config.hook_settings import HookSettings
+from soba.config.mcp_settings import McpServerSettings
+from soba.config.setting_types import (
+    Amount,
+    Command,
+    Count,
+    Identifier,
+    Positive,
+    Ratio,
+    SettingsSection,
+    Size,
+    Text,
+    Url,
+    Variable,
+)
 from soba.core.models import CostClass, EditToolName, Pricing, Reasoning, ReasoningSupport
-from soba.core.results import CHECK_COMMAND_PATTERN
-
-Positive = Annotated[int, Meta(gt=0, le=10**12)]
-Count = Annotated[int, Meta(ge=0, le=10**12)]
-# A size of 0 or less turns compaction off with a warning, and otherwise counts as unset.
-Size = Annotated[int, Meta(ge=-(10**12), le=10**12)]
-Amount = Annotated[float, Meta(ge=0, le=1e9)]
-Ratio = Annotated[float, Meta(ge=0, le=1)]
-Text = Annotated[str, Meta(pattern=r"\S", title="text that is not blank")]
-Command = Annotated[str, Meta(pattern=CHECK_COMMAND_PATTERN, title="a command that is not blank")]
-Url = Annotated[str, Meta(pattern=r"^https?://[^\s/?#]+\S*$", title="an http:// or https:// URL")]
-Identifier = Annotated[
-    str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", title="an id of letters, digits and _.-")
-]
-Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", title="a variable's name")]
 
 Mode = Literal["read-only", "ask", "auto", "full"]
 WireName = Literal["openai", "openai-responses", "anthropic", "ollama"]
@@ -27,10 +27,6 @@ ReasoningTransport = Literal[
     "openai_chat", "deepseek", "kimi", "qwen", "openrouter", "chat_template"
 ]
 Compatibility = Literal["single_system_message", "prefer_max_completion_tokens"]
-
-
-class SettingsSection(Struct, frozen=True, rename="camel"):
-    """The base class of the objects in a configuration file, whose keys are camelCase."""
 
 
 class ToolLimits(SettingsSection, frozen=True):
@@ -91,43 +87,6 @@ class ProviderRegistry(SettingsSection, frozen=True):
 
     active_model_id: Text | None = None
     custom_providers: tuple[ProviderDefinition, ...] = ()
-
-
-McpUrl = Annotated[
-    str, Meta(pattern=r"^(https?://[^\s/?#]+|\$\{)\S*$", title="an http:// or https:// URL")
-]
-
-
-class McpServerSettings(SettingsSection, frozen=True, omit_defaults=True):
-    """An MCP server: a `command` to start, or a `url` to reach."""
-
-    command: Text | None = None
-    args: tuple[str, ...] = ()
-    env: dict[str, str] = {}
-    cwd: Text | None = None
-    url: McpUrl | None = None
-    headers: dict[str, str] = {}
-    type: str | None = None
-    disabled: bool = False
-    timeout: Annotated[float, Meta(gt=0, le=1e9)] = 120
-    startup_timeout: Annotated[float, Meta(gt=0, le=1e9)] = 30
-    # Other MCP clients' aliases for `url` and `type`. `__post_init__` moves their values there.
-    server_url: McpUrl | None = None
-    http_url: McpUrl | None = None
-    transport: str | None = None
-    # Accepted because other clients use them, but ignored: only the permission mode approves calls.
-    description: str = ""
-    auto_approve: tuple[str, ...] = ()
-    always_allow: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        urls = {self.url, self.server_url, self.http_url} - {None}
-        if len(urls) + (self.command is not None) != 1:
-            raise ValueError("Give either `command` or `url`")
-        kind = self.type or self.transport or ("http" if self.http_url else None)
-        moved = {"url": next(iter(urls), None), "type": kind}
-        for field in ("url", "type", "server_url", "http_url", "transport"):
-            structs.force_setattr(self, field, moved.get(field))
 
 
 Extension = Annotated[
@@ -195,6 +154,7 @@ class Settings(SettingsSection, frozen=True):
     deny_paths: tuple[Text, ...] = ()
     network: NetworkSettings = NetworkSettings()
     extra_instructions: tuple[Text, ...] = ()
+    hooks: HookSettings = HookSettings()
     mcp_servers: dict[str, McpServerSettings] = {}
     language_servers: dict[str, LanguageServerSettings] = {}
     compaction: CompactionSettings = CompactionSettings()

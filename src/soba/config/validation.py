@@ -8,7 +8,8 @@ from typing import Any, TypeVar, get_args
 import msgspec
 
 from soba.config.setting_names import ALIASES, DEFAULTS, REASONING_WORDS, SECTIONS, expand_reasoning
-from soba.config.settings import Command, Settings
+from soba.config.setting_types import Command
+from soba.config.settings import Settings
 from soba.core.errors import ConfigError
 
 VERSION = 1

@@ -1,16 +1,20 @@
 """The project's instruction files, and the parts of the system prompt that hold them."""
 
 import os
-from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
+from soba.config.loader import Config
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
+from soba.core.protocols import ToolResult
+from soba.core.setup_files import SetupFile
 from soba.core.text import replace_surrogates
 from soba.engine.system_prompt import project_section, user_section
 from soba.sandbox.workspace import Workspace
-from soba.session.skills import find_skills
+from soba.session.session_log import SessionLog
+from soba.session.skills import Skills
 from soba.system.git import folders_up_to_root
 from soba.tools.files import disk
 
@@ -34,14 +38,16 @@ class Instructions:
 
     def __init__(
         self,
+        config: Config,
         workspace: Workspace,
-        user_skill_folders: dict[str, Path],
-        user_instructions: tuple[str, ...],
+        skills: Skills,
+        log: SessionLog,
         notify: Emit,
     ) -> None:
         self._workspace = workspace
-        self._user_skill_folders = user_skill_folders
-        self._user_instructions = user_instructions
+        self._skills = skills
+        self._log = log
+        self._user_instructions = config.settings.extra_instructions
         self._notify = notify
         self._room: int | None = None
         self._user_skills = ""
@@ -53,9 +59,7 @@ class Instructions:
             return False
         self._room, workspace = room, self._workspace
         self._project = _read_project_files(workspace, room, self._notify)
-        user_skills, project_skills = find_skills(
-            workspace, self._user_skill_folders, room, self._notify
-        )
+        user_skills, project_skills = self._skills.for_prompt(room)
         self._user_skills = (
             "\n".join([_SKILLS_HEADING, *map(str, user_skills)]) if user_skills else ""
         )
@@ -72,6 +76,14 @@ class Instructions:
             "project": project_section(self._project),
             "user": user_section(self._user_instructions),
         }
+
+    def files(self) -> list[SetupFile]:
+        """Every instruction file that was found."""
+        return []
+
+    def note_for_agent(self, name: str, arguments: dict[str, Any], result: ToolResult) -> str:
+        """The instructions that an agent runtime's call has brought into force, if any."""
+        return ""
 
     def for_agent(self) -> str:
         """The part that is added to an agent runtime's own prompt."""

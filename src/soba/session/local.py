@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from soba.config.credentials import known_secrets
 from soba.config.loader import Config
@@ -21,6 +23,7 @@ from soba.core.messages import Message, UserMessage
 from soba.core.models import CostClass, Reasoning
 from soba.core.offers import RuntimeChoice
 from soba.core.results import Result
+from soba.core.setup_files import SetupFile
 from soba.core.text import replace_surrogates
 from soba.engine.conversation import pair_tool_results
 from soba.engine.environment_notes import was_offered_editing
@@ -34,12 +37,14 @@ from soba.session.options import SessionOptions
 from soba.session.session_log import SessionLog
 from soba.session.session_prompt import SessionPrompt
 from soba.session.session_tools import SessionTools
+from soba.session.skills import Skills
 from soba.snapshots import records
 from soba.snapshots.repository import snapshot_repository
 from soba.snapshots.run_changes import RunChanges
 
 if TYPE_CHECKING:
     from soba.core.ports import PortStatus
+    from soba.session.prompt_commands import PromptCommands
     from soba.session.runtime_selector import RuntimeSelector
     from soba.snapshots.undo import UndoResult
     from soba.tools.mcp.servers import McpServerStatus
@@ -104,12 +109,12 @@ class LocalSession:
         if inherit_from:
             self.permissions = inherit_from.permissions
         settings = config.settings
-        instructions = Instructions(
-            session_tools.workspace,
-            session_tools.skill_folders,
-            settings.extra_instructions,
-            notify,
+        self._skills = skills = Skills(session_tools.workspace, session_tools.skill_folders, notify)
+        self._instructions = instructions = Instructions(
+            config, session_tools.workspace, skills, log, notify
         )
+        hooks = options.hooks
+        options = replace(options, hooks=replace(hooks, before=(skills.check_call, *hooks.before)))
         prompt = SessionPrompt(
             settings, options, secrets, log, session_tools.permissions, instructions
         )
@@ -159,7 +164,12 @@ class LocalSession:
         if images and not self._selector.runtime.supports_images:
             raise ConfigError(f"{self.model} cannot see images. Choose a model that can.")
         task = UserMessage(replace_surrogates(self.secrets.scrub(prompt)), images=tuple(images))
-        return await self._runner.run(task, listener, self._run_check(check or self._check_command))
+        run_check = self._run_check(check or self._check_command)
+        try:
+            return await self._runner.run(task, listener, run_check)
+        finally:
+            if not self.running:
+                self._skills.run_ended()
 
     async def compact(self, listener: Emit | None = None) -> Result:
         """Compact the conversation now."""
@@ -313,15 +323,25 @@ class LocalSession:
             chosen |= {"runtime": self.runtime_id, "model": self.model}
         return chosen
 
+    # The set-up
+
+    @cached_property
+    def commands(self) -> "PromptCommands":
+        """The slash commands that expand to a prompt."""
+        from soba.session.prompt_commands import PromptCommands
+
+        return PromptCommands(self.config, self._session_tools, self._skills, self._notify)
+
+    def setup_files(self) -> list[SetupFile]:
+        """The instruction files, skills and commands that have been found."""
+        return [*self._instructions.files(), *self._skills.files(), *self.commands.files()]
+
     # Jobs
 
     def jobs(self) -> list[JobStatus]:
         """The background commands since the session was opened, the oldest first."""
         statuses = (job.status() for job in list(self._session_tools.jobs.started.values()))
-        return [
-            msgspec.structs.replace(job, command=self.secrets.scrub(job.command))
-            for job in statuses
-        ]
+        return [replace(job, command=self.secrets.scrub(job.command)) for job in statuses]
 
     def job_output(self, job_id: int) -> str:
         """The latest output of one of `jobs`. The model still gets what it has not read."""

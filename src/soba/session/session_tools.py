@@ -118,7 +118,7 @@ class SessionTools:
         if settings.mcp_servers:
             from soba.tools import mcp
 
-            self.mcp = mcp.McpServers(config, self.permissions, secrets, notify)
+            self.mcp = mcp.McpServers(config, self.permissions, self.shell, secrets, notify)
 
     def loop_tools(self, window: int, edit_tool: EditToolName) -> list[ToolProtocol]:
         """The tools of Soba's own loop, for a model with this window and this editing tool.

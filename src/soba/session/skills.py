@@ -1,22 +1,23 @@
 """Finding Agent Skills: folders of instructions, each listed by one line in the prompt."""
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
 from soba.config.home import SKILL_FILE, HomePaths, skill_roots
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
+from soba.core.setup_files import SetupFile
 from soba.sandbox.workspace import Workspace
+from soba.session.front_matter import split_front_matter
 from soba.system.files import resolve_path
 from soba.tools.files import disk
 
 _HEAD_BYTES = 16 << 10
 _MAX_DESCRIPTION_LENGTH = 1024
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)\n---[ \t]*$", re.DOTALL | re.MULTILINE)
 
 
 class Skill(Struct, frozen=True):
@@ -36,7 +37,30 @@ def user_skill_folders(home: HomePaths) -> dict[str, Path]:
     return {folder.name: resolve_path(folder) for root in roots for folder in _skill_folders(root)}
 
 
-def find_skills(
+class Skills:
+    """The user's and the project's skills in one session."""
+
+    def __init__(self, workspace: Workspace, user_folders: dict[str, Path], notify: Emit) -> None:
+        self._workspace = workspace
+        self._user_folders = user_folders
+        self._notify = notify
+
+    def for_prompt(self, room: int) -> tuple[list[Skill], list[Skill]]:
+        """The user's and the project's skills that the model is told of, in `room` bytes."""
+        return _find_skills(self._workspace, self._user_folders, room, self._notify)
+
+    def files(self) -> list[SetupFile]:
+        """Every skill that was found."""
+        return []
+
+    async def check_call(self, name: str, arguments: dict[str, Any]) -> None:
+        """Raise ActionDenied if a skill or a command that is in use rules out this call."""
+
+    def run_ended(self) -> None:
+        """Lift the restrictions of the skills and commands that the run used."""
+
+
+def _find_skills(
     workspace: Workspace, user_folders: dict[str, Path], room: int, notify: Emit
 ) -> tuple[list[Skill], list[Skill]]:
     """Read the user's skills and the workspace's, as many as fit in `room` bytes of the prompt.
@@ -72,18 +96,10 @@ def _skill_folders(root: Path) -> Sequence[Path]:
 
 
 def _read_skill(name: str, folder: Path, workspace: Workspace) -> Skill:
-    import yaml
-
     target = workspace.readable(str(folder / SKILL_FILE))
     with disk.translate_os_errors("read", SKILL_FILE), disk.open_file(target) as file:
         text = file.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
-    front = found[1] if (found := _FRONT_MATTER.match(text)) else ""
-    try:
-        fields = yaml.load(front, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError):
-        # People write a colon in a description with no quotes, and other agents accept it.
-        fields = dict(re.findall(r"^(\w+):[ \t]*(.+)$", front, re.MULTILINE))
-    description = fields.get("description") if isinstance(fields, dict) else None
+    description = split_front_matter(text)[0].get("description")
     if not isinstance(description, str) or not description.strip():
         raise ToolError(
             f"{SKILL_FILE} must be UTF-8, and start with a `description:` between --- lines."

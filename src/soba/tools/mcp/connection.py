@@ -14,7 +14,7 @@ from mcp.client.oauth import AuthorizationRequiredError, OAuthError
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
 from soba.config.home import HomePaths
-from soba.config.settings import McpServerSettings
+from soba.config.mcp_settings import McpServerSettings
 from soba.core.errors import SobaError, ToolError
 from soba.core.version import __version__
 from soba.tools.mcp.http_transport import McpHttpSession, describe_oauth_error
@@ -46,6 +46,7 @@ class McpConnection:
         home: HomePaths,
     ) -> None:
         self.tools: list[types.Tool] = []
+        self.prompts: list[types.Prompt] = []
         self.instructions = ""
         self.has_resources = False
         self._name, self._entry, self._target, self._home = name, entry, target, home
@@ -80,6 +81,10 @@ class McpConnection:
     async def call(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
         """Call one of the server's tools, within the configured timeout."""
         return await self._request(lambda client: client.call_tool(tool, arguments))
+
+    async def get_prompt(self, name: str, arguments: dict[str, str]) -> types.GetPromptResult:
+        """Fetch one of the server's prompts, filled in with `arguments`."""
+        return await self._request(lambda client: client.get_prompt(name, arguments))
 
     async def read(self, uri: str) -> types.ReadResourceResult:
         """Fetch the content of one of the server's resources."""
@@ -165,6 +170,10 @@ class McpConnection:
             self.instructions = client.instructions or ""
             self.has_resources = client.server_capabilities.resources is not None
             await self._list_tools(client)
+            if client.server_capabilities.prompts is not None:
+                with suppress(MCPError, ValueError):
+                    found = await _fetch_all_pages(client.list_prompts, "prompts", "name")
+                    self.prompts = list(found.values())
             self._scope.deadline = math.inf
             self._client = client
             self._start_finished.set()

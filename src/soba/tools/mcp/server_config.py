@@ -10,11 +10,12 @@ from msgspec import Struct
 
 from soba.config.credentials import key_variables
 from soba.config.loader import Config
-from soba.config.settings import McpServerSettings
+from soba.config.mcp_settings import McpServerSettings
 from soba.core.errors import ConfigError
 from soba.core.secrets import Secrets
 from soba.sandbox.workspace import Workspace
 from soba.system.files import make_private_dir, resolve_path
+from soba.tools.shell import BashTool
 from soba.tools.shell.environment import base_environment
 
 _REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
@@ -79,7 +80,12 @@ def resolve_address(entry: McpServerSettings, workspace: Path) -> McpServerAddre
 
 
 def resolve_command(
-    entry: McpServerSettings, config: Config, workspace: Workspace, secrets: Secrets
+    entry: McpServerSettings,
+    config: Config,
+    workspace: Workspace,
+    secrets: Secrets,
+    shell: BashTool,
+    name: str,
 ) -> McpServerCommand:
     """Resolve a server's command line, working folder and environment.
 

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from soba.config.loader import Config
-from soba.config.settings import McpServerSettings
+from soba.config.mcp_settings import McpServerSettings
 from soba.core.errors import SobaError, ToolError
 from soba.core.events import Emit, Notice
 from soba.core.protocols import ToolProtocol
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail, strip_control_characters
 from soba.policy.permissions import Permissions
+from soba.tools.mcp.prompts import McpPrompt, McpPromptArgument
 from soba.tools.mcp.server_config import (
     expanded_secrets,
     resolve_address,
@@ -22,6 +23,7 @@ from soba.tools.mcp.server_config import (
     timeout_seconds,
 )
 from soba.tools.mcp.tools import McpTool, McpToolNames, adapt_tool, format_resources, resource_tool
+from soba.tools.shell import BashTool
 
 if TYPE_CHECKING:
     from soba.tools.mcp.connection import McpConnection
@@ -59,8 +61,14 @@ class McpServers:
     """
 
     def __init__(
-        self, config: Config, permissions: Permissions, secrets: Secrets, notify: Emit
+        self,
+        config: Config,
+        permissions: Permissions,
+        shell: BashTool,
+        secrets: Secrets,
+        notify: Emit,
     ) -> None:
+        self._shell = shell
         self._config, self._permissions = config, permissions
         self._secrets, self._notify = secrets, notify
         self._names = McpToolNames()
@@ -83,6 +91,27 @@ class McpServers:
         return [
             (server.name, text) for server in self._servers if (text := self._prompt_text(server))
         ]
+
+    def prompts(self) -> list[McpPrompt]:
+        """The running servers' prompts."""
+        return [
+            McpPrompt(
+                server.name,
+                prompt.name,
+                prompt.description or "",
+                tuple(McpPromptArgument(a.name, bool(a.required)) for a in prompt.arguments or ()),
+            )
+            for server in self._servers
+            if server.connection and not server.problem
+            for prompt in server.connection.prompts
+        ]
+
+    async def get_prompt(self, prompt: McpPrompt, arguments: dict[str, str]) -> str:
+        """Fetch the text of one of `prompts`. Raises ToolError."""
+        server = next(one for one in self._servers if one.name == prompt.server)
+        assert server.connection
+        messages = (await server.connection.get_prompt(prompt.name, arguments)).messages
+        return server.secrets.scrub("\n\n".join(getattr(m.content, "text", "") for m in messages))
 
     def states(self) -> list[McpServerStatus]:
         """The status of every configured server, including disabled and failed ones."""
@@ -121,7 +150,9 @@ class McpServers:
     async def _connect(self, server: _Server) -> None:
         config, entry = self._config, server.entry
         target = (
-            resolve_command(entry, config, self._permissions.workspace, self._secrets)
+            resolve_command(
+                entry, config, self._permissions.workspace, self._secrets, self._shell, server.name
+            )
             if entry.command
             else resolve_address(entry, config.workspace)
         )

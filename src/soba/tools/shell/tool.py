@@ -28,9 +28,12 @@ from soba.tools.shell.output import SpillFiles
 from soba.tools.shell.process import CommandProcess
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from soba.tools.network.session_ports import SessionPorts
     from soba.tools.shell.foreground import ForegroundRunner
     from soba.tools.shell.private_files import PrivateFileGuard
+    from soba.tools.shell.sandboxed_program import SandboxedProgram
 
 
 class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
@@ -142,6 +145,33 @@ class BashTool:
             return await self._foreground.run(args.command, args.timeout, sandbox, context)
         except (OSError, UnicodeError, subprocess.SubprocessError) as error:
             raise ToolError(f"Cannot run the command: {error}.") from None
+
+    async def start_program(
+        self, argv: "Sequence[str]", variables: dict[str, str], *, name: str
+    ) -> "SandboxedProgram":
+        """Start a hook or an MCP server in the commands' sandbox, whatever the mode.
+
+        It gets `variables` on top of a command's environment. `name` says what it is in messages,
+        such as "the MCP server docs". Raises ToolError, for one if there is no sandbox.
+        """
+        import asyncio
+
+        from soba.sandbox.profile import profile_for
+        from soba.sandbox.startup import start_in_sandbox
+        from soba.tools.shell.sandboxed_program import SandboxedProgram
+
+        if not (backend := await self._permissions.command_view.find_backend()):
+            raise ToolError("There is no sandbox to run it in.")
+        process, _ = await start_in_sandbox(
+            backend,
+            profile_for(self._workspace, read_only=not self._permissions.level.can_write),
+            argv,
+            env=self.command_environment() | variables,
+            cwd=self._workspace.root,
+            stdin=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+        )
+        return SandboxedProgram(process)
 
     def _refuse_exposed_heredoc(self, command: str) -> None:
         """Keep a sandboxed command from changing a long here-document that has no sandbox."""

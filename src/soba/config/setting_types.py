@@ -1,0 +1,25 @@
+"""The constrained types of settings, and the base class of their sections."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from soba.core.results import CHECK_COMMAND_PATTERN
+
+Positive = Annotated[int, Meta(gt=0, le=10**12)]
+Count = Annotated[int, Meta(ge=0, le=10**12)]
+# A size of 0 or less turns compaction off with a warning, and otherwise counts as unset.
+Size = Annotated[int, Meta(ge=-(10**12), le=10**12)]
+Amount = Annotated[float, Meta(ge=0, le=1e9)]
+Ratio = Annotated[float, Meta(ge=0, le=1)]
+Text = Annotated[str, Meta(pattern=r"\S", title="text that is not blank")]
+Command = Annotated[str, Meta(pattern=CHECK_COMMAND_PATTERN, title="a command that is not blank")]
+Url = Annotated[str, Meta(pattern=r"^https?://[^\s/?#]+\S*$", title="an http:// or https:// URL")]
+Identifier = Annotated[
+    str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", title="an id of letters, digits and _.-")
+]
+Variable = Annotated[str, Meta(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$", title="a variable's name")]
+
+
+class SettingsSection(Struct, frozen=True, rename="camel"):
+    """The base class of the objects in a configuration file, whose keys are camelCase."""

@@ -1,0 +1,19 @@
+"""The text files of a user's or a project's set-up that are in force in a session."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class SetupFile(Struct, frozen=True):
+    """One instruction file, skill or command that Soba has found."""
+
+    kind: Literal["instructions", "skill", "command"]
+    path: str
+    """As the user is shown it."""
+    size: int
+    """The file's bytes."""
+    note: str = ""
+    """How it falls short of being in force in full, such as "cut to 4,096 bytes", if it does."""
+    is_loaded: bool = True
+    """False if it was left out, or waits for a tool to touch its folder. `note` says which."""
