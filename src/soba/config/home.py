@@ -9,6 +9,8 @@ from msgspec import Struct
 from soba.system.files import resolve_path
 
 SKILL_FILE = "SKILL.md"
+INSTRUCTIONS_FILE = "AGENTS.md"
+COMMANDS_FOLDER = "commands"
 
 
 class HomePaths(Struct, frozen=True):
@@ -34,12 +36,12 @@ class HomePaths(Struct, frozen=True):
     @property
     def instructions_file(self) -> Path:
         """The user's own instructions."""
-        return self.config / "AGENTS.md"
+        return self.config / INSTRUCTIONS_FILE
 
     @property
     def commands(self) -> Path:
         """The folder of the user's own slash commands."""
-        return self.config / "commands"
+        return self.config / COMMANDS_FOLDER
 
     @property
     def runs(self) -> Path:

@@ -2,14 +2,21 @@
 
 import functools
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from soba.core.messages import Message, UserMessage
-from soba.engine.environment_facts import EDITING_TOOLS, describe_situation, editing_tools
-from soba.engine.system_prompt import SECTION_TITLES
+from soba.engine.environment_facts import (
+    EDITING_TOOLS,
+    describe_situation,
+    editing_tools,
+    quote,
+    quote_path,
+)
+from soba.engine.system_prompt import SECTION_TITLES, later_files_section
 from soba.store.prompt_state import PromptState
 
 _WITHDRAWN = {"added": "The added folders are closed again."}
+_FILE_TOPIC = "instructions:"
 
 
 def environment_note(
@@ -36,6 +43,23 @@ def environment_note(
     if not parts:
         return None
     return UserMessage("\n\n".join(parts), author="soba", facts=tuple(changed.items()))
+
+
+def instructions_note(
+    files: Sequence[tuple[str, str]], messages: Iterable[Message]
+) -> UserMessage | None:
+    """A note with those of the instruction `files` that the notes in `messages` do not have."""
+    notes = (message for message in messages if isinstance(message, UserMessage))
+    told = {t: fact for note in notes for t, fact in note.facts if t.startswith(_FILE_TOPIC)}
+    by_topic = {_FILE_TOPIC + quote_path(name): (name, text) for name, text in files}
+    current = dict.fromkeys(told, "") | {t: _checksum(text) for t, (_, text) in by_topic.items()}
+    if not (changed := {topic: fact for topic, fact in current.items() if fact != told.get(topic)}):
+        return None
+    parts = [later_files_section([by_topic[topic] for topic in changed if topic in by_topic])]
+    if outdated := [quote(t.removeprefix(_FILE_TOPIC)) for t in changed if told.get(t)]:
+        parts.insert(0, f"[Soba: Disregard what you were told of {', '.join(outdated)}.]")
+    text = "\n\n".join(filter(None, parts))
+    return UserMessage(text, author="soba", facts=tuple(changed.items()))
 
 
 def was_offered_editing(prompt: PromptState, messages: Iterable[Message]) -> bool:

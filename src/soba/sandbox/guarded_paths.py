@@ -1,8 +1,8 @@
 """Which paths hold the user's authority or credentials, and what lies on the way to them.
 
 The user's authority is whatever Soba, or an agent that it starts, takes as the user's own word:
-settings, keys, grants, sessions and skills. A path counts whether or not it exists, and whether or
-not this session reads it, since the next one may.
+settings, keys, grants, sessions, instructions, commands and skills. A path counts whether or not it
+exists, and whether or not this session reads it, since the next one may.
 """
 
 import os
@@ -11,7 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from soba.config.home import SKILL_FILE, candidate_homes, skill_roots
+from soba.config.home import (
+    COMMANDS_FOLDER,
+    INSTRUCTIONS_FILE,
+    SKILL_FILE,
+    candidate_homes,
+    skill_roots,
+)
 from soba.config.loader import Config
 from soba.core.errors import ConfigError
 from soba.sandbox.git_layout import find_git_layout
@@ -168,7 +174,21 @@ def _authority(config: Config, confined: bool) -> tuple[_NamedPaths, _NamedPaths
             public |= dict.fromkeys((f"{root}/{name}" for name in skills), "none")
             files = (f"{name}/{SKILL_FILE}" for name in skills)
             public |= dict.fromkeys(_links_among(root, files), "none")
+    for folder in map(os.path.expanduser, homes):
+        public |= _instructions_and_commands(folder)
     return secret, public
+
+
+def _instructions_and_commands(home: str) -> _NamedPaths:
+    """List the instructions and commands in one of Soba's homes, and all that they lead to."""
+    instructions, commands = f"{home}/{INSTRUCTIONS_FILE}", f"{home}/{COMMANDS_FOLDER}"
+    if not (os.path.isdir(home) and any(map(os.path.lexists, (instructions, commands)))):
+        return {}
+    from soba.sandbox.personal_files import imported_paths, links_below
+
+    files = [instructions, *imported_paths(instructions), *links_below(commands)]
+    named: _NamedPaths = {commands: "folder"}
+    return named | dict.fromkeys(files, "none")
 
 
 def _links_among(folder: str, names: Iterable[str]) -> Iterator[str]:

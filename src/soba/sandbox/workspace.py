@@ -124,7 +124,7 @@ class Workspace(Struct, frozen=True, dict=True):
     One may lie inside the workspace, and the workspace may lie inside one: the nearer decides.
     """
     read_only_paths: tuple[Path, ...] = ()
-    """The user's settings and skills, which may be read but not written. They need not exist."""
+    """The user's settings, instructions and the like: readable, not writable, perhaps missing."""
     pinned: dict[str, Placeholder] = {}
     """Hidden and read-only paths, and the folders and links on the way to them, parents first.
 

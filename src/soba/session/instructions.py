@@ -1,32 +1,47 @@
-"""The project's instruction files, and the parts of the system prompt that hold them."""
+"""A session's instruction files, as parts of its system prompt and as notes that follow later."""
 
 import os
-from typing import Any
-
-from msgspec.structs import replace
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from soba.config.loader import Config
-from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
+from soba.core.messages import AssistantMessage, Message, UserMessage
 from soba.core.protocols import ToolResult
 from soba.core.setup_files import SetupFile
 from soba.core.text import replace_surrogates
-from soba.engine.system_prompt import project_section, user_section
+from soba.engine.environment_notes import instructions_note
+from soba.engine.system_prompt import later_files_section, project_section, user_section
 from soba.sandbox.workspace import Workspace
 from soba.session.session_log import SessionLog
 from soba.session.skills import Skills
+from soba.store.log_entries import TouchedPaths
 from soba.system.git import folders_up_to_root
-from soba.tools.files import disk
+
+if TYPE_CHECKING:
+    from soba.session.loaded_instructions import FittedFile, LoadedInstructions
 
 MAX_BYTES = 32 << 10
 _SKILLS_HEADING = "Skills. When a task fits one, first read its file, and follow that as guidance:"
-_FILE_NAMES = ("AGENTS.md", "CLAUDE.md")
+# A folder with none of these has no instructions.
+_ENTRY_NAMES = ("AGENTS.md", "CLAUDE.md", "AGENTS.override.md", "CLAUDE.local.md", ".claude")
 
 
 def room_for(window: int) -> int:
     """The bytes of instructions that suit a window of this many tokens."""
     # A byte for every two tokens is about a seventh of the window.
     return min(MAX_BYTES, window // 2)
+
+
+def list_instruction_files(
+    config: Config, workspace: Workspace, window: int = 4 * MAX_BYTES
+) -> list[SetupFile]:
+    """The instruction files that a new session would find, by default with a large window."""
+    loaded = _nothing_loaded(workspace, window)
+    loaded.read_initial(_users_file(config, workspace), room_for(window))
+    return loaded.files()
 
 
 class Instructions:
@@ -44,85 +59,144 @@ class Instructions:
         log: SessionLog,
         notify: Emit,
     ) -> None:
+        self._config = config
         self._workspace = workspace
         self._skills = skills
         self._log = log
-        self._user_instructions = config.settings.extra_instructions
         self._notify = notify
-        self._room: int | None = None
-        self._user_skills = ""
-        self._project: list[tuple[str, str]] = []
+        self._window = 0
+        self._user_skills = self._project_skills = ""
+        self._loaded: LoadedInstructions | None = None
+        """None until there is a file to read or a tool call to follow."""
+        self._warned: set[str] = set()
+        self._touches_told_to_agent = len(log.touched.paths)
 
     def fit(self, window: int) -> bool:
         """Load as much as suits a window of this many tokens. Return whether files were read."""
-        if (room := room_for(window)) == self._room:
+        if self._window and room_for(window) == room_for(self._window):
             return False
-        self._room, workspace = room, self._workspace
-        self._project = _read_project_files(workspace, room, self._notify)
-        user_skills, project_skills = self._skills.for_prompt(room)
-        self._user_skills = (
-            "\n".join([_SKILLS_HEADING, *map(str, user_skills)]) if user_skills else ""
+        self._window, self._loaded = window, None
+        users_file = _users_file(self._config, self._workspace)
+        entries = (f"{at}/{name}" for at in _folders(self._workspace) for name in _ENTRY_NAMES)
+        if users_file or any(map(os.path.lexists, entries)):
+            self._loaded = _nothing_loaded(self._workspace, window)
+            self._loaded.read_initial(users_file, room_for(window))
+        self._touch(self._log.touched.paths)
+        self._user_skills, self._project_skills = (
+            "\n".join([_SKILLS_HEADING, *map(str, skills)]) if skills else ""
+            for skills in self._skills.for_prompt(room_for(window))
         )
-        if project_skills:
-            self._project.insert(
-                0, ("skills", "\n".join([_SKILLS_HEADING, *map(str, project_skills)]))
-            )
         return True
 
     def sections(self) -> dict[str, str]:
         """The parts of the system prompt of Soba's loop, by their names in `SECTION_TITLES`."""
+        loaded = self._loaded
+        skills = [("skills", self._project_skills)] if self._project_skills else []
         return {
             "skills": self._user_skills,
-            "project": project_section(self._project),
-            "user": user_section(self._user_instructions),
+            "project": project_section([*skills, *_texts(loaded.project if loaded else ())]),
+            "user": self._user_section(),
         }
 
     def files(self) -> list[SetupFile]:
-        """Every instruction file that was found."""
-        return []
+        """Every instruction file that was found. A subfolder's is found when a tool touches it."""
+        return self._loaded.files() if self._loaded else []
+
+    def note(self, messages: Sequence[Message]) -> UserMessage | None:
+        """A note with the files that calls have brought into force, and that `messages` lack.
+
+        Call it before each request of Soba's loop, as it looks only at the latest turn's calls.
+        """
+        replies = (m for m in reversed(messages) if isinstance(m, AssistantMessage))
+        if (reply := next(replies, None)) and reply.calls:
+            from soba.session.touched_paths import paths_of_last_turn
+
+            self._touch(paths_of_last_turn(messages, self._workspace))
+        if not (paths := self._log.touched.paths):
+            return None
+        return instructions_note(self._later_texts(paths), messages)
 
     def note_for_agent(self, name: str, arguments: dict[str, Any], result: ToolResult) -> str:
         """The instructions that an agent runtime's call has brought into force, if any."""
-        return ""
+        from soba.session.touched_paths import paths_of_call
 
-    def for_agent(self) -> str:
-        """The part that is added to an agent runtime's own prompt."""
-        parts = project_section(self._project), user_section(self._user_instructions)
+        self._touch(paths_of_call(name, arguments, result.effect, self._workspace))
+        paths = self._log.touched.paths
+        new, self._touches_told_to_agent = paths[self._touches_told_to_agent :], len(paths)
+        return replace_surrogates(later_files_section(self._later_texts(new)))
+
+    def agent_compacted(self) -> None:
+        """Have `note_for_agent` repeat the notes that an agent's own compaction has dropped."""
+        self._touches_told_to_agent = self._log.touched.before_thread
+
+    def for_agent(self, runtime_id: str = "") -> str:
+        """The part that is added to an agent runtime's own prompt.
+
+        A new thread gets all that is in force. One that is resumed gets what it started with,
+        since its history has the notes on the rest.
+        """
+        touched = self._log.touched
+        if not self._log.conversation.thread:
+            self._touches_told_to_agent = len(touched.paths)
+            self._log.keep_touched(touched := TouchedPaths(touched.paths, len(touched.paths)))
+        later = later_files_section(self._later_texts(touched.paths[: touched.before_thread]))
+        known = _codex_instructions() if runtime_id == "codex" and self._loaded else ""
+        parts = self.sections()["project"], later, self._user_section(without=known)
         return replace_surrogates("\n\n".join(filter(None, parts)))
 
+    def _user_section(self, without: str = "") -> str:
+        files = _texts(self._loaded.users if self._loaded else ())
+        if without:
+            rest = ((name, f"\n{text}\n".replace(f"\n{without}\n", "\n")) for name, text in files)
+            files = [(name, text) for name, text in rest if text.strip()]
+        return user_section(self._config.settings.extra_instructions, files)
 
-def _read_project_files(workspace: Workspace, room: int, notify: Emit) -> list[tuple[str, str]]:
-    """Read the instruction files, outermost first, as names and texts in `room` bytes in all."""
-    folders = [workspace.root] if workspace.confined else folders_up_to_root(workspace.root)
-    repository = replace(workspace, root=folders[-1])
-    found: list[tuple[str, str]] = []
-    # The nearest file matters most, so it is the last to be cut.
-    for folder in folders:
-        path = next((folder / name for name in _FILE_NAMES if os.path.lexists(folder / name)), None)
-        if not path:
-            continue
-        name = os.path.relpath(path, workspace.root)
-        try:
-            with (
-                disk.translate_os_errors("read", name),
-                disk.open_file(repository.readable(str(path))) as f,
-            ):
-                data = f.read(room + 1)
-        except ToolError as error:
-            notify(_warning(f"The instructions in {name} are left out. {error}"))
-            continue
-        text = data[:room].decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
-        if "\0" in text:
-            notify(_warning(f"The instructions in {name} are left out. Save the file as UTF-8."))
-            continue
-        if len(data) > room:
-            notify(_warning(f"{name} is too long, so the model gets its first {room} bytes."))
-            text += "\n[The rest is cut. Read the file for it.]"
-        room -= min(room, len(data))
-        if text.strip():
-            found.insert(0, (name, text))
-    return found
+    def _touch(self, paths: Sequence[str]) -> None:
+        if paths and not self._loaded:
+            self._loaded = _nothing_loaded(self._workspace, self._window)
+        if not (loaded := self._loaded):
+            return
+        loaded.touch(paths)
+        touched = self._log.touched
+        if new := [path for path in loaded.later if path not in touched.paths]:
+            self._log.keep_touched(TouchedPaths((*touched.paths, *new), touched.before_thread))
+        for warning in loaded.take_warnings():
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self._notify(Notice(code="instructions", message=warning, level="warning"))
+
+    def _later_texts(self, paths: Iterable[str]) -> list[tuple[str, str]]:
+        later = self._loaded.later if self._loaded else {}
+        return _texts(fitted for path in paths for fitted in later.get(path, ()))
 
 
-def _warning(message: str) -> Notice:
-    return Notice(code="instructions", message=message, level="warning")
+def _folders(workspace: Workspace) -> list[Path]:
+    """The folders whose files hold from the start, outermost first."""
+    return [workspace.root] if workspace.confined else folders_up_to_root(workspace.root)[::-1]
+
+
+def _users_file(config: Config, workspace: Workspace) -> Path | None:
+    path = config.home.instructions_file
+    return path if not workspace.confined and os.path.lexists(path) else None
+
+
+def _nothing_loaded(workspace: Workspace, window: int) -> "LoadedInstructions":
+    from soba.session.loaded_instructions import LoadedInstructions
+
+    # Notes come back after each compaction, so in a small window they get less than the prompt.
+    return LoadedInstructions(workspace, _folders(workspace), later_room=room_for(window // 2))
+
+
+def _texts(files: Iterable["FittedFile"]) -> list[tuple[str, str]]:
+    """The name and text of each file that says something. One with no room has no text."""
+    return [(fitted.file.name, fitted.text) for fitted in files if fitted.file.text]
+
+
+def _codex_instructions() -> str:
+    """The user's instructions that Codex reads by itself, of which Soba's may have a copy."""
+    home = Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser()
+    for path in filter(os.path.isfile, (home / "AGENTS.override.md", home / "AGENTS.md")):
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            if text := file.read(MAX_BYTES).strip():
+                return text
+    return ""

@@ -21,6 +21,7 @@ from soba.store.log_entries import (
     LogEntryIds,
     RunEndLogEntry,
     RunStartLogEntry,
+    TouchedPaths,
     encode_entry,
     update_served_by,
 )
@@ -42,6 +43,8 @@ class SessionLog:
         self.served_by: LastUsedRuntime | None = None
         self.prompt_state: PromptState | None = None
         self._prompt_is_logged = True
+        self.touched = TouchedPaths()
+        self._touched_is_logged = True
         if resume is None:
             self.id = name or new_id()
             # Even a session that is not saved needs a log, for `recall`.
@@ -57,6 +60,7 @@ class SessionLog:
         self.id = path.stem
         self.served_by, self._last_entry_id = resumed.served_by, resumed.last_entry_id
         self.prompt_state = resumed.prompt_state
+        self.touched = resumed.touched or self.touched
         start = resumed.checkpoint or CompactionCheckpoint([])
         self.conversation = Conversation(
             self,
@@ -91,15 +95,22 @@ class SessionLog:
         """Write an entry as the child of the last one."""
         link = LogEntryIds(os.urandom(8).hex(), self._last_entry_id)
         self._last_entry_id = link.entry_id
-        with_prompt = not self._prompt_is_logged or isinstance(entry, CompactionCheckpoint)
-        self._prompt_is_logged = True
-        self._journal.append(encode_entry(entry, link, self.prompt_state if with_prompt else None))
+        is_checkpoint = isinstance(entry, CompactionCheckpoint)
+        prompt = self.prompt_state if is_checkpoint or not self._prompt_is_logged else None
+        touched = self.touched if is_checkpoint or not self._touched_is_logged else None
+        self._prompt_is_logged = self._touched_is_logged = True
+        self._journal.append(encode_entry(entry, link, prompt, touched))
         self._report()
 
     def keep_prompt_state(self, state: PromptState) -> None:
         """Have the next entry, and each checkpoint, carry what the system prompt is made from."""
         if state != self.prompt_state:
             self.prompt_state, self._prompt_is_logged = state, False
+
+    def keep_touched(self, touched: TouchedPaths) -> None:
+        """Have the next entry, and each checkpoint, carry what has brought in instruction files."""
+        if touched != self.touched:
+            self.touched, self._touched_is_logged = touched, False
 
     def checkpoint(self, messages: list[Message], capsule: CompactionCapsule | None) -> None:
         """Write the whole window, so that resuming reads nothing before it."""

@@ -106,10 +106,15 @@ class SessionPrompt:
         """A note on what has changed since the prompt and the notes in `messages`, if anything."""
         if not self._state or self._rewrites != self._log.conversation.rewrites:
             return None  # `prepare` is about to write a prompt that is up to date
-        current = self._current(tools)
-        if current.situation.sandboxed is None and self._needs_probe(tools):
-            return None
-        return environment_note(_narrowed(self._state, tools), messages, current)
+        current, news = self._current(tools), None
+        if current.situation.sandboxed is not None or not self._needs_probe(tools):
+            news = environment_note(_narrowed(self._state, tools), messages, current)
+        if not (self._root and (files := self._instructions.note(messages))):
+            return news
+        text, facts = self._clean(files.text), files.facts
+        if news:
+            text, facts = f"{news.text}\n\n{text}", (*news.facts, *facts)
+        return replace(files, text=text, facts=facts)
 
     def locate_repository(self) -> None:
         """Look for the workspace's repository again, which is too slow to do on every turn."""

@@ -9,11 +9,13 @@ from soba.core.capsule import CompactionCapsule
 from soba.core.messages import AgentThread, Message
 from soba.core.models import CostClass
 from soba.core.results import Result
+from soba.core.text import replace_surrogates
 from soba.store.prompt_state import PromptState
 
 VERSION = 1
 
 _PROMPT_FIELD = b',"system_prompt":'
+_TOUCHED_FIELD = b',"touched":'
 
 
 class SessionHeader(Struct, frozen=True, tag_field="type", tag="session"):
@@ -65,6 +67,14 @@ Entry = (
 )
 
 
+class TouchedPaths(Struct, frozen=True):
+    """The paths by which tool calls have brought instruction files into force, oldest first."""
+
+    paths: tuple[str, ...] = ()
+    before_thread: int = 0
+    """How many of them an agent's current thread had in its prompt when it started."""
+
+
 class LogEntryIds(Struct, frozen=True):
     """The two fields that place a line in its log's tree. They follow the entry's own fields.
 
@@ -77,15 +87,23 @@ class LogEntryIds(Struct, frozen=True):
     """The entry that this one follows, or None for the first."""
 
 
-def encode_entry(entry: Entry, link: LogEntryIds, prompt: PromptState | None = None) -> msgspec.Raw:
+def encode_entry(
+    entry: Entry,
+    link: LogEntryIds,
+    prompt: PromptState | None = None,
+    touched: TouchedPaths | None = None,
+) -> msgspec.Raw:
     """Encode an entry and its link as one JSON object.
 
-    A `prompt` is one more field of it. An earlier release ignores that, whereas it would report an
-    entry of a new type as damage.
+    `prompt` and `touched` are more fields of it. An earlier release ignores those, whereas it
+    would report an entry of a new type as damage.
     """
     fields = msgspec.json.encode(entry)[:-1]
     if prompt:
         fields += _PROMPT_FIELD + msgspec.json.encode(prompt)
+    if touched and touched.paths:
+        paths = tuple(map(replace_surrogates, touched.paths))
+        fields += _TOUCHED_FIELD + msgspec.json.encode(TouchedPaths(paths, touched.before_thread))
     return msgspec.Raw(fields + b"," + msgspec.json.encode(link)[1:])
 
 
@@ -95,6 +113,15 @@ def prompt_state_of(line: bytes) -> PromptState | None:
         with contextlib.suppress(KeyError, msgspec.ValidationError):
             fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
             return msgspec.json.decode(fields["system_prompt"], type=PromptState)
+    return None
+
+
+def touched_paths_of(line: bytes) -> TouchedPaths | None:
+    """The touched paths that a readable line carries, if it carries any."""
+    if _TOUCHED_FIELD in line:
+        with contextlib.suppress(KeyError, msgspec.ValidationError):
+            fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+            return msgspec.json.decode(fields["touched"], type=TouchedPaths)
     return None
 
 

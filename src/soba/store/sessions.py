@@ -24,8 +24,10 @@ from soba.store.log_entries import (
     RunEndLogEntry,
     RunStartLogEntry,
     SessionHeader,
+    TouchedPaths,
     entry_id_of,
     prompt_state_of,
+    touched_paths_of,
     update_served_by,
 )
 from soba.store.prompt_state import PromptState
@@ -121,6 +123,7 @@ class ResumedSession(Struct, frozen=True):
     """The latest thread of an agent runtime (Claude Code or Codex) after the checkpoint, if any."""
     last_entry_id: str | None
     prompt_state: PromptState | None
+    touched: TouchedPaths | None
 
 
 def lock_session(path: Path) -> AppendOnlyJournal:
@@ -148,12 +151,14 @@ def resume(path: Path) -> ResumedSession:
         checkpoint, last = _seek_checkpoint(file)
         served_by = checkpoint.served_by if checkpoint else None
         prompt = prompt_state_of(last[0]) if last else None
+        touched = touched_paths_of(last[0]) if last else None
         offset = file.tell()
         for line in file:
             entry = decode_entry(line)
             if entry is not None:
                 last = line, offset
                 prompt = prompt_state_of(line) or prompt
+                touched = touched_paths_of(line) or touched
             elif not line.isspace():
                 damaged += 1
             offset += len(line)
@@ -165,7 +170,7 @@ def resume(path: Path) -> ResumedSession:
                 served_by = update_served_by(entry, served_by)
     last_id = entry_id_of(*last) if last else None
     return ResumedSession(
-        journal, header, checkpoint, messages, damaged, served_by, thread, last_id, prompt
+        journal, header, checkpoint, messages, damaged, served_by, thread, last_id, prompt, touched
     )
 
 
