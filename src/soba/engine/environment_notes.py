@@ -62,6 +62,12 @@ def instructions_note(
     return UserMessage(text, author="soba", facts=tuple(changed.items()))
 
 
+def is_instructions_note(message: Message) -> bool:
+    """Whether a message has instruction files, which are given again after a compaction."""
+    facts = message.facts if isinstance(message, UserMessage) else ()
+    return any(topic.startswith(_FILE_TOPIC) for topic, _ in facts)
+
+
 def was_offered_editing(prompt: PromptState, messages: Iterable[Message]) -> bool:
     """Whether the model has had Soba's editing tools since `prompt` was written."""
     situation = prompt.situation

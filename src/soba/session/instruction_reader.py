@@ -104,7 +104,7 @@ class InstructionReader:
         self._taken |= {file.target: file.name for file in found if file.paths}
         # Breadth first, so that a file is reached by its shortest chain of imports.
         queue = deque(found)
-        while queue:
+        while queue and not self.is_over_limit:
             if "@" in (importer := queue.popleft()).text:
                 found += (imported := list(self._read_imports(importer)))
                 queue += imported
