@@ -78,7 +78,7 @@ def test_all_of_claude_codes_files_load_as_people_save_them(soba, server):
     write(
         {
             "CLAUDE.md": windows("@docs/café\\ crème.md\nMARK-main\n```\n@docs/code.md\n```\n"),
-            "docs/café crème.md": windows("MARK-café See @../CLAUDE.md and @next.md."),
+            "docs/cafe\u0301 cre\u0300me.md": windows("MARK-café See @../CLAUDE.md and @next.md."),
             "docs/next.md": "MARK-next @./café\\ crème.md",
             "docs/code.md": "MARK-code",
             "CLAUDE.local.md": "MARK-local",

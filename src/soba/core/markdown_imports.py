@@ -1,7 +1,9 @@
 """Finding the `@path` imports in an instruction file, which have Claude Code's syntax."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
+from unicodedata import normalize
 
 MAX_IMPORT_DEPTH = 4
 """How many imports can lie between a file and the instruction file that Soba found by its name."""
@@ -23,6 +25,12 @@ def find_imports(text: str, is_wanted: Callable[[str], bool]) -> list[str]:
     if not wanted or not any(mark in text for mark in _MAY_START_CODE):
         return list(wanted)
     return [path for path in dict.fromkeys(_mentions(_prose(text))) if path in wanted]
+
+
+def file_names(mention: str) -> list[str]:
+    """List the names that an import's file may have, as `é` can be one code point or two."""
+    forms = dict.fromkeys([mention, normalize("NFC", mention), normalize("NFD", mention)])
+    return [os.fsdecode(form.encode(errors="replace")) for form in forms]
 
 
 def has_only_imports(text: str) -> bool:

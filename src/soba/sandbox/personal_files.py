@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from soba.core.markdown_imports import MAX_IMPORT_DEPTH, find_imports, is_clearly_a_path
+from soba.core.markdown_imports import MAX_IMPORT_DEPTH, file_names, find_imports, is_clearly_a_path
 
 _MAX_IMPORTS = 200
 _MAX_CHARACTERS = 64 << 10
@@ -50,6 +50,6 @@ def _direct_imports(file: str) -> list[str]:
     if os.path.isfile(target):
         with suppress(OSError), target.open(encoding="utf-8-sig", errors="replace") as opened:
             text = opened.read(_MAX_CHARACTERS)
-    names = find_imports(text, may_import_for_user)
+    names = (name for one in find_imports(text, may_import_for_user) for name in file_names(one))
     paths = (os.path.join(target.parent, os.path.expanduser(name)) for name in names)
     return [path for path in paths if not os.path.isdir(path)]

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from soba.core.errors import ToolError
 from soba.core.markdown_imports import (
     MAX_IMPORT_DEPTH,
+    file_names,
     find_imports,
     has_only_imports,
     is_clearly_a_path,
@@ -153,7 +154,8 @@ class InstructionReader:
 
     def _read_imports(self, importer: InstructionFile) -> Iterator[InstructionFile]:
         def locate(mention: str) -> Path:
-            return importer.target.parent / os.path.expanduser(mention)
+            paths = [importer.target.parent / os.path.expanduser(n) for n in file_names(mention)]
+            return next(filter(os.path.lexists, paths), paths[0]) if paths[1:] else paths[0]
 
         def is_new_file(mention: str) -> bool:
             if not (is_clearly_a_path(mention) or os.path.isfile(locate(mention))):

@@ -17,6 +17,7 @@ _FILE_TOOLS = frozenset(
     {"read", "write", "edit", "search", "apply_patch", "view_image"}
     | {"Read", "Write", "Edit", "NotebookEdit", "Glob", "Grep"}
 )
+_AGENT_SHELLS = ("Bash", "exec_command")
 _PATH_ARGUMENTS = ("path", "file_path", "notebook_path", "dir_path", "directory")
 _MAX_CHANGED = 1000
 _MAX_COMMAND_LENGTH = 4096
@@ -29,8 +30,9 @@ def paths_of_call(
     """List the absolute paths that a call has named, read or changed, with links resolved."""
     root, effect = str(workspace.root), effect or ToolEffect()
     named = [arguments.get(key) for key in _PATH_ARGUMENTS] if name in _FILE_TOOLS else []
-    if effect.command:
-        named += _paths_in_command(effect.command, root)
+    command = arguments.get("command") if name in _AGENT_SHELLS else None
+    if isinstance(command := effect.command or command, str):
+        named += _paths_in_command(command, root)
     usable = (path for path in named if isinstance(path, str) and _is_file_name(path))
     recorded = filter(None, [effect.read, *effect.changed[:_MAX_CHANGED]])
     paths = [str(workspace.locate(path)) for path in dict.fromkeys(usable)]

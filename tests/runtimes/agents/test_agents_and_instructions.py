@@ -6,7 +6,6 @@ import os
 import pytest
 
 from soba.config.loader import load
-from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolResult
 from soba.session.local import open_local
 from soba.session.options import SessionOptions
@@ -45,8 +44,8 @@ def test_a_hand_off_brings_what_is_in_force_and_a_note_the_rest(agent, server):
 
     def note(session):
         if agent.runtime == "codex":
-            result = ToolResult("", effect=ToolEffect(command="cat pkg/a.py web/a.js"))
-            return session._instructions.note_for_agent("exec_command", {}, result)
+            arguments = {"command": "cat pkg/a.py web/a.js"}
+            return session._instructions.note_for_agent("exec_command", arguments, ToolResult(""))
         arguments = {"pattern": "x", "path": os.path.abspath("web")}
         return session._instructions.note_for_agent("Grep", arguments, ToolResult(""))
 
