@@ -47,6 +47,7 @@ def assert_out_of_reach(soba, root, paths):
     assert command.startswith("tried\n") and ordinary == "fine\n" and planted(root, paths) == []
 
 
+@pytest.mark.slow
 def test_they_cannot_be_created_from_the_home_folder(soba, home, backend):
     (home / "project").mkdir()
     names = ("AGENTS.md", "commands/a.md")

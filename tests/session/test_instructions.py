@@ -176,6 +176,7 @@ def test_the_nearest_file_is_cut_last_and_the_list_says_what_became_of_each(
     assert 'concern your task: "../AGENTS.md"]' in system_prompt(server)
 
 
+@pytest.mark.slow
 def test_many_short_rules_stay_within_the_budget(soba, server):
     write({f".claude/rules/{'long-name' * 10}{n}.md": str(n) for n in range(520)})
     warnings = notices(soba.events("Hi.", overrides={"contextWindow": 8192}), "instructions")

@@ -1,6 +1,7 @@
 """The types of the entries in a session log, other than the messages themselves."""
 
 import contextlib
+from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +15,7 @@ from soba.store.prompt_state import PromptState
 
 VERSION = 1
 
+_T = TypeVar("_T")
 _PROMPT_FIELD = b',"system_prompt":'
 _TOUCHED_FIELD = b',"touched":'
 
@@ -109,19 +111,18 @@ def encode_entry(
 
 def prompt_state_of(line: bytes) -> PromptState | None:
     """The state of the system prompt that a readable line carries, if it carries one."""
-    if _PROMPT_FIELD in line:
-        with contextlib.suppress(KeyError, msgspec.ValidationError):
-            fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
-            return msgspec.json.decode(fields["system_prompt"], type=PromptState)
-    return None
+    return _field_of(line, "system_prompt", PromptState) if _PROMPT_FIELD in line else None
 
 
 def touched_paths_of(line: bytes) -> TouchedPaths | None:
     """The touched paths that a readable line carries, if it carries any."""
-    if _TOUCHED_FIELD in line:
-        with contextlib.suppress(KeyError, msgspec.ValidationError):
-            fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
-            return msgspec.json.decode(fields["touched"], type=TouchedPaths)
+    return _field_of(line, "touched", TouchedPaths) if _TOUCHED_FIELD in line else None
+
+
+def _field_of(line: bytes, name: str, kind: type[_T]) -> _T | None:
+    with contextlib.suppress(KeyError, msgspec.ValidationError):
+        fields = msgspec.json.decode(line, type=dict[str, msgspec.Raw])
+        return msgspec.json.decode(fields[name], type=kind)
     return None
 
 
