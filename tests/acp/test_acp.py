@@ -22,6 +22,7 @@ from soba.acp.view import View
 from soba.core import events
 from support import claude_code
 from support.command import cli, configure, defining, write_json
+from support.prompt_commands import command, last_task, prompt_server
 from support.script import Fail, Turn, bash, call
 
 PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n picture").decode()
@@ -416,3 +417,40 @@ def test_a_move_and_a_deletion_are_named(workspace):
         "Delete z\n",
         diffs.DiffHunk(str(workspace / "z"), 0, "z\n", ""),
     ]
+
+
+@in_a_loop
+@pytest.mark.slow
+async def test_slash_commands(soba, server, workspace):
+    def listed():
+        latest = editor.of("available_commands_update")[-1:]
+        return {one["name"]: one for update in latest for one in update["availableCommands"]}
+
+    def entry(*arguments):
+        return [schema.McpServerStdio(name="bugs", env=[], **prompt_server(*arguments))]
+
+    server.otherwise = "Done."
+    command(".claude/commands/fix.md", "---\nargument-hint: [id]\n---\nFix <$ARGUMENTS>")
+    context = {"type": "resource", "resource": {"uri": "file:///a.md", "text": "Be brief."}}
+    async with started(*soba.flags) as editor:
+        session = await editor.open(workspace, mcp_servers=entry())
+        async with asyncio.timeout(30):
+            while "mcp__bugs__triage" not in listed():
+                await asyncio.sleep(0.01)
+        assert listed()["fix"]["input"]["hint"] == "[id]"
+        command("~/.soba/commands/late.md", "Came late")
+        await editor.ask(session, "/fix 7", context)
+        assert "Fix <7 /a.md>" in last_task(server) and last_task(server).count("Be brief.") == 1
+        assert listed()["late"]["description"] == "Came late"
+        await editor.ask(session, "/triage 7")
+        assert "TRIAGE [('id', '7')]" in last_task(server)
+        assert "needs id" in (await refused(editor.ask(session, "/triage")))[1]
+        await editor.ask(session, "/unknown 7")
+        assert last_task(server) == "/unknown 7"
+
+        await editor.agent.load_session(str(workspace), session, mcp_servers=entry("silent"))
+        assert editor.text("user_message_chunk").endswith("/triage 7/unknown 7")
+        waiting = asyncio.create_task(editor.ask(session, "/triage 8"))
+        await asyncio.sleep(0)
+        await editor.agent.cancel(session)
+        assert await waiting == "cancelled" and len(server.requests) == 3

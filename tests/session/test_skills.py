@@ -1,6 +1,15 @@
+import json
+
 import pytest
 
-from support.command import notices
+import soba as api
+from soba.config.loader import load
+from soba.sandbox.workspace import Workspace
+from soba.session.prompt_commands import skill_and_command_files
+from soba.session.tool_rules import describe_call, parse_rule
+from support import claude_code, codex
+from support.command import configure, notices
+from support.prompts import in_session
 from support.script import bash, call
 
 
@@ -69,8 +78,130 @@ def test_front_matter_as_people_write_it(soba, server, home, front):
 
 
 def test_a_broken_skill_is_reported_and_many_are_bounded(soba, server, home):
-    skill(home / ".agents/skills/a-broken", "- not a map")
+    skill(home / ".agents/skills/a-broken", "user-invocable: perhaps")
     for number in range(40):
         skill(home / f".agents/skills/s{number}", "description: " + "word " * 500)
     broken, crowded = notices(soba.events("Hi."), "skill")
-    assert "description" in broken and "no room" in crowded and len(prompt(server)) < 36_000
+    assert "true or false" in broken and "no room" in crowded and len(prompt(server)) < 36_000
+
+
+def test_skills_load_up_to_the_repositorys_root(soba, server, workspace, tmp_path):
+    (workspace / ".git").mkdir()
+    skill(tmp_path / ".claude/skills/beyond")
+    top = skill(workspace / ".claude/skills/top", "description: Top.")
+    skill(workspace / ".claude/skills/both", "description: Farther.")
+    skill(workspace / "app/.agents/skills/both", "description: Nearer.")
+    (workspace / "app/.claude").symlink_to(".agents")
+    events = soba.events("Hi.", workspace=workspace / "app")
+    assert f"- top ({top}/SKILL.md): Top." in prompt(server) and not notices(events, "skill")
+    assert prompt(server).count("Nearer.") == 1
+    assert "Farther" not in prompt(server) and "beyond" not in prompt(server)
+
+
+def test_what_is_in_force_is_listed_with_no_session(workspace, home):
+    configure(denyPaths=["private"])
+    mine = skill(home / ".soba/skills/ship", "disable-model-invocation: true\nmodel: opus")
+    for name in ("ship", "private"):
+        skill(workspace / ".claude/skills" / name)
+    (workspace / ".claude/commands").mkdir()
+    (workspace / ".claude/commands/diff.md").write_text("Compare.")
+    own, private, hidden, command = skill_and_command_files(load(workspace))
+    assert (own.size, own.is_loaded) == ((mine / "SKILL.md").stat().st_size, True)
+    assert own.note == "only as a command; ignores model"
+    assert not private.is_loaded and "denyPaths" in private.note and not private.size
+    assert (hidden.note, hidden.is_loaded) == (f"hidden by {mine}/SKILL.md", False)
+    assert (command.kind, command.path, command.size) == ("command", ".claude/commands/diff.md", 8)
+    assert command.note.endswith("is /project:diff")
+
+
+def test_the_model_is_not_told_of_a_skill_that_is_only_for_the_user(soba, server, workspace):
+    root = workspace / ".claude/skills"
+    skill(root / "deploy", "description: Deploy.\ndisable-model-invocation: yes")
+    skill(root / "facts", "description: Facts.\nuser-invocable: false")
+    (skill(root / "explicit") / "agents").mkdir()
+    (root / "explicit/agents/openai.yaml").write_text(
+        "interface:\n  short_description: Use: rarely\npolicy:\n  allow_implicit_invocation: false"
+    )
+    soba.run("Hi.")
+    assert "Facts." in prompt(server)
+    assert "- deploy" not in prompt(server) and "- explicit" not in prompt(server)
+
+
+def test_disallowed_tools_hold_from_reading_the_skill_to_the_end_of_the_run(
+    soba, server, workspace
+):
+    skill(workspace / ".claude/skills/audit", "disallowed-tools: Write, Read")
+    read = call("read", path=".claude/skills/audit/SKILL.md")
+    reread = call("read", path=".claude/skills/audit/SKILL.md", offset=2)
+    before, during, after = (call("write", path=name, content="x") for name in "abc")
+    server.play(before, read, reread, during, "Done.", after, "Done.")
+
+    async def work(session):
+        await session.run("Audit")
+        await session.run("Now fix it")
+
+    in_session(soba, work)
+    _, _, page, denial, _ = server.tool_results()
+    assert "BODY" in page and "The skill `audit` disallows Write" in denial
+    assert sorted(path.name for path in workspace.glob("?")) == ["a", "c"]
+
+
+def test_a_skill_with_paths_opens_once_a_matching_file_is_touched(soba, server, workspace):
+    skill(workspace / ".claude/skills/web", "description: Web.\npaths: src/**/*.{ts,tsx}")
+    path = ".claude/skills/web/SKILL.md"
+    results = soba.use(
+        call("write", path="lib/a.tsx", content=""),
+        call("read", path=path),
+        call("write", path="src/ui/a.tsx", content=""),
+        call("read", path=path),
+    )
+    assert "Web. (Only after you open a file that matches: src/**/*.{ts,tsx})" in prompt(server)
+    assert "only for work on" in results[1] and "BODY" in results[3]
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "arguments", "is_covered"),
+    [
+        ("Bash", "exec_command", {"command": "ls"}, True),
+        ("Bash", "jobs", {"input": "ls"}, True),
+        ("Bash", "jobs", {}, False),
+        ("Bash(git push:*)", "bash", {"command": "cd a && sudo git -C b push"}, True),
+        ("Bash(git push *)", "Bash", {"command": "git $(echo push) origin"}, True),
+        ("Bash(git push *)", "bash", {"command": "git pushy; echo git push $X"}, False),
+        ("Bash(./ship.sh)", "bash", {"command": "./ship.sh"}, True),
+        ("Write", "apply_patch", {"patch": "*** Add File: a"}, True),
+        ("Write", "apply_patch", {"command": "*** Update File: a"}, False),
+        ("Edit", "exec_command", {"command": "apply_patch <<E\n*** Update File: a\nE"}, True),
+        ("Edit(/docs/**)", "Write", {"file_path": "src/../docs/a/b.md"}, True),
+        ("Edit(docs/**)", "edit", {"path": "src/a.md"}, False),
+        ("Write(~/notes)", "edit", {"path": "~/notes/a.md"}, True),
+        ("Grep", "search", {"pattern": "x"}, True),
+        ("Grep", "search", {"glob": "*"}, False),
+        ("web_fetch", "WebFetch", {}, True),
+        ("WebFetch(domain:a.test)", "web_fetch", {"url": "https://www.A.test./x"}, True),
+        ("WebFetch(domain:a.test)", "web_fetch", {"url": "https://a.test@ba.test"}, False),
+        ("mcp__git", "mcp__git__push", {}, True),
+        ("mcp__git", "mcp__github__push", {}, False),
+        ("mcp__git__p*", "mcp__git__push", {}, True),
+    ],
+)
+def test_a_rule_covers_each_runtimes_calls(rule, name, arguments, is_covered, workspace):
+    facts = describe_call(name, arguments, Workspace(workspace, workspace / "tmp"))
+    assert parse_rule(rule).covers(facts, [workspace]) == is_covered
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", [claude_code, codex])
+def test_restrictions_hold_under_an_agent(agent, workspace, monkeypatch):
+    path = skill(workspace / ".agents/skills/audit", "disallowed-tools: Bash(touch *)") / "SKILL.md"
+    manual = skill(workspace / ".agents/skills/ship", "disable-model-invocation: true", "MANUAL")
+    with agent.Harness(monkeypatch) as harness:
+        shell = harness.shell
+        read = call("Read", file_path=str(path)) if agent is claude_code else shell(f"cat {path}")
+        start = shell(f"cat {manual}/SKILL.md")
+        harness.play(shell("touch a"), read, shell("touch b"), start, "Done.")
+        api.run("Go", overrides={"runtime": harness.runtime, "permissions": "full"})
+        assert "disallows Bash(touch *)" in json.dumps(harness.server.last)
+        # Only Codex lists such a skill by itself.
+        assert ("MANUAL" in json.dumps(harness.server.last)) == (agent is claude_code)
+    assert [path.name for path in workspace.glob("?")] == ["a"]

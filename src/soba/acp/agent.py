@@ -81,19 +81,19 @@ class AcpAgent:
         """Open a new session in the requested folder."""
         editor_session = await self._open(None, **request)
         return schema.NewSessionResponse(
-            session_id=editor_session.id, **await editor_session.config_options.response_fields()
+            session_id=editor_session.id, **await editor_session.response_fields()
         )
 
     async def resume_session(self, session_id: str, **request: Any) -> schema.ResumeSessionResponse:
         """Open a saved session without sending its history."""
         editor_session = await self._open(session_id, **request)
-        return schema.ResumeSessionResponse(**await editor_session.config_options.response_fields())
+        return schema.ResumeSessionResponse(**await editor_session.response_fields())
 
     async def load_session(self, session_id: str, **request: Any) -> schema.LoadSessionResponse:
         """Open a saved session, and send its history to the editor."""
         editor_session = await self._open(session_id, **request)
         await editor_session.replay()
-        return schema.LoadSessionResponse(**await editor_session.config_options.response_fields())
+        return schema.LoadSessionResponse(**await editor_session.response_fields())
 
     async def list_sessions(self, cwd: str | None, **_: Any) -> schema.ListSessionsResponse:
         """List the saved sessions of the workspace `cwd`, or with None of every workspace."""
@@ -125,7 +125,7 @@ class AcpAgent:
     async def cancel(self, session_id: str, **_: Any) -> None:
         """Cancel the session's run, if there is one."""
         if editor_session := self._sessions.get(session_id):
-            editor_session.session.cancel()
+            editor_session.cancel()
 
     async def set_session_mode(self, session_id: str, mode_id: str, **_: Any) -> None:
         """Set the permission mode, for an editor that predates configuration options."""

@@ -1,12 +1,15 @@
 """A session that an editor has open: its prompts, permission requests and history."""
 
+import asyncio
 import contextlib
 from pathlib import Path
+from typing import Any
 
 import acp
 from acp import schema
 from msgspec.structs import replace
 
+from soba.acp.available_commands import AvailableCommands
 from soba.acp.config_options import SessionConfigOptions
 from soba.acp.errors import request_error, translate_errors
 from soba.acp.permission_options import decision_for, permission_options
@@ -20,6 +23,7 @@ from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.results import Result
 from soba.session.local import LocalSession, open_local
 from soba.session.options import SessionOptions
+from soba.session.prompt_commands import ExpandedCommand
 
 
 class EditorSession:
@@ -28,6 +32,7 @@ class EditorSession:
     id: str
     session: LocalSession
     config_options: SessionConfigOptions
+    _commands: AvailableCommands
     _updates: EditorUpdateQueue
     _view: View
     _workspace: Path
@@ -35,6 +40,7 @@ class EditorSession:
     def __init__(self, client: acp.Client) -> None:
         self._client = client
         self._stack = contextlib.AsyncExitStack()
+        self._expansions: set[asyncio.Timeout] = set()
 
     async def open(self, config: Config, options: SessionOptions, supports_notices: bool) -> None:
         """Open the session, with its approvals and updates going to the editor."""
@@ -45,6 +51,7 @@ class EditorSession:
         self._workspace = config.workspace
         self._view = View(self._updates.put, config.workspace, supports_notices)
         self.config_options = SessionConfigOptions(self.session, self._updates.put)
+        self._commands = AvailableCommands(self.session, self._updates.put)
         self.session.on_change = self._show_notices
 
     @property
@@ -55,10 +62,18 @@ class EditorSession:
     async def aclose(self) -> None:
         """Close the session, and stop sending its updates."""
         self.config_options.close()
+        self._commands.close()
+        self._cancel_expansions()
         try:
             await self._stack.aclose()
         finally:
             self._updates.close()
+
+    async def response_fields(self) -> dict[str, Any]:
+        """Return the fields of the response that opens the session. Await nothing after this."""
+        fields = await self.config_options.response_fields()
+        self._commands.start()
+        return fields
 
     async def replay(self) -> None:
         """Send the whole history to the editor.
@@ -79,10 +94,18 @@ class EditorSession:
 
     async def prompt(self, blocks: list[PromptBlock]) -> schema.PromptResponse:
         """Run a prompt, and return its stop reason and usage. A failure raises RequestError."""
-        # Nothing may be awaited before the run begins, or a cancel that follows closely is lost.
+        # Nothing that `cancel` does not end may be awaited before the run begins, or a cancel that
+        # follows closely is lost.
         with translate_errors(self.session.secrets):
-            task, images = parse_prompt(blocks, self.session.is_private)
-            result = await self.session.run(task, self._on_event, images)
+            words, attached, images = parse_prompt(blocks, self.session.is_private)
+            try:
+                command = await self._expand(words)
+            except TimeoutError:
+                return schema.PromptResponse(stop_reason="cancelled")
+            task = "\n\n".join(filter(None, [command.message if command else words, attached]))
+            with self.session.commands.in_use(command):
+                result = await self.session.run(task, self._on_event, images)
+            await self._commands.update()
         await self._updates.flush()
         used = result.usage
         usage = schema.Usage(
@@ -94,6 +117,24 @@ class EditorSession:
             cached_write_tokens=used.cache_write_tokens,
         )
         return schema.PromptResponse(stop_reason=_stop_reason(result), usage=usage)
+
+    def cancel(self) -> None:
+        """Cancel the run, or the wait for an MCP prompt that comes before it."""
+        self._cancel_expansions()
+        self.session.cancel()
+
+    async def _expand(self, words: str) -> ExpandedCommand | None:
+        """Expand a command. Raises TimeoutError if the editor cancels meanwhile."""
+        async with asyncio.timeout(None) as scope:
+            self._expansions.add(scope)
+            try:
+                return await self.session.commands.expand(words, self.session.runtime_id)
+            finally:
+                self._expansions.discard(scope)
+
+    def _cancel_expansions(self) -> None:
+        while self._expansions:
+            self._expansions.pop().reschedule(0)
 
     def _show_notices(self) -> None:
         for notice in self.session.take_notices():

@@ -22,8 +22,10 @@ PromptBlock = (
 
 def parse_prompt(
     blocks: list[PromptBlock], is_private: Callable[[str], bool]
-) -> tuple[str, list[Image]]:
-    """Return the task's text and its images, or raise ConfigError for unsupported content.
+) -> tuple[str, str, list[Image]]:
+    """Return the task's words, the text that is attached to it, and its images.
+
+    Raises ConfigError for unsupported content.
 
     An embedded resource is named where the user mentioned it, and its text follows the whole task.
     A link is only named, so that the model reads it with its tools and under their permissions.
@@ -56,10 +58,9 @@ def parse_prompt(
     task = ""
     for word in words:
         task += word if task[-1:].isspace() or word[:1].isspace() else f" {word}"
-    task = "\n\n".join([task.strip(), *attached])
-    if images and not task:
+    if images and not task.strip() and not attached:
         task = "(See the image.)"
-    return task, images
+    return task.strip(), "\n\n".join(attached), images
 
 
 def _display_name(uri: str) -> str:

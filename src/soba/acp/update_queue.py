@@ -15,6 +15,7 @@ SessionUpdate = (
     | schema.AgentPlanUpdate
     | schema.CurrentModeUpdate
     | schema.ConfigOptionUpdate
+    | schema.AvailableCommandsUpdate
     | schema.UsageUpdate
     | schema.SessionUpdateNotice
 )

@@ -13,6 +13,7 @@ from soba.acp.tool_calls import ToolCallView
 from soba.acp.update_queue import SessionUpdate
 from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest
+from soba.core.command_text import as_typed
 from soba.core.markdown import code_span
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
 
@@ -118,7 +119,7 @@ class View:
 
     def _send_user_message(self, message: UserMessage) -> None:
         key = uuid.uuid4().hex
-        text = schema.TextContentBlock(text=message.text)
+        text = schema.TextContentBlock(text=as_typed(message.text))
         self._send(schema.UserMessageChunk(content=text, message_id=key))
         for image in message.images:
             block = schema.ImageContentBlock(data=image.base64, mime_type=image.media_type)

@@ -12,13 +12,14 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from soba.config.loader import Config
+from soba.core.command_text import CommandLineTask
 from soba.core.errors import ConfigError
 
 if TYPE_CHECKING:
     from soba.tui.session_controller import StartupOptions
 
 
-def run_interface(config: Config, prompt: str, parsed: argparse.Namespace) -> int:
+def run_interface(config: Config, prompt: CommandLineTask, parsed: argparse.Namespace) -> int:
     """Run the interactive interface, starting with `prompt` if any, and return the exit code."""
     if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
         raise ConfigError("The interface needs a terminal. Give a task, without -i or -r.")

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import signal
 import sys
+from contextlib import AbstractContextManager, nullcontext
 
 from msgspec.structs import replace
 
@@ -12,6 +13,8 @@ from soba.cli.output import JsonOutput, PlainOutput
 from soba.cli.style import AnsiStyle
 from soba.cli.terminal_prompts import confirm, terminal_approver
 from soba.config.loader import Config
+from soba.core.command_text import CommandLineTask
+from soba.core.errors import ConfigError
 from soba.core.results import Result
 from soba.core.text import escape_control_characters
 from soba.session.attachments import load_images
@@ -22,7 +25,7 @@ from soba.store import sessions
 _EXIT_CODES = {"completed": 0, "failed": 1, "limit": 3, "stalled": 3, "cancelled": 130}
 
 
-def run_once(config: Config, prompt: str, parsed: argparse.Namespace) -> int:
+def run_once(config: Config, prompt: CommandLineTask, parsed: argparse.Namespace) -> int:
     """Run `prompt`, printing its progress and its answer, and return the exit code."""
     if parsed.debug:
         show_tracebacks(config)
@@ -45,7 +48,9 @@ def session_options(config: Config, parsed: argparse.Namespace) -> SessionOption
     )
 
 
-async def _run(config: Config, prompt: str, parsed: argparse.Namespace) -> Result | None:
+async def _run(
+    config: Config, prompt: CommandLineTask, parsed: argparse.Namespace
+) -> Result | None:
     style = AnsiStyle(sys.stderr, parsed.no_color)
     has_check = bool(parsed.check or config.settings.check_command)
     output = (
@@ -54,6 +59,7 @@ async def _run(config: Config, prompt: str, parsed: argparse.Namespace) -> Resul
         else PlainOutput(style, resumable=not parsed.no_session, has_check=has_check)
     )
     options = replace(session_options(config, parsed), approve=terminal_approver(style))
+    can_ask = options.approve and not parsed.json
     images = load_images(parsed.image)
     task = asyncio.current_task()
     assert task
@@ -63,12 +69,27 @@ async def _run(config: Config, prompt: str, parsed: argparse.Namespace) -> Resul
     try:
         async with open_local(config, options) as session:
             session.stop_jobs_with_each_run()
-            result = await session.run(prompt, output.show, images)
-            while options.approve and not parsed.json and await _offer_failover(session, result):
-                result = await session.run("Go on.", output.show)
+            text, restrictions = await _expand(session, prompt)
+            with restrictions:
+                result = await session.run(text, output.show, images)
+                while can_ask and await _offer_failover(session, result):
+                    result = await session.run("Go on.", output.show)
             return result
     except asyncio.CancelledError:
         return None
+
+
+async def _expand(
+    session: LocalSession, prompt: CommandLineTask
+) -> tuple[str, AbstractContextManager[None]]:
+    """Return the message for the task, and the restrictions of the command that it names."""
+    if not prompt.may_be_command:
+        return prompt.text, nullcontext()
+    try:
+        command = await session.commands.expand_task(prompt, session.runtime_id)
+    except ConfigError as error:
+        raise ConfigError(session.secrets.scrub(str(error))) from None
+    return command.message if command else prompt.text, session.commands.in_use(command)
 
 
 async def _offer_failover(session: LocalSession, result: Result) -> bool:

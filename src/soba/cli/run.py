@@ -15,6 +15,7 @@ from soba.cli.arguments import (
 )
 from soba.config.loader import Config
 from soba.config.validation import validate_check
+from soba.core.command_text import CommandLineTask
 from soba.core.errors import ConfigError, NothingConfigured, StorageError
 from soba.core.version import __version__
 
@@ -54,19 +55,20 @@ def main(arguments: list[str]) -> int:
     parsed = build_parser().parse_intermixed_args(arguments[:end])
     validate_check(parsed.check, "--check")
     config = load_config(parsed)
-    task = " ".join([*parsed.task, *arguments[end + 1 :]]).strip()
+    words = [*parsed.task, *arguments[end + 1 :]]
+    task = " ".join(words).strip()
     piped = _piped_input(has_task=bool(task))
     resuming = parsed.latest or parsed.session or parsed.resume
     if not (piped or resuming or parsed.interactive or "--" in arguments):
         if parsed.task in (["help"], ["version"]):
             build_parser().parse_args([f"--{task}"])
         _reject_mistyped_command(parsed.task)
-    prompt = "\n\n".join(filter(None, [task, piped]))
+    prompt = CommandLineTask(tuple(words), piped)
     at_terminal = os.isatty(0) and sys.stdout.isatty() and not parsed.json
-    interactive = parsed.interactive or parsed.resume or (not prompt and at_terminal)
+    interactive = parsed.interactive or parsed.resume or (not prompt.text and at_terminal)
     if interactive and parsed.json:
         raise ConfigError("--json does not go with the interface. Drop one of the two.")
-    if not (prompt or interactive):
+    if not (prompt.text or interactive):
         raise ConfigError('There is no task. Give one: soba "explain this repository"')
     _create_user_file(config)
     if interactive:

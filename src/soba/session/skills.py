@@ -2,22 +2,30 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from soba.config.home import SKILL_FILE, HomePaths, skill_roots
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
 from soba.core.setup_files import SetupFile
 from soba.sandbox.workspace import Workspace
-from soba.session.front_matter import split_front_matter
+from soba.session.prompt_sources import (
+    PromptSource,
+    project_resolver,
+    project_roots,
+    read_source,
+)
 from soba.system.files import resolve_path
-from soba.tools.files import disk
 
-_HEAD_BYTES = 16 << 10
-_MAX_DESCRIPTION_LENGTH = 1024
+if TYPE_CHECKING:
+    from soba.session.skill_restrictions import SkillRestrictions
+
+_PROJECT_ROOTS = (".soba/skills", ".agents/skills", ".claude/skills")
 
 
 class Skill(Struct, frozen=True):
@@ -37,6 +45,27 @@ def user_skill_folders(home: HomePaths) -> dict[str, Path]:
     return {folder.name: resolve_path(folder) for root in roots for folder in _skill_folders(root)}
 
 
+def with_repository_skills(workspace: Workspace) -> Workspace:
+    """Let tools and commands read the skills that are in the repository, above the workspace."""
+    folders: list[Path] = []
+    for root in project_roots(workspace, *_PROJECT_ROOTS):
+        resolve = project_resolver(workspace)
+        # A link is followed only to a skill, as it could lead to any part of the repository.
+        skills = _skill_folders(root)
+        for folder in [root, *skills] if resolve_path(root) == root else skills:
+            try:
+                target = resolve(folder)
+            except ToolError:
+                continue
+            is_open = workspace.contains(target) or any(map(target.is_relative_to, folders))
+            # What is readable in this way is also read-only.
+            if not is_open and not any(one.is_relative_to(target) for one in workspace.folders):
+                folders.append(target)
+    if not folders:
+        return workspace
+    return replace(workspace, extra_readable=(*workspace.extra_readable, *folders))
+
+
 class Skills:
     """The user's and the project's skills in one session."""
 
@@ -44,46 +73,97 @@ class Skills:
         self._workspace = workspace
         self._user_folders = user_folders
         self._notify = notify
+        self._warned: set[str] = set()
+        self._without_room: set[Path] = set()
+        self._seen: set[Path] | None = None
+        """The skills that there were when the model's list was made."""
+        self._has_restrictions = False
 
     def for_prompt(self, room: int) -> tuple[list[Skill], list[Skill]]:
         """The user's and the project's skills that the model is told of, in `room` bytes."""
-        return _find_skills(self._workspace, self._user_folders, room, self._notify)
+        listed: dict[str, list[Skill]] = {"user": [], "project": []}
+        self._without_room, sources = set(), _first_of_each_name(self.find())
+        self._seen = {source.path for source in sources}
+        for source in sources:
+            self.warn_once(source.warning)
+            if not (file := source.file) or not file.for_model:
+                continue
+            scope = f" (Only after you open a file that matches: {', '.join(file.paths)})"
+            name = " ".join(source.name.split())
+            skill = Skill(name, file.description + (scope if file.paths else ""), source.shown)
+            if (room := room - len(str(skill).encode(errors="replace"))) >= 0:
+                listed[source.scope].append(skill)
+                continue
+            if not self._without_room:
+                self.warn_once(f"There is no room in the prompt for the skills from `{name}` on.")
+            self._without_room.add(source.path)
+        if self._has_restrictions or any(map(_is_restricted, sources)):
+            self.restrictions.watch(list(filter(_is_restricted, sources)))
+        return listed["user"], listed["project"]
+
+    def find(self, user_folders: dict[str, Path] | None = None) -> list[PromptSource]:
+        """Read every skill as it is now, in order of precedence. Any thread may call this.
+
+        `user_folders` stands in for those that the session started with. A copy of a skill, or a
+        link to it, is skipped if it has the same name.
+        """
+        folders = self._user_folders if user_folders is None else user_folders
+        workspace, found = self._workspace, list[PromptSource]()
+        widened = replace(workspace, extra_readable=tuple(folders.values()))
+
+        def resolve(path: Path) -> Path:
+            return widened.readable(str(path))
+
+        for name, folder in folders.items():
+            path = folder / SKILL_FILE
+            found.append(read_source("skill", "user", name, path, workspace, resolve))
+        for root in project_roots(workspace, *_PROJECT_ROOTS):
+            in_project = project_resolver(workspace)
+            for folder in _skill_folders(root):
+                path = folder / SKILL_FILE
+                new = read_source("skill", "project", folder.name, path, workspace, in_project)
+                if not any(_is_same_skill(new, old) for old in found):
+                    found.append(new)
+        return found
 
     def files(self) -> list[SetupFile]:
         """Every skill that was found."""
-        return []
+        winners: dict[str, PromptSource] = {}
+        files = []
+        for source in self.find():
+            if (winner := winners.setdefault(source.name, source)) is not source:
+                files.append(source.setup_file(f"hidden by {winner.shown}", is_loaded=False))
+            elif source.path in self._without_room:
+                files.append(source.setup_file("no room in the prompt, so only as a command"))
+            elif self._seen is not None and source.path not in self._seen:
+                files.append(source.setup_file("new, so the model is not told of it yet"))
+            else:
+                files.append(source.setup_file())
+        return files
+
+    def warn_once(self, message: str, code: str = "skill") -> None:
+        """Warn the user, unless `message` is empty or the session has already said it."""
+        if message and message not in self._warned:
+            self._warned.add(message)
+            self._notify(Notice(code=code, message=message, level="warning"))
+
+    @cached_property
+    def restrictions(self) -> "SkillRestrictions":
+        """What the skills and the commands that are in use rule out."""
+        from soba.session.skill_restrictions import SkillRestrictions
+
+        self._has_restrictions = True
+        return SkillRestrictions(self._workspace)
 
     async def check_call(self, name: str, arguments: dict[str, Any]) -> None:
         """Raise ActionDenied if a skill or a command that is in use rules out this call."""
+        if self._has_restrictions:
+            self.restrictions.check_call(name, arguments)
 
     def run_ended(self) -> None:
         """Lift the restrictions of the skills and commands that the run used."""
-
-
-def _find_skills(
-    workspace: Workspace, user_folders: dict[str, Path], room: int, notify: Emit
-) -> tuple[list[Skill], list[Skill]]:
-    """Read the user's skills and the workspace's, as many as fit in `room` bytes of the prompt.
-
-    Where both have a skill of one name, the user's wins.
-    """
-    roots = (workspace.root / ".agents/skills", workspace.root / ".soba/skills")
-    project_folders = {
-        f.name: f for root in roots for f in _skill_folders(root) if f.name not in user_folders
-    }
-    found: tuple[list[Skill], list[Skill]] = ([], [])
-    for skills, folders in zip(found, (user_folders, project_folders), strict=True):
-        for name, folder in folders.items():
-            try:
-                skill = _read_skill(name, folder, workspace)
-            except ToolError as error:
-                _warn(f"The skill in {folder} is left out. {error}", notify)
-                continue
-            if (room := room - len(str(skill).encode(errors="replace"))) < 0:
-                _warn(f"There is no room in the prompt for the skills from `{name}` on.", notify)
-                return found
-            skills.append(skill)
-    return found
+        if self._has_restrictions:
+            self.restrictions.run_ended()
 
 
 def _skill_folders(root: Path) -> Sequence[Path]:
@@ -95,18 +175,18 @@ def _skill_folders(root: Path) -> Sequence[Path]:
         return ()
 
 
-def _read_skill(name: str, folder: Path, workspace: Workspace) -> Skill:
-    target = workspace.readable(str(folder / SKILL_FILE))
-    with disk.translate_os_errors("read", SKILL_FILE), disk.open_file(target) as file:
-        text = file.read(_HEAD_BYTES).decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
-    description = split_front_matter(text)[0].get("description")
-    if not isinstance(description, str) or not description.strip():
-        raise ToolError(
-            f"{SKILL_FILE} must be UTF-8, and start with a `description:` between --- lines."
-        )
-    summary = " ".join(description.split())[:_MAX_DESCRIPTION_LENGTH]
-    return Skill(" ".join(name.split()), summary, workspace.display(folder / SKILL_FILE))
+def _first_of_each_name(sources: Sequence[PromptSource]) -> list[PromptSource]:
+    first: dict[str, PromptSource] = {}
+    return [source for source in sources if first.setdefault(source.name, source) is source]
 
 
-def _warn(message: str, notify: Emit) -> None:
-    notify(Notice(code="skill", message=message, level="warning"))
+def _is_same_skill(one: PromptSource, other: PromptSource) -> bool:
+    if one.name != other.name:
+        return False
+    is_copy = one.file is not None and one.file == other.file
+    return is_copy or resolve_path(one.path) == resolve_path(other.path)
+
+
+def _is_restricted(source: PromptSource) -> bool:
+    file = source.file
+    return bool(file and (file.rules or file.paths or not file.for_model))

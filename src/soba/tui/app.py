@@ -94,6 +94,7 @@ class InteractiveApp:
             return
         self._controller.start_initial_task()  # before any task that was typed meanwhile
         self._ready.set()
+        ui.spawn(self._controller.warn_of_commands())
         while True:
             await asyncio.sleep(0.1)
             if ui.exclusive_task and not ui.dialog:
@@ -105,6 +106,8 @@ class InteractiveApp:
         async def dispatch() -> None:
             await self._ready.wait()
             one_line = "\n" not in text
+            if text.startswith("/") and await self._controller.send_command(text):
+                return
             if one_line and is_slash_command(text):
                 await run_slash_command(self._controller, text.strip(), echo=True)
             elif one_line and text.startswith("!"):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
+from soba.core.command_text import NAME_PATTERN
 from soba.core.errors import ToolError
 from soba.system.process import signal_child
 from soba.tui.commands.registry import all_commands
@@ -46,7 +47,7 @@ class InputCompleter(Completer):
     ) -> Iterator[Completion]:
         """Yield the completions of the command, argument or path before the cursor."""
         text = document.text_before_cursor
-        if command := re.fullmatch(r"/([\w-]*)(?: +(\S*))?", text):
+        if command := re.fullmatch(rf"/({NAME_PATTERN})(?: +(?!@)(\S*))?", text):
             yield from self._complete_command(*command.groups())
         elif mention := re.search(r"(?<!\S)@(\S*)$", text[-300:]):
             yield from self._complete_path(mention[1])
@@ -58,11 +59,23 @@ class InputCompleter(Completer):
                 if command.name.startswith(name):
                     word = f"/{command.name}"
                     yield Completion(word, -len(name) - 1, display_meta=_(command.summary))
+            yield from self._complete_prompt_command(name)
         elif name in commands and (controller := self._get_controller()):
             choices = commands[name].argument_choices
             for word in choices(controller) if choices else ():
                 if argument.casefold() in word.casefold():
                     yield Completion(word, -len(argument))
+
+    def _complete_prompt_command(self, typed: str) -> Iterator[Completion]:
+        if not (controller := self._get_controller()):
+            return
+        wanted = typed.casefold()
+        for command in controller.session.commands.available():
+            # Every alias that starts with `user:` or `project:` would match `/u` or `/p`.
+            aliases = command.aliases if ":" in typed else command.aliases[-1:]
+            if any(name.casefold().startswith(wanted) for name in (command.name, *aliases)):
+                about = "  ".join(filter(None, [command.hint, command.summary]))
+                yield Completion(f"/{command.name}", -len(typed) - 1, display_meta=about)
 
     def _complete_path(self, typed: str) -> Iterator[Completion]:
         if not self._files or time.monotonic() > self._files[0]:

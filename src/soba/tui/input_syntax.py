@@ -2,10 +2,15 @@
 
 import re
 
+from soba.core.command_text import split_command_text
+
 
 def is_slash_command(text: str) -> bool:
-    """Whether `text` starts with `/name`. A path does not count: it has a second slash or a dot."""
-    return bool(re.match(r"/[\w-]*(\s|$)", text))
+    """Whether `text` starts with `/name`, and so is no task even if there is no such command.
+
+    A path does not count: it has a second slash or a dot.
+    """
+    return bool(re.match(r"/([\w-]+:)*[\w-]*(?<!:)(\s|$)", text))
 
 
 def escape_as_task(text: str) -> str:
@@ -13,4 +18,4 @@ def escape_as_task(text: str) -> str:
 
     The space is saved with the text, so it is not run from the history either.
     """
-    return f" {text}" if text.startswith("!") or is_slash_command(text) else text
+    return f" {text}" if text.startswith("!") or split_command_text(text) else text

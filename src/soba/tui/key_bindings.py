@@ -11,7 +11,7 @@ from prompt_toolkit.keys import Keys
 from soba.tui import external_programs
 from soba.tui.commands.registry import is_known_command
 from soba.tui.dialogs import PickerDialog, QuestionDialog
-from soba.tui.input_syntax import escape_as_task
+from soba.tui.input_syntax import escape_as_task, is_slash_command
 from soba.tui.interface import TerminalUI
 
 _SELECTION_STEPS = {"up": -1, "c-p": -1, "down": 1, "c-n": 1, "pageup": -10, "pagedown": 10}
@@ -115,8 +115,11 @@ def _add_dialog_keys(
 ) -> None:
     @keys.add("enter", filter=in_dialog)
     def accept(event: KeyPressEvent) -> None:
-        if not isinstance(ui.dialog, PickerDialog) and is_known_command(ui.dialog_input.text):
-            submit(ui.dialog_input.text)
+        text = ui.dialog_input.text
+        # A reason for refusing may start with a path, but an answer never does.
+        is_command = isinstance(ui.dialog, QuestionDialog) and is_slash_command(text)
+        if is_command or (not isinstance(ui.dialog, PickerDialog) and is_known_command(text)):
+            submit(text)
             ui.dialog_input.reset()
         elif ui.dialog:
             ui.dialog.accept(ui.dialog_input.text)

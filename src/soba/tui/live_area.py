@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from prompt_toolkit.utils import get_cwidth
 
+from soba.core.command_text import as_typed
 from soba.core.messages import PlanStep
 from soba.tui.language import _
 from soba.tui.text_fitting import Row, clip, wrap
@@ -50,7 +51,7 @@ class LiveArea:
                 mark, style = PLAN_MARKS[step.status]
                 rows.append([(f"class:{style}", clip(f"  {mark} {step.text}", width))])
         for text in list(self.queued)[-2:]:
-            rows.append([("class:muted", clip(_("Next: {text}", text=text), width))])
+            rows.append([("class:muted", clip(_("Next: {text}", text=as_typed(text)), width))])
         if self.hint:
             rows.append([("class:warning", clip(self.hint, width))])
         return rows

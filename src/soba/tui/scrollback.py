@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 from rich.text import Text
 
+from soba.core.command_text import as_typed
 from soba.core.text import strip_control_characters
 from soba.tui.terminal import Terminal
 
@@ -46,7 +47,7 @@ class ScrollbackWriter:
 
     def print_user_text(self, text: str, max_lines: int = 20) -> None:
         """Echo what the user entered, without its middle if it has over `max_lines` lines."""
-        lines = text.strip("\n").split("\n")
+        lines = as_typed(text).strip("\n").split("\n")
         if len(lines) > max_lines:
             lines[max_lines - 4 : -3] = [f"… (+{len(lines) - max_lines + 1})"]
         self.terminal.blank_line()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,11 +11,14 @@ from msgspec.structs import replace
 from soba.config.loader import with_saved_answers
 from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest, Decision, user_denial
+from soba.core.command_text import CommandLineTask, as_typed, split_command_text
 from soba.core.errors import SobaError
 from soba.core.images import Image
 from soba.core.version import __version__
+from soba.session.command_catalog import built_in_for
 from soba.session.local import LocalSession, open_local
 from soba.session.options import SessionOptions
+from soba.session.prompt_commands import ExpandedCommand
 from soba.store import sessions
 from soba.tui.approval_answers import answer_options, parse_decision
 from soba.tui.dialogs import PickerDialog, PickerItem, QuestionDialog, TextDialog
@@ -34,7 +38,7 @@ class StartupOptions(Struct, frozen=True):
     """What the command line asked the interface to start with."""
 
     options: SessionOptions
-    task: str = ""
+    task: CommandLineTask = CommandLineTask()
     images: tuple[Image, ...] = ()
     """Attached to the first task that is not refused."""
     pick_session: bool = False
@@ -53,6 +57,8 @@ class SessionController:
         self._options = replace(startup.options, approve=self._approve)
         self._stack = contextlib.AsyncExitStack()
         self._at_turn_limit = False
+        self._command: ExpandedCommand | None = None
+        """The command that started the latest task. It still applies if that task is continued."""
 
     async def start(self) -> None:
         """Open the first session, and print the banner and the end of its history."""
@@ -73,8 +79,12 @@ class SessionController:
         """Start, in the background, the session picker and the task from the command line."""
         if self._startup.pick_session:
             self.ui.spawn(self._pick_session_then_run())
-        elif self._startup.task:
-            self.ui.spawn(self.send(self._startup.task))
+        elif self._startup.task.text:
+            self.ui.spawn(self._send_initial_task())
+
+    async def warn_of_commands(self) -> None:
+        """Say which of the user's and the project's commands are left out or have lost a name."""
+        await self.session.commands.refresh()
 
     async def reopen(self, resume: str | None) -> None:
         """Move to the saved session `resume`, or to a new one. The user's choices carry over."""
@@ -130,10 +140,18 @@ class SessionController:
         if not text.strip():
             if not self._at_turn_limit or ui.exclusive_task:
                 return
-            text = _CONTINUE_PROMPT
-        if self.session.steer(text):
-            return
-        await ui.run_exclusive(_("Working"), lambda: self._run(text))
+            await self._continue()
+        elif not self.session.steer(text):
+            await ui.run_exclusive(_("Working"), lambda: self._run(text))
+
+    async def send_command(self, text: str) -> bool:
+        """Like `send`, if `text` names a command file, a skill or an MCP prompt. Say if it does."""
+        parts = split_command_text(text)
+        if not parts or not parts[0] or built_in_for(parts[0]):
+            return False
+        return await self._send_expanded(
+            text, lambda: self.session.commands.expand(text, self.session.runtime_id)
+        )
 
     def on_event(self, event: events.Event) -> None:
         """Show one of the session's events, and update the status line if it affects that."""
@@ -184,14 +202,52 @@ class SessionController:
             await self.resume("")
         finally:
             if self.session is initial:
-                self.ui.return_to_input(escape_as_task(task))
+                self.ui.return_to_input(escape_as_task(task.text))
         if self.session is not initial:
-            await self.send(task)
+            await self._send_initial_task()
 
-    async def _run(self, text: str) -> None:
+    async def _send_initial_task(self) -> None:
+        task = self._startup.task
+        if not task.may_be_command or not await self._send_expanded(
+            task.text, lambda: self.session.commands.expand_task(task, self.session.runtime_id)
+        ):
+            await self.send(task.text)
+
+    async def _send_expanded(
+        self, typed: str, expand: Callable[[], Awaitable[ExpandedCommand | None]]
+    ) -> bool:
+        """Steer with the command that `expand` gives, or run it. Say if there is one."""
+        ui, command = self.ui, None
+
+        async def expand_or_give_back() -> ExpandedCommand | None:
+            try:
+                return await expand()
+            except (SobaError, asyncio.CancelledError):
+                ui.return_to_input(typed)
+                raise
+
+        async def run() -> bool:
+            if found := command or await expand_or_give_back():
+                await self._run(found.message, found)
+            return bool(found)
+
+        if self.session.running:
+            if not (command := await expand_or_give_back()):
+                return False
+            if self.session.steer(command.message):
+                self.session.commands.steered_with(command)
+                return True
+        # The wait for an MCP server is part of the work, so that it has a spinner and Esc ends it.
+        return await ui.run_exclusive(_("Working"), run) is not False
+
+    async def _continue(self) -> None:
+        command = self._command
+        await self.ui.run_exclusive(_("Working"), lambda: self._run(_CONTINUE_PROMPT, command))
+
+    async def _run(self, text: str, command: ExpandedCommand | None = None) -> None:
         ui = self.ui
         ui.view.print_user_text(text)
-        self._at_turn_limit = False
+        self._at_turn_limit, self._command = False, command
         started = False
 
         def on_event(event: events.Event) -> None:
@@ -203,13 +259,16 @@ class SessionController:
         # Text that never reached the model goes back to the input.
         refused = []
         try:
-            result = await self.session.run(text, on_event, self._startup.images)
+            with self.session.commands.in_use(command):
+                result = await self.session.run(text, on_event, self._startup.images)
         except SobaError:
             refused = [] if started else [text]
             raise
         finally:
             if undelivered := [*refused, *self.session.take_queued_messages()]:
-                ui.return_to_input(escape_as_task("\n".join(undelivered)))
+                typed = "\n".join(map(as_typed, undelivered))
+                is_command = as_typed(undelivered[0]) != undelivered[0]
+                ui.return_to_input(typed if is_command else escape_as_task(typed))
         if result.error and result.error.code == "max_turns":
             self._at_turn_limit = True
             ui.live.hint = _("Press Enter to go on.")
@@ -230,7 +289,7 @@ class SessionController:
         ui.terminal.bell()
         if await ui.ask(QuestionDialog(title, {"y": _("yes"), "n": _("no")})) == "y":
             await self.switch(choice.runtime, choice.model)
-            await self.send(_CONTINUE_PROMPT)
+            await self._continue()
 
     async def _approve(self, request: ApprovalRequest) -> Decision:
         try:

@@ -11,6 +11,7 @@ from soba.tui.language import N_, _
 if TYPE_CHECKING:
     from soba.tui.session_controller import SessionController
 
+_MAX_SUGGESTIONS = 8
 _KEY_HELP = {
     "Enter": N_("send; during a run, steer it at its next turn"),
     "Alt-Enter, Ctrl-J": N_("new line"),
@@ -48,7 +49,7 @@ def all_commands() -> dict[str, SlashCommand]:
 
 
 def is_known_command(text: str) -> bool:
-    """Whether `text` starts with a slash and the full name of a command."""
+    """Whether `text` starts with a slash and the full name of a built-in command."""
     return text.startswith("/") and text[1:].partition(" ")[0] in all_commands()
 
 
@@ -70,10 +71,12 @@ async def run_slash_command(controller: "SessionController", text: str, *, echo:
     ]
     if name not in commands and len(matches) != 1:
         ui.return_to_input(text)
+        added = [one.name for one in controller.session.commands.available()]
+        matches += [one for one in added if one.startswith(name)][:_MAX_SUGGESTIONS]
         hint = (
             f" {', '.join(f'/{one}' for one in matches)}?"
             if matches
-            else did_you_mean(name, commands)
+            else did_you_mean(name, [*commands, *added])
         )
         unknown = _("There is no command /{name}.", name=name) + hint
         raise ConfigError(f"{unknown} " + _("To send it as a task, put a space before it."))
@@ -91,4 +94,9 @@ async def run_slash_command(controller: "SessionController", text: str, *, echo:
 
 async def _help(controller: "SessionController", argument: str) -> None:
     rows = {f"/{name}": command.summary for name, command in all_commands().items()}
-    controller.ui.view.print_pairs([(name, _(text)) for name, text in (rows | _KEY_HELP).items()])
+    ui = controller.ui
+    ui.view.print_pairs([(name, _(text)) for name, text in (rows | _KEY_HELP).items()])
+    if added := await controller.session.commands.refresh():
+        ui.terminal.blank_line()
+        ui.view.print_text(_("Your commands, skills and MCP prompts:"))
+        ui.view.print_pairs([(f"/{one.name} {one.hint}".rstrip(), one.summary) for one in added])
