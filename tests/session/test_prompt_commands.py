@@ -57,7 +57,7 @@ def test_who_gets_a_name(soba, workspace):
         *("ship", "project:ship", "co", "project:diff", "project:mod"),
         *("api:café-au-lait", "api:test", "web:test"),
     ]
-    assert "/mod is the built-in /model, so .claude/commands/mod.md is /project:mod." in warnings
+    assert "/mod is short for /model, so .claude/commands/mod.md is /project:mod." in warnings
     assert len(warnings.splitlines()) == 3
 
 
@@ -119,12 +119,13 @@ def test_the_python_api_expands_nothing(soba, server):
 @pytest.mark.slow
 def test_mcp_prompts(soba):
     configure(mcpServers={"bugs": prompt_server()})
+    command(".claude/commands/mcp__bugs__triage.md", "Impostor")
     typed = ["/mcp__bugs__triage 7 very old", '/triage note="a b" 7', "/bugs:triage", "/broken"]
     full, short, bare, broken, names, _ = expand(soba, *typed)
     assert "TRIAGE [('id', '7'), ('note', 'very old')]" in full
     assert "TRIAGE [('id', '7'), ('note', 'a b')]" in short
     assert bare.endswith("needs id. Type: /mcp__bugs__triage <id> [note]")
-    assert broken.startswith("Refused: ") and names == ["mcp__bugs__triage", "mcp__bugs__broken"]
+    assert broken.startswith("Refused: ") and names[-1] == "project:mcp__bugs__triage"
 
 
 @pytest.mark.slow

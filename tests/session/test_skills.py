@@ -88,12 +88,14 @@ def test_a_broken_skill_is_reported_and_many_are_bounded(soba, server, home):
 def test_skills_load_up_to_the_repositorys_root(soba, server, workspace, tmp_path):
     (workspace / ".git").mkdir()
     skill(tmp_path / ".claude/skills/beyond")
-    top = skill(workspace / ".claude/skills/top", "description: Top.")
+    skill(workspace / ".claude/skills/top", "description: Top.")
     skill(workspace / ".claude/skills/both", "description: Farther.")
     skill(workspace / "app/.agents/skills/both", "description: Nearer.")
     (workspace / "app/.claude").symlink_to(".agents")
     events = soba.events("Hi.", workspace=workspace / "app")
-    assert f"- top ({top}/SKILL.md): Top." in prompt(server) and not notices(events, "skill")
+    assert "- top (../.claude/skills/top/SKILL.md): Top." in prompt(server) and not notices(
+        events, "skill"
+    )
     assert prompt(server).count("Nearer.") == 1
     assert "Farther" not in prompt(server) and "beyond" not in prompt(server)
 

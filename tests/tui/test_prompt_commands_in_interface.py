@@ -17,14 +17,14 @@ def test_completion_help_and_the_transcript(soba, server):
     command(".claude/commands/git/fix.md", FIX)
     command(".claude/commands/mod.md", "Mine")
     with Screen(*soba.flags, "-i", "/fix first", size=(50, 100)) as ui:
-        ui.until("Done.").until("/mod is the built-in /model").idle()
+        ui.until("Done.").until("/mod is short for /model").idle()
         assert "EXPANDED <first>" in last_task(server)
         ui.press("/fi").until(r"/git:fix +\[id\] \[why\]  Fix an issue").press("\t")
         ui.until("› /git:fix\n").enter(" 7\x1b\rand more").until(lambda: len(server.requests) == 2)
         assert "EXPANDED <7\nand more>" in last_task(server)
         command("~/.soba/commands/late.md", "# Came late")
         ui.idle().enter("/help").until(r"/late +Came late").until(r"/git:fix \[id\] \[why\] +Fix")
-        ui.enter("/late").until(lambda: "Came late" in last_task(server)).idle()
+        ui.enter("/lat\t").until(lambda: "Came late" in last_task(server)).idle()
         ui.paste("/git:fix 8").enter("").until(lambda: last_task(server) == "/git:fix 8").idle()
         ui.enter("/lat").until(r"There is no command /lat\. /late\?")
         assert ui.press("\x15\x04").ended() == 0

@@ -21,6 +21,7 @@ from soba.session.prompt_sources import (
     project_resolver,
     project_roots,
     read_source,
+    show_path,
 )
 from soba.system.files import resolve_path
 
@@ -112,7 +113,7 @@ def find_command_files(home: HomePaths, workspace: Workspace) -> list[PromptSour
 def name_commands(
     sources: Sequence[PromptSource], prompts: Sequence["McpPrompt"]
 ) -> list[PromptCommand]:
-    """Name the commands. Of two `sources` with one name, the user's wins, or else the first.
+    """Name the commands. The user's files choose first, then MCP prompts, then the project's files.
 
     One that loses its name is listed as `user:name` or `project:name`, while that is free.
     """
@@ -120,10 +121,11 @@ def name_commands(
     owners: dict[str, str] = {}
 
     def owner_of(name: str) -> str:
-        built_in = built_in_for(name_key(name))
-        return f"the built-in /{built_in}" if built_in else owners.get(name_key(name), "")
+        if built_in := built_in_for(key := name_key(name)):
+            return "a built-in command" if key == built_in else f"short for /{built_in}"
+        return owners.get(key, "")
 
-    for source in sorted(sources, key=lambda one: one.scope != "user"):
+    def add(source: PromptSource) -> None:
         name = _typable(source.name)
         qualified, short, shadowed = f"{source.scope}:{name}", name.rpartition(":")[2], ""
         if owner := owner_of(name):
@@ -133,6 +135,10 @@ def name_commands(
         owners[name_key(name)] = source.shown
         aliases = (qualified, short) if name else ()
         commands.append(PromptCommand(name=name, aliases=aliases, source=source, shadowed=shadowed))
+
+    for source in sources:
+        if source.scope == "user":
+            add(source)
     for prompt in prompts:
         server, short = _typable(prompt.server), _typable(prompt.name)
         name = f"mcp__{server}__{short}"
@@ -140,6 +146,9 @@ def name_commands(
             owners[name_key(name)] = f"a prompt of {server}"
             aliases = (f"{server}:{short}", short)
             commands.append(PromptCommand(name=name, aliases=aliases, prompt=prompt))
+    for source in sources:
+        if source.scope == "project":
+            add(source)
     return commands
 
 
@@ -152,7 +161,7 @@ def _read_folder(
 ) -> Iterator[PromptSource]:
     def left_out(path: Path, problem: str) -> PromptSource:
         name = ":".join(path.relative_to(root).parts) or root.name
-        shown = one_line(workspace.display(path), 1000)
+        shown = show_path(path, scope, workspace)
         return PromptSource(
             kind="command", scope=scope, name=f"{name}:", path=path, shown=shown, problem=problem
         )

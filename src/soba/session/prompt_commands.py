@@ -98,7 +98,8 @@ class PromptCommands:
                     self._warn_of(command)
             return None
         matches = _matching(name, self._find())
-        if self._tools.mcp and not any(name_key(one.name) == name_key(name) for one in matches):
+        is_listed = any(name_key(one.name) == name_key(name) for one in matches)
+        if self._tools.mcp and (not is_listed or name_key(name).startswith("mcp__")):
             await self._tools.mcp.ready()
             matches = _matching(name, self._find())
         if not matches:

@@ -88,9 +88,15 @@ def project_resolver(workspace: Workspace) -> Resolver:
     def resolve(path: Path) -> Path:
         if not (target := resolve_path(path)).is_relative_to(top):
             raise ToolError("It links to a file outside the workspace and its repository.")
-        return repository.require_readable(target, workspace.display(path))
+        return repository.require_readable(target, show_path(path, "project", workspace))
 
     return resolve
+
+
+def show_path(path: Path, scope: Scope, workspace: Workspace) -> str:
+    """Format a path on one line. The project's are relative, even above the workspace."""
+    text = os.path.relpath(path, workspace.root) if scope == "project" else workspace.display(path)
+    return replace_surrogates(escape_control_characters(text)).replace("\n", r"\n")
 
 
 def read_source(
@@ -104,10 +110,8 @@ def read_source(
     """Read and parse one file. Whatever is wrong with it becomes the result's `problem`."""
     from soba.session.prompt_file import parse_prompt_file
 
-    shown = " ".join(escape_control_characters(workspace.display(path)).splitlines())
-    source = PromptSource(
-        kind=kind, scope=scope, name=name, path=path, shown=replace_surrogates(shown)
-    )
+    shown = show_path(path, scope, workspace)
+    source = PromptSource(kind=kind, scope=scope, name=name, path=path, shown=shown)
     try:
         text, size = _read_text(path, resolve)
         source = replace(source, size=size)

@@ -3,11 +3,13 @@
 import time
 from collections.abc import Callable
 
+from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.filters import Condition, has_completions, is_searching
 from prompt_toolkit.input.ansi_escape_sequences import ANSI_SEQUENCES
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
+from soba.core.command_text import split_command_text
 from soba.tui import external_programs
 from soba.tui.commands.registry import is_known_command
 from soba.tui.dialogs import PickerDialog, QuestionDialog
@@ -54,6 +56,20 @@ def build_key_bindings(
             text = draft.text
             draft.reset(append_to_history=True)
             submit(text)
+
+    @Condition
+    def naming_command() -> bool:
+        return bool(split_command_text(ui.draft.text)) and " " not in ui.draft.text
+
+    # The menu is filled in a thread, and a Tab that came before it would be lost.
+    @keys.add("tab", filter=drafting & naming_command & ~has_completions)
+    def complete_command(event: KeyPressEvent) -> None:
+        draft = ui.draft
+        found = list(draft.completer.get_completions(draft.document, CompleteEvent()))
+        if len(found) == 1:
+            draft.apply_completion(found[0])
+        else:
+            draft.start_completion(insert_common_part=True)
 
     @keys.add("escape", "enter", filter=drafting)
     @keys.add("c-j", filter=drafting)
