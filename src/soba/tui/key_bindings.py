@@ -3,15 +3,17 @@
 import time
 from collections.abc import Callable
 
+from prompt_toolkit.completion import CompleteEvent
 from prompt_toolkit.filters import Condition, has_completions, is_searching
 from prompt_toolkit.input.ansi_escape_sequences import ANSI_SEQUENCES
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
+from soba.core.command_text import split_command_text
 from soba.tui import external_programs
 from soba.tui.commands.registry import is_known_command
 from soba.tui.dialogs import PickerDialog, QuestionDialog
-from soba.tui.input_syntax import escape_as_task
+from soba.tui.input_syntax import escape_as_task, is_slash_command
 from soba.tui.interface import TerminalUI
 
 _SELECTION_STEPS = {"up": -1, "c-p": -1, "down": 1, "c-n": 1, "pageup": -10, "pagedown": 10}
@@ -54,6 +56,20 @@ def build_key_bindings(
             text = draft.text
             draft.reset(append_to_history=True)
             submit(text)
+
+    @Condition
+    def naming_command() -> bool:
+        return bool(split_command_text(ui.draft.text)) and " " not in ui.draft.text
+
+    # The menu is filled in a thread, and a Tab that came before it would be lost.
+    @keys.add("tab", filter=drafting & naming_command & ~has_completions)
+    def complete_command(event: KeyPressEvent) -> None:
+        draft = ui.draft
+        found = list(draft.completer.get_completions(draft.document, CompleteEvent()))
+        if len(found) == 1:
+            draft.apply_completion(found[0])
+        else:
+            draft.start_completion(insert_common_part=True)
 
     @keys.add("escape", "enter", filter=drafting)
     @keys.add("c-j", filter=drafting)
@@ -115,8 +131,11 @@ def _add_dialog_keys(
 ) -> None:
     @keys.add("enter", filter=in_dialog)
     def accept(event: KeyPressEvent) -> None:
-        if not isinstance(ui.dialog, PickerDialog) and is_known_command(ui.dialog_input.text):
-            submit(ui.dialog_input.text)
+        text = ui.dialog_input.text
+        # A reason for refusing may start with a path, but an answer never does.
+        is_command = isinstance(ui.dialog, QuestionDialog) and is_slash_command(text)
+        if is_command or (not isinstance(ui.dialog, PickerDialog) and is_known_command(text)):
+            submit(text)
             ui.dialog_input.reset()
         elif ui.dialog:
             ui.dialog.accept(ui.dialog_input.text)
