@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -137,8 +138,9 @@ def _remove(home: HomePaths, name: str) -> None:
             )
         entry = servers.pop(name)
     with suppress(ConfigError):  # an invalid entry must still be removable
+        known = validate_settings({"mcpServers": {name: entry}}, name)[0]["mcpServers"][name]
         OAuthTokenStore(home).forget(
-            resolve_address(convert_or_raise(entry, McpServerSettings, name), load().workspace).url
+            resolve_address(convert_or_raise(known, McpServerSettings, name), load().workspace).url
         )
     print(f"Removed {escape_control_characters(name)}.")
 
@@ -170,17 +172,45 @@ def _log_in(config: Config, name: str) -> None:
 
 def _list(config: Config, as_json: bool) -> None:
     secrets = known_secrets(config)
+    for warning in config.warnings:
+        print(f"Warning: {escape_control_characters(secrets.scrub(warning))}", file=sys.stderr)
     rows = [
-        (name, secrets.scrub(_command_or_url(entry)), entry.disabled)
+        (name, secrets.scrub(_command_or_url(entry)), entry)
         for name, entry in config.settings.mcp_servers.items()
     ]
     if as_json:
-        print_json([{"name": n, "target": t, "disabled": off} for n, t, off in rows], indent=2)
+        listed = [
+            {"name": name, "target": target, "disabled": entry.disabled} | _restrictions(entry)
+            for name, target, entry in rows
+        ]
+        print_json(listed, indent=2)
     elif rows:
-        cells = [(f"{name} (disabled)" if off else name, target) for name, target, off in rows]
+        cells = [(_label(name, entry), target) for name, target, entry in rows]
         print_table(("NAME", "COMMAND OR URL"), cells)
     else:
         print(f"No MCP server is set up. Add one with: {_ADD_FORMS}")
+
+
+def _restrictions(entry: McpServerSettings) -> dict[str, Any]:
+    restrictions = {
+        "sandbox": (entry.sandbox and entry.command is not None) or None,
+        "includeTools": entry.include_tools,
+        "excludeTools": entry.exclude_tools or None,
+    }
+    return {key: value for key, value in restrictions.items() if value is not None}
+
+
+def _label(name: str, entry: McpServerSettings) -> str:
+    notes = ["sandboxed"] if entry.sandbox and entry.command else []
+    if entry.include_tools is not None:
+        notes.append(
+            f"only {', '.join(entry.include_tools)}" if entry.include_tools else "no tools"
+        )
+    if entry.exclude_tools:
+        notes.append(f"without {', '.join(entry.exclude_tools)}")
+    if entry.disabled:
+        notes = ["disabled"]
+    return f"{name} ({'; '.join(notes)})" if notes else name
 
 
 def _command_or_url(entry: McpServerSettings) -> str:

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from soba.config.files import read_json_object
 from soba.config.home import HomePaths, find_home
 from soba.config.layers import ConfigLayer, SettingSource, merge_layers
-from soba.config.provider_binding import bind_to_providers
+from soba.config.provider_binding import bind_to_providers, correct_case_of_ids
 from soba.config.providers import env_value
 from soba.config.setting_names import OPTIONS, assign, flatten, parse_setting
 from soba.config.settings import Settings
@@ -97,6 +97,7 @@ def load(
         layers = _with_workspace_entries(layers, root)
 
     given_keys = tuple(filter(None, (layer.values.get("apiKey") for layer in layers)))
+    correct_case_of_ids(layers)
     bind_to_providers(layers)
     values, sources = merge_layers(layers)
     warnings = [warning for layer in layers for warning in layer.warnings]

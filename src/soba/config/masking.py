@@ -1,5 +1,6 @@
 """The effective settings, with secrets masked for display."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -11,6 +12,13 @@ from soba.config.loader import Config
 from soba.config.settings import Settings
 from soba.core.secrets import MASK, Secrets
 
+# What follows `TOKEN=`, `--token`, `Authorization: Bearer` or `://user:` in a hook's command.
+_KEY_IN_COMMAND = (
+    r"""(?i)((?:(?:key|token|secret|password)(?:=|:\s*)|--[\w-]*(?:key|token|secret|password)\s+"""
+    r"""|authorization:\s*(?:\w+\s+)?+)["']?)[^\s"'$;&|][^\s"';&|]*"""
+    r"""|(://[^\s/:@]*:)[^\s/@]+(?=@)"""
+)
+
 
 def masked_settings(config: Config) -> dict[str, dict[str, Any]]:
     """Map each dotted key to its `value`, with secrets masked, and the `source` that set it."""
@@ -19,6 +27,11 @@ def masked_settings(config: Config) -> dict[str, dict[str, Any]]:
     values["reasoning"] = values["reasoning"] or setting_names.expand_reasoning("default")
     entries = config.settings.workspaces
     values["workspaces"] = {folder: _normalized(entry) for folder, entry in entries.items()}
+    # Most events have no hooks, so only those that are set get a row.
+    unset = [key for key in values if key.startswith("hooks.") and key not in config.sources]
+    values = {key: value for key, value in values.items() if key not in unset}
+    if not any(key.startswith("hooks.") for key in values):
+        values["hooks"] = {}
     return {
         key: {"value": _masked(key, value, secrets), "source": config.sources.get(key, "default")}
         for key, value in values.items()
@@ -46,4 +59,6 @@ def _masked(key: str, value: Any, secrets: Secrets) -> Any:
         return value
     if key == "apiKey":
         return MASK
+    if key == "command":
+        value = re.sub(_KEY_IN_COMMAND, lambda found: f"{found[1] or found[2]}{MASK}", value)
     return secrets.scrub(redact_url(value) if key in ("baseUrl", "url") else value)

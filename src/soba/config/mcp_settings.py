@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, structs
 
-from soba.config.setting_types import SettingsSection, Text
+from soba.config.setting_types import Name, SettingsSection, Text
 
 McpUrl = Annotated[
     str, Meta(pattern=r"^(https?://[^\s/?#]+|\$\{)\S*$", title="an http:// or https:// URL")
@@ -14,7 +14,7 @@ McpUrl = Annotated[
 class McpServerSettings(SettingsSection, frozen=True, omit_defaults=True):
     """An MCP server: a `command` to start, or a `url` to reach."""
 
-    command: Text | None = None
+    command: Name | None = None
     args: tuple[str, ...] = ()
     env: dict[str, str] = {}
     cwd: Text | None = None
@@ -25,7 +25,7 @@ class McpServerSettings(SettingsSection, frozen=True, omit_defaults=True):
     sandbox: bool = False
     """Whether its `command` runs in the sandbox, as one that came from a repository must."""
     include_tools: tuple[str, ...] | None = None
-    """The only tools to offer, by the server's own names."""
+    """The only tools to offer, by the server's own names, in which `*` stands for any text."""
     exclude_tools: tuple[str, ...] = ()
     timeout: Annotated[float, Meta(gt=0, le=1e9)] = 120
     startup_timeout: Annotated[float, Meta(gt=0, le=1e9)] = 30
@@ -43,6 +43,6 @@ class McpServerSettings(SettingsSection, frozen=True, omit_defaults=True):
         if len(urls) + (self.command is not None) != 1:
             raise ValueError("Give either `command` or `url`")
         kind = self.type or self.transport or ("http" if self.http_url else None)
-        moved = {"url": next(iter(urls), None), "type": kind}
+        moved = {"url": next(iter(urls), None), "type": kind and kind.strip().lower()}
         for field in ("url", "type", "server_url", "http_url", "transport"):
             structs.force_setattr(self, field, moved.get(field))

@@ -10,7 +10,8 @@ import msgspec
 
 from soba.config.layers import ConfigLayer, merge_layers
 from soba.config.provider_traits import traits_of
-from soba.config.providers import all_providers
+from soba.config.providers import AD_HOC, all_providers, built_in_providers
+from soba.config.runtime_registry import RUNTIMES
 from soba.config.settings import ProviderRegistry
 
 
@@ -22,6 +23,19 @@ def named_provider(values: dict[str, Any], known: Mapping[str, Any]) -> str | No
     if slash and prefix in known and not traits_of(chosen).maker_prefixed_ids:
         return prefix
     return chosen
+
+
+def correct_case_of_ids(layers: list[ConfigLayer]) -> None:
+    """Respell in place each `provider` or `runtime` that is one known id, but for its case."""
+    uses = [(one.values, k) for one in layers for k in ("provider", "runtime") if one.values.get(k)]
+    if not uses:
+        return
+    registries = (layer.values.get("registry", {}) for layer in layers)
+    custom = (entry["id"] for one in registries for entry in one.get("customProviders", ()))
+    known = {*built_in_providers(), *RUNTIMES, AD_HOC, *custom}
+    for values, key in uses:
+        if len(found := [name for name in known if name.lower() == values[key].lower()]) == 1:
+            values[key] = found[0]
 
 
 def bind_to_providers(layers: list[ConfigLayer]) -> None:

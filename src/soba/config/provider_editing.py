@@ -10,7 +10,8 @@ from soba.config.credentials import save_key, saved_keys
 from soba.config.endpoint import redact_url
 from soba.config.files import read_json_object
 from soba.config.home import HomePaths
-from soba.config.provider_binding import named_provider
+from soba.config.layers import ConfigLayer
+from soba.config.provider_binding import correct_case_of_ids, named_provider
 from soba.config.providers import AD_HOC, EMBEDDED, built_in_providers
 from soba.config.runtime_registry import RUNTIMES
 from soba.config.setting_names import ALIASES
@@ -82,6 +83,10 @@ def remove(home: HomePaths, provider_id: str) -> None:
 def set_user_setting(home: HomePaths, key: str, value: Any) -> list[str]:
     """Set one setting, by its dotted name, in the user's file. Returns notes for the user."""
     with edit_guarding_api_key(home) as (content, notes):
+        if (name := ALIASES.get(key, key)) in ("provider", "runtime") and value:
+            with contextlib.suppress(ConfigError):
+                registry = {"customProviders": _custom_providers(home, content)}
+                value = _validated(home, {name: value, "registry": registry})[name]
         notes += set_setting(content, key, value, "the new value")
         if ALIASES.get(key, key) == "provider":
             # `model` and `runtime` can also name a provider, and would override the new one.
@@ -139,7 +144,9 @@ def _provider_and_address(
 
 
 def _validated(home: HomePaths, content: dict[str, Any]) -> dict[str, Any]:
-    return validate_settings(content, str(home.config_file))[0]
+    layer = ConfigLayer("user", *validate_settings(content, str(home.config_file)))
+    correct_case_of_ids([layer])
+    return layer.values
 
 
 def _custom_providers(home: HomePaths, content: dict[str, Any]) -> list[dict[str, Any]]:
@@ -177,10 +184,10 @@ def _save_outgoing_key(home: HomePaths, successor: str) -> list[str]:
     return [f"That `apiKey` is now {active}'s saved key{suffix}."]
 
 
-def _agent_keys(content: dict[str, Any]) -> list[str]:
+def _agent_keys(values: dict[str, Any]) -> list[str]:
     """The file's settings that select an agent runtime, which would outrank any provider."""
-    prefix, slash, _ = str(content.get("model", "")).partition("/")
-    keys = ["runtime"] if content.get("runtime") in RUNTIMES else []
+    prefix, slash, _ = str(values.get("model", "")).partition("/")
+    keys = ["runtime"] if values.get("runtime") in RUNTIMES else []
     # Beside such a `runtime`, a model with no prefix is that agent's.
     if prefix in RUNTIMES or (keys and not slash):
         keys.append("model")
@@ -192,6 +199,10 @@ def _activate(home: HomePaths, content: dict[str, Any], provider_id: str) -> lis
     active = _active_provider(home, content)
     unbound = active is None and not _validated(home, content).get("baseUrl")
     keys = () if unbound or active == provider_id else _PROVIDER_BOUND_KEYS
-    removed = [key for key in (*keys, *_agent_keys(content)) if remove_setting(content, key)]
+    removed = [
+        key
+        for key in (*keys, *_agent_keys(_validated(home, content)))
+        if remove_setting(content, key)
+    ]
     set_setting(content, "provider", provider_id, _ERROR_SOURCE)
     return removed

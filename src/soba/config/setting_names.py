@@ -1,13 +1,15 @@
 """The names that a setting goes by: in a file, in the environment and on the command line."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any, get_args
 
 import msgspec
 from msgspec import Struct
 
 from soba.config.hook_settings import HookSettings
+from soba.config.setting_types import BOOLEAN_WORDS, DOTTED_THOUSANDS
 from soba.config.settings import (
     CompactionSettings,
     NetworkSettings,
@@ -93,9 +95,6 @@ OPTIONS = (
 )
 # fmt: on
 
-_BOOLEAN_WORDS = {"true": True, "1": True, "yes": True, "on": True}
-_BOOLEAN_WORDS |= {"false": False, "0": False, "no": False, "off": False}
-
 
 def flatten(values: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield each setting in a file's nested object as its dotted name and its value."""
@@ -129,17 +128,44 @@ _TEXT_KEYS |= {"registry.activeModelId", "checkCommand"}
 
 
 def parse_setting(key: str, text: str) -> Any:
-    """Parse the text of a flag or variable into a value for `key`, without validating it."""
-    text = text.strip()
+    """Parse the text of a flag or variable into a value for `key`, which may still be invalid."""
+    value = _parse_text(key, text.strip())
+    if key == "reasoning":  # its short forms are kept
+        return value
+    single: dict[str, Any] = {}
+    assign(single, key, value)
+    try:
+        msgspec.convert(single, Settings)
+    except (ValueError, RecursionError):
+        from soba.config.coercion import coerce_settings
+
+        value = coerce_settings(single)
+        for part in key.split(".", 1):
+            value = value[part]
+    return value
+
+
+def _parse_text(key: str, text: str) -> Any:
     if key in _TEXT_KEYS:
         return text
     # `network.publish` is false by default, but can be a list.
     if isinstance(DEFAULTS.get(key), bool) and not text.startswith("["):
-        return _BOOLEAN_WORDS.get(text.lower(), text)
+        return BOOLEAN_WORDS.get(text.lower(), text)
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError):
         return text
+    is_whole = isinstance(value, float) and value.is_integer()
+    return text if is_whole and re.fullmatch(DOTTED_THOUSANDS, text) else value
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """Suggest the closest of `known` in a sentence with a leading space, or "" if none is close."""
+    import difflib
+
+    names = {name.lower(): name for name in known}
+    nearest = difflib.get_close_matches(word.lower()[:100], names, n=1)
+    return f" Did you mean `{names[nearest[0]]}`?" if nearest else ""
 
 
 def expand_reasoning(value: Any) -> Any:

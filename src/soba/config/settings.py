@@ -11,6 +11,7 @@ from soba.config.setting_types import (
     Command,
     Count,
     Identifier,
+    Name,
     Positive,
     Ratio,
     SettingsSection,
@@ -57,7 +58,7 @@ class CompactionSettings(SettingsSection, frozen=True):
 class ModelDefinition(SettingsSection, frozen=True, omit_defaults=True):
     """A model's limits, prices and abilities. Omitted fields come from the next source."""
 
-    id: Text
+    id: Name
     name: str | None = None
     context_window: Positive | None = None
     max_output: Positive | None = None
@@ -78,14 +79,14 @@ class ProviderDefinition(SettingsSection, frozen=True, omit_defaults=True):
     adapter: WireName = "openai"
     reasoning_transport: ReasoningTransport | None = None
     cost_class: CostClass | None = None
-    default_model: Text | None = None
+    default_model: Name | None = None
     models: tuple[ModelDefinition, ...] = ()
 
 
 class ProviderRegistry(SettingsSection, frozen=True):
     """The providers that the user defines."""
 
-    active_model_id: Text | None = None
+    active_model_id: Name | None = None
     custom_providers: tuple[ProviderDefinition, ...] = ()
 
 
@@ -112,7 +113,7 @@ Port = Annotated[int, Meta(ge=1, le=65535)]
 class NetworkSettings(SettingsSection, frozen=True):
     """What sandboxed commands may reach, and which of their ports the user may."""
 
-    allow: tuple[Text, ...] = ()
+    allow: tuple[Name, ...] = ()
     publish: bool | tuple[Port, ...] = False
 
     def __post_init__(self) -> None:
@@ -125,13 +126,13 @@ class NetworkSettings(SettingsSection, frozen=True):
 class Settings(SettingsSection, frozen=True):
     """Soba's configuration. None stands for a value that follows from the model or provider."""
 
-    model: Text | None = None
+    model: Name | None = None
     provider: Identifier | None = None
     registry: ProviderRegistry = ProviderRegistry()
     runtime: Identifier | None = None
-    default_models: dict[str, Text] = {}
+    default_models: dict[str, Name] = {}
     base_url: Url | None = None
-    api_key: Text | None = None
+    api_key: Name | None = None
     max_output_tokens: Size | None = None
     max_completion_tokens: Count = 0
     context_window: Size | None = None

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar, get_args
 
 import msgspec
 
 from soba.config.setting_names import ALIASES, DEFAULTS, REASONING_WORDS, SECTIONS, expand_reasoning
+from soba.config.setting_names import did_you_mean as did_you_mean
 from soba.config.setting_types import Command
 from soba.config.settings import Settings
 from soba.core.errors import ConfigError
@@ -23,7 +24,8 @@ _TOP_LEVEL_KEYS = {key.partition(".")[0] for key in DEFAULTS}
 def validate_settings(written: dict[str, Any], place: str) -> tuple[dict[str, Any], list[str]]:
     """Validate one source's settings, raising a ConfigError that starts with `place`.
 
-    Returns the known settings under their canonical names, and a warning for each unknown key.
+    Returns the known settings under their canonical names and types, and warnings of what is not
+    in effect.
     """
     require_version(written, place)
     values = {key: value for key, value in written.items() if key not in ("$schema", "version")}
@@ -36,7 +38,7 @@ def validate_settings(written: dict[str, Any], place: str) -> tuple[dict[str, An
             holder = values[section] = dict(values[section])
         if (value := holder.pop(field, None)) is None:
             continue
-        if values.get(canonical) not in (None, value):
+        if values.get(canonical) not in (None, value) and _differ(canonical, values, value):
             raise ConfigError(
                 f"{place}: `{canonical}` and `{alias}` are one setting, and they disagree. "
                 "Remove one."
@@ -44,20 +46,39 @@ def validate_settings(written: dict[str, Any], place: str) -> tuple[dict[str, An
         values[canonical] = value
     if "reasoning" in values:
         values["reasoning"] = expand_reasoning(values["reasoning"])
-    settings = convert_or_raise(values, Settings, place)
+    warnings: list[str] = []
+    if (servers := values.get("mcpServers")) and isinstance(servers, dict):
+        from soba.config.mcp_entries import translate_entries
+
+        values["mcpServers"], warnings = translate_entries(servers, place)
+    try:
+        settings = convert_or_raise(values, Settings, place)
+    except ConfigError:
+        from soba.config.coercion import coerce_settings
+
+        values = coerce_settings(values)
+        settings = convert_or_raise(values, Settings, place)
     if settings.deny_paths:
         from soba.config.path_patterns import validate_patterns
 
         validate_patterns(settings.deny_paths, place)
     # An unknown key is unchecked, and one with a dot in it would be merged into a section.
     known = {key: value for key, value in values.items() if key in _TOP_LEVEL_KEYS}
-    warnings = unknown_keys({k: v for k, v in values.items() if k != "workspaces"}, settings, place)
+    own = {key: value for key, value in values.items() if key != "workspaces"}
+    warnings += unknown_keys(own, settings, place)
     if settings.workspaces:
         known["workspaces"] = {}
         for folder, entry in settings.workspaces.items():
             known["workspaces"][folder], found = _validate_workspace(folder, entry, place)
             warnings += found
     return known, warnings
+
+
+def _differ(key: str, values: dict[str, Any], other: Any) -> bool:
+    """Whether `other` means something else than the value of `key` does, as 7 and "7" do not."""
+    from soba.config.coercion import coerce_settings
+
+    return coerce_settings({key: values[key]}) != coerce_settings({key: other})
 
 
 def _validate_workspace(
@@ -81,6 +102,8 @@ def _validate_workspace(
 def require_version(written: dict[str, Any], place: str) -> None:
     """Raise ConfigError unless a file's format `version` is one that this Soba reads."""
     version = written.get("version", VERSION)
+    if isinstance(version, str) and re.fullmatch(r"\s*[0-9]{1,9}\s*", version):
+        version = int(version.strip())
     if type(version) is not int or version < VERSION:
         raise ConfigError(f"{place}: `version` is the file's format, and must be {VERSION}.")
     if version > VERSION:
@@ -152,15 +175,6 @@ def _path_segments(key: str) -> list[str]:
 def unknown_keys(written: Any, result: msgspec.Struct, place: str) -> list[str]:
     """List a warning for each key that was ignored when `written` was converted to `result`."""
     return [f"{place}: {warning}" for warning in _unknown_key_warnings(written, result)]
-
-
-def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """Suggest the closest of `known` in a sentence with a leading space, or "" if none is close."""
-    import difflib
-
-    names = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(word.lower()[:100], names, n=1)
-    return f" Did you mean `{names[nearest[0]]}`?" if nearest else ""
 
 
 def _unknown_key_warnings(written: Any, result: Any, path: str = "") -> Iterator[str]:

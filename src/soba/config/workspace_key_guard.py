@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from soba.config.layers import ConfigLayer, merge_layers
-from soba.config.provider_binding import named_provider
+from soba.config.provider_binding import correct_case_of_ids, named_provider
 from soba.config.providers import all_providers
 from soba.config.settings import ProviderRegistry
 from soba.config.validation import validate_settings
@@ -38,6 +38,7 @@ def _owners(content: dict[str, Any]) -> dict[tuple[str, str, str], str | None]:
     owners = {}
     for folder, entry in own.get("workspaces", {}).items():
         layers = [ConfigLayer("user", own, []), ConfigLayer("workspaces", entry, [], adds=True)]
+        correct_case_of_ids(layers)
         merged = merge_layers(layers)[0]
         known = all_providers(msgspec.convert(merged.get("registry", {}), ProviderRegistry))
         owner = named_provider(entry, known) or named_provider(own, known) or merged.get("baseUrl")
