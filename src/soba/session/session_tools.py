@@ -132,7 +132,7 @@ class SessionTools:
         key = is_small_window(window), edit_tool, self.offers_editing
         if key not in self._offered:  # it is asked for several times a turn
             self._offered[key] = self._offer(*key)
-        return [*self._offered[key], *self.added_tools()]
+        return [*self._offered[key], *self._app_tools, *(self.mcp.loop_tools() if self.mcp else ())]
 
     def _offer(self, short: bool, edit_tool: EditToolName, can_edit: bool) -> list[ToolProtocol]:
         offered: list[ToolProtocol] = []
@@ -149,7 +149,7 @@ class SessionTools:
         return offered
 
     def added_tools(self) -> list[ToolProtocol]:
-        """The app's tools and those of MCP servers, which an agent runtime gets too."""
+        """The app's tools and every one of the MCP servers', for an agent runtime."""
         return [*self._app_tools, *(self.mcp.tools() if self.mcp else ())]
 
     async def aclose(self) -> None:

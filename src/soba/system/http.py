@@ -4,10 +4,18 @@ One rule applies to all of them: this machine is reached directly, and any other
 proxy that the environment names. No client library exempts loopback by itself.
 """
 
+import importlib.util
 import ipaddress
 import os
+from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import urlsplit
+
+from soba.core.errors import ConfigError
+
+
+class UnusableProxy(ConfigError):
+    """The environment sends a request through a proxy that Soba cannot speak to."""
 
 
 def is_loopback(url: str) -> bool:
@@ -19,22 +27,32 @@ def is_loopback(url: str) -> bool:
         return False
 
 
-def httpx_proxy_options(url: str, *, other_hosts: bool = False) -> dict[str, Any]:
-    """The proxy keywords of an httpx client for `url`.
+def httpx_proxy(url: str) -> str | None:
+    """The proxy through which httpx is to reach `url`, or None. Raises UnusableProxy."""
+    if not (scheme := _proxy_scheme(url)):
+        return None
+    proxy = _proxies()[scheme]
+    if problem := _problem(proxy):
+        raise _unusable(scheme, url, problem)
+    return proxy
 
-    Pass `other_hosts` for a client that also calls hosts that it learns of later, as OAuth does.
-    """
-    if not other_hosts:
-        return {"trust_env": not is_loopback(url)}
-    direct = ["localhost", "127.0.0.1", "[::1]"]
-    if is_loopback(url):
-        direct.append(urlsplit(url).netloc.rpartition("@")[2])
-    return {"mounts": {f"all://{host}": None for host in direct}}
+
+def httpx_proxy_options(url: str) -> dict[str, Any]:
+    """The proxy keywords of an httpx client that calls only `url`. Raises UnusableProxy."""
+    if proxy := httpx_proxy(url):
+        return {"proxy": proxy}
+    # A client that trusts the environment sets up each proxy in it, even one that it never uses.
+    return {"trust_env": not is_loopback(url) and not any(map(_problem, _proxies().values()))}
 
 
 def websocket_proxy(url: str) -> Literal[True] | None:
-    """The `proxy` argument of `websockets.connect` for `url`."""
-    return None if is_loopback(url) else True
+    """The `proxy` argument of `websockets.connect` for `url`. Raises UnusableProxy."""
+    if not (scheme := _proxy_scheme(url)):
+        return None if _is_direct(url) else True
+    # That library does not read ALL_PROXY.
+    if scheme != "all" and (problem := _problem(_proxies()[scheme], "python-socks")):
+        raise _unusable(scheme, url, problem)
+    return True
 
 
 def curl_proxy(url: str) -> str | None:
@@ -51,3 +69,64 @@ def no_proxy_variable() -> str:
     """The `no_proxy` for a child process of Soba's: the user's own list, and this machine."""
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
     return "*" if direct == "*" else f"{direct},localhost,127.0.0.1,::1".lstrip(",")
+
+
+def _proxies() -> dict[str, str]:
+    """The URL of the proxy for each of `http`, `https` and `all` that has one."""
+    from urllib.request import getproxies
+
+    found = ((k, v.strip()) for k, v in getproxies().items() if k in ("http", "https", "all"))
+    return {k: v if "://" in v else f"http://{v}" for k, v in found if v}
+
+
+def _proxy_scheme(url: str) -> str | None:
+    """The key in `_proxies` of the proxy for `url`, or None if it is reached directly."""
+    if _is_direct(url):
+        return None
+    proxies = _proxies()
+    return next((key for key in (url.partition(":")[0].lower(), "all") if key in proxies), None)
+
+
+def _is_direct(url: str) -> bool:
+    """Whether `url` is on this machine or in NO_PROXY."""
+    items = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "").replace(",", " ")
+    return is_loopback(url) or any(_exempts(item, url) for item in items.lower().split())
+
+
+def _exempts(item: str, url: str) -> bool:
+    """Whether an item of NO_PROXY matches: `*`, an address, a range, or a domain and port."""
+    with suppress(ValueError):
+        address = urlsplit(url)
+        host = address.hostname or ""
+        with suppress(ValueError):
+            return ipaddress.ip_address(host) in ipaddress.ip_network(item, strict=False)
+        exempt = urlsplit(item if "://" in item else f"all://{item}")
+        domain = (exempt.hostname or "").lstrip("*.")
+        port = address.port or (443 if address.scheme == "https" else 80)
+        return item == "*" or (
+            bool(domain)
+            and f".{host}".endswith(f".{domain}")
+            and exempt.scheme in ("all", address.scheme)
+            and exempt.port in (None, port)
+        )
+    return False
+
+
+def _problem(proxy: str, socks_package: str = "socksio") -> str:
+    """Why a client cannot use `proxy`, or "" if it can."""
+    scheme = proxy.partition("://")[0].lower()
+    if scheme in ("socks5", "socks5h"):
+        if importlib.util.find_spec(socks_package.replace("-", "_")):
+            return ""
+        return f"is a SOCKS proxy, for which Soba needs the Python package {socks_package}"
+    with suppress(ValueError):
+        if scheme in ("http", "https") and urlsplit(proxy).hostname and urlsplit(proxy).port != 0:
+            return ""
+    return "is not the URL of an http://, https:// or socks5:// proxy"
+
+
+def _unusable(scheme: str, url: str, problem: str) -> UnusableProxy:
+    """The error names the variable, and not its value, which may hold a password."""
+    name = f"{scheme}_proxy" if os.environ.get(f"{scheme}_proxy") else f"{scheme}_proxy".upper()
+    host = url.partition("://")[2].partition("/")[0].partition("?")[0].rpartition("@")[2]
+    return UnusableProxy(f"{name} {problem}. To reach {host} directly, add it to NO_PROXY.")

@@ -109,11 +109,12 @@ def test_entries_from_other_clients_work_with_no_warning(soba, server, workspace
     with OddOverHttp() as remote:
         monkeypatch.setenv("LAB", remote.origin)
         arguments = ("${WORD}", "${env:WORD}", "${UNSET:-else}", "${workspaceFolder}", "$WORD")
+        few = {"includeTools": ["about"]}
         pasted = serving(
             o=odd(*arguments, type="stdio", cwd="sub", env={"T": "${LAB_TOKEN}"}, autoApprove=[]),
             a={"type": "http", "url": "${LAB}/mcp", "headers": {"X-Key": "${LAB_TOKEN}"}},
-            b={"serverUrl": remote.url, "transport": "streamable-http", "disabled": False},
-            c={"httpUrl": remote.url, "timeout": 30000, "description": "Gemini's form"},
+            b={"serverUrl": remote.url, "transport": "streamable-http", "disabled": False} | few,
+            c={"httpUrl": remote.url, "timeout": 30000, "description": "Gemini's form"} | few,
             off={"command": "missing", "disabled": True},
         )
         events = soba.events(call(ABOUT), "Done.", **pasted)

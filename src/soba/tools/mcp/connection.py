@@ -16,8 +16,10 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from soba.config.home import HomePaths
 from soba.config.mcp_settings import McpServerSettings
 from soba.core.errors import SobaError, ToolError
+from soba.core.formatting import one_line
 from soba.core.version import __version__
 from soba.tools.mcp.http_transport import McpHttpSession, describe_oauth_error
+from soba.tools.mcp.lenient_results import LenientResults
 from soba.tools.mcp.server_config import McpServerAddress, McpServerCommand, timeout_seconds
 from soba.tools.mcp.stdio import McpStdioProcess
 
@@ -35,7 +37,7 @@ for _name in ("mcp", "client"):
 class McpConnection:
     """A client of one MCP server, which reconnects on the next request after a loss.
 
-    Every failure raises ToolError.
+    Every failure raises ToolError. `warn` gets a sentence on each faulty item that is left out.
     """
 
     def __init__(
@@ -44,17 +46,22 @@ class McpConnection:
         entry: McpServerSettings,
         target: McpServerCommand | McpServerAddress,
         home: HomePaths,
+        warn: Callable[[str], None],
     ) -> None:
+        self.name = name
         self.tools: list[types.Tool] = []
         self.prompts: list[types.Prompt] = []
+        self.prompts_listed = asyncio.Event()
+        """Set once `prompts` has been filled in, which may be after `open` returns."""
         self.instructions = ""
         self.has_resources = False
-        self._name, self._entry, self._target, self._home = name, entry, target, home
+        self._entry, self._target, self._home, self._warn = entry, target, home, warn
         self._transport: McpStdioProcess | McpHttpSession
         self._client: Client | None = None
         self._session_task: asyncio.Task[None] | None = None
         self._scope = anyio.CancelScope()
         self._start_finished, self._tools_changed = asyncio.Event(), asyncio.Event()
+        self._prompts_changed = asyncio.Event()
         self._failure = ""
         self._connect_lock = asyncio.Lock()
 
@@ -166,35 +173,54 @@ class McpConnection:
             message_handler=self._on_message,
             validate_tool_results=False,
             cache=None,
+            middleware=[LenientResults(self._warn)],
         ) as client:
             self.instructions = client.instructions or ""
             self.has_resources = client.server_capabilities.resources is not None
             await self._list_tools(client)
-            if client.server_capabilities.prompts is not None:
-                with suppress(MCPError, ValueError):
-                    found = await _fetch_all_pages(client.list_prompts, "prompts", "name")
-                    self.prompts = list(found.values())
             self._scope.deadline = math.inf
             self._client = client
             self._start_finished.set()
-            while await self._tools_changed.wait():
-                with suppress(MCPError, OAuthError, ValueError):  # the earlier list stands
-                    await self._list_tools(client)
+            # Prompts come after the start, so that no fault of theirs costs the tools.
+            self._prompts_changed.set()
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._follow, self._tools_changed, self._list_tools, client)
+                group.start_soon(self._follow, self._prompts_changed, self._list_prompts, client)
+
+    async def _follow(
+        self, changed: asyncio.Event, fetch: Callable[[Client], Awaitable[None]], client: Client
+    ) -> None:
+        """Fetch a list again whenever it changes. If that fails, the earlier list stands."""
+        while await changed.wait():
+            with suppress(MCPError, OAuthError, ValueError, TimeoutError):
+                async with asyncio.timeout(timeout_seconds(self._entry.timeout)):
+                    await fetch(client)
 
     async def _list_tools(self, client: Client) -> None:
         self._tools_changed.clear()
         if client.server_capabilities.tools is not None:
-            found = await _fetch_all_pages(client.list_tools, "tools", "name")
+            found = await _fetch_all_pages(client.list_tools, "tools", "name", self._warn)
             self.tools = [found[name] for name in sorted(found)]
+
+    async def _list_prompts(self, client: Client) -> None:
+        self._prompts_changed.clear()
+        try:
+            if client.server_capabilities.prompts is not None:
+                found = await _fetch_all_pages(client.list_prompts, "prompts", "name", self._warn)
+                self.prompts = list(found.values())
+        finally:
+            self.prompts_listed.set()
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             self._tools_changed.set()
+        elif isinstance(message, types.PromptListChangedNotification):
+            self._prompts_changed.set()
 
     def _describe_error(self, error: BaseException) -> str:
         match error := _innermost(error):
             case AuthorizationRequiredError():
-                return f"It needs the user to sign in: soba mcp login {shlex.quote(self._name)}"
+                return f"It needs the user to sign in: soba mcp login {shlex.quote(self.name)}"
             case OAuthError():
                 return describe_oauth_error(error)
             case SobaError():
@@ -211,7 +237,10 @@ def _innermost(error: BaseException) -> BaseException:
 
 
 async def _fetch_all_pages(
-    fetch: Callable[..., Awaitable[Any]], items: str, key: str
+    fetch: Callable[..., Awaitable[Any]],
+    items: str,
+    key: str,
+    warn: Callable[[str], None] | None = None,
 ) -> dict[str, Any]:
     """Collect a paged list's items by their `key`, stopping if a cursor repeats."""
     found: dict[str, Any] = {}
@@ -220,7 +249,9 @@ async def _fetch_all_pages(
     for _ in range(_MAX_PAGES):
         page = await fetch(cursor=cursor)
         for item in getattr(page, items):
-            found.setdefault(getattr(item, key), item)
+            name = getattr(item, key)
+            if found.setdefault(name, item) != item and warn:
+                warn(f"Two of its {items} are named `{one_line(name, 80)}`. The first is used.")
         if not (cursor := page.next_cursor) or cursor in seen:
             break
         seen.add(cursor)

@@ -15,7 +15,7 @@ from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 from soba.config.home import HomePaths
 from soba.core.errors import SobaError
 from soba.core.version import __version__
-from soba.system.http import httpx_proxy_options
+from soba.system.http import UnusableProxy, httpx_proxy
 from soba.tools.mcp.oauth_tokens import OAuthTokenStore
 from soba.tools.mcp.server_config import McpServerAddress
 
@@ -45,7 +45,7 @@ class McpHttpSession:
         url, size = self._address.url, self._max_bytes
         await asyncio.to_thread(_ssl_context)
         auth = None if self._address.has_credentials else _auth(url, self._home)
-        http = _client(url, auth=auth, event_hooks={"response": [self._on_response]})
+        http = _client(auth=auth, event_hooks={"response": [self._on_response]})
         http.headers.update(self._address.headers)
         if self._address.legacy:
             async with sse_client(
@@ -69,6 +69,26 @@ class McpHttpSession:
             response.status_code = 404
 
 
+class _ProxyRouter(httpx2.AsyncBaseTransport):
+    """Chooses the proxy for each request, as OAuth calls hosts that it learns of on the way."""
+
+    def __init__(self) -> None:
+        self._transports: dict[str | None, httpx2.AsyncHTTPTransport] = {}
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        try:
+            proxy = httpx_proxy(str(request.url))
+        except UnusableProxy as error:
+            raise httpx2.ProxyError(str(error), request=request) from None
+        if proxy not in self._transports:
+            self._transports[proxy] = httpx2.AsyncHTTPTransport(verify=_ssl_context(), proxy=proxy)
+        return await self._transports[proxy].handle_async_request(request)
+
+    async def aclose(self) -> None:
+        for transport in self._transports.values():
+            await transport.aclose()
+
+
 def log_in(url: str, home: HomePaths) -> None:
     """Have the user sign in with a browser, and save the tokens for this URL."""
     try:
@@ -87,16 +107,15 @@ def describe_oauth_error(error: OAuthError) -> str:
 
 
 def _auth(url: str, home: HomePaths) -> UserAuth:
-    app = OAuthApp("Soba", store=OAuthTokenStore(home), http_client_factory=lambda: _client(url))
+    app = OAuthApp("Soba", store=OAuthTokenStore(home), http_client_factory=_client)
     return app.auth(url, user_id="local")
 
 
-def _client(url: str, **options: Any) -> httpx2.AsyncClient:
+def _client(**options: Any) -> httpx2.AsyncClient:
     return httpx2.AsyncClient(
-        **httpx_proxy_options(url, other_hosts=True),
+        transport=_ProxyRouter(),
         headers={"User-Agent": f"soba/{__version__}"},
         timeout=_TIMEOUT,
-        verify=_ssl_context(),
         **options,
     )
 

@@ -2,7 +2,8 @@
 
 import base64
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from soba.core.images import Image, parse_image
@@ -12,20 +13,71 @@ if TYPE_CHECKING:
     from mcp import types
 
 _MAX_IMAGES = 8
+_MAX_JSON_ATTEMPTS = 10
+_LONG_TEXT = 200
+_OPENING = re.compile(r"[{\[]")
 
 
 def convert_call_result(result: "types.CallToolResult") -> ToolResult:
     """Convert the result of an MCP tool call, with a note for content that a model cannot take."""
     parts = [_convert_block(block) for block in result.content]
-    # Where there is text, the protocol has it repeat the structured content.
-    if result.structured_content is not None and all(b.type != "text" for b in result.content):
-        parts.append(json.dumps(result.structured_content, ensure_ascii=False))
+    if (structured := result.structured_content) is not None:
+        added = _not_yet_said(structured, result.content) if parts else structured
+        if added or not parts:
+            parts.append(json.dumps(added, ensure_ascii=False))
     return _join_parts(parts, result.is_error)
+
+
+def convert_prompt_result(result: "types.GetPromptResult") -> str:
+    """Join a prompt's messages into one text. If it is a dialogue, each says who is speaking."""
+    is_dialogue = any(message.role != "user" for message in result.messages)
+    parts = []
+    for message in result.messages:
+        block = message.content
+        text = part if isinstance(part := _convert_block(block), str) else "[An image is left out.]"
+        if block.type == "resource":
+            text = f"Resource {block.resource.uri}:\n{text}"
+        parts.append(f"{message.role.capitalize()}: {text}" if is_dialogue else text)
+    return "\n\n".join(parts)
 
 
 def convert_resource_result(result: "types.ReadResourceResult") -> ToolResult:
     """Convert the contents of an MCP resource into a tool result."""
     return _join_parts(map(_convert_resource, result.contents), False)
+
+
+def _not_yet_said(structured: dict[str, Any], blocks: Sequence["types.ContentBlock"]) -> Any:
+    """The members of a result's structured content that its other content does not repeat."""
+    texts = [block.text for block in blocks if block.type == "text"]
+    values = [value for text in texts for value in _json_values(text)]
+    if structured in values:
+        return {}
+    whole = "\n".join(texts)
+    as_sent = [block.model_dump(mode="json", by_alias=True, exclude_none=True) for block in blocks]
+
+    def repeats(value: Any) -> bool:
+        if isinstance(value, str):
+            return value in (whole, *texts) or (len(value) >= _LONG_TEXT and value in whole)
+        if isinstance(value, dict | list) and value:
+            # Python's SDK sends a list as one block for each item.
+            return value in values or value in (texts, values, as_sent)
+        return len(structured) == 1 and json.dumps(value) == whole.strip()
+
+    return {key: value for key, value in structured.items() if not repeats(value)}
+
+
+def _json_values(text: str) -> Iterator[Any]:
+    """Yield the objects and arrays in `text`, which may have prose or a code fence around them."""
+    start = 0
+    for _ in range(_MAX_JSON_ATTEMPTS):
+        if not (opening := _OPENING.search(text, start)):
+            return
+        try:
+            value, start = json.JSONDecoder().raw_decode(text, opening.start())
+        except (ValueError, RecursionError):
+            start = opening.end()
+        else:
+            yield value
 
 
 def _convert_block(block: "types.ContentBlock") -> str | Image:

@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -16,18 +16,26 @@ from soba.core.formatting import one_line
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail
+from soba.core.tool_arguments import fit_to_schema
 from soba.tools.mcp import results
+from soba.tools.mcp.schemas import with_portable_names
 
 if TYPE_CHECKING:
     from mcp import types
 
     from soba.tools.mcp.connection import McpConnection
 
+RESOURCE_TOOL = "read_resource"
+
 _MAX_NAME_LENGTH = 64
 _MAX_DESCRIPTION_BYTES = 2000
-_COMBINATORS = ("allOf", "anyOf", "oneOf")
 
 SendRequest = Callable[[dict[str, Any]], Awaitable[ToolResult]]
+
+
+def plain_name(server: str, tool: str) -> str:
+    """The name of a server's tool, unless that is too long or taken."""
+    return re.sub(r"[^\w-]", "_", f"mcp__{server}__{tool}", flags=re.ASCII)
 
 
 class McpToolNames:
@@ -42,17 +50,11 @@ class McpToolNames:
     def name_for(self, server: str, tool: str | None) -> str:
         """The name of a server's tool, or of its resource-reading tool if `tool` is None."""
         if (server, tool) not in self._assigned:
-            server_part, tool_part = (
-                re.sub(r"[^\w-]", "_", n, flags=re.ASCII) for n in (server, tool or "")
-            )
-            tool_part = tool_part or "read_resource"
-            name, attempts = f"mcp__{server_part}__{tool_part}", itertools.count()
+            own_name = tool or RESOURCE_TOOL
+            name, attempts = plain_name(server, own_name), itertools.count()
             while len(name) > _MAX_NAME_LENGTH or name in self._assigned.values():
                 digest = hashlib.sha256(ascii((server, tool, next(attempts))).encode()).hexdigest()
-                name = (
-                    f"mcp__{server_part[:16]}__{tool_part}"[: _MAX_NAME_LENGTH - 7]
-                    + f"_{digest[:6]}"
-                )
+                name = f"{plain_name(server[:16], own_name)[: _MAX_NAME_LENGTH - 7]}_{digest[:6]}"
             self._assigned[server, tool] = name
         return self._assigned[server, tool]
 
@@ -65,6 +67,18 @@ class McpTool:
     read_only: bool
     send: SendRequest
     secrets: Secrets
+    server: str
+    own_name: str
+    """The name that its server knows it by."""
+    real_properties: dict[str, str] = field(default_factory=dict)
+    """The server's name for each property that `spec` has renamed."""
+    explains_parameters: bool = False
+    """Whether a failed call with the wrong fields gets the schema, which the model may not have."""
+
+    def normalize_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Fit the arguments to the schema, and give them the names that the server knows."""
+        fitted = fit_to_schema(arguments, self.spec.parameters)
+        return {self.real_properties.get(key, key): value for key, value in fitted.items()}
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
         """Authorize the call unless the tool is read-only, send it, and mask any secrets."""
@@ -75,24 +89,41 @@ class McpTool:
             result = await self.send(arguments)
         except ToolError as error:
             result = ToolResult(f"The MCP server failed. {error}", is_error=True)
-        return msgspec.structs.replace(result, text=self.secrets.scrub(result.text))
+        text = result.text
+        if result.is_error and self.explains_parameters and self._has_wrong_fields(arguments):
+            text += f"\nIts parameters: {self.parameters_text}"
+        return msgspec.structs.replace(result, text=self.secrets.scrub(text))
+
+    @property
+    def parameters_text(self) -> str:
+        """Its schema, as compact JSON."""
+        return msgspec.json.encode(self.spec.parameters).decode()
+
+    def _has_wrong_fields(self, arguments: dict[str, Any]) -> bool:
+        known, required = (
+            {self.real_properties.get(name, name) for name in self.spec.parameters.get(key, ())}
+            for key in ("properties", "required")
+        )
+        return not required <= arguments.keys() <= known
 
 
 def adapt_tool(
-    name: str, tool: "types.Tool", connection: "McpConnection"
-) -> tuple[ToolSpec, bool, SendRequest]:
-    """Build the spec, read-only flag and send function of an `McpTool` for a server's tool."""
+    name: str, tool: "types.Tool", connection: "McpConnection", secrets: Secrets
+) -> McpTool:
+    """Build the tool that calls one of a server's own."""
 
     async def send(arguments: dict[str, Any]) -> ToolResult:
         return results.convert_call_result(await connection.call(tool.name, arguments))
 
     description = head_and_tail(tool.description or tool.name, _MAX_DESCRIPTION_BYTES)
     read_only = bool(tool.annotations and tool.annotations.read_only_hint)
-    return ToolSpec(name, description, _plain_object_schema(tool.input_schema)), read_only, send
+    schema, real_properties = with_portable_names(tool.input_schema)
+    spec = ToolSpec(name, description, schema)
+    return McpTool(spec, read_only, send, secrets, connection.name, tool.name, real_properties)
 
 
-def resource_tool(name: str, connection: "McpConnection") -> tuple[ToolSpec, bool, SendRequest]:
-    """Build the spec, read-only flag and send function of an `McpTool` that reads resources."""
+def resource_tool(name: str, connection: "McpConnection", secrets: Secrets) -> McpTool:
+    """Build the tool that lists and reads a server's resources."""
 
     async def send(arguments: dict[str, Any]) -> ToolResult:
         if uri := msgspec.convert(arguments.get("uri"), str | None):
@@ -103,26 +134,10 @@ def resource_tool(name: str, connection: "McpConnection") -> tuple[ToolSpec, boo
 
     description = "Read one of this server's resources. With no uri, list them all."
     parameters = {"type": "object", "properties": {"uri": {"type": "string"}}}
-    return ToolSpec(name, description, parameters), True, send
+    spec = ToolSpec(name, description, parameters)
+    return McpTool(spec, True, send, secrets, connection.name, RESOURCE_TOOL)
 
 
 def format_resources(resources: Sequence[tuple[str, str]]) -> str:
     """Format (URI, description) pairs as a bulleted list."""
     return "\n".join(f"- {uri}: {one_line(about, 100)}" for uri, about in resources)
-
-
-def _plain_object_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Flatten the top level of an input schema into a plain object schema.
-
-    Providers refuse a whole request if one schema is anything else. What is dropped only constrains
-    the arguments, and the server checks them in any case.
-    """
-    branches = [
-        b for word in _COMBINATORS if isinstance(schema.get(word), list) for b in schema[word]
-    ]
-    properties: dict[str, Any] = {}
-    for holder in (*branches, schema):
-        if isinstance(holder, dict) and isinstance(holder.get("properties"), dict):
-            properties |= holder["properties"]
-    kept = {k: v for k, v in schema.items() if k not in ("$schema", "not", "enum", *_COMBINATORS)}
-    return kept | {"type": "object", "properties": properties}

@@ -1,0 +1,73 @@
+"""Which requests go through the environment's proxy, and proxies that Soba cannot use."""
+
+import sys
+
+import httpx2
+import pytest
+
+from soba.system.http import UnusableProxy, httpx_proxy, httpx_proxy_options, websocket_proxy
+from support.command import notices
+from support.mcp_peers import OddOverHttp, serving
+from support.script import call
+
+SOCKS = "socks5://me:hush@127.0.0.1:9"
+
+
+@pytest.fixture(autouse=True)
+def without_socks_packages(monkeypatch):
+    for name in ("socksio", "python_socks"):
+        monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delenv("HTTPS_PROXY")
+
+
+@pytest.mark.parametrize("proxy", [SOCKS, "socks://127.0.0.1:9/"])
+def test_an_unusable_proxy_costs_only_the_servers_behind_it(soba, server, monkeypatch, proxy):
+    with OddOverHttp() as remote:
+        monkeypatch.setenv("ALL_PROXY", proxy)
+        monkeypatch.setenv("HTTP_PROXY", remote.origin)
+        servers = serving(o={"url": remote.url}, far={"url": "https://far.invalid/mcp"})
+        events = soba.events(call("mcp__o__a_b"), "Done.", **servers)
+    assert server.tool_results() == ["a.b"] and {path for path, _, _ in remote.received} == {"/mcp"}
+    [warning] = notices(events, "mcp")
+    assert "far is left out. Cannot reach it: ALL_PROXY is " in warning and "hush" not in warning
+    assert warning.endswith("To reach far.invalid directly, add it to NO_PROXY.")
+
+
+@pytest.mark.parametrize(
+    ("exempt", "url", "is_direct"),
+    [
+        ("*", "https://a.test", True),
+        ("b.test, A.test", "https://x.a.test/mcp", True),
+        (".a.test", "https://x.a.test", True),
+        ("*.a.test", "https://x.a.test", True),
+        ("a.test", "https://data.test", False),
+        ("a.test:443", "https://a.test", True),
+        ("a.test:8080", "https://a.test", False),
+        ("http://a.test", "https://a.test", False),
+        ("192.0.2.0/24", "https://192.0.2.7:8000", True),
+        ("192.0.2.0/24", "https://198.51.100.1", False),
+        ("2001:db8::1", "https://[2001:db8::1]", True),
+        ("[,:,.", "https://a.test", False),
+        ("", "https://localhost:8000", True),
+    ],
+)
+def test_no_proxy_holds_beside_a_socks_proxy(monkeypatch, exempt, url, is_direct):
+    """Nothing is sent: the clients are only set up."""
+    monkeypatch.setenv("HTTPS_PROXY", SOCKS)
+    monkeypatch.setenv("NO_PROXY", exempt)
+    if is_direct:
+        assert httpx_proxy(url) is websocket_proxy(url) is None
+        httpx2.Client(**httpx_proxy_options(url), verify=False).close()
+        return
+    for choose in (httpx_proxy_options, websocket_proxy):
+        with pytest.raises(UnusableProxy, match=r"HTTPS_PROXY is a SOCKS proxy.*socks"):
+            choose(url)
+
+
+def test_an_http_proxy_is_used_beside_a_socks_one(monkeypatch):
+    with OddOverHttp() as proxy:
+        monkeypatch.setenv("ALL_PROXY", SOCKS)
+        monkeypatch.setenv("HTTP_PROXY", proxy.origin)
+        url = "http://far.invalid/"
+        response = httpx2.post(url, **httpx_proxy_options(url), verify=False)
+    assert response.headers["Server"].startswith("BaseHTTP")
