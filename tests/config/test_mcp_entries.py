@@ -119,6 +119,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=100, derandomize=True)
 @given(entry=st.dictionaries(KEYS, VALUES, max_size=3))
 def test_no_other_key_undoes_an_exclusion(entry):

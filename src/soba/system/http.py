@@ -38,11 +38,21 @@ def httpx_proxy(url: str) -> str | None:
 
 
 def httpx_proxy_options(url: str) -> dict[str, Any]:
-    """The proxy keywords of an httpx client that calls only `url`. Raises UnusableProxy."""
+    """The keywords, which may include `verify`, of an httpx client that calls only `url`.
+
+    Raises UnusableProxy.
+    """
     if proxy := httpx_proxy(url):
         return {"proxy": proxy}
+    if is_loopback(url):
+        return {"trust_env": False}
+    if not any(map(_problem, _proxies().values())):
+        return {}
+    import httpx2
+
     # A client that trusts the environment sets up each proxy in it, even one that it never uses.
-    return {"trust_env": not is_loopback(url) and not any(map(_problem, _proxies().values()))}
+    # One that does not would ignore SSL_CERT_FILE too.
+    return {"trust_env": False, "verify": httpx2.create_ssl_context()}
 
 
 def websocket_proxy(url: str) -> Literal[True] | None:

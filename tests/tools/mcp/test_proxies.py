@@ -4,6 +4,7 @@ import sys
 
 import httpx2
 import pytest
+import trustme
 
 from soba.system.http import UnusableProxy, httpx_proxy, httpx_proxy_options, websocket_proxy
 from support.command import notices
@@ -57,11 +58,20 @@ def test_no_proxy_holds_beside_a_socks_proxy(monkeypatch, exempt, url, is_direct
     monkeypatch.setenv("NO_PROXY", exempt)
     if is_direct:
         assert httpx_proxy(url) is websocket_proxy(url) is None
-        httpx2.Client(**httpx_proxy_options(url), verify=False).close()
+        httpx2.Client(**httpx_proxy_options(url) | {"verify": False}).close()
         return
     for choose in (httpx_proxy_options, websocket_proxy):
         with pytest.raises(UnusableProxy, match=r"HTTPS_PROXY is a SOCKS proxy.*socks"):
             choose(url)
+
+
+def test_a_direct_client_still_trusts_the_companys_certificates(monkeypatch, tmp_path):
+    trustme.CA(organization_name="Company").cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    monkeypatch.setenv("ALL_PROXY", SOCKS)
+    monkeypatch.setenv("NO_PROXY", "a.test")
+    [trusted] = httpx_proxy_options("https://a.test")["verify"].get_ca_certs()
+    assert "Company" in str(trusted["subject"])
 
 
 def test_an_http_proxy_is_used_beside_a_socks_one(monkeypatch):
