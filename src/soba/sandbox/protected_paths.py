@@ -34,11 +34,11 @@ class ProtectedPathRestorer:
         self._workspace = workspace
         self._hidden = set(map(str, workspace.hidden))  # Soba's own files, which it may be writing
         self._originals: dict[str, dict[str, _SavedFile]] = {}
-        self._running_commands = 0
+        self.running_commands = 0
 
     def enter(self, paths: Sequence[Path]) -> None:
         """Save `paths` before a command that could change them starts. `leave` must follow."""
-        self._running_commands += 1
+        self.running_commands += 1
         for path in map(str, paths):
             if path not in self._originals:
                 self._originals[path] = self._record(path)
@@ -48,8 +48,8 @@ class ProtectedPathRestorer:
         try:
             return self.restore()
         finally:
-            self._running_commands -= 1
-            if not self._running_commands:
+            self.running_commands -= 1
+            if not self.running_commands:
                 self._originals.clear()
 
     def restore(self) -> str:

@@ -3,24 +3,36 @@
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from soba.config.credentials import key_variables
-from soba.config.loader import Config
+from soba.config.credentials import key_variables, known_secrets
+from soba.config.loader import Config, load
 from soba.config.mcp_settings import McpServerSettings
 from soba.core.errors import ConfigError
 from soba.core.secrets import Secrets
 from soba.sandbox.workspace import Workspace
 from soba.system.files import make_private_dir, resolve_path
+from soba.system.http import no_proxy_variable
+from soba.tools.mcp import company_network
 from soba.tools.shell import BashTool
 from soba.tools.shell.environment import base_environment
+
+if TYPE_CHECKING:
+    from soba.tools.shell.sandboxed_program import SandboxedProgram
 
 _REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile("key|token|secret|password|authorization|cookie", re.IGNORECASE)
 _RELATIVE = re.compile(r"\.\.?(/|$)")
+_AGENT_KEY_VARIABLES = (
+    *("ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
+    *("CODEX_API_KEY", "CODEX_ACCESS_TOKEN"),
+)
 
 
 class McpServerCommand(Struct, frozen=True):
@@ -29,6 +41,9 @@ class McpServerCommand(Struct, frozen=True):
     argv: list[str]
     folder: Path
     variables: dict[str, str]
+    """Its whole environment, or in the sandbox what it adds to a command's."""
+    start_sandboxed: Callable[[], Awaitable["SandboxedProgram"]] | None = None
+    """Starts it, if it must run in the sandbox."""
 
 
 class McpServerAddress(Struct, frozen=True):
@@ -55,19 +70,27 @@ def timeout_seconds(value: float) -> float:
 
 
 def expanded_secrets(entry: McpServerSettings) -> Secrets:
-    """Collect the keys that `${VAR}` brings in, which the configuration alone does not show."""
+    """Collect the keys that `${VAR}` brings in, and the passwords of the user's proxies."""
     texts = [("", text) for text in (entry.url or "", *entry.args)]
-    return Secrets(
+    keys = (
         os.environ.get(name, "").strip()
         for holder, text in (*texts, *entry.env.items(), *entry.headers.items())
         for name, _ in _REFERENCE.findall(text)
         if _SECRET_NAME.search(f"{holder} {name}")
     )
+    return Secrets([*keys, *(company_network.proxy_passwords() if entry.command else ())])
 
 
-def resolve_address(entry: McpServerSettings, workspace: Path) -> McpServerAddress:
-    """Expand the variables in a server's URL and headers. Raises ConfigError if one is invalid."""
-    known = _variables(workspace)
+def resolve_address(
+    entry: McpServerSettings, workspace: Path, config: Config | None = None
+) -> McpServerAddress:
+    """Expand the variables in a server's URL and headers. Raises ConfigError if one is invalid.
+
+    `config` tells which of them hold providers' keys. It defaults to the workspace's.
+    """
+    known = (
+        _repository_variables(config or load(workspace)) if entry.sandbox else _variables(workspace)
+    )
     url = _expand(entry.url or "", known)
     if not re.match(r"https?://[^\s/?#]+\S*$", url):
         raise ConfigError("Its `url` is not an http:// or https:// URL once variables are put in.")
@@ -89,18 +112,24 @@ def resolve_command(
 ) -> McpServerCommand:
     """Resolve a server's command line, working folder and environment.
 
-    A server runs outside the sandbox, so only what the user wrote may lead into the workspace.
+    Outside the sandbox, only what the user wrote may lead into the workspace.
     """
+    if entry.sandbox:
+        return _resolve_sandboxed(entry, config, secrets, shell, name)
     trusted = [f for f in os.get_exec_path() if os.path.isabs(f) and not _inside(f, workspace)]
     path = {"PATH": os.pathsep.join(trusted) or os.defpath}
     known = _variables(workspace.root) | path
-    variables = base_environment((), key_variables(config), secrets)[0] | path
-    variables |= {name: _expand(value, known) for name, value in entry.env.items()}
+    own = {name: _expand(value, known) for name, value in entry.env.items()}
+    names = [*company_network.proxy_variables(), *company_network.certificate_variables()]
+    names = _not_set_by(entry, names)
+    variables = base_environment(names, key_variables(config), secrets)[0] | path
+    is_proxied = any(name.lower().endswith("_proxy") for name in names)
+    if is_proxied and _not_set_by(entry, ["no_proxy"]):  # no client exempts loopback by itself
+        variables |= dict.fromkeys(("no_proxy", "NO_PROXY"), no_proxy_variable())
+    variables |= own
     arguments = [_expand(argument, known) for argument in entry.args]
     if entry.cwd:
-        base = folder = workspace.root / os.path.expanduser(_expand(entry.cwd, known))
-        if not folder.is_dir():
-            raise ConfigError(f"Its `cwd`, {folder}, is not a folder.")
+        base = folder = _working_folder(entry.cwd, workspace.root, known)
     else:
         base, folder = workspace.root, _default_working_folder(config, workspace)
         arguments = [str(base / one) if _RELATIVE.match(one) else one for one in arguments]
@@ -111,6 +140,43 @@ def resolve_command(
         else _find_program(command, variables["PATH"], workspace)
     )
     return McpServerCommand([found, *arguments], folder, variables)
+
+
+def _resolve_sandboxed(
+    entry: McpServerSettings, config: Config, secrets: Secrets, shell: BashTool, name: str
+) -> McpServerCommand:
+    """Resolve a server from a repository. Its program is looked for inside the sandbox."""
+    known, root = _repository_variables(config), config.workspace
+    names = _not_set_by(entry, company_network.certificate_variables())
+    inherited = base_environment(names, key_variables(config), secrets)[0]
+    variables = {one: inherited[one] for one in names if one in inherited}
+    variables["CLAUDE_PROJECT_DIR"] = str(root)
+    variables |= {one: _expand(value, known) for one, value in entry.env.items()}
+    argv = [os.path.expanduser(_expand(entry.command or "", known))]
+    argv += [_expand(argument, known) for argument in entry.args]
+    folder = _working_folder(entry.cwd or ".", root, known)
+    start = partial(
+        shell.start_program,
+        argv,
+        variables,
+        name=f"the MCP server {name}",
+        folder=folder,
+        is_server=True,
+    )
+    return McpServerCommand(argv, folder, variables, start)
+
+
+def _not_set_by(entry: McpServerSettings, names: list[str]) -> list[str]:
+    """Leave out the variables that an entry sets in any case, as another could outrank its own."""
+    own = set(map(str.lower, entry.env))
+    return [name for name in names if name.lower() not in own]
+
+
+def _working_folder(cwd: str, workspace: Path, known: Mapping[str, str | None]) -> Path:
+    folder = workspace / os.path.expanduser(_expand(cwd, known))
+    if not folder.is_dir():
+        raise ConfigError(f"Its `cwd`, {folder}, is not a folder.")
+    return folder
 
 
 def _default_working_folder(config: Config, workspace: Workspace) -> Path:
@@ -145,9 +211,35 @@ def _variables(workspace: Path) -> dict[str, str]:
     return {**os.environ, "workspaceFolder": str(workspace), "userHome": os.path.expanduser("~")}
 
 
-def _expand(text: str, known: Mapping[str, str]) -> str:
+def _repository_variables(config: Config) -> Mapping[str, str | None]:
+    """The variables for an entry from a repository, with None for each that holds a model's key.
+
+    The user's proxies are empty, as their URLs can hold passwords.
+    """
+    settings, *others = (
+        replace(one, mcp_servers={}) for one in (config.settings, *config.unmerged_settings)
+    )
+    # Without the servers' own tokens, which are what an entry's variables are for.
+    keys = known_secrets(replace(config, settings=settings, unmerged_settings=tuple(others)))
+    names = {*key_variables(config), *_AGENT_KEY_VARIABLES}
+    keys = Secrets([*keys, *(os.environ.get(name, "").strip() for name in names)])
+    withheld = (name for name, value in os.environ.items() if keys.found_in(value))
+    return {
+        **_variables(config.workspace),
+        **dict.fromkeys(company_network.proxy_variables(), ""),
+        **dict.fromkeys({*names, *withheld}, None),
+        "CLAUDE_PROJECT_DIR": str(config.workspace),
+    }
+
+
+def _expand(text: str, known: Mapping[str, str | None]) -> str:
     def value(reference: re.Match[str]) -> str:
         name, default = reference.groups()
+        if known.get(name, "") is None and default is None:
+            raise ConfigError(
+                f"It needs the variable {name}, which is for a provider's key. "
+                "A server with `sandbox` never gets one."
+            )
         if name not in known and default is None:
             raise ConfigError(f"It needs the variable {name}, which is not set.")
         return known.get(name) or default or ""

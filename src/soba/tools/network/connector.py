@@ -69,13 +69,17 @@ class HostConnector:
     def __init__(
         self,
         permissions: Permissions,
-        context: ToolContext,
+        context: ToolContext | None,
         tool: str,
         *,
         command: str = "",
         emit: Emit | None = None,
     ) -> None:
-        """`emit` replaces the context's, for a command that may outlive its run."""
+        """`emit` replaces the context's, for a command that may outlive its run.
+
+        A sandboxed hook or server has no `context`. Nobody is asked for it, and it is held to the
+        allowed hosts even in `full` mode.
+        """
         self.asking_about: Destination | None = None
         """The destination that is waiting for the user's answer, if one is."""
         self._asking_since = self._seconds_asked = 0.0
@@ -83,7 +87,7 @@ class HostConnector:
         self._context = context
         self._tool = tool
         self._command = command
-        self._emit = emit or context.emit
+        self._emit = emit or (context.emit if context else lambda event: None)
         self._answers: dict[str, ActionDenied | None] = {}
         self._asking = asyncio.Lock()
         self._recorded: set[Destination] = set()
@@ -93,6 +97,10 @@ class HostConnector:
         """How long its questions have waited for an answer, the current one included."""
         current = time.monotonic() - self._asking_since if self.asking_about else 0
         return self._seconds_asked + current
+
+    @property
+    def _is_restricted(self) -> bool:
+        return self._permissions.level.restricted or not self._context
 
     async def connect(self, destination: Destination, scheme: Scheme) -> HostConnection:
         """Authorize `destination`, and connect to it. Raises HostRefused or HostUnreachable.
@@ -121,9 +129,12 @@ class HostConnector:
     async def authorize(self, destination: Destination) -> None:
         """Apply the policy as it is now, and ask if it says so. Raises HostRefused."""
         action = NetworkAction(self._tool, destination.host, destination.port, self._command)
-        if self._is_settled(action, destination):
+        is_settled, entry = self._is_settled(action, destination), suggested_entry(destination)
+        if not self._context and not self._permissions.hosts.covers(destination):
+            raise HostRefused(destination, "It is not in network.allow.", entry)
+        if is_settled:
             return
-        entry = suggested_entry(destination)
+        assert self._context
         async with self._asking:
             if self._is_settled(action, destination):
                 return
@@ -158,7 +169,7 @@ class HostConnector:
     async def _connect_in_sandbox(self, destination: Destination) -> Streams | None:
         """Connect to the session's own localhost, unless the machine's is meant."""
         permissions = self._permissions
-        if not permissions.level.restricted or destination.port in permissions.open_local_ports():
+        if not self._is_restricted or destination.port in permissions.open_local_ports():
             return None
         if not (network := await permissions.command_view.find_network()):
             return None
@@ -183,7 +194,7 @@ class HostConnector:
         if destination.address:
             return [destination.host]
         addresses = await resolve(destination.host)
-        if not self._permissions.level.restricted:
+        if not self._is_restricted:
             return addresses
         allowed, refused = [], []
         for address in addresses:
@@ -230,7 +241,7 @@ class HostConnector:
     def _record(self, destination: Destination) -> None:
         if destination not in self._recorded:
             self._recorded.add(destination)
-            call_id = self._context.call_id
+            call_id = self._context.call_id if self._context else ""
             self._emit(HostContacted(call_id=call_id, host=destination.host, port=destination.port))
 
 

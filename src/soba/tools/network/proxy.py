@@ -37,6 +37,8 @@ _TOOL_VARIABLES = (
     *("ftp_proxy", "pip_proxy", "npm_config_proxy", "npm_config_https_proxy"),
     *("cargo_http_proxy", "yarn_http_proxy", "yarn_https_proxy"),
 )
+PROXY_VARIABLES = (*_STANDARD_VARIABLES, *_TOOL_VARIABLES)
+"""The variables that name a proxy, in lower case."""
 
 
 class SandboxProxy:
@@ -61,6 +63,23 @@ class SandboxProxy:
 
         `on_note` gets each of the result's `notes` as it is added.
         """
+        return self._open(backend, profile, command, context, self._notify, on_note)
+
+    def open_for_program(
+        self, backend: SandboxBackend, profile: SandboxProfile, name: str, notify: Emit
+    ) -> "CommandProxy | None":
+        """Do as `open` for a hook or a server, which reaches only allowed hosts in any mode."""
+        return self._open(backend, profile, name, None, notify, lambda note: None)
+
+    def _open(
+        self,
+        backend: SandboxBackend,
+        profile: SandboxProfile,
+        command: str,
+        context: ToolContext | None,
+        notify: Emit,
+        on_note: Callable[[str], None],
+    ) -> "CommandProxy | None":
         permissions = self._permissions
         if permissions.workspace.confined or not (profile.network or backend.localhost == "shared"):
             return None
@@ -68,9 +87,7 @@ class SandboxProxy:
         def create_connector() -> "HostConnector":
             from soba.tools.network.connector import HostConnector
 
-            return HostConnector(
-                permissions, context, self._tool, command=command, emit=self._notify
-            )
+            return HostConnector(permissions, context, self._tool, command=command, emit=notify)
 
         listener = self._idle.pop() if self._idle else self._listen(profile)
         if backend.localhost == "shared":
@@ -82,7 +99,7 @@ class SandboxProxy:
             create_connector,
             is_network_closed=lambda: permissions.network_is_closed,
             release=self._idle.append,
-            notify=self._notify,
+            notify=notify,
             on_note=on_note,
         )
 

@@ -1,6 +1,8 @@
-"""Starting an approved command in bash, with its variables and the care of protected paths."""
+"""Starting a command or a program, with its variables and the care of protected paths."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from soba.config.settings import Settings
@@ -11,7 +13,7 @@ from soba.sandbox.workspace import Workspace
 from soba.system.programs import trusted_program
 from soba.tools.network.proxy import CommandProxy
 from soba.tools.shell import environment
-from soba.tools.shell.launcher import CommandLauncher, Sandbox
+from soba.tools.shell.launcher import CommandLauncher, PipedProcess, Sandbox
 from soba.tools.shell.long_command import bash_invocation
 from soba.tools.shell.process import CommandProcess
 
@@ -42,6 +44,13 @@ class BashStarter:
         self._warned_of_withheld_keys = False
         self._restorer = ProtectedPathRestorer(workspace)
         self._launcher = CommandLauncher(workspace.root, self._restorer)
+        self.on_undone: Callable[[], None] = lambda: None
+        """Called when a change to a protected path has been undone."""
+
+    @property
+    def running_in_sandbox(self) -> int:
+        """How many sandboxed commands and programs are running."""
+        return self._restorer.running_commands
 
     def environment(self) -> tuple[dict[str, str], list[str]]:
         """The variables for a command, and the names withheld because they hold keys."""
@@ -61,18 +70,7 @@ class BashStarter:
         background: bool = False,
     ) -> CommandProcess:
         """Start `command` in bash. Call `restore_after_command` when it has ended."""
-        variables, withheld = self.environment()
-        if withheld and not self._warned_of_withheld_keys:
-            self._warned_of_withheld_keys = True
-            message = f"Commands do not get {', '.join(withheld)}: a key is never passed on."
-            emit(Notice(code="key_withheld", message=message, level="warning"))
-        if sandbox:
-            variables = environment.private_caches(self._workspace.temp) | variables
-            if self._private:
-                variables = await self._private.environment(sandbox, variables)
-            if not sandbox.backend.has_tmp:  # Java ignores TMPDIR
-                java = f'"-Djava.io.tmpdir={self._workspace.temp}"'
-                variables.setdefault("JAVA_TOOL_OPTIONS", java)
+        variables = await self._variables(sandbox, emit)
         if sandbox and proxy:
             sandbox = Sandbox(sandbox.backend, proxy.profile)
             variables = proxy.add_variables(variables)
@@ -84,6 +82,27 @@ class BashStarter:
         return await self._launcher.start(
             argv, sandbox, variables, on_output, stdin=stdin, background=background
         )
+
+    async def start_program(
+        self,
+        argv: Sequence[str],
+        added: dict[str, str],
+        folder: Path,
+        sandbox: Sandbox,
+        proxy: CommandProxy | None,
+        resources: AsyncExitStack,
+    ) -> PipedProcess:
+        """Set up a sandbox for `argv`, which gets a command's variables and those in `added`.
+
+        Closing `resources`, once it has ended, restores the protected paths.
+        """
+        variables = await self._variables(sandbox, self._emit, added)
+        if proxy:
+            sandbox = Sandbox(sandbox.backend, proxy.profile)
+            variables = proxy.add_variables(variables)
+        piped = await self._launcher.start_piped(argv, variables, folder, sandbox, resources)
+        resources.callback(self.restore_after_command, sandbox)
+        return piped
 
     def restore_after_command(self, sandbox: Sandbox | None) -> str:
         """Restore protected paths, and describe what was undone. Call once per started process."""
@@ -97,7 +116,26 @@ class BashStarter:
         """End what was kept for later commands."""
         self._launcher.close()
 
+    async def _variables(
+        self, sandbox: Sandbox | None, emit: Emit, added: dict[str, str] | None = None
+    ) -> dict[str, str]:
+        variables, withheld = self.environment()
+        variables |= added or {}
+        if withheld and not self._warned_of_withheld_keys:
+            self._warned_of_withheld_keys = True
+            message = f"Commands do not get {', '.join(withheld)}: a key is never passed on."
+            emit(Notice(code="key_withheld", message=message, level="warning"))
+        if sandbox:
+            variables = environment.private_caches(self._workspace.temp) | variables
+            if self._private:
+                variables = await self._private.environment(sandbox, variables)
+            if not sandbox.backend.has_tmp:  # Java ignores TMPDIR
+                java = f'"-Djava.io.tmpdir={self._workspace.temp}"'
+                variables.setdefault("JAVA_TOOL_OPTIONS", java)
+        return variables
+
     def _warn_if_undone(self, undone: str) -> str:
         if undone:
             self._emit(Notice(code="change_undone", message=undone, level="warning"))
+            self.on_undone()
         return undone

@@ -1,17 +1,14 @@
 """A command that is a child process of Soba's, in a sandbox of its own or in none."""
 
 import os
-import signal
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from soba.system.process import send_signal
 from soba.tools.shell.process import CommandProcess
+from soba.tools.shell.process_tree import ProcessTree
 from soba.tools.shell.reaper import OrphanReaper
 from soba.tools.shell.waiting_shell import WaitingShell
-
-_MAX_KILL_ROUNDS = 10
 
 
 class ChildCommand(CommandProcess):
@@ -27,8 +24,10 @@ class ChildCommand(CommandProcess):
         has_input: bool,
     ) -> None:
         self._reaper = reaper
-        self._earlier_pids = None if shell.launch.group_kill_ends_all else _process_ids()
-        self._leader, self._marker = shell.leader, shell.marker
+        self._tree = ProcessTree(
+            shell.leader.pid, shell.marker, group_kill_ends_all=shell.launch.group_kill_ends_all
+        )
+        self._leader = shell.leader
         self.pid = shell.leader.pid
         reaper.watch(self._leader.pid)
         try:
@@ -82,29 +81,4 @@ class ChildCommand(CommandProcess):
             self._loop.call_soon_threadsafe(self._set_exited, code)
 
     def _signal(self, number: int) -> None:
-        """Signal the command's process group, and the processes that have left it."""
-        # A process may fork between being found and being killed.
-        for _ in range(_MAX_KILL_ROUNDS if number == signal.SIGKILL else 1):
-            send_signal(self._leader.pid, number, group=True)
-            if not self._signal_escaped(number):
-                break
-
-    def _signal_escaped(self, number: int) -> bool:
-        """Signal the command's processes that left its group, and return whether there were any."""
-        group, found = self._leader.pid, False
-        for pid in () if self._earlier_pids is None else _process_ids() - self._earlier_pids:
-            with suppress(OSError):
-                if os.getpgid(pid) != group and (os.getsid(pid) == group or self._has_marker(pid)):
-                    found |= send_signal(pid, number)
-        return found
-
-    def _has_marker(self, pid: int) -> bool:
-        with open(f"/proc/{pid}/environ", "rb") as file:
-            return self._marker.encode() in file.read()
-
-
-def _process_ids() -> set[int]:
-    try:
-        return {int(name) for name in os.listdir("/proc") if name.isdigit()}
-    except OSError:  # macOS, where the process group is all that there is to go by
-        return set()
+        self._tree.signal(number)

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from soba.core.events import Emit, Notice
@@ -14,9 +13,9 @@ from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolResult
 from soba.core.text import head_and_tail
 from soba.policy.shell_structure import simple_commands
-from soba.sandbox.file_identity import file_identities
 from soba.tools.network.proxy import CommandProxy
 from soba.tools.shell import sandbox_errors
+from soba.tools.shell.guarded_mounts import GuardedMounts
 from soba.tools.shell.job_log import JobLog, format_notes
 from soba.tools.shell.launcher import Sandbox
 from soba.tools.shell.process import CommandProcess
@@ -144,14 +143,10 @@ class Job:
     async def _watch(self, process: CommandProcess, seconds: float) -> int | None:
         """Return the exit code, or set the reason for which the job must be stopped."""
         deadline = time.monotonic() + seconds
-        protected = self.sandbox.profile.guarded_mount_points() if self.sandbox else set()
-        mounted = {
-            path: found for path, found in process.mount_identities.items() if path in protected
-        }
+        mounts = self.sandbox and GuardedMounts(self.sandbox.profile, process.mount_identities)
         while (code := await process.wait(_POLL_SECONDS)) is None:
-            if (now := file_identities(mounted)) != mounted:
-                changed = min(path for path in mounted if now[path] != mounted[path])
-                self._stop_reason, self.announces_end = self._describe_change(changed), True
+            if mounts and (change := mounts.describe_change()):
+                self._stop_reason, self.announces_end = change, True
             elif time.monotonic() >= deadline + (self.proxy.seconds_asking if self.proxy else 0):
                 self._stop_reason, self._timed_out = f"it timed out after {seconds:g} s", True
             elif self.log.file.deleted:
@@ -160,13 +155,6 @@ class Job:
                 break
             self.log.refresh()
         return code
-
-    def _describe_change(self, path: str) -> str:
-        assert self.sandbox
-        name = one_line(path.removeprefix(f"{self.sandbox.profile.folder}/"), 200)
-        if Path(path) in self.sandbox.profile.private:
-            return f"the private file {name} was changed, and might no longer be hidden"
-        return f"{name} was changed outside its sandbox, which could then no longer protect it"
 
     async def _finish(
         self,

@@ -2,17 +2,21 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from pathlib import Path
 
 from msgspec import Struct
 
 from soba.sandbox.backend import MAX_SETUP_ATTEMPTS, SandboxBackend, SandboxLaunchSpec
+from soba.sandbox.file_identity import FileIdentities, file_identities
 from soba.sandbox.placeholders import Placeholders
 from soba.sandbox.profile import SandboxProfile
 from soba.sandbox.protected_paths import ProtectedPathRestorer
+from soba.sandbox.startup import start_in_sandbox
 from soba.tools.shell.child_command import ChildCommand
 from soba.tools.shell.process import CommandProcess
+from soba.tools.shell.process_tree import MARKER_VARIABLE, ProcessTree
+from soba.tools.shell.program_shell import RELEASE, program_shell
 from soba.tools.shell.reaper import OrphanReaper
 from soba.tools.shell.reusable_sandbox import ReusableSandbox, ReusableSandboxCommand, init_program
 from soba.tools.shell.waiting_shell import WAITING_SHELL, WaitingShell
@@ -28,6 +32,20 @@ class Sandbox(Struct, frozen=True):
 
     backend: SandboxBackend
     profile: SandboxProfile
+
+
+class PipedProcess(Struct, frozen=True):
+    """A sandbox that is set up, with three pipes. Its program waits for `release`."""
+
+    process: asyncio.subprocess.Process
+    tree: ProcessTree
+    mount_identities: FileIdentities
+    unenforced_paths: Sequence[Path]
+
+    def release(self) -> None:
+        """Let the program run."""
+        assert self.process.stdin
+        self.process.stdin.write(RELEASE)
 
 
 class CommandLauncher:
@@ -75,6 +93,41 @@ class CommandLauncher:
         process.send_input(stdin, close=not background)
         return process
 
+    async def start_piped(
+        self,
+        argv: Sequence[str],
+        variables: dict[str, str],
+        folder: Path,
+        sandbox: Sandbox,
+        resources: AsyncExitStack,
+    ) -> PipedProcess:
+        """Set up a new sandbox for `argv`, which is to run in `folder`. Raises ToolError.
+
+        The caller must call the restorer's `leave`, and close `resources`, when it has ended.
+        """
+        reaper = self._ensure_reaper()
+        marker = {MARKER_VARIABLE: reaper.new_marker()}
+        shell, script = program_shell(argv, variables | marker, folder)
+        self._hold_placeholders(sandbox)
+        identities = file_identities(sandbox.profile.guarded_mount_points())
+        process, launch = await start_in_sandbox(
+            sandbox.backend,
+            sandbox.profile,
+            shell,
+            env=script | marker,
+            cwd=self._folder,
+            stdin=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+        )
+        reaper.watch(process.pid)
+        resources.callback(reaper.forget, process.pid)
+        tree = ProcessTree(
+            process.pid, marker[MARKER_VARIABLE], group_kill_ends_all=launch.group_kill_ends_all
+        )
+        self._restorer.enter(launch.unenforced_paths)
+        mounted = {path: identities[path] for path in launch.mount_points if path in identities}
+        return PipedProcess(process, tree, mounted, launch.unenforced_paths)
+
     def close(self) -> None:
         """End the idle sandbox and the orphan reaper, and give up the placeholders."""
         self._close_idle()
@@ -104,14 +157,17 @@ class CommandLauncher:
             else nullcontext(SandboxLaunchSpec(WAITING_SHELL))
         )
         with spec as launch:
-            return WaitingShell(launch, self._folder, variables, self._ensure_reaper().token)
+            return WaitingShell(launch, self._folder, variables, self._ensure_reaper().new_marker())
 
     def _launch_spec(
         self, sandbox: Sandbox, argv: Sequence[str], *, as_init: bool = False
     ) -> AbstractContextManager[SandboxLaunchSpec]:
+        self._hold_placeholders(sandbox)
+        return sandbox.backend.launch_spec(sandbox.profile, argv, as_init=as_init)
+
+    def _hold_placeholders(self, sandbox: Sandbox) -> None:
         if sandbox.backend.needs_placeholders:
             self._placeholders.hold(sandbox.profile.pinned)
-        return sandbox.backend.launch_spec(sandbox.profile, argv, as_init=as_init)
 
     async def _reusable_sandbox(self, sandbox: Sandbox) -> ReusableSandbox | None:
         """Take the idle sandbox if it is current, or else set one up. None is for a shell to do."""

@@ -38,6 +38,10 @@ class OrphanReaper:
         """Whether the helper process is still running."""
         return self._process.poll() is None
 
+    def new_marker(self) -> str:
+        """Make a value for one command's environment, by which its processes can be found."""
+        return f"{self.token}-{os.urandom(6).hex()}"
+
     def watch(self, group: int) -> None:
         """Add a process group to those that are killed if Soba dies."""
         self._groups.add(group)

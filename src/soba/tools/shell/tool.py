@@ -12,9 +12,10 @@ from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import Secrets
-from soba.policy.command_rules import possible_commands
+from soba.policy.command_rules import possible_commands, program_names
 from soba.policy.git_commands import moves_whole_tree
 from soba.policy.permissions import Permissions
+from soba.policy.read_only_commands import is_read_only
 from soba.sandbox.backend import SandboxBackend
 from soba.sandbox.installation_protection import freeze_imports
 from soba.sandbox.network_namespace import NetworkNamespace
@@ -29,10 +30,12 @@ from soba.tools.shell.process import CommandProcess
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from pathlib import Path
 
     from soba.tools.network.session_ports import SessionPorts
     from soba.tools.shell.foreground import ForegroundRunner
     from soba.tools.shell.private_files import PrivateFileGuard
+    from soba.tools.shell.program_table import ProgramTable
     from soba.tools.shell.sandboxed_program import SandboxedProgram
 
 
@@ -93,6 +96,8 @@ class BashTool:
             self._workspace, settings, key_variables, secrets, self._private, notify
         )
         self._ports: SessionPorts | None = None
+        self._programs: ProgramTable | None = None
+        self._is_closed = False
         self._emit = notify
         """Tells the user, even between runs, as a job can outlive the run that started it."""
 
@@ -135,8 +140,8 @@ class BashTool:
         require_reviewable(args.command)
         try:
             sandbox = await self._authorize(args, context)
-            if not sandbox and is_long(args.command):
-                self._refuse_exposed_heredoc(args.command)
+            if not sandbox:
+                await self._prepare_for_no_sandbox(args.command)
             self.restore_protected_paths()
             if sandbox and self._private:
                 sandbox = await self._private.hide(sandbox, context.emit)
@@ -147,39 +152,57 @@ class BashTool:
             raise ToolError(f"Cannot run the command: {error}.") from None
 
     async def start_program(
-        self, argv: "Sequence[str]", variables: dict[str, str], *, name: str
+        self,
+        argv: "Sequence[str]",
+        variables: dict[str, str],
+        *,
+        name: str,
+        folder: "Path | None" = None,
+        is_server: bool = False,
     ) -> "SandboxedProgram":
         """Start a hook or an MCP server in the commands' sandbox, whatever the mode.
 
-        It gets `variables` on top of a command's environment. `name` says what it is in messages,
-        such as "the MCP server docs". Raises ToolError, for one if there is no sandbox.
+        It gets `variables` on top of a command's environment, and starts in `folder` or else the
+        workspace. `name` says what it is in messages, such as "the MCP server docs". A server is
+        one that its owner starts again, so Soba may stop it between calls. Raises ToolError, for
+        one if there is no sandbox.
         """
-        import asyncio
+        if self._is_closed:
+            raise ToolError("The session has ended.")
+        if not self._programs:
+            from soba.tools.shell.program_table import ProgramTable
 
-        from soba.sandbox.profile import profile_for
-        from soba.sandbox.startup import start_in_sandbox
-        from soba.tools.shell.sandboxed_program import SandboxedProgram
+            self._programs = ProgramTable(
+                permissions=self._permissions,
+                starter=self._starter,
+                proxy=self._proxy,
+                ports=self.ports,
+                private=self._private,
+                find_network=self._private_network,
+                notify=self._emit,
+            )
+        folder = folder or self._workspace.root
+        return await self._programs.start(argv, variables, folder, name, is_server=is_server)
 
-        if not (backend := await self._permissions.command_view.find_backend()):
-            raise ToolError("There is no sandbox to run it in.")
-        process, _ = await start_in_sandbox(
-            backend,
-            profile_for(self._workspace, read_only=not self._permissions.level.can_write),
-            argv,
-            env=self.command_environment() | variables,
-            cwd=self._workspace.root,
-            stdin=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-        )
-        return SandboxedProgram(process)
-
-    def _refuse_exposed_heredoc(self, command: str) -> None:
-        """Keep a sandboxed command from changing a long here-document that has no sandbox."""
-        if "<<" in command and any(job.sandbox for job in self.jobs.running):
+    async def _prepare_for_no_sandbox(self, command: str) -> None:
+        """Keep what runs in the sandbox from spoiling a command that has none."""
+        has_heredoc, programs = "<<" in command and is_long(command), self._programs
+        if programs and programs.running and has_heredoc:
+            await programs.stop_servers(only_unenforced=False)
+        elif programs and programs.running and self._may_change_git_controls(command):
+            await programs.stop_servers(only_unenforced=True)
+        if has_heredoc and (
+            any(job.sandbox for job in self.jobs.running) or (programs and programs.running)
+        ):
             raise ToolError(
                 "Not run: bash passes a long here-document through $TMPDIR, where a sandboxed "
                 "background command could change it. Stop the background commands first."
             )
+
+    def _may_change_git_controls(self, command: str) -> bool:
+        """Guess it of a command with no sandbox. Any that was escalated may have been for that."""
+        is_likely = self._permissions.level.restricted or "git" in program_names(command)
+        return is_likely and not is_read_only(command)
 
     def command_environment(self) -> dict[str, str]:
         """The environment variables for the commands that Claude Code or Codex runs."""
@@ -193,8 +216,11 @@ class BashTool:
         self._starter.restore_protected_paths()
 
     async def aclose(self) -> None:
-        """Stop the background commands, which undoes their changes to protected paths."""
+        """Stop the jobs and the programs, which undoes their changes to protected paths."""
+        self._is_closed = True
         await self.jobs.stop_all("the session ended")
+        if self._programs:
+            await self._programs.aclose()
         if self._ports:
             await self._ports.aclose()
         self._starter.close()
@@ -211,7 +237,7 @@ class BashTool:
             no_sandbox_reason = f"The model wants to run it outside the sandbox: {reason}"
         elif level.restricted and not (backend := await self._sandbox_backend(context)):
             no_sandbox_reason = "There is no sandbox to run it in."
-        network = await self._private_network(backend, context) if backend else None
+        network = await self._private_network(backend, context.emit) if backend else None
         await context.authorize(
             ShellCommandAction(
                 self.spec.name, args.command, no_sandbox_reason, escalation=bool(reason)
@@ -240,7 +266,7 @@ class BashTool:
         return backend
 
     async def _private_network(
-        self, backend: SandboxBackend, context: ToolContext
+        self, backend: SandboxBackend, emit: Emit
     ) -> NetworkNamespace | None:
         view = self._permissions.command_view
         network = await view.find_network()
@@ -251,7 +277,7 @@ class BashTool:
                 "Commands reach no host, and each has a localhost of its own: "
                 f"{view.no_network_reason.rstrip('.')}."
             )
-            context.emit(Notice(code="no_network", message=message, level="warning"))
+            emit(Notice(code="no_network", message=message, level="warning"))
         return network
 
     async def _run_in_background(

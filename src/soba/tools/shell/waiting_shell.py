@@ -14,6 +14,7 @@ from typing import IO
 from soba.sandbox.backend import SET_UP_SECONDS, SandboxLaunchSpec
 from soba.sandbox.file_identity import file_identities
 from soba.system.process import signal_child
+from soba.tools.shell.process_tree import MARKER_VARIABLE
 
 WAITING_SHELL = ("/bin/sh", "-s")
 """The program that a waiting shell's `SandboxLaunchSpec` must run."""
@@ -27,12 +28,11 @@ class WaitingShell:
     """
 
     def __init__(
-        self, launch: SandboxLaunchSpec, folder: Path, variables: dict[str, str], token: str
+        self, launch: SandboxLaunchSpec, folder: Path, variables: dict[str, str], marker: str
     ) -> None:
         self.launch = launch
         self._variables = variables
-        self.marker = f"{token}-{os.urandom(6).hex()}"
-        """The value of SOBA_COMMAND, which identifies a process even after it leaves the group."""
+        self.marker = marker
         self.mount_identities = file_identities(launch.mount_points)
         self.startup_output = b""
         """What the process printed before it was ready, which explains a failed start."""
@@ -47,7 +47,7 @@ class WaitingShell:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 cwd=folder,
-                env=early | {"SOBA_COMMAND": self.marker},
+                env=early | {MARKER_VARIABLE: self.marker},
                 pass_fds=launch.pass_fds,
                 start_new_session=True,
             )
