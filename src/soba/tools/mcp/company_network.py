@@ -14,6 +14,7 @@ _CERTIFICATE_VARIABLES = (
     *("pip_cert", "uv_native_tls", "uv_system_certs"),
 )
 _PROXY_OPTIONS = ("no_proxy", "npm_config_noproxy", "node_use_env_proxy")
+_MIN_MASKED_LENGTH = 8
 
 
 def certificate_variables() -> list[str]:
@@ -29,11 +30,12 @@ def proxy_variables() -> list[str]:
 def proxy_passwords() -> Iterator[str]:
     """Yield the password of each of the user's proxies, in each form that a program may print."""
     for name in _names_set(PROXY_VARIABLES):
-        start = os.environ[name].strip().rpartition("@")[0]
-        credentials = start.split("://", 1)[-1]
+        address = os.environ[name].strip().split("://", 1)[-1]
+        credentials = address.rpartition("@")[0]
         if password := credentials.partition(":")[2]:
             yield from (password, unquote(password))
-            yield start  # for a password that is too short to be masked by itself
+            # A short password is masked only with what is around it in the URL.
+            yield address[: max(len(credentials), _MIN_MASKED_LENGTH)]
             yield base64.b64encode(os.fsencode(unquote(credentials))).decode()
 
 

@@ -97,6 +97,8 @@ class BashStarter:
         Closing `resources`, once it has ended, restores the protected paths.
         """
         variables = await self._variables(sandbox, self._emit, added)
+        # uvx, by which many servers and hooks start, fails unless it can write there.
+        variables.setdefault("UV_TOOL_DIR", str(self._workspace.temp / "cache" / "uv-tools"))
         if proxy:
             sandbox = Sandbox(sandbox.backend, proxy.profile)
             variables = proxy.add_variables(variables)

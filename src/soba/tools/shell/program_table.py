@@ -3,7 +3,7 @@
 import asyncio
 import os
 import subprocess
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,9 @@ from msgspec.structs import replace
 
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Event, Notice
+from soba.policy.command_rules import program_names
 from soba.policy.permissions import Permissions
+from soba.policy.read_only_commands import is_read_only
 from soba.sandbox.backend import SET_UP_SECONDS, SandboxBackend
 from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import SandboxProfile, hide_private_files, profile_for
@@ -92,19 +94,18 @@ class ProgramTable:
         program.ended.add_done_callback(lambda _: self._on_end(program, name))
         return program
 
-    async def stop_servers(self, *, only_unenforced: bool) -> None:
-        """Stop the servers until their next calls.
+    async def stop_servers_before(self, command: str, *, has_long_heredoc: bool) -> None:
+        """Stop the servers that could spoil a command with no sandbox, until their next calls.
 
-        With `only_unenforced`, only those that can change a protected path that exists, since a
-        change to it from outside the sandbox would be undone while they run.
+        Any could change a long here-document. And while one runs that can change git's control
+        files, the command's own change to them would be undone.
         """
-        await asyncio.gather(
-            *(
-                server.stop()
-                for server in self._servers
-                if not only_unenforced or any(map(os.path.lexists, server.unenforced_paths))
-            )
-        )
+        servers = [one for one in self._servers if any(map(os.path.lexists, one.unenforced_paths))]
+        is_escalated = self._permissions.level.restricted
+        if has_long_heredoc:
+            await _stop(self._servers)
+        elif servers and (is_escalated or "git" in program_names(command)):
+            await _stop(() if is_read_only(command) else servers)
 
     async def aclose(self) -> None:
         """End every program, including those that are starting."""
@@ -114,7 +115,7 @@ class ProgramTable:
         try:
             if self._starting:
                 await asyncio.wait(self._starting)
-            await self.stop_servers(only_unenforced=False)
+            await _stop(self._servers)
         finally:
             for program in self.running:
                 program.kill(_SESSION_ENDED)
@@ -222,6 +223,10 @@ class ProgramTable:
         for server in self._servers:
             if server.unenforced_paths:
                 server.kill("changes to protected paths are undone while it runs")
+
+
+async def _stop(servers: Iterable[SandboxedProgram]) -> None:
+    await asyncio.gather(*(server.stop() for server in servers))
 
 
 def _capitalized(name: str) -> str:

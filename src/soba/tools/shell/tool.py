@@ -12,10 +12,9 @@ from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import Secrets
-from soba.policy.command_rules import possible_commands, program_names
+from soba.policy.command_rules import possible_commands
 from soba.policy.git_commands import moves_whole_tree
 from soba.policy.permissions import Permissions
-from soba.policy.read_only_commands import is_read_only
 from soba.sandbox.backend import SandboxBackend
 from soba.sandbox.installation_protection import freeze_imports
 from soba.sandbox.network_namespace import NetworkNamespace
@@ -186,23 +185,15 @@ class BashTool:
 
     async def _prepare_for_no_sandbox(self, command: str) -> None:
         """Keep what runs in the sandbox from spoiling a command that has none."""
-        has_heredoc, programs = "<<" in command and is_long(command), self._programs
-        if programs and programs.running and has_heredoc:
-            await programs.stop_servers(only_unenforced=False)
-        elif programs and programs.running and self._may_change_git_controls(command):
-            await programs.stop_servers(only_unenforced=True)
-        if has_heredoc and (
-            any(job.sandbox for job in self.jobs.running) or (programs and programs.running)
-        ):
+        has_heredoc = "<<" in command and is_long(command)
+        if self._programs:
+            await self._programs.stop_servers_before(command, has_long_heredoc=has_heredoc)
+        has_programs = self._programs and self._programs.running
+        if has_heredoc and (has_programs or any(job.sandbox for job in self.jobs.running)):
             raise ToolError(
                 "Not run: bash passes a long here-document through $TMPDIR, where a sandboxed "
                 "background command could change it. Stop the background commands first."
             )
-
-    def _may_change_git_controls(self, command: str) -> bool:
-        """Guess it of a command with no sandbox. Any that was escalated may have been for that."""
-        is_likely = self._permissions.level.restricted or "git" in program_names(command)
-        return is_likely and not is_read_only(command)
 
     def command_environment(self) -> dict[str, str]:
         """The environment variables for the commands that Claude Code or Codex runs."""
