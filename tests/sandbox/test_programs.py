@@ -12,8 +12,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from soba import ToolError
+from soba import ToolError, run
 from soba.tools.shell.program_shell import RELEASE, program_shell
+from support.codex import Harness
 from support.command import configure, notices, of_type
 from support.mcp_peers import serving
 from support.programs import need
@@ -64,13 +65,14 @@ def test_a_hook_is_confined_as_a_command_is(soba, workspace, home, monkeypatch, 
     (workspace / "sub/.env").write_text("private value")
     script = (
         "cat; echo made >made; touch ~/outside; cat ~/.netrc sub/.env; env; "
-        "echo x >.git/hooks/pre-commit; mkdir .soba; mkdir $npm_config_cache $UV_TOOL_DIR && echo cached >&2"
+        "echo x >.git/hooks/pre-commit; mkdir .soba; "
+        "mkdir $npm_config_cache $UV_TOOL_DIR && echo cached >&2"
     )
 
     async def work(session):
-        return await run_hook(session, script, b"the input\n", OWN="a 'b' $c"), warnings(session)
+        return await run_hook(session, script, b"the input\n", OWN="a 'b' $c")
 
-    output, told = in_session(
+    output = in_session(
         soba, work, permissions=mode, denyPaths=[".env"], commandEnv=["OPENAI_API_KEY"]
     )
     assert output.startswith("the input\n") and output.endswith("cached\n")
@@ -351,3 +353,19 @@ def test_a_server_ends_if_soba_is_killed(soba, server, workspace, word):
         eventually((workspace / "started").exists)
         process.kill()
     eventually(lambda: not running(word))
+
+
+@slow
+@pytest.mark.parametrize("has_repository", [True, False])
+def test_a_server_leaves_the_mount_points_of_codexs_sandbox(monkeypatch, has_repository):
+    if has_repository:
+        git("init")
+    events = []
+    options = serving({"runtime": "codex"}, s=shell_server())
+    with Harness(monkeypatch) as codex:
+        # The command outlasts the interval at which Soba looks for changes to undo.
+        script = "sleep 2.5; mkdir -p .soba; echo x >.soba/config.json"
+        codex.play(codex.shell(script), "Done.")
+        run("Go", on_event=events.append, **options)
+    assert not notices(events, "change_undone") and not notices(events, "program_stopped")
+    assert not Path(".soba").exists() and of_type(events, "tool_finished")[0].is_error

@@ -14,6 +14,8 @@ from soba.sandbox.workspace import Workspace
 from soba.system.files import make_private_dir
 
 _MAX_COPY_BYTES = 1 << 20
+_CODEX_MOUNT_POINTS = (".soba", ".git")
+"""Codex protects one that is missing by mounting on an empty file, which must be left alone."""
 
 
 class _SavedFile(Struct, frozen=True):
@@ -134,4 +136,6 @@ class ProtectedPathRestorer:
                 elif stat.S_ISREG(mode) and status.st_size <= _MAX_COPY_BYTES:
                     with open(path, "rb", buffering=0) as file:
                         entries[path] = _SavedFile(mode, file.read())
+        if os.path.basename(root) in _CODEX_MOUNT_POINTS and root in entries:
+            return {} if entries[root].content == b"" else entries
         return entries
