@@ -14,6 +14,8 @@ from soba.sandbox.workspace import Workspace
 from soba.system.files import make_private_dir
 
 _MAX_COPY_BYTES = 1 << 20
+_CODEX_MOUNT_POINTS = (".soba", ".git")
+"""Codex protects one that is missing by mounting on an empty file, which must be left alone."""
 
 
 class _SavedFile(Struct, frozen=True):
@@ -34,11 +36,11 @@ class ProtectedPathRestorer:
         self._workspace = workspace
         self._hidden = set(map(str, workspace.hidden))  # Soba's own files, which it may be writing
         self._originals: dict[str, dict[str, _SavedFile]] = {}
-        self._running_commands = 0
+        self.running_commands = 0
 
     def enter(self, paths: Sequence[Path]) -> None:
         """Save `paths` before a command that could change them starts. `leave` must follow."""
-        self._running_commands += 1
+        self.running_commands += 1
         for path in map(str, paths):
             if path not in self._originals:
                 self._originals[path] = self._record(path)
@@ -48,8 +50,8 @@ class ProtectedPathRestorer:
         try:
             return self.restore()
         finally:
-            self._running_commands -= 1
-            if not self._running_commands:
+            self.running_commands -= 1
+            if not self.running_commands:
                 self._originals.clear()
 
     def restore(self) -> str:
@@ -134,4 +136,6 @@ class ProtectedPathRestorer:
                 elif stat.S_ISREG(mode) and status.st_size <= _MAX_COPY_BYTES:
                     with open(path, "rb", buffering=0) as file:
                         entries[path] = _SavedFile(mode, file.read())
+        if os.path.basename(root) in _CODEX_MOUNT_POINTS and root in entries:
+            return {} if entries[root].content == b"" else entries
         return entries
