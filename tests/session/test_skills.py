@@ -100,6 +100,43 @@ def test_skills_load_up_to_the_repositorys_root(soba, server, workspace, tmp_pat
     assert "Farther" not in prompt(server) and "beyond" not in prompt(server)
 
 
+@pytest.mark.parametrize("backend", ["bubblewrap", "landlock"])
+@pytest.mark.parametrize("mode", ["read-only", "ask", "auto"])
+def test_a_skill_above_the_workspace_can_be_read_but_not_written(
+    soba, workspace, mode, backend, monkeypatch
+):
+    monkeypatch.setenv("SOBA_SANDBOX", backend)
+    for name in (".git", "app"):
+        (workspace / name).mkdir()
+    (skill(workspace / ".claude/skills/top") / "run.sh").write_text("echo ran")
+    (workspace / ".claude/skills/linked").symlink_to(skill(workspace / "tools/linked"))
+    (workspace / ".claude/skills/all").symlink_to(workspace)
+    (workspace / "SKILL.md").write_text("All of it")
+    asked = []
+    body, linked, ran = soba.use(
+        call("read", path="../.claude/skills/top/SKILL.md"),
+        call("read", path="../.claude/skills/linked/SKILL.md"),
+        bash("touch made; cd ../.claude/skills/top; sh run.sh; rm run.sh"),
+        workspace=workspace / "app",
+        overrides={"permissions": mode},
+        approve=lambda request: asked.append(request.tool) or True,
+    )
+    assert "BODY" in body and "BODY" in linked and "ran\n" in ran and "read" not in asked
+    assert (workspace / ".claude/skills/top/run.sh").exists()
+    assert (workspace / "app/made").exists() == (mode != "read-only")
+
+
+@pytest.mark.slow
+def test_claude_code_can_read_a_skill_above_the_workspace(workspace, monkeypatch):
+    for name in (".git", "app"):
+        (workspace / name).mkdir()
+    path = skill(workspace / ".claude/skills/top") / "SKILL.md"
+    with claude_code.Harness(monkeypatch) as harness:
+        harness.play(call("Read", file_path=str(path)), "Done.")
+        api.run("Go", workspace=workspace / "app", overrides={"runtime": harness.runtime})
+        assert "BODY" in harness.server.tool_results()[0]
+
+
 def test_what_is_in_force_is_listed_with_no_session(workspace, home):
     configure(denyPaths=["private"])
     mine = skill(home / ".soba/skills/ship", "disable-model-invocation: true\nmodel: opus")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.command import configure
+from support.command import cli, configure
 from support.prompt_commands import command, last_task, prompt_server
 from support.screen import ESC, Screen
 from support.script import Turn, bash
@@ -31,6 +31,7 @@ def test_completion_help_and_the_transcript(soba, server):
         assert "EXPANDED" not in ui.raw and "\x1b[2J" not in ui.raw
     with Screen(*soba.flags, "-c") as ui:
         assert "› /fix first" in ui.idle().text and "EXPANDED" not in ui.raw
+    assert "<command_text>" not in (listing := cli("sessions").stdout) and "/fix first" in listing
 
 
 def test_a_command_steers_a_run_and_restricts_only_that(soba, server, workspace):

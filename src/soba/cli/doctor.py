@@ -1,4 +1,4 @@
-"""`soba doctor`: the sandbox in force, what it cannot enforce, and the language servers."""
+"""`soba doctor`: the sandbox in force, what it cannot enforce, and the user's set-up."""
 
 import os
 import tempfile
@@ -19,6 +19,8 @@ from soba.cli.doctor_private_files import (
     check_private_files,
     format_private_files,
 )
+from soba.cli.doctor_setup import check_setup, format_setup
+from soba.session.setup_report import SetupReport
 from soba.cli.output import print_json
 from soba.config.loader import Config
 from soba.config.settings import Mode
@@ -50,14 +52,15 @@ class _Report(msgspec.Struct):
     private_files: PrivateFilesReport
     language_servers: list[ServerReport]
     withheld_variables: WithheldVariables
+    setup: SetupReport
 
 
 def main(arguments: list[str]) -> int:
     """Print the report, as text or JSON, and return the exit code."""
     parser = CommandParser(
         prog="soba doctor",
-        description="Say which sandbox is in force, what it cannot enforce, and which language "
-        "servers are configured or could be.",
+        description="Say which sandbox is in force, what it cannot enforce, which instructions, "
+        "skills and commands are loaded, and which language servers are configured or could be.",
         conflict_handler="resolve",
     )
     add_setting_flags(parser, hidden=True)
@@ -98,6 +101,7 @@ def _build_report(config: Config) -> _Report:
         private_files=check_private_files(config, backend.name if backend else "none"),
         language_servers=find_language_servers(config),
         withheld_variables=find_withheld_variables(config),
+        setup=check_setup(config),
     )
 
 
@@ -137,6 +141,7 @@ def _format_report(report: _Report) -> str:
     lines += ["", *format_network(report.network)]
     lines += ["", *format_withheld_variables(report.withheld_variables)]
     lines += format_private_files(report.private_files)
+    lines += ["", *format_setup(report.setup)]
     can_start = report.backend != "none" or not restricted
     lines += ["", *format_language_servers(report.language_servers, can_start=can_start)]
     return strip_control_characters("\n".join(lines))

@@ -140,7 +140,7 @@ def _remove(home: HomePaths, name: str) -> None:
     with suppress(ConfigError):  # an invalid entry must still be removable
         known = validate_settings({"mcpServers": {name: entry}}, name)[0]["mcpServers"][name]
         OAuthTokenStore(home).forget(
-            resolve_address(convert_or_raise(known, McpServerSettings, name), load().workspace).url
+            resolve_address(convert_or_raise(known, McpServerSettings, name), load()).url
         )
     print(f"Removed {escape_control_characters(name)}.")
 
@@ -157,7 +157,7 @@ def _remote_address(config: Config, name: str) -> McpServerAddress:
         raise ConfigError(f"There is no MCP server {name}.{did_you_mean(name, servers)}")
     if not servers[name].url:
         raise ConfigError(f"{name} is a command, which has no sign-in. Give it a key in `env`.")
-    return resolve_address(servers[name], config.workspace)
+    return resolve_address(servers[name], config)
 
 
 def _log_in(config: Config, name: str) -> None:

@@ -69,6 +69,10 @@ async def _run(
     try:
         async with open_local(config, options) as session:
             session.stop_jobs_with_each_run()
+            if not parsed.json:
+                setup = await session.report_setup(only_in_repository=not sys.stderr.isatty())
+                if summary := setup.summary():
+                    print(style(summary, "dim"), file=sys.stderr, flush=True)
             text, restrictions = await _expand(session, prompt)
             with restrictions:
                 result = await session.run(text, output.show, images)

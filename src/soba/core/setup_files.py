@@ -16,4 +16,6 @@ class SetupFile(Struct, frozen=True):
     note: str = ""
     """How it falls short of being in force in full, such as "cut to 4,096 bytes", if it does."""
     is_loaded: bool = True
-    """False if it was left out, or waits for a tool to touch its folder. `note` says which."""
+    """False if it was left out, or `is_waiting`. `note` says why."""
+    is_waiting: bool = False
+    """Whether it loads once a tool touches a file that it is for."""

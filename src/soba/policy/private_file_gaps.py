@@ -40,6 +40,7 @@ def session_gaps(settings: Settings, level: PermissionLevel, runtime: str) -> li
         gaps.append(FULL_MODE_GAP)
     elif runtime in RUNTIME_GAPS:
         gaps.append(RUNTIME_GAPS[runtime])
-    if names := ", ".join(settings.mcp_servers):
+    servers = settings.mcp_servers.items()
+    if names := ", ".join(name for name, one in servers if not (one.sandbox and one.command)):
         gaps.append(f"MCP servers ({names}) have no sandbox, so they may reach private files.")
     return gaps

@@ -15,6 +15,7 @@ from soba.core.errors import ToolError
 from soba.core.formatting import one_line
 from soba.sandbox.workspace import Workspace
 from soba.session.prompt_sources import (
+    COMMAND_ROOTS,
     PromptSource,
     Resolver,
     Scope,
@@ -101,7 +102,7 @@ def find_command_files(home: HomePaths, workspace: Workspace) -> list[PromptSour
     roots: list[tuple[Scope, Path, Resolver]] = []
     if not workspace.confined:
         roots.append(("user", home.commands, in_home))
-    for root in project_roots(workspace, ".soba/commands", ".claude/commands"):
+    for root in project_roots(workspace, *COMMAND_ROOTS):
         roots.append(("project", root, in_project))
     return [
         source

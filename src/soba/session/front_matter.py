@@ -5,6 +5,8 @@ from typing import Any
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _FIELD = re.compile(r"""^["']?(\w[\w-]*)["']?[ \t]*:(?!//)""", re.MULTILINE)
+_MAX_BRACKETS = 100
+"""YAML's parser takes time with the square of the nesting."""
 _QUOTED = re.compile(r"""(["'])((?:(?!\1).)*)\1""")
 
 
@@ -73,6 +75,8 @@ def _parse_value(source: str) -> Any:
 
 
 def _load(text: str) -> Any:
+    if text.count("[") + text.count("{") > _MAX_BRACKETS:
+        return None
     import yaml
 
     try:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from msgspec.structs import replace
 from soba.core.setup_files import SetupFile
 from soba.engine.environment_facts import quote, quote_path
 from soba.sandbox.workspace import Workspace
@@ -110,7 +111,7 @@ class LoadedInstructions:
         ]
         for rule in self._reader.waiting_rules:
             note = f"waits for a tool to touch {quote(str(rule.paths), always=True)}"
-            listed.append(_listed(rule, note, is_loaded=False))
+            listed.append(replace(_listed(rule, note, is_loaded=False), is_waiting=True))
         return listed
 
     def _new_folders(self, folder: str) -> list[str]:

@@ -190,18 +190,12 @@ class PromptCommands:
         return text if prompt.arguments or not arguments else f"{text}\n\nARGUMENTS: {arguments}"
 
 
-def skill_and_command_files(config: Config) -> list[SetupFile]:
-    """List the skills and the command files that a session would find, without opening one.
-
-    Raises ConfigError if `denyPaths` covers the workspace.
-    """
-    folders = user_skill_folders(config.home)
-    with tempfile.TemporaryDirectory(prefix="soba-") as temp:
-        workspace = guarded_workspace(
-            config, resolve_path(Path(temp)), (), folders.values(), confined=False
-        )
-        skills = Skills(workspace, folders, lambda event: None)
-        return [*skills.files(), *_setup_files(_find_commands(config.home, workspace, skills, ()))]
+def skill_and_command_files(
+    home: HomePaths, workspace: Workspace, user_skills: dict[str, Path]
+) -> list[SetupFile]:
+    """List the skills and the command files that a session would find, without opening one."""
+    skills = Skills(workspace, user_skills, lambda event: None)
+    return [*skills.files(), *_setup_files(_find_commands(home, workspace, skills, ()))]
 
 
 def _find_commands(

@@ -20,6 +20,7 @@ from soba.tools.files import disk
 if TYPE_CHECKING:
     from soba.session.prompt_file import PromptFile
 
+COMMAND_ROOTS = (".soba/commands", ".claude/commands")
 MAX_FILE_BYTES = 256 << 10
 
 Scope = Literal["user", "project"]

@@ -19,7 +19,7 @@ from soba.core.protocols import ToolProtocol, find_conflicting_tool_name
 from soba.core.secrets import Secrets
 from soba.policy.permissions import Permissions
 from soba.sandbox.guarded_paths import guarded_workspace, remove_leftover_placeholders
-from soba.session.skills import user_skill_folders
+from soba.session.skills import user_skill_folders, with_repository_skills
 from soba.snapshots.git_index import GitIndexReader
 from soba.snapshots.tracker import ChangeTracker
 from soba.system.files import resolve_path
@@ -63,13 +63,14 @@ class SessionTools:
                 "`sessionDir` is closed to tools, so it cannot be the workspace. Name a subfolder."
             )
         self.skill_folders = {} if access else user_skill_folders(home)
-        self.workspace = guarded_workspace(
+        workspace = guarded_workspace(
             config,
             _create_temp_folder(),
             folders,
             self.skill_folders.values(),
             confined=access is not None,
         )
+        self.workspace = with_repository_skills(workspace)
         has_shell = all(tool.spec.name != "bash" for tool in app_tools)
         self.permissions = Permissions(self.workspace, settings, has_shell=has_shell, home=home)
         self.shell = BashTool(

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from soba.core.clock import now
+from soba.core.command_text import as_typed
 from soba.core.errors import SessionError
 from soba.core.messages import AgentThread, Message
 from soba.core.text import replace_surrogates, strip_control_characters
@@ -41,6 +42,7 @@ _MAX_TITLE_LENGTH = 100
 
 def header_for(session_id: str, workspace: Path, prompt: str) -> SessionHeader:
     """Build a new session's header, with a title taken from its first prompt."""
+    prompt = as_typed(prompt)
     title = " ".join(strip_control_characters(prompt[: 10 * _MAX_TITLE_LENGTH]).split())[
         :_MAX_TITLE_LENGTH
     ]

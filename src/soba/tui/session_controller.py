@@ -72,6 +72,8 @@ class SessionController:
             self.ui.view.print_text(
                 _("A newer Soba is available. To get it: soba update"), "warning"
             )
+        if summary := (await self.session.report_setup()).summary(_):
+            self.ui.view.print_text(summary)
         announce_withheld_variables(self.ui)
         self._show_session()
 

@@ -74,7 +74,7 @@ def test_neither_a_slash_prompt_nor_the_repository_runs_anything(claude, workspa
     sent = json.dumps(claude.server.requests)
     assert done.stdout.strip() == "Done."
     assert claude.server.tool_results() == ["[]"]
-    assert "SKILL-WORDS" not in sent
+    assert sent.count("SKILL-WORDS") == 2  # once a request, in Soba's own list
     assert sent.count("PROJECT-RULE") == 2
     assert not list(home.glob("ran*"))
 

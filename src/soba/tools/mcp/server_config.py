@@ -81,16 +81,9 @@ def expanded_secrets(entry: McpServerSettings) -> Secrets:
     return Secrets([*keys, *(company_network.proxy_passwords() if entry.command else ())])
 
 
-def resolve_address(
-    entry: McpServerSettings, workspace: Path, config: Config | None = None
-) -> McpServerAddress:
-    """Expand the variables in a server's URL and headers. Raises ConfigError if one is invalid.
-
-    `config` tells which of them hold providers' keys. It defaults to the workspace's.
-    """
-    known = (
-        _repository_variables(config or load(workspace)) if entry.sandbox else _variables(workspace)
-    )
+def resolve_address(entry: McpServerSettings, config: Config) -> McpServerAddress:
+    """Expand the variables in a server's URL and headers. Raises ConfigError if one is invalid."""
+    known = _repository_variables(config) if entry.sandbox else _variables(config.workspace)
     url = _expand(entry.url or "", known)
     if not re.match(r"https?://[^\s/?#]+\S*$", url):
         raise ConfigError("Its `url` is not an http:// or https:// URL once variables are put in.")

@@ -130,7 +130,7 @@ class McpServers:
                     server.name,
                 )
                 if entry.command
-                else resolve_address(entry, config.workspace)
+                else resolve_address(entry, config)
             )
             await server.connect(target, config.home)
         except Exception as error:

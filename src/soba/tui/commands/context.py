@@ -48,6 +48,11 @@ async def _context(controller: SessionController, argument: str) -> None:
     ui.view.print_pairs(rows)
     if limits and limits.violations:
         ui.view.print_warning(limits.warning)
+    setup = await session.report_setup()
+    if summary := setup.summary(_):
+        ui.terminal.blank_line()
+        ui.view.print_text(summary.replace(" (soba doctor)", ""))
+        ui.view.print_pairs(setup.file_rows(_))
 
 
 async def _capsule(controller: SessionController, argument: str) -> None:
@@ -67,6 +72,6 @@ COMMANDS = (
         _auto_compact,
         lambda controller: _ON_OFF,
     ),
-    SlashCommand("context", N_("show the tokens in use, and the limits"), _context),
+    SlashCommand("context", N_("show the tokens in use, the limits, and the files that are loaded"), _context),
     SlashCommand("capsule", N_("show the capsule"), _capsule),
 )
