@@ -18,18 +18,26 @@ from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError
 from soba.core.text import strip_control_characters
 
-_ACTIONS = {"show": (), "set": ("KEY", "VALUE"), "unset": ("KEY",), "path": (), "schema": ()}
+_ACTIONS = {
+    "show": (),
+    "set": ("KEY", "VALUE"),
+    "unset": ("KEY",),
+    "import": (),
+    "path": (),
+    "schema": (),
+}
 
 
 def main(arguments: list[str]) -> int:
     """Run `soba config` with its arguments, and return the exit code."""
     parser = CommandParser(
         prog="soba config",
-        usage="soba config show [--json] | set [--here] KEY VALUE | unset [--here] KEY | path | "
-        "schema",
+        usage="soba config show [--json] | set [--here] KEY VALUE | unset [--here] KEY | "
+        "import [--dry-run] [--yes] | path | schema",
         description="show    every value in force, and the layer that set it; takes a run's flags\n"
         "set     one key in your file, such as: soba config set limits.readLines 800\n"
         "unset   go back to the default\n"
+        "import  copy your Claude Code and Codex set-up, and this repository's, after asking\n"
         "path    where your file is\n"
         "schema  the file's JSON Schema",
     )
@@ -40,6 +48,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--here", action="store_true", help="set or unset for this folder only, under `workspaces`"
     )
+    parser.add_argument("--dry-run", action="store_true", help="only show what import would do")
+    parser.add_argument("--yes", action="store_true", help="import without asking")
     add_run_flags(parser, hidden=True)
     add_setting_flags(parser, hidden=True)
     parsed = parser.parse_intermixed_args(arguments)
@@ -48,10 +58,14 @@ def main(arguments: list[str]) -> int:
         parser.error(f"there is no action `{action}`")
     if len(values) != len(_ACTIONS[action]):
         parser.error(f"expected: soba config {' '.join([action, *_ACTIONS[action]])}")
-    if parsed.config and action in ("set", "unset"):
+    if parsed.config and action in ("set", "unset", "import"):
         _warn([f"`{action}` changes only your own file, and not {parsed.config}."])
     if parsed.here and action not in ("set", "unset"):
         parser.error("--here goes with `set` or `unset`")
+    if (parsed.dry_run or parsed.yes) and action != "import":
+        parser.error("--dry-run and --yes go with `import`")
+    if parsed.json and action == "import":
+        parser.error("`import` has no --json")
     folder = require_folder(parsed.workspace, "The workspace") if parsed.here else None
     match action:
         case "show":
@@ -62,6 +76,10 @@ def main(arguments: list[str]) -> int:
                 _warn_if_replaced_here(values[0], Path(parsed.workspace))
         case "unset":
             _unset(values[0], folder)
+        case "import":
+            from soba.cli.config_import import run_import
+
+            run_import(load_config(parsed), dry_run=parsed.dry_run, yes=parsed.yes)
         case "path":
             print(find_home().config_file)
         case "schema":

@@ -25,6 +25,11 @@ def read_json_object(path: Path) -> dict[str, Any] | None:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     if len(data) > MAX_BYTES:
         raise ConfigError(f"{path} is over 1 MiB, the limit for a configuration file.")
+    return parse_json_object(data, path)
+
+
+def parse_json_object(data: bytes, path: Path | str) -> dict[str, Any]:
+    """Parse the content of the file `path`, or raise a ConfigError that says what is wrong."""
     try:
         value = json.loads(
             data, object_pairs_hook=_reject_conflicting_keys, parse_float=_parse_number

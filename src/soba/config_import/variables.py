@@ -1,0 +1,36 @@
+"""Which of the user's environment variables a repository's entry asks for."""
+
+import os
+import re
+
+from soba.config.credentials import key_variables, saved_keys
+from soba.config.loader import Config
+from soba.core.secrets import Secrets
+
+_REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_]\w*)", re.ASCII)
+_SHELL_REFERENCE = re.compile(r"\$\{?([A-Za-z_]\w*)", re.ASCII)
+_NOT_FROM_ENVIRONMENT = ("workspaceFolder", "userHome")
+_AGENT_KEYS = (
+    *("ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CODE_OAUTH_REFRESH_TOKEN"),
+    *("ANTHROPIC_FOUNDRY_API_KEY", "AWS_BEARER_TOKEN_BEDROCK", "AZURE_OPENAI_API_KEY"),
+    *("CODEX_API_KEY", "CODEX_ACCESS_TOKEN"),
+)
+
+
+def referenced_variables(text: str, *, in_shell: bool = False) -> list[str]:
+    """List the variables that a server's setting, or else a shell command, refers to."""
+    names = (_SHELL_REFERENCE if in_shell else _REFERENCE).findall(text)
+    return [name for name in dict.fromkeys(names) if name not in _NOT_FROM_ENVIRONMENT]
+
+
+def provider_key_refusal(names: list[str], config: Config) -> str:
+    """Say why a repository cannot have these variables, if one is or holds a provider's key."""
+    if not names:
+        return ""
+    reserved = {*key_variables(config), *_AGENT_KEYS}
+    values = (os.environ.get(name, "").strip() for name in reserved)
+    keys = Secrets([*values, *config.given_keys, *saved_keys(config.home).values()])
+    for name in names:
+        if name in reserved or keys.found_in(os.environ.get(name, "")):
+            return f"It asks for {name}, and a repository never gets a provider's key."
+    return ""
