@@ -214,3 +214,12 @@ def test_hooks_that_are_off_or_unknown_are_listed(home):
     assert saved()["hooks"] == hook("kept", "PreCompact", timeout=9) | hook("g", "Stop")
     assert not saved_here() and all(f" hook {letter}\n" in output for letter in "abcdef")
     assert "PreToolUse hook b" in lost_restrictions(output)
+
+
+def test_entries_past_a_limit_are_listed_and_the_users_own_still_arrive():
+    users(mine={"command": "a"})
+    repositorys(**{f"s{number}": {"command": "a"} for number in range(201)})
+    write_json(".claude/settings.json", {"hooks": hook("x" * 20_000)})
+    output = run_import()
+    assert "over 200 entries" in output and "over 16 KiB" in lost_restrictions(output)
+    assert saved()["mcpServers"] == {"mine": {"command": "a"}} and not saved_here()

@@ -158,7 +158,7 @@ def _turn_off(findings: Findings, origin: Origin, key: str, servers: Any) -> Non
             case str(name) | {"serverName": str(name)}:
                 only_repository = key == "disabledMcpjsonServers"
                 denial = ToolDenial(origin, "", prefix_name(name), only_repository)
-                findings.tool_denials.append(denial)
+                findings.deny_tools(denial)
             case _:
                 reason = "Soba turns a server off only by its name."
                 findings.omit(origin, f"{key} {entry}", reason, restriction=True)
@@ -200,7 +200,7 @@ def _add_rule(findings: Findings, origin: Origin, effect: str, rule: Any) -> Non
         add_read_denial(findings, origin, rule, re.sub(r"\\([()])", r"\1", text.strip()))
         return
     elif tool.startswith("mcp__"):
-        findings.tool_denials.append(ToolDenial(origin, what, tool.removeprefix("mcp__")))
+        findings.deny_tools(ToolDenial(origin, what, tool.removeprefix("mcp__")))
         return
     elif tool in _EDIT_TOOLS:
         reason = "Soba has no read-only paths. Adding one to `denyPaths` also stops reading it."

@@ -91,7 +91,7 @@ def _add_server(findings: Findings, origin: Origin, name: str, written: Any) -> 
     for tool, settings in findings.table(origin, f"{what}: tools", rest.pop("tools", None)).items():
         modes[f"its tool {tool}"] = _lookup(settings, "approval_mode")
         if _lookup(settings, "enabled") is False:
-            findings.tool_denials.append(ToolDenial(origin, "", f"{prefix_name(name)}__{tool}"))
+            findings.deny_tools(ToolDenial(origin, "", f"{prefix_name(name)}__{tool}"))
     for tools, mode in modes.items():
         if mode not in _NO_APPROVAL:
             findings.omit(origin, f"{what}: asking about {tools}", ASK_REASON, restriction=True)
@@ -111,11 +111,11 @@ def _restrict_users_server(
     what, server = f"MCP server {name}", prefix_name(name)
     for key, value in changes.items():
         if key == "enabled" and value is False:
-            findings.tool_denials.append(ToolDenial(origin, f"{what}: enabled = false", server))
+            findings.deny_tools(ToolDenial(origin, f"{what}: enabled = false", server))
         elif key == "disabled_tools":
             for tool in findings.array(origin, f"{what}: {key}", value):
                 denial = ToolDenial(origin, f"{what}: {key} {tool}", f"{server}__{tool}")
-                findings.tool_denials.append(denial)
+                findings.deny_tools(denial)
         else:
             reason = "It has no `command` or `url`, and a repository cannot change your server."
             findings.omit(origin, f"{what}: {key}", reason, restriction=key == "enabled_tools")

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -73,23 +74,35 @@ def add_prefix(
 def withhold_wider_rules(findings: Findings) -> None:
     """Take out each allow rule that would be wider without a rule that Soba cannot copy."""
     kept: list[Item] = []
-    limits = sorted(findings.command_limits, key=lambda limit: limit.origin.folder is not None)
+    limits = findings.command_limits
+    users = _LimitIndex(limit for limit in limits if not limit.origin.folder)
+    workspaces = _LimitIndex(limit for limit in limits if limit.origin.folder)
     for item in findings.items:
-        if item.target == ALLOWED and (limit := _first_overlap(item.value, limits)):
-            reason = f"It would be wider without `{limit.rule}`, which Soba cannot copy."
-            findings.omit(item.origin, f"allow {item.value}", reason)
-            if item.origin.folder or not limit.origin.folder:
-                continue
-            # One folder's rule must not take away what the user has imported for all of them.
-            item = replace(item, only_keep=True)
+        if item.target == ALLOWED and limits:
+            start = f"{' '.join(shlex.split(item.value))} "
+            if limit := users.overlapping(start) or workspaces.overlapping(start):
+                reason = f"It would be wider without `{limit.rule}`, which Soba cannot copy."
+                findings.omit(item.origin, f"allow {item.value}", reason)
+                if item.origin.folder or not limit.origin.folder:
+                    continue
+                # One folder's rule must not take away what was imported for all of them.
+                item = replace(item, only_keep=True)
         kept.append(item)
     findings.items = kept
 
 
-def _first_overlap(prefix: str, limits: Iterable[CommandLimit]) -> CommandLimit | None:
-    start = f"{' '.join(shlex.split(prefix))} "
-    overlaps = (one for one in limits if start.startswith(one.start) or one.start.startswith(start))
-    return next(overlaps, None)
+class _LimitIndex:
+    """Finds a limit that shares commands with a prefix, without comparing it with each."""
+
+    def __init__(self, limits: Iterable[CommandLimit]) -> None:
+        self._by_start = {limit.start: limit for limit in limits}
+        self._starts = sorted(self._by_start)
+
+    def overlapping(self, start: str) -> CommandLimit | None:
+        index = bisect_left(self._starts, start)
+        longer = (one for one in self._starts[index : index + 1] if one.startswith(start))
+        shorter = (start[:length] for length in range(len(start)))
+        return next(filter(None, map(self._by_start.get, (*longer, *shorter))), None)
 
 
 def _plain_words(text: str) -> list[str]:

@@ -13,6 +13,7 @@ MAX_ENTRIES = 2000
 MAX_PROGRAMS = 200
 """The most hooks, and the most servers, that one file may have."""
 MAX_RULE_LENGTH = 2000
+_MAX_TOOL_DENIALS = 500
 
 SERVERS, HOOKS = "mcpServers", "hooks"
 ALLOWED, DENIED, PRIVATE = "allowSandboxedCommands", "denyCommands", "denyPaths"
@@ -102,6 +103,14 @@ class Findings:
     def add(self, target: str, name: str, value: Any, origin: Origin, *cautions: str) -> None:
         """Record something to copy. Empty cautions are dropped."""
         self.items.append(Item(target, name, value, origin, tuple(filter(None, cautions))))
+
+    def deny_tools(self, denial: ToolDenial) -> None:
+        """Record a rule about MCP servers, unless there are too many."""
+        if len(self.tool_denials) < _MAX_TOOL_DENIALS:
+            self.tool_denials.append(denial)
+        else:
+            reason = f"There are over {_MAX_TOOL_DENIALS} rules about MCP servers, the limit."
+            self.omit(denial.origin, denial.rule or denial.pattern, reason, restriction=True)
 
     def omit(self, origin: Origin, what: str, reason: str, *, restriction: bool = False) -> None:
         """Record something that is not carried over."""

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -88,6 +89,7 @@ def denied_tools(denial: ToolDenial, server: Item) -> str:
     return (tools or "*") if denial.pattern == name or fnmatchcase(name, servers) else ""
 
 
+@lru_cache(maxsize=1024)
 def prefix_name(server: str) -> str:
     """A server's name as it is written in the names of its tools."""
     return re.sub(r"[^\w-]", "_", server, flags=re.ASCII)
