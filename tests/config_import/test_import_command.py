@@ -10,7 +10,7 @@ import pytest
 from soba.config.loader import load
 from soba.config_import.apply import apply_plan
 from soba.config_import.locations import find_sources
-from soba.config_import.pending import describe_pending
+from soba.config_import.pending import count_pending
 from soba.config_import.plan import find_setup, plan_import
 from soba.core.errors import ConfigError, StorageError
 from support.command import cli, configure, full_disk, terminal, write_json
@@ -45,9 +45,7 @@ def setup(workspace):
 
 def test_one_import_copies_it_all_and_a_second_adds_nothing(setup, home, workspace):
     theirs = contents(home, workspace)
-    assert describe_pending(load()) == [
-        *("2 MCP servers", "2 hooks", "4 rules", "1 instruction file", "1 command", "1 skill")
-    ]
+    assert count_pending(load()) == {'MCP server': 2, 'hook': 2, 'rule': 4, 'instruction file': 1, 'command': 1, 'skill': 1}
     preview = run_import("--dry-run")
     assert contents(home, workspace) == theirs and not (home / ".soba").exists()
     assert '+ denyCommands: "git push"' in preview and "does not choose a model" in preview
@@ -67,7 +65,7 @@ def test_one_import_copies_it_all_and_a_second_adds_nothing(setup, home, workspa
             }
         },
     }
-    assert load().warnings == () and describe_pending(load()) == []
+    assert load().warnings == () and count_pending(load()) == {}
     after = contents(home, workspace)
     assert theirs.items() <= after.items()
     assert not [path for path in after.keys() - theirs.keys() if path.stat().st_mode & 0o077]
@@ -103,7 +101,7 @@ def test_at_a_terminal_it_asks(setup, answer):
 
 
 def test_the_gate_opens_no_file_and_imports_little(home, workspace, monkeypatch):
-    assert not find_sources(workspace).exist and "nothing to import" in run_import()
+    assert not any(find_sources(workspace)) and "nothing to import" in run_import()
     permissions(deny=["Bash(rm *)"])
     assert find_sources(workspace) == find_sources(home) == (True, False)
     os.mkfifo(".mcp.json")
@@ -124,7 +122,7 @@ def test_a_changed_repository_replaces_what_it_gave(setup):
     write_json(".claude/settings.json", {"hooks": hook("./v2.sh")})
     os.remove(".claude/settings.local.json")
     assert load().settings == before
-    assert describe_pending(load()) == ["1 MCP server", "1 hook"]
+    assert count_pending(load()) == {'MCP server': 1, 'hook': 1}
     assert "may lift a restriction" in run_import()
     assert saved_here() == {
         "mcpServers": {"db": {"command": "node", "args": ["v2.js"], "sandbox": True}},
@@ -143,7 +141,7 @@ def test_the_users_edits_outlast_later_imports(setup, workspace):
     configure(**edited)
     write_json(".mcp.json", {"mcpServers": {"db": {"command": "other"}}})
     os.remove(".claude/settings.json")
-    assert describe_pending(load()) == []
+    assert count_pending(load()) == {}
     output = run_import()
     assert saved() == edited and output.count("yours stays") == 2 and "You have removed" in output
 
@@ -196,7 +194,7 @@ def test_a_full_disk_changes_nothing(setup):
     done = cli("config", "import", "--yes", **full_disk(8000))
     assert done.returncode == 1 and "File too large" in done.stderr and saved() == before
     run_import()
-    assert saved()["denyCommands"] == ["git push", "sudo"] and describe_pending(load()) == []
+    assert saved()["denyCommands"] == ["git push", "sudo"] and count_pending(load()) == {}
 
 
 def test_only_what_was_shown_is_written(setup):
@@ -211,7 +209,7 @@ def test_only_what_was_shown_is_written(setup):
 @pytest.mark.parametrize(("record", "message"), [('{"version": 2}', "newer Soba"), ("{", "delete")])
 def test_an_unusable_record_is_named(setup, record, message):
     write("~/.soba/imports.json", record)
-    assert describe_pending(load()) == []
+    assert count_pending(load()) == {}
     with pytest.raises(ConfigError, match=message):
         run_import()
 

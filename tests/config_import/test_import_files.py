@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from soba.config.loader import load
-from soba.config_import.pending import describe_pending
+from soba.config_import.pending import count_pending
 from support.command import configure, write_json
 from support.other_agents import (
     contents,
@@ -93,7 +93,7 @@ def test_links_from_sobas_home_do_not_let_it_change_their_files(home):
     write("~/.codex/prompts/b.md", "B")
     before = contents(home)
     assert run_import().count("links to the other agent's files") == 2
-    assert contents(home) == before and describe_pending(load()) == []
+    assert contents(home) == before and count_pending(load()) == {}
 
 
 def test_sign_in_files_are_not_read_through_any_link(home, monkeypatch):
@@ -184,6 +184,6 @@ def test_whatever_a_repository_holds_the_settings_stay_valid(fields, value, name
     write_json(".claude/settings.local.json", fields | {"deniedMcpServers": value})
     run_import()
     loaded = load()
-    assert loaded.warnings == () and describe_pending(loaded) == []
+    assert loaded.warnings == () and count_pending(loaded) == {}
     assert all(server.sandbox for server in loaded.settings.mcp_servers.values())
     assert all(one.sandbox for group in loaded.settings.hooks.pre_tool_use for one in group.hooks)

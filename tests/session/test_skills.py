@@ -5,7 +5,7 @@ import pytest
 import soba as api
 from soba.config.loader import load
 from soba.sandbox.workspace import Workspace
-from soba.session.prompt_commands import skill_and_command_files
+from soba.cli.doctor_setup import check_setup
 from soba.session.tool_rules import describe_call, parse_rule
 from support import claude_code, codex
 from support.command import configure, notices
@@ -144,7 +144,7 @@ def test_what_is_in_force_is_listed_with_no_session(workspace, home):
         skill(workspace / ".claude/skills" / name)
     (workspace / ".claude/commands").mkdir()
     (workspace / ".claude/commands/diff.md").write_text("Compare.")
-    own, private, hidden, command = skill_and_command_files(load(workspace))
+    own, private, hidden, command = check_setup(load(workspace)).files
     assert (own.size, own.is_loaded) == ((mine / "SKILL.md").stat().st_size, True)
     assert own.note == "only as a command; ignores model"
     assert not private.is_loaded and "denyPaths" in private.note and not private.size

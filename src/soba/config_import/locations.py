@@ -23,11 +23,6 @@ class Sources(NamedTuple):
     from_user: bool
     from_repository: bool
 
-    @property
-    def exist(self) -> bool:
-        """Whether there is any."""
-        return self.from_user or self.from_repository
-
 
 def find_sources(workspace: Path) -> Sources:
     """Look for the files that an import reads, without opening any."""

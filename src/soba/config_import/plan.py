@@ -29,7 +29,8 @@ from soba.system.files import resolve_path
 _MAX_PATTERNS = 500  # as for `denyPaths`
 _MAX_ENTRY_BYTES = 16 << 10
 _MAX_WORKSPACE_BYTES = 128 << 10
-_LASTING = (SERVERS, targets.DENIED, targets.PRIVATE)
+_LASTING = (SERVERS, targets.DENIED, targets.PRIVATE)from soba.core.formatting import plural
+
 _NOUNS = {
     SERVERS: "MCP server",
     targets.HOOKS: "hook",
@@ -56,16 +57,18 @@ class Plan(Struct):
     record: dict[RecordKey, Imported]
     """The record before the changes, without the items that no longer matter."""
 
-    def phrases(self, *actions: str) -> list[str]:
-        """Count the changes with these actions by their kind, such as "2 MCP servers"."""
+    def counts(self, *actions: str) -> dict[str, int]:
+        """Count the changes with these actions by their noun, such as "MCP server"."""
         counts = Counter(noun(one.item.target) for one in self.changes if one.action in actions)
-        found = ((counts[word], word) for word in dict.fromkeys(_NOUNS.values()) if counts[word])
-        return [f"{count} {word}" if count == 1 else f"{count} {word}s" for count, word in found]
+        return {word: counts[word] for word in _NOUNS.values() if counts[word]}
 
     def summary(self) -> str:
         """Count all the changes, such as "add 1 hook, 2 rules; remove 1 hook"."""
-        parts = ((action, self.phrases(action)) for action in ("add", "update", "remove"))
-        return "; ".join(f"{action} {', '.join(phrases)}" for action, phrases in parts if phrases)
+        return "; ".join(
+            f"{action} {', '.join(plural(count, word) for word, count in counts.items())}"
+            for action in ("add", "update", "remove")
+            if (counts := self.counts(action))
+        )
 
 
 def noun(target: str) -> str:
