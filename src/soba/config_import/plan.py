@@ -11,6 +11,7 @@ from msgspec import Struct
 from soba.config.files import read_json_object
 from soba.config.loader import Config
 from soba.config.validation import validate_settings
+from soba.core.formatting import plural
 from soba.config_import import findings as targets
 from soba.config_import.claude_code import read_claude_code
 from soba.config_import.codex import read_codex
@@ -29,7 +30,7 @@ from soba.system.files import resolve_path
 _MAX_PATTERNS = 500  # as for `denyPaths`
 _MAX_ENTRY_BYTES = 16 << 10
 _MAX_WORKSPACE_BYTES = 128 << 10
-_LASTING = (SERVERS, targets.DENIED, targets.PRIVATE)from soba.core.formatting import plural
+_LASTING = (SERVERS, targets.DENIED, targets.PRIVATE)
 
 _NOUNS = {
     SERVERS: "MCP server",
