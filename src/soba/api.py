@@ -31,13 +31,14 @@ from soba.core.results import Result, Usage
 from soba.engine.app_tools import Tool, adapt_app_tool, run_in_daemon_thread
 from soba.session.attachments import load_images
 from soba.session.local import LocalSession, open_local
-from soba.session.options import SessionOptions
+from soba.session.options import HookFunction, SessionOptions
 
 if TYPE_CHECKING:
     from soba.client.session import RemoteSession
 
 Approve = Callable[[ApprovalRequest], bool | Decision | Awaitable[bool | Decision]]
 Files = Iterable[StrPath]
+Hooks = Mapping[str, HookFunction | Sequence[HookFunction]]
 OnEvent = Callable[[Event], Any]
 
 
@@ -145,6 +146,7 @@ class _SessionKeywords(TypedDict, total=False):
     overrides: Mapping[str, Any] | None
     tools: Iterable[Tool | Callable[..., Any]]
     approve: Approve | None
+    hooks: Hooks | None
     session: str | None
     add_dirs: Iterable[StrPath]
     save: bool
@@ -168,6 +170,7 @@ async def open_session(
     overrides: Mapping[str, Any] | None = None,
     tools: Iterable[Tool | Callable[..., Any]] = (),
     approve: Approve | None = None,
+    hooks: Hooks | None = None,
     session: str | None = None,
     add_dirs: Iterable[StrPath] = (),
     save: bool = True,
@@ -191,6 +194,8 @@ async def open_session(
         tools: The app's own tools: typed functions, or `Tool` objects.
         approve: Answers each approval request with True, False or a `Decision`. Without it, every
             request is denied.
+        hooks: For each event, such as `PreToolUse`, a function or a list of them. Each gets the
+            input of a hook's script as a dict, and returns None or a script's JSON answer.
         session: The id of a saved session to resume.
         add_dirs: More folders that tools may read and write.
         save: Whether to keep the runs' records and the session's log, which resuming needs.
@@ -212,7 +217,16 @@ async def open_session(
         raise ConfigError("`add_dirs` must be a list of folders, not one string.")
     validate_check(check)
     app_tools = [adapt_app_tool(tool) for tool in tools]
+    hook_functions = {}
+    if hooks is not None:
+        from soba.session.hooks.handlers import validate_functions
+
+        hook_functions = validate_functions(hooks)
     if hub := hub or env_value("SOBA_HUB_URL"):
+        if hook_functions:
+            raise ConfigError(
+                "A run through a hub happens elsewhere, and has no hooks. Drop `hooks`."
+            )
         from soba.client.session import open_remote
         from soba.routing.requests import parse_run_request
 
@@ -257,6 +271,7 @@ async def open_session(
         )
     options = SessionOptions(
         tools=app_tools,
+        hook_functions=hook_functions,
         approve=_make_approver(approve) if approve else None,
         resume=session,
         added=list(add_dirs),

@@ -1,21 +1,44 @@
 """The setting `hooks`, which has Claude Code's format."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from soba.config.setting_types import Command, SettingsSection
 
 
 class HookCommand(SettingsSection, frozen=True, kw_only=True, omit_defaults=True):
-    """A shell command that runs at an event."""
+    """A shell command that runs at an event.
 
-    type: Literal["command"] = "command"
-    command: Command
+    Claude Code's other types of hook load too, and a session warns that it does not run them.
+    """
+
+    type: str = "command"
+    command: Command = ""
+    args: tuple[str, ...] | None = None
+    """With these, `command` is a program, and no shell is involved."""
+    shell: str | None = None
+    condition: str = field(default="", name="if")
+    """A rule such as `Bash(git *)`, which a tool call must also fit."""
+    in_background: bool = field(default=False, name="async")
+    """Whether the run continues without waiting, so that the hook can block nothing."""
+    status_message: str = ""
+    """Accepted because Claude Code uses it, and not shown."""
     timeout: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     """Seconds."""
     sandbox: bool = False
     """Whether it runs in the sandbox and may only deny or ask, as one from a repository must."""
+
+    @property
+    def problem(self) -> str:
+        """Why Soba cannot run this hook, or an empty string if it can."""
+        if self.type != "command":
+            return f"its type is `{self.type}`, and Soba runs only the type `command`"
+        if not self.command:
+            return "it has no `command`"
+        if self.shell not in (None, "bash"):
+            return f"its shell is `{self.shell}`, and Soba has only `bash`"
+        return ""
 
 
 class HookGroup(SettingsSection, frozen=True, kw_only=True, omit_defaults=True):

@@ -63,6 +63,12 @@ class ModelError(SobaError):
         self.wait = wait
 
 
+class HookBlocked(SobaError):
+    """One of the user's hooks has blocked something that the run cannot do without."""
+
+    code = "hook"
+
+
 class ToolError(SobaError):
     """A tool could not do what was asked. The message goes back to the model as data."""
 

@@ -88,6 +88,8 @@ class UserMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag
     images: tuple[Image, ...] = ()
     facts: tuple[tuple[str, str], ...] = ()
     """For a note on a change of mode, date or the like: each topic that it updates, and to what."""
+    from_hook: bool = False
+    """Whether it is one of `Conversation.notes`, which stays with the message that it is about."""
 
 
 class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="assistant"):

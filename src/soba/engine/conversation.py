@@ -10,6 +10,7 @@ from soba.core.messages import (
     Message,
     ToolCall,
     ToolMessage,
+    UserMessage,
     is_environment_note,
 )
 
@@ -59,6 +60,8 @@ class Conversation:
         """The agent's session that holds the history since the last rewrite, if one does."""
         self.steering: list[str] = []
         """What the user has said during a run, and the model has yet to get."""
+        self.notes: list[str] = []
+        """What hooks have said, or an agent's call has brought into force, that has yet to go."""
 
     @property
     def body(self) -> list[Message]:
@@ -70,6 +73,17 @@ class Conversation:
         """Log a message, and append it."""
         self.log.append(message)
         self.messages.append(message)
+
+    def take_notes(self) -> str:
+        """Withdraw `notes`, as one text in which none is repeated."""
+        text = "\n\n".join(dict.fromkeys(self.notes))
+        self.notes.clear()
+        return text
+
+    def add_notes(self) -> None:
+        """Append `notes` as a message from Soba, if there are any."""
+        if text := self.take_notes():
+            self.add(UserMessage(text, author="soba", from_hook=True))
 
     def keep_thread(self, thread: AgentThread) -> None:
         """Note that an agent's own session holds the conversation up to here."""

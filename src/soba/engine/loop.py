@@ -22,7 +22,7 @@ async def run_loop(model: Model, context: RunContext) -> RunOutcome:
         if outcome := context.limit_reached(turns) or await context.check_budget():
             return outcome
         await context.update_environment()
-        context.take_steering()
+        await context.take_steering()
         reply = await model.complete(context.request(), context.emit)
         _record_reply(reply, context)
         message = reply.message

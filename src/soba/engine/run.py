@@ -67,6 +67,8 @@ class Run:
         """The last thing that the model said."""
         self.has_acted = False
         self.stopping: RunOutcome | None = None
+        self.stopped_by_hook: RunOutcome | None = None
+        """The outcome that a hook has asked for. It applies once the turn's calls have results."""
         self.listener_error: BaseException | None = None
         self.finished = asyncio.Event()
         self.recorder: Emit | None = None

@@ -1,7 +1,7 @@
 """What the runner hands to a runtime for one run."""
 
 from collections.abc import Awaitable, Callable, Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from soba.core.accounting import UsageTotals
 from soba.core.events import Emit, Notice
 from soba.core.formatting import plural
 from soba.core.messages import UserMessage
-from soba.core.protocols import ModelRequest, Toolset
+from soba.core.protocols import ModelRequest, ToolResult, Toolset
 from soba.engine.conversation import Conversation
 from soba.engine.run import RunOutcome, stopped
 from soba.engine.tool_pipeline import ToolPipeline
@@ -50,6 +50,8 @@ class AgentRuntimeContext(Struct, frozen=True, kw_only=True):
     """All the variables that a command starts with."""
     tools: Toolset
     """Those to offer beside the agent's own: the app's, MCP servers' and `recall`."""
+    note_after_call: Callable[[str, dict[str, Any], ToolResult], str]
+    """Returns the instructions that a call has newly brought into force, if there are any."""
 
 
 class RunContext(Struct, frozen=True, kw_only=True):
@@ -89,6 +91,7 @@ class RunContext(Struct, frozen=True, kw_only=True):
     async def update_environment(self) -> None:
         """Tell the model of any change in its surroundings. Await it before each request."""
         names = [tool.spec.name for tool in self.toolset() if self.can_call_tools]
+        self.conversation.add_notes()
         await self.update_prompt(self.conversation, names)
 
     def limit_reached(self, turns: int) -> RunOutcome | None:
@@ -98,6 +101,8 @@ class RunContext(Struct, frozen=True, kw_only=True):
         """
         limits, spent = self.limits, self.totals.cost
         turns = self.turn_counter.update(turns)
+        if outcome := self.pipeline.stopped_by_hook:
+            return outcome
         if limits.turns and turns >= limits.turns:
             message = f"Stopped at the limit of {plural(limits.turns, 'turn')} (--max-turns)."
             return stopped("limit", "max_turns", message)
@@ -109,11 +114,22 @@ class RunContext(Struct, frozen=True, kw_only=True):
             return stopped("limit", "max_cost", message)
         return None
 
-    def take_steering(self) -> list[str]:
+    async def take_steering(self) -> list[str]:
         """Move what the user has typed during the run into the conversation, and return it."""
-        taken = []
-        while self.conversation.steering:
-            taken.append(text := self.conversation.steering.pop(0))
-            self.conversation.add(UserMessage(text))
-            self.emit(Notice(code="steered", message=text))
+        taken, queue, hooks = [], self.conversation.steering, self.pipeline.user_hooks
+        while queue:
+            # It stays in the queue meanwhile, so that a cancel gives it back to the user.
+            text = queue[0]
+            stand_in = await hooks.check_steering(text) if hooks else None
+            if text not in queue:  # the user has withdrawn it
+                continue
+            queue.remove(text)
+            notes = self.conversation.take_notes() if hooks else ""
+            if note := "\n\n".join(filter(None, [notes, stand_in])):
+                taken.append(note)
+                self.conversation.add(UserMessage(note, author="soba", from_hook=True))
+            if not stand_in:
+                taken.append(text)
+                self.conversation.add(UserMessage(text))
+                self.emit(Notice(code="steered", message=text))
         return taken

@@ -22,6 +22,7 @@ from soba.engine.runtime import Runtime
 from soba.engine.tool_pipeline import ToolHooks
 
 if TYPE_CHECKING:
+    from soba.engine.user_hooks import UserHooks
     from soba.policy.permissions import Permissions
     from soba.snapshots.tracker import ChangeTracker
 
@@ -56,6 +57,7 @@ class RunEnvironment(ABC):
         self.workspace = ""
         self.approvals = Approvals()
         self.hooks = ToolHooks()
+        self.user_hooks: UserHooks | None = None
         self.permissions: Permissions | None = None
         self.tracker: ChangeTracker | None = None
         self.charge_estimate: ChargeEstimate | None = None
@@ -126,6 +128,7 @@ class ChildRunEnvironment(RunEnvironment):
         self.workspace = parent.workspace
         self.approvals = parent.approvals
         self.hooks = parent.hooks
+        self.user_hooks = parent.user_hooks
         self.permissions = parent.permissions
         self.tracker = parent.tracker
         self.charge_estimate = parent.charge_estimate

@@ -26,6 +26,7 @@ from soba.engine.turn_counter import TurnCounter
 from soba.engine.usage_estimator import UsageEstimator
 
 if TYPE_CHECKING:
+    from soba.engine.hook_stages import HookStages
     from soba.engine.verification import Verifier
 
 MAX_CHILD_DEPTH = 3
@@ -135,7 +136,9 @@ class Runner:
         if not run.parent:
             environment.approvals.latest_run = run
         environment.run_started(run, task)
-        environment.conversation.add(task)
+        hooks = None if run.parent else self._hook_stages(run, environment.conversation)
+        if not hooks:
+            self._add_task(task)
         # A child's changes are part of its parent's, so that one undo covers both.
         tracker = None if run.parent else environment.tracker
         if tracker:
@@ -143,7 +146,9 @@ class Runner:
 
         verifier = self._verifier(run, check) if check else None
         self._steerable = True
-        outcome = await run.execute(self._work(run, verifier), environment.limits.minutes)
+        outcome = await run.execute(
+            self._work(run, task, hooks, verifier), environment.limits.minutes
+        )
         self._steerable = False
         run.keep_partial_reply(environment.conversation)
 
@@ -157,18 +162,41 @@ class Runner:
         run.emit(RunFinished(result=result))
         return result
 
-    async def _work(self, run: Run, verifier: "Verifier | None") -> RunOutcome:
+    def _add_task(self, task: UserMessage) -> None:
+        # The notes go first, so that the task is the last thing said.
+        self._environment.conversation.add_notes()
+        self._environment.conversation.add(task)
+
+    async def _work(
+        self, run: Run, task: UserMessage, hooks: "HookStages | None", verifier: "Verifier | None"
+    ) -> RunOutcome:
+        if hooks:
+            await hooks.submit_prompt(task.text)
+            self._add_task(task)
         await self._environment.prepare()
         turns = TurnCounter(self._environment.conversation)
         while True:
             outcome = await self._run_with_failover(run, turns, verifier)
-            if not verifier or outcome.status != "completed":
+            if not (hooks or verifier) or outcome.status != "completed":
                 return outcome
             turns.runtime_ended(answered=True)
-            changed, _ = self._changes_and_checks(run)
             context = self._context(run, turns, None)
-            if ending := await verifier.after_answer(context, bool(changed)):
+            if ending := await self._after_answer(run, context, hooks, verifier):
                 return ending
+
+    async def _after_answer(
+        self, run: Run, context: RunContext, hooks: "HookStages | None", verifier: "Verifier | None"
+    ) -> RunOutcome | None:
+        """The run's outcome, or None if a Stop hook or the check has the model continue."""
+        outcome = run.stopped_by_hook
+        if hooks and not outcome:
+            # The hooks come first, as the check must see what they change.
+            outcome = await hooks.after_answer(run.text, self._changes_and_checks(run)[0])
+            if not outcome:  # an agent would take a turn before it asked about the limits
+                return context.limit_reached(0) or await context.check_budget()
+        if not verifier or (outcome and outcome.status != "completed"):
+            return outcome
+        return await verifier.after_answer(context, bool(self._changes_and_checks(run)[0]))
 
     async def _run_with_failover(
         self, run: Run, turns: TurnCounter, verifier: "Verifier | None"
@@ -215,6 +243,13 @@ class Runner:
         unseen = InMemoryConversationLog().open_conversation()
         return Verifier(check, run, self._environment, self._pipeline(run, unseen))
 
+    def _hook_stages(self, run: Run, conversation: Conversation) -> "HookStages | None":
+        if not (hooks := self._environment.user_hooks):
+            return None
+        from soba.engine.hook_stages import HookStages
+
+        return HookStages(hooks, run, conversation, self._environment.tracker)
+
     def _pipeline(self, run: Run, conversation: Conversation) -> ToolPipeline:
         environment = self._environment
         return ToolPipeline(
@@ -224,6 +259,7 @@ class Runner:
             permissions=environment.permissions,
             tracker=environment.tracker,
             hooks=environment.hooks,
+            user_hooks=self._hook_stages(run, conversation),
             run_child=functools.partial(self._run_child, run),
             tools=environment.tools,
         )

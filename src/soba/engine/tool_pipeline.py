@@ -17,13 +17,15 @@ from msgspec.structs import replace
 from soba.core.actions import (
     Action,
     FileEditAction,
+    McpCallAction,
     NetworkAction,
     OutsideReadAction,
     ShellCommandAction,
+    UnsandboxedToolAction,
 )
 from soba.core.approvals import Decision, explain_decision
 from soba.core.errors import ActionDenied, ToolError
-from soba.core.events import ToolFinished, ToolStarted
+from soba.core.events import Notice, ToolFinished, ToolStarted
 from soba.core.messages import AssistantMessage, ToolCall, ToolEffect, ToolMessage
 from soba.core.protocols import (
     ChildRunRequest,
@@ -38,10 +40,12 @@ from soba.core.text import head_and_tail
 from soba.core.tool_arguments import fit_to_schema, list_fields
 from soba.engine.approvals import Approvals
 from soba.engine.conversation import COMMAND_INTERRUPTED, INTERRUPTED, NOT_STARTED, Conversation
-from soba.engine.run import Run
-from soba.policy.verdicts import Ask, Deny
+from soba.engine.run import Run, RunOutcome
+from soba.policy.verdicts import Allow, Ask, Deny, Verdict
 
 if TYPE_CHECKING:
+    from soba.engine.hook_stages import HookStages
+    from soba.engine.user_hooks import HookAnswer, HookedCall
     from soba.policy.permissions import Permissions
     from soba.snapshots.tracker import ChangeTracker
 
@@ -64,7 +68,13 @@ class _CallState(Struct):
     call: ToolCall | None = None
     """Set once the call has been announced."""
     arguments: dict[str, Any] = {}
-    passed_before_hooks: bool = False
+    passed_before_hooks: dict[str, Any] | None = None
+    """The arguments with which it has passed them, which a hook may have rewritten."""
+    hooked: "HookedCall | None" = None
+    """The call as the user's hooks are to see it afterwards, until they have."""
+    hook_answer: "HookAnswer | None" = None
+    approved_for_hook: bool = False
+    """Whether the user has approved the whole call, at a hook's request."""
     blocked: bool = False
     """A hook, the policy or the user stopped it, so the after-hooks do not see it."""
     may_have_acted: bool = False
@@ -116,6 +126,22 @@ def _mark_hidden_exit_code(result: ToolResult) -> ToolResult:
     return replace(result, effect=replace(effect, exit_code_hidden=hidden))
 
 
+def _with_hook_answer(
+    verdict: Verdict, action: Action, state: _CallState, permissions: "Permissions"
+) -> Verdict:
+    """The verdict on an action that is not denied, given what the user's hooks said of its call."""
+    if not (answer := state.hook_answer):
+        return verdict
+    from soba.policy.hook_verdicts import hook_may_allow, hook_question
+
+    if answer.question:
+        return hook_question(answer.question, action, verdict)
+    # The policy's question about these is the very one that the user has just answered.
+    if state.approved_for_hook and isinstance(action, McpCallAction | UnsandboxedToolAction):
+        return Allow()
+    return Allow() if answer.allows and hook_may_allow(action, permissions) else verdict
+
+
 class ToolPipeline:
     """Takes the tool calls of one run through each stage.
 
@@ -134,8 +160,10 @@ class ToolPipeline:
         hooks: ToolHooks,
         run_child: Callable[[ChildRunRequest], Awaitable[Result]],
         tools: Toolset = tuple,
+        user_hooks: "HookStages | None" = None,
     ) -> None:
         """A run with no workspace has no `permissions` and no `tracker`. `tools` are the run's."""
+        self.user_hooks = user_hooks
         self._tools = tools
         self._run = run
         self._conversation = conversation
@@ -145,6 +173,11 @@ class ToolPipeline:
         self._hooks = hooks
         self._run_child = run_child
         self._calls: dict[str, _CallState] = {}
+
+    @property
+    def stopped_by_hook(self) -> RunOutcome | None:
+        """The outcome that a hook wants the run to end with, if one does."""
+        return self._run.stopped_by_hook
 
     def open_calls(self) -> list[str]:
         """The ids of the calls that have been announced and not finished."""
@@ -168,12 +201,25 @@ class ToolPipeline:
         state.call = call
         self._run.emit(ToolStarted(call_id=call.id, name=call.name, arguments=arguments))
 
-    async def run_before_hooks(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
-        """Run the before-hooks, unless the call has passed them. Raises ToolError to block it."""
+    async def run_before_hooks(
+        self, call_id: str, name: str, arguments: dict[str, Any], tool: ToolProtocol | None = None
+    ) -> dict[str, Any]:
+        """Run the before-hooks, and return the arguments to use. Raises ToolError to block a call.
+
+        An agent's own call has no `tool`. It may be shown again, and passes the hooks only once.
+        """
         state = self._state(call_id)
-        if state.passed_before_hooks:
-            return
+        if state.passed_before_hooks is not None and not tool:
+            return state.passed_before_hooks
         state.blocked = True
+        if self.user_hooks:
+            from soba.engine.user_hooks import HookedCall
+
+            call = HookedCall(call_id, name, arguments, tool)
+            state.hook_answer = await self.user_hooks.before_call(call)
+            if (updated := state.hook_answer.arguments) is not None:
+                arguments = normalize_arguments(tool, updated) if tool else updated
+            state.hooked = replace(call, arguments=arguments)
         for hook in self._hooks.before:
             try:
                 await hook(name, arguments)
@@ -181,7 +227,18 @@ class ToolPipeline:
                 raise
             except Exception as error:
                 raise ActionDenied(f"A hook failed: {error!r}.") from error
-        state.passed_before_hooks, state.blocked = True, False
+        if (answer := state.hook_answer) and answer.question and not answer.waits_for_policy:
+            from soba.policy.hook_verdicts import hook_question
+
+            await self._ask(call_id, state, hook_question(answer.question, None, None))
+            answer.question, answer.allows, state.approved_for_hook = None, True, True
+        state.passed_before_hooks, state.blocked = arguments, False
+        return arguments
+
+    def rewritten_arguments(self, call_id: str) -> dict[str, Any] | None:
+        """The arguments that a hook has given an unfinished call, if one has."""
+        state = self._calls.get(call_id)
+        return state.hook_answer.arguments if state and state.hook_answer else None
 
     async def authorize(self, call_id: str, action: Action) -> None:
         """Apply the policy, ask if it says so, and take a snapshot. Raises ActionDenied."""
@@ -198,9 +255,13 @@ class ToolPipeline:
         state.blocked, state.command = True, None
         if isinstance(verdict, Deny):
             raise ActionDenied(verdict.reason)
-        if isinstance(verdict, Ask):
-            decision = await self._ask(call_id, state, verdict)
-            await permissions.record_approval(verdict, decision, self._run.emit)
+        question = _with_hook_answer(verdict, action, state, permissions)
+        if isinstance(question, Ask):
+            decision = await self._ask(call_id, state, question)
+            if isinstance(verdict, Ask):
+                await permissions.record_approval(verdict, decision, self._run.emit)
+            if state.hook_answer:
+                state.hook_answer.question = None
         state.blocked = False
         # The snapshot follows the question, as the user is likeliest to edit while one waits.
         if self._tracker and may_change:
@@ -209,7 +270,7 @@ class ToolPipeline:
             await self._tracker.before_step(targets, command)
             state.changes_files.append(action)
         # A snapshot can take seconds. What the old mode allowed unasked, the new one may not.
-        if permissions.mode != mode and not isinstance(verdict, Ask):
+        if permissions.mode != mode and not isinstance(question, Ask):
             await self.authorize(call_id, action)
         if isinstance(action, ShellCommandAction):
             state.command = action.command
@@ -220,7 +281,7 @@ class ToolPipeline:
         """Take a call of one of Soba's tools, or the app's, from the before-hooks to its result."""
         state, name = self._state(call_id), tool.spec.name
         try:
-            await self.run_before_hooks(call_id, name, arguments)
+            arguments = await self.run_before_hooks(call_id, name, arguments, tool)
         except ToolError as error:
             state.executed = ToolResult(str(error), is_error=True)
             return state.executed
@@ -234,13 +295,28 @@ class ToolPipeline:
         if not state.blocked:
             result = await self._run_after_hooks(name, arguments, result)
         state.unmeasured = result
-        if state.changes_files:
-            # A file tool knows what it wrote. Whatever else changed meanwhile is the user's.
-            only_edits = all(isinstance(action, FileEditAction) for action in state.changes_files)
-            written = result.effect.changed if result.effect else ()
-            result = await self._with_changes(result, written if only_edits else None)
+        if state.changes_files and all(isinstance(a, FileEditAction) for a in state.changes_files):
+            result = await self._finish_edit(call_id, result)
+        else:
+            result = state.unmeasured = await self._with_user_hooks(call_id, result)
+            if state.changes_files:
+                result = await self._with_changes(result, None)
         state.executed = result
         return result
+
+    async def run_user_hooks(
+        self, call_id: str, result: ToolResult, response: Any = None
+    ) -> "HookAnswer | None":
+        """Show a call that has succeeded to the user's PostToolUse hooks, unless they have seen it.
+
+        Claude Code holds a call for this, and gives its own `response`.
+        """
+        state = self._state(call_id)
+        call, state.hooked = state.hooked, None
+        failed = result.is_error or (result.effect and result.effect.exit_code)
+        if not (self.user_hooks and call) or state.blocked or failed:
+            return None
+        return await self.user_hooks.after_call(call, result, response)
 
     async def collect_result(
         self, call_id: str, result: ToolResult, *, may_change: bool
@@ -252,6 +328,10 @@ class ToolPipeline:
         elif state.call and not state.blocked:
             result = _mark_hidden_exit_code(result)
             result = await self._run_after_hooks(state.call.name, state.arguments, result)
+            state.unmeasured = result
+            if (answer := await self.run_user_hooks(call_id, result)) and answer.output is not None:
+                message = f"A hook cannot replace the output of the agent's own {state.call.name}."
+                self._run.emit(Notice(code="hook", message=message, level="warning"))
         state.unmeasured = result
         return await self._with_changes(result, None) if may_change else result
 
@@ -377,6 +457,24 @@ class ToolPipeline:
                 result = await hook(name, arguments, result)
             except Exception as error:
                 result = replace(result, text=f"{result.text}\n[A hook failed: {error!r}.]")
+        return result
+
+    async def _with_user_hooks(self, call_id: str, result: ToolResult) -> ToolResult:
+        answer = await self.run_user_hooks(call_id, result)
+        return (answer and answer.result) or result
+
+    async def _finish_edit(self, call_id: str, result: ToolResult) -> ToolResult:
+        """End a file tool's step, and give the user's hooks one that covers the whole workspace."""
+        # A file tool knows what it wrote. Whatever else changed meanwhile is the user's.
+        state, written = self._state(call_id), result.effect.changed if result.effect else ()
+        result = state.unmeasured = await self._with_changes(result, written)
+        hooks, call = self.user_hooks, state.hooked
+        if not (self._tracker and written and hooks and call and hooks.follows(call)):
+            return await self._with_user_hooks(call_id, result)
+        await self._tracker.before_hooks(written)
+        result = state.unmeasured = await self._with_user_hooks(call_id, result)
+        result = await self._with_changes(result, None)
+        hooks.tell_of_changes(result.effect or ToolEffect(), known=written)
         return result
 
     async def _with_changes(self, result: ToolResult, only: tuple[str, ...] | None) -> ToolResult:

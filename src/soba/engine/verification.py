@@ -76,7 +76,7 @@ class Verifier:
                 return _COMPLETED
         elif outcome := await self._handle_failure(context, self._latest.exit_code, output):
             return outcome
-        context.take_steering()
+        await context.take_steering()
         self._latest = None
         return None
 

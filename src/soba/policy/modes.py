@@ -14,14 +14,16 @@ class PermissionLevel(Struct, frozen=True, kw_only=True):
     """Every edit, command and MCP tool that may change things needs approval."""
     restricted: bool = True
     """Commands run in the sandbox, and the file tools reach no further than they do."""
+    claude_code_name: str
+    """The nearest of Claude Code's modes, which is what hooks are told."""
 
 
 # From the strictest to the most permissive.
 LEVELS: dict[Mode, PermissionLevel] = {
-    "read-only": PermissionLevel(can_write=False),
-    "ask": PermissionLevel(asks_first=True),
-    "auto": PermissionLevel(),
-    "full": PermissionLevel(restricted=False),
+    "read-only": PermissionLevel(can_write=False, claude_code_name="plan"),
+    "ask": PermissionLevel(asks_first=True, claude_code_name="default"),
+    "auto": PermissionLevel(claude_code_name="acceptEdits"),
+    "full": PermissionLevel(restricted=False, claude_code_name="bypassPermissions"),
 }
 
 

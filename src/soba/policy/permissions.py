@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from soba.config.home import HomePaths, find_home
 from soba.config.host_entries import Destination
-from soba.config.settings import Settings
+from soba.config.settings import Mode, Settings
 from soba.core.actions import (
     Action,
     FileEditAction,
@@ -73,8 +73,11 @@ class Permissions:
         """The ports of the machine's localhost that sandboxed commands may reach right now."""
         return frozenset() if self.network_is_closed else self.hosts.local_ports()
 
-    def decide(self, action: Action) -> Verdict:
-        """The policy's verdict on `action`, given the mode and the programs on PATH right now."""
+    def decide(self, action: Action, mode: Mode | None = None) -> Verdict:
+        """The policy's verdict on `action`, given the mode and the programs on PATH right now.
+
+        `mode` stands in for the session's, to which it must be equal in being restricted or not.
+        """
         if isinstance(action, ShellCommandAction) and action.escalation and self.level.restricted:
             untrusted = self._path_programs.among(program_names(action.command))
             action = replace(action, untrusted_programs=tuple(untrusted))
@@ -90,7 +93,7 @@ class Permissions:
             action = replace(
                 action, listed=self.hosts.covers(Destination(action.host, action.port))
             )
-        return decide(action, self.mode, self._rules)
+        return decide(action, mode or self.mode, self._rules)
 
     async def record_approval(self, approved: Ask, decision: Decision, emit: Emit) -> None:
         """Apply what an allowing `decision` from `Approvals.ask` means for later actions."""

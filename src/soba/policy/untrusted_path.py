@@ -2,11 +2,31 @@
 
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from soba.sandbox.workspace import Workspace
 from soba.system.programs import is_in_writable_folder
+
+
+def untrusted_folders(folders: Iterable[Path]) -> list[Path]:
+    """Return `folders` without the home folder and its parents.
+
+    Programs install themselves under the home folder, which is often the workspace too.
+    """
+    return [folder for folder in folders if not Path.home().resolve().is_relative_to(folder)]
+
+
+def trusted_path(environment: Mapping[str, str], folders: Iterable[Path]) -> str:
+    """The PATH of `environment`, with no relative entry and none inside `folders`."""
+    untrusted = untrusted_folders(folders)
+    kept = (
+        folder
+        for folder in os.get_exec_path(environment)
+        if os.path.isabs(folder) and not is_in_writable_folder(folder, untrusted)
+    )
+    return os.pathsep.join(kept) or os.defpath
 
 
 class UntrustedPathPrograms:

@@ -72,6 +72,15 @@ class HostApprovalScope(Struct, frozen=True):
         return f"connections to {self.entry}{ports}"
 
 
+class OneCallApprovalScope(Struct, frozen=True):
+    """An approval that covers nothing later, as a hook wants each call to be asked about."""
+
+    nonce: bytes
+
+    def __str__(self) -> str:
+        return "only this call, as a hook asks each time"
+
+
 ApprovalScope = (
     EditApprovalScope
     | CommandApprovalScope
@@ -79,6 +88,7 @@ ApprovalScope = (
     | OutsideReadApprovalScope
     | HostApprovalScope
     | JobInputApprovalScope
+    | OneCallApprovalScope
 )
 """What a remembered approval covers. `str()` gives the phrase that a person is shown."""
 

@@ -10,6 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from soba.config.credentials import known_secrets
+from soba.config.hook_settings import HookSettings
 from soba.config.loader import Config
 from soba.config.runtime_registry import RUNTIMES
 from soba.config.settings import Mode
@@ -44,6 +45,7 @@ from soba.snapshots.run_changes import RunChanges
 
 if TYPE_CHECKING:
     from soba.core.ports import PortStatus
+    from soba.session.hooks.session_hooks import SessionHooks
     from soba.session.prompt_commands import PromptCommands
     from soba.session.runtime_selector import RuntimeSelector
     from soba.snapshots.undo import UndoResult
@@ -82,6 +84,7 @@ class LocalSession:
         self.config = config
         self.secrets = known_secrets(config)
         self._is_open = False
+        self._hooks: SessionHooks | None = None
         self.on_change: Callable[[], None] = lambda: None
         """Called when a job starts or ends, and when `take_notices` has a new notice."""
         self._pending_notices: list[Event] = [
@@ -115,6 +118,12 @@ class LocalSession:
         )
         hooks = options.hooks
         options = replace(options, hooks=replace(hooks, before=(skills.check_call, *hooks.before)))
+        if options.access is None and (options.hook_functions or settings.hooks != HookSettings()):
+            from soba.session.hooks.session_hooks import SessionHooks
+
+            self._hooks = SessionHooks(config, options, log, session_tools, secrets, notify)
+            if options.approve:
+                options = replace(options, approve=self._hooks.notifying(options.approve))
         prompt = SessionPrompt(
             settings, options, secrets, log, session_tools.permissions, instructions
         )
@@ -142,6 +151,11 @@ class LocalSession:
             self._pending_notices,
         )
         self._environment.fit_instructions()
+        if self._hooks:
+            self._environment.user_hooks = self._hooks
+            source = "resume" if options.resume else "clear" if inherit_from else "startup"
+            self._hooks.start(source, inherit_from._hooks if inherit_from else None)
+            stack.push_async_callback(self._hooks.aclose)
         self._runner = Runner(self._environment)
         stack.push_async_callback(self._runner.aclose)
         self._is_open = True
@@ -170,6 +184,8 @@ class LocalSession:
         finally:
             if not self.running:
                 self._skills.run_ended()
+                if self._hooks:
+                    self._hooks.run_ended()
 
     async def compact(self, listener: Emit | None = None) -> Result:
         """Compact the conversation now."""

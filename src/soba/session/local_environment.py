@@ -108,6 +108,7 @@ class LocalRunEnvironment(RunEnvironment):
             instructions=self.secrets.scrub(self._instructions.for_agent()),
             command_environment=self._session_tools.shell.command_environment(),
             tools=self._session_tools.added_tools,
+            note_after_call=self._instructions.note_for_agent,
         )
 
     def open_record(self, run: Run, task: UserMessage) -> Emit | None:

@@ -1,6 +1,7 @@
 """The options with which a local session is opened."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from msgspec import Struct
 
@@ -10,6 +11,9 @@ from soba.core.protocols import Approver, ToolProtocol
 from soba.engine.run_environment import ChargeEstimate
 from soba.engine.tool_pipeline import ToolHooks
 
+HookFunction = Callable[[dict[str, Any]], Any]
+"""An app's hook. It gets a script's input, and returns None or a script's answer, or awaits one."""
+
 
 class SessionOptions(Struct, frozen=True, kw_only=True):
     """How a session is opened, besides its configuration."""
@@ -17,6 +21,8 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     tools: Sequence[ToolProtocol] = ()
     """The app's own tools."""
     hooks: ToolHooks = ToolHooks()
+    hook_functions: Mapping[str, Sequence[HookFunction]] = {}
+    """The app's hooks by event, which run after those of the setting `hooks`."""
     approve: Approver | None = None
     resume: str | None = None
     """The id of a saved session to resume."""

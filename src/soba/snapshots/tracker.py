@@ -94,6 +94,12 @@ class ChangeTracker:
             await self._stop_watching()
             await self._begin_step(command)
 
+    async def before_hooks(self, paths: Collection[str]) -> None:
+        """Begin a step for the user's hooks, which may change any file, and likeliest `paths`."""
+        await self.before_step(command=" ".join(paths))
+        if paths and not self._run.open_step:  # the workspace gets no snapshots, but files do
+            await self.before_step([str(self._workspace.locate(path)) for path in paths])
+
     async def after_step(self, only: Collection[str] | None = None) -> ToolEffect:
         """End a step, and return the changed paths that have not been reported yet.
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from soba.core.accounting import BYTES_PER_TOKEN
 from soba.core.capsule import CompactionCapsule
-from soba.core.errors import ModelError
+from soba.core.errors import HookBlocked, ModelError
 from soba.core.events import CompactionFinished, CompactionStarted, Emit, Notice, Trigger
 from soba.core.messages import AssistantMessage, Message, UserMessage
 from soba.core.protocols import Model, ModelReply, ModelRequest
@@ -79,7 +79,7 @@ class Compactor:
 
         If the provider reports an overflow, it compacts and tries once more.
         """
-        self._adopt_server_compaction(request, emit)
+        await self._adopt_server_compaction(request, emit)
         if trigger := self._due_trigger(request := self._context.request()):
             await self.compact(trigger, request, emit)
         window = self.context_window
@@ -130,17 +130,17 @@ class Compactor:
         ]
         stubs_suffice = size(stubs) * max(1, ratio) <= min(limits.soft, ceiling) * 0.7
         if trigger != "manual" and stubs_suffice and saves_enough(size(stubs)):
-            emit(CompactionStarted(trigger=trigger, tokens=before))
-            return self._commit(trigger, before, stubs, conversation.capsule, emit)
+            if not await self._begin(trigger, before, emit):
+                return False
+            return await self._commit(trigger, before, stubs, conversation.capsule, emit)
 
         earlier = conversation.capsule or CompactionCapsule()
         capsule = capsule_builder.merge_history(earlier, split.old)
         expected = size(self._with_capsule(capsule, split))
         if trigger in _OPTIONAL_TRIGGERS and not earlier.notes:
             expected += _EXPECTED_NOTES_TOKENS
-        if not saves_enough(expected):
+        if not (saves_enough(expected) and await self._begin(trigger, before, emit)):
             return False
-        emit(CompactionStarted(trigger=trigger, tokens=before))
         if split.old:
             capsule = await self._with_notes(capsule, earlier, split.old, ceiling, emit)
         messages = self._with_capsule(capsule, split)
@@ -148,7 +148,20 @@ class Compactor:
             self._deferred_until_tokens = before + limits.min_savings
             emit(CompactionFinished(trigger=trigger, method="none", before=before, after=before))
             return False
-        return self._commit(trigger, before, messages, capsule, emit)
+        return await self._commit(trigger, before, messages, capsule, emit)
+
+    async def _begin(self, trigger: Trigger, tokens: int, emit: Emit) -> bool:
+        """Announce a compaction, unless a hook blocks it. Raises HookBlocked if it was needed."""
+        hooks = self._context.pipeline.user_hooks
+        if hooks and (reason := await hooks.before_compaction(manual=trigger == "manual")):
+            message = f"The conversation was not compacted. {reason}"
+            if trigger not in _OPTIONAL_TRIGGERS:
+                raise HookBlocked(message)
+            self._deferred_until_tokens = tokens + self.limits.min_savings
+            emit(Notice(code="hook", message=message, level="warning"))
+            return False
+        emit(CompactionStarted(trigger=trigger, tokens=tokens))
+        return True
 
     def _due_trigger(self, request: ModelRequest) -> Trigger | None:
         limits, tokens = self.limits, self._estimator.current_tokens(request)
@@ -194,7 +207,7 @@ class Compactor:
             self._estimator.record_count(request, reply.usage.input_tokens)
         return reply
 
-    def _adopt_server_compaction(self, request: ModelRequest, emit: Emit) -> None:
+    async def _adopt_server_compaction(self, request: ModelRequest, emit: Emit) -> None:
         """Turn what the provider has compacted into a capsule, for resuming and other models."""
         body = self._conversation.body
         compaction_points = (
@@ -211,7 +224,7 @@ class Compactor:
         split = _HistorySplit(
             body[:start], body[start:], min(_MAX_CAPSULE_TOKENS, self.limits.hard // 4)
         )
-        self._commit("server", before, self._with_capsule(capsule, split), capsule, emit)
+        await self._commit("server", before, self._with_capsule(capsule, split), capsule, emit)
 
     def _split_history(
         self, trigger: Trigger, request: ModelRequest, ceiling: int
@@ -220,7 +233,8 @@ class Compactor:
         free = max(0, ceiling - estimator.estimate_request(request, []) - _RECALL_TOOL_TOKENS)
         capsule_tokens = min(_MAX_CAPSULE_TOKENS, free * 2 // 5)
         # A long task gets room of its own, at the cost of recent history, while some is left.
-        if body and not isinstance(body[-1], UserMessage):
+        is_mid_task = body and not isinstance(body[history.last_group_start(body)], UserMessage)
+        if is_mid_task:
             whole = capsule_builder.merge_history(
                 self._conversation.capsule or CompactionCapsule(), body
             )
@@ -233,9 +247,7 @@ class Compactor:
         recent = body[start:]
         # The last group alone can be too large. Its results are truncated, and failing that it goes
         # into the capsule too. The user's latest message, though, is sent whole or not at all.
-        if estimator.estimate_messages(recent) > free - capsule_tokens and not isinstance(
-            body[-1], UserMessage
-        ):
+        if estimator.estimate_messages(recent) > free - capsule_tokens and is_mid_task:
             recent = history.truncate_results(
                 recent,
                 int((free - capsule_tokens) / estimator.scale) * BYTES_PER_TOKEN // 2,
@@ -274,7 +286,7 @@ class Compactor:
             return replace(capsule, notes_missing=True)
         return replace(capsule, notes=notes, notes_missing=False)
 
-    def _commit(
+    async def _commit(
         self,
         trigger: Trigger,
         before: int,
@@ -299,4 +311,6 @@ class Compactor:
                 after=after,
             )
         )
+        if not only_stubs and (hooks := self._context.pipeline.user_hooks):
+            await hooks.after_compaction()
         return True

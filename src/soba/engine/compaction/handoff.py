@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from soba.core.capsule import CompactionCapsule
 from soba.core.messages import AssistantMessage, UserMessage
-from soba.engine.compaction import capsule_builder
+from soba.engine.compaction import capsule_builder, history
 from soba.engine.compaction.token_estimator import TokenEstimator
 from soba.engine.conversation import Conversation
 
@@ -30,10 +30,12 @@ def is_long(conversation: Conversation) -> bool:
 def compact_for_handoff(conversation: Conversation, window: int, *, can_recall: bool) -> None:
     """Replace a conversation with a capsule and its last message.
 
-    That message is the user's, or `CONTINUE_TASK_MESSAGE`. `window` is the receiving model's
-    window, in tokens.
+    That message is the user's, or `CONTINUE_TASK_MESSAGE`, and keeps the hooks' notes before it.
+    `window` is the receiving model's window, in tokens.
     """
-    *old, last = conversation.body
+    body = conversation.body
+    start = history.task_start(body, len(body) - 1)
+    old, kept = body[:start], body[start:]
     if not old:
         return
     earlier = conversation.capsule or CompactionCapsule()
@@ -47,4 +49,4 @@ def compact_for_handoff(conversation: Conversation, window: int, *, can_recall: 
     text = capsule_builder.render(capsule_builder.fit(capsule, window // 2), can_recall=can_recall)
     tasks = [m for m in old if isinstance(m, UserMessage) and m.author == "user"]
     images = tasks[-1].images if tasks and capsule_builder.open_task_size(capsule) else ()
-    conversation.rewrite([UserMessage(text, "soba", images), last], capsule)
+    conversation.rewrite([UserMessage(text, "soba", images), *kept], capsule)

@@ -1,6 +1,7 @@
 """Finding where a history can be split, and shrinking its tool results without a model.
 
-A group is a message with the tool results that follow it. A history is split only between groups.
+A group is a message with the tool results and the hooks' notes that follow it. A history is split
+only between groups.
 """
 
 from collections.abc import Sequence
@@ -14,10 +15,26 @@ from soba.engine.compaction.token_estimator import TokenEstimator
 _MAX_UNSTUBBED_LENGTH = 240
 
 
+def is_hook_note(message: Message) -> bool:
+    """Whether a message is what hooks have said."""
+    return isinstance(message, UserMessage) and message.from_hook
+
+
+def _starts_group(message: Message) -> bool:
+    return not (isinstance(message, ToolMessage) or is_hook_note(message))
+
+
 def last_group_start(messages: Sequence[Message]) -> int:
-    """The index of the last message that is not a tool result, which starts the last group."""
-    starts = (n for n in reversed(range(len(messages))) if not isinstance(messages[n], ToolMessage))
-    return next(starts, 0)
+    """The index of the message that starts the last group."""
+    return next((n for n in reversed(range(len(messages))) if _starts_group(messages[n])), 0)
+
+
+def task_start(messages: Sequence[Message], index: int) -> int:
+    """`index`, or for a user's message there the index of the hooks' notes that lead up to it."""
+    if messages and isinstance(messages[index], UserMessage):
+        while index and is_hook_note(messages[index - 1]):
+            index -= 1
+    return index
 
 
 def recent_start(messages: Sequence[Message], keep_tokens: int, estimator: TokenEstimator) -> int:
@@ -30,9 +47,9 @@ def recent_start(messages: Sequence[Message], keep_tokens: int, estimator: Token
         tokens += estimator.estimate_messages([messages[index]])
         if tokens > keep_tokens:
             break
-        if not isinstance(messages[index], ToolMessage):
+        if _starts_group(messages[index]):
             start = index
-    return start
+    return task_start(messages, start)
 
 
 def stub_results(messages: Sequence[Message], *, can_recall: bool) -> list[Message]:
@@ -69,7 +86,7 @@ def truncate_results(
 
 def follows_an_answer(messages: Sequence[Message]) -> bool:
     """Whether a run has finished, and the next has not yet asked the model anything."""
-    match messages[-2:]:
+    match [message for message in messages[-4:] if not is_hook_note(message)][-2:]:
         case [AssistantMessage(calls=(), interrupted=False), UserMessage(author="user")]:
             return True
     return False

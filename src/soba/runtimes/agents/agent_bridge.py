@@ -43,6 +43,10 @@ class AgentBridge:
         """The agent's own session to resume, if it holds this conversation so far."""
         self.context_tokens: int | None = None
         """How full the agent's window is. The driver keeps it up to date."""
+        self.hooks = context.pipeline.user_hooks
+        """The user's hooks, if there are any, for which the driver must hold the agent."""
+        self._note_after_call = agent.note_after_call
+        self._announced: dict[str, tuple[str, dict[str, Any]]] = {}
         self._context = context
         self._pipeline = context.pipeline
         self._runtime_id = runtime_id
@@ -69,11 +73,38 @@ class AgentBridge:
     def tool_started(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
         """Report a call. Front ends look for `command` and `path` among the arguments."""
         call = ToolCall(call_id, name, msgspec.json.encode(arguments).decode())
+        self._announced[call_id] = name, arguments
         self._pipeline.announce(call, arguments)
 
-    async def before_call(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
-        """Run the before-hooks on a call that the agent is holding. Raises ToolError."""
-        await self._pipeline.run_before_hooks(call_id, name, arguments)
+    async def before_call(
+        self, call_id: str, name: str, arguments: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Run the before-hooks on a held call, and return the arguments that it must run with.
+
+        Raises ToolError.
+        """
+        return dict(await self._pipeline.run_before_hooks(call_id, name, arguments))
+
+    def rewritten_arguments(self, call_id: str) -> dict[str, Any] | None:
+        """The arguments that a hook has given an unfinished call, if one has."""
+        return self._pipeline.rewritten_arguments(call_id)
+
+    async def after_call(self, call_id: str, result: ToolResult, response: Any = None) -> Any:
+        """Run the user's hooks on a call that the agent holds, and has yet to report the end of.
+
+        Returns what a hook wants in place of the agent's `response`, or None.
+        """
+        answer = await self._pipeline.run_user_hooks(call_id, result, response)
+        return answer.output if answer else None
+
+    def note_instructions(self, name: str, arguments: dict[str, Any], result: ToolResult) -> None:
+        """Add to the notes any instructions that a call brings into force."""
+        if note := self._note_after_call(name, arguments, result):
+            self._context.conversation.notes.append(self._context.mask(note))
+
+    def take_notes(self) -> str:
+        """Take what the model has yet to be told of its calls. The driver must then tell it."""
+        return self._context.conversation.take_notes()
 
     async def authorize(self, call_id: str, action: Action) -> None:
         """Apply the policy to a call that the agent is holding. Raises ActionDenied."""
@@ -97,6 +128,8 @@ class AgentBridge:
         """Report a call's result. With `may_change`, a snapshot finds what it really changed."""
         result = await self._pipeline.collect_result(call_id, result, may_change=may_change)
         self._finish(call_id, result)
+        if call := self._announced.pop(call_id, None):
+            self.note_instructions(*call, result)
 
     def plan(self, steps: Sequence[PlanStep]) -> None:
         """Report the agent's to-do list, and log it as a call of Soba's `plan` tool."""
@@ -125,9 +158,9 @@ class AgentBridge:
             context.usage_estimator.request_started(self.context_tokens or 0)
         return outcome
 
-    def steering(self) -> list[str]:
+    async def steering(self) -> list[str]:
         """Take what the user has typed meanwhile, which the driver must then give the agent."""
-        return self._context.take_steering()
+        return await self._context.take_steering()
 
     def close_open_calls(self) -> None:
         """Give a result to each call that the agent left without one."""

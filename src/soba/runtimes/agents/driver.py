@@ -12,8 +12,9 @@ from soba.core.images import Image
 from soba.core.models import Effort
 from soba.core.offers import RuntimeOffer, UnavailableRuntime
 from soba.engine.run import RunOutcome
+from soba.policy.untrusted_path import trusted_path, untrusted_folders
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.system.programs import is_in_writable_folder, trusted_program
+from soba.system.programs import trusted_program
 
 
 class AgentExecutable(Struct, frozen=True):
@@ -28,13 +29,7 @@ class AgentExecutable(Struct, frozen=True):
 
         The agent runs `git` and other programs from its PATH with no sandbox.
         """
-        untrusted = _untrusted_folders(folders)
-        kept = (
-            folder
-            for folder in os.get_exec_path(self.environment)
-            if os.path.isabs(folder) and not is_in_writable_folder(folder, untrusted)
-        )
-        path = os.pathsep.join(kept) or os.defpath
+        path = trusted_path(self.environment, folders)
         return AgentExecutable(self.path, {**self.environment, "PATH": path})
 
 
@@ -73,16 +68,8 @@ class AgentDriver(Struct, frozen=True, kw_only=True):
 
 def find_program(driver: AgentDriver, config: Config) -> AgentExecutable | None:
     """The agent's installed program, unless only a copy in the workspace can be found."""
-    if not (path := trusted_program(driver.program, _untrusted_folders([config.workspace]))):
+    if not (path := trusted_program(driver.program, untrusted_folders([config.workspace]))):
         return None
     withheld = key_variables(config) - driver.key_variables
     environment = {name: value for name, value in os.environ.items() if name not in withheld}
     return AgentExecutable(path, environment).without_path_entries([config.workspace])
-
-
-def _untrusted_folders(folders: Iterable[Path]) -> list[Path]:
-    """Return `folders` without the home folder and its parents.
-
-    Agents install themselves under the home folder, which is often the workspace too.
-    """
-    return [folder for folder in folders if not Path.home().resolve().is_relative_to(folder)]

@@ -1,6 +1,7 @@
 """The `apply_patch` tool: add, update, move and delete files, all or none."""
 
 import asyncio
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -132,4 +133,10 @@ class _PatchPlan:
 
         if original.is_named_notebook and (notebook := NotebookSources.parse(data)):
             return notebook.patch(file.path, patch)
-        return patch(data)
+        try:
+            return patch(data)
+        except ToolError:
+            if data == original.data and (earlier := self._writer.before_hook(original)):
+                with suppress(ToolError):
+                    return patch(earlier)
+            raise

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from soba.core.errors import ToolError
 from soba.core.formatting import plural
@@ -94,19 +95,27 @@ class EditTool:
         replacements = args.replacements()
         original = self._writer.load_existing(args.path)
         require_editable(original)
-        if len(replacements) == 1:
-            data, where = self._replace(
-                original, original.data, replacements[0], context.max_bytes // 2
-            )
-        else:
+        try:
             data, where = await self._replace_each(original, replacements, context.max_bytes)
+        except ToolError as error:
+            if (earlier := self._writer.before_hook(original)) is None:
+                raise
+            try:
+                data, _ = await self._replace_each(
+                    replace(original, data=earlier), replacements, context.max_bytes
+                )
+            except ToolError:
+                raise error from None
+            where = "as it was before a hook changed it, since `old` matched only that text"
         summary = f"Edited {args.path} {where}."
         return await self._writer.apply("edit", [FileUpdate(original, data)], summary, context)
 
     async def _replace_each(
         self, original: FileBeforeEdit, replacements: list[Replacement], max_bytes: int
     ) -> tuple[bytes, str]:
-        """Make several replacements. The error names more than the first failure, to save turns."""
+        """Make the replacements. The error names more than the first failure, to save turns."""
+        if len(replacements) == 1:
+            return self._replace(original, original.data, replacements[0], max_bytes // 2)
         data, places, failures = original.data, [], []
         hint_bytes = max_bytes // (2 * _MAX_REPORTED_FAILURES)
         for number, replacement in enumerate(replacements, 1):

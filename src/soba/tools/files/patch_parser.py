@@ -11,6 +11,7 @@ from soba.core.formatting import one_line
 _BEGIN, _END, _END_OF_FILE = "*** Begin Patch", "*** End Patch", "*** End of File"
 _FILE_HEADER = re.compile(r"\*\*\* (Add|Update|Delete) File: *(\S.*)")
 _MOVE = re.compile(r"\*\*\* Move to: *(\S.*)")
+_NAMED_PATH = re.compile(r"^[^\S\n]*\*\*\* (?:(?:Add|Update|Delete) File|Move to): (.+)", re.M)
 _UNIFIED_RANGES = re.compile(r"^-\d+(,\d+)? \+\d+(,\d+)? @@")
 # What models put around a patch: a code fence, or a shell's here-document.
 _WRAPPER = re.compile(r"(```\w*|(apply_patch\s*)?<<\s*['\"]?\w+['\"]?|EOF|PATCH)?")
@@ -36,6 +37,11 @@ class FilePatch(Struct):
     path: str
     move_to: str | None = None
     hunks: list[Hunk] = []
+
+
+def named_paths(patch: str) -> list[str]:
+    """Every path that a patch may name, even if `parse_patch` would refuse the patch."""
+    return list(dict.fromkeys(map(str.strip, _NAMED_PATH.findall(patch))))
 
 
 def parse_patch(patch: str) -> list[FilePatch]:

@@ -7,6 +7,8 @@ from soba.core.messages import Message, ToolMessage, UserMessage
 from soba.sandbox.workspace import Workspace
 from soba.tools.files.disk import FileVersion
 
+_MAX_REWRITES = 32
+
 
 class SeenFiles:
     """The version of each file that the model last read in full, or wrote."""
@@ -23,6 +25,8 @@ class SeenFiles:
         }
         self._pages: dict[Path, tuple[FileVersion, set[range]]] = {}
         """The lines that have been read of files that have not been read in full."""
+        self._before_hooks: dict[Path, tuple[FileVersion, bytes]] = {}
+        """For a file that a hook has rewritten: the version that it left, and what it found."""
 
     def version(self, target: Path) -> FileVersion | None:
         """The version of the file that the model knows in full, if there is one."""
@@ -32,6 +36,26 @@ class SeenFiles:
         """Record that the model knows this version of the file."""
         self._versions[target] = version
         self._pages.pop(target, None)
+
+    def record_rewrite(
+        self, target: Path, before: FileVersion, data: bytes | None, after: FileVersion
+    ) -> None:
+        """Record that a hook has changed a file, and that the model is told how.
+
+        `data` is the content `before`, if the model's edits may still be made on that.
+        """
+        if self._versions.get(target) == before:
+            self.record(target, after)
+        self._before_hooks.pop(target, None)
+        if data is not None:
+            self._before_hooks[target] = after, data
+        if len(self._before_hooks) > _MAX_REWRITES:
+            del self._before_hooks[next(iter(self._before_hooks))]
+
+    def before_hook(self, target: Path, version: FileVersion | None) -> bytes | None:
+        """A file's content before a hook made this version of it, if one did."""
+        left, data = self._before_hooks.get(target, (None, None))
+        return data if left == version else None
 
     def record_page(self, target: Path, version: FileVersion, lines: range, total: int) -> None:
         """Record that some of a file's `total` lines were read. Pages add up, in any order."""

@@ -109,6 +109,7 @@ class ClaudeEventTranslator:
 
     async def _finish_call(self, block: Json, tool_use_result: Json) -> None:
         name, arguments = self._open_calls.pop(call_id := block["tool_use_id"])
+        arguments = self._bridge.rewritten_arguments(call_id) or arguments
         text, failed = block.get("content") or "", bool(block.get("is_error"))
         if not isinstance(text, str):
             text = "\n".join(part.get("text", f"[{part.get('type')}]") for part in text)

@@ -46,8 +46,10 @@ async def handle_permission_request(
 ) -> Json:
     """Answer a `can_use_tool` request by running the before-hooks and the policy."""
     call_id, tool, arguments = request["tool_use_id"], request["tool_name"], dict(request["input"])
+    if tool.startswith(APP_TOOL_PREFIX):  # Soba executes it, and the pipeline sees it then
+        return {"behavior": "allow", "updatedInput": arguments}
     try:
-        await bridge.before_call(call_id, tool.removeprefix(APP_TOOL_PREFIX), arguments)
+        arguments = await bridge.before_call(call_id, tool, arguments)
         if bridge.workspace.private_files:
             await asyncio.to_thread(bridge.workspace.private_files.refresh)
         if action := await _action_of(bridge, tool, arguments):
@@ -76,8 +78,6 @@ async def _action_of(bridge: AgentBridge, tool: str, arguments: Json) -> Action 
         return replace(edit, diff=diff)
     if tool == "Read" or tool in SEARCH_TOOLS:
         _check_read(bridge, tool, arguments)
-        return None
-    if tool.startswith(APP_TOOL_PREFIX):  # Soba executes it, and the pipeline sees it then
         return None
     return UnsandboxedToolAction(
         tool, msgspec.json.encode(arguments).decode(), network=tool in WEB_TOOLS

@@ -7,7 +7,7 @@ from typing import Any
 from soba.core.errors import ModelError
 from soba.engine.run import RunOutcome
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.claude_code import mcp_server, permissions
+from soba.runtimes.agents.claude_code import hook_callbacks, mcp_server, permissions
 from soba.runtimes.agents.claude_code.control_protocol import (
     DISPLAY_NAME,
     ClaudeControlChannel,
@@ -99,7 +99,7 @@ class ClaudeSession:
             "initialize",
             appendSystemPrompt=self._bridge.instructions,
             sdkMcpServers=["app"] if self._bridge.tools() else [],
-            hooks={"PostToolBatch": [{"hookCallbackIds": ["turn"]}]},
+            hooks=hook_callbacks.callbacks(self._bridge),
         )
         try:
             while True:
@@ -108,7 +108,7 @@ class ClaudeSession:
                     await self._send_prompt(reply)
                 elif message.get("type") != "result":
                     await self._handle_message(message)
-                elif outcome := self._handle_result(message):
+                elif outcome := await self._handle_result(message):
                     return outcome
         finally:
             for task in self._request_tasks.values():
@@ -168,14 +168,23 @@ class ClaudeSession:
                 self._respond_in_background(
                     request_id, mcp_server.handle_mcp_message(self._bridge, message)
                 )
-            case {"subtype": "hook_callback", "callback_id": "turn"}:
-                # The next model request waits for this answer, so a run's limits hold exactly.
-                self._limit_outcome = self._bridge.turn_ended()
-                if not self._limit_outcome:
-                    self._send_steering()
-                self._channel.send_response(request_id, {"continue": not self._limit_outcome})
+            case {"subtype": "hook_callback", "callback_id": hook_callbacks.TURN_CALLBACK}:
+                self._respond_in_background(request_id, self._end_turn())
+            case {"subtype": "hook_callback", "callback_id": hook_callbacks.USER_HOOK_CALLBACK}:
+                self._respond_in_background(
+                    request_id, hook_callbacks.handle_hook_callback(self._bridge, request)
+                )
             case _:
                 self._channel.send_error(request_id, "Soba does not know this request.")
+
+    async def _end_turn(self) -> Json:
+        # The next model request waits for this answer, so a run's limits hold exactly.
+        self._limit_outcome = self._bridge.turn_ended()
+        if self._limit_outcome:
+            return {"continue": False}
+        answer = hook_callbacks.notes_answer(self._bridge, "PostToolBatch")
+        await self._send_steering()
+        return {"continue": True} | answer
 
     def _respond_in_background(self, request_id: str, response: Coroutine[Any, Any, Json]) -> None:
         """Answer a request from a task, so events keep arriving while a person or a tool works."""
@@ -192,7 +201,7 @@ class ClaudeSession:
         self._request_tasks[request_id] = asyncio.create_task(response)
         self._request_tasks[request_id].add_done_callback(send)
 
-    def _handle_result(self, result: Json) -> RunOutcome | None:
+    async def _handle_result(self, result: Json) -> RunOutcome | None:
         """Return the run's outcome for a `result` message, or None if another turn follows."""
         failed = bool(result.get("is_error"))
         self._translator.flush_message(final=not failed)
@@ -205,14 +214,14 @@ class ClaudeSession:
         if self._limit_outcome:
             return self._limit_outcome
         if result.get("queued_turn_count") or (
-            not self._bridge.turn_ended() and self._send_steering()
+            not self._bridge.turn_ended() and await self._send_steering()
         ):
             return None
         return RunOutcome("completed")
 
-    def _send_steering(self) -> bool:
+    async def _send_steering(self) -> bool:
         """Send what the user has typed meanwhile, and return whether there was anything."""
-        if texts := self._bridge.steering():
+        if texts := await self._bridge.steering():
             self._channel.send_user_message([{"type": "text", "text": "\n\n".join(texts)}])
         return bool(texts)
 

@@ -6,13 +6,16 @@ from collections.abc import Awaitable, Callable
 
 from soba.core.actions import FileEditAction, ShellCommandAction
 from soba.core.errors import ActionDenied, ToolError
+from soba.core.events import Notice
+from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolResult
 from soba.policy.modes import LEVELS, stricter
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.codex.event_translator import CodexEventTranslator, unwrap_shell_command
+from soba.runtimes.agents.codex.hook_coverage import refuse_patch_in_command
 from soba.runtimes.agents.codex.rpc import Json
 from soba.runtimes.agents.codex.sandbox_filesystem import PROTECTED_NAMES
-from soba.runtimes.agents.codex.tool_names import from_codex_name
+from soba.runtimes.agents.codex.tool_names import from_codex_name, to_codex_name
 
 HOOK_METHOD = "soba/hook"
 """The method name under which the hook's calls are queued among Codex's own requests."""
@@ -44,19 +47,56 @@ class CodexApprovalHandler:
             "item/tool/call": self._handle_tool_call,
         }
 
+    async def send_notes(self) -> None:
+        """Add the waiting notes to the turn. While Codex is held, they make its next request."""
+        if notes := self._bridge.take_notes():
+            await self._steer(notes)
+
     async def _handle_hook(self, params: Json) -> Json:
+        verdict: Json = {}
+        match params.get("hook_event_name"):
+            case "PostToolUse" if params["tool_name"] == "update_plan":  # which has no item
+                await self._bridge.after_call(params["tool_use_id"], ToolResult("Plan updated."))
+            case "PostToolUse":  # the end of its item, which came first, has run the hooks
+                pass
+            case "PreCompact":
+                hooks = self._bridge.hooks
+                if hooks and (reason := await hooks.before_compaction(manual=False)):
+                    message = f"Codex's compaction cannot be blocked. {reason}"
+                    self._bridge.emit(Notice(code="hook", message=message, level="warning"))
+                return {}
+            case _:
+                verdict = await self._check_call(params)
+        await self.send_notes()
+        return verdict
+
+    async def _check_call(self, params: Json) -> Json:
         if stricter(self._bridge.permissions.mode, self._sandbox_mode) != self._sandbox_mode:
             return {"refusal": "The user has chosen a stricter mode. End your turn, and say so."}
-        call_id = params["tool_use_id"]
-        if params["tool_name"] == "Bash":
-            return await self._handle_hook_command(call_id, params["tool_input"]["command"])
+        call_id, name, arguments = params["tool_use_id"], params["tool_name"], params["tool_input"]
+        if name == "Bash":
+            return await self._handle_hook_command(call_id, arguments["command"])
+        if any(to_codex_name(tool.spec.name) == name for tool in self._bridge.tools()):
+            return {}  # Soba executes it, and the pipeline sees it then
+        arguments = arguments if isinstance(arguments, dict) else {"input": arguments}
         try:
-            await self._bridge.before_call(call_id, "apply_patch", params["tool_input"])
-            self._refuse_private_files(params["tool_input"].get("command") or "")
+            updated = await self._bridge.before_call(call_id, name, arguments)
+            if name == "apply_patch":
+                self._refuse_private_files(patch := updated.get("command") or "")
+                self._note_patch(patch)
         except ToolError as error:
-            self._translator.announce_call(call_id, "apply_patch", {})
+            self._translator.announce_call(call_id, name, {})
             return await self._refuse(call_id, error)
-        return {}
+        return {} if updated == arguments else {"updatedInput": updated}
+
+    def _note_patch(self, patch: str) -> None:
+        """Find the instructions for a patch's files now, as Codex may not wait after it."""
+        workspace = self._bridge.workspace
+        named = map(str.strip, _PATCHED_PATH.findall(patch))
+        if paths := tuple(workspace.display(workspace.locate(path)) for path in named):
+            arguments = {"path": paths[0], "more_paths": list(paths[1:])}
+            expected = ToolResult("", effect=ToolEffect(changed=paths))
+            self._bridge.note_instructions("apply_patch", arguments, expected)
 
     def _refuse_private_files(self, patch: str) -> None:
         """Raise ToolError if a patch names a private file. Codex reads those before it asks."""
@@ -72,7 +112,11 @@ class CodexApprovalHandler:
         self._translator.announce_call(call_id, "exec_command", {"command": command})
         # Where Codex asks about every command, it does not say which would leave its sandbox.
         may_leave = LEVELS[self._sandbox_mode].asks_first
+        original = command
         try:
+            refuse_patch_in_command(self._bridge, command)
+            passed = await self._bridge.before_call(call_id, "exec_command", {"command": command})
+            command = passed["command"]
             if "apply_patch" in command:  # Codex applies a here-document of this itself
                 self._refuse_private_files(command)
             await self._authorize_command(
@@ -83,7 +127,10 @@ class CodexApprovalHandler:
         self._translator.awaiting_item[call_id] = command
         if may_leave:
             self._cleared_commands[call_id] = command
-        return {}
+        # Codex may not wait after the command, so its instructions are found now.
+        expected = ToolResult("", effect=ToolEffect(command=command))
+        self._bridge.note_instructions("exec_command", passed, expected)
+        return {} if command == original else {"updatedInput": {"command": command}}
 
     async def _handle_command_approval(self, params: Json) -> Json:
         call_id, command = params["itemId"], unwrap_shell_command(params.get("command") or "")
@@ -146,6 +193,7 @@ class CodexApprovalHandler:
             from_codex_name(params["tool"]),
             arguments if isinstance(arguments, dict) else {},
         )
+        await self.send_notes()
         images = ({"type": "inputImage", "imageUrl": image.url} for image in result.images)
         content = [{"type": "inputText", "text": result.text}, *images]
         return {"success": not result.is_error, "contentItems": content}

@@ -1,6 +1,7 @@
 """A hook through which Codex shows Soba each command and patch before it runs.
 
-Codex asks about none that stay in its sandbox, so the user's command rules would not see them.
+Codex asks about none that stay in its sandbox, so the user's command rules would not see them. If
+the user has hooks of their own, Codex also waits here at their other events, and for every tool.
 """
 
 import asyncio
@@ -14,15 +15,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from soba.runtimes.agents.codex.rpc import CodexAppServerClient, Json
 
-CallChecker = Callable[[Json], Awaitable[str | None]]
-"""Takes the hook's input, and returns the reason to refuse the call, or None to allow it."""
+CallChecker = Callable[[Json], Awaitable[Json]]
+"""Takes the hook's input. Returns {} to continue, a `refusal`, or a call's `updatedInput`."""
 
 _CLIENT_SCRIPT = (
     "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1]); "
     "s.sendall(sys.stdin.buffer.read()); s.shutdown(socket.SHUT_WR); "
     "reply = s.makefile(encoding='utf-8').read(); "
-    "sys.exit(0 if reply == 'allow' else reply[1:] or 'The run has ended.')"
 )
+_PRINT_ANSWER = "reply[:1] == '{' and sys.exit(print(reply)); "
+_EXIT = "sys.exit(0 if reply == 'allow' else reply[1:] or 'The run has ended.')"
 # A hook that times out lets the call through, and this one may be waiting for a person.
 _TIMEOUT_SECONDS = 365 * 24 * 3600
 _MAX_TEMP_PATH_BYTES = 75  # a socket's whole path has to fit in 104 bytes
@@ -31,21 +33,26 @@ _MAX_TEMP_PATH_BYTES = 75  # a socket's whole path has to fit in 104 bytes
 class CodexPreToolHook:
     """Codex's PreToolUse hook: a command that asks `check_call` about a call over a socket."""
 
-    def __init__(self, socket: str) -> None:
+    def __init__(self, socket: str, *, for_user_hooks: bool) -> None:
         self.check_call: CallChecker | None = None
+        self._matchers = {"PreToolUse": "^(Bash|apply_patch)$"}
+        script = _CLIENT_SCRIPT + _EXIT
+        if for_user_hooks:
+            self._matchers = dict.fromkeys(["PreToolUse", "PostToolUse", "PreCompact"], ".*")
+            script = _CLIENT_SCRIPT + _PRINT_ANSWER + _EXIT
         python = os.path.realpath(sys.executable)
         # Only status 2 blocks the call, so every failure is turned into it.
-        self._command = (
-            shlex.join([python, "-I", "-S", "-c", _CLIENT_SCRIPT, socket]) + " || exit 2"
-        )
+        self._command = shlex.join([python, "-I", "-S", "-c", script, socket]) + " || exit 2"
 
     @property
     def flags(self) -> list[str]:
         """The command-line arguments that install the hook in Codex."""
         command = json.dumps(self._command, ensure_ascii=False)
         handler = f'{{type="command",timeout={_TIMEOUT_SECONDS},command={command}}}'
-        entry = f'{{matcher="^(Bash|apply_patch)$",hooks=[{handler}]}}'
-        return ["--enable", "hooks", "-c", f"hooks.PreToolUse=[{entry}]"]
+        flags = ["--enable", "hooks"]
+        for event, matcher in self._matchers.items():
+            flags += ["-c", f'hooks.{event}=[{{matcher="{matcher}",hooks=[{handler}]}}]']
+        return flags
 
     async def trusted_state(self, codex: CodexAppServerClient) -> Json:
         """Return the `hooks.state` setting that lets this hook run, or {} if Codex rejects it."""
@@ -65,15 +72,25 @@ class CodexPreToolHook:
         suppress_errors = contextlib.suppress(OSError, ValueError, asyncio.CancelledError)
         with contextlib.closing(writer), suppress_errors:
             if self.check_call:
-                refusal = await self.check_call(json.loads(await reader.read()))
-                writer.write(f"!{refusal}".encode(errors="replace") if refusal else b"allow")
+                writer.write(_encode(await self.check_call(json.loads(await reader.read()))))
+
+
+def _encode(verdict: Json) -> bytes:
+    if refusal := verdict.get("refusal"):
+        return f"!{refusal}".encode(errors="replace")
+    if "updatedInput" not in verdict:
+        return b"allow"
+    # Codex takes new input only with "allow", which skips none of its requests for approval.
+    fields = {"hookEventName": "PreToolUse", "permissionDecision": "allow", **verdict}
+    return json.dumps({"hookSpecificOutput": fields}).encode()
 
 
 @contextlib.asynccontextmanager
-async def serve_pre_tool_hook() -> AsyncIterator[CodexPreToolHook]:
+async def serve_pre_tool_hook(*, for_user_hooks: bool) -> AsyncIterator[CodexPreToolHook]:
     """Yield a hook, and listen on its private Unix socket until the block ends."""
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES else "/tmp"
     with tempfile.TemporaryDirectory(prefix="soba-", dir=parent) as folder:
-        hook = CodexPreToolHook(socket := os.path.join(folder, "hook"))
+        socket = os.path.join(folder, "hook")
+        hook = CodexPreToolHook(socket, for_user_hooks=for_user_hooks)
         with contextlib.closing(await asyncio.start_unix_server(hook.handle_connection, socket)):
             yield hook

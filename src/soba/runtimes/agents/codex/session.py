@@ -18,6 +18,7 @@ from soba.runtimes.agents.codex.approvals import HOOK_METHOD, CodexApprovalHandl
 from soba.runtimes.agents.codex.detection import model_pricing, require_subscription
 from soba.runtimes.agents.codex.error_mapping import error_message, to_model_error
 from soba.runtimes.agents.codex.event_translator import CodexEventTranslator
+from soba.runtimes.agents.codex.hook_coverage import unseen_tool_settings
 from soba.runtimes.agents.codex.pre_tool_hook import CodexPreToolHook, serve_pre_tool_hook
 from soba.runtimes.agents.codex.private_files import git_skipping_private_files
 from soba.runtimes.agents.codex.rpc import CodexAppServerClient, CodexRpcError, Json, connect
@@ -68,7 +69,10 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
         temporary_mount_points(bridge.permissions),
         git_skipping_private_files(bridge) as environment,
     ):
-        async with serve_pre_tool_hook() as hook, connect(program, *hook.flags) as codex:
+        async with (
+            serve_pre_tool_hook(for_user_hooks=bool(bridge.hooks)) as hook,
+            connect(program, *hook.flags) as codex,
+        ):
             session = CodexSession(codex, bridge, metered=task.offer.cost_class in METERED)
             hook.check_call = session.check_call
             opened = await _open_thread(codex, program, task, bridge, hook, tools, environment)
@@ -99,10 +103,13 @@ async def _open_thread(
     settings = thread_settings(
         bridge.permissions, environment, codex_config, Path(program.path).resolve()
     )
-    settings["config"]["hooks.state"] = hook_state
+    settings["config"] |= {"hooks.state": hook_state, **unseen_tool_settings(bridge)}
     settings["developerInstructions"] = "\n\n".join(
         filter(None, [codex_config.get("developer_instructions"), bridge.instructions])
     )
+    if not hook_state and bridge.hooks and bridge.hooks.has("PreToolUse"):
+        message = "Codex does not take Soba's hook, so your PreToolUse hooks would miss its calls."
+        raise ModelError("runtime", f"{message} Update Codex, or use another runtime.")
     if not hook_state:
         message = (
             "Codex does not take Soba's hook, so denyCommands and the question before git "
@@ -156,7 +163,7 @@ class CodexSession:
         unsent_steering: list[str] = []
         while True:
             unsent_steering += [
-                text for text in self._bridge.steering() if not await self._steer(text)
+                text for text in await self._bridge.steering() if not await self._steer(text)
             ]
             try:
                 async with asyncio.timeout(_STEERING_POLL_SECONDS):
@@ -172,7 +179,7 @@ class CodexSession:
                 continue
             elif method == "turn/completed":
                 await self._turn_completed(params["turn"])
-                if not (unsent_steering := unsent_steering + self._bridge.steering()):
+                if not (unsent_steering := unsent_steering + await self._bridge.steering()):
                     return RunOutcome("completed")
                 await self.start_turn([*map(_text_input, unsent_steering)])
                 unsent_steering = []
@@ -181,15 +188,15 @@ class CodexSession:
             elif outcome := await self._handle_notification(method, params):
                 return outcome
 
-    async def check_call(self, call: Json) -> str | None:
-        """Return the reason to refuse a call that the hook reports, or None to allow it.
+    async def check_call(self, call: Json) -> Json:
+        """Return the verdict on a call that the hook reports.
 
         The call goes through the inbox, so it is checked after all of Codex's earlier messages.
         """
         verdict: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
         self._request_tasks[object()] = verdict  # so that `stop` cancels it, if it is never reached
         self._codex.inbox.put_nowait({"id": verdict, "method": HOOK_METHOD, "params": call})
-        return (await verdict).get("refusal")
+        return await verdict
 
     async def stop(self) -> None:
         """Interrupt the turn, end its commands, and report any remaining message and usage.

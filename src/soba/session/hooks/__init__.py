@@ -1,0 +1,1 @@
+"""The user's hooks: commands and Python functions that speak Claude Code's hook protocol."""
