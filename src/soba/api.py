@@ -218,7 +218,7 @@ async def open_session(
     validate_check(check)
     app_tools = [adapt_app_tool(tool) for tool in tools]
     hook_functions = {}
-    if hooks is not None:
+    if hooks not in (None, {}):
         from soba.session.hooks.handlers import validate_functions
 
         hook_functions = validate_functions(hooks)

@@ -6,6 +6,9 @@ from msgspec import Struct, field
 
 from soba.core.images import Image
 
+FileVersions = tuple[tuple[str, tuple[int, int, int]], ...]
+"""Files by their paths from the workspace, each with a version as in `ToolEffect.version`."""
+
 
 class PlanStep(Struct, frozen=True):
     """One step of the model's plan for a task, with its progress."""
@@ -90,6 +93,8 @@ class UserMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag
     """For a note on a change of mode, date or the like: each topic that it updates, and to what."""
     from_hook: bool = False
     """Whether it is one of `Conversation.notes`, which stays with the message that it is about."""
+    versions: FileVersions = ()
+    """The files that a Stop hook has rewritten, and that this note tells the model of."""
 
 
 class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="assistant"):

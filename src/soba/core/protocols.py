@@ -147,17 +147,6 @@ class AccompaniesTool(Protocol):
         """The other tool's name, if there is one."""
 
 
-@runtime_checkable
-class ForwardsCalls(Protocol):
-    """The interface of a tool through which the model calls others, which hooks must see."""
-
-    def forwarded_call(self, arguments: dict[str, Any]) -> tuple[str, dict[str, Any]] | None:
-        """The name and the arguments of the call that `arguments` ask for, if they ask for one."""
-
-    def forwarding_arguments(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The reverse: this tool's arguments that ask for that call."""
-
-
 Toolset = Callable[[], Sequence[ToolProtocol]]
 """Returns the available tools. It is called on every turn, as they can change in a session."""
 

@@ -7,6 +7,7 @@ from soba.core.capsule import CompactionCapsule
 from soba.core.messages import (
     AgentThread,
     AssistantMessage,
+    FileVersions,
     Message,
     ToolCall,
     ToolMessage,
@@ -80,10 +81,10 @@ class Conversation:
         self.notes.clear()
         return text
 
-    def add_notes(self) -> None:
+    def add_notes(self, versions: FileVersions = ()) -> None:
         """Append `notes` as a message from Soba, if there are any."""
         if text := self.take_notes():
-            self.add(UserMessage(text, author="soba", from_hook=True))
+            self.add(UserMessage(text, author="soba", from_hook=True, versions=versions))
 
     def keep_thread(self, thread: AgentThread) -> None:
         """Note that an agent's own session holds the conversation up to here."""

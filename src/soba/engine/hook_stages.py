@@ -1,6 +1,6 @@
 """The points of a run at which the user's hooks are called, and what their answers do to it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from soba.core.errors import ActionDenied, HookBlocked
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from soba.snapshots.tracker import ChangeTracker
 
 MAX_STOP_BLOCKS = 8
+_MIN_NOTE_BYTES = 600
 _BLOCKED_STEERING = "[Soba: the user sent a message, and a hook blocked it. Continue without it.]"
 
 
@@ -32,7 +33,10 @@ class HookStages:
         run: Run,
         conversation: Conversation,
         tracker: "ChangeTracker | None",
+        window: Callable[[], int],
     ) -> None:
+        """`window` returns the model's context window, in tokens."""
+        self._window = window
         self.has = hooks.has
         self.follows = hooks.follows
         self._hooks = hooks
@@ -44,7 +48,7 @@ class HookStages:
     async def submit_prompt(self, prompt: str) -> None:
         """Show the hooks a run's task, before it joins the conversation. Raises HookBlocked."""
         answer = await self._hooks.submit_prompt(prompt)
-        self._conversation.notes += map(self._run.mask, answer.notes)
+        self._queue(answer.notes)
         if reason := answer.stop or answer.block:
             raise HookBlocked(f"The prompt was not sent. {reason}")
 
@@ -81,13 +85,15 @@ class HookStages:
             await self._hooks.after_answer(text, (), again=False)  # any run in the background
             return RunOutcome("completed")
         if self._tracker:
+            if self._tracker.counts_all_changes:  # what has changed so far is not the hooks' doing
+                self._run.record_effect(await self._tracker.after_step())
             await self._tracker.before_hooks(changed)
         answer = await self._hooks.after_answer(text, changed, again=bool(self._stop_blocks))
-        self._conversation.notes += map(self._run.mask, answer.notes)
+        self._queue(answer.notes)
         if self._tracker:
             self._run.record_effect(effect := await self._tracker.after_step())
             self.tell_of_changes(effect, known=changed)
-        self._conversation.add_notes()
+        self._conversation.add_notes(answer.versions)
         if answer.stop:
             self._notify(answer.stop)
         if answer.stop or not answer.block:
@@ -105,7 +111,7 @@ class HookStages:
         if others := [path for path in effect.changed if path not in skipped]:
             names = head_and_tail(", ".join(one_line(path, 200) for path in others), 2000)
             note = f"[Soba: a hook has changed {names}. Read a file again before you edit it.]"
-            self._conversation.notes.append(self._run.mask(note))
+            self._queue([note])
 
     async def before_compaction(self, *, manual: bool) -> str:
         """Run the PreCompact hooks, and return their reason to block it, if they have one."""
@@ -117,12 +123,18 @@ class HookStages:
         self._apply(await self._hooks.after_compaction())
 
     def _apply(self, answer: HookAnswer) -> HookAnswer:
-        self._conversation.notes += map(self._run.mask, answer.notes)
+        self._queue(answer.notes)
         if answer.stop:
             outcome = stopped("failed", HookBlocked.code, self._run.mask(answer.stop))
             for run in (self._run, *self._run.ancestors):
                 run.stopped_by_hook = outcome
         return answer
+
+    def _queue(self, notes: Sequence[str]) -> None:
+        for note in notes:
+            # A byte for every two tokens is about a seventh of the window.
+            room = max(_MIN_NOTE_BYTES, self._window() // (2 * len(notes)))
+            self._conversation.notes.append(head_and_tail(self._run.mask(note), room))
 
     def _notify(self, message: str) -> None:
         self._run.emit(Notice(code="hook", message=head_and_tail(message, 1000), level="warning"))

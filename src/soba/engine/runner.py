@@ -248,7 +248,14 @@ class Runner:
             return None
         from soba.engine.hook_stages import HookStages
 
-        return HookStages(hooks, run, conversation, self._environment.tracker)
+        environment = self._environment
+        return HookStages(
+            hooks,
+            run,
+            conversation,
+            environment.tracker,
+            lambda: environment.runtime.context_window,
+        )
 
     def _pipeline(self, run: Run, conversation: Conversation) -> ToolPipeline:
         environment = self._environment

@@ -17,11 +17,9 @@ from msgspec.structs import replace
 from soba.core.actions import (
     Action,
     FileEditAction,
-    McpCallAction,
     NetworkAction,
     OutsideReadAction,
     ShellCommandAction,
-    UnsandboxedToolAction,
 )
 from soba.core.approvals import Decision, explain_decision
 from soba.core.errors import ActionDenied, ToolError
@@ -39,13 +37,14 @@ from soba.core.results import Result
 from soba.core.text import head_and_tail
 from soba.core.tool_arguments import fit_to_schema, list_fields
 from soba.engine.approvals import Approvals
+from soba.engine.call_state import CallState
 from soba.engine.conversation import COMMAND_INTERRUPTED, INTERRUPTED, NOT_STARTED, Conversation
 from soba.engine.run import Run, RunOutcome
-from soba.policy.verdicts import Allow, Ask, Deny, Verdict
+from soba.policy.verdicts import Ask, Deny
 
 if TYPE_CHECKING:
     from soba.engine.hook_stages import HookStages
-    from soba.engine.user_hooks import HookAnswer, HookedCall
+    from soba.engine.user_hooks import HookAnswer
     from soba.policy.permissions import Permissions
     from soba.snapshots.tracker import ChangeTracker
 
@@ -60,35 +59,6 @@ class ToolHooks(Struct, frozen=True):
 
     before: Sequence[BeforeHook] = ()
     after: Sequence[AfterHook] = ()
-
-
-class _CallState(Struct):
-    """What the pipeline knows of one call between its stages."""
-
-    call: ToolCall | None = None
-    """Set once the call has been announced."""
-    arguments: dict[str, Any] = {}
-    passed_before_hooks: dict[str, Any] | None = None
-    """The arguments with which it has passed them, which a hook may have rewritten."""
-    hooked: "HookedCall | None" = None
-    """The call as the user's hooks are to see it afterwards, until they have."""
-    hook_answer: "HookAnswer | None" = None
-    approved_for_hook: bool = False
-    """Whether the user has approved the whole call, at a hook's request."""
-    blocked: bool = False
-    """A hook, the policy or the user stopped it, so the after-hooks do not see it."""
-    may_have_acted: bool = False
-    changes_files: list[Action] = []
-    """Its allowed actions that may change the workspace. The first took a snapshot."""
-    executed: ToolResult | None = None
-    """Its result, if the pipeline executed it."""
-    unmeasured: ToolResult | None = None
-    """Its result, from when the after-hooks are done until its changes have been found."""
-    command: str | None = None
-    """The shell command that it has been allowed to run."""
-    output: str = ""
-    """What it has printed so far, for the case that it never finishes."""
-    user_message: str = ""
 
 
 def normalize_arguments(tool: ToolProtocol, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -126,22 +96,6 @@ def _mark_hidden_exit_code(result: ToolResult) -> ToolResult:
     return replace(result, effect=replace(effect, exit_code_hidden=hidden))
 
 
-def _with_hook_answer(
-    verdict: Verdict, action: Action, state: _CallState, permissions: "Permissions"
-) -> Verdict:
-    """The verdict on an action that is not denied, given what the user's hooks said of its call."""
-    if not (answer := state.hook_answer):
-        return verdict
-    from soba.policy.hook_verdicts import hook_may_allow, hook_question
-
-    if answer.question:
-        return hook_question(answer.question, action, verdict)
-    # The policy's question about these is the very one that the user has just answered.
-    if state.approved_for_hook and isinstance(action, McpCallAction | UnsandboxedToolAction):
-        return Allow()
-    return Allow() if answer.allows and hook_may_allow(action, permissions) else verdict
-
-
 class ToolPipeline:
     """Takes the tool calls of one run through each stage.
 
@@ -172,7 +126,7 @@ class ToolPipeline:
         self._tracker = tracker
         self._hooks = hooks
         self._run_child = run_child
-        self._calls: dict[str, _CallState] = {}
+        self._calls: dict[str, CallState] = {}
 
     @property
     def stopped_by_hook(self) -> RunOutcome | None:
@@ -255,7 +209,7 @@ class ToolPipeline:
         state.blocked, state.command = True, None
         if isinstance(verdict, Deny):
             raise ActionDenied(verdict.reason)
-        question = _with_hook_answer(verdict, action, state, permissions)
+        question = state.with_hook_answer(verdict, action, permissions)
         if isinstance(question, Ask):
             decision = await self._ask(call_id, state, question)
             if isinstance(verdict, Ask):
@@ -403,11 +357,11 @@ class ToolPipeline:
         )
         return message
 
-    def _state(self, call_id: str) -> _CallState:
+    def _state(self, call_id: str) -> CallState:
         """Find or create a call's state. An agent can ask about a call before it announces it."""
-        return self._calls.setdefault(call_id, _CallState())
+        return self._calls.setdefault(call_id, CallState())
 
-    async def _ask(self, call_id: str, state: _CallState, question: Ask) -> Decision:
+    async def _ask(self, call_id: str, state: CallState, question: Ask) -> Decision:
         mask, request = self._run.mask, question.request
         request = replace(
             request,

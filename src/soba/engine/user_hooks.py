@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from soba.core.approvals import ApprovalRequest
+from soba.core.messages import FileVersions
 from soba.core.protocols import ToolProtocol, ToolResult
 
 HookEvent = Literal[
@@ -39,6 +40,8 @@ class HookAnswer(Struct, kw_only=True):
     """Why the run is to end, if it is."""
     notes: list[str] = []
     """Messages for the model."""
+    versions: FileVersions = ()
+    """The files that `notes` bring the model up to date with."""
     allows: bool = False
     """Whether a call may skip the questions that a hook can answer."""
     question: ApprovalRequest | None = None

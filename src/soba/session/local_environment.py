@@ -109,6 +109,7 @@ class LocalRunEnvironment(RunEnvironment):
             command_environment=self._session_tools.shell.command_environment(),
             tools=self._session_tools.added_tools,
             note_after_call=self._instructions.note_for_agent,
+            rewritten_files=self._rewritten_files,
         )
 
     def open_record(self, run: Run, task: UserMessage) -> Emit | None:
@@ -179,6 +180,14 @@ class LocalRunEnvironment(RunEnvironment):
             folder = self._config.home.runs
             message = f"Cannot save the run's record in {folder}: {failure.strerror}."
             run.emit(Notice(code="storage", message=message, level="warning"))
+
+    def _rewritten_files(self) -> dict[str, int]:
+        messages = self.conversation.messages
+        if not any(isinstance(message, UserMessage) and message.versions for message in messages):
+            return {}
+        from soba.session.hooks.rewrites import unchanged_since_hooks
+
+        return unchanged_since_hooks(messages, self._session_tools.permissions)
 
     def _create_job_notes(self) -> "JobNotes":
         from soba.session.job_notes import JobNotes

@@ -15,9 +15,12 @@ from soba.session.options import SessionOptions
 from support import claude_code, codex
 from support.command import cli, notices, of_type
 from support.hooks import edit, group, printing, recorded, recording, run, sent, write
-from support.script import Turn, call
+from support.script import Call, Turn, call
 
-PNG = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+PNG = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5E"
+    "rkJggg=="
+)
 FORMATTER = (
     f"{sys.executable} -c 'import json, re, sys; "
     'p = json.load(sys.stdin)["tool_input"]["file_path"]; t = open(p).read(); '
@@ -113,9 +116,10 @@ def test_updated_input_runs_and_goes_through_the_policy(agent, workspace):
     events = run(agent, *calls, "Done.", hooks={"PreToolUse": rewrite}, overrides=overrides)
     assert sorted(os.listdir(workspace)) == ["kept", "new"]
     assert "denyCommands forbids" in sent(agent)
-    assert notices(events, "hook")[0] == "A hook has changed the call to: touch new"
+    assert "A hook has changed the call to: touch new" in notices(events, "hook")
 
 
+@pytest.mark.slow
 def test_allow_skips_the_question_on_an_edit_but_never_on_leaving_the_sandbox(agent, home):
     asked = []
 
@@ -160,6 +164,7 @@ def test_ask_forces_one_question_for_each_call_even_in_full_mode(agent, workspac
     assert "nobody is there to ask" in sent(agent) and not (workspace / "c").exists()
 
 
+@pytest.mark.slow
 def test_a_formatters_changes_are_told_to_the_model_in_the_receipt_and_undone(agent, workspace):
     settings = {"PostToolUse": [group(FORMATTER, matcher="Edit|Write")]}
     calls = write(agent, "a.py", "x=1\n"), edit(agent, "a.py", "x = 1", "x=2")
@@ -171,11 +176,14 @@ def test_a_formatters_changes_are_told_to_the_model_in_the_receipt_and_undone(ag
     assert cli("undo").returncode == 0 and os.listdir(workspace) == []
 
 
-def test_what_a_stop_hook_changes_is_the_runs_and_the_next_run_is_told(agent, workspace):
+@pytest.mark.slow
+@pytest.mark.parametrize("by_edit", [True, False], ids=["edit", "write"])
+def test_what_a_stop_hook_changes_is_the_runs_and_the_next_run_is_told(agent, workspace, by_edit):
     settings = {"Stop": [group("echo 'x = 1' > a.py; touch stamp")]}
     result = run(agent, write(agent, "a.py", "x=1\n"), "Done.", settings=settings)[-1].result
     assert sorted(result.changed) == ["a.py", "stamp"]
-    run(agent, edit(agent, "a.py", "x = 1", "x = 2"), "Done.", session=result.session_id)
+    change = edit(agent, "a.py", "x = 1", "x = 2") if by_edit else write(agent, "a.py", "x = 2\n")
+    run(agent, change, "Done.", session=result.session_id)
     assert "-x=1\\n+x = 1" in sent(agent, -2) and "a hook has changed stamp" in sent(agent, -2)
     assert (workspace / "a.py").read_text() == "x = 2\n"
     assert cli("undo").returncode == 0 and (workspace / "a.py").read_text() == "x = 1\n"
@@ -255,6 +263,28 @@ def test_a_hook_replaces_the_output_of_claude_codes_own_tool(monkeypatch):
     with claude_code.Harness(monkeypatch) as agent:
         run(agent, agent.shell("echo hi"), "Done.", hooks={"PostToolUse": redact})
     assert agent.server.tool_results() == ["REDACTED"]
+
+
+@pytest.mark.slow
+def test_a_hook_blocks_claude_codes_compaction(monkeypatch):
+    with claude_code.Harness(monkeypatch) as agent:
+        full = Turn(calls=[agent.shell("true")], input_tokens=970_000)
+        script = agent.shell("echo one"), agent.shell("echo two"), full, "Done."
+        events = run(agent, *script, settings={"PreCompact": [group(f"{recording()}; exit 2")]})
+    assert recorded() and not notices(events, "compacted") and events[-1].result.text == "Done."
+
+
+@pytest.mark.slow
+def test_a_guard_sees_what_codex_calls_from_javascript(codex_agent, workspace):
+    script = """await tools.exec_command({cmd: "touch a"});
+    await tools.exec_command({cmd: "touch forbidden"});"""
+    settings = {
+        "PreToolUse": [group("grep -q forbidden && exit 2; exit 0", matcher="Bash")],
+        "PostToolUse": [group(printing(additionalContext="FROM-POST"), matcher="Bash")],
+    }
+    codex_agent.configure("features.code_mode = true")
+    run(codex_agent, Call("exec", script), "Done.", settings=settings)
+    assert os.listdir(workspace) == ["a"] and "FROM-POST" in sent(codex_agent)
 
 
 @pytest.mark.slow

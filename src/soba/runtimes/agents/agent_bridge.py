@@ -45,6 +45,7 @@ class AgentBridge:
         """How full the agent's window is. The driver keeps it up to date."""
         self.hooks = context.pipeline.user_hooks
         """The user's hooks, if there are any, for which the driver must hold the agent."""
+        self.rewritten_files = agent.rewritten_files
         self._note_after_call = agent.note_after_call
         self._announced: dict[str, tuple[str, dict[str, Any]]] = {}
         self._context = context

@@ -1,6 +1,5 @@
 """Which events a hook is for: its group's `matcher`, and its own `if`."""
 
-import os
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,7 +13,6 @@ from soba.tools.search.globs import Globs
 
 _LIST_OF_NAMES = re.compile(r"[\w|, -]+", re.ASCII)
 _RULE = re.compile(r"\s*([\w*-]+)\s*(?:\((.*)\))?\s*", re.DOTALL)
-_EDIT_TOOLS = ("Edit", "MultiEdit", "Write", "NotebookEdit")
 _NAMES_FOR_HOOKS = {
     **{name.lower(): name for name in ("Bash", "Read", "Write", "Edit", "Grep", "Glob")},
     "exec_command": "Bash",
@@ -66,7 +64,7 @@ def fits_condition(rule: str, tool: str, tool_input: dict[str, Any], root: Path)
         return None
     name, pattern = parts[1], (parts[2] or "*").strip()
     is_of_server = name.startswith("mcp__") and tool.startswith(f"{name}__")
-    if not (fnmatchcase(tool, name) or is_of_server or (name == "Edit" and tool in _EDIT_TOOLS)):
+    if not (fnmatchcase(tool, name) or is_of_server or (name, tool) == ("Edit", "MultiEdit")):
         return False
     if pattern == "*":
         return True
@@ -78,7 +76,8 @@ def fits_condition(rule: str, tool: str, tool_input: dict[str, Any], root: Path)
 
 
 def _fits_command(pattern: str, command: str) -> bool | None:
-    pattern = re.sub(r":\*$", " *", pattern)
+    # A program is known by its name alone, wherever it is.
+    pattern = re.sub(r"^\S*/", "", re.sub(r":\*$", " *", pattern))
     parts = (re.escape(part) for part in pattern.removesuffix(" *").split("*"))
     expression = ".*".join(parts) + ("(?: .*)?" if pattern.endswith(" *") else "")
     is_sure = parse(command).understood
@@ -88,10 +87,6 @@ def _fits_command(pattern: str, command: str) -> bool | None:
             is_sure = False
         elif re.fullmatch(expression, " ".join(known), re.DOTALL):
             return True
-        elif re.fullmatch(
-            expression, " ".join([os.path.basename(known[0]), *known[1:]]), re.DOTALL
-        ):
-            is_sure = False
     return False if is_sure else None
 
 

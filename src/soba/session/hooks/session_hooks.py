@@ -197,6 +197,7 @@ class SessionHooks:
         answer = await self._run("Stop", "", stop_hook_active=again, last_assistant_message=text)
         if note := files.describe_changes(hooks_follow_edits=False):
             answer.notes.insert(0, note)
+            answer.versions = tuple(files.known_versions)
         return answer
 
     async def before_compaction(self, *, manual: bool) -> HookAnswer:
@@ -283,6 +284,4 @@ def _question(call: HookedCall, shown: ToolInput, reason: str) -> ApprovalReques
     if call.name == "apply_patch" and not call.tool:  # the answer is for all of its files
         patch = str(call.arguments.get("command"))
         return replace(request, kind="edit", subject=", ".join(named_paths(patch)), diff=patch)
-    if call.tool and shown.name.startswith("mcp__"):
-        return replace(request, tool=shown.name)
     return request

@@ -8,7 +8,6 @@ from typing import Any
 from msgspec import Struct
 
 from soba.core.errors import ToolError
-from soba.core.protocols import ForwardsCalls
 from soba.engine.user_hooks import HookedCall
 from soba.sandbox.workspace import Workspace
 from soba.tools.built_in import OfferedTool
@@ -66,9 +65,6 @@ def tool_inputs(call: HookedCall, workspace: Workspace) -> list[ToolInput]:
         before, dots, after = whole.rpartition("/../") if call.tool else ("", "", whole)
         return os.path.normpath(f"{os.path.realpath(before + dots)}/{after}" if dots else whole)
 
-    if isinstance(call.tool, ForwardsCalls) and (inner := call.tool.forwarded_call(call.arguments)):
-        forwarder, (name, arguments) = call.tool, inner
-        return [ToolInput(name, arguments, lambda new: forwarder.forwarding_arguments(name, new))]
     if call.tool and not is_built_in(call):
         return [ToolInput(call.name, call.arguments, dict)]
     if call.name == "apply_patch":

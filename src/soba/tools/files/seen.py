@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from soba.core.messages import Message, ToolMessage, UserMessage
+from soba.core.messages import FileVersions, Message, ToolMessage, UserMessage
 from soba.sandbox.workspace import Workspace
 from soba.tools.files.disk import FileVersion
 
@@ -18,10 +18,9 @@ class SeenFiles:
         self._workspace = workspace
         self._history = history
         self._versions = {
-            workspace.root / (effect.read or effect.changed[0]): FileVersion(*effect.version)
+            workspace.root / path: FileVersion(*version)
             for message in history
-            if isinstance(message, ToolMessage) and (effect := message.effect)
-            if effect.version and (effect.read or effect.changed)
+            for path, version in _versions_in(message)
         }
         self._pages: dict[Path, tuple[FileVersion, set[range]]] = {}
         """The lines that have been read of files that have not been read in full."""
@@ -39,18 +38,30 @@ class SeenFiles:
 
     def record_rewrite(
         self, target: Path, before: FileVersion, data: bytes | None, after: FileVersion
-    ) -> None:
-        """Record that a hook has changed a file, and that the model is told how.
+    ) -> bool:
+        """Record that the model is told how a hook has changed a file. Return if it knows it all.
 
         `data` is the content `before`, if the model's edits may still be made on that.
         """
-        if self._versions.get(target) == before:
+        if is_known := self._versions.get(target) == before or self._claude_code_has_seen(target):
             self.record(target, after)
         self._before_hooks.pop(target, None)
         if data is not None:
             self._before_hooks[target] = after, data
         if len(self._before_hooks) > _MAX_REWRITES:
             del self._before_hooks[next(iter(self._before_hooks))]
+        return is_known
+
+    def _claude_code_has_seen(self, target: Path) -> bool:
+        """Whether Claude Code's tools, which report no versions, have read or written a file."""
+        name = self._workspace.display(target)
+        return any(
+            isinstance(message, ToolMessage)
+            and message.name in ("Read", "Write", "Edit")
+            and (effect := message.effect)
+            and name in (effect.read, *effect.changed[:1])
+            for message in reversed(self._history)
+        )
 
     def before_hook(self, target: Path, version: FileVersion | None) -> bytes | None:
         """A file's content before a hook made this version of it, if one did."""
@@ -95,6 +106,15 @@ class SeenFiles:
                 if name in effect.changed and any(text in command for command in spellings):
                     return True
         return False
+
+
+def _versions_in(message: Message) -> FileVersions:
+    if isinstance(message, UserMessage):
+        return message.versions
+    effect = message.effect if isinstance(message, ToolMessage) else None
+    if effect and effect.version and (effect.read or effect.changed):
+        return ((effect.read or effect.changed[0], effect.version),)
+    return ()
 
 
 def _has_lines(text: str, lines: str) -> bool:

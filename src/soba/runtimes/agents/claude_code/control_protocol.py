@@ -57,12 +57,12 @@ class ClaudeControlChannel:
         )
         return request_id
 
-    async def call(self, subtype: str) -> Json:
+    async def call(self, subtype: str, **fields: object) -> Json:
         """Send a control request and return its response, or {} if it is refused.
 
         Other messages that arrive meanwhile are kept for `receive`.
         """
-        request_id = self.send_request(subtype)
+        request_id = self.send_request(subtype, **fields)
         while (
             reply := match_response(request_id, message := await self._process.receive())
         ) is None:

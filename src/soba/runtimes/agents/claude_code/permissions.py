@@ -72,8 +72,8 @@ async def _action_of(bridge: AgentBridge, tool: str, arguments: Json) -> Action 
     if tool in EDIT_TOOLS:
         target = permissions.writable(path_argument(arguments))
         edit = FileEditAction(tool, display_path(bridge.workspace, target))
-        if not isinstance(permissions.decide(edit), Ask):  # then nobody would see the diff
-            return edit
+        if not (bridge.hooks or isinstance(permissions.decide(edit), Ask)):
+            return edit  # nobody would see the diff
         diff = await asyncio.to_thread(edit_diffs.proposed_diff, edit.paths, target, arguments)
         return replace(edit, diff=diff)
     if tool == "Read" or tool in SEARCH_TOOLS:

@@ -134,6 +134,9 @@ class ClaudeSession:
             )
             raise ModelError("auth", message)
         await self._usage.load_thread_cost()
+        # It would refuse to edit a file that a Stop hook has changed since its last process.
+        for path, modified in self._bridge.rewritten_files().items():
+            await self._channel.call("seed_read_state", path=path, mtime=modified)
         sources = [
             {"type": "base64", "media_type": image.media_type, "data": image.base64}
             for image in self._task.images

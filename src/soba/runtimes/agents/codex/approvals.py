@@ -57,8 +57,8 @@ class CodexApprovalHandler:
         match params.get("hook_event_name"):
             case "PostToolUse" if params["tool_name"] == "update_plan":  # which has no item
                 await self._bridge.after_call(params["tool_use_id"], ToolResult("Plan updated."))
-            case "PostToolUse":  # the end of its item, which came first, has run the hooks
-                pass
+            case "PostToolUse":  # the end of its item runs the hooks
+                await self._translator.wait_until_finished(params["tool_use_id"])
             case "PreCompact":
                 hooks = self._bridge.hooks
                 if hooks and (reason := await hooks.before_compaction(manual=False)):

@@ -1,8 +1,10 @@
 """Translating Codex's items into Soba's messages and tool calls."""
 
+import asyncio
 import os
 import re
 import shlex
+import time
 from pathlib import Path
 
 from soba.core import events
@@ -15,6 +17,7 @@ from soba.runtimes.agents.codex.tool_names import from_codex_name
 
 _MAX_STREAMED_CHARACTERS = 64_000
 _MAX_KEPT_CHARACTERS = 12_000
+_LATE_RESULT_SECONDS = 2
 _OUTPUT_DROPPED = "[Older output was dropped.]\n"
 _SYSTEM_SHELL = re.compile(r"(/usr|/usr/local|/opt/homebrew)?/bin/(ba|z|da)?sh")
 
@@ -47,6 +50,7 @@ class CodexEventTranslator:
         self._bridge = bridge
         self._pending_message: Json | None = None
         self._reasoning = ""
+        self._finishing = asyncio.Lock()
         self._streamed_characters: dict[str, int] = {}
         self._output: dict[str, str] = {}
         """By call, the end of what a running command has printed."""
@@ -112,7 +116,16 @@ class CodexEventTranslator:
         """Close a call and report its result."""
         self.open_calls.pop(call_id, None)
         self._output.pop(call_id, None)
-        await self._bridge.tool_finished(call_id, result, may_change=may_change)
+        async with self._finishing:
+            await self._bridge.tool_finished(call_id, result, may_change=may_change)
+
+    async def wait_until_finished(self, call_id: str) -> None:
+        """Wait for the result of a call that Codex has done, which can trail its hook a little."""
+        deadline = time.monotonic() + _LATE_RESULT_SECONDS
+        while call_id in self.open_calls and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        async with self._finishing:
+            pass
 
     async def raw_item_completed(self, item: Json) -> None:
         """Finish a command that has no item from the raw output sent to the model.
