@@ -23,6 +23,10 @@ _POLL_SECONDS = 0.05
 _LAST_OUTPUT_SECONDS = 0.25
 _REAP_SECONDS = 2
 _NOT_FOUND = 127
+_NOT_FOUND_HINT = (
+    b"(A hook's PATH has no folder inside the workspace. "
+    b"A script is also not found if it has Windows line endings or a missing interpreter.)"
+)
 _AGENT_KEY_VARIABLES = (
     "ANTHROPIC_AUTH_TOKEN",
     "CLAUDE_CODE_OAUTH_TOKEN",
@@ -52,7 +56,7 @@ class CommandRunner:
             return Reply(failure=f"printed over {MAX_OUTPUT_BYTES >> 20} MiB")
         assert process.returncode is not None
         if process.returncode == _NOT_FOUND and not hook.sandbox:
-            stderr += b" (A hook's PATH has no folder inside the workspace.)"
+            stderr += _NOT_FOUND_HINT
         return read_exit(event, process.returncode, stdout, stderr)
 
     async def _start(
@@ -118,6 +122,7 @@ async def _communicate(process: asyncio.subprocess.Process, data: bytes) -> tupl
     finally:
         for task in (*readers, exit_and_pipes):
             task.cancel()
+        await asyncio.wait(readers)
     return bytes(outputs[0]), bytes(outputs[1])
 
 
