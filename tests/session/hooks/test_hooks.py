@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +62,13 @@ def test_a_guard_that_fails_blocks_the_call_and_says_why(loop, workspace, comman
     run(loop, WRITE, "Done.", settings=settings)
     [result] = loop.server.tool_results()
     assert result.startswith("Denied") and why in result and os.listdir(workspace) == []
+
+
+def test_the_guard_in_the_docs_blocks_a_force_push(loop):
+    page = (Path(__file__).parents[3] / "docs/using/hooks.md").read_text()
+    settings = json.loads(page.split("```json")[1].split("```")[0])["hooks"]
+    run(loop, bash("echo git push --force"), "Done.", settings=settings)
+    assert loop.server.tool_results()[0].endswith("says: No force-pushes.")
 
 
 def test_other_hooks_that_fail_only_warn(loop, workspace):

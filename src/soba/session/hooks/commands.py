@@ -20,7 +20,7 @@ from soba.tools.shell import BashTool
 
 MAX_OUTPUT_BYTES = 8 << 20
 _POLL_SECONDS = 0.05
-_LAST_OUTPUT_SECONDS = 0.25
+_POLLS_FOR_LAST_OUTPUT = 5
 _REAP_SECONDS = 2
 _NOT_FOUND = 127
 _NOT_FOUND_HINT = (
@@ -118,7 +118,9 @@ async def _communicate(process: asyncio.subprocess.Process, data: bytes) -> tupl
     try:
         while process.returncode is None and max(map(len, outputs)) <= MAX_OUTPUT_BYTES:
             await asyncio.wait([exit_and_pipes], timeout=_POLL_SECONDS)
-        await asyncio.wait(readers, timeout=_LAST_OUTPUT_SECONDS)
+        # Several short waits, as a single one could expire while the event loop is busy.
+        for _ in range(_POLLS_FOR_LAST_OUTPUT):
+            await asyncio.wait(readers, timeout=_POLL_SECONDS)
     finally:
         for task in (*readers, exit_and_pipes):
             task.cancel()
