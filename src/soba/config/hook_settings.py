@@ -32,7 +32,7 @@ class HookCommand(SettingsSection, frozen=True, kw_only=True, omit_defaults=True
     @property
     def problem(self) -> str:
         """Why Soba cannot run this hook, or an empty string if it can."""
-        if self.type != "command":
+        if self.type.strip().lower() != "command":
             return f"its type is `{self.type}`, and Soba runs only the type `command`"
         if not self.command:
             return "it has no `command`"

@@ -292,7 +292,7 @@ def test_hooks_that_cannot_run_are_named_and_the_rest_work(loop):
             group("true", matcher="(", shell="powershell"),
             group("true", matcher="bash"),
             group("true", matcher="Bash(git *)"),
-            group(recording(), statusMessage="Checking", shell="bash"),
+            group(recording(), type=" Command ", statusMessage="Checking", shell="bash"),
         ],
         "Stop": [group("true", **{"if": "Bash"})],
         "SubagentStop": [group("true")],
