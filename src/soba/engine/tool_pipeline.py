@@ -23,7 +23,7 @@ from soba.core.actions import (
 )
 from soba.core.approvals import Decision, explain_decision
 from soba.core.errors import ActionDenied, ToolError
-from soba.core.events import ToolFinished, ToolStarted
+from soba.core.events import Notice, ToolFinished, ToolStarted
 from soba.core.messages import AssistantMessage, ToolCall, ToolEffect, ToolMessage
 from soba.core.protocols import (
     ChildRunRequest,
@@ -37,11 +37,14 @@ from soba.core.results import Result
 from soba.core.text import head_and_tail
 from soba.core.tool_arguments import fit_to_schema, list_fields
 from soba.engine.approvals import Approvals
+from soba.engine.call_state import CallState
 from soba.engine.conversation import COMMAND_INTERRUPTED, INTERRUPTED, NOT_STARTED, Conversation
-from soba.engine.run import Run
+from soba.engine.run import Run, RunOutcome
 from soba.policy.verdicts import Ask, Deny
 
 if TYPE_CHECKING:
+    from soba.engine.hook_stages import HookStages
+    from soba.engine.user_hooks import HookAnswer
     from soba.policy.permissions import Permissions
     from soba.snapshots.tracker import ChangeTracker
 
@@ -56,29 +59,6 @@ class ToolHooks(Struct, frozen=True):
 
     before: Sequence[BeforeHook] = ()
     after: Sequence[AfterHook] = ()
-
-
-class _CallState(Struct):
-    """What the pipeline knows of one call between its stages."""
-
-    call: ToolCall | None = None
-    """Set once the call has been announced."""
-    arguments: dict[str, Any] = {}
-    passed_before_hooks: bool = False
-    blocked: bool = False
-    """A hook, the policy or the user stopped it, so the after-hooks do not see it."""
-    may_have_acted: bool = False
-    changes_files: list[Action] = []
-    """Its allowed actions that may change the workspace. The first took a snapshot."""
-    executed: ToolResult | None = None
-    """Its result, if the pipeline executed it."""
-    unmeasured: ToolResult | None = None
-    """Its result, from when the after-hooks are done until its changes have been found."""
-    command: str | None = None
-    """The shell command that it has been allowed to run."""
-    output: str = ""
-    """What it has printed so far, for the case that it never finishes."""
-    user_message: str = ""
 
 
 def normalize_arguments(tool: ToolProtocol, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -134,8 +114,10 @@ class ToolPipeline:
         hooks: ToolHooks,
         run_child: Callable[[ChildRunRequest], Awaitable[Result]],
         tools: Toolset = tuple,
+        user_hooks: "HookStages | None" = None,
     ) -> None:
         """A run with no workspace has no `permissions` and no `tracker`. `tools` are the run's."""
+        self.user_hooks = user_hooks
         self._tools = tools
         self._run = run
         self._conversation = conversation
@@ -144,7 +126,12 @@ class ToolPipeline:
         self._tracker = tracker
         self._hooks = hooks
         self._run_child = run_child
-        self._calls: dict[str, _CallState] = {}
+        self._calls: dict[str, CallState] = {}
+
+    @property
+    def stopped_by_hook(self) -> RunOutcome | None:
+        """The outcome that a hook wants the run to end with, if one does."""
+        return self._run.stopped_by_hook
 
     def open_calls(self) -> list[str]:
         """The ids of the calls that have been announced and not finished."""
@@ -168,12 +155,25 @@ class ToolPipeline:
         state.call = call
         self._run.emit(ToolStarted(call_id=call.id, name=call.name, arguments=arguments))
 
-    async def run_before_hooks(self, call_id: str, name: str, arguments: dict[str, Any]) -> None:
-        """Run the before-hooks, unless the call has passed them. Raises ToolError to block it."""
+    async def run_before_hooks(
+        self, call_id: str, name: str, arguments: dict[str, Any], tool: ToolProtocol | None = None
+    ) -> dict[str, Any]:
+        """Run the before-hooks, and return the arguments to use. Raises ToolError to block a call.
+
+        An agent's own call has no `tool`. It may be shown again, and passes the hooks only once.
+        """
         state = self._state(call_id)
-        if state.passed_before_hooks:
-            return
+        if state.passed_before_hooks is not None and not tool:
+            return state.passed_before_hooks
         state.blocked = True
+        if self.user_hooks:
+            from soba.engine.user_hooks import HookedCall
+
+            call = HookedCall(call_id, name, arguments, tool)
+            state.hook_answer = await self.user_hooks.before_call(call)
+            if (updated := state.hook_answer.arguments) is not None:
+                arguments = normalize_arguments(tool, updated) if tool else updated
+            state.hooked = replace(call, arguments=arguments)
         for hook in self._hooks.before:
             try:
                 await hook(name, arguments)
@@ -181,7 +181,18 @@ class ToolPipeline:
                 raise
             except Exception as error:
                 raise ActionDenied(f"A hook failed: {error!r}.") from error
-        state.passed_before_hooks, state.blocked = True, False
+        if (answer := state.hook_answer) and answer.question and not answer.waits_for_policy:
+            from soba.policy.hook_verdicts import hook_question
+
+            await self._ask(call_id, state, hook_question(answer.question, None, None))
+            answer.question, answer.allows, state.approved_for_hook = None, True, True
+        state.passed_before_hooks, state.blocked = arguments, False
+        return arguments
+
+    def rewritten_arguments(self, call_id: str) -> dict[str, Any] | None:
+        """The arguments that a hook has given an unfinished call, if one has."""
+        state = self._calls.get(call_id)
+        return state.hook_answer.arguments if state and state.hook_answer else None
 
     async def authorize(self, call_id: str, action: Action) -> None:
         """Apply the policy, ask if it says so, and take a snapshot. Raises ActionDenied."""
@@ -198,9 +209,13 @@ class ToolPipeline:
         state.blocked, state.command = True, None
         if isinstance(verdict, Deny):
             raise ActionDenied(verdict.reason)
-        if isinstance(verdict, Ask):
-            decision = await self._ask(call_id, state, verdict)
-            await permissions.record_approval(verdict, decision, self._run.emit)
+        question = state.with_hook_answer(verdict, action, permissions)
+        if isinstance(question, Ask):
+            decision = await self._ask(call_id, state, question)
+            if isinstance(verdict, Ask):
+                await permissions.record_approval(verdict, decision, self._run.emit)
+            if state.hook_answer:
+                state.hook_answer.question = None
         state.blocked = False
         # The snapshot follows the question, as the user is likeliest to edit while one waits.
         if self._tracker and may_change:
@@ -209,7 +224,7 @@ class ToolPipeline:
             await self._tracker.before_step(targets, command)
             state.changes_files.append(action)
         # A snapshot can take seconds. What the old mode allowed unasked, the new one may not.
-        if permissions.mode != mode and not isinstance(verdict, Ask):
+        if permissions.mode != mode and not isinstance(question, Ask):
             await self.authorize(call_id, action)
         if isinstance(action, ShellCommandAction):
             state.command = action.command
@@ -220,7 +235,7 @@ class ToolPipeline:
         """Take a call of one of Soba's tools, or the app's, from the before-hooks to its result."""
         state, name = self._state(call_id), tool.spec.name
         try:
-            await self.run_before_hooks(call_id, name, arguments)
+            arguments = await self.run_before_hooks(call_id, name, arguments, tool)
         except ToolError as error:
             state.executed = ToolResult(str(error), is_error=True)
             return state.executed
@@ -234,13 +249,28 @@ class ToolPipeline:
         if not state.blocked:
             result = await self._run_after_hooks(name, arguments, result)
         state.unmeasured = result
-        if state.changes_files:
-            # A file tool knows what it wrote. Whatever else changed meanwhile is the user's.
-            only_edits = all(isinstance(action, FileEditAction) for action in state.changes_files)
-            written = result.effect.changed if result.effect else ()
-            result = await self._with_changes(result, written if only_edits else None)
+        if state.changes_files and all(isinstance(a, FileEditAction) for a in state.changes_files):
+            result = await self._finish_edit(call_id, result)
+        else:
+            result = state.unmeasured = await self._with_user_hooks(call_id, result)
+            if state.changes_files:
+                result = await self._with_changes(result, None)
         state.executed = result
         return result
+
+    async def run_user_hooks(
+        self, call_id: str, result: ToolResult, response: Any = None
+    ) -> "HookAnswer | None":
+        """Show a call that has succeeded to the user's PostToolUse hooks, unless they have seen it.
+
+        Claude Code holds a call for this, and gives its own `response`.
+        """
+        state = self._state(call_id)
+        call, state.hooked = state.hooked, None
+        failed = result.is_error or (result.effect and result.effect.exit_code)
+        if not (self.user_hooks and call) or state.blocked or failed:
+            return None
+        return await self.user_hooks.after_call(call, result, response)
 
     async def collect_result(
         self, call_id: str, result: ToolResult, *, may_change: bool
@@ -252,6 +282,10 @@ class ToolPipeline:
         elif state.call and not state.blocked:
             result = _mark_hidden_exit_code(result)
             result = await self._run_after_hooks(state.call.name, state.arguments, result)
+            state.unmeasured = result
+            if (answer := await self.run_user_hooks(call_id, result)) and answer.output is not None:
+                message = f"A hook cannot replace the output of the agent's own {state.call.name}."
+                self._run.emit(Notice(code="hook", message=message, level="warning"))
         state.unmeasured = result
         return await self._with_changes(result, None) if may_change else result
 
@@ -323,11 +357,11 @@ class ToolPipeline:
         )
         return message
 
-    def _state(self, call_id: str) -> _CallState:
+    def _state(self, call_id: str) -> CallState:
         """Find or create a call's state. An agent can ask about a call before it announces it."""
-        return self._calls.setdefault(call_id, _CallState())
+        return self._calls.setdefault(call_id, CallState())
 
-    async def _ask(self, call_id: str, state: _CallState, question: Ask) -> Decision:
+    async def _ask(self, call_id: str, state: CallState, question: Ask) -> Decision:
         mask, request = self._run.mask, question.request
         request = replace(
             request,
@@ -377,6 +411,24 @@ class ToolPipeline:
                 result = await hook(name, arguments, result)
             except Exception as error:
                 result = replace(result, text=f"{result.text}\n[A hook failed: {error!r}.]")
+        return result
+
+    async def _with_user_hooks(self, call_id: str, result: ToolResult) -> ToolResult:
+        answer = await self.run_user_hooks(call_id, result)
+        return (answer and answer.result) or result
+
+    async def _finish_edit(self, call_id: str, result: ToolResult) -> ToolResult:
+        """End a file tool's step, and give the user's hooks one that covers the whole workspace."""
+        # A file tool knows what it wrote. Whatever else changed meanwhile is the user's.
+        state, written = self._state(call_id), result.effect.changed if result.effect else ()
+        result = state.unmeasured = await self._with_changes(result, written)
+        hooks, call = self.user_hooks, state.hooked
+        if not (self._tracker and written and hooks and call and hooks.follows(call)):
+            return await self._with_user_hooks(call_id, result)
+        await self._tracker.before_hooks(written)
+        result = state.unmeasured = await self._with_user_hooks(call_id, result)
+        result = await self._with_changes(result, None)
+        hooks.tell_of_changes(result.effect or ToolEffect(), known=written)
         return result
 
     async def _with_changes(self, result: ToolResult, only: tuple[str, ...] | None) -> ToolResult:
