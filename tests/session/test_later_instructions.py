@@ -157,3 +157,14 @@ def test_a_run_from_a_hub_gets_only_the_projects_files_in_its_folder(soba, serve
     server.play(call("read", **READ), "Done.")
     in_session(soba, lambda session: session.run("Go"), access="read")
     assert marks(server.last) == ["own", *ALL]
+
+
+def test_compaction_in_a_small_window_leaves_room_for_them(soba, server):
+    write({"AGENTS.md": "rule " * 9000, "other/AGENTS.md": "MARK-other " + "word " * 9000})
+    write({f"other/{n}": f"line {n}\n" * 150 for n in range(6)})
+    steps = iter([*(call("read", path=f"other/{n}") for n in range(6)), "Done."])
+    server.play(*[lambda body: next(steps) if body.get("tools") else "Notes. " * 300] * 20)
+    assert soba.run(overrides={"contextWindow": 8192}).status == "completed"
+    turns = [request for request in server.requests if request.get("tools")]
+    assert [marks(request) for request in turns] == [[], *[["other"]] * 6]
+    assert "replaced by this record" in str(turns[-1])

@@ -53,11 +53,12 @@ async def open_remote(
         raise ConfigError("`hub` must be an http:// or https:// URL.")
     if not (key and key.isascii() and key.isprintable()):
         raise ConfigError("A hub needs the app's key, in `key` or SOBA_HUB_KEY.")
+    options = httpx_proxy_options(hub)
+    options.setdefault("verify", hub.startswith("https://") or not is_loopback(hub))
     async with httpx2.AsyncClient(
         base_url=hub,
         headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
-        **httpx_proxy_options(hub),
-        verify=hub.startswith("https://") or not is_loopback(hub),
+        **options,
         timeout=_HTTP_TIMEOUT,
     ) as http:
         session = RemoteSession(http, template, tools)

@@ -9,7 +9,7 @@ from soba.core.actions import Action
 from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.events import Emit
 from soba.core.images import Image
-from soba.core.messages import AssistantMessage, Message, ToolEffect
+from soba.core.messages import AssistantMessage, Message, ToolCall, ToolEffect
 from soba.core.results import Result, Usage
 
 
@@ -128,6 +128,14 @@ class ToolProtocol(Protocol):
 
         On cancellation, end whatever the call started and let CancelledError through.
         """
+
+
+@runtime_checkable
+class RoutesCalls(Protocol):
+    """The interface of a tool that stands in for others, which are not in the model's list."""
+
+    def route(self, call: ToolCall) -> tuple[ToolCall, ToolProtocol] | None:
+        """The real call and its tool, if `call` is meant for one of those. It keeps its id."""
 
 
 @runtime_checkable

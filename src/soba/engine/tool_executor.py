@@ -3,12 +3,12 @@
 import asyncio
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from soba.core.messages import ToolCall, ToolMessage
-from soba.core.protocols import ToolResult, result_byte_limit
+from soba.core.protocols import RoutesCalls, ToolResult, result_byte_limit
 from soba.core.tool_arguments import decode_arguments
 from soba.engine.conversation import NOT_STARTED
 from soba.engine.run_context import RunContext
@@ -29,7 +29,11 @@ class ToolExecutor:
         """`room` is the tokens that a request may hold."""
         self._pipeline = context.pipeline
         self._tools = {tool.spec.name: tool for tool in context.toolset()}
-        self._calls = calls
+        self._listed = ", ".join(self._tools) or "none"
+        self._names_as_called = {call.id: call.name for call in calls}
+        # `isinstance` with a protocol is too slow for every tool on every turn.
+        routers = [cast(RoutesCalls, t) for t in self._tools.values() if hasattr(t, "route")]
+        self._calls = [self._route(call, routers) for call in calls]
         self._max_bytes = max(_MIN_RESULT_BYTES, result_byte_limit(room, len(calls)))
         self._results: list[ToolMessage] = []
 
@@ -54,6 +58,15 @@ class ToolExecutor:
                     self._finish(call, ToolResult(NOT_STARTED, is_error=True))
         return self._results
 
+    def _route(self, call: ToolCall, routers: Sequence[RoutesCalls]) -> ToolCall:
+        """The call as the pipeline is to see it. The conversation keeps the model's own."""
+        for router in routers:
+            if routed := router.route(call):
+                call, tool = routed
+                self._tools[call.name] = tool
+                break
+        return call
+
     def _is_read_only(self, call: ToolCall) -> bool:
         return call.name in self._tools and self._tools[call.name].read_only
 
@@ -68,8 +81,9 @@ class ToolExecutor:
         # A listener may have cancelled the run on seeing the call, which must then not begin.
         await asyncio.sleep(0)
         if not (tool := self._tools.get(call.name)):
-            names = ", ".join(self._tools) or "none"
-            return ToolResult(f"There is no tool `{call.name}`. The tools are: {names}.", True)
+            return ToolResult(
+                f"There is no tool `{call.name}`. The tools are: {self._listed}.", True
+            )
         if isinstance(arguments, str):
             return ToolResult(f"The arguments are not a JSON object: {arguments}.", True)
         return await self._pipeline.execute(call.id, tool, arguments, self._max_bytes)
@@ -89,4 +103,7 @@ class ToolExecutor:
     def _finish(self, call: ToolCall, result: ToolResult) -> None:
         if call.id not in self._pipeline.open_calls():
             self._announce(call)
-        self._results.append(self._pipeline.finish(call.id, result, self._max_bytes))
+        name = self._names_as_called[call.id]
+        self._results.append(
+            self._pipeline.finish(call.id, result, self._max_bytes, called_as=name)
+        )

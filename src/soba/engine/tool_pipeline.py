@@ -324,11 +324,18 @@ class ToolPipeline:
         )
 
     def finish(
-        self, call_id: str, result: ToolResult, max_bytes: int, *, log_call: bool = False
+        self,
+        call_id: str,
+        result: ToolResult,
+        max_bytes: int,
+        *,
+        log_call: bool = False,
+        called_as: str = "",
     ) -> ToolMessage:
         """Mask and log an announced call's result, and emit `tool_finished`.
 
-        Pass `log_call` if the conversation does not hold the call itself yet.
+        Pass `log_call` if the conversation does not hold the call itself yet, and `called_as`
+        if it holds the call under another tool's name.
         """
         state = self._calls.pop(call_id)
         assert state.call
@@ -338,7 +345,9 @@ class ToolPipeline:
             effect = replace(
                 effect or ToolEffect(), user_message=self._run.mask(state.user_message)
             )
-        message = ToolMessage(call_id, name, text, result.is_error, effect, result.images)
+        message = ToolMessage(
+            call_id, called_as or name, text, result.is_error, effect, result.images
+        )
         if log_call:
             self._conversation.add(AssistantMessage(calls=(state.call,)))
         self._conversation.add(message)

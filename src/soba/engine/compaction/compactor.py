@@ -15,6 +15,7 @@ from soba.engine.compaction import capsule_builder, history
 from soba.engine.compaction.limits import CompactionLimits
 from soba.engine.compaction.summarizer import write_notes
 from soba.engine.compaction.token_estimator import TokenEstimator, encoded_size
+from soba.engine.environment_notes import is_instructions_note
 from soba.engine.run_context import RunContext
 
 _OPTIONAL_TRIGGERS: tuple[Trigger, ...] = ("threshold", "milestone", "turn_complete")
@@ -106,12 +107,14 @@ class Compactor:
         before = estimator.current_tokens(request)
         # An overflow shows that the window is smaller than assumed, but not by how much.
         ceiling = min(limits.hard, before * 2 // 3) if trigger == "overflow" else limits.hard
-        split = self._split_history(trigger, request, ceiling)
+        # The notes with instruction files are dropped, and come back before the next request.
+        returning = estimator.estimate_messages([*filter(is_instructions_note, request.messages)])
+        split = self._split_history(trigger, request, ceiling - returning)
         # Both sides of a comparison are estimates, and are then scaled to the provider's count.
         ratio = before / estimator.estimate_request(request)
 
         def size(messages: Sequence[Message]) -> int:
-            return estimator.estimate_request(request, messages) + _RECALL_TOOL_TOKENS
+            return estimator.estimate_request(request, messages) + returning + _RECALL_TOOL_TOKENS
 
         def saves_enough(tokens: int) -> bool:
             after = int(tokens * ratio)

@@ -5,6 +5,7 @@ server itself exits when its input ends.
 """
 
 import asyncio
+import json
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
@@ -17,6 +18,7 @@ from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
 from soba.core.errors import ToolError
+from soba.core.text import replace_surrogates
 from soba.system.process import finishes_within, send_signal, stop_process
 from soba.tools.mcp.server_config import McpServerCommand
 from soba.tools.shell.reaper import OrphanReaper
@@ -160,8 +162,12 @@ class McpStdioProcess(asyncio.SubprocessProtocol):
             *lines, self._line = self._line.split(b"\n")
             for line in lines:
                 # Many servers print a banner or a log line among their messages.
-                with suppress(ValueError, anyio.BrokenResourceError, anyio.ClosedResourceError):
+                with suppress(
+                    ValueError, RecursionError, anyio.BrokenResourceError, anyio.ClosedResourceError
+                ):
                     text = line.decode(errors="replace")
+                    if "\\ud" in text:  # the SDK refuses half of a surrogate pair, as a cut leaves
+                        text = replace_surrogates(json.dumps(json.loads(text), ensure_ascii=False))
                     message = jsonrpc_message_adapter.validate_json(text, by_name=False)
                     self._incoming_sender.send_nowait(SessionMessage(message))
         if len(self._line) > self._max_bytes:
