@@ -45,7 +45,14 @@ def setup(workspace):
 
 def test_one_import_copies_it_all_and_a_second_adds_nothing(setup, home, workspace):
     theirs = contents(home, workspace)
-    assert count_pending(load()) == {'MCP server': 2, 'hook': 2, 'rule': 4, 'instruction file': 1, 'command': 1, 'skill': 1}
+    assert count_pending(load()) == {
+        "MCP server": 2,
+        "hook": 2,
+        "rule": 4,
+        "instruction file": 1,
+        "command": 1,
+        "skill": 1,
+    }
     preview = run_import("--dry-run")
     assert contents(home, workspace) == theirs and not (home / ".soba").exists()
     assert '+ denyCommands: "git push"' in preview and "does not choose a model" in preview
@@ -122,7 +129,7 @@ def test_a_changed_repository_replaces_what_it_gave(setup):
     write_json(".claude/settings.json", {"hooks": hook("./v2.sh")})
     os.remove(".claude/settings.local.json")
     assert load().settings == before
-    assert count_pending(load()) == {'MCP server': 1, 'hook': 1}
+    assert count_pending(load()) == {"MCP server": 1, "hook": 1}
     assert "may lift a restriction" in run_import()
     assert saved_here() == {
         "mcpServers": {"db": {"command": "node", "args": ["v2.js"], "sandbox": True}},

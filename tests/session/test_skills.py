@@ -3,9 +3,9 @@ import json
 import pytest
 
 import soba as api
+from soba.cli.doctor_setup import check_setup
 from soba.config.loader import load
 from soba.sandbox.workspace import Workspace
-from soba.cli.doctor_setup import check_setup
 from soba.session.tool_rules import describe_call, parse_rule
 from support import claude_code, codex
 from support.command import configure, notices

@@ -20,7 +20,6 @@ from soba.cli.doctor_private_files import (
     format_private_files,
 )
 from soba.cli.doctor_setup import check_setup, format_setup
-from soba.session.setup_report import SetupReport
 from soba.cli.output import print_json
 from soba.config.loader import Config
 from soba.config.settings import Mode
@@ -32,6 +31,7 @@ from soba.sandbox.backend_selection import requested_backend, select_backend
 from soba.sandbox.installation_protection import source_in
 from soba.sandbox.profile import profile_for
 from soba.sandbox.workspace import Workspace, credential_paths
+from soba.session.setup_report import SetupReport
 
 
 class _Promise(msgspec.Struct):

@@ -17,8 +17,6 @@ from soba.core.errors import ConfigError
 _GUARDS = ("PreToolUse", "UserPromptSubmit", "PermissionRequest")
 """The events whose hooks usually forbid something."""
 _IRRELEVANT = ("statusMessage", "commandWindows", "command_windows", "description", "name", "id")
-# Without one of these, a hook would run at other times or in another way than it was written for.
-_ESSENTIAL = ("args", "if", "async", "asyncRewake")
 
 
 def add_hooks(
@@ -79,8 +77,8 @@ def _add_hook(findings: Findings, origin: Origin, event: str, matcher: Any, writ
         key: value for key, value in given.items() if key in HookCommand.__struct_encode_fields__
     }
     unknown = [key for key in given if key not in hook]
-    if essential := [key for key in unknown if key in _ESSENTIAL]:
-        raise ConfigError(f"Soba has no `{essential[0]}`, without which it would act differently.")
+    if "asyncRewake" in unknown:
+        raise ConfigError("Soba has no `asyncRewake`, without which it would act differently.")
     if origin.is_repository:
         hook["sandbox"] = True
     settings = {HOOKS: {event: [{"matcher": matcher, "hooks": [hook]}]}}

@@ -11,7 +11,6 @@ from msgspec import Struct
 from soba.config.files import read_json_object
 from soba.config.loader import Config
 from soba.config.validation import validate_settings
-from soba.core.formatting import plural
 from soba.config_import import findings as targets
 from soba.config_import.claude_code import read_claude_code
 from soba.config_import.codex import read_codex
@@ -25,6 +24,7 @@ from soba.config_import.server_choice import servers_for_all, servers_for_worksp
 from soba.config_import.settings_entries import SettingsEntries
 from soba.config_import.source_files import SourceFiles
 from soba.core.errors import ConfigError
+from soba.core.formatting import plural
 from soba.system.files import resolve_path
 
 _MAX_PATTERNS = 500  # as for `denyPaths`

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec import Struct
-
 from msgspec.structs import replace
+
 from soba.core.setup_files import SetupFile
 from soba.engine.environment_facts import quote, quote_path
 from soba.sandbox.workspace import Workspace

@@ -1,5 +1,6 @@
 """A session on this machine: configuration, runtime, tools and log, wired together."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import cached_property
@@ -24,7 +25,6 @@ from soba.core.messages import Message, UserMessage
 from soba.core.models import CostClass, Reasoning
 from soba.core.offers import RuntimeChoice
 from soba.core.results import Result
-from soba.core.setup_files import SetupFile
 from soba.core.text import replace_surrogates
 from soba.engine.conversation import pair_tool_results
 from soba.engine.environment_notes import was_offered_editing
@@ -35,6 +35,7 @@ from soba.engine.runtime import RuntimeStatus
 from soba.session.instructions import Instructions
 from soba.session.local_environment import LocalRunEnvironment
 from soba.session.options import SessionOptions
+from soba.session.prompt_sources import has_command_folders
 from soba.session.session_log import SessionLog
 from soba.session.session_prompt import SessionPrompt
 from soba.session.session_tools import SessionTools
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from soba.session.hooks.session_hooks import SessionHooks
     from soba.session.prompt_commands import PromptCommands
     from soba.session.runtime_selector import RuntimeSelector
+    from soba.session.setup_report import SetupReport
     from soba.snapshots.undo import UndoResult
     from soba.tools.mcp.servers import McpServerStatus
 
@@ -348,9 +350,19 @@ class LocalSession:
 
         return PromptCommands(self.config, self._session_tools, self._skills, self._notify)
 
-    def setup_files(self) -> list[SetupFile]:
-        """The instruction files, skills and commands that have been found."""
-        return [*self._instructions.files(), *self._skills.files(), *self.commands.files()]
+    async def report_setup(self, *, only_in_repository: bool = False) -> "SetupReport":
+        """Say what is in force and what is not imported. See `setup_report.report_setup`."""
+        from soba.session.setup_report import report_setup
+
+        files, workspace = self._instructions.files(), self._session_tools.workspace
+
+        def report() -> "SetupReport":
+            files.extend(self._skills.files())
+            if has_command_folders(self.config.home, workspace):
+                files.extend(self.commands.files())
+            return report_setup(self.config, files, only_in_repository=only_in_repository)
+
+        return await asyncio.to_thread(report)
 
     # Jobs
 
@@ -449,7 +461,7 @@ class LocalSession:
         """Emit in the current run, or else at the start of the next."""
         if self._is_open and self._runner.current:
             self._runner.current.emit(event)
-        elif isinstance(event, HostContacted):  # there may be no next run
+        elif isinstance(event, HostContacted) and self._is_open:  # there may be no next run
             self._environment.record_late_contact(event)
         else:
             self._pending_notices.append(event)

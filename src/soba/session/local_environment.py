@@ -105,10 +105,11 @@ class LocalRunEnvironment(RunEnvironment):
         self.fit_instructions()
         return AgentRuntimeContext(
             permissions=self._session_tools.permissions,
-            instructions=self.secrets.scrub(self._instructions.for_agent()),
+            instructions=self.secrets.scrub(self._instructions.for_agent(self.runtime.id)),
             command_environment=self._session_tools.shell.command_environment(),
             tools=self._session_tools.added_tools,
             note_after_call=self._instructions.note_for_agent,
+            on_compacted=self._instructions.agent_compacted,
             rewritten_files=self._rewritten_files,
         )
 

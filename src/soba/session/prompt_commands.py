@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -16,7 +15,6 @@ from soba.core.command_text import CommandLineTask, command_message, split_comma
 from soba.core.errors import ConfigError, ToolError
 from soba.core.events import Emit
 from soba.core.setup_files import SetupFile
-from soba.sandbox.guarded_paths import guarded_workspace
 from soba.sandbox.workspace import Workspace
 from soba.session.command_arguments import (
     counts_from_zero,
@@ -34,7 +32,6 @@ from soba.session.command_catalog import (
 from soba.session.prompt_sources import MAX_FILE_BYTES, PromptSource, project_folders
 from soba.session.session_tools import SessionTools
 from soba.session.skills import Skills, user_skill_folders
-from soba.system.files import resolve_path
 
 if TYPE_CHECKING:
     from soba.tools.mcp.prompts import McpPrompt

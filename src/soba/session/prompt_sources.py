@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.config.home import SKILL_FILE
+from soba.config.home import SKILL_FILE, HomePaths
 from soba.core.errors import ToolError
 from soba.core.setup_files import SetupFile
 from soba.core.text import escape_control_characters, replace_surrogates
@@ -79,6 +79,11 @@ def project_roots(workspace: Workspace, *names: str) -> Iterator[Path]:
         for root in (folder / name for name in names):
             if os.path.isdir(root) and not workspace.is_hidden(root):
                 yield root
+
+
+def has_command_folders(home: HomePaths, workspace: Workspace) -> bool:
+    """Whether there may be command files, which is cheaper to ask than what they are."""
+    return os.path.isdir(home.commands) or any(project_roots(workspace, *COMMAND_ROOTS))
 
 
 def project_resolver(workspace: Workspace) -> Resolver:

@@ -83,7 +83,7 @@ class SessionTools:
         self.jobs = self.shell.jobs
         self.jobs.has_tool = all(tool.spec.name != "jobs" for tool in app_tools)
         self._diagnostics = Diagnostics(self.permissions, settings, self.shell, notify)
-        seen = SeenFiles(self.workspace, history)
+        self.seen = seen = SeenFiles(self.workspace, history)
         self._writer = FileWriter(self.permissions, seen, self._diagnostics)
         self._secrets = secrets
         self._history = history

@@ -38,7 +38,7 @@ class SetupReport(Struct, frozen=True):
         """Each file's path, and its size with the reason if it is not in force in full."""
         rows = []
         for file in self.files:
-            size = translate("{count} B", count=f"{file.size:,}")
+            size = translate("{count} B", count=format(file.size, ","))
             rows.append((file.path, f"{size}, {file.note}" if file.note else size))
         return rows
 

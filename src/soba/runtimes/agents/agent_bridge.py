@@ -47,6 +47,7 @@ class AgentBridge:
         """The user's hooks, if there are any, for which the driver must hold the agent."""
         self.rewritten_files = agent.rewritten_files
         self._note_after_call = agent.note_after_call
+        self._on_compacted = agent.on_compacted
         self._announced: dict[str, tuple[str, dict[str, Any]]] = {}
         self._context = context
         self._pipeline = context.pipeline
@@ -143,6 +144,7 @@ class AgentBridge:
 
     def compacted(self, agent_name: str) -> None:
         """Report that the agent has compacted its own history."""
+        self._on_compacted()
         self.emit(events.Notice(code="compacted", message=f"{agent_name} compacted its history."))
 
     def usage(self, usage: Usage, cost: float | None) -> None:

@@ -47,7 +47,7 @@ class SessionHooks:
         self._log = log
         self._permissions = session_tools.permissions
         self._workspace = session_tools.workspace
-        self._seen = session_tools._writer.seen
+        self._seen = session_tools.seen
         self._is_attended = options.approve is not None
         commands = CommandRunner(config, self._workspace, session_tools.shell)
         self._dispatcher = dispatcher = Dispatcher(commands, self._common_fields, secrets, notify)

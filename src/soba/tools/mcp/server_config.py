@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.config.credentials import key_variables, known_secrets
-from soba.config.loader import Config, load
+from soba.config.loader import Config
 from soba.config.mcp_settings import McpServerSettings
 from soba.core.errors import ConfigError
 from soba.core.secrets import Secrets

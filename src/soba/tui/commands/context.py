@@ -72,6 +72,8 @@ COMMANDS = (
         _auto_compact,
         lambda controller: _ON_OFF,
     ),
-    SlashCommand("context", N_("show the tokens in use, the limits, and the files that are loaded"), _context),
+    SlashCommand(
+        "context", N_("show the tokens in use, the limits, and the files that are loaded"), _context
+    ),
     SlashCommand("capsule", N_("show the capsule"), _capsule),
 )
