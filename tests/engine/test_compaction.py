@@ -3,7 +3,7 @@ import json
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import soba as api
@@ -89,6 +89,13 @@ TURNS = st.tuples(st.sampled_from([0, 100, 2500, 9000]), st.lists(SIZES, min_siz
 
 
 @settings(max_examples=30)
+@example(
+    size=5066,
+    turns=[(100, [200_000, 200_000, 1, 500]), (100, [1]), (0, [1])],
+    auto=False,
+    wire=messages,
+    filler="word ",
+)
 @given(
     size=st.integers(4096, 40_000),
     turns=st.lists(TURNS, min_size=1, max_size=25),

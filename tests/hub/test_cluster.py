@@ -298,5 +298,6 @@ def test_a_sqlite_hub_moves_whole(tmp_path, cluster, machine):
         )
         hub.start()
         assert app.events(events[0].run_id) == before
+        until(lambda: app.machines()[0]["online"])  # its pauses grew while the hub was down
         assert app.run(session=first.session_id).text == "Second."
         assert query(address, "SELECT count(*) FROM runs") == [(2,)]

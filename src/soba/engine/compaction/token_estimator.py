@@ -10,6 +10,7 @@ from soba.core.protocols import ModelRequest
 
 _TOKENS_PER_MESSAGE = 24
 _TOKENS_PER_CALL = 32
+_TOKENS_PER_REASONING_BLOCK = 40
 _TOKENS_PER_IMAGE = 1600
 _TOKENS_PER_REQUEST = 100
 _MAX_SCALE = 3
@@ -24,8 +25,10 @@ def _message_tokens(message: Message) -> int:
     size, framing = encoded_size(message.text), _TOKENS_PER_MESSAGE
     if isinstance(message, AssistantMessage):
         size += sum(encoded_size(call.arguments) + len(call.name) for call in message.calls)
-        size += encoded_size(message.reasoning) if message.echo else 0
         framing += _TOKENS_PER_CALL * len(message.calls)
+        if message.echo:
+            size += encoded_size(message.reasoning)
+            framing += _TOKENS_PER_REASONING_BLOCK
     else:
         framing += _TOKENS_PER_IMAGE * len(message.images)
     return estimate_tokens(size) + framing
