@@ -153,7 +153,7 @@ def test_hooks_are_set_and_shown_with_their_keys_masked(capsys):
 
     assert hook_rows() == {"hooks": {}}
     command = "A_TOKEN={0} KEY=$K curl -H 'Authorization: Bearer {0}' --api-key {0} http://me:{0}@h"
-    hook = {"type": "Command", "command": command.format("s3cret"), "timeout": "5"}
+    hook = {"type": "command", "command": command.format("s3cret"), "timeout": "5"}
     assert main(["config", "set", "hooks", json.dumps({"Stop": [{"hooks": [hook]}]})]) == 0
     assert main(["config", "set", "hooks.PreToolUse", '[{"hooks": [{"command": "a"}]}]']) == 0
     assert hook_rows() == {

@@ -184,8 +184,14 @@ class Workspace(Struct, frozen=True, dict=True):
         return os.path.join(self.root, os.path.expanduser(path))
 
     def locate(self, path: str) -> Path:
-        """Resolve a path from the model against the root, without checking access to it."""
-        return Path(os.path.realpath(self.absolute(path)))
+        """Resolve a path from the model against the root, without checking access to it.
+
+        Raises ToolError if a link cannot be read, as is so for some in /proc.
+        """
+        try:
+            return Path(os.path.realpath(self.absolute(path)))
+        except OSError as error:
+            raise ToolError(f"Cannot follow the links in {path}: {error.strerror}.") from None
 
     def contains(self, target: Path) -> bool:
         """Whether a resolved path is in one of `folders` or `extra_readable`, hidden or not."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from soba.core.errors import ToolError
 from soba.core.messages import AssistantMessage, Message, ToolEffect, ToolMessage
 from soba.sandbox.workspace import Workspace
 
@@ -35,7 +36,10 @@ def paths_of_call(
         named += _paths_in_command(command, root)
     usable = (path for path in named if isinstance(path, str) and _is_file_name(path))
     recorded = filter(None, [effect.read, *effect.changed[:_MAX_CHANGED]])
-    paths = [str(workspace.locate(path)) for path in dict.fromkeys(usable)]
+    paths = []
+    for path in dict.fromkeys(usable):
+        with suppress(ToolError):
+            paths.append(str(workspace.locate(path)))
     return [*paths, *(os.path.normpath(os.path.join(root, path)) for path in recorded)]
 
 

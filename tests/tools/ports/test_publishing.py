@@ -203,7 +203,7 @@ def test_the_command_sets_a_list_or_true(text, value):
     [
         ([0], "[0]` must be a port from 1 to 65535."),
         ([3000, 65536], "[1]` must be a port from 1 to 65535."),
-        (["80"], "[0]` must be a port from 1 to 65535, not text."),
+        (["http"], "[0]` must be a port from 1 to 65535, not text."),
         (80, "` must be true, false or a list of ports, such as [3000]."),
         ("80", "` must be true, false or a list of ports, such as [3000]."),
     ],
