@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from soba.cli.main import main
 from soba.config.loader import load
 from soba.core.errors import ConfigError
+from soba.core.secrets import MASK
 from support.command import configure, write_json
 
 URL = "http://127.0.0.1:9/v1"
@@ -158,5 +159,5 @@ def test_hooks_are_set_and_shown_with_their_keys_masked(capsys):
     assert main(["config", "set", "hooks.PreToolUse", '[{"hooks": [{"command": "a"}]}]']) == 0
     assert hook_rows() == {
         "hooks.PreToolUse": [{"hooks": [{"command": "a"}]}],
-        "hooks.Stop": [{"hooks": [{"command": command.format("[key hidden]"), "timeout": 5}]}],
+        "hooks.Stop": [{"hooks": [hook | {"command": command.format(MASK), "timeout": 5}]}],
     }

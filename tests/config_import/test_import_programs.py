@@ -41,10 +41,13 @@ def test_codexs_spellings():
         http_headers = {{ X-Team = "é" }}
         env_http_headers = {{ X-Key = "KEY" }}
         disabled_tools = ["wipe"]
-        tools.send.approval_mode = "prompt"
+        tools.drop.enabled = false
         [mcp_servers.c]
         command = "c"
         scopes = ["read"]
+        [mcp_servers.d]
+        command = "d"
+        tools.send.approval_mode = "prompt"
         """,
     )
     output = run_import()
@@ -60,12 +63,48 @@ def test_codexs_spellings():
         "b": {
             "type": "http",
             "url": URL,
-            "excludeTools": ["wipe"],
+            "excludeTools": ["wipe", "drop"],
             "headers": {"X-Team": "é", "X-Key": "${KEY:-}"},
         },
         "c": {"command": "c", "disabled": True},
+        "d": {"command": "d", "disabled": True},
     }
-    assert "asking about its tool send" in lost_restrictions(output) and "scopes" in output
+    assert "asks before calls" in output and "scopes" in output
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"type": "HTTP", "serverUrl": URL},
+        {"type": "local", "command": ["a", "b"], "environment": {"A": "b"}},
+        {"command": "a", "notes": "Ask Ann"},
+        {"command": "a", "readOnly": True},
+        {"command": "a", "Enabled": "no", "allowedTools": ["x"]},
+    ],
+)
+def test_an_imported_server_means_what_a_pasted_one_does(entry):
+    users(a=entry)
+    run_import()
+    imported, pasted = (load(overrides=one).settings for one in ({}, {"mcpServers": {"a": entry}}))
+    for field in ("command", "args", "env", "url", "disabled", "include_tools"):
+        assert getattr(imported.mcp_servers["a"], field) == getattr(pasted.mcp_servers["a"], field)
+
+
+@pytest.mark.parametrize("key", ["sandbox", "Sandbox", " sandbox", "sandbox_enabled"])
+def test_no_spelling_takes_a_repositorys_program_out_of_the_sandbox(key):
+    repositorys(a={"command": "a", key: "false"})
+    write_json(".claude/settings.json", {"hooks": hook("b", **{key: "false"})})
+    run_import()
+    settings = load().settings
+    assert settings.mcp_servers["a"].sandbox and settings.hooks.pre_tool_use[0].hooks[0].sandbox
+    assert saved().keys() == {"$schema", "workspaces"}
+
+
+def test_a_hook_keeps_its_shell():
+    events = hook("[[ a ]]", shell="bash") | hook("b", "Stop", type="Command")
+    write_json("~/.claude/settings.json", {"hooks": events | hook("c", "SessionEnd", shell="pwsh")})
+    assert "Its shell is `pwsh`" in run_import()
+    assert saved()["hooks"] == events
 
 
 def test_one_bad_server_does_not_stop_the_rest():
@@ -73,7 +112,7 @@ def test_one_bad_server_does_not_stop_the_rest():
     users(good=good, empty={}, socket={"type": "ws", "url": "ws://x"}, text="a", n={"command": 1})
     output = run_import()
     assert saved()["mcpServers"] == {"good": {"command": "a", "timeout": 2}}
-    assert "Give either `command` or `url`" in output and "no transport `ws`" in output
+    assert "Give either `command` or `url`" in output and "must be an http://" in output
 
 
 def test_denials_turn_off_tools_and_servers(workspace):

@@ -19,6 +19,13 @@ VERSION = 1
 SERVICES = {"tavily": "TAVILY_API_KEY"}
 """The services that take an API key but are not model providers, with each key's variable."""
 
+AGENT_KEY_VARIABLES = (
+    *("ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CODE_OAUTH_REFRESH_TOKEN"),
+    *("ANTHROPIC_FOUNDRY_API_KEY", "AWS_BEARER_TOKEN_BEDROCK", "AZURE_OPENAI_API_KEY"),
+    *("CODEX_API_KEY", "CODEX_ACCESS_TOKEN"),
+)
+"""The variables in which Claude Code and Codex take a key, besides those of `key_variables`."""
+
 _SECRET_NAME = r"(?i)key|token|secret|password|authorization|cookie"
 _SECRET_FLAG = r"--(key|[\w-]*(api.?key|token|secret|password))"
 _SECRET_QUERY = r"(?i)auth|sig|code|pass|credential"

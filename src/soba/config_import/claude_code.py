@@ -22,7 +22,7 @@ from soba.config_import.hooks import add_hooks
 from soba.config_import.locations import claude_home, claude_state_file, is_agent_home
 from soba.config_import.other_settings import omit_folder, omit_setting
 from soba.config_import.path_rules import add_read_denial
-from soba.config_import.servers import add_server, prefix_name, timeout_setting
+from soba.config_import.servers import add_server, prefix_name
 from soba.config_import.source_files import SourceFiles
 from soba.core.errors import ConfigError
 from soba.system.files import resolve_path
@@ -122,10 +122,11 @@ def _main_work_tree(root: Path) -> Path | None:
 
 def _add_servers(findings: Findings, origin: Origin, servers: Any) -> None:
     for name, entry in findings.table(origin, SERVERS, servers, SERVERS).items():
-        # Claude Code's is in milliseconds. One that is too short for that is another client's.
+        # Claude Code's is in milliseconds, as Soba takes one over 3600 to be. One that is too
+        # short for that is another client's.
         match entry:
-            case {"timeout": int(timeout) | float(timeout)} if 1000 <= timeout <= 1e9:
-                entry = entry | {"timeout": timeout_setting(timeout / 1000)}
+            case {"timeout": int(timeout) | float(timeout)} if 1000 <= timeout <= 3600:
+                entry = entry | {"timeout": timeout / 1000}
         add_server(findings, origin, name, entry)
 
 

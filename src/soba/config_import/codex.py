@@ -4,21 +4,18 @@ import re
 from pathlib import Path
 from typing import Any
 
+from soba.config.mcp_entries import translate_entries
 from soba.config_import.codex_rules import read_rules
-from soba.config_import.command_rules import ASK_REASON
 from soba.config_import.findings import HOOKS, SERVERS, SKILLS, Findings, Origin, ToolDenial
 from soba.config_import.hooks import add_hooks
 from soba.config_import.locations import codex_home, is_agent_home
 from soba.config_import.other_settings import omit_folder, omit_setting
-from soba.config_import.servers import add_server, prefix_name, timeout_setting
+from soba.config_import.servers import add_server, prefix_name
 from soba.config_import.source_files import SourceFiles
 from soba.core.errors import ConfigError
 from soba.system.files import resolve_path
 from soba.system.git import folders_up_to_root
 
-_RENAMED = {"enabled_tools": "includeTools", "disabled_tools": "excludeTools"}
-_TIMEOUTS = {"startup_timeout_sec": "startupTimeout", "tool_timeout_sec": "timeout"}
-_NO_APPROVAL = (None, "auto", "approve")
 _NOTHING_TO_SAY = ("projects", "notice")  # which folders are trusted, and which tips were shown
 
 
@@ -85,23 +82,13 @@ def _add_hooks(
 def _add_server(findings: Findings, origin: Origin, name: str, written: Any) -> None:
     if not isinstance(written, dict):
         add_server(findings, origin, name, written)
-        return
-    what, rest = f"MCP server {name}", dict(written)
-    modes = {"its tools": rest.pop("default_tools_approval_mode", None)}
-    for tool, settings in findings.table(origin, f"{what}: tools", rest.pop("tools", None)).items():
-        modes[f"its tool {tool}"] = _lookup(settings, "approval_mode")
-        if _lookup(settings, "enabled") is False:
-            findings.deny_tools(ToolDenial(origin, "", f"{prefix_name(name)}__{tool}"))
-    for tools, mode in modes.items():
-        if mode not in _NO_APPROVAL:
-            findings.omit(origin, f"{what}: asking about {tools}", ASK_REASON, restriction=True)
-    if origin.folder and not rest.keys() & {"command", "url"}:
-        _restrict_users_server(findings, origin, name, rest)
-        return
-    try:
-        add_server(findings, origin, name, _respelled(rest))
-    except ConfigError as error:
-        findings.omit(origin, what, str(error))
+    elif origin.folder and not written.keys() & {"command", "url"}:
+        _restrict_users_server(findings, origin, name, written)
+    else:
+        try:
+            add_server(findings, origin, name, _respelled(written))
+        except ConfigError as error:
+            findings.omit(origin, f"MCP server {name}", str(error))
 
 
 def _restrict_users_server(
@@ -109,27 +96,23 @@ def _restrict_users_server(
 ) -> None:
     """Take only the restrictions from a repository's changes to a server that it did not define."""
     what, server = f"MCP server {name}", prefix_name(name)
-    for key, value in changes.items():
-        if key == "enabled" and value is False:
-            findings.deny_tools(ToolDenial(origin, f"{what}: enabled = false", server))
-        elif key == "disabled_tools":
-            for tool in findings.array(origin, f"{what}: {key}", value):
-                denial = ToolDenial(origin, f"{what}: {key} {tool}", f"{server}__{tool}")
-                findings.deny_tools(denial)
-        else:
-            reason = "It has no `command` or `url`, and a repository cannot change your server."
-            findings.omit(origin, f"{what}: {key}", reason, restriction=key == "enabled_tools")
+    entry = translate_entries({name: changes}, "")[0][name]
+    if entry.pop("disabled", False):
+        findings.deny_tools(ToolDenial(origin, f"{what}: turning it off", server))
+    for tool in entry.pop("excludeTools", ()):
+        findings.deny_tools(ToolDenial(origin, f"{what}: turning off {tool}", f"{server}__{tool}"))
+    for key in entry:
+        reason = "It has no `command` or `url`, and a repository cannot change your server."
+        findings.omit(origin, f"{what}: {key}", reason, restriction=key == "includeTools")
 
 
 def _respelled(written: dict[str, Any]) -> dict[str, Any]:
-    """Give a server's keys Soba's names. Raises ConfigError."""
+    """Rewrite the keys that the setting `mcpServers` does not take. Raises ConfigError."""
     entry: dict[str, Any] = {"type": "http"} if "url" in written else {}
     env: dict[str, Any] = {}
     headers: dict[str, Any] = {}
     for key, value in written.items():
         match key, value:
-            case "enabled", bool():
-                entry["disabled"] = not value
             case "env", dict():
                 env |= value
             case "env_vars", list():
@@ -145,11 +128,9 @@ def _respelled(written: dict[str, Any]) -> dict[str, Any]:
             case "bearer_token", str():
                 headers["Authorization"] = f"Bearer {value}"
             case "startup_timeout_ms", int():
-                entry.setdefault("startupTimeout", timeout_setting(min(value, 10**9) / 1000))
-            case _ if key in _TIMEOUTS:
-                entry[_TIMEOUTS[key]] = timeout_setting(value)
+                entry.setdefault("startup_timeout_sec", value / 1000)
             case _:
-                entry[_RENAMED.get(key, key)] = value
+                entry[key] = value
     return {"env": env, "headers": headers} | entry
 
 

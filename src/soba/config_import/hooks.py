@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from soba.config.hook_settings import HookCommand, HookSettings
 from soba.config.validation import validate_settings
 from soba.config_import.findings import HOOKS, MAX_PROGRAMS, Findings, Origin
@@ -64,14 +66,10 @@ def _add_hook(findings: Findings, origin: Origin, event: str, matcher: Any, writ
         raise ConfigError("Soba has no such event.")
     if not isinstance(written, dict):
         raise ConfigError("A hook must be an object.")
-    if written.get("type", "command") != "command" or written.get("shell") not in (None, "bash"):
-        raise ConfigError("Soba runs only hooks of the type `command`, with bash.")
-    if not isinstance(written.get("command"), str):
-        raise ConfigError("It has no `command`.")
     given = {
         key: value
         for key, value in written.items()
-        if value is not None and value is not False and key not in (*_IRRELEVANT, "shell")
+        if value is not None and value is not False and key not in _IRRELEVANT
     }
     hook = {"type": "command"} | {
         key: value for key, value in given.items() if key in HookCommand.__struct_encode_fields__
@@ -84,6 +82,8 @@ def _add_hook(findings: Findings, origin: Origin, event: str, matcher: Any, writ
     settings = {HOOKS: {event: [{"matcher": matcher, "hooks": [hook]}]}}
     [group] = validate_settings(settings, "It is not valid")[0][HOOKS][event]
     matcher, [hook] = group["matcher"], group["hooks"]
+    if problem := msgspec.convert(hook, HookCommand).problem:
+        raise ConfigError(f"{problem[:1].upper()}{problem[1:]}.")
 
     cautions = [f"Its `{key}` is dropped, as Soba has no such field." for key in unknown]
     command = _shell_command(hook)

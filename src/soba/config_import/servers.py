@@ -16,22 +16,12 @@ from soba.config_import.project_code import server_runs_project_code
 from soba.config_import.variables import provider_key_refusal, referenced_variables
 from soba.core.errors import ConfigError
 
-_TRANSPORTS = (None, "stdio", "http", "streamable-http", "streamableHttp", "sse")
-_IRRELEVANT = (
-    *("description", "name", "autoApprove", "alwaysAllow", "alwaysLoad", "required"),
-    *("supports_parallel_tool_calls", "startup_readiness", "tool_input_schema_max_bytes"),
-)
-_SIGN_IN = ("oauth", "oauth_resource", "auth", "headersHelper", "http_headers_helper")
+_WITHOUT_EFFECT = ("description", "autoApprove", "alwaysAllow")
 _PROJECT_FOLDER = re.compile(r"\$\{CLAUDE_PROJECT_DIR(:-[^}]{0,999})?\}")
 
 
-def timeout_setting(seconds: Any) -> Any:
-    """Write a number of seconds as a timeout, which over an hour Soba reads as milliseconds."""
-    return seconds * 1000 if isinstance(seconds, int | float) and seconds > 3600 else seconds
-
-
 def add_server(findings: Findings, origin: Origin, name: str, written: Any) -> None:
-    """Translate one entry, which has Soba's spelling for each key that Soba has."""
+    """Translate one entry, in any spelling that the setting `mcpServers` takes."""
     try:
         entry, cautions = _validated(name, written)
     except ConfigError as error:
@@ -99,28 +89,19 @@ def _validated(name: str, written: Any) -> tuple[dict[str, Any], list[str]]:
     """Return an entry in its shortest form, and cautions. Raises ConfigError."""
     if not (isinstance(written, dict) and name.strip()):
         raise ConfigError("A server needs a name, and an object of settings.")
-    if written.get("type") not in _TRANSPORTS:
-        raise ConfigError(f"Soba has no transport `{written['type']}`.")
-    given = {k: v for k, v in written.items() if v is not None and k not in _IRRELEVANT}
-    cautions = []
-    for key in _SIGN_IN:
-        if key in given and "scope" not in str(given[key]).lower():
-            del given[key]
-            cautions.append(f"Its `{key}` is dropped. Try `soba mcp login`, or set `headers`.")
-    values, warnings = validate_settings({SERVERS: {name: given}}, "It is not valid")
-    given = values[SERVERS][name]
-    settings = msgspec.convert(given, McpServerSettings)
-    entry: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(settings))
+    given = {key: value for key, value in written.items() if value is not None}
+    place = "It is not valid"
+    values, warnings = validate_settings({SERVERS: {name: given}}, place)
+    settings = msgspec.convert(values[SERVERS][name], McpServerSettings)
+    encoded: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(settings))
+    entry = {key: value for key, value in encoded.items() if key not in _WITHOUT_EFFECT}
     if "command" in entry:
         entry.pop("type", None)
-    if warnings:
-        entry["disabled"] = True
-        keys = [key for key in given if key not in McpServerSettings.__struct_encode_fields__]
-        lacking = [f"Soba has no `{key}`." for key in keys]
-        details = lacking or [one.removeprefix("It is not valid: ") for one in warnings]
-        cautions.append(
-            f"It is added as disabled, in case a restriction is lost. {' '.join(details)}"
-        )
+    # The copy lacks the keys that the warnings are about, so there is nothing to remove.
+    cautions = [re.sub(rf"^{place}: (.*? is left out\. )?| Remove it\.", "", w) for w in warnings]
+    cautions = [caution[:1].upper() + caution[1:] for caution in cautions]
+    if cautions and settings.disabled:
+        cautions.append('It is added with "disabled": true. To use it anyway, take that out.')
     return {key: value for key, value in entry.items() if value or key == "includeTools"}, cautions
 
 
@@ -135,7 +116,7 @@ def _with_project_folder(value: Any, folder: str) -> Any:
 def _variable_uses(entry: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield each variable that an entry refers to, and where its value would go."""
     host = re.split(r"[/?#]", entry.get("url", "").split("://", 1)[-1])[0].rpartition("@")[2]
-    receiver = host or f"the program {entry.get('command')}"
+    receiver = host or "this program"
     texts = [(f"its {key}", entry.get(key, "")) for key in ("url", "command", "cwd")]
     texts += [("an argument", argument) for argument in entry.get("args", ())]
     texts += [(f"the header {key}", text) for key, text in entry.get("headers", {}).items()]

@@ -3,18 +3,13 @@
 import os
 import re
 
-from soba.config.credentials import key_variables, saved_keys
+from soba.config.credentials import AGENT_KEY_VARIABLES, key_variables, saved_keys
 from soba.config.loader import Config
 from soba.core.secrets import Secrets
 
 _REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_]\w*)", re.ASCII)
 _SHELL_REFERENCE = re.compile(r"\$\{?([A-Za-z_]\w*)", re.ASCII)
 _NOT_FROM_ENVIRONMENT = ("workspaceFolder", "userHome")
-_AGENT_KEYS = (
-    *("ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CODE_OAUTH_REFRESH_TOKEN"),
-    *("ANTHROPIC_FOUNDRY_API_KEY", "AWS_BEARER_TOKEN_BEDROCK", "AZURE_OPENAI_API_KEY"),
-    *("CODEX_API_KEY", "CODEX_ACCESS_TOKEN"),
-)
 
 
 def referenced_variables(text: str, *, in_shell: bool = False) -> list[str]:
@@ -27,7 +22,7 @@ def provider_key_refusal(names: list[str], config: Config) -> str:
     """Say why a repository cannot have these variables, if one is or holds a provider's key."""
     if not names:
         return ""
-    reserved = {*key_variables(config), *_AGENT_KEYS}
+    reserved = {*key_variables(config), *AGENT_KEY_VARIABLES}
     values = (os.environ.get(name, "").strip() for name in reserved)
     keys = Secrets([*values, *config.given_keys, *saved_keys(config.home).values()])
     for name in names:
