@@ -161,3 +161,15 @@ def test_hooks_are_set_and_shown_with_their_keys_masked(capsys):
         "hooks.PreToolUse": [{"hooks": [{"command": "a"}]}],
         "hooks.Stop": [{"hooks": [hook | {"command": command.format(MASK), "timeout": 5}]}],
     }
+
+
+def test_the_arguments_of_hooks_and_servers_are_shown_with_their_keys_masked(capsys):
+    def arguments(key):
+        return ["--token", key, f"--api-key={key}", f"postgres://me:{key}@db/x", "--key", "./file"]
+
+    program = {"command": "a", "args": arguments("s3cret")}
+    configure(hooks={"Stop": [{"hooks": [program]}]}, mcpServers={"a": program})
+    assert main(["config", "show", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert rows["hooks.Stop"]["value"][0]["hooks"][0]["args"] == arguments(MASK)
+    assert rows["mcpServers"]["value"]["a"]["args"] == arguments(MASK)

@@ -262,3 +262,22 @@ def test_entries_past_a_limit_are_listed_and_the_users_own_still_arrive():
     output = run_import()
     assert "over 200 entries" in output and "over 16 KiB" in lost_restrictions(output)
     assert saved()["mcpServers"] == {"mine": {"command": "a"}} and not saved_here()
+
+
+def test_a_folders_copy_of_the_users_server_shows_none_of_its_values():
+    configure(mcpServers={"own": {"command": "a", "env": {"DB": "hush"}, "sandbox": True}})
+    permissions(".claude/settings.json", deny=["mcp__own__wipe"])
+    added = run_import()
+    permissions(".claude/settings.json")
+    removed = run_import()
+    assert "+ mcpServers.own" in added and "- mcpServers.own" in removed
+    assert "hush" not in added + removed
+
+
+def test_a_mask_covers_no_command_and_no_host():
+    env = {"AUTHOR": "make all", "GIT_ASKPASS": "./ask.sh"}
+    repositorys(a={"command": "a", "env": env}, b={"url": "http://127.0.0.1:9#@localhost/"})
+    write_json(".claude/settings.json", {"hooks": hook("echo a://b:c;make;@d")})
+    output = run_import()
+    for shown in ("make all", "./ask.sh", "http://127.0.0.1:", "#@localhost", ";make;"):
+        assert shown in output

@@ -1,4 +1,4 @@
-"""The effective settings, with secrets masked for display."""
+"""Masking the secrets in settings that are about to be shown, without hiding what they do."""
 
 import re
 from typing import Any
@@ -12,12 +12,29 @@ from soba.config.loader import Config
 from soba.config.settings import Settings
 from soba.core.secrets import MASK, Secrets
 
-# What follows `TOKEN=`, `--token`, `Authorization: Bearer` or `://user:` in a hook's command.
-_KEY_IN_COMMAND = (
-    r"""(?i)((?:(?:key|token|secret|password)(?:=|:\s*)|--[\w-]*(?:key|token|secret|password)\s+"""
-    r"""|authorization:\s*(?:\w+\s+)?+)["']?)[^\s"'$;&|][^\s"';&|]*"""
-    r"""|(://[^\s/:@]*:)[^\s/@]+(?=@)"""
+_SECRET_NAME = r"(?:key|token|secret|pass(?:w(?:or)?d)?|pwd|auth(?:orization)?|cookie|credentials?)"
+# A value stops at a space, `@` or shell syntax, so no mask covers a command, a host or a `${VAR}`.
+_VALUE = r"""[^\s"'`$;&|<>(){}\\,\[\]@\0]"""
+_QUOTE = r"""\\?["']?"""
+_ASSIGNMENT = rf"{_SECRET_NAME}{_QUOTE}(?:=|: |:(?={_VALUE}{{0,40}}\d)){_QUOTE}"
+_FLAG = rf"""--[\w-]{{0,30}}{_SECRET_NAME}(?: |", "){_QUOTE}"""
+_PATTERNS = (
+    # Each has one group, for the text before the secret.
+    rf"(?i)(\b(?:bearer|basic) (?={_VALUE}{{8}})|authorization: ?(?:bearer|basic|token) ){_VALUE}+",
+    rf"(?i)({_ASSIGNMENT}|{_FLAG})(?!bearer |basic |token |[-/~.]){_VALUE}+",
+    rf"""(://[^\s/:@"?#]{{0,99}}:)(?:(?![/?#]){_VALUE})++(?=[^\s/@"]*@)""",
+    r"(?<![\w./@-])()(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AIza|eyJ)[\w.-]{12,}",
+    # A long run of letters and digits, unless it is part of a host's or a file's name.
+    r"(?<![A-Za-z0-9.])()(?=[A-Za-z]*+\d)[A-Za-z0-9]{20,}+(?!\.\w)",
 )
+
+
+def mask_text(text: str, secrets: Secrets) -> str:
+    """Mask the keys that Soba knows, and whatever has the form or the place of one."""
+    text = text.replace("\0", "\\0")  # it marks the masks meanwhile
+    for pattern in _PATTERNS:
+        text = re.sub(pattern, "\\1\0", text)
+    return secrets.scrub(text).replace("\0", MASK)
 
 
 def masked_settings(config: Config) -> dict[str, dict[str, Any]]:
@@ -49,6 +66,9 @@ def _normalized(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _masked(key: str, value: Any, secrets: Secrets) -> Any:
+    if key == "args" and isinstance(value, list):
+        pairs = zip(["", *value], value, strict=False)
+        return [_masked_argument(previous, word, secrets) for previous, word in pairs]
     if isinstance(value, list):
         return [_masked(key, item, secrets) for item in value]
     if isinstance(value, dict):
@@ -60,5 +80,11 @@ def _masked(key: str, value: Any, secrets: Secrets) -> Any:
     if key == "apiKey":
         return MASK
     if key == "command":
-        value = re.sub(_KEY_IN_COMMAND, lambda found: f"{found[1] or found[2]}{MASK}", value)
+        return mask_text(value, secrets)
     return secrets.scrub(redact_url(value) if key in ("baseUrl", "url") else value)
+
+
+def _masked_argument(previous: str, word: str, secrets: Secrets) -> str:
+    """Mask one argument, which the flag before it may show to be a secret."""
+    flag = f"{previous} " if re.fullmatch(_FLAG, f"{previous} ", re.IGNORECASE) else ""
+    return mask_text(flag + word, secrets).removeprefix(flag)

@@ -44,6 +44,8 @@ class Item(Struct, frozen=True):
     cautions: tuple[str, ...] = ()
     only_keep: bool = False
     """Whether it must not be added now, although what an earlier import added may stay."""
+    is_users_copy: bool = False
+    """Whether it is the user's own server, to which `origin` only adds restrictions."""
 
     @property
     def is_restriction(self) -> bool:

@@ -1,18 +1,20 @@
 """The text that shows a plan before the user agrees to it."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from soba.config.credentials import known_secrets
 from soba.config.loader import Config
+from soba.config.masking import mask_text
 from soba.config_import import findings as targets
-from soba.config_import.findings import Item, Omission
+from soba.config_import.findings import Omission
 from soba.config_import.home_files import HomeFiles
 from soba.config_import.locations import short_path
-from soba.config_import.masking import mask_server, mask_text
 from soba.config_import.plan import Change, Plan
+from soba.core.secrets import MASK
 from soba.system.git import folders_up_to_root
 
 Line = tuple[str, str | None]
@@ -82,15 +84,15 @@ def _change_lines(changes: Iterable[Change], config: Config) -> Iterator[Line]:
         for change in own:
             item, is_removal = change.item, change.action == "remove"
             colour = "red" if is_removal else "green"
-            yield f"    {_SIGNS[change.action]} {_describe(item, config)}", colour
+            yield f"    {_SIGNS[change.action]} {_describe(change, config)}", colour
             yield from ((f"      ! {caution}", "yellow") for caution in item.cautions)
             if is_removal and item.is_restriction:
                 yield "      ! Removing this may lift a restriction.", "yellow"
     yield "", None
 
 
-def _describe(item: Item, config: Config) -> str:
-    value = item.value
+def _describe(change: Change, config: Config) -> str:
+    item, value = change.item, change.item.value
     if item.target in targets.FILES:
         path = HomeFiles(config.home).path(item.target, item.name)
         name = path.relative_to(config.home.config)
@@ -98,11 +100,24 @@ def _describe(item: Item, config: Config) -> str:
             return f"{name}/ (files: {len(value.files)})"
         return f"{name} (lines: {len(value.splitlines())})"
     if item.target == targets.SERVERS:
-        # A folder's copy of the user's own server has the user's secrets in it.
-        is_repositorys = item.origin.is_repository and bool(value.get("sandbox"))
-        entry = mask_server(value, from_repository=is_repositorys)
-        return f"{item.target}.{item.name}: {json.dumps(entry, ensure_ascii=False)}"
+        # A repository's `env` and `headers` are there to be checked. The user's are private.
+        if item.is_users_copy or change.action == "remove" or not item.origin.is_repository:
+            value = value | {
+                key: {name: _masked_value(text) for name, text in value[key].items()}
+                for key in ("env", "headers")
+                if isinstance(value.get(key), dict)
+            }
+        return f"{item.target}.{item.name}: {json.dumps(value, ensure_ascii=False)}"
     return f"{item.target}: {json.dumps(value, ensure_ascii=False)}"
+
+
+def _masked_value(text: str) -> str:
+    """Mask all but the references to variables, and a scheme such as `Bearer`."""
+    parts = re.split(r"(\$\{[\w:]+(?::-)?\})", text)
+    return "".join(
+        part if index % 2 or part.strip().lower() in ("", "bearer", "basic") else MASK
+        for index, part in enumerate(parts)
+    )
 
 
 def _shortened(label: str) -> str:

@@ -45,8 +45,14 @@ def servers_for_workspace(
         if local and server.name not in replaced:
             entry = restricted(server, denials).value
             if entry != server.value:
-                caution = "It is a copy of your own server, with this folder's restrictions."
-                items.append(Item(SERVERS, server.name, entry, local[0].origin, (caution,)))
+                caution = (
+                    "It is a copy of your own server, with this folder's restrictions. "
+                    "If you change or remove yours, import here again."
+                )
+                origin = local[0].origin
+                items.append(
+                    Item(SERVERS, server.name, entry, origin, (caution,), is_users_copy=True)
+                )
         for denial in denials:
             if denial not in local and restricted(server, [denial]).value != server.value:
                 reason = f"Your own entry for {server.name} is not changed. Restrict it there."
