@@ -274,3 +274,15 @@ def test_what_the_real_programs_write(moved, home, workspace, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path / "linked")
     run_import()
     assert saved_here()["mcpServers"] == {"local": {"command": "docs-server"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [("CODEX_HOME", ".codex/hooks.json"), ("CLAUDE_CONFIG_DIR", "tools/claude/settings.json")],
+)
+def test_a_variable_cannot_make_a_repositorys_files_the_users(name, file, monkeypatch):
+    write_json(file, {"hooks": hook("a")})
+    monkeypatch.setenv(name, os.path.dirname(file))
+    with pytest.raises(ConfigError, match=f"env -u {name} soba config import"):
+        run_import()
+    assert not saved()

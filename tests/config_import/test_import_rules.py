@@ -203,3 +203,11 @@ def test_a_codex_rule_that_cannot_be_read_holds_back_the_allow_rules(line):
     write(".codex/rules/a.rules", rules)
     assert "line 2" in lost_restrictions(run_import())
     assert saved_here() == {"denyCommands": ["rm"]} and not os.path.exists("ran")
+
+
+def test_a_repositorys_denial_never_becomes_an_exception(workspace, monkeypatch):
+    (workspace / ".git").mkdir()
+    permissions(".claude/settings.json", deny=["Read(./!config/.env)"])
+    monkeypatch.chdir(write("web/x", "").parent)
+    run_import()
+    assert saved_here()["denyPaths"] == [f"{workspace}/!config/.env", r"\!config/.env"]

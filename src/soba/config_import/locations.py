@@ -61,6 +61,18 @@ def is_agent_home(folder: Path) -> bool:
     return folder in (Path(os.path.realpath(home.parent), home.name) for home in homes)
 
 
+def variable_into_repository(workspace: Path) -> str:
+    """Name the variable, if any, that makes a folder of the repository an agent's home."""
+    top = folders_up_to_root(workspace)[-1]
+    if Path(os.path.realpath(_absolute("~"))).is_relative_to(top):
+        return ""
+    for name, home in (("CLAUDE_CONFIG_DIR", claude_home()), ("CODEX_HOME", codex_home())):
+        forms = (Path(os.path.realpath(home)), Path(os.path.realpath(home.parent), home.name))
+        if os.environ.get(name) and any(form.is_relative_to(top) for form in forms):
+            return name
+    return ""
+
+
 def short_path(path: Path) -> str:
     """Write an absolute path with `~` for the home folder."""
     home = _absolute("~")

@@ -70,9 +70,10 @@ def _anchor(text: str, origin: Origin, workspace: Path) -> list[str]:
     text = text.removeprefix("./")
     if re.fullmatch(r"[^/]+/\*\*", text):
         return [f"**/{text}"]
+    escaped = f"\\{text}" if text.startswith(("!", "#", "~")) else text
     if "/" in text.rstrip("/") and origin.folder not in (None, workspace):
-        return [f"{_literal(origin.folder or workspace)}/{text}", text]
-    return [f"\\{text}" if text.startswith(("!", "#", "~")) else text]
+        return [f"{_literal(origin.folder or workspace)}/{text}", escaped]
+    return [escaped]
 
 
 def _literal(folder: Path) -> str:

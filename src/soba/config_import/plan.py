@@ -17,7 +17,7 @@ from soba.config_import.codex import read_codex
 from soba.config_import.command_rules import withhold_wider_rules
 from soba.config_import.findings import FILES, SERVERS, Findings, Item, Omission, Origin
 from soba.config_import.home_files import HomeFiles
-from soba.config_import.locations import short_path
+from soba.config_import.locations import short_path, variable_into_repository
 from soba.config_import.personal_files import read_personal_files
 from soba.config_import.record import Imported, RecordKey, digest, read_record
 from soba.config_import.server_choice import servers_for_all, servers_for_workspace
@@ -78,7 +78,12 @@ def noun(target: str) -> str:
 
 
 def find_setup(config: Config, *, only_new_skills: bool = False) -> Findings:
-    """Read the user's and the repository's Claude Code and Codex files."""
+    """Read the user's and the repository's Claude Code and Codex files. Raises ConfigError."""
+    if name := variable_into_repository(config.workspace):
+        raise ConfigError(
+            f"{name} names a folder in this repository, whose files would be taken for your own. "
+            f"Run: env -u {name} soba config import"
+        )
     findings = Findings(config)
     files = SourceFiles(findings)
     read_claude_code(findings, files)
