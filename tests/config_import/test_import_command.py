@@ -286,3 +286,12 @@ def test_a_variable_cannot_make_a_repositorys_files_the_users(name, file, monkey
     with pytest.raises(ConfigError, match=f"env -u {name} soba config import"):
         run_import()
     assert not saved()
+
+
+@pytest.mark.parametrize("file", [".claude/settings.local.json", ".codex/rules/a.rules"])
+def test_a_start_does_not_read_a_repositorys_large_files(file):
+    permissions(".claude/settings.json", deny=["Bash(make *)"])
+    assert count_pending(load()) == {"rule": 1}
+    write(file, "\n" * 50_000)
+    assert count_pending(load()) == {}
+    assert "add 1 rule" in run_import()

@@ -14,7 +14,7 @@ from soba.config.loader import load
 from soba.config_import.plan import find_setup, plan_import
 from soba.sandbox.guarded_paths import private_files_for
 from support import claude_code
-from support.command import configure
+from support.command import configure, write_json
 from support.other_agents import (
     lost_restrictions,
     permissions,
@@ -194,8 +194,8 @@ def test_codex_reads_those_rules_alike():
         'for x in ["a"]:\n    prefix_rule(["git", x], "forbidden")',
         'prefix_rule(["git", open("ran", "w").name], "forbidden")',
         'prefix_rule(["git"], "deny")',
-        "prefix_rule([])",
-        "prefix_rule([" + '["a", "b"],' * 50 + "])",
+        'prefix_rule([], "prompt")',
+        "prefix_rule([" + '["a", "b"],' * 50 + '], "forbidden")',
     ],
 )
 def test_a_codex_rule_that_cannot_be_read_holds_back_the_allow_rules(line):
@@ -211,3 +211,17 @@ def test_a_repositorys_denial_never_becomes_an_exception(workspace, monkeypatch)
     monkeypatch.chdir(write("web/x", "").parent)
     run_import()
     assert saved_here()["denyPaths"] == [f"{workspace}/!config/.env", r"\!config/.env"]
+
+
+def test_a_long_script_that_codex_saved_as_allowed_holds_back_nothing():
+    script = json.dumps(["bash", "-lc", "echo a; " * 400])
+    write("~/.codex/rules/default.rules", f'prefix_rule({script}, "allow")\nprefix_rule(["make"])')
+    assert not lost_restrictions(run_import())
+    assert saved()["allowSandboxedCommands"] == ["make"]
+
+
+def test_comments_are_not_listed():
+    notes = {"_comment": "Why", "//": "Why"}
+    write_json(".claude/settings.json", notes | {"permissions": notes, "hooks": notes})
+    write_json(".mcp.json", notes | {"mcpServers": notes})
+    assert run_import() == "There is nothing to import.\n"

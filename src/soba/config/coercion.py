@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import inspect
 
-from soba.config.setting_types import BOOLEAN_WORDS, DOTTED_THOUSANDS
+from soba.config.setting_types import BOOLEAN_WORDS, DOTTED_THOUSANDS, type_info
 from soba.config.settings import Settings
 
 _NUMBER = re.compile(r"[+-]?([0-9]{1,30}(\.[0-9]{0,30})?|\.[0-9]{1,30})([eE][+-]?[0-9]{1,2})?")
@@ -20,7 +20,7 @@ def coerce_settings(values: dict[str, Any]) -> dict[str, Any]:
 
     A value that is valid, or that has no single reading, stays as it is.
     """
-    coerced: dict[str, Any] = _coerce(values, inspect.type_info(Settings))
+    coerced: dict[str, Any] = _coerce(values, type_info(Settings))
     return coerced
 
 

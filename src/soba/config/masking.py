@@ -20,7 +20,7 @@ _ASSIGNMENT = rf"{_SECRET_NAME}{_QUOTE}(?:=|: |:(?={_VALUE}{{0,40}}\d)){_QUOTE}"
 _FLAG = rf"""--[\w-]{{0,30}}{_SECRET_NAME}(?: |", "){_QUOTE}"""
 _PATTERNS = (
     # Each has one group, for the text before the secret.
-    rf"(?i)(\b(?:bearer|basic) (?={_VALUE}{{8}})|authorization: ?(?:bearer|basic|token) ){_VALUE}+",
+    rf"(?i)(\b(?:bearer|basic) (?={_VALUE}{{8}})|authorization: ?[a-z]+ ){_VALUE}+",
     rf"(?i)({_ASSIGNMENT}|{_FLAG})(?!bearer |basic |token |[-/~.]){_VALUE}+",
     rf"""(://[^\s/:@"?#]{{0,99}}:)(?:(?![/?#]){_VALUE})++(?=[^\s/@"]*@)""",
     r"(?<![\w./@-])()(?:sk-|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|AIza|eyJ)[\w.-]{12,}",

@@ -1,7 +1,9 @@
 """The constrained types of settings, and the base class of their sections."""
 
-from typing import Annotated
+from functools import cache
+from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
 from soba.core.results import CHECK_COMMAND_PATTERN
@@ -35,3 +37,9 @@ DOTTED_THOUSANDS = r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}"
 
 class SettingsSection(Struct, frozen=True, rename="camel"):
     """The base class of the objects in a configuration file, whose keys are camelCase."""
+
+
+@cache
+def type_info(kind: Any) -> "msgspec.inspect.Type":
+    """Describe a type. For `Settings` that takes milliseconds, so it is done once."""
+    return msgspec.inspect.type_info(kind)

@@ -9,7 +9,7 @@ import msgspec
 
 from soba.config.setting_names import ALIASES, DEFAULTS, REASONING_WORDS, SECTIONS, expand_reasoning
 from soba.config.setting_names import did_you_mean as did_you_mean
-from soba.config.setting_types import Command
+from soba.config.setting_types import Command, type_info
 from soba.config.settings import Settings
 from soba.core.errors import ConfigError
 
@@ -212,7 +212,7 @@ def _without_none(info: Any) -> Any:
 def _describe_expected(kind: type, key: str, problem: str) -> str:
     """Describe in words what the value at `key` should be, or "" if `problem` says it better."""
     types = msgspec.inspect
-    info: Any = types.type_info(kind)
+    info: Any = type_info(kind)
     for segment in _path_segments(key):
         if isinstance(info, types.StructType):
             info = next(field.type for field in info.fields if field.encode_name == segment)

@@ -31,7 +31,7 @@ from soba.system.git import folders_up_to_root, git_folder
 _MAX_STATE_BYTES = 128 << 20  # older versions kept every project's history in the file
 _RULE = re.compile(r"\s*([^()\s]+)(?:\((.*)\))?\s*", re.DOTALL)
 _EDIT_TOOLS = ("Edit", "Write", "MultiEdit", "NotebookEdit")
-_NOTHING_TO_SAY = ("$schema", "enabledMcpjsonServers", "enableAllProjectMcpServers")
+_NOTHING_TO_SAY = ("enabledMcpjsonServers", "enableAllProjectMcpServers")
 
 
 class _ProjectState(msgspec.Struct, rename="camel"):
@@ -59,9 +59,9 @@ def read_claude_code(findings: Findings, files: SourceFiles) -> None:
         omit_folder(findings, files, Origin(claude_home() / name))
     for folder in folders:
         origin = Origin(folder / ".mcp.json", folder, is_repository=True)
-        content = files.json(origin)
+        content = findings.table(origin, "", files.json(origin))
         _add_servers(findings, origin, content.pop(SERVERS, None))
-        for key in content.keys() - {"$schema"}:
+        for key in content:
             findings.omit(origin, key, "A server must be inside `mcpServers`.")
         if is_agent_home(folder / ".claude"):
             continue

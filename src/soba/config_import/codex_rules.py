@@ -15,7 +15,6 @@ from soba.core.errors import ConfigError
 _EFFECTS = {"allow": "allow", "prompt": "ask", "forbidden": "deny"}
 _MAX_FILES = 50
 _MAX_WORDS = 100
-_MAX_ALTERNATIVES = 256
 _NOT_PLAIN = "Soba reads only calls of `prefix_rule` whose pattern and decision are plain values."
 
 
@@ -54,11 +53,13 @@ def _rules_in(
     rules: list[tuple[str, tuple[str, ...]]] = []
     constants: dict[str, Any] = {}
     for statement in findings.array(origin, "", statements):
-        what = f"line {statement.lineno}"
+        what, may_restrict = f"line {statement.lineno}", True
         try:
             match statement:
                 case ast.Expr(ast.Call(ast.Name("prefix_rule")) as call):
-                    rules += _prefix_rules(call, constants)
+                    arguments = _arguments(call, ("pattern", "decision"), constants)
+                    may_restrict = arguments.get("decision", "allow") != "allow"
+                    rules += _prefix_rules(arguments)
                 case ast.Expr(ast.Call(ast.Name("network_rule")) as call):
                     is_allow = _arguments(call, (), constants).get("decision") == "allow"
                     reason = "An import does not change `network.allow`."
@@ -74,28 +75,28 @@ def _rules_in(
                     constants.clear()  # it may have changed any of them
                     raise ConfigError(_NOT_PLAIN)
         except ConfigError as error:
-            findings.omit(origin, what, str(error), restriction=True)
-            findings.command_limits.append(CommandLimit(origin, f"{origin.path.name}, {what}", ""))
+            findings.omit(origin, what, str(error), restriction=may_restrict)
+            if may_restrict:
+                limit = CommandLimit(origin, f"{origin.path.name}, {what}", "")
+                findings.command_limits.append(limit)
         if len(rules) > MAX_ENTRIES:
             break
     return rules
 
 
-def _prefix_rules(call: ast.Call, constants: dict[str, Any]) -> list[tuple[str, tuple[str, ...]]]:
+def _prefix_rules(arguments: dict[str, Any]) -> list[tuple[str, tuple[str, ...]]]:
     """Expand a pattern's alternatives into one rule for each. Raises ConfigError."""
-    arguments = _arguments(call, ("pattern", "decision"), constants)
     pattern, decision = arguments.get("pattern"), arguments.get("decision", "allow")
     if not (isinstance(decision, str) and decision in _EFFECTS):
         raise ConfigError("Its decision must be allow, prompt or forbidden.")
     if not (isinstance(pattern, list) and 0 < len(pattern) <= _MAX_WORDS):
         raise ConfigError(f"Its pattern must be a list of 1 to {_MAX_WORDS} items.")
     choices = [[one] if isinstance(one, str) else one for one in pattern]
-    if not 0 < math.prod(map(len, choices)) <= _MAX_ALTERNATIVES:
-        raise ConfigError(f"Its pattern must stand for 1 to {_MAX_ALTERNATIVES} commands.")
-    if not all(isinstance(word, str) for one in choices for word in one):
+    count = math.prod(map(len, choices))
+    if not (count and all(isinstance(word, str) for one in choices for word in one)):
         raise ConfigError("Each item of its pattern must be a word, or a list of words.")
-    if sum(max(map(len, one)) + 1 for one in choices) > MAX_RULE_LENGTH:
-        raise ConfigError(f"It is over {MAX_RULE_LENGTH:,} characters long, the limit.")
+    if count * sum(max(map(len, one)) + 1 for one in choices) > MAX_RULE_LENGTH:
+        raise ConfigError(f"Its commands have over {MAX_RULE_LENGTH:,} characters, the limit.")
     return [(_EFFECTS[decision], words) for words in itertools.product(*choices)]
 
 

@@ -127,8 +127,14 @@ class Findings:
         self.omit(origin, what, reason, restriction=target not in (SERVERS, ALLOWED, *FILES))
 
     def table(self, origin: Origin, what: str, value: Any, target: str = "") -> dict[str, Any]:
-        """Return `value` if it is an object. Anything else counts as empty, and is reported."""
-        return value if self._is_usable(origin, what, value, dict, target) else {}
+        """Return `value` without comments if it is an object. Anything else is reported."""
+        if not self._is_usable(origin, what, value, dict, target):
+            return {}
+        return {
+            key: inner
+            for key, inner in value.items()
+            if not (key.startswith(("_", "//", "$")) and isinstance(inner, str))
+        }
 
     def array(self, origin: Origin, what: str, value: Any, target: str = "") -> list[Any]:
         """Return `value` if it is a list. Anything else counts as empty, and is reported."""

@@ -1,6 +1,7 @@
 """Where Claude Code and Codex keep their set-up. Start-up imports this, so it must stay light."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,12 +33,15 @@ def find_sources(workspace: Path) -> Sources:
         *(f"{claude}/{name}" for name in _CLAUDE_NAMES),
         *(f"{codex}/{name}" for name in _CODEX_NAMES),
     )
-    in_repository = any(
-        os.path.lexists(f"{folder}/{name}") and not is_agent_home((folder / name).parent)
-        for folder in folders_up_to_root(workspace)
-        for name in _PROJECT_NAMES
-    )
-    return Sources(any(map(os.path.lexists, users)), in_repository)
+    return Sources(any(map(os.path.lexists, users)), any(repository_paths(workspace)))
+
+
+def repository_paths(workspace: Path) -> Iterator[Path]:
+    """Yield the repository's files that an import reads, and its folders of rules."""
+    for folder in folders_up_to_root(workspace):
+        for name in _PROJECT_NAMES:
+            if os.path.lexists(f"{folder}/{name}") and not is_agent_home((folder / name).parent):
+                yield folder / name
 
 
 def claude_home() -> Path:
