@@ -225,3 +225,16 @@ def test_comments_are_not_listed():
     write_json(".claude/settings.json", notes | {"permissions": notes, "hooks": notes})
     write_json(".mcp.json", notes | {"mcpServers": notes})
     assert run_import() == "There is nothing to import.\n"
+
+
+def test_a_constant_cannot_multiply_a_repositorys_rules():
+    rules = "".join(f'prefix_rule(["{number}", LONG])\n' for number in range(100))
+    write(".codex/rules/a.rules", f'LONG = "{"x" * 1900}"\n{rules}')
+    assert "128 KiB" in lost_restrictions(run_import()) and not saved()
+
+
+def test_half_a_character_in_a_tools_name_does_not_stop_the_import():
+    write_json(".mcp.json", {"mcpServers": {"a": {"command": "a"}}})
+    permissions(".claude/settings.json", deny=["mcp__a__\ud83d", "mcp__a__wipe"])
+    assert "cannot be shown" in lost_restrictions(run_import())
+    assert saved_here()["mcpServers"]["a"]["excludeTools"] == ["wipe"]

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from soba.core.errors import ConfigError
 
-_MAX_PATTERNS = 500
+MAX_PATTERNS = 500
 _MAX_LENGTH = 1024
 _TOKEN = re.compile(r"\\.|\[[!^]?+\]?+[^]]*\]|.")
 _SYSTEM_FOLDERS = (
@@ -43,8 +43,8 @@ class PathPattern(Struct, frozen=True, kw_only=True):
 def validate_patterns(texts: Iterable[str], place: str) -> None:
     """Raise a ConfigError that starts with `place`, unless `texts` are a valid `denyPaths`."""
     for index, text in enumerate(texts):
-        if index == _MAX_PATTERNS:
-            raise ConfigError(f"{place}: `denyPaths` has over {_MAX_PATTERNS} patterns.")
+        if index == MAX_PATTERNS:
+            raise ConfigError(f"{place}: `denyPaths` has over {MAX_PATTERNS} patterns.")
         try:
             parse_pattern(text)
         except ValueError as error:

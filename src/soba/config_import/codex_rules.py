@@ -8,7 +8,14 @@ import warnings
 from typing import Any
 
 from soba.config_import.command_rules import add_prefix
-from soba.config_import.findings import MAX_ENTRIES, MAX_RULE_LENGTH, CommandLimit, Findings, Origin
+from soba.config_import.findings import (
+    MAX_ENTRIES,
+    MAX_RULE_LENGTH,
+    MAX_WORKSPACE_BYTES,
+    CommandLimit,
+    Findings,
+    Origin,
+)
 from soba.config_import.source_files import SourceFiles, decode_text
 from soba.core.errors import ConfigError
 
@@ -24,14 +31,17 @@ def read_rules(findings: Findings, files: SourceFiles, folder: Origin) -> None:
     if len(names) > _MAX_FILES:
         findings.fail(folder, "", f"It has over {_MAX_FILES} files of rules, the limit.")
         return
-    room = MAX_ENTRIES
+    count = size = 0
     for name in names:
         origin = Origin(folder.path / name, folder.folder, folder.is_repository)
         rules = _rules_in(findings, origin, files.parse(origin, _parse) or [])
-        if len(rules) > room:
+        count += len(rules)
+        size += sum(len(word) + 1 for _, words in rules for word in words)
+        if folder.is_repository and size > MAX_WORKSPACE_BYTES:  # a constant can be used often
+            findings.fail(origin, "", f"One folder can import {MAX_WORKSPACE_BYTES >> 10} KiB.")
+        elif count > MAX_ENTRIES:
             findings.fail(origin, "", f"It takes the folder over {MAX_ENTRIES:,} rules, the limit.")
         else:
-            room -= len(rules)
             for effect, words in rules:
                 add_prefix(findings, origin, effect, shlex.join(words), words)
         if (origin.path, "") in findings.faults:  # any of its rules could narrow another file's

@@ -13,6 +13,7 @@ MAX_ENTRIES = 2000
 MAX_PROGRAMS = 200
 """The most hooks, and the most servers, that one file may have."""
 MAX_RULE_LENGTH = 2000
+MAX_WORKSPACE_BYTES = 128 << 10
 _MAX_TOOL_DENIALS = 500
 
 SERVERS, HOOKS = "mcpServers", "hooks"
@@ -107,8 +108,11 @@ class Findings:
         self.items.append(Item(target, name, value, origin, tuple(filter(None, cautions))))
 
     def deny_tools(self, denial: ToolDenial) -> None:
-        """Record a rule about MCP servers, unless there are too many."""
-        if len(self.tool_denials) < _MAX_TOOL_DENIALS:
+        """Record a rule about MCP servers, unless it is garbled or there are too many."""
+        if not denial.pattern.isprintable():
+            reason = "It has a character that cannot be shown."
+            self.omit(denial.origin, denial.rule or denial.pattern, reason, restriction=True)
+        elif len(self.tool_denials) < _MAX_TOOL_DENIALS:
             self.tool_denials.append(denial)
         else:
             reason = f"There are over {_MAX_TOOL_DENIALS} rules about MCP servers, the limit."

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from soba.config.files import read_json_object
 from soba.config.loader import Config
+from soba.config.path_patterns import MAX_PATTERNS
 from soba.config.validation import validate_settings
 from soba.config_import import findings as targets
 from soba.config_import.claude_code import read_claude_code
@@ -27,9 +28,7 @@ from soba.core.errors import ConfigError
 from soba.core.formatting import plural
 from soba.system.files import resolve_path
 
-_MAX_PATTERNS = 500  # as for `denyPaths`
 _MAX_ENTRY_BYTES = 16 << 10
-_MAX_WORKSPACE_BYTES = 128 << 10
 _LASTING = (SERVERS, targets.DENIED, targets.PRIVATE)
 
 _NOUNS = {
@@ -168,16 +167,16 @@ class _Planner:
 
     def _within_limits(self, items: list[Item], patterns: dict[str, Any]) -> list[Item]:
         """Leave out what would make the user's file invalid, or let one folder fill it."""
-        kept, room, all_patterns = [], _MAX_WORKSPACE_BYTES, set(patterns)
+        kept, room, all_patterns = [], targets.MAX_WORKSPACE_BYTES, set(patterns)
         for item in items:
             size = len(json.dumps([item.name, item.value]))
             is_new_pattern = item.target == targets.PRIVATE and item.name not in all_patterns
             if size > _MAX_ENTRY_BYTES:
                 self._omit(item, f"It is over {_MAX_ENTRY_BYTES >> 10} KiB, the limit.")
             elif item.origin.folder and size > room:
-                self._omit(item, f"One folder can import {_MAX_WORKSPACE_BYTES >> 10} KiB.")
-            elif is_new_pattern and len(all_patterns) >= _MAX_PATTERNS:
-                self._omit(item, f"`denyPaths` can have {_MAX_PATTERNS} patterns.")
+                self._omit(item, f"One folder can import {targets.MAX_WORKSPACE_BYTES >> 10} KiB.")
+            elif is_new_pattern and len(all_patterns) >= MAX_PATTERNS:
+                self._omit(item, f"`denyPaths` can have {MAX_PATTERNS} patterns.")
             else:
                 kept.append(item)
                 room -= size
