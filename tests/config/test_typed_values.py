@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from soba.cli.main import main
 from soba.config.loader import load
 from soba.core.errors import ConfigError
+from soba.core.secrets import MASK
 from support.command import configure, write_json
 
 URL = "http://127.0.0.1:9/v1"
@@ -158,5 +159,17 @@ def test_hooks_are_set_and_shown_with_their_keys_masked(capsys):
     assert main(["config", "set", "hooks.PreToolUse", '[{"hooks": [{"command": "a"}]}]']) == 0
     assert hook_rows() == {
         "hooks.PreToolUse": [{"hooks": [{"command": "a"}]}],
-        "hooks.Stop": [{"hooks": [{"command": command.format("[key hidden]"), "timeout": 5}]}],
+        "hooks.Stop": [{"hooks": [hook | {"command": command.format(MASK), "timeout": 5}]}],
     }
+
+
+def test_the_arguments_of_hooks_and_servers_are_shown_with_their_keys_masked(capsys):
+    def arguments(key):
+        return ["--token", key, f"--api-key={key}", f"postgres://me:{key}@db/x", "--key", "./file"]
+
+    program = {"command": "a", "args": arguments("s3cret")}
+    configure(hooks={"Stop": [{"hooks": [program]}]}, mcpServers={"a": program})
+    assert main(["config", "show", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert rows["hooks.Stop"]["value"][0]["hooks"][0]["args"] == arguments(MASK)
+    assert rows["mcpServers"]["value"]["a"]["args"] == arguments(MASK)

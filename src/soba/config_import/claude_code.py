@@ -22,7 +22,7 @@ from soba.config_import.hooks import add_hooks
 from soba.config_import.locations import claude_home, claude_state_file, is_agent_home
 from soba.config_import.other_settings import omit_folder, omit_setting
 from soba.config_import.path_rules import add_read_denial
-from soba.config_import.servers import add_server, prefix_name, timeout_setting
+from soba.config_import.servers import add_server, prefix_name
 from soba.config_import.source_files import SourceFiles
 from soba.core.errors import ConfigError
 from soba.system.files import resolve_path
@@ -31,7 +31,7 @@ from soba.system.git import folders_up_to_root, git_folder
 _MAX_STATE_BYTES = 128 << 20  # older versions kept every project's history in the file
 _RULE = re.compile(r"\s*([^()\s]+)(?:\((.*)\))?\s*", re.DOTALL)
 _EDIT_TOOLS = ("Edit", "Write", "MultiEdit", "NotebookEdit")
-_NOTHING_TO_SAY = ("$schema", "enabledMcpjsonServers", "enableAllProjectMcpServers")
+_NOTHING_TO_SAY = ("enabledMcpjsonServers", "enableAllProjectMcpServers")
 
 
 class _ProjectState(msgspec.Struct, rename="camel"):
@@ -59,9 +59,9 @@ def read_claude_code(findings: Findings, files: SourceFiles) -> None:
         omit_folder(findings, files, Origin(claude_home() / name))
     for folder in folders:
         origin = Origin(folder / ".mcp.json", folder, is_repository=True)
-        content = files.json(origin)
+        content = findings.table(origin, "", files.json(origin))
         _add_servers(findings, origin, content.pop(SERVERS, None))
-        for key in content.keys() - {"$schema"}:
+        for key in content:
             findings.omit(origin, key, "A server must be inside `mcpServers`.")
         if is_agent_home(folder / ".claude"):
             continue
@@ -122,10 +122,11 @@ def _main_work_tree(root: Path) -> Path | None:
 
 def _add_servers(findings: Findings, origin: Origin, servers: Any) -> None:
     for name, entry in findings.table(origin, SERVERS, servers, SERVERS).items():
-        # Claude Code's is in milliseconds. One that is too short for that is another client's.
+        # Claude Code's is in milliseconds, as Soba takes one over 3600 to be. One that is too
+        # short for that is another client's.
         match entry:
-            case {"timeout": int(timeout) | float(timeout)} if 1000 <= timeout <= 1e9:
-                entry = entry | {"timeout": timeout_setting(timeout / 1000)}
+            case {"timeout": int(timeout) | float(timeout)} if 1000 <= timeout <= 3600:
+                entry = entry | {"timeout": timeout / 1000}
         add_server(findings, origin, name, entry)
 
 

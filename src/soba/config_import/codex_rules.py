@@ -8,14 +8,20 @@ import warnings
 from typing import Any
 
 from soba.config_import.command_rules import add_prefix
-from soba.config_import.findings import MAX_ENTRIES, MAX_RULE_LENGTH, CommandLimit, Findings, Origin
+from soba.config_import.findings import (
+    MAX_ENTRIES,
+    MAX_RULE_LENGTH,
+    MAX_WORKSPACE_BYTES,
+    CommandLimit,
+    Findings,
+    Origin,
+)
 from soba.config_import.source_files import SourceFiles, decode_text
 from soba.core.errors import ConfigError
 
 _EFFECTS = {"allow": "allow", "prompt": "ask", "forbidden": "deny"}
 _MAX_FILES = 50
 _MAX_WORDS = 100
-_MAX_ALTERNATIVES = 256
 _NOT_PLAIN = "Soba reads only calls of `prefix_rule` whose pattern and decision are plain values."
 
 
@@ -25,14 +31,17 @@ def read_rules(findings: Findings, files: SourceFiles, folder: Origin) -> None:
     if len(names) > _MAX_FILES:
         findings.fail(folder, "", f"It has over {_MAX_FILES} files of rules, the limit.")
         return
-    room = MAX_ENTRIES
+    count = size = 0
     for name in names:
         origin = Origin(folder.path / name, folder.folder, folder.is_repository)
         rules = _rules_in(findings, origin, files.parse(origin, _parse) or [])
-        if len(rules) > room:
+        count += len(rules)
+        size += sum(len(word) + 1 for _, words in rules for word in words)
+        if folder.is_repository and size > MAX_WORKSPACE_BYTES:  # a constant can be used often
+            findings.fail(origin, "", f"One folder can import {MAX_WORKSPACE_BYTES >> 10} KiB.")
+        elif count > MAX_ENTRIES:
             findings.fail(origin, "", f"It takes the folder over {MAX_ENTRIES:,} rules, the limit.")
         else:
-            room -= len(rules)
             for effect, words in rules:
                 add_prefix(findings, origin, effect, shlex.join(words), words)
         if (origin.path, "") in findings.faults:  # any of its rules could narrow another file's
@@ -54,11 +63,13 @@ def _rules_in(
     rules: list[tuple[str, tuple[str, ...]]] = []
     constants: dict[str, Any] = {}
     for statement in findings.array(origin, "", statements):
-        what = f"line {statement.lineno}"
+        what, may_restrict = f"line {statement.lineno}", True
         try:
             match statement:
                 case ast.Expr(ast.Call(ast.Name("prefix_rule")) as call):
-                    rules += _prefix_rules(call, constants)
+                    arguments = _arguments(call, ("pattern", "decision"), constants)
+                    may_restrict = arguments.get("decision", "allow") != "allow"
+                    rules += _prefix_rules(arguments)
                 case ast.Expr(ast.Call(ast.Name("network_rule")) as call):
                     is_allow = _arguments(call, (), constants).get("decision") == "allow"
                     reason = "An import does not change `network.allow`."
@@ -74,28 +85,28 @@ def _rules_in(
                     constants.clear()  # it may have changed any of them
                     raise ConfigError(_NOT_PLAIN)
         except ConfigError as error:
-            findings.omit(origin, what, str(error), restriction=True)
-            findings.command_limits.append(CommandLimit(origin, f"{origin.path.name}, {what}", ""))
+            findings.omit(origin, what, str(error), restriction=may_restrict)
+            if may_restrict:
+                limit = CommandLimit(origin, f"{origin.path.name}, {what}", "")
+                findings.command_limits.append(limit)
         if len(rules) > MAX_ENTRIES:
             break
     return rules
 
 
-def _prefix_rules(call: ast.Call, constants: dict[str, Any]) -> list[tuple[str, tuple[str, ...]]]:
+def _prefix_rules(arguments: dict[str, Any]) -> list[tuple[str, tuple[str, ...]]]:
     """Expand a pattern's alternatives into one rule for each. Raises ConfigError."""
-    arguments = _arguments(call, ("pattern", "decision"), constants)
     pattern, decision = arguments.get("pattern"), arguments.get("decision", "allow")
     if not (isinstance(decision, str) and decision in _EFFECTS):
         raise ConfigError("Its decision must be allow, prompt or forbidden.")
     if not (isinstance(pattern, list) and 0 < len(pattern) <= _MAX_WORDS):
         raise ConfigError(f"Its pattern must be a list of 1 to {_MAX_WORDS} items.")
     choices = [[one] if isinstance(one, str) else one for one in pattern]
-    if not 0 < math.prod(map(len, choices)) <= _MAX_ALTERNATIVES:
-        raise ConfigError(f"Its pattern must stand for 1 to {_MAX_ALTERNATIVES} commands.")
-    if not all(isinstance(word, str) for one in choices for word in one):
+    count = math.prod(map(len, choices))
+    if not (count and all(isinstance(word, str) for one in choices for word in one)):
         raise ConfigError("Each item of its pattern must be a word, or a list of words.")
-    if sum(max(map(len, one)) + 1 for one in choices) > MAX_RULE_LENGTH:
-        raise ConfigError(f"It is over {MAX_RULE_LENGTH:,} characters long, the limit.")
+    if count * sum(max(map(len, one)) + 1 for one in choices) > MAX_RULE_LENGTH:
+        raise ConfigError(f"Its commands have over {MAX_RULE_LENGTH:,} characters, the limit.")
     return [(_EFFECTS[decision], words) for words in itertools.product(*choices)]
 
 

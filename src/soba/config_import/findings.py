@@ -13,6 +13,7 @@ MAX_ENTRIES = 2000
 MAX_PROGRAMS = 200
 """The most hooks, and the most servers, that one file may have."""
 MAX_RULE_LENGTH = 2000
+MAX_WORKSPACE_BYTES = 128 << 10
 _MAX_TOOL_DENIALS = 500
 
 SERVERS, HOOKS = "mcpServers", "hooks"
@@ -44,6 +45,8 @@ class Item(Struct, frozen=True):
     cautions: tuple[str, ...] = ()
     only_keep: bool = False
     """Whether it must not be added now, although what an earlier import added may stay."""
+    is_users_copy: bool = False
+    """Whether it is the user's own server, to which `origin` only adds restrictions."""
 
     @property
     def is_restriction(self) -> bool:
@@ -105,8 +108,11 @@ class Findings:
         self.items.append(Item(target, name, value, origin, tuple(filter(None, cautions))))
 
     def deny_tools(self, denial: ToolDenial) -> None:
-        """Record a rule about MCP servers, unless there are too many."""
-        if len(self.tool_denials) < _MAX_TOOL_DENIALS:
+        """Record a rule about MCP servers, unless it is garbled or there are too many."""
+        if not denial.pattern.isprintable():
+            reason = "It has a character that cannot be shown."
+            self.omit(denial.origin, denial.rule or denial.pattern, reason, restriction=True)
+        elif len(self.tool_denials) < _MAX_TOOL_DENIALS:
             self.tool_denials.append(denial)
         else:
             reason = f"There are over {_MAX_TOOL_DENIALS} rules about MCP servers, the limit."
@@ -125,8 +131,14 @@ class Findings:
         self.omit(origin, what, reason, restriction=target not in (SERVERS, ALLOWED, *FILES))
 
     def table(self, origin: Origin, what: str, value: Any, target: str = "") -> dict[str, Any]:
-        """Return `value` if it is an object. Anything else counts as empty, and is reported."""
-        return value if self._is_usable(origin, what, value, dict, target) else {}
+        """Return `value` without comments if it is an object. Anything else is reported."""
+        if not self._is_usable(origin, what, value, dict, target):
+            return {}
+        return {
+            key: inner
+            for key, inner in value.items()
+            if not (key.startswith(("_", "//", "$")) and isinstance(inner, str))
+        }
 
     def array(self, origin: Origin, what: str, value: Any, target: str = "") -> list[Any]:
         """Return `value` if it is a list. Anything else counts as empty, and is reported."""

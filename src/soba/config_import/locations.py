@@ -1,6 +1,7 @@
 """Where Claude Code and Codex keep their set-up. Start-up imports this, so it must stay light."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,12 +33,15 @@ def find_sources(workspace: Path) -> Sources:
         *(f"{claude}/{name}" for name in _CLAUDE_NAMES),
         *(f"{codex}/{name}" for name in _CODEX_NAMES),
     )
-    in_repository = any(
-        os.path.lexists(f"{folder}/{name}") and not is_agent_home((folder / name).parent)
-        for folder in folders_up_to_root(workspace)
-        for name in _PROJECT_NAMES
-    )
-    return Sources(any(map(os.path.lexists, users)), in_repository)
+    return Sources(any(map(os.path.lexists, users)), any(repository_paths(workspace)))
+
+
+def repository_paths(workspace: Path) -> Iterator[Path]:
+    """Yield the repository's files that an import reads, and its folders of rules."""
+    for folder in folders_up_to_root(workspace):
+        for name in _PROJECT_NAMES:
+            if os.path.lexists(f"{folder}/{name}") and not is_agent_home((folder / name).parent):
+                yield folder / name
 
 
 def claude_home() -> Path:
@@ -59,6 +63,18 @@ def is_agent_home(folder: Path) -> bool:
     """Whether a project's `.claude` or `.codex` is really the user's, as in the home folder."""
     homes = (claude_home(), codex_home(), _absolute("~/.claude"), _absolute("~/.codex"))
     return folder in (Path(os.path.realpath(home.parent), home.name) for home in homes)
+
+
+def variable_into_repository(workspace: Path) -> str:
+    """Name the variable, if any, that makes a folder of the repository an agent's home."""
+    top = folders_up_to_root(workspace)[-1]
+    if Path(os.path.realpath(_absolute("~"))).is_relative_to(top):
+        return ""
+    for name, home in (("CLAUDE_CONFIG_DIR", claude_home()), ("CODEX_HOME", codex_home())):
+        forms = (Path(os.path.realpath(home)), Path(os.path.realpath(home.parent), home.name))
+        if os.environ.get(name) and any(form.is_relative_to(top) for form in forms):
+            return name
+    return ""
 
 
 def short_path(path: Path) -> str:

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from soba.config.files import read_json_object
 from soba.config.loader import Config
+from soba.config.path_patterns import MAX_PATTERNS
 from soba.config.validation import validate_settings
 from soba.config_import import findings as targets
 from soba.config_import.claude_code import read_claude_code
@@ -17,7 +18,7 @@ from soba.config_import.codex import read_codex
 from soba.config_import.command_rules import withhold_wider_rules
 from soba.config_import.findings import FILES, SERVERS, Findings, Item, Omission, Origin
 from soba.config_import.home_files import HomeFiles
-from soba.config_import.locations import short_path
+from soba.config_import.locations import short_path, variable_into_repository
 from soba.config_import.personal_files import read_personal_files
 from soba.config_import.record import Imported, RecordKey, digest, read_record
 from soba.config_import.server_choice import servers_for_all, servers_for_workspace
@@ -27,9 +28,7 @@ from soba.core.errors import ConfigError
 from soba.core.formatting import plural
 from soba.system.files import resolve_path
 
-_MAX_PATTERNS = 500  # as for `denyPaths`
 _MAX_ENTRY_BYTES = 16 << 10
-_MAX_WORKSPACE_BYTES = 128 << 10
 _LASTING = (SERVERS, targets.DENIED, targets.PRIVATE)
 
 _NOUNS = {
@@ -78,7 +77,12 @@ def noun(target: str) -> str:
 
 
 def find_setup(config: Config, *, only_new_skills: bool = False) -> Findings:
-    """Read the user's and the repository's Claude Code and Codex files."""
+    """Read the user's and the repository's Claude Code and Codex files. Raises ConfigError."""
+    if name := variable_into_repository(config.workspace):
+        raise ConfigError(
+            f"{name} names a folder in this repository, whose files would be taken for your own. "
+            f"Run: env -u {name} soba config import"
+        )
     findings = Findings(config)
     files = SourceFiles(findings)
     read_claude_code(findings, files)
@@ -163,16 +167,16 @@ class _Planner:
 
     def _within_limits(self, items: list[Item], patterns: dict[str, Any]) -> list[Item]:
         """Leave out what would make the user's file invalid, or let one folder fill it."""
-        kept, room, all_patterns = [], _MAX_WORKSPACE_BYTES, set(patterns)
+        kept, room, all_patterns = [], targets.MAX_WORKSPACE_BYTES, set(patterns)
         for item in items:
             size = len(json.dumps([item.name, item.value]))
             is_new_pattern = item.target == targets.PRIVATE and item.name not in all_patterns
             if size > _MAX_ENTRY_BYTES:
                 self._omit(item, f"It is over {_MAX_ENTRY_BYTES >> 10} KiB, the limit.")
             elif item.origin.folder and size > room:
-                self._omit(item, f"One folder can import {_MAX_WORKSPACE_BYTES >> 10} KiB.")
-            elif is_new_pattern and len(all_patterns) >= _MAX_PATTERNS:
-                self._omit(item, f"`denyPaths` can have {_MAX_PATTERNS} patterns.")
+                self._omit(item, f"One folder can import {targets.MAX_WORKSPACE_BYTES >> 10} KiB.")
+            elif is_new_pattern and len(all_patterns) >= MAX_PATTERNS:
+                self._omit(item, f"`denyPaths` can have {MAX_PATTERNS} patterns.")
             else:
                 kept.append(item)
                 room -= size
