@@ -186,12 +186,14 @@ class Workspace(Struct, frozen=True, dict=True):
     def locate(self, path: str) -> Path:
         """Resolve a path from the model against the root, without checking access to it.
 
-        Raises ToolError if a link cannot be read, as is so for some in /proc.
+        Raises ToolError if its links cannot be followed, as is so for some in /proc.
         """
         try:
             return Path(os.path.realpath(self.absolute(path)))
         except OSError as error:
             raise ToolError(f"Cannot follow the links in {path}: {error.strerror}.") from None
+        except RecursionError:
+            raise ToolError(f"Cannot follow the links in {path}: there are too many.") from None
 
     def contains(self, target: Path) -> bool:
         """Whether a resolved path is in one of `folders` or `extra_readable`, hidden or not."""
@@ -265,7 +267,7 @@ class Workspace(Struct, frozen=True, dict=True):
                     return True
             # By where the names lead, as any of them may be a link to an ordinary folder.
             for name in (".soba", *(f".git/{control}" for control in GIT_CONTROL_NAMES)):
-                if f"{fold_case(target)}/".startswith(_prefixes([os.path.realpath(folder / name)])):
+                if f"{fold_case(target)}/".startswith(_prefixes([resolve_path(folder / name)])):
                     return True
         return False
 

@@ -4,26 +4,22 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from soba.config.home import HomePaths
-from soba.core.errors import ToolError
 from soba.core.formatting import one_line
 from soba.sandbox.workspace import Workspace
-from soba.session.prompt_sources import (
-    COMMAND_ROOTS,
-    PromptSource,
+from soba.session.markdown_files import (
+    MAX_FILES,
+    PathRules,
     Resolver,
-    Scope,
-    project_resolver,
+    markdown_files,
     project_roots,
-    read_source,
-    show_path,
 )
+from soba.session.prompt_sources import COMMAND_ROOTS, PromptSource, Scope, left_out, read_source
 from soba.system.files import resolve_path
 
 if TYPE_CHECKING:
@@ -37,8 +33,6 @@ ABBREVIATED_BUILT_INS = (
 )
 FULL_NAME_BUILT_INS = ("publish", "undo", "unpublish")
 
-_MAX_FILES = 500
-_MAX_FOLDERS = 200
 _MAX_SUMMARY_LENGTH = 200
 
 
@@ -58,6 +52,12 @@ class PromptCommand(Struct, frozen=True, kw_only=True):
     def is_usable(self) -> bool:
         """Whether the user can run it."""
         return not self.source or bool(self.source.file and self.source.file.for_user)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the user should be told of its file and of its name."""
+        fault = self.source.warning if self.source else ""
+        return [text for text in (fault, self.shadowed if self.is_usable else "") if text]
 
     @property
     def summary(self) -> str:
@@ -90,20 +90,20 @@ def name_key(name: str) -> str:
 
 def find_command_files(home: HomePaths, workspace: Workspace) -> list[PromptSource]:
     """Read the user's command files and then the project's, nearest first."""
-    in_project = project_resolver(workspace)
+    rules = PathRules(workspace)
 
     def in_home(path: Path) -> Path:
         # The user's links may lead anywhere, but one where the model can write may not be theirs.
         folder = resolve_path(path.parent)
         if workspace.contains(folder) and not workspace.is_hidden(folder):
-            return workspace.readable(str(path))
-        return workspace.refuse_private(resolve_path(path), path.name)
+            return rules.resolve(path)
+        return rules.resolve_for_user(path)
 
     roots: list[tuple[Scope, Path, Resolver]] = []
-    if not workspace.confined:
+    if not workspace.confined and os.path.isdir(home.commands):
         roots.append(("user", home.commands, in_home))
     for root in project_roots(workspace, *COMMAND_ROOTS):
-        roots.append(("project", root, in_project))
+        roots.append(("project", root, rules.resolve))
     return [
         source
         for scope, root, resolve in roots
@@ -160,35 +160,14 @@ def _typable(name: str) -> str:
 def _read_folder(
     scope: Scope, root: Path, workspace: Workspace, resolve: Resolver
 ) -> Iterator[PromptSource]:
-    def left_out(path: Path, problem: str) -> PromptSource:
+    for count, (path, problem) in enumerate(markdown_files(root, resolve)):
         name = ":".join(path.relative_to(root).parts) or root.name
-        shown = show_path(path, scope, workspace)
-        return PromptSource(
-            kind="command", scope=scope, name=f"{name}:", path=path, shown=shown, problem=problem
-        )
-
-    seen, count = set[Path](), 0
-    walk = os.walk(root, followlinks=True)
-    for top, subfolders, names in islice(walk, _MAX_FOLDERS):
-        folder, listed = Path(top), sorted(n for n in subfolders if not n.startswith("."))
-        subfolders.clear()
-        try:
-            target = resolve(folder)
-        except ToolError as error:
-            yield left_out(folder, str(error))
-            continue
-        if target in seen:
-            continue
-        seen.add(target)
-        subfolders += listed
-        for name in sorted(names):
-            stem, suffix = os.path.splitext(name)
-            if suffix.lower() != ".md" or name.startswith(".") or stem == "README":
-                continue
-            if (count := count + 1) > _MAX_FILES:
-                yield left_out(folder / name, f"Soba reads {_MAX_FILES} files in {root}, no more.")
-                return
-            typed = ":".join([*folder.relative_to(root).parts, stem])
-            yield read_source("command", scope, typed, folder / name, workspace, resolve)
-    if rest := next(walk, None):
-        yield left_out(Path(rest[0]), f"Soba reads {_MAX_FOLDERS} folders in {root}, no more.")
+        if count == MAX_FILES:
+            problem = f"Soba reads only {MAX_FILES} files in `{root.name}`"
+        if problem:
+            # The colon leaves the plain name to a command that can be used.
+            yield left_out("command", scope, f"{name}:", path, workspace, problem)
+        elif path.stem != "README":
+            yield read_source("command", scope, name[: -len(".md")], path, workspace, resolve)
+        if count == MAX_FILES:
+            return

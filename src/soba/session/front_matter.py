@@ -3,10 +3,15 @@
 import re
 from typing import Any
 
+from soba.core.errors import ToolError
+
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 _FIELD = re.compile(r"""^["']?(\w[\w-]*)["']?[ \t]*:(?!//)""", re.MULTILINE)
-_MAX_BRACKETS = 100
-"""YAML's parser takes time with the square of the nesting."""
+_MAX_CHARACTERS = 16 << 10
+_MAX_FIELDS = 100
+_MAX_ITEMS = 200
+"""YAML's parser is slow for each item, and takes time with the square of the nesting."""
+_ITEM = re.compile(r"[\[{,]|[-?:]\s")
 _QUOTED = re.compile(r"""(["'])((?:(?!\1).)*)\1""")
 
 
@@ -14,7 +19,8 @@ def split_front_matter(text: str) -> tuple[dict[str, Any], str]:
     """Return a file's fields, in which every scalar is a string, and the text after them.
 
     A field that is not valid YAML is taken as it is written, and does not spoil the others.
-    The values of a field that is repeated make one list.
+    The values of a field that is repeated make one list. Raises ToolError, with a clause, if there
+    is so much that parsing it would hold up the start.
     """
     text = text.removeprefix("\ufeff").replace("\r\n", "\n")
     if not (found := _FRONT_MATTER.match(text)):
@@ -29,6 +35,8 @@ def parse_fields(text: str) -> dict[str, Any]:
     text = textwrap.dedent(text.replace("\t", "  ").replace("\xa0", " "))
     _, *parts = _FIELD.split(text)
     keys, sources = parts[::2], parts[1::2]
+    if len(text) > _MAX_CHARACTERS or len(keys) > _MAX_FIELDS:
+        raise ToolError(f"its front matter has over {_MAX_FIELDS} fields or 16 KiB")
     fields = _load(text) if len(set(keys)) == len(keys) else None
     if not isinstance(fields, dict):
         fields = {}
@@ -75,7 +83,7 @@ def _parse_value(source: str) -> Any:
 
 
 def _load(text: str) -> Any:
-    if text.count("[") + text.count("{") > _MAX_BRACKETS:
+    if len(_ITEM.findall(text)) > _MAX_ITEMS:
         return None
     import yaml
 

@@ -22,7 +22,7 @@ from soba.sandbox.git_layout import find_git_layout
 from soba.sandbox.profile import profile_for
 from soba.sandbox.startup import STARTED, announcing
 from soba.sandbox.workspace import Workspace
-from soba.system.files import make_private_dir
+from soba.system.files import make_private_dir, resolve_path
 from soba.system.git import git_folder
 from soba.system.process import signal_child
 from soba.system.programs import trusted_program
@@ -83,7 +83,7 @@ def find_repository(workspace: Workspace) -> Repository | None:
         common = None
     if common and profile_for(workspace, read_only=True).access(common) == "none":
         common = None
-    own = Path(os.path.realpath(git_folder(layout.work_tree))) if common else None
+    own = resolve_path(git_folder(layout.work_tree)) if common else None
     return Repository(layout.work_tree, own, common)
 
 

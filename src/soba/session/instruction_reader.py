@@ -1,6 +1,5 @@
 """Reading the instruction files of folders and of the user, with all that they import."""
 
-import io
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from soba.core.errors import ToolError
 from soba.core.markdown_imports import (
@@ -22,12 +20,19 @@ from soba.core.markdown_imports import (
 from soba.engine.environment_facts import quote_path
 from soba.sandbox.workspace import Workspace
 from soba.session.front_matter import split_front_matter
-from soba.tools.files import disk
+from soba.session.markdown_files import (
+    MAX_FILES,
+    NOT_UTF8,
+    PathRules,
+    is_project_subfolder,
+    markdown_files,
+    read_text,
+)
+from soba.system.files import resolve_path
 
 if TYPE_CHECKING:
     from soba.session.instruction_rules import RulePaths
 
-MAX_FILES = 500
 MAX_TOTAL_CHARACTERS = 1_000_000
 """With `MAX_FILES`, the most that one session reads, in force or not."""
 
@@ -72,14 +77,14 @@ class InstructionFile(Struct, kw_only=True, eq=False):
 class InstructionReader:
     """Reads instruction files under the workspace's path rules. No file's text is given twice."""
 
-    def __init__(self, workspace: Workspace, top: Path) -> None:
-        """`top` is the outermost folder whose files count: usually the repository's root."""
+    def __init__(self, workspace: Workspace) -> None:
         self.waiting_rules: list[InstructionFile] = []
         """The rules with `paths` that have been read, until they are passed to `with_imports`."""
         self.is_over_limit = False
         """Whether files have been passed over for `MAX_FILES` or `MAX_TOTAL_CHARACTERS`."""
         self._workspace = workspace
-        self._repository = replace(workspace, root=top, added=(workspace.root, *workspace.added))
+        self._rules = PathRules(workspace)
+        self._repository = self._rules.repository
         self._taken: dict[Path, str] = {}
         """The name under which each resolved file has been given or refused."""
         self._overridden: dict[Path, InstructionFile] = {}
@@ -113,7 +118,9 @@ class InstructionReader:
         return sorted(found, key=lambda file: file.order)
 
     def _read_folder(self, folder: Path, place: int) -> Iterator[InstructionFile]:
-        names = [_OVERRIDE, "AGENTS.md", "CLAUDE.md", ".claude/CLAUDE.md"]
+        names = [_OVERRIDE, "AGENTS.md", "CLAUDE.md"]
+        if has_claude_folder := is_project_subfolder(folder / ".claude", self._workspace):
+            names.append(".claude/CLAUDE.md")
         numbered = list(enumerate(names))
         if not self._workspace.confined:  # it is the owner's personal file, and the last word
             numbered.append((2 * MAX_FILES, "CLAUDE.local.md"))
@@ -131,19 +138,21 @@ class InstructionReader:
                 yield self._take(file, same_as=texts.get(text))
             if text:
                 texts.setdefault(text, file.name)
-        if os.path.isdir(f"{folder}/.claude/rules"):
+        if has_claude_folder and os.path.isdir(f"{folder}/.claude/rules"):
             yield from self._read_rules(folder, place, first_number=len(names))
 
     def _read_rules(self, folder: Path, place: int, first_number: int) -> Iterator[InstructionFile]:
-        from soba.session.instruction_rules import RulePaths, rule_files
+        from soba.session.instruction_rules import RulePaths
 
-        paths = rule_files(folder / ".claude/rules", lambda target: not self._refusal(target))
-        for number, path in enumerate(paths, first_number):
+        found = markdown_files(folder / ".claude/rules", self._rules.resolve)
+        for number, (path, problem) in enumerate(found, first_number):
             if not (rule := self._read(path, (place, number))):
                 return
-            fields, body = split_front_matter(rule.text)
-            rule.text, rule.is_rule = body.strip(), True
+            if problem:
+                rule.leave_out(problem)
             try:
+                fields, body = split_front_matter(rule.text)
+                rule.text, rule.is_rule = body.strip(), True
                 rule.paths = RulePaths.parse(fields.get("paths"), folder)
             except ToolError as error:
                 rule.leave_out(str(error))
@@ -160,7 +169,7 @@ class InstructionReader:
         def is_new_file(mention: str) -> bool:
             if not (is_clearly_a_path(mention) or os.path.isfile(locate(mention))):
                 return False
-            target = Path(os.path.realpath(locate(mention)))
+            target = resolve_path(locate(mention))
             if target in self._overridden and importer.target.name != _OVERRIDE:
                 return False
             if not (importer.is_users or self._repository.contains(target)):
@@ -212,36 +221,16 @@ class InstructionReader:
         name = os.path.normpath(path)
         if not is_users and Path(name).is_relative_to(self._repository.root):
             name = os.path.relpath(name, self._workspace.root)
-        target = Path(os.path.realpath(path))
-        file = InstructionFile(name=name, target=target, order=order, is_users=is_users)
-        if reason := self._refusal(target, is_users=is_users):
-            file.leave_out(reason)
-            return file
+        file = InstructionFile(name=name, target=resolve_path(path), order=order, is_users=is_users)
+        resolve = self._rules.resolve_for_user if is_users else self._rules.resolve
         try:
-            with io.TextIOWrapper(disk.open_file(target), "utf-8-sig", "replace") as opened:
-                file.size = os.fstat(opened.fileno()).st_size
-                file.text = opened.read(_MAX_CHARACTERS).rstrip().lstrip("\n")
-        except (FileNotFoundError, NotADirectoryError):
-            file.leave_out("it does not exist")
-        except OSError as error:
-            file.leave_out(error.strerror or "it cannot be read")
-        self._characters += len(file.text)
-        if "\0" in file.text:
-            file.leave_out("it is not text, or is in UTF-16. Save the file as UTF-8")
-        elif "\ufffd" in file.text:
-            file.note = "not UTF-8, so some characters are lost"
-            file.warning = f"{quote_path(name)} is {file.note}. Save the file as UTF-8."
+            text, file.size = read_text(resolve(path), _MAX_CHARACTERS)
+        except ToolError as error:
+            file.leave_out(str(error))
+            return file
+        file.text = text.rstrip().lstrip("\n")
+        self._characters += len(text)
+        if "\ufffd" in text:
+            file.note = NOT_UTF8
+            file.warning = f"{quote_path(name)} is {NOT_UTF8}. Save the file as UTF-8."
         return file
-
-    def _refusal(self, target: Path, *, is_users: bool = False) -> str:
-        """Say why a resolved path may not be read, if it may not."""
-        repository = self._repository
-        if not (is_users or repository.contains(target)):
-            is_repository = os.path.lexists(repository.root / ".git")
-            return f"it is outside the {'repository' if is_repository else 'workspace'}"
-        if repository.is_private(target):
-            return "denyPaths makes it private"
-        # Soba's home and other agents' are hidden as a whole, and the user's documents are there.
-        if repository.is_hidden(target) and not (is_users and is_document(target.name)):
-            return "it may hold credentials"
-        return ""

@@ -1,7 +1,6 @@
-"""Finding the rules in `.claude/rules`, and matching files against a rule's `paths`."""
+"""Matching files against the `paths` of a rule in `.claude/rules`."""
 
 import os
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +8,7 @@ from soba.core.errors import ToolError
 from soba.core.text import replace_surrogates
 from soba.tools.search.globs import Globs
 
-_MAX_FOLDERS = 200
 _MAX_PATTERNS = 50
-
-
-def rule_files(rules: Path, may_list: Callable[[Path], bool]) -> Iterator[Path]:
-    """Yield the Markdown files below `rules` by name, following links.
-
-    A folder that `may_list` refuses is yielded itself, so that it can be reported.
-    """
-    waiting, visited = [rules], set[Path]()
-    while waiting and len(visited) < _MAX_FOLDERS:
-        folder = waiting.pop()
-        if (target := Path(os.path.realpath(folder))) in visited:
-            continue
-        visited.add(target)
-        if not may_list(target):
-            yield folder
-            continue
-        _, folders, files = next(os.walk(target), ("", [], []))
-        yield from (folder / name for name in sorted(files) if name.lower().endswith(".md"))
-        waiting += (folder / name for name in sorted(folders, reverse=True))
 
 
 class RulePaths:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from soba.config.loader import Config
+from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
 from soba.core.messages import AssistantMessage, Message, UserMessage
 from soba.core.protocols import ToolResult
@@ -15,10 +16,11 @@ from soba.core.text import replace_surrogates
 from soba.engine.environment_notes import instructions_note
 from soba.engine.system_prompt import later_files_section, project_section, user_section
 from soba.sandbox.workspace import Workspace
+from soba.session.markdown_files import project_folders, read_text
 from soba.session.session_log import SessionLog
 from soba.session.skills import Skills
 from soba.store.log_entries import TouchedPaths
-from soba.system.git import folders_up_to_root
+from soba.system.files import resolve_path
 
 if TYPE_CHECKING:
     from soba.session.loaded_instructions import FittedFile, LoadedInstructions
@@ -77,7 +79,8 @@ class Instructions:
             return False
         self._window, self._loaded = window, None
         users_file = _users_file(self._config, self._workspace)
-        entries = (f"{at}/{name}" for at in _folders(self._workspace) for name in _ENTRY_NAMES)
+        folders = project_folders(self._workspace)
+        entries = (f"{at}/{name}" for at in folders for name in _ENTRY_NAMES)
         if users_file or any(map(os.path.lexists, entries)):
             self._loaded = _nothing_loaded(self._workspace, window)
             self._loaded.read_initial(users_file, room_for(window))
@@ -170,11 +173,6 @@ class Instructions:
         return _texts(fitted for path in paths for fitted in later.get(path, ()))
 
 
-def _folders(workspace: Workspace) -> list[Path]:
-    """The folders whose files hold from the start, outermost first."""
-    return [workspace.root] if workspace.confined else folders_up_to_root(workspace.root)[::-1]
-
-
 def _users_file(config: Config, workspace: Workspace) -> Path | None:
     path = config.home.instructions_file
     return path if not workspace.confined and os.path.lexists(path) else None
@@ -184,7 +182,7 @@ def _nothing_loaded(workspace: Workspace, window: int) -> "LoadedInstructions":
     from soba.session.loaded_instructions import LoadedInstructions
 
     # Notes come back after each compaction, so in a small window they get less than the prompt.
-    return LoadedInstructions(workspace, _folders(workspace), later_room=room_for(window // 2))
+    return LoadedInstructions(workspace, later_room=room_for(window // 2))
 
 
 def _texts(files: Iterable["FittedFile"]) -> list[tuple[str, str]]:
@@ -194,9 +192,9 @@ def _texts(files: Iterable["FittedFile"]) -> list[tuple[str, str]]:
 
 def _codex_instructions() -> str:
     """The user's instructions that Codex reads by itself, of which Soba's may have a copy."""
-    home = Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser()
-    for path in filter(os.path.isfile, (home / "AGENTS.override.md", home / "AGENTS.md")):
-        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
-            if text := file.read(MAX_BYTES).strip():
+    home = os.environ.get("CODEX_HOME") or "~/.codex"
+    for name in ("AGENTS.override.md", "AGENTS.md"):
+        with suppress(ToolError):
+            if text := read_text(resolve_path(f"{home}/{name}"), MAX_BYTES)[0].strip():
                 return text
     return ""

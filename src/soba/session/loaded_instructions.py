@@ -11,15 +11,14 @@ from soba.core.setup_files import SetupFile
 from soba.engine.environment_facts import quote, quote_path
 from soba.sandbox.workspace import Workspace
 from soba.session.instruction_reader import (
-    MAX_FILES,
     MAX_TOTAL_CHARACTERS,
     InstructionFile,
     InstructionReader,
 )
+from soba.session.markdown_files import MAX_FILES, first_warnings, project_folders
 
 _TAG_BYTES = len('<project_file path="">\n\n</project_file>\n\n')
 _MIN_EXCERPT_BYTES = 100
-_MAX_WARNINGS = 5
 # What a dependency ships is not the project's word.
 _FOREIGN_FOLDERS = frozenset({".git", "node_modules", "site-packages"})
 
@@ -41,21 +40,18 @@ class FittedFile(Struct, frozen=True):
 class LoadedInstructions:
     """The files that hold from a session's start, and those that tools have brought into force."""
 
-    def __init__(self, workspace: Workspace, folders: Sequence[Path], later_room: int) -> None:
-        """`folders` are those whose files hold from the start, outermost first.
-
-        The files that `touch` brings into force share `later_room` bytes.
-        """
+    def __init__(self, workspace: Workspace, later_room: int) -> None:
+        """The files that `touch` brings into force share `later_room` bytes."""
         self.users: list[FittedFile] = []
         self.project: list[FittedFile] = []
         self.later: dict[str, list[FittedFile]] = {}
         """Each path whose touch has found files, with those files, in the order of the touches."""
         self._workspace = workspace
-        self._folders = folders
+        self._folders = folders = project_folders(workspace)[::-1]
         self._inside = os.path.join(folders[0], "")
         self._visited = {str(folder) for folder in folders}
         self._later_room = later_room
-        self._reader = InstructionReader(workspace, folders[0])
+        self._reader = InstructionReader(workspace)
         self._unreported: list[FittedFile] = []
 
     def read_initial(self, users_file: Path | None, room: int) -> None:
@@ -90,11 +86,8 @@ class LoadedInstructions:
 
     def take_warnings(self) -> list[str]:
         """What the user should know of the files that were read since the last call."""
-        warnings = [fitted.warning for fitted in self._unreported if fitted.warning]
-        self._unreported = []
-        if (more := len(warnings) - _MAX_WARNINGS) > 1:
-            rest = f"{more} more instruction files are cut or left out. `soba doctor` lists them."
-            warnings[_MAX_WARNINGS:] = [rest]
+        found = [fitted.warning for fitted in self._unreported if fitted.warning]
+        warnings, self._unreported = first_warnings(found, "instruction files"), []
         if self._reader.is_over_limit:
             warnings.append(
                 f"Soba reads at most {MAX_FILES} instruction files, with "

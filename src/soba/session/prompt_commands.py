@@ -29,7 +29,8 @@ from soba.session.command_catalog import (
     name_commands,
     name_key,
 )
-from soba.session.prompt_sources import MAX_FILE_BYTES, PromptSource, project_folders
+from soba.session.markdown_files import project_folders
+from soba.session.prompt_sources import MAX_FILE_BYTES, PromptSource
 from soba.session.session_tools import SessionTools
 from soba.session.skills import Skills, user_skill_folders
 
@@ -76,8 +77,9 @@ class PromptCommands:
     async def refresh(self) -> list[PromptCommand]:
         """Find the `available` commands in a thread, and warn once of each fault or lost name."""
         commands = await asyncio.to_thread(self._find)
-        for command in commands:
-            self._warn_of(command)
+        for kind in ("skill", "command"):
+            found = (one for one in commands if one.source and one.source.kind == kind)
+            self._skills.warn_of_first([text for one in found for text in one.warnings], kind)
         return [command for command in commands if command.name and command.is_usable]
 
     async def expand(self, typed: str, runtime: str) -> ExpandedCommand | None:
@@ -135,9 +137,8 @@ class PromptCommands:
         return _find_commands(self._home, self._tools.workspace, self._skills, prompts)
 
     def _warn_of(self, command: PromptCommand) -> None:
-        if source := command.source:
-            self._skills.warn_once(source.warning, source.kind)
-            self._skills.warn_once(command.shadowed if command.is_usable else "", source.kind)
+        if command.source:
+            self._skills.warn_of_first(command.warnings, command.source.kind)
 
     def _fill(self, command: PromptCommand, arguments: str, runtime: str) -> str:
         from soba.session.skill_restrictions import unenforceable_rule

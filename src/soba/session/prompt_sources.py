@@ -1,21 +1,19 @@
-"""Reading the files of skills and commands, under the rules for where each may lead."""
+"""A skill's or a command's file as it was found: its content, or why it is left out."""
 
 import os
-from collections.abc import Callable, Iterator
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.config.home import SKILL_FILE, HomePaths
+from soba.config.home import HomePaths
 from soba.core.errors import ToolError
 from soba.core.setup_files import SetupFile
 from soba.core.text import escape_control_characters, replace_surrogates
 from soba.sandbox.workspace import Workspace
-from soba.system.files import resolve_path
-from soba.system.git import folders_up_to_root
-from soba.tools.files import disk
+from soba.session.markdown_files import NOT_UTF8, Resolver, project_roots, read_text
 
 if TYPE_CHECKING:
     from soba.session.prompt_file import PromptFile
@@ -23,15 +21,14 @@ if TYPE_CHECKING:
 COMMAND_ROOTS = (".soba/commands", ".claude/commands")
 MAX_FILE_BYTES = 256 << 10
 
+Kind = Literal["skill", "command"]
 Scope = Literal["user", "project"]
-Resolver = Callable[[Path], Path]
-"""Follows a path's links, and raises ToolError if it may not be read from where it leads."""
 
 
-class PromptSource(Struct, frozen=True, kw_only=True):
+class PromptSource(Struct, frozen=True):
     """A skill or a command that has been found, and its content or why it is left out."""
 
-    kind: Literal["skill", "command"]
+    kind: Kind
     scope: Scope
     name: str
     path: Path
@@ -61,24 +58,8 @@ class PromptSource(Struct, frozen=True, kw_only=True):
                 notes.append(f"only for {', '.join(file.paths)}")
             if file.ignored:
                 notes.append(f"ignores {', '.join(file.ignored)}")
-        text = "; ".join(filter(None, notes))
+        text = _printable("; ".join(filter(None, notes)))
         return SetupFile(self.kind, self.shown, self.size, text, is_loaded and file is not None)
-
-
-def project_folders(workspace: Workspace) -> list[Path]:
-    """The folders whose skills and commands are the project's, nearest first."""
-    return [workspace.root] if workspace.confined else folders_up_to_root(workspace.root)
-
-
-def project_roots(workspace: Workspace, *names: str) -> Iterator[Path]:
-    """Yield the subfolders with these names that exist in `project_folders`, nearest first.
-
-    If the repository is the home folder, `.claude` and `.soba` are the user's, and are skipped.
-    """
-    for folder in project_folders(workspace):
-        for root in (folder / name for name in names):
-            if os.path.isdir(root) and not workspace.is_hidden(root):
-                yield root
 
 
 def has_command_folders(home: HomePaths, workspace: Workspace) -> bool:
@@ -86,54 +67,48 @@ def has_command_folders(home: HomePaths, workspace: Workspace) -> bool:
     return os.path.isdir(home.commands) or any(project_roots(workspace, *COMMAND_ROOTS))
 
 
-def project_resolver(workspace: Workspace) -> Resolver:
-    """Make the `Resolver` for a repository's files, which may not lead out of it."""
-    top = project_folders(workspace)[-1]
-    repository = replace(workspace, root=top, added=(workspace.root,))
-
-    def resolve(path: Path) -> Path:
-        if not (target := resolve_path(path)).is_relative_to(top):
-            raise ToolError("It links to a file outside the workspace and its repository.")
-        return repository.require_readable(target, show_path(path, "project", workspace))
-
-    return resolve
-
-
-def show_path(path: Path, scope: Scope, workspace: Workspace) -> str:
-    """Format a path on one line. The project's are relative, even above the workspace."""
-    text = os.path.relpath(path, workspace.root) if scope == "project" else workspace.display(path)
-    return replace_surrogates(escape_control_characters(text)).replace("\n", r"\n")
-
-
 def read_source(
-    kind: Literal["skill", "command"],
-    scope: Scope,
-    name: str,
-    path: Path,
-    workspace: Workspace,
-    resolve: Resolver,
+    kind: Kind, scope: Scope, name: str, path: Path, workspace: Workspace, resolve: Resolver
 ) -> PromptSource:
     """Read and parse one file. Whatever is wrong with it becomes the result's `problem`."""
     from soba.session.prompt_file import parse_prompt_file
 
-    shown = show_path(path, scope, workspace)
-    source = PromptSource(kind=kind, scope=scope, name=name, path=path, shown=shown)
+    settings, size = path.parent / "agents/openai.yaml", 0
+    has_settings = kind == "skill" and os.path.lexists(settings)
     try:
-        text, size = _read_text(path, resolve)
-        source = replace(source, size=size)
-        settings = path.parent / "agents/openai.yaml"
-        has_settings = kind == "skill" and path.name == SKILL_FILE and os.path.lexists(settings)
-        file = parse_prompt_file(text, _read_text(settings, resolve)[0] if has_settings else "")
+        text, size = read_text(resolve(path), MAX_FILE_BYTES)
+        file = parse_prompt_file(text, _read_settings(settings, resolve) if has_settings else "")
     except ToolError as error:
-        return replace(source, problem=replace_surrogates(escape_control_characters(str(error))))
-    problem = "Some of its characters are lost. Save it as UTF-8." if "\ufffd" in text else ""
-    return replace(source, file=file, problem=problem)
+        return replace(left_out(kind, scope, name, path, workspace, str(error)), size=size)
+    problem = f"It is {NOT_UTF8}. Save it as UTF-8." if "\ufffd" in text else ""
+    shown = _show_path(path, scope, workspace)
+    return PromptSource(kind, scope, name, path, shown, size, file, problem)
 
 
-def _read_text(path: Path, resolve: Resolver) -> tuple[str, int]:
-    """Return a file's text, which stops at `MAX_FILE_BYTES`, and its size."""
-    with disk.translate_os_errors("read", path.name), disk.open_file(resolve(path)) as file:
-        size, data = os.fstat(file.fileno()).st_size, file.read(MAX_FILE_BYTES)
-    if b"\0" in data:
-        raise ToolError(f"Save {path.name} as UTF-8.")
-    return "\n".join(data.decode("utf-8-sig", errors="replace").splitlines()) + "\n", size
+def left_out(
+    kind: Kind, scope: Scope, name: str, path: Path, workspace: Workspace, reason: str
+) -> PromptSource:
+    """The entry for a file or a folder that cannot be used. `reason` is a clause or a sentence."""
+    problem = _printable(f"{re.sub('^it', 'It', reason).removesuffix('.')}.")
+    return PromptSource(
+        kind, scope, name, path, _show_path(path, scope, workspace), problem=problem
+    )
+
+
+def _read_settings(path: Path, resolve: Resolver) -> str:
+    try:
+        return read_text(resolve(path), MAX_FILE_BYTES)[0]
+    except ToolError as error:
+        raise ToolError(f"Its agents/openai.yaml cannot be read: {error}.") from None
+
+
+def _show_path(path: Path, scope: Scope, workspace: Workspace) -> str:
+    """Format a path. The project's are relative, even above the workspace."""
+    is_relative = scope == "project"
+    return _printable(
+        os.path.relpath(path, workspace.root) if is_relative else workspace.display(path)
+    )
+
+
+def _printable(text: str) -> str:
+    return replace_surrogates(escape_control_characters(text)).replace("\n", r"\n")

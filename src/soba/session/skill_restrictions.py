@@ -10,7 +10,8 @@ from typing import Any
 from soba.config.home import SKILL_FILE
 from soba.core.errors import DO_WITHOUT, NO_OTHER_WAY, ActionDenied
 from soba.sandbox.workspace import Workspace
-from soba.session.prompt_sources import PromptSource, project_folders
+from soba.session.markdown_files import project_folders
+from soba.session.prompt_sources import PromptSource
 from soba.session.tool_rules import CallFacts, describe_call, locate_all, matches_any
 from soba.system.files import resolve_path
 

@@ -1,7 +1,7 @@
 """Finding Agent Skills: folders of instructions, each listed by one line in the prompt."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,14 +12,12 @@ from msgspec.structs import replace
 from soba.config.home import SKILL_FILE, HomePaths, skill_roots
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
+from soba.core.formatting import one_line
 from soba.core.setup_files import SetupFile
+from soba.core.text import replace_surrogates
 from soba.sandbox.workspace import Workspace
-from soba.session.prompt_sources import (
-    PromptSource,
-    project_resolver,
-    project_roots,
-    read_source,
-)
+from soba.session.markdown_files import MAX_FILES, PathRules, first_warnings, project_roots
+from soba.session.prompt_sources import Kind, PromptSource, left_out, read_source
 from soba.system.files import resolve_path
 
 if TYPE_CHECKING:
@@ -49,9 +47,9 @@ def with_repository_skills(workspace: Workspace) -> Workspace:
     """Let tools and commands read the skills that are in the repository, above the workspace."""
     folders: list[Path] = []
     for root in project_roots(workspace, *_PROJECT_ROOTS):
-        resolve = project_resolver(workspace)
+        resolve = PathRules(workspace).resolve
         # A link is followed only to a skill, as it could lead to any part of the repository.
-        skills = _skill_folders(root)
+        skills = _skill_folders(root)[:MAX_FILES]
         for folder in [root, *skills] if resolve_path(root) == root else skills:
             try:
                 target = resolve(folder)
@@ -84,12 +82,13 @@ class Skills:
         listed: dict[str, list[Skill]] = {"user": [], "project": []}
         self._without_room, sources = set(), _first_of_each_name(self.find())
         self._seen = {source.path for source in sources}
+        self.warn_of_first([source.warning for source in sources if source.warning], "skill")
         for source in sources:
-            self.warn_once(source.warning)
             if not (file := source.file) or not file.for_model:
                 continue
-            scope = f" (Only after you open a file that matches: {', '.join(file.paths)})"
-            name = " ".join(source.name.split())
+            globs = one_line(", ".join(file.paths), 1024)
+            scope = f" (Only after you open a file that matches: {globs})"
+            name = one_line(replace_surrogates(source.name), 255)
             skill = Skill(name, file.description + (scope if file.paths else ""), source.shown)
             if (room := room - len(str(skill).encode(errors="replace"))) >= 0:
                 listed[source.scope].append(skill)
@@ -112,16 +111,15 @@ class Skills:
         widened = replace(workspace, extra_readable=tuple(folders.values()))
 
         def resolve(path: Path) -> Path:
-            return widened.readable(str(path))
+            if not widened.contains(resolve_path(path)):  # where the model could not read it
+                raise ToolError("it links out of its folder. Link the whole folder instead")
+            return PathRules(widened).resolve(path)
 
         for name, folder in folders.items():
             path = folder / SKILL_FILE
             found.append(read_source("skill", "user", name, path, workspace, resolve))
         for root in project_roots(workspace, *_PROJECT_ROOTS):
-            in_project = project_resolver(workspace)
-            for folder in _skill_folders(root):
-                path = folder / SKILL_FILE
-                new = read_source("skill", "project", folder.name, path, workspace, in_project)
+            for new in _read_project_skills(root, workspace):
                 if not any(_is_same_skill(new, old) for old in found):
                     found.append(new)
         return found
@@ -147,6 +145,11 @@ class Skills:
             self._warned.add(message)
             self._notify(Notice(code=code, message=message, level="warning"))
 
+    def warn_of_first(self, warnings: Sequence[str], kind: Kind) -> None:
+        """Like `warn_once` for the first few of `warnings`. The rest are only counted."""
+        for warning in first_warnings(warnings, f"{kind}s"):
+            self.warn_once(warning, kind)
+
     @cached_property
     def restrictions(self) -> "SkillRestrictions":
         """What the skills and the commands that are in use rule out."""
@@ -164,6 +167,21 @@ class Skills:
         """Lift the restrictions of the skills and commands that the run used."""
         if self._has_restrictions:
             self.restrictions.run_ended()
+
+
+def _read_project_skills(root: Path, workspace: Workspace) -> Iterator[PromptSource]:
+    resolve = PathRules(workspace).resolve
+    try:
+        resolve(root)
+    except ToolError as error:
+        yield left_out("skill", "project", f"{root.name}:", root, workspace, str(error))
+        return
+    folders = _skill_folders(root)
+    for folder in folders[:MAX_FILES]:
+        yield read_source("skill", "project", folder.name, folder / SKILL_FILE, workspace, resolve)
+    for folder in folders[MAX_FILES : MAX_FILES + 1]:
+        reason = f"Soba reads only {MAX_FILES} skills in one folder"
+        yield left_out("skill", "project", folder.name, folder, workspace, reason)
 
 
 def _skill_folders(root: Path) -> Sequence[Path]:

@@ -113,7 +113,7 @@ def describe_call(name: str, arguments: dict[str, Any], workspace: Workspace) ->
 def locate_all(paths: Iterable[str], workspace: Workspace) -> tuple[Path, ...]:
     """Make the model's paths absolute, each both with its links followed and as it is spelled."""
     absolute = [workspace.absolute(path) for path in paths if path.isprintable() and path]
-    spellings = (os.path.realpath, os.path.normpath)
+    spellings = (resolve_path, os.path.normpath)
     return tuple(dict.fromkeys(Path(spell(path)) for path in absolute for spell in spellings))
 
 

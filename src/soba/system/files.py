@@ -14,8 +14,16 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _STATX_BTIME = -100, 0x100, 0x800
 
 
 def resolve_path(path: str | os.PathLike[str]) -> Path:
-    """Make a path that a user typed absolute, expanding `~` and resolving symbolic links."""
-    return Path(os.path.realpath(os.path.expanduser(path)))
+    """Make a path absolute, expanding `~` and resolving symbolic links.
+
+    If a link cannot be read, as some in /proc cannot, or starts an endless chain, the path is left
+    unresolved. The system cannot open it either.
+    """
+    path = os.path.expanduser(path)
+    try:
+        return Path(os.path.realpath(path))
+    except (OSError, RecursionError):
+        return Path(path).absolute()
 
 
 def temporary_file_name() -> str:
