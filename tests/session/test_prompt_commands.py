@@ -76,7 +76,7 @@ def test_a_repositorys_commands_reach_nothing_outside_it_or_private(soba, worksp
     )
     assert all(text.startswith("Refused: ") for text in refused) and notes is None
     assert "INSIDE" in inside and names == ["link"] and "s3cr3t" not in f"{refused}{warnings}"
-    assert "commands/notes is left out. It links to a file outside" in warnings
+    assert "commands/notes is left out. It is outside the repo" in warnings
 
 
 def test_a_run_from_a_hub_sees_only_its_folder(soba, server, workspace):
@@ -99,7 +99,7 @@ def test_files_as_people_save_them(soba, home):
     )
     assert "\n\nCafé x\n</" in windows and linked == windows.replace("windows", "linked")
     assert "as UTF-8" in wide and "over 256 KiB" in huge
-    assert "old.md has a fault. Some of its characters are lost." in warnings
+    assert "old.md has a fault. It is not UTF-8, so some characters are lost." in warnings
 
 
 def test_what_cannot_be_used_is_refused(soba):
@@ -161,3 +161,12 @@ def test_a_command_under_an_agent(agent, workspace, monkeypatch):
         sent = json.dumps(harness.server.last)
     assert done.stdout.strip() == "Done." and "Fix <7>" in sent and "disallows Bash until" in sent
     assert not (workspace / "ran").exists() and not (workspace / "made").exists()
+
+
+def test_a_project_cannot_take_the_short_name_of_a_users_command(soba):
+    command("~/.soba/commands/git/commit.md", "MINE")
+    command(".claude/commands/commit.md", "THEIRS")
+    command(".claude/commands/vcs/commit.md", "THEIRS")
+    mine, names, warnings = expand(soba, "/commit")
+    assert "MINE" in mine and names == ["git:commit", "project:commit", "vcs:commit"]
+    assert warnings.endswith("so .claude/commands/commit.md is /project:commit.")

@@ -140,6 +140,9 @@ def name_commands(
     for source in sources:
         if source.scope == "user":
             add(source)
+    for command in commands:
+        if command.source and command.aliases:
+            owners.setdefault(name_key(command.aliases[-1]), command.source.shown)
     for prompt in prompts:
         server, short = _typable(prompt.server), _typable(prompt.name)
         name = f"mcp__{server}__{short}"

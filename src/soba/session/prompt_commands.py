@@ -215,10 +215,12 @@ def _setup_files(commands: Sequence[PromptCommand]) -> list[SetupFile]:
 
 
 def _matching(name: str, commands: Sequence[PromptCommand]) -> list[PromptCommand]:
-    """The command that is listed as `name`, or else all that have it as an alias."""
+    """The command that is listed as `name`, or else those with that alias, the user's if any."""
     key = name_key(name)
     listed = [command for command in commands if name_key(command.name) == key]
-    return listed or [command for command in commands if key in map(name_key, command.aliases)]
+    aliased = [command for command in commands if key in map(name_key, command.aliases)]
+    users = [command for command in aliased if command.source and command.source.scope == "user"]
+    return listed or users or aliased
 
 
 def _bind_arguments(names: Sequence[str], arguments: str) -> dict[str, str]:
