@@ -95,10 +95,11 @@ def test_all_of_claude_codes_files_load_as_people_save_them(soba, server):
 
 
 @pytest.mark.parametrize("claude", [Path("AGENTS.md"), "MARK-agents\r\n", "@AGENTS.md\n"])
-def test_a_claude_md_that_repeats_agents_md_adds_nothing(soba, server, claude):
+def test_a_claude_md_that_repeats_agents_md_adds_nothing(soba, server, tmp_path, claude):
     write({"AGENTS.md": "MARK-agents", "CLAUDE.md": claude})
     assert notices(soba.events("Hi."), "instructions") == []
     assert marks(server.last) == ["agents"] and system_prompt(server).count("<project_file") == 1
+    assert all(file.is_loaded for file in listed(tmp_path).values())  # nothing is "left out"
     write({"AGENTS.override.md": "MARK-override"})
     soba.run("Hi.")
     assert marks(server.last) == ["override"]

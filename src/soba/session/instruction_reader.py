@@ -206,7 +206,6 @@ class InstructionReader:
         """Record that a file has been given, or empty it if that or a copy has been already."""
         if (first := self._taken.get(file.target, same_as)) and not file.is_left_out:
             file.text, file.warning, file.note = "", "", f"the same as {quote_path(first)}"
-            file.is_left_out = True
         self._taken.setdefault(file.target, file.name)
         return file
 
