@@ -442,6 +442,9 @@ async def test_slash_commands(soba, server, workspace):
         await editor.ask(session, "/fix 7", context)
         assert "Fix <7 /a.md>" in last_task(server) and last_task(server).count("Be brief.") == 1
         assert listed()["late"]["description"] == "Came late"
+        link = {"type": "resource_link", "name": "a b.py", "uri": "file:///a%20b.py"}
+        await editor.ask(session, "/triage", link, {"type": "text", "text": "old"})
+        assert "TRIAGE [('id', '/a b.py'), ('note', 'old')]" in last_task(server)
         await editor.ask(session, "/triage 7")
         assert "TRIAGE [('id', '7')]" in last_task(server)
         assert "needs id" in (await refused(editor.ask(session, "/triage")))[1]
@@ -453,4 +456,4 @@ async def test_slash_commands(soba, server, workspace):
         waiting = asyncio.create_task(editor.ask(session, "/triage 8"))
         await asyncio.sleep(0)
         await editor.agent.cancel(session)
-        assert await waiting == "cancelled" and len(server.requests) == 3
+        assert await waiting == "cancelled" and len(server.requests) == 4

@@ -7,9 +7,11 @@ from urllib.parse import unquote
 
 from acp import schema
 
+from soba.core.command_text import split_command_text
 from soba.core.errors import ConfigError
 from soba.core.images import Image, media_type, parse_image
 from soba.core.markdown import code_block
+from soba.session.command_arguments import join_arguments
 
 PromptBlock = (
     schema.TextContentBlock
@@ -34,16 +36,22 @@ def parse_prompt(
     words: list[str] = []
     attached: list[str] = []
     images: list[Image] = []
+
+    def mention(name: str) -> None:
+        # As a command's argument, a name with a space in it is still one word.
+        is_argument = split_command_text(" ".join(words).lstrip())
+        words.append(join_arguments([name]) if is_argument else name)
+
     for block in blocks:
         match block:
             case schema.TextContentBlock():
                 words.append(block.text)
             case schema.ResourceContentBlock():
-                words.append(_display_name(block.uri))
+                mention(_display_name(block.uri))
             case schema.ImageContentBlock():
                 images.append(_decode_image("An image", _decode_base64(block.data)))
             case schema.EmbeddedResourceContentBlock(resource=resource):
-                words.append(name := _display_name(resource.uri))
+                mention(name := _display_name(resource.uri))
                 # A selection has a fragment, such as #L1:5.
                 if is_private(name) or is_private(_display_name(resource.uri.partition("#")[0])):
                     attached.append(f"{name} is private (denyPaths), so its content is left out.")
