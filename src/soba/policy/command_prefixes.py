@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from soba.policy.shell_parser import ParsedCommandLine, Words
@@ -128,10 +129,12 @@ def significant_commands(line: ParsedCommandLine, workspace: Path) -> Iterator[W
     for words in line.commands:
         match words:
             case ("cd", str(target)) if _FOLDER.fullmatch(target) and len(folders) < _MAX_FOLDERS:
-                reached = {Path(os.path.realpath(os.path.normpath(f / target))) for f in folders}
-                if all(folder.is_relative_to(workspace) for folder in reached):
-                    folders |= reached
-                    continue
+                with suppress(OSError):  # a link that cannot be read may lead anywhere
+                    paths = (os.path.normpath(folder / target) for folder in folders)
+                    reached = {Path(os.path.realpath(path)) for path in paths}
+                    if all(folder.is_relative_to(workspace) for folder in reached):
+                        folders |= reached
+                        continue
             case ("echo" | "true", *_) if None not in words or only_exit_code_varies:
                 continue
             case _ if _is_filter(words):

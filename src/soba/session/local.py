@@ -17,7 +17,7 @@ from soba.config.runtime_registry import RUNTIMES
 from soba.config.settings import Mode
 from soba.core.accounting import UsageTotals
 from soba.core.capsule import CompactionCapsule
-from soba.core.errors import ConfigError
+from soba.core.errors import ConfigError, ToolError
 from soba.core.events import Emit, Event, HostContacted, Notice
 from soba.core.images import Image
 from soba.core.jobs import JobStatus
@@ -429,7 +429,10 @@ class LocalSession:
         if not workspace.private_files or "\0" in path:
             return False
         workspace.private_files.refresh()
-        return workspace.is_private(workspace.locate(path))
+        try:
+            return workspace.is_private(workspace.locate(path))
+        except ToolError:  # a link that cannot be read may lead anywhere
+            return True
 
     def restore_protected_paths(self) -> None:
         """Undo what background commands did to git's controls. Call it before the user's git."""

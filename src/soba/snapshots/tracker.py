@@ -98,7 +98,7 @@ class ChangeTracker:
         """Begin a step for the user's hooks, which may change any file, and likeliest `paths`."""
         await self.before_step(command=" ".join(paths))
         if paths and not self._run.open_step:  # the workspace gets no snapshots, but files do
-            await self.before_step([str(self._workspace.locate(path)) for path in paths])
+            await self.before_step([str(self._workspace.root / path) for path in paths])
 
     async def after_step(self, only: Collection[str] | None = None) -> ToolEffect:
         """End a step, and return the changed paths that have not been reported yet.

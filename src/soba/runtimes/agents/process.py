@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -44,7 +45,7 @@ class AgentProcess:
         try:
             while line := await self.process.stdout.readline():
                 with contextlib.suppress(ValueError, RecursionError):
-                    return msgspec.json.decode(line, type=dict[str, Any])
+                    return _decode(line)
         except ValueError as error:
             raise ModelError("runtime", f"{self._name} sent a line of over 64 MiB.") from error
         await asyncio.wait([self._stderr_reader], timeout=1)
@@ -75,7 +76,7 @@ class AgentProcess:
         """After `stop`, yield the last JSON objects that the agent sent and nobody received."""
         for line in self._unread_tail.splitlines():
             with contextlib.suppress(ValueError, RecursionError):
-                yield msgspec.json.decode(line, type=dict[str, Any])
+                yield _decode(line)
 
     async def _drain(self) -> None:
         assert self.process.stdout
@@ -87,6 +88,19 @@ class AgentProcess:
         assert self.process.stderr
         while chunk := await self.process.stderr.read(1 << 16):
             self._stderr_tail = (self._stderr_tail + chunk)[-_STDERR_TAIL_BYTES:]
+
+
+def _decode(line: bytes) -> dict[str, Any]:
+    """Decode a JSON object. Half of a surrogate pair, which msgspec refuses, becomes U+FFFD.
+
+    Claude Code passes on such a half from the model, and would wait for ever for an answer.
+    """
+    try:
+        return msgspec.json.decode(line, type=dict[str, Any])
+    except msgspec.DecodeError:
+        text = json.dumps(json.loads(line), ensure_ascii=False)
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return msgspec.json.decode(text, type=dict[str, Any])
 
 
 @contextlib.asynccontextmanager

@@ -63,7 +63,10 @@ def tool_inputs(call: HookedCall, workspace: Workspace) -> list[ToolInput]:
         # Agents trim a path and drop `..` before they follow links. Soba's own tools do not.
         whole = workspace.absolute(workspace.expand_tmpdir(path) if call.tool else path.strip())
         before, dots, after = whole.rpartition("/../") if call.tool else ("", "", whole)
-        return os.path.normpath(f"{os.path.realpath(before + dots)}/{after}" if dots else whole)
+        if dots:
+            with suppress(ToolError):  # the tool cannot follow it either
+                whole = f"{workspace.locate(before + dots)}/{after}"
+        return os.path.normpath(whole)
 
     if call.tool and not is_built_in(call):
         return [ToolInput(call.name, call.arguments, dict)]

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from soba.core.errors import ToolError
 from soba.policy.permissions import Permissions
 from soba.runtimes.agents.claude_code.control_protocol import Json
 from soba.sandbox.workspace import Workspace
@@ -32,4 +33,7 @@ def path_argument(arguments: Json) -> str:
 
 def display_path(workspace: Workspace, path: str | Path) -> str:
     """Format a path from Claude Code for display: relative if it is in the workspace."""
-    return workspace.display(Path(os.path.normpath(workspace.root / os.path.expanduser(path))))
+    try:
+        return workspace.display(Path(os.path.normpath(workspace.absolute(str(path)))))
+    except ToolError:  # the call is refused later
+        return str(path)

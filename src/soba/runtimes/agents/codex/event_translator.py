@@ -1,13 +1,12 @@
 """Translating Codex's items into Soba's messages and tool calls."""
 
 import asyncio
-import os
 import re
 import shlex
 import time
-from pathlib import Path
 
 from soba.core import events
+from soba.core.errors import ToolError
 from soba.core.messages import PlanStep, ToolEffect
 from soba.core.protocols import ToolResult
 from soba.models.listing import get_path
@@ -186,7 +185,10 @@ class CodexEventTranslator:
         return f"--- a/{path}\n+++ b/{self._display_path(moved) if moved else path}\n{hunks}"
 
     def _display_path(self, path: str) -> str:
-        return self._bridge.workspace.display(Path(os.path.realpath(path)))
+        try:
+            return self._bridge.workspace.display(self._bridge.workspace.locate(path))
+        except ToolError:
+            return path
 
     def _name_and_arguments(self, item: Json) -> tuple[str, Json] | None:
         """Describe an item as a tool call, or return None if it is not one."""
