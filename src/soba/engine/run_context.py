@@ -52,8 +52,8 @@ class AgentRuntimeContext(Struct, frozen=True, kw_only=True):
     """Those to offer beside the agent's own: the app's, MCP servers' and `recall`."""
     note_after_call: Callable[[str, dict[str, Any], ToolResult], str]
     """Returns the instructions that a call has newly brought into force, if there are any."""
-    on_compacted: Callable[[], None]
-    """Called when the agent has compacted its history, which may have dropped those notes."""
+    note_after_compaction: Callable[[], str]
+    """Returns all of those again, as the agent's own compaction may have dropped them."""
     rewritten_files: Callable[[], dict[str, int]]
     """Returns the files that the model knows from a Stop hook's note, with their times in ms."""
 

@@ -241,6 +241,20 @@ class TestUnderAgents:
         counts = [[sent(agent, n).count(f"NOTE-{x}") for x in ("ONE", "TWO")] for n in (0, 1, -1)]
         assert counts == [[0, 0], [1, 0], [1, 1]] and len(agent.server.requests) == 3
 
+    def test_a_subfolders_instructions_outlast_the_agents_compaction(
+        self, module, monkeypatch, workspace
+    ):
+        (workspace / "pkg").mkdir()
+        (workspace / "pkg/AGENTS.md").write_text("MARK-pkg")
+        with module.Harness(monkeypatch) as agent:
+            full = Turn(calls=[agent.shell("true")], input_tokens=990_000)
+            before = agent.shell("ls pkg"), agent.shell("echo two"), full
+            events = run(agent, *before, "A summary.", agent.shell("true"), "Done.")
+        assert notices(events, "compacted") and events[-1].result.text == "Done."
+        counts = [sent(agent, n).count("MARK-pkg") for n in (0, 1, -2, -1)]
+        # Codex's summary keeps as many of the user's messages as fit, and the note is one.
+        assert counts == [0, 1, 1, 2 if module is codex else 1]
+
     def test_the_agents_own_compaction_fires_hooks(self, module, monkeypatch):
         settings = {
             "PreCompact": [group(recording(), matcher="auto")],

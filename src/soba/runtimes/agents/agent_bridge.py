@@ -47,7 +47,7 @@ class AgentBridge:
         """The user's hooks, if there are any, for which the driver must hold the agent."""
         self.rewritten_files = agent.rewritten_files
         self._note_after_call = agent.note_after_call
-        self._on_compacted = agent.on_compacted
+        self._note_after_compaction = agent.note_after_compaction
         self._announced: dict[str, tuple[str, dict[str, Any]]] = {}
         self._context = context
         self._pipeline = context.pipeline
@@ -144,8 +144,14 @@ class AgentBridge:
 
     def compacted(self, agent_name: str) -> None:
         """Report that the agent has compacted its own history."""
-        self._on_compacted()
         self.emit(events.Notice(code="compacted", message=f"{agent_name} compacted its history."))
+
+    async def restore_notes(self) -> None:
+        """Add to the notes what the agent's compaction may have dropped, and what hooks say."""
+        if note := self._note_after_compaction():
+            self._context.conversation.notes.append(self._context.mask(note))
+        if self.hooks:
+            await self.hooks.after_compaction()
 
     def usage(self, usage: Usage, cost: float | None) -> None:
         """Report what one model request used."""

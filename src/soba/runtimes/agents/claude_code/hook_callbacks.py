@@ -1,4 +1,4 @@
-"""The callbacks at which Claude Code waits for the user's hooks, which Soba runs.
+"""The callbacks at which Claude Code waits for Soba's notes, and for the user's hooks.
 
 A call that Claude Code asks about meets the PreToolUse hooks in `permissions.py`.
 """
@@ -10,6 +10,7 @@ from soba.runtimes.agents.claude_code.control_protocol import Json
 from soba.runtimes.agents.claude_code.native_tools import NATIVE_TOOLS, PLAN_TOOL
 
 TURN_CALLBACK = "turn"
+COMPACTED_CALLBACK = "compacted"
 USER_HOOK_CALLBACK = "user"
 
 # A callback that times out lets Claude Code continue. Soba keeps each hook's own timeout.
@@ -18,17 +19,24 @@ _TIMEOUT_SECONDS = 20 * 24 * 3600
 
 def callbacks(bridge: AgentBridge) -> Json:
     """Build the `hooks` of the `initialize` request."""
-    if not bridge.hooks:
-        return {"PostToolBatch": [{"hookCallbackIds": [TURN_CALLBACK]}]}
-    callback = {"hookCallbackIds": [USER_HOOK_CALLBACK], "timeout": _TIMEOUT_SECONDS}
-    return {
-        "PostToolBatch": [callback | {"hookCallbackIds": [TURN_CALLBACK]}],
-        "PreToolUse": [callback | {"matcher": PLAN_TOOL}],
-        # Claude Code reads a file again after this, so a formatter does not make it stale.
-        "PostToolUse": [callback | {"matcher": "|".join(NATIVE_TOOLS)}],
-        "PreCompact": [callback],
-        "SessionStart": [callback | {"matcher": "compact"}],
+    hooks = {
+        "PostToolBatch": _callback(TURN_CALLBACK),
+        "SessionStart": _callback(COMPACTED_CALLBACK, matcher="compact"),
     }
+    if bridge.hooks:
+        hooks |= {
+            "PreToolUse": _callback(USER_HOOK_CALLBACK, matcher=PLAN_TOOL),
+            # Claude Code reads a file again after this, so a formatter does not make it stale.
+            "PostToolUse": _callback(USER_HOOK_CALLBACK, matcher="|".join(NATIVE_TOOLS)),
+            "PreCompact": _callback(USER_HOOK_CALLBACK),
+        }
+    return hooks
+
+
+async def handle_compacted(bridge: AgentBridge) -> Json:
+    """Give Claude Code again what its compaction has dropped, in time for its next request."""
+    await bridge.restore_notes()
+    return notes_answer(bridge, "SessionStart")
 
 
 async def handle_hook_callback(bridge: AgentBridge, request: Json) -> Json:
@@ -48,9 +56,6 @@ async def handle_hook_callback(bridge: AgentBridge, request: Json) -> Json:
         case {"hook_event_name": "PreCompact"}:
             if reason := await bridge.hooks.before_compaction(manual=False):
                 return {"decision": "block", "reason": reason}
-        case {"hook_event_name": "SessionStart"}:
-            await bridge.hooks.after_compaction()
-            return notes_answer(bridge, "SessionStart")
     return {}
 
 
@@ -58,6 +63,10 @@ def notes_answer(bridge: AgentBridge, event: str) -> Json:
     """The part of a callback's answer that gives the model the waiting notes, if there are any."""
     notes = bridge.take_notes()
     return _answer(event, {"additionalContext": notes}) if notes else {}
+
+
+def _callback(callback_id: str, **fields: str) -> list[Json]:
+    return [{"hookCallbackIds": [callback_id], "timeout": _TIMEOUT_SECONDS, **fields}]
 
 
 def _answer(event: str, fields: Json) -> Json:

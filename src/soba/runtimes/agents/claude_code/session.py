@@ -173,6 +173,10 @@ class ClaudeSession:
                 )
             case {"subtype": "hook_callback", "callback_id": hook_callbacks.TURN_CALLBACK}:
                 self._respond_in_background(request_id, self._end_turn())
+            case {"subtype": "hook_callback", "callback_id": hook_callbacks.COMPACTED_CALLBACK}:
+                self._respond_in_background(
+                    request_id, hook_callbacks.handle_compacted(self._bridge)
+                )
             case {"subtype": "hook_callback", "callback_id": hook_callbacks.USER_HOOK_CALLBACK}:
                 self._respond_in_background(
                     request_id, hook_callbacks.handle_hook_callback(self._bridge, request)

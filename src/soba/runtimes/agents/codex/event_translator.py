@@ -103,8 +103,7 @@ class CodexEventTranslator:
             self._reasoning += "\n\n".join(item.get("summary") or ())
         elif item["type"] == "contextCompaction":
             self._bridge.compacted("Codex")
-            if self._bridge.hooks:
-                await self._bridge.hooks.after_compaction()
+            await self._bridge.restore_notes()
         elif call := self._name_and_arguments(item):
             self.announce_call(item["id"], *call)
             result = self.result_overrides.pop(item["id"], self._tool_result(item))
