@@ -18,10 +18,7 @@ from soba.core.actions import (
     Action,
     FileEditAction,
     NetworkAction,
-    OutsideReadAction,
-    ShellCommandAction,
 )
-from soba.core.approvals import Decision, explain_decision
 from soba.core.errors import ActionDenied, ToolError
 from soba.core.events import Notice, ToolFinished, ToolStarted
 from soba.core.messages import AssistantMessage, ToolCall, ToolEffect, ToolMessage
@@ -37,10 +34,10 @@ from soba.core.results import Result
 from soba.core.text import head_and_tail
 from soba.core.tool_arguments import fit_to_schema, list_fields
 from soba.engine.approvals import Approvals
+from soba.engine.call_authorizer import CallAuthorizer
 from soba.engine.call_state import CallState
-from soba.engine.conversation import COMMAND_INTERRUPTED, INTERRUPTED, NOT_STARTED, Conversation
+from soba.engine.conversation import COMMAND_INTERRUPTED, INTERRUPTED, Conversation
 from soba.engine.run import Run, RunOutcome
-from soba.policy.verdicts import Ask, Deny
 
 if TYPE_CHECKING:
     from soba.engine.hook_stages import HookStages
@@ -118,10 +115,9 @@ class ToolPipeline:
     ) -> None:
         """A run with no workspace has no `permissions` and no `tracker`. `tools` are the run's."""
         self.user_hooks = user_hooks
-        self._tools = tools
+        self._authorizer = CallAuthorizer(run, approvals, permissions, tracker, tools)
         self._run = run
         self._conversation = conversation
-        self._approvals = approvals
         self._permissions = permissions
         self._tracker = tracker
         self._hooks = hooks
@@ -184,7 +180,7 @@ class ToolPipeline:
         if (answer := state.hook_answer) and answer.question and not answer.waits_for_policy:
             from soba.policy.hook_verdicts import hook_question
 
-            await self._ask(call_id, state, hook_question(answer.question, None, None))
+            await self._authorizer.ask(call_id, state, hook_question(answer.question, None, None))
             answer.question, answer.allows, state.approved_for_hook = None, True, True
         state.passed_before_hooks, state.blocked = arguments, False
         return arguments
@@ -196,38 +192,11 @@ class ToolPipeline:
 
     async def authorize(self, call_id: str, action: Action) -> None:
         """Apply the policy, ask if it says so, and take a snapshot. Raises ActionDenied."""
-        if not (permissions := self._permissions):
-            raise ActionDenied("This run has no workspace.")
-        if isinstance(action, NetworkAction):
-            await self._authorize_connection(call_id, action, permissions)
-            return
-        if isinstance(action, OutsideReadAction):
-            action = replace(action, has_shell=any(t.spec.name == "bash" for t in self._tools()))
-        state = self._state(call_id)
-        mode, verdict = permissions.mode, permissions.decide(action)
-        may_change = self._tracker and permissions.may_change_files(action)
-        state.blocked, state.command = True, None
-        if isinstance(verdict, Deny):
-            raise ActionDenied(verdict.reason)
-        question = state.with_hook_answer(verdict, action, permissions)
-        if isinstance(question, Ask):
-            decision = await self._ask(call_id, state, question)
-            if isinstance(verdict, Ask):
-                await permissions.record_approval(verdict, decision, self._run.emit)
-            if state.hook_answer:
-                state.hook_answer.question = None
-        state.blocked = False
-        # The snapshot follows the question, as the user is likeliest to edit while one waits.
-        if self._tracker and may_change:
-            targets = action.targets if isinstance(action, FileEditAction) else ()
-            command = action.command if isinstance(action, ShellCommandAction) else ""
-            await self._tracker.before_step(targets, command)
-            state.changes_files.append(action)
-        # A snapshot can take seconds. What the old mode allowed unasked, the new one may not.
-        if permissions.mode != mode and not isinstance(question, Ask):
-            await self.authorize(call_id, action)
-        if isinstance(action, ShellCommandAction):
-            state.command = action.command
+        if isinstance(action, NetworkAction):  # which can come after its call has been finished
+            state = self._calls.get(call_id, CallState())
+        else:
+            state = self._state(call_id)
+        await self._authorizer.authorize(call_id, state, action)
 
     async def execute(
         self, call_id: str, tool: ToolProtocol, arguments: dict[str, Any], max_bytes: int
@@ -369,47 +338,6 @@ class ToolPipeline:
     def _state(self, call_id: str) -> CallState:
         """Find or create a call's state. An agent can ask about a call before it announces it."""
         return self._calls.setdefault(call_id, CallState())
-
-    async def _ask(self, call_id: str, state: CallState, question: Ask) -> Decision:
-        mask, request = self._run.mask, question.request
-        request = replace(
-            request,
-            subject=mask(request.subject),
-            reason=mask(request.reason),
-            diff=mask(request.diff),
-            scope=mask(request.scope),
-        )
-        if mask(request.prefix) != request.prefix:
-            request = replace(request, prefix="", can_save=False)
-        acted, state.may_have_acted = state.may_have_acted, False
-        decision = await self._approvals.ask(call_id, Ask(request, question.scope), self._run.emit)
-        if not decision.allow:
-            state.user_message = decision.user_message
-        # A cancel at the prompt is no answer. It reaches a child run only a moment later.
-        if any(run.stopping for run in (self._run, *self._run.ancestors)):
-            raise ToolError(NOT_STARTED)
-        if not decision.allow:
-            raise ActionDenied(explain_decision(decision))
-        state.may_have_acted = acted
-        return decision
-
-    async def _authorize_connection(
-        self, call_id: str, action: NetworkAction, permissions: "Permissions"
-    ) -> None:
-        """Authorize a connection. Refusing one does not block its call, which is under way."""
-        from soba.engine.host_questions import ask_about_host
-
-        verdict = permissions.decide(action)
-        if isinstance(verdict, Deny):
-            raise ActionDenied(verdict.reason)
-        if isinstance(verdict, Ask):
-            decision = await ask_about_host(
-                verdict, call_id, self._run, self._approvals, permissions
-            )
-            if not decision.allow:
-                if decision.user_message and call_id in self._calls:
-                    self._calls[call_id].user_message = decision.user_message
-                raise ActionDenied(explain_decision(decision))
 
     async def _run_after_hooks(
         self, name: str, arguments: dict[str, Any], result: ToolResult
