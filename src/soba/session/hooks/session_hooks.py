@@ -148,7 +148,9 @@ class SessionHooks:
             for one, reply in found:
                 shown, name = given.for_matcher(one.handler.matcher.text), one.handler.name
                 if reply.ask and not question:
-                    question = _question(call, shown, f"{name} wants you to decide: {reply.ask}")
+                    # It may stand in for the policy's question, which would have named the tool.
+                    reason = f"{name} asks you about {call.name}: {reply.ask}"
+                    question = _question(call, shown, reason)
                 if (updated := reply.updated_input) is None or updated == shown.fields:
                     continue
                 if (arguments := _restore(shown, updated)) is None:
