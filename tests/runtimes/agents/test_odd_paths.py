@@ -1,9 +1,13 @@
 """No path that a model names ends a run, or makes it wait, on any runtime."""
 
+import asyncio
 import os
 
 import pytest
 
+from soba.config.loader import load
+from soba.session.local import open_local
+from soba.session.options import SessionOptions
 from support import claude_code, codex, own_loop
 from support.command import of_type
 from support.hooks import group, run, write
@@ -50,3 +54,12 @@ def test_the_run_continues_and_no_call_crashes(agent, has_hooks):
     assert (events[-1].result.error, events[-1].result.text) == (None, "Done.")
     results = [one.text for one in of_type(events, "tool_finished")] + agent.server.tool_results()
     assert not [text for text in results if "Error(" in text]
+
+
+def test_a_link_that_cannot_be_read_counts_as_private(soba):
+    async def main():
+        config = load(overrides=soba.options()["overrides"] | {"denyPaths": [".env"]})
+        async with open_local(config, SessionOptions()) as session:
+            return session.is_private("closed"), session.is_private("other")
+
+    assert asyncio.run(main()) == (True, False)
