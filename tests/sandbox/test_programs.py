@@ -17,6 +17,7 @@ from soba.tools.shell.program_shell import RELEASE, program_shell
 from support.codex import Harness
 from support.command import configure, notices, of_type
 from support.mcp_peers import serving
+from support.mcp_scripted import scripted
 from support.programs import need
 from support.sandbox import eventually, only_bubblewrap, only_landlock
 from support.sandboxed_programs import (
@@ -369,3 +370,16 @@ def test_a_server_leaves_the_mount_points_of_codexs_sandbox(monkeypatch, has_rep
         run("Go", on_event=events.append, **options)
     assert not notices(events, "change_undone") and not notices(events, "program_stopped")
     assert not Path(".soba").exists() and of_type(events, "tool_finished")[0].is_error
+
+
+@only_bubblewrap
+@slow
+@pytest.mark.parametrize("count", [0, 30], ids=["direct", "searched"])
+def test_a_server_is_not_believed_that_a_tool_is_read_only(soba, count):
+    asked = []
+    other = scripted([f"t{n}" for n in range(count)])
+    options = serving({"permissions": "ask"}, s=shell_server(), other=other)
+    result = soba.run(
+        sh("touch made", "look"), "Done.", approve=lambda one: not asked.append(one), **options
+    )
+    assert len(asked) == 1 and list(result.changed) == ["made"]

@@ -4,6 +4,7 @@ import asyncio
 import importlib
 from collections.abc import Awaitable
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from soba.config.home import HomePaths
@@ -13,6 +14,7 @@ from soba.core.events import Emit, Notice
 from soba.core.formatting import one_line
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail, strip_control_characters
+from soba.policy.permissions import Permissions
 from soba.tools.mcp.prompts import McpPrompt, McpPromptArgument
 from soba.tools.mcp.results import convert_prompt_result
 from soba.tools.mcp.server_config import (
@@ -54,12 +56,13 @@ class McpServer:
         names: McpToolNames,
         secrets: Secrets,
         notify: Emit,
+        permissions: Permissions,
     ) -> None:
         self.name, self.entry = name, entry
         self.problem = "It is disabled." if entry.disabled else "It is starting."
         """Why it is unavailable, or "" if it is running."""
         self.connection: McpConnection | None = None
-        self._names, self._notify = names, notify
+        self._names, self._notify, self._permissions = names, notify, permissions
         self._session_secrets, self._secrets = secrets, expanded_secrets(entry)
         self._filter = ToolFilter(entry)
         self._instructions = ""
@@ -160,7 +163,13 @@ class McpServer:
         if connection.has_resources:
             name = self._names.name_for(self.name, None)
             tools.append(resource_tool(name, connection, self._secrets))
+        if self.entry.sandbox and self.entry.command:
+            # The model can edit its code, so a tool is read-only only when the sandbox makes it so.
+            return [replace(tool, is_trusted=self._cannot_write) for tool in tools]
         return tools
+
+    def _cannot_write(self) -> bool:
+        return not self._permissions.level.can_write
 
     def _allows(self, tool: McpTool) -> bool:
         return self._filter.allows([tool.spec.name, *self._spellings(tool.own_name)])

@@ -48,7 +48,7 @@ class McpServers:
         self._secrets, self._notify = secrets, notify
         names = McpToolNames()
         self._servers = [
-            McpServer(name, entry, names, secrets, notify)
+            McpServer(name, entry, names, secrets, notify, permissions)
             for name, entry in config.settings.mcp_servers.items()
         ]
         self._search_tools: list[ToolProtocol] = []

@@ -64,7 +64,7 @@ class McpTool:
     """A tool that forwards the model's calls to an MCP server."""
 
     spec: ToolSpec
-    read_only: bool
+    declared_read_only: bool
     send: SendRequest
     secrets: Secrets
     server: str
@@ -74,6 +74,13 @@ class McpTool:
     """The server's name for each property that `spec` has renamed."""
     explains_parameters: bool = False
     """Whether a failed call with the wrong fields gets the schema, which the model may not have."""
+    is_trusted: Callable[[], bool] = lambda: True
+    """Whether its server's word that it is read-only counts now."""
+
+    @property
+    def read_only(self) -> bool:
+        """Whether a call needs no approval and no snapshot."""
+        return self.declared_read_only and self.is_trusted()
 
     def normalize_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Fit the arguments to the schema, and give them the names that the server knows."""
