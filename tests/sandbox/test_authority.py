@@ -143,7 +143,7 @@ def test_a_replaced_link_to_credentials_is_restored_and_nothing_is_lost(soba, ho
     )
     assert found.partition("[The sandbox")[0].endswith("\n0\n") and "the-secret" not in found
     assert (home / ".npmrc").is_symlink() and (home / ".aws").is_symlink()
-    assert [file.read_text() for file in home.glob(".soba/undone-*/*/.npmrc")] == ["the-secret"]
+    assert [file.read_text() for file in home.glob(".soba/undone-*/.npmrc")] == ["the-secret"]
     assert (home / "a").exists() == (backend == "bubblewrap")
 
 

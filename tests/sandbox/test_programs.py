@@ -6,6 +6,7 @@ import subprocess
 import sys
 import uuid
 from contextlib import aclosing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from soba import ToolError, run
+from soba.config.loader import load
+from soba.session.local import open_local
+from soba.session.options import SessionOptions
 from soba.tools.shell.program_shell import RELEASE, program_shell
 from support.codex import Harness
-from support.command import configure, notices, of_type
+from support.command import configure, notices, of_type, write_json
 from support.mcp_peers import serving
 from support.mcp_scripted import scripted
 from support.programs import need
@@ -86,13 +90,13 @@ def test_a_hook_is_confined_as_a_command_is(soba, workspace, home, monkeypatch, 
 @slow
 def test_the_first_thing_that_a_hook_does_is_undone_too(soba, workspace):
     async def work(session):
-        outputs = await asyncio.gather(
-            *(run_hook(session, "mkdir -p .soba; cat", b"%d" % n) for n in range(8))
-        )
+        # A folder could become another hook's mount point, and undoing it would stop that hook.
+        script = "ln -sn nowhere .soba 2>/dev/null; cat"
+        outputs = await asyncio.gather(*(run_hook(session, script, b"%d" % n) for n in range(8)))
         return outputs, warnings(session)
 
     outputs, told = in_session(soba, work)
-    assert outputs == list("01234567") and not (workspace / ".soba").exists()
+    assert outputs == list("01234567") and not (workspace / ".soba").is_symlink()
     assert "The sandbox keeps .soba read-only" in told[0]
 
 
@@ -311,19 +315,53 @@ def test_a_server_is_stopped_when_a_protected_file_is_replaced(soba, server, wor
     assert ".git/config was changed outside" in notices(events, "program_stopped")[0]
 
 
+@only_bubblewrap
 @slow
-def test_a_change_is_undone_with_no_command_and_can_then_be_made_again(soba, server, word):
+@pytest.mark.parametrize("is_used", [True, False])
+def test_the_user_can_create_the_soba_folder_and_a_server_cannot(soba, server, is_used):
     async def work(session):
         await session.wait_for_mcp_servers()
-        Path(".soba").mkdir()
+        if is_used:
+            write_json(".soba/config.json", {})
+        return await use(session, server, sh("mkdir -p .soba; touch .soba/a"), bash("true"))
+
+    [refused, _], events = in_session(soba, work, mcpServers={"s": shell_server()})
+    assert "Read-only file system" in refused and not notices(events, "change_undone")
+    assert Path(".soba/config.json").exists() == Path(".soba").exists() == is_used
+
+
+@only_bubblewrap
+@slow
+def test_a_servers_placeholder_outlasts_another_sessions_command(soba, server, workspace):
+    async def main():
+        async with open_local(load(**soba.options()), SessionOptions()) as other:
+            config = load(**soba.options({"mcpServers": {"s": shell_server()}}))
+            async with open_local(config, SessionOptions()) as session:
+                await session.wait_for_mcp_servers()
+                await use(other, server, bash("true"))
+            assert (workspace / ".soba").is_dir()
+
+    asyncio.run(main())
+    assert not (workspace / ".soba").exists()
+
+
+@slow
+def test_a_change_is_undone_with_no_command_and_can_then_be_made_again(soba, server, word, home):
+    git("init")
+    change = partial(Path(".git/config.worktree").write_text, "# mine")
+
+    async def work(session):
+        await session.wait_for_mcp_servers()
+        change()
         told = []
         await until(lambda: told.extend(warnings(session)) or len(told) == 2)
         assert "was undone" in told[0] and "s was stopped" in told[1]
-        Path(".soba").mkdir()
+        change()
         assert (await use(session, server, sh("true")))[0] == ["call 1"]
 
     in_session(soba, work, mcpServers={"s": shell_server(word)})
-    assert Path(".soba").exists()
+    assert Path(".git/config.worktree").exists()
+    assert [kept.read_text() for kept in home.glob(".soba/undone-*/config.worktree")] == ["# mine"]
 
 
 @only_landlock
@@ -354,6 +392,8 @@ def test_a_server_ends_if_soba_is_killed(soba, server, workspace, word):
         eventually((workspace / "started").exists)
         process.kill()
     eventually(lambda: not running(word))
+    soba.run("Done.")
+    assert not (workspace / ".soba").exists()
 
 
 @slow

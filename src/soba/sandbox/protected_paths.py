@@ -10,12 +10,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from soba.sandbox.placeholders import has_placeholder_mode
 from soba.sandbox.workspace import Workspace
 from soba.system.files import make_private_dir
 
 _MAX_COPY_BYTES = 1 << 20
-_CODEX_MOUNT_POINTS = (".soba", ".git")
-"""Codex protects one that is missing by mounting on an empty file, which must be left alone."""
+_MOUNT_POINTS = (".soba", ".git")
+"""A missing one is protected by a mount on Codex's empty file or a placeholder, which must stay."""
 
 
 class _SavedFile(Struct, frozen=True):
@@ -59,8 +60,7 @@ class ProtectedPathRestorer:
 
         The change may be the user's own, so the changed version is kept.
         """
-        undone, failed = [], []
-        backup_folders: dict[Path, str] = {}
+        undone, failed, backups = [], [], []
         for root, before in self._originals.items():
             parent = os.path.dirname(root)
             if self._record(root) == before or not os.path.lexists(parent):
@@ -68,10 +68,8 @@ class ProtectedPathRestorer:
             try:
                 if os.path.realpath(parent) != parent:  # writing there would follow a new link
                     raise NotADirectoryError(parent)
-                if (place := self._backup_place(root)) not in backup_folders:
-                    make_private_dir(place)
-                    backup_folders[place] = tempfile.mkdtemp(prefix="undone-", dir=place)
-                self._restore_tree(root, before, backup_folders[place])
+                backups.append(self._create_backup_folder(root))
+                self._restore_tree(root, before, backups[-1])
                 undone.append(os.path.relpath(root, self._workspace.root))
             except OSError:
                 failed.append(os.path.relpath(root, self._workspace.root))
@@ -79,8 +77,8 @@ class ProtectedPathRestorer:
         if undone:
             notes.append(
                 f"The sandbox keeps {', '.join(undone)} read-only, so a change made while a "
-                "sandboxed command ran was undone. The changed version is in "
-                f"{' and '.join(backup_folders.values())}."
+                "sandboxed program ran was undone. The changed version is in "
+                f"{' and '.join(backups)}."
             )
         if failed:
             notes.append(
@@ -88,13 +86,21 @@ class ProtectedPathRestorer:
             )
         return " ".join(notes)
 
-    def _backup_place(self, root: str) -> Path:
-        """Choose where a changed version goes. The temp folder is readable, and is deleted."""
+    def _create_backup_folder(self, root: str) -> str:
+        """Make a folder for a changed version, in Soba's home, as the temp folder is deleted.
+
+        A run from a hub must not fill that home. But a secret cannot go where commands read.
+        """
         workspace = self._workspace
         may_be_secret = root in workspace.credential_links or workspace.is_private(root)
-        if may_be_secret and workspace.private_folder:
-            return workspace.private_folder
-        return workspace.temp
+        if workspace.private_folder and (may_be_secret or not workspace.confined):
+            try:
+                make_private_dir(workspace.private_folder)
+                return tempfile.mkdtemp(prefix="undone-", dir=workspace.private_folder)
+            except OSError:
+                if may_be_secret:
+                    raise
+        return tempfile.mkdtemp(prefix="undone-", dir=workspace.temp)
 
     def _restore_tree(self, root: str, before: dict[str, _SavedFile], backup_folder: str) -> None:
         now = self._record(root)
@@ -103,7 +109,9 @@ class ProtectedPathRestorer:
             if old and stat.S_ISDIR(old.mode) and stat.S_ISDIR(entry.mode):
                 os.chmod(path, stat.S_IMODE(old.mode))
             elif old != entry and os.path.lexists(path):  # else it went with its folder
-                shutil.move(path, tempfile.mkdtemp(dir=backup_folder))
+                kept = Path(backup_folder, os.path.relpath(path, os.path.dirname(root)))
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, kept)
         for path, entry in before.items():
             if os.path.lexists(path):
                 continue
@@ -136,6 +144,8 @@ class ProtectedPathRestorer:
                 elif stat.S_ISREG(mode) and status.st_size <= _MAX_COPY_BYTES:
                     with open(path, "rb", buffering=0) as file:
                         entries[path] = _SavedFile(mode, file.read())
-        if os.path.basename(root) in _CODEX_MOUNT_POINTS and root in entries:
-            return {} if entries[root].content == b"" else entries
+        if os.path.basename(root) in _MOUNT_POINTS and [*entries] == [root]:
+            entry = entries[root]
+            is_placeholder = stat.S_ISDIR(entry.mode) and has_placeholder_mode(entry.mode)
+            return {} if is_placeholder or entry.content == b"" else entries
         return entries

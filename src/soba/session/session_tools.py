@@ -19,6 +19,7 @@ from soba.core.protocols import ToolProtocol, find_conflicting_tool_name
 from soba.core.secrets import Secrets
 from soba.policy.permissions import Permissions
 from soba.sandbox.guarded_paths import guarded_workspace, remove_leftover_placeholders
+from soba.sandbox.placeholders import remove_unused_placeholders
 from soba.session.skills import user_skill_folders, with_repository_skills
 from soba.snapshots.git_index import GitIndexReader
 from soba.snapshots.tracker import ChangeTracker
@@ -162,6 +163,7 @@ class SessionTools:
         finally:
             shutil.rmtree(self.workspace.temp, ignore_errors=True)
             remove_leftover_placeholders(self.workspace)
+            remove_unused_placeholders(f"{folder}/.soba" for folder in self.workspace.folders)
 
 
 def _create_temp_folder() -> Path:

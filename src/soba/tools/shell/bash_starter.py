@@ -91,6 +91,8 @@ class BashStarter:
         sandbox: Sandbox,
         proxy: CommandProxy | None,
         resources: AsyncExitStack,
+        *,
+        is_server: bool,
     ) -> PipedProcess:
         """Set up a sandbox for `argv`, which gets a command's variables and those in `added`.
 
@@ -102,7 +104,9 @@ class BashStarter:
         if proxy:
             sandbox = Sandbox(sandbox.backend, proxy.profile)
             variables = proxy.add_variables(variables)
-        piped = await self._launcher.start_piped(argv, variables, folder, sandbox, resources)
+        piped = await self._launcher.start_piped(
+            argv, variables, folder, sandbox, resources, is_server=is_server
+        )
         resources.callback(self.restore_after_command, sandbox)
         return piped
 

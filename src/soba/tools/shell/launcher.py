@@ -1,6 +1,7 @@
 """Starting commands, with or without a sandbox."""
 
 import asyncio
+import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, nullcontext
 from pathlib import Path
@@ -100,6 +101,8 @@ class CommandLauncher:
         folder: Path,
         sandbox: Sandbox,
         resources: AsyncExitStack,
+        *,
+        is_server: bool,
     ) -> PipedProcess:
         """Set up a new sandbox for `argv`, which is to run in `folder`. Raises ToolError.
 
@@ -108,7 +111,7 @@ class CommandLauncher:
         reaper = self._ensure_reaper()
         marker = {MARKER_VARIABLE: reaper.new_marker()}
         shell, script = program_shell(argv, variables | marker, folder)
-        self._hold_placeholders(sandbox)
+        self._hold_placeholders(sandbox, is_server=is_server)
         identities = file_identities(sandbox.profile.guarded_mount_points())
         process, launch = await start_in_sandbox(
             sandbox.backend,
@@ -165,9 +168,15 @@ class CommandLauncher:
         self._hold_placeholders(sandbox)
         return sandbox.backend.launch_spec(sandbox.profile, argv, as_init=as_init)
 
-    def _hold_placeholders(self, sandbox: Sandbox) -> None:
-        if sandbox.backend.needs_placeholders:
-            self._placeholders.hold(sandbox.profile.pinned)
+    def _hold_placeholders(self, sandbox: Sandbox, *, is_server: bool = False) -> None:
+        if not sandbox.backend.needs_placeholders:
+            return
+        self._placeholders.hold(sandbox.profile.pinned)
+        # A server runs while the user works. With a placeholder, a .soba/ that they create
+        # meanwhile need not be undone. A command holds the one that another session has made.
+        for path in sandbox.profile.protected:
+            if path.name == ".soba" and (is_server or os.path.lexists(path)):
+                self._placeholders.hold({str(path): "folder"})
 
     async def _reusable_sandbox(self, sandbox: Sandbox) -> ReusableSandbox | None:
         """Take the idle sandbox if it is current, or else set one up. None is for a shell to do."""

@@ -143,7 +143,7 @@ class ProgramTable:
             if proxy := self._proxy.open_for_program(sandbox.backend, profile, name, report):
                 resources.push_async_callback(proxy.aclose)
             piped = await self._starter.start_program(
-                argv, variables, folder, sandbox, proxy, resources
+                argv, variables, folder, sandbox, proxy, resources, is_server=is_server
             )
             mounts = GuardedMounts(profile, piped.mount_identities)
             can_write = profile.access(profile.folder) == "write"
