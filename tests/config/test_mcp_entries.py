@@ -66,6 +66,12 @@ def test_a_spelling_is_honoured_with_no_warning(entry, meaning):
         ({"state": "off"}, "may be a restriction"),
         ({"allowedDirectory": "/src"}, "may be a restriction"),
         ({"omit_tools_from": ["direct"]}, "may be a restriction"),
+        ({"autoStart": False}, "may be a restriction"),
+        ({"mode": "read-only"}, "may be a restriction"),
+        ({"options": {"safety": [{"readOnly": True}]}}, "may be a restriction"),
+        ({"config": {"write": False}}, "may be a restriction"),
+        ({"debugTools": False}, "may be a restriction"),
+        ({"onlyTools": []}, "may be a restriction"),
         ({"enabled": "sometimes"}, "true or false"),
         ({"sandbox": {"network": {"allowedDomains": []}}}, "true or false"),
         ({"excludeTools": [1]}, "a list of tools' names"),
@@ -82,13 +88,30 @@ def test_a_spelling_is_honoured_with_no_warning(entry, meaning):
 def test_what_cannot_be_honoured_leaves_out_that_server(entry, reason):
     taken, warning = loaded(entry)
     assert taken["disabled"] and f"server s is left out. `{[*entry][-1]}`" in warning
-    assert reason in warning
+    assert reason in warning and warning.endswith(taken["disabledReason"])
 
 
-@pytest.mark.parametrize("entry", [{"colour": "red"}, {"envFile": ".env"}, {"priority": 2}])
+@pytest.mark.parametrize(
+    "entry",
+    [
+        *({"colour": "red"}, {"envFile": ".env"}, {"priority": 2}, {"autoStart": True}),
+        *({"debug": False}, {"logLevel": "none"}, {"networkTimeout": 60}, {"retries": 0}),
+        *({"tags": ["db"]}, {"metadata": {"tools": 3}}, {"author": {"name": "A"}}),
+        *({"iconPath": "a.svg"}, {"model": "m"}, {"mode": "stdio"}, {"workingDirectory": "/"}),
+        *({"readOnly": False}, {"blockedTools": []}, {"serverInstructions": True}),
+        *({"environment": "production"}, {"startup_timeout_sec": 0}, {"Timeout": "1m"}),
+    ],
+    ids=str,
+)
 def test_an_unknown_key_that_restricts_nothing_only_warns(entry):
     taken, warning = loaded(entry)
     assert taken == {} and f"`mcpServers.s.{next(iter(entry))}` is ignored" in warning
+
+
+def test_sobas_own_spelling_wins_and_null_is_unset():
+    entry = {"tool_timeout_sec": 5, "timeout": 9, "environment": {"A": "1"}, "env": {"B": "2"}}
+    taken, warning = loaded(entry | {"sandbox": None, "enabled": None})
+    assert taken == {"timeout": 9, "env": {"B": "2"}} and warning.count("is ignored") == 2
 
 
 def test_a_refused_entry_still_replaces_the_users_own_and_is_listed(workspace, capsys):

@@ -7,14 +7,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from soba.config.mcp_settings import McpServerSettings
 from soba.config.setting_names import did_you_mean
 from soba.config.setting_types import BOOLEAN_WORDS
 
 # The keys in these tables are as `_fold` leaves them.
 _OWN = {key.lower(): key for key in McpServerSettings.__struct_encode_fields__}
-_RENAMED = {"environment": "env", "httpheaders": "headers"}
-_SECONDS = {"startuptimeoutsec": "startupTimeout", "tooltimeoutsec": "timeout"}
+_RENAMED = _OWN | {"environment": "env", "httpheaders": "headers"}
+_RENAMED |= {"startuptimeoutsec": "startupTimeout", "tooltimeoutsec": "timeout"}
 _SWITCHES = {
     # Each has the setting that it turns on, and the value that does so.
     "disabled": ("disabled", True),
@@ -38,11 +40,18 @@ _UNSUPPORTED = {
     *("targetserviceaccount", "startuptimeoutms"),
 }
 _UNRESTRICTED_APPROVAL_MODES = ("auto", "approve")
-_RESTRICTIVE_WORDS = (
-    "tool|allow|deny|denied|block|[ie][nx]clu|enabl|disabl|activ|only|sandbox|isolat|restrict|"
-    "limit|forbid|permi|polic|approv|confirm|scope|access|filter|hid|ignor|skip|list|root|path|"
-    "director|network|mode|safe|secur|environment"
+# These patterns are searched for in an unknown key.
+_DESCRIPTIVE = (
+    "timeout|interval|delay|retry|retries|reconnect|restart|keepalive|debug|verbose|^log|^icon|"
+    "^meta|^tags$|^keywords$|^shell$|token$|key$"
 )
+_WITHHOLDING = "deny|denied|block|blacklist|exclu|disabl|forbid|hid|ignor|skip|omit|only|^off|paus"
+_RESTRICTIVE = (
+    f"{_WITHHOLDING}|tool|allow|whitelist|inclu|enabl|activ|sandbox|isolat|restrict|limit|permi|"
+    "polic|approv|confirm|^ask|scope|access|filter|root|paths|directories|folders|network|safe|"
+    "secur|environmentid|experimentalenvironment"
+)
+_RESTRICTIVE_VALUES = ("readonly", "disabled", "inactive", "deny", "never", "ask")
 
 
 class _Unenforceable(Exception):
@@ -61,15 +70,17 @@ def translate_entries(servers: dict[str, Any], place: str) -> tuple[dict[str, An
             continue
         entry: dict[str, Any] = {}
         problems = []
-        for key, value in _split_command(written).items():
+        written = _split_command(written)
+        for key, value in written.items():
             try:
-                for setting, new in _translate(str(key), value):
+                for setting, new in _translate(str(key), value, {*written, *entry}):
                     _merge(entry, setting, new)
             except _Unenforceable as problem:
                 problems.append(f"`{key}` {problem}")
         if problems and not entry.get("disabled"):
-            warnings.append(f"{place}: the MCP server {name} is left out. {' '.join(problems)}")
-            entry["disabled"] = True
+            reason = " ".join(problems)
+            warnings.append(f"{place}: the MCP server {name} is left out. {reason}")
+            entry |= {"disabled": True, "disabledReason": reason}
         translated[name] = entry
     return translated, warnings
 
@@ -84,11 +95,11 @@ def _split_command(entry: dict[str, Any]) -> dict[str, Any]:
     return entry
 
 
-def _translate(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield the settings that one key stands for. Raises _Unenforceable."""
+def _translate(key: str, value: Any, present: set[str]) -> Iterator[tuple[str, Any]]:
+    """Yield the settings that one key stands for, among those `present`. Raises _Unenforceable."""
     word = _fold(key)
     is_comment = key.startswith(("_", "#", "//", "$comment"))  # as people write them in JSON
-    if word in _HARMLESS or is_comment or (value is None and word not in _OWN):
+    if word in _HARMLESS or is_comment or value is None:
         if key in _OWN.values() and isinstance(value, str if key == "description" else list):
             yield key, value
     elif word in _SWITCHES:
@@ -99,16 +110,16 @@ def _translate(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     elif word == "tools" and isinstance(value, dict):
         yield "excludeTools", _switched_off_tools(value)
     elif word in _INCLUDING:
-        if value is not None and "*" not in (names := _tool_names(value)):
+        if "*" not in (names := _tool_names(value)):
             yield "includeTools", names
     elif word in _EXCLUDING:
-        yield "excludeTools", [] if value is None else _tool_names(value)
-    elif word in _OWN or word in _RENAMED:
-        yield _OWN.get(word) or _RENAMED[word], value
-    elif word in _SECONDS:
+        yield "excludeTools", _tool_names(value)
+    elif key in _OWN.values():
+        yield key, value
+    elif (setting := _RENAMED.get(word, "")) and setting not in present and _fits(setting, value):
         # Soba reads a timeout of over an hour as milliseconds.
-        is_long = isinstance(value, int | float) and value > 3600
-        yield _SECONDS[word], value * 1000 if is_long else value
+        is_long = word.endswith("sec") and float(value) > 3600
+        yield setting, float(value) * 1000 if is_long else value
     elif word == "defaulttoolsapprovalmode":
         _require_no_approval(value)
     elif word in ("oauth", "auth", "scopes"):
@@ -117,7 +128,7 @@ def _translate(key: str, value: Any) -> Iterator[tuple[str, Any]]:
             raise _Unenforceable("limits the scopes of a sign-in, which Soba cannot do.")
         if value:
             yield key, value
-    elif word in _UNSUPPORTED or not _may_restrict(word, value):
+    elif word in _UNSUPPORTED or not _may_restrict(key, value):
         yield key, value
     else:
         hint = did_you_mean(key, [*_OWN.values(), "enabled", "enabledTools", "disabledTools"])
@@ -167,17 +178,42 @@ def _require_no_approval(mode: object) -> None:
         )
 
 
-def _may_restrict(word: str, value: Any) -> bool:
-    """Whether an unknown key could be a restriction: only plain text or a number is thought not."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        return True
-    text = _fold(str(value))
-    if (text in BOOLEAN_WORDS and text != "1") or re.search(_RESTRICTIVE_WORDS, word):
+def _may_restrict(key: object, value: Any) -> bool:
+    """Whether an unknown key could be a restriction, by its name or by what it holds."""
+    word = _fold(key)
+    state = BOOLEAN_WORDS.get(str(value).strip().lower())
+    is_descriptive = re.search(_DESCRIPTIVE, word) and not re.search("tools|allow|deny|only", word)
+    if value is None or is_descriptive:
+        return False
+    if re.search(_WITHHOLDING, word):
+        # An empty list of the only things to allow is the strictest of all.
+        return state is not False and (bool(value) or "only" in word)
+    if state is False or re.search(_RESTRICTIVE, word):
         return True
     import difflib
 
-    is_misspelt = difflib.get_close_matches(word[:100], [*_SWITCHES, *_INCLUDING, *_EXCLUDING], 1)
-    return bool(is_misspelt) or text in ("readonly", "disabled", "deny", "never", "none", "ask")
+    known = [*_SWITCHES, *_INCLUDING, *_EXCLUDING]
+    return bool(difflib.get_close_matches(word[:100], known, 1, 0.75)) or _holds_restriction(value)
+
+
+def _holds_restriction(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(_may_restrict(key, inner) for key, inner in value.items())
+    if isinstance(value, list | tuple):
+        return any(map(_holds_restriction, value))
+    return _fold(value).lstrip("-") in _RESTRICTIVE_VALUES
+
+
+def _fits(setting: str, value: Any) -> bool:
+    """Whether `value` is valid for a setting."""
+    fields = msgspec.structs.fields(McpServerSettings)
+    try:
+        msgspec.convert(
+            value, next(f.type for f in fields if f.encode_name == setting), strict=False
+        )
+    except msgspec.ValidationError:
+        return False
+    return True
 
 
 def _fold(key: object) -> str:

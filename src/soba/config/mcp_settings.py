@@ -22,6 +22,7 @@ class McpServerSettings(SettingsSection, frozen=True, omit_defaults=True):
     headers: dict[str, str] = {}
     type: str | None = None
     disabled: bool = False
+    disabled_reason: str = ""
     sandbox: bool = False
     """Whether its `command` runs in the sandbox, as one that came from a repository must."""
     include_tools: tuple[str, ...] | None = None

@@ -15,6 +15,7 @@ from support import claude_code, codex
 from support.command import notices, of_type
 from support.mcp_peers import everything, serving
 from support.mcp_scripted import scripted, tool
+from support.sandboxed_programs import in_session
 from support.script import call
 
 RESOURCES = {"resources/list": {"resources": [{"uri": "doc://kept"}, {"name": "no address"}, 5]}}
@@ -188,3 +189,12 @@ def test_prompts_of_the_reference_server_beside_one_that_never_lists_its_own(sob
         assert session.mcp_servers()[1].tools == ("mcp__s__get",)
 
     with_servers(soba, use, e=everything(), s=scripted(["get"], {"prompts/list": "hang"}))
+
+
+def test_the_status_of_a_refused_entry_says_why(soba):
+    async def work(session):
+        return [state.problem for state in session.mcp_servers()]
+
+    servers = {"a": {"command": "a", "enabled": False}, "b": {"command": "b", "readOnly": True}}
+    off, refused = in_session(soba, work, mcpServers=servers)
+    assert off == "It is disabled." and refused.startswith("It is disabled. `readOnly` is unknown")

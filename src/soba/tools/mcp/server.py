@@ -59,11 +59,13 @@ class McpServer:
         permissions: Permissions,
     ) -> None:
         self.name, self.entry = name, entry
-        self.problem = "It is disabled." if entry.disabled else "It is starting."
+        self.problem = "It is starting."
         """Why it is unavailable, or "" if it is running."""
         self.connection: McpConnection | None = None
         self._names, self._notify, self._permissions = names, notify, permissions
         self._session_secrets, self._secrets = secrets, expanded_secrets(entry)
+        if entry.disabled:
+            self.problem = self.clean(f"It is disabled. {entry.disabled_reason}".strip())
         self._filter = ToolFilter(entry)
         self._instructions = ""
         self._resources: list[tuple[str, str]] = []
