@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 
 from soba.core.errors import ConfigError
 
+_PROXY_SCHEMES = ("http", "https", "socks5", "socks5h")
+
 
 class UnusableProxy(ConfigError):
     """The environment sends a request through a proxy that Soba cannot speak to."""
@@ -32,9 +34,11 @@ def httpx_proxy(url: str) -> str | None:
     if not (scheme := _proxy_scheme(url)):
         return None
     proxy = _proxies()[scheme]
-    if problem := _problem(proxy):
-        raise _unusable(scheme, url, problem)
-    return proxy
+    with suppress(ValueError):
+        address = urlsplit(proxy)
+        if address.scheme in _PROXY_SCHEMES and address.hostname and address.port != 0:
+            return proxy
+    raise _unusable(scheme, url, "is not the URL of an http://, https:// or socks5:// proxy")
 
 
 def httpx_proxy_options(url: str) -> dict[str, Any]:
@@ -46,22 +50,23 @@ def httpx_proxy_options(url: str) -> dict[str, Any]:
         return {"proxy": proxy}
     if is_loopback(url):
         return {"trust_env": False}
-    if not any(map(_problem, _proxies().values())):
+    if not _proxies():
         return {}
     import httpx2
 
-    # A client that trusts the environment sets up each proxy in it, even one that it never uses.
-    # One that does not would ignore SSL_CERT_FILE too.
+    # A client that trusts the environment fails on an invalid proxy that it never uses, and reads
+    # NO_PROXY in its own way. One that does not would ignore SSL_CERT_FILE too.
     return {"trust_env": False, "verify": httpx2.create_ssl_context()}
 
 
 def websocket_proxy(url: str) -> Literal[True] | None:
     """The `proxy` argument of `websockets.connect` for `url`. Raises UnusableProxy."""
-    if not (scheme := _proxy_scheme(url)):
-        return None if _is_direct(url) else True
-    # That library does not read ALL_PROXY.
-    if scheme != "all" and (problem := _problem(_proxies()[scheme], "python-socks")):
-        raise _unusable(scheme, url, problem)
+    if _is_direct(url):
+        return None
+    if (scheme := _proxy_scheme(url)) and scheme != "all":  # that library does not read ALL_PROXY
+        is_socks = (httpx_proxy(url) or "").lower().startswith("socks")
+        if is_socks and not importlib.util.find_spec("python_socks"):
+            raise _unusable(scheme, url, "is a SOCKS proxy, which needs the package python-socks")
     return True
 
 
@@ -120,19 +125,6 @@ def _exempts(item: str, url: str) -> bool:
             and exempt.port in (None, port)
         )
     return False
-
-
-def _problem(proxy: str, socks_package: str = "socksio") -> str:
-    """Why a client cannot use `proxy`, or "" if it can."""
-    scheme = proxy.partition("://")[0].lower()
-    if scheme in ("socks5", "socks5h"):
-        if importlib.util.find_spec(socks_package.replace("-", "_")):
-            return ""
-        return f"is a SOCKS proxy, for which Soba needs the Python package {socks_package}"
-    with suppress(ValueError):
-        if scheme in ("http", "https") and urlsplit(proxy).hostname and urlsplit(proxy).port != 0:
-            return ""
-    return "is not the URL of an http://, https:// or socks5:// proxy"
 
 
 def _unusable(scheme: str, url: str, problem: str) -> UnusableProxy:

@@ -8,20 +8,53 @@ import trustme
 
 from soba.system.http import UnusableProxy, httpx_proxy, httpx_proxy_options, websocket_proxy
 from support.command import notices
-from support.mcp_peers import OddOverHttp, serving
+from support.mcp_peers import OddOverHttp, everything_over, free_port, serving
 from support.script import call
+from support.socks_relay import SocksRelay
 
 SOCKS = "socks5://me:hush@127.0.0.1:9"
 
 
 @pytest.fixture(autouse=True)
-def without_socks_packages(monkeypatch):
-    for name in ("socksio", "python_socks"):
-        monkeypatch.setitem(sys.modules, name, None)
+def without_python_socks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "python_socks", None)
     monkeypatch.delenv("HTTPS_PROXY")
 
 
-@pytest.mark.parametrize("proxy", [SOCKS, "socks://127.0.0.1:9/"])
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ["socks5", "socks5h"])
+def test_a_real_server_is_reached_through_a_socks_proxy(soba, monkeypatch, scheme):
+    port = free_port()
+    with everything_over("streamableHttp", port), SocksRelay(port) as relay:
+        monkeypatch.delenv("HTTP_PROXY")
+        monkeypatch.setenv("ALL_PROXY", f"{scheme}://me:hush@{relay.address}")
+        servers = serving(
+            far={"url": "http://far.invalid:81/mcp"}, near={"url": f"http://127.0.0.1:{port}/mcp"}
+        )
+        calls = [call(f"mcp__{name}__echo", message=name) for name in ("far", "near")]
+        assert soba.use(*calls, **servers) == ["Echo: far", "Echo: near"]
+    assert relay.requested == {("far.invalid", 81)}
+
+
+@pytest.mark.slow
+def test_a_socks_proxy_that_refuses_the_password_is_reported(soba, monkeypatch):
+    with SocksRelay(9) as relay:
+        monkeypatch.setenv("HTTP_PROXY", f"socks5://me:wrong-password@{relay.address}")
+        events = soba.events("Done.", **serving(far={"url": "http://far.invalid/mcp"}))
+    assert notices(events, "mcp") == [
+        "The MCP server far is left out. Cannot reach it: Invalid username/password."
+    ]
+
+
+def test_a_range_in_no_proxy_holds_for_every_client(monkeypatch):
+    with OddOverHttp() as proxy, OddOverHttp() as remote:
+        monkeypatch.setenv("HTTP_PROXY", proxy.origin)
+        monkeypatch.setenv("NO_PROXY", "192.0.2.0/24")
+        httpx2.get(remote.url, **httpx_proxy_options("http://192.0.2.7/"))
+    assert len(remote.received) == 1
+
+
+@pytest.mark.parametrize("proxy", ["socks4://me:hush@127.0.0.1:9", "socks://127.0.0.1:9/"])
 def test_an_unusable_proxy_costs_only_the_servers_behind_it(soba, server, monkeypatch, proxy):
     with OddOverHttp() as remote:
         monkeypatch.setenv("ALL_PROXY", proxy)
@@ -60,9 +93,9 @@ def test_no_proxy_holds_beside_a_socks_proxy(monkeypatch, exempt, url, is_direct
         assert httpx_proxy(url) is websocket_proxy(url) is None
         httpx2.Client(**httpx_proxy_options(url) | {"verify": False}).close()
         return
-    for choose in (httpx_proxy_options, websocket_proxy):
-        with pytest.raises(UnusableProxy, match=r"HTTPS_PROXY is a SOCKS proxy.*socks"):
-            choose(url)
+    assert httpx_proxy_options(url) == {"proxy": SOCKS}
+    with pytest.raises(UnusableProxy, match=r"HTTPS_PROXY is a SOCKS proxy.*python-socks"):
+        websocket_proxy(url)
 
 
 def test_a_direct_client_still_trusts_the_companys_certificates(monkeypatch, tmp_path):
