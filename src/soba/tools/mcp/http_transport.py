@@ -16,6 +16,7 @@ from soba.config.home import HomePaths
 from soba.core.errors import SobaError
 from soba.core.version import __version__
 from soba.system.http import UnusableProxy, httpx_proxy
+from soba.tools.mcp.message_text import decode_lines
 from soba.tools.mcp.oauth_tokens import OAuthTokenStore
 from soba.tools.mcp.server_config import McpServerAddress
 
@@ -45,7 +46,8 @@ class McpHttpSession:
         url, size = self._address.url, self._max_bytes
         await asyncio.to_thread(_ssl_context)
         auth = None if self._address.has_credentials else _auth(url, self._home)
-        http = _client(auth=auth, event_hooks={"response": [self._on_response]})
+        hooks = {"response": [self._on_response]}
+        http = _client(_TextRepairer(size), auth=auth, event_hooks=hooks)
         http.headers.update(self._address.headers)
         if self._address.legacy:
             async with sse_client(
@@ -89,6 +91,45 @@ class _ProxyRouter(httpx2.AsyncBaseTransport):
             await transport.aclose()
 
 
+class _TextRepairer(_ProxyRouter):
+    """Makes the body of each response valid Unicode."""
+
+    def __init__(self, max_line_bytes: int) -> None:
+        super().__init__()
+        self._max_line_bytes = max_line_bytes
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        response = await super().handle_async_request(request)
+        response.request = request
+        headers = response.headers.copy()
+        for name in ("Content-Encoding", "Content-Length"):
+            headers.pop(name, None)
+        body = _RepairedBody(response, self._max_line_bytes)
+        return httpx2.Response(
+            response.status_code, headers=headers, stream=body, extensions=response.extensions
+        )
+
+
+class _RepairedBody(httpx2.AsyncByteStream):
+    """A response's uncompressed body, by whole lines, as a chunk can end inside a character."""
+
+    def __init__(self, response: httpx2.Response, max_line_bytes: int) -> None:
+        self._response, self._max_line_bytes = response, max_line_bytes
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        held = bytearray()
+        async for chunk in self._response.aiter_bytes():
+            end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+            if end or len(held) > self._max_line_bytes:  # the SDK reports one that is too long
+                yield decode_lines(held + chunk[:end]).encode()
+                held.clear()
+            held += chunk[end:]
+        yield decode_lines(held).encode()
+
+    async def aclose(self) -> None:
+        await self._response.aclose()
+
+
 def log_in(url: str, home: HomePaths) -> None:
     """Have the user sign in with a browser, and save the tokens for this URL."""
     try:
@@ -111,9 +152,9 @@ def _auth(url: str, home: HomePaths) -> UserAuth:
     return app.auth(url, user_id="local")
 
 
-def _client(**options: Any) -> httpx2.AsyncClient:
+def _client(transport: _ProxyRouter | None = None, **options: Any) -> httpx2.AsyncClient:
     return httpx2.AsyncClient(
-        transport=_ProxyRouter(),
+        transport=transport or _ProxyRouter(),
         headers={"User-Agent": f"soba/{__version__}"},
         timeout=_TIMEOUT,
         **options,

@@ -5,7 +5,6 @@ server itself exits when its input ends.
 """
 
 import asyncio
-import json
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, suppress
@@ -18,8 +17,8 @@ from mcp.shared.message import SessionMessage
 from mcp.types import jsonrpc_message_adapter
 
 from soba.core.errors import ToolError
-from soba.core.text import replace_surrogates
 from soba.system.process import finishes_within, send_signal, stop_process
+from soba.tools.mcp.message_text import decode_lines
 from soba.tools.mcp.server_config import McpServerCommand
 from soba.tools.shell.reaper import OrphanReaper
 from soba.tools.shell.sandboxed_program import (
@@ -165,9 +164,7 @@ class McpStdioProcess(asyncio.SubprocessProtocol):
                 with suppress(
                     ValueError, RecursionError, anyio.BrokenResourceError, anyio.ClosedResourceError
                 ):
-                    text = line.decode(errors="replace")
-                    if "\\ud" in text:  # the SDK refuses half of a surrogate pair, as a cut leaves
-                        text = replace_surrogates(json.dumps(json.loads(text), ensure_ascii=False))
+                    text = decode_lines(line)
                     message = jsonrpc_message_adapter.validate_json(text, by_name=False)
                     self._incoming_sender.send_nowait(SessionMessage(message))
         if len(self._line) > self._max_bytes:
