@@ -66,7 +66,11 @@ def test_codexs_spellings():
             "excludeTools": ["wipe", "drop"],
             "headers": {"X-Team": "é", "X-Key": "${KEY:-}"},
         },
-        "c": {"command": "c", "disabled": True},
+        "c": {
+            "command": "c",
+            "disabled": True,
+            "disabledReason": "`scopes` limits the scopes of a sign-in, which Soba cannot do.",
+        },
         "d": {"command": "d", "disabled": True},
     }
     assert "asks before calls" in output and "scopes" in output

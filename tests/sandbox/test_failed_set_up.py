@@ -71,3 +71,9 @@ def test_a_language_server_is_tried_again(soba, monkeypatch, fail, times, expect
     fail("pull", times)
     results = soba.use(edit("a.x", "one", "BAD1"), overrides=scripted_server("pull"))
     assert expected in reports(results)[0]
+
+
+def test_a_reusable_sandbox_is_tried_again(soba, fail):
+    tries = fail("--as-pid-1", 2)
+    assert soba.use(call("bash", command="cat /proc/1/comm")) == ["soba-sandbox\n"]
+    assert tries() == 3

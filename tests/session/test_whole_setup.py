@@ -1,6 +1,10 @@
 """A whole Claude Code and Codex set-up: before an import, after one, and what Soba says of it."""
 
 import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +19,10 @@ LOADED = "Loaded: 5 instruction files, 1 skill, 1 command."
 NOT_IMPORTED = (
     "Not imported: 2 MCP servers, 3 hooks, 2 rules, 1 instruction file, 1 command "
     "(soba config import)."
+)
+# The links in /proc of a process that is not dumpable are closed to all but a tracer.
+UNREADABLE = (
+    "import ctypes, sys; ctypes.CDLL(None).prctl(4, 0); print(flush=True); sys.stdin.read()"
 )
 GUARD = "if grep -q forbidden; then echo 'GUARD-SAYS-NO' >&2; exit 2; fi"
 
@@ -133,3 +141,31 @@ def test_the_line_is_left_out_where_it_has_nothing_to_say_or_would_be_parsed(sob
     write("AGENTS.md", "Theirs\n")
     assert soba("Hi").stderr.startswith("Loaded: 1 instruction file.\n")
     assert soba("--json", "Hi").stderr == ""
+
+
+@pytest.mark.slow
+def test_a_warning_from_the_end_of_a_session_is_printed(soba, server):
+    server.otherwise = "Done."
+    configure(hooks=hook("echo LAST-WORDS >&2; exit 1", "SessionEnd", ""))
+    assert "LAST-WORDS" in soba("Hi").stderr.rpartition("Warning: ")[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "link",
+    ["CLAUDE.md", "db/AGENTS.md", ".env", ".git", ".git/hooks", ".mcp.json", "~/.soba/AGENTS.md"],
+)
+def test_a_link_that_cannot_be_read_stops_nothing(soba, server, workspace, link):
+    configure(denyPaths=[".env"])
+    write("db/a.sql", "select 1;\n")
+    if link != ".git":
+        repository(workspace)
+    shutil.rmtree(path := Path(link).expanduser(), ignore_errors=True)
+    with subprocess.Popen(
+        [sys.executable, "-c", UNREADABLE], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as other:
+        other.stdout.readline()
+        path.symlink_to(f"/proc/{other.pid}/fd/0")
+        server.play(bash("cat db/a.sql"), "Done.")
+        assert soba("Hi").stdout == "Done.\n" and server.tool_results() == ["select 1;\n"]
+        assert cli("doctor").returncode == 0

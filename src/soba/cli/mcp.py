@@ -15,6 +15,7 @@ from soba.config.credentials import known_secrets
 from soba.config.endpoint import redact_url
 from soba.config.home import HomePaths, find_home
 from soba.config.loader import Config, load
+from soba.config.masking import mask_text
 from soba.config.mcp_settings import McpServerSettings
 from soba.config.user_file import editing_settings, workspace_entries
 from soba.config.validation import convert_or_raise, did_you_mean, validate_settings
@@ -175,7 +176,7 @@ def _list(config: Config, as_json: bool) -> None:
     for warning in config.warnings:
         print(f"Warning: {escape_control_characters(secrets.scrub(warning))}", file=sys.stderr)
     rows = [
-        (name, secrets.scrub(_command_or_url(entry)), entry)
+        (name, mask_text(_command_or_url(entry), secrets), entry)
         for name, entry in config.settings.mcp_servers.items()
     ]
     if as_json:

@@ -15,6 +15,7 @@ from soba.cli.terminal_prompts import confirm, terminal_approver
 from soba.config.loader import Config
 from soba.core.command_text import CommandLineTask
 from soba.core.errors import ConfigError
+from soba.core.events import Notice
 from soba.core.results import Result
 from soba.core.text import escape_control_characters
 from soba.session.attachments import load_images
@@ -78,7 +79,11 @@ async def _run(
                 result = await session.run(text, output.show, images)
                 while can_ask and await _offer_failover(session, result):
                     result = await session.run("Go on.", output.show)
-            return result
+        if not parsed.json:  # a stream of events ends with `run_finished`
+            for notice in session.take_notices():
+                if isinstance(notice, Notice) and notice.level == "warning":
+                    output.show(notice)
+        return result
     except asyncio.CancelledError:
         return None
 

@@ -40,7 +40,10 @@ def session_gaps(settings: Settings, level: PermissionLevel, runtime: str) -> li
         gaps.append(FULL_MODE_GAP)
     elif runtime in RUNTIME_GAPS:
         gaps.append(RUNTIME_GAPS[runtime])
-    servers = settings.mcp_servers.items()
-    if names := ", ".join(name for name, one in servers if not (one.sandbox and one.command)):
+    if names := ", ".join(
+        name
+        for name, entry in settings.mcp_servers.items()
+        if not (entry.disabled or (entry.sandbox and entry.command))
+    ):
         gaps.append(f"MCP servers ({names}) have no sandbox, so they may reach private files.")
     return gaps

@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from soba.sandbox.workspace import GIT_CONTROL_NAMES
+from soba.system.files import resolve_path
 
 
 class GitLayout(Struct, frozen=True):
@@ -43,7 +44,7 @@ def find_git_layout(folder: Path) -> GitLayout | None:
 
 def _follow_pointer(pointer: Path) -> GitLayout:
     """The repository of a linked work tree or a submodule, whose `.git` only points to it."""
-    target = _read_path(pointer, r"gitdir: (.+)") or Path(os.path.realpath(pointer))
+    target = _read_path(pointer, r"gitdir: (.+)") or resolve_path(pointer)
     git_folder = None
     if target.parent.name == "worktrees" and _read_path(target / "gitdir", r"(.+)") == pointer:
         git_folder = target.parent.parent
@@ -64,7 +65,7 @@ def _read_path(file: Path, pattern: str) -> Path | None:
     try:
         with file.open(errors="surrogateescape") as opened:
             found = re.search(pattern, opened.read(65536), re.MULTILINE)
-        return Path(os.path.realpath(file.parent / found[1])) if found else None
+        return resolve_path(file.parent / found[1]) if found else None
     except (OSError, ValueError):
         return None
 

@@ -7,9 +7,9 @@ import itertools
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 from soba.core.markdown_imports import MAX_IMPORT_DEPTH, file_names, find_imports, is_clearly_a_path
+from soba.system.files import resolve_path
 
 _MAX_IMPORTS = 200
 _MAX_CHARACTERS = 64 << 10
@@ -38,7 +38,7 @@ def links_below(folder: str) -> Iterator[str]:
     """Yield the symbolic links in a folder at any depth, including those in linked folders."""
     visited = set()
     for parent, folders, files in os.walk(folder, followlinks=True):
-        if (resolved := os.path.realpath(parent)) in visited:
+        if (resolved := resolve_path(parent)) in visited:
             folders.clear()
             continue
         visited.add(resolved)
@@ -46,7 +46,7 @@ def links_below(folder: str) -> Iterator[str]:
 
 
 def _direct_imports(file: str) -> list[str]:
-    target, text = Path(os.path.realpath(file)), ""
+    target, text = resolve_path(file), ""
     if os.path.isfile(target):
         with suppress(OSError), target.open(encoding="utf-8-sig", errors="replace") as opened:
             text = opened.read(_MAX_CHARACTERS)

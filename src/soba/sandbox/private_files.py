@@ -13,6 +13,7 @@ from msgspec import Struct
 from soba.core.errors import ConfigError, ToolError
 from soba.sandbox.case_folding import fold_case
 from soba.sandbox.path_matcher import FolderMatcher, root_matcher
+from soba.system.files import resolve_path
 
 MAX_FOLDERS = 250_000
 _QUICK_FOLDERS = 1000
@@ -201,7 +202,7 @@ def _entries(folder: str, matcher: FolderMatcher) -> list[tuple[str, bool, bool]
 
 def _target(link: str) -> str:
     """The file or folder that a link leads to, or "" if that is the root, a device or missing."""
-    target = os.path.realpath(link)
+    target = str(resolve_path(link))
     is_system = f"{target}/".startswith(tuple(f"{folder}/" for folder in _NEVER_ENTERED))
     return "" if is_system or not os.path.exists(target) else target.rstrip("/")
 

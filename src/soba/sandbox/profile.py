@@ -13,6 +13,7 @@ from soba.sandbox.git_layout import find_git_layout
 from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.placeholders import Placeholder
 from soba.sandbox.workspace import Workspace
+from soba.system.files import resolve_path
 from soba.system.python import startup_paths
 
 Access = Literal["none", "read", "write"]
@@ -151,7 +152,7 @@ def profile_for(workspace: Workspace, *, read_only: bool = False) -> SandboxProf
         return structs.replace(profile, readable=(*outside, *folders))
 
     profile = structs.replace(profile, writable=tuple(folders))
-    controls += [Path(os.path.realpath(path)) for path in controls if os.path.islink(path)]
+    controls += [resolve_path(path) for path in controls if os.path.islink(path)]
     controls += filter(Path.is_symlink, workspace.installed)
     inside = tuple(os.path.join(folder, "") for folder in folders)
     controls += (Path(link) for link in workspace.credential_links if link.startswith(inside))

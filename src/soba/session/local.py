@@ -340,7 +340,7 @@ class LocalSession(WorkspaceControls):
         """The slash commands that expand to a prompt."""
         from soba.session.prompt_commands import PromptCommands
 
-        return PromptCommands(self.config, self._session_tools, self._skills, self._notify)
+        return PromptCommands(self.config, self._session_tools, self._skills)
 
     async def report_setup(self, *, only_in_repository: bool = False) -> "SetupReport":
         """Say what is in force and what is not imported. See `setup_report.report_setup`."""

@@ -13,7 +13,6 @@ from soba.config.home import HomePaths
 from soba.config.loader import Config
 from soba.core.command_text import CommandLineTask, command_message, split_command_text
 from soba.core.errors import ConfigError, ToolError
-from soba.core.events import Emit
 from soba.core.setup_files import SetupFile
 from soba.sandbox.workspace import Workspace
 from soba.session.command_arguments import (
@@ -63,7 +62,7 @@ class ExpandedCommand(Struct, frozen=True):
 class PromptCommands:
     """The prompt commands of one session. Each use reads the files as they are then."""
 
-    def __init__(self, config: Config, tools: SessionTools, skills: Skills, notify: Emit) -> None:
+    def __init__(self, config: Config, tools: SessionTools, skills: Skills) -> None:
         self._home, self._tools, self._skills = config.home, tools, skills
 
     def files(self) -> list[SetupFile]:

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 
-from soba.config.credentials import key_variables
+from soba.config.credentials import AGENT_KEY_VARIABLES, key_variables
 from soba.config.hook_settings import HookCommand
 from soba.config.loader import Config
 from soba.core.errors import ToolError
@@ -27,12 +27,6 @@ _NOT_FOUND_HINT = (
     b"(A hook's PATH has no folder inside the workspace. "
     b"A script is also not found if it has Windows line endings or a missing interpreter.)"
 )
-_AGENT_KEY_VARIABLES = (
-    "ANTHROPIC_AUTH_TOKEN",
-    "CLAUDE_CODE_OAUTH_TOKEN",
-    "CODEX_API_KEY",
-    "CODEX_ACCESS_TOKEN",
-)
 _INLINE_PYTHON = re.compile(r"\bpython[\d.]*\s+(-\w+\s+)*(-c\b|-\s|-?<<)")
 
 
@@ -40,7 +34,7 @@ class CommandRunner:
     """Runs the commands of one session's hooks."""
 
     def __init__(self, config: Config, workspace: Workspace, shell: BashTool) -> None:
-        self._withheld = {*key_variables(config), *_AGENT_KEY_VARIABLES}
+        self._withheld = {*key_variables(config), *AGENT_KEY_VARIABLES}
         self._workspace = workspace
         self._shell = shell
 

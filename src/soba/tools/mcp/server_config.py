@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.config.credentials import key_variables, known_secrets
+from soba.config.credentials import AGENT_KEY_VARIABLES, key_variables, known_secrets
 from soba.config.loader import Config
 from soba.config.mcp_settings import McpServerSettings
 from soba.core.errors import ConfigError
@@ -29,10 +29,6 @@ if TYPE_CHECKING:
 _REFERENCE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile("key|token|secret|password|authorization|cookie", re.IGNORECASE)
 _RELATIVE = re.compile(r"\.\.?(/|$)")
-_AGENT_KEY_VARIABLES = (
-    *("ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
-    *("CODEX_API_KEY", "CODEX_ACCESS_TOKEN"),
-)
 
 
 class McpServerCommand(Struct, frozen=True):
@@ -214,7 +210,7 @@ def _repository_variables(config: Config) -> Mapping[str, str | None]:
     )
     # Without the servers' own tokens, which are what an entry's variables are for.
     keys = known_secrets(replace(config, settings=settings, unmerged_settings=tuple(others)))
-    names = {*key_variables(config), *_AGENT_KEY_VARIABLES}
+    names = {*key_variables(config), *AGENT_KEY_VARIABLES}
     keys = Secrets([*keys, *(os.environ.get(name, "").strip() for name in names)])
     withheld = (name for name, value in os.environ.items() if keys.found_in(value))
     return {

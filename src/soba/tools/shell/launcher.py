@@ -183,25 +183,27 @@ class CommandLauncher:
         # A confined sandbox does not hold the Python that would be its first process.
         if not sandbox.backend.can_reuse or sandbox.profile.is_confined:
             return None
-        if self._failed_set_ups >= _MAX_FAILED_SET_UPS or sandbox.profile.exposes_python():
-            return None
-        try:
-            with self._launch_spec(sandbox, init_program(), as_init=True) as launch:
-                if idle := self._take_idle():
-                    if idle.is_same_as(launch):
-                        return idle
-                    idle.close()
-                new = ReusableSandbox(launch, self._folder, self._ensure_reaper())
-        except OSError:  # a shell meets the same error and reports it, unless it concerns Python
-            return None
-        is_ready = False
-        try:
-            is_ready = await new.wait_ready()
-        finally:
-            if not is_ready:
-                new.close()
-        self._failed_set_ups = 0 if is_ready else self._failed_set_ups + 1
-        return new if is_ready else None
+        while self._failed_set_ups < _MAX_FAILED_SET_UPS and not sandbox.profile.exposes_python():
+            try:
+                with self._launch_spec(sandbox, init_program(), as_init=True) as launch:
+                    if idle := self._take_idle():
+                        if idle.is_same_as(launch):
+                            return idle
+                        idle.close()
+                    new = ReusableSandbox(launch, self._folder, self._ensure_reaper())
+            except OSError:  # a shell meets the same error and reports it, unless it is Python's
+                return None
+            is_ready = False
+            try:
+                is_ready = await new.wait_ready()
+            finally:
+                if not is_ready:
+                    new.close()
+            if is_ready:
+                self._failed_set_ups = 0
+                return new
+            self._failed_set_ups += 1
+        return None
 
     async def _start_in(
         self,
