@@ -71,7 +71,12 @@ def test_codexs_spellings():
             "disabled": True,
             "disabledReason": "`scopes` limits the scopes of a sign-in, which Soba cannot do.",
         },
-        "d": {"command": "d", "disabled": True},
+        "d": {
+            "command": "d",
+            "disabled": True,
+            "disabledReason": "`tools` asks before calls, which Soba does only with "
+            '"permissions": "ask". Remove it.',
+        },
     }
     assert "asks before calls" in output and "scopes" in output
 

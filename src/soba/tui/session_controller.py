@@ -63,6 +63,7 @@ class SessionController:
     async def start(self) -> None:
         """Open the first session, and print the banner and the end of its history."""
         await self._open(self._options)
+        setup = await self.session.report_setup()
         workspace = str(self.ui.config.workspace).replace(str(Path.home()), "~", 1)
         self.ui.view.print_text(f"Soba {__version__} · {workspace}", "accent")
         self.ui.view.print_text(
@@ -72,7 +73,7 @@ class SessionController:
             self.ui.view.print_text(
                 _("A newer Soba is available. To get it: soba update"), "warning"
             )
-        if summary := (await self.session.report_setup()).summary(_):
+        if summary := setup.summary(_):
             self.ui.view.print_text(summary)
         announce_withheld_variables(self.ui)
         self._show_session()
