@@ -118,7 +118,7 @@ def test_they_outlast_compaction_and_resuming(soba, server):
 
     async def resumed(session):
         await session.run("Again")
-        return [file.path for file in (await session.report_setup()).files]
+        return [file.path for file in session.report_setup().files]
 
     saved = in_session(soba, first)
     for _ in range(2):

@@ -71,7 +71,7 @@ async def _run(
         async with open_local(config, options) as session:
             session.stop_jobs_with_each_run()
             if not parsed.json:
-                setup = await session.report_setup(only_in_repository=not sys.stderr.isatty())
+                setup = session.report_setup(only_in_repository=not sys.stderr.isatty())
                 if summary := setup.summary():
                     print(style(summary, "dim"), file=sys.stderr, flush=True)
             text, restrictions = await _expand(session, prompt)

@@ -127,3 +127,10 @@ class SandboxBackend(Protocol):
 
     def gaps(self) -> list[Gap]:
         """List the ways in which this back end falls short of the sandbox's guarantees."""
+
+
+class Sandbox(Struct, frozen=True):
+    """The back end and the profile that confine one command."""
+
+    backend: SandboxBackend
+    profile: SandboxProfile

@@ -1,6 +1,5 @@
 """A session on this machine: configuration, runtime, tools and log, wired together."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import cached_property
@@ -342,19 +341,14 @@ class LocalSession(WorkspaceControls):
 
         return PromptCommands(self.config, self._session_tools, self._skills)
 
-    async def report_setup(self, *, only_in_repository: bool = False) -> "SetupReport":
+    def report_setup(self, *, only_in_repository: bool = False) -> "SetupReport":
         """Say what is in force and what is not imported. See `setup_report.report_setup`."""
         from soba.session.setup_report import report_setup
 
-        files, workspace = self._instructions.files(), self._session_tools.workspace
-
-        def report() -> "SetupReport":
-            files.extend(self._skills.files())
-            if has_command_folders(self.config.home, workspace):
-                files.extend(self.commands.files())
-            return report_setup(self.config, files, only_in_repository=only_in_repository)
-
-        return await asyncio.to_thread(report)
+        files = [*self._instructions.files(), *self._skills.files()]
+        if has_command_folders(self.config.home, self._session_tools.workspace):
+            files += self.commands.files()
+        return report_setup(self.config, files, only_in_repository=only_in_repository)
 
     def _run_check(self, given: str | None) -> RunCheck | None:
         """The check of a run: the `given` command, or else the setting's, if there is either."""

@@ -63,7 +63,7 @@ class SessionController:
     async def start(self) -> None:
         """Open the first session, and print the banner and the end of its history."""
         await self._open(self._options)
-        setup = await self.session.report_setup()
+        setup = await asyncio.to_thread(self.session.report_setup)
         workspace = str(self.ui.config.workspace).replace(str(Path.home()), "~", 1)
         self.ui.view.print_text(f"Soba {__version__} · {workspace}", "accent")
         self.ui.view.print_text(

@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from soba.config.settings import Settings
 from soba.core.events import Emit, Notice
 from soba.core.secrets import Secrets
+from soba.sandbox.backend import Sandbox
 from soba.sandbox.protected_paths import ProtectedPathRestorer
 from soba.sandbox.workspace import Workspace
 from soba.system.programs import trusted_program
 from soba.tools.network.proxy import CommandProxy
 from soba.tools.shell import environment
-from soba.tools.shell.launcher import CommandLauncher, PipedProcess, Sandbox
 from soba.tools.shell.long_command import bash_invocation
 from soba.tools.shell.process import CommandProcess
 
 if TYPE_CHECKING:
+    from soba.tools.shell.launcher import CommandLauncher, PipedProcess
     from soba.tools.shell.private_files import PrivateFileGuard
 
 
@@ -43,7 +45,6 @@ class BashStarter:
         self._bash: str | None = None
         self._warned_of_withheld_keys = False
         self._restorer = ProtectedPathRestorer(workspace)
-        self._launcher = CommandLauncher(workspace.root, self._restorer)
         self.on_undone: Callable[[], None] = lambda: None
         """Called when a change to a protected path has been undone."""
 
@@ -51,6 +52,12 @@ class BashStarter:
     def running_in_sandbox(self) -> int:
         """How many sandboxed commands and programs are running."""
         return self._restorer.running_commands
+
+    @cached_property
+    def _launcher(self) -> "CommandLauncher":
+        from soba.tools.shell.launcher import CommandLauncher
+
+        return CommandLauncher(self._workspace.root, self._restorer)
 
     def environment(self) -> tuple[dict[str, str], list[str]]:
         """The variables for a command, and the names withheld because they hold keys."""
@@ -93,7 +100,7 @@ class BashStarter:
         resources: AsyncExitStack,
         *,
         is_server: bool,
-    ) -> PipedProcess:
+    ) -> "PipedProcess":
         """Set up a sandbox for `argv`, which gets a command's variables and those in `added`.
 
         Closing `resources`, once it has ended, restores the protected paths.
@@ -120,7 +127,8 @@ class BashStarter:
 
     def close(self) -> None:
         """End what was kept for later commands."""
-        self._launcher.close()
+        if "_launcher" in vars(self):
+            self._launcher.close()
 
     async def _variables(
         self, sandbox: Sandbox | None, emit: Emit, added: dict[str, str] | None = None

@@ -14,11 +14,11 @@ from soba.core.protocols import ToolContext, ToolResult
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail
 from soba.policy.permissions import Permissions
+from soba.sandbox.backend import Sandbox
 from soba.tools.network.proxy import CommandProxy, SandboxProxy
 from soba.tools.network.session_ports import RunningCommand, SessionPorts
 from soba.tools.shell import sandbox_errors
 from soba.tools.shell.bash_starter import BashStarter
-from soba.tools.shell.launcher import Sandbox
 from soba.tools.shell.live_preview import LivePreview
 from soba.tools.shell.output import OutputCapture, SpillFiles
 from soba.tools.shell.rendered_output import RenderedOutput

@@ -13,11 +13,11 @@ from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolResult
 from soba.core.text import head_and_tail
 from soba.policy.shell_structure import simple_commands
+from soba.sandbox.backend import Sandbox
 from soba.tools.network.proxy import CommandProxy
 from soba.tools.shell import sandbox_errors
 from soba.tools.shell.guarded_mounts import GuardedMounts
 from soba.tools.shell.job_log import JobLog, format_notes
-from soba.tools.shell.launcher import Sandbox
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.stage_failures import PipelineVerdict, judge_pipeline
 from soba.tools.shell.stage_probe import StageProbe

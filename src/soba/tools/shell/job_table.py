@@ -13,7 +13,7 @@ from soba.core.events import Emit
 from soba.core.messages import ToolEffect
 from soba.core.protocols import ToolResult
 from soba.core.secrets import Secrets
-from soba.tools.shell.launcher import Sandbox
+from soba.sandbox.backend import Sandbox
 from soba.tools.shell.long_command import is_long
 from soba.tools.shell.output import SpillFiles
 from soba.tools.shell.process import CommandProcess

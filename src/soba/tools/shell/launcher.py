@@ -8,10 +8,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from soba.sandbox.backend import MAX_SETUP_ATTEMPTS, SandboxBackend, SandboxLaunchSpec
+from soba.sandbox.backend import MAX_SETUP_ATTEMPTS, Sandbox, SandboxLaunchSpec
 from soba.sandbox.file_identity import FileIdentities, file_identities
 from soba.sandbox.placeholders import Placeholders
-from soba.sandbox.profile import SandboxProfile
 from soba.sandbox.protected_paths import ProtectedPathRestorer
 from soba.sandbox.startup import start_in_sandbox
 from soba.tools.shell.child_command import ChildCommand
@@ -26,13 +25,6 @@ _IDLE_SECONDS = 60
 """How long an idle sandbox is kept. It stops its file systems from being unmounted."""
 _MAX_FAILED_SET_UPS = 3
 """After this many in a row, Soba's Python is taken not to run inside the sandbox."""
-
-
-class Sandbox(Struct, frozen=True):
-    """The back end and the profile that confine one command."""
-
-    backend: SandboxBackend
-    profile: SandboxProfile
 
 
 class PipedProcess(Struct, frozen=True):

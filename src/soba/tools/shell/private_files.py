@@ -13,10 +13,10 @@ from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
 from soba.policy.command_rules import program_names
 from soba.policy.private_file_gaps import BACKEND_GAPS
+from soba.sandbox.backend import Sandbox
 from soba.sandbox.private_files_git import PrivateFilesInGit
 from soba.sandbox.profile import SandboxProfile, hide_private_files, require_mountable
 from soba.sandbox.workspace import PRIVATE_FILE_ADVICE, Workspace
-from soba.tools.shell.launcher import Sandbox
 from soba.tools.shell.sandbox_errors import CommandOutcome
 
 _MAX_NAMED = 5

@@ -16,14 +16,13 @@ from soba.core.events import Emit, Event, Notice
 from soba.policy.command_rules import program_names
 from soba.policy.permissions import Permissions
 from soba.policy.read_only_commands import is_read_only
-from soba.sandbox.backend import SET_UP_SECONDS, SandboxBackend
+from soba.sandbox.backend import SET_UP_SECONDS, Sandbox, SandboxBackend
 from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import SandboxProfile, hide_private_files, profile_for
 from soba.tools.network.proxy import SandboxProxy
 from soba.tools.network.session_ports import RunningCommand, SessionPorts
 from soba.tools.shell.bash_starter import BashStarter
 from soba.tools.shell.guarded_mounts import GuardedMounts
-from soba.tools.shell.launcher import Sandbox
 from soba.tools.shell.sandboxed_program import SandboxedProgram
 
 if TYPE_CHECKING:

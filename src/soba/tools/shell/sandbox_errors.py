@@ -17,8 +17,8 @@ from soba.policy.check_commands import is_search, only_looks
 from soba.policy.command_rules import possible_commands
 from soba.policy.shell_parser import Words
 from soba.policy.shell_structure import SimpleCommand, all_pipelines, line_ending, simple_commands
+from soba.sandbox.backend import Sandbox
 from soba.sandbox.profile import SandboxProfile
-from soba.tools.shell.launcher import Sandbox
 
 # These count even if the program succeeded, as git does after it has done half of its work.
 _CERTAIN_ERRORS = re.compile(

@@ -15,14 +15,13 @@ from soba.core.secrets import Secrets
 from soba.policy.command_rules import possible_commands
 from soba.policy.git_commands import moves_whole_tree
 from soba.policy.permissions import Permissions
-from soba.sandbox.backend import SandboxBackend
+from soba.sandbox.backend import Sandbox, SandboxBackend
 from soba.sandbox.installation_protection import freeze_imports
 from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import profile_for
 from soba.tools.network.proxy import SandboxProxy
 from soba.tools.shell.bash_starter import BashStarter
 from soba.tools.shell.job_table import JobTable
-from soba.tools.shell.launcher import Sandbox
 from soba.tools.shell.long_command import is_long, require_reviewable
 from soba.tools.shell.output import SpillFiles
 from soba.tools.shell.process import CommandProcess

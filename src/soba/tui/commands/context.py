@@ -48,7 +48,7 @@ async def _context(controller: SessionController, argument: str) -> None:
     ui.view.print_pairs(rows)
     if limits and limits.violations:
         ui.view.print_warning(limits.warning)
-    setup = await session.report_setup()
+    setup = session.report_setup()
     if summary := setup.summary(_):
         ui.terminal.blank_line()
         ui.view.print_text(summary.replace(" (soba doctor)", ""))
