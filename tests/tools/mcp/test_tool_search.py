@@ -71,6 +71,11 @@ def test_a_search_ranks_tools_and_gives_their_schemas(soba, server):
 
 
 @pytest.mark.slow
+def test_a_server_and_a_tools_name_give_only_that_tool(soba):
+    [found] = soba.use(call("mcp__search", query="forge get_gist"), **many())
+    assert re.findall(r"mcp__\w+", found) == ["mcp__forge__get_gist"]
+
+
 def test_the_description_stays_small_with_a_thousand_tools(soba, server):
     names = [f"operation_number_{n}" for n in range(1000)]
     soba.run("Done.", **serving(big=scripted(names), small=scripted(["only"])))

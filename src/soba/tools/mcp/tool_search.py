@@ -54,9 +54,12 @@ class McpSearchTool:
             listing = "\n".join(map(_mention, own))
             fits = len(listing.encode()) <= context.max_bytes
             return ToolResult(listing if fits else _catalogue(own, context.max_bytes))
-        named = [_named(word, tools) for word in re.split(r"[\s,]+", query.strip(","))]
+        words = re.split(r"[\s,]+", query.strip(","))
+        # Models often put the server's name before those of its tools.
+        own = [tool for tool in tools if tool.server.casefold() == words[0].casefold()]
+        named = [_named(word, own or tools) for word in (words[1:] if own else words)]
         # A lone plain word may be a keyword as well as a name.
-        if all(named) and not query.isalpha():
+        if named and all(named) and not query.isalpha():
             found = list({tool.spec.name: tool for some in named for tool in some}.values())
             return ToolResult(_describe(found, len(found), context.max_bytes))
         ranked = [tools[n] for n in rank(query, [tool.spec for tool in tools])]
