@@ -76,6 +76,7 @@ def test_a_server_and_a_tools_name_give_only_that_tool(soba):
     assert re.findall(r"mcp__\w+", found) == ["mcp__forge__get_gist"]
 
 
+@pytest.mark.slow
 def test_the_description_stays_small_with_a_thousand_tools(soba, server):
     names = [f"operation_number_{n}" for n in range(1000)]
     soba.run("Done.", **serving(big=scripted(names), small=scripted(["only"])))
