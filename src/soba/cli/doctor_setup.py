@@ -32,6 +32,6 @@ def check_setup(config: Config) -> SetupReport:
 
 def format_setup(report: SetupReport) -> list[str]:
     """The lines of the report."""
-    summary = report.summary().replace(" (soba doctor)", "")
+    summary = report.summary(with_rows=True)
     rows = [one_line(f"{path}: {about}", 500) for path, about in report.file_rows()]
     return [f"Set-up. {summary}" if summary else "Set-up: none", *(f"  {row}" for row in rows)]

@@ -1,5 +1,7 @@
 """The settings of one MCP server."""
 
+import re
+from functools import lru_cache
 from typing import Annotated
 
 from msgspec import Meta, structs
@@ -47,3 +49,9 @@ class McpServerSettings(SettingsSection, frozen=True, omit_defaults=True):
         moved = {"url": next(iter(urls), None), "type": kind and kind.strip().lower()}
         for field in ("url", "type", "server_url", "http_url", "transport"):
             structs.force_setattr(self, field, moved.get(field))
+
+
+@lru_cache(maxsize=1024)
+def tool_name_part(name: str) -> str:
+    """Spell a server's or a tool's name as it stands in `mcp__SERVER__TOOL`."""
+    return re.sub(r"[^\w-]", "_", name, flags=re.ASCII)

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from soba.config.mcp_settings import tool_name_part
 from soba.config_import.command_rules import ASK_REASON, add_bash_rule
 from soba.config_import.findings import (
     ALLOWED,
@@ -22,7 +23,7 @@ from soba.config_import.hooks import add_hooks
 from soba.config_import.locations import claude_home, claude_state_file, is_agent_home
 from soba.config_import.other_settings import omit_folder, omit_setting
 from soba.config_import.path_rules import add_read_denial
-from soba.config_import.servers import add_server, prefix_name
+from soba.config_import.servers import add_server
 from soba.config_import.source_files import SourceFiles
 from soba.core.errors import ConfigError
 from soba.system.files import resolve_path
@@ -158,7 +159,7 @@ def _turn_off(findings: Findings, origin: Origin, key: str, servers: Any) -> Non
         match entry:
             case str(name) | {"serverName": str(name)}:
                 only_repository = key == "disabledMcpjsonServers"
-                denial = ToolDenial(origin, "", prefix_name(name), only_repository)
+                denial = ToolDenial(origin, "", tool_name_part(name), only_repository)
                 findings.deny_tools(denial)
             case _:
                 reason = "Soba turns a server off only by its name."

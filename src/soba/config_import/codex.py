@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from soba.config.mcp_entries import translate_entries
+from soba.config.mcp_settings import tool_name_part
 from soba.config_import.codex_rules import read_rules
 from soba.config_import.findings import HOOKS, SERVERS, SKILLS, Findings, Origin, ToolDenial
 from soba.config_import.hooks import add_hooks
 from soba.config_import.locations import codex_home, is_agent_home
 from soba.config_import.other_settings import omit_folder, omit_setting
-from soba.config_import.servers import add_server, prefix_name
+from soba.config_import.servers import add_server
 from soba.config_import.source_files import SourceFiles
 from soba.core.errors import ConfigError
 from soba.system.files import resolve_path
@@ -95,7 +96,7 @@ def _restrict_users_server(
     findings: Findings, origin: Origin, name: str, changes: dict[str, Any]
 ) -> None:
     """Take only the restrictions from a repository's changes to a server that it did not define."""
-    what, server = f"MCP server {name}", prefix_name(name)
+    what, server = f"MCP server {name}", tool_name_part(name)
     entry = translate_entries({name: changes}, "")[0][name]
     if entry.pop("disabled", False):
         findings.deny_tools(ToolDenial(origin, f"{what}: turning it off", server))

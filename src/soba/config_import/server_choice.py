@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from soba.config.mcp_settings import tool_name_part
 from soba.config_import.findings import SERVERS, Findings, Item, Omission, Origin
-from soba.config_import.servers import denied_tools, prefix_name, restricted
+from soba.config_import.servers import denied_tools, restricted
 
 
 def servers_for_all(findings: Findings) -> list[Item]:
@@ -20,11 +21,11 @@ def servers_for_workspace(
     items, omissions = [], []
     found = [item for item in findings.items if item.target == SERVERS]
     own = [*users, *(item.name for item in found if not item.origin.is_repository)]
-    taken = {prefix_name(name).lower() for name in own}
+    taken = {tool_name_part(name).lower() for name in own}
     for item in found:
         if not item.origin.folder:
             continue
-        if item.origin.is_repository and prefix_name(item.name).lower() in taken:
+        if item.origin.is_repository and tool_name_part(item.name).lower() in taken:
             reason = "You have a server of this name, which a repository cannot replace."
             omissions.append(Omission(item.origin, f"MCP server {item.name}", reason))
         elif item.only_keep:

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from functools import lru_cache
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from soba.config.mcp_settings import McpServerSettings
+from soba.config.mcp_settings import McpServerSettings, tool_name_part
 from soba.config.validation import validate_settings
 from soba.config_import.findings import SERVERS, Findings, Item, Origin, ToolDenial
 from soba.config_import.project_code import server_runs_project_code
@@ -72,17 +71,11 @@ def denied_tools(denial: ToolDenial, server: Item) -> str:
     """The pattern of a server's tools that `denial` is about: `*` for all, or empty for none."""
     if denial.only_repository and not server.origin.is_repository:
         return ""
-    name = prefix_name(server.name)
+    name = tool_name_part(server.name)
     if denial.pattern.startswith(f"{name}__"):
         return denial.pattern.removeprefix(f"{name}__") or "*"
     servers, _, tools = denial.pattern.partition("__")
     return (tools or "*") if denial.pattern == name or fnmatchcase(name, servers) else ""
-
-
-@lru_cache(maxsize=1024)
-def prefix_name(server: str) -> str:
-    """A server's name as it is written in the names of its tools."""
-    return re.sub(r"[^\w-]", "_", server, flags=re.ASCII)
 
 
 def _validated(name: str, written: Any) -> tuple[dict[str, Any], list[str]]:

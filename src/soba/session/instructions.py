@@ -124,13 +124,11 @@ class Instructions:
         from soba.session.touched_paths import paths_of_call
 
         self._touch(paths_of_call(name, arguments, result.effect, self._workspace))
-        paths = self._log.touched.paths
-        new, self._touches_told_to_agent = paths[self._touches_told_to_agent :], len(paths)
-        return replace_surrogates(later_files_section(self._later_texts(new)))
+        return self._tell_agent(self._touches_told_to_agent)
 
-    def agent_compacted(self) -> None:
-        """Have `note_for_agent` repeat the notes that an agent's own compaction has dropped."""
-        self._touches_told_to_agent = self._log.touched.before_thread
+    def note_after_compaction(self) -> str:
+        """The notes again that an agent's own compaction may have dropped."""
+        return self._tell_agent(self._log.touched.before_thread)
 
     def for_agent(self, runtime_id: str = "") -> str:
         """The part that is added to an agent runtime's own prompt.
@@ -146,6 +144,11 @@ class Instructions:
         known = _codex_instructions() if runtime_id == "codex" and self._loaded else ""
         parts = self.sections()["project"], later, self._user_section(without=known)
         return replace_surrogates("\n\n".join(filter(None, parts)))
+
+    def _tell_agent(self, first_touch: int) -> str:
+        paths = self._log.touched.paths
+        self._touches_told_to_agent = len(paths)
+        return replace_surrogates(later_files_section(self._later_texts(paths[first_touch:])))
 
     def _user_section(self, without: str = "") -> str:
         files = _texts(self._loaded.users if self._loaded else ())

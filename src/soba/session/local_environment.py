@@ -11,7 +11,7 @@ from soba.core.clock import now
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Event, HostContacted, Notice
 from soba.core.messages import ToolEffect, UserMessage
-from soba.core.protocols import ToolProtocol, ToolResult
+from soba.core.protocols import ToolProtocol
 from soba.core.results import Result
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
@@ -109,7 +109,7 @@ class LocalRunEnvironment(RunEnvironment):
             command_environment=self._session_tools.shell.command_environment(),
             tools=self._session_tools.added_tools,
             note_after_call=self._instructions.note_for_agent,
-            note_after_compaction=self._repeat_instructions,
+            note_after_compaction=self._instructions.note_after_compaction,
             rewritten_files=self._rewritten_files,
         )
 
@@ -181,10 +181,6 @@ class LocalRunEnvironment(RunEnvironment):
             folder = self._config.home.runs
             message = f"Cannot save the run's record in {folder}: {failure.strerror}."
             run.emit(Notice(code="storage", message=message, level="warning"))
-
-    def _repeat_instructions(self) -> str:
-        self._instructions.agent_compacted()
-        return self._instructions.note_for_agent("", {}, ToolResult(""))
 
     def _rewritten_files(self) -> dict[str, int]:
         messages = self.conversation.messages

@@ -182,8 +182,6 @@ class PromptCommands:
             text = await self._tools.mcp.get_prompt(prompt, values)
         except ToolError as error:
             raise ConfigError(f"/{command.name} failed. {error}") from None
-        if not text.strip():
-            raise ConfigError(f"The MCP server {prompt.server} has no text for /{command.name}.")
         return text if prompt.arguments or not arguments else f"{text}\n\nARGUMENTS: {arguments}"
 
 

@@ -8,15 +8,14 @@ from typing import Any
 
 from msgspec import Struct
 
+from soba.config.setting_types import BOOLEAN_WORDS
 from soba.core.errors import ToolError
 from soba.core.text import replace_surrogates, strip_control_characters
 from soba.session.front_matter import parse_fields, split_front_matter, split_list
 from soba.session.tool_rules import ToolRule, parse_rule, validate_globs
 
 _MAX_DESCRIPTION_LENGTH = 1024
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "y", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "n", "0"), False
-)
+_BOOLEANS = BOOLEAN_WORDS | {"y": True, "n": False}
 _SYNONYMS = {
     "user-invokable": "user-invocable",
     "hide-from-slash-command-tool": "disable-model-invocation",

@@ -21,14 +21,20 @@ class SetupReport(Struct, frozen=True):
     not_imported: Mapping[str, int]
     """What `soba config import` would add or update."""
 
-    def summary(self, translate: Callable[..., str] = str.format) -> str:
-        """One line on all of it, or "" if there is no set-up."""
+    def summary(
+        self, translate: Callable[..., str] = str.format, *, with_rows: bool = False
+    ) -> str:
+        """One line on all of it, or "" if there is no set-up.
+
+        Pass `with_rows` if `file_rows` follow, so that it does not say where to find them.
+        """
         parts = []
         if self.loaded:
             parts.append(translate("Loaded: {items}.", items=_listed(self.loaded, translate)))
         if left_out := sum(not (file.is_loaded or file.is_waiting) for file in self.files):
             items = _listed({"file": left_out}, translate)
-            parts.append(translate("Left out: {items} (soba doctor).", items=items))
+            hint = "" if with_rows else " (soba doctor)"
+            parts.append(translate("Left out: {items}.", items=items + hint))
         if self.not_imported:
             items = _listed(self.not_imported, translate)
             parts.append(translate("Not imported: {items} (soba config import).", items=items))

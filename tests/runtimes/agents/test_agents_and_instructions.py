@@ -57,8 +57,7 @@ def test_a_hand_off_brings_what_is_in_force_and_a_note_the_rest(agent, server):
         await session.run("Two")
         assert marks(agent.server.last) == in_force
         assert [marks(note(session)) for _ in range(2)] == [["web"], []]
-        session._instructions.agent_compacted()
-        assert marks(note(session)) == ["web"]
+        assert marks(session._instructions.note_after_compaction()) == ["web"]
         # The thread has the note, so its instructions stay as they were.
         await session.run("Three")
         assert marks(agent.server.last) == in_force

@@ -1,18 +1,7 @@
 import pytest
 
-from support import claude_code, codex, own_loop
-
-
-@pytest.fixture(
-    params=[
-        pytest.param(own_loop, id="own-loop"),
-        pytest.param(claude_code, id="claude-code", marks=pytest.mark.slow),
-        pytest.param(codex, id="codex", marks=pytest.mark.slow),
-    ]
-)
-def agent(request, monkeypatch):
-    with request.param.Harness(monkeypatch) as harness:
-        yield harness
+from support import own_loop
+from support.every_runtime import agent  # noqa: F401
 
 
 @pytest.fixture

@@ -1,16 +1,14 @@
 """The network of sandboxed hooks and MCP servers, and the proxies of other local servers."""
 
 import base64
-import io
-import json
 import sys
-import tarfile
 
 import pytest
 
 from support.command import notices, of_type
 from support.hosts import ADDRESS
 from support.mcp_peers import serving
+from support.npm import publish_npm_package
 from support.programs import need
 from support.sandboxed_programs import SOURCE, in_session, run_hook, sh, shell_server, warnings
 from support.script import bash
@@ -62,15 +60,7 @@ def test_npx_works_once_the_registry_is_allowed(soba, secure_web, public, worksp
     need("npx")
     origin = f"https://packages.example.test:{secure_web.port}"
     manifest = {"name": "tiny", "version": "1.0.0", "bin": {"tiny": "server.py"}}
-    files = {"package.json": json.dumps(manifest), "server.py": f"#!{sys.executable}\n{SOURCE}"}
-    with tarfile.open(public / "tiny.tgz", "w:gz") as archive:
-        for name, text in files.items():
-            member = tarfile.TarInfo(f"package/{name}")
-            member.size = len(text)
-            archive.addfile(member, io.BytesIO(text.encode()))
-    versions = {"1.0.0": manifest | {"dist": {"tarball": f"{origin}/tiny.tgz"}}}
-    packument = {"name": "tiny", "dist-tags": {"latest": "1.0.0"}, "versions": versions}
-    (public / "tiny").write_text(json.dumps(packument))
+    publish_npm_package(public, origin, manifest, {"server.py": f"#!{sys.executable}\n{SOURCE}"})
     monkeypatch.setenv("NPM_CONFIG_CAFILE", str(workspace / "authority.pem"))
     env = {
         "npm_config_registry": origin,

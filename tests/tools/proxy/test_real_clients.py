@@ -1,15 +1,13 @@
 """Real pip, npm and git fetch through the proxy, in auto mode and with no escalation."""
 
-import io
-import json
 import subprocess
-import tarfile
 import zipfile
 
 import pytest
 
 from support.command import of_type
 from support.hosts import ADDRESS, allowing
+from support.npm import publish_npm_package
 from support.programs import need
 from support.script import bash
 
@@ -56,15 +54,7 @@ def test_pip(fetch, origin, public, secure_web):
 def test_npm(fetch, origin, public, workspace):
     need("npm")
     manifest = {"name": "tiny", "version": "1.0.0"}
-    files = {"package.json": json.dumps(manifest), "index.js": "console.log('tiny from npm')"}
-    with tarfile.open(public / "tiny.tgz", "w:gz") as archive:
-        for name, text in files.items():
-            member = tarfile.TarInfo(f"package/{name}")
-            member.size = len(text)
-            archive.addfile(member, io.BytesIO(text.encode()))
-    versions = {"1.0.0": manifest | {"dist": {"tarball": f"{origin}/tiny.tgz"}}}
-    packument = {"name": "tiny", "dist-tags": {"latest": "1.0.0"}, "versions": versions}
-    (public / "tiny").write_text(json.dumps(packument))
+    publish_npm_package(public, origin, manifest, {"index.js": "console.log('tiny from npm')"})
     (workspace / "package.json").write_text("{}")
     options = "--no-audit --no-update-notifier --fetch-retries 0 --cafile authority.pem"
     command = f"npm install {options} --registry {origin} tiny && node -e 'require(\"tiny\")'"

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from msgspec import Struct
 from msgspec.structs import fields
@@ -61,9 +61,8 @@ def load_handlers(
     warn: Callable[[str], None],
 ) -> Iterator[Handler]:
     """Yield the hooks that can run, in order, and warn of each that cannot."""
-    events: dict[str, HookEvent] = dict(zip(get_args(HookEvent), get_args(HookEvent), strict=True))
     for field in fields(settings):
-        event = events[field.encode_name]
+        event = cast(HookEvent, field.encode_name)
         for group in getattr(settings, field.name):
             about = f"the matcher `{one_line(group.matcher, 80)}`"
             try:

@@ -17,6 +17,7 @@ from soba.sandbox.file_identity import FileIdentities, file_identities
 from soba.system.process import finishes_within, send_signal
 from soba.system.programs import is_in_writable_folder
 from soba.tools.shell.environment import private_caches
+from soba.tools.shell.process_tree import MARKER_VARIABLE
 from soba.tools.shell.reaper import OrphanReaper
 
 _STDERR_BYTES = 400
@@ -111,7 +112,7 @@ class ServerLauncher:
                 stdin=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 cwd=workspace.root,
-                env=variables | {"SOBA_COMMAND": reaper.token},
+                env=variables | {MARKER_VARIABLE: reaper.token},
             )
         except BaseException:
             reaper.close()

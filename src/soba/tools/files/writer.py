@@ -32,7 +32,7 @@ class FileWriter:
     def __init__(self, permissions: Permissions, seen: SeenFiles, diagnostics: Diagnostics) -> None:
         self._diagnostics = diagnostics
         self._permissions = permissions
-        self.seen = seen
+        self._seen = seen
 
     def load(self, path: str) -> FileBeforeEdit:
         """Read a file that is about to be changed, and that need not exist yet.
@@ -62,7 +62,7 @@ class FileWriter:
 
         An edit whose old text a formatter has rewritten is made on that, and formatted again.
         """
-        return self.seen.before_hook(original.target, original.version)
+        return self._seen.before_hook(original.target, original.version)
 
     def refuse_link(self, path: str) -> None:
         """Raise ToolError if `path` is a symbolic link: removing it would remove its target."""
@@ -72,10 +72,10 @@ class FileWriter:
     def require_seen(self, original: FileBeforeEdit) -> None:
         """Raise ToolError if replacing the whole file would lose what the model has not seen."""
         path, target, version = original.path, original.target, original.version
-        known = self.seen.version(target)
+        known = self._seen.version(target)
         if version is None or self.is_seen(original):
             return
-        if (line := self.seen.first_unread_line(target, version)) > 1:
+        if (line := self._seen.first_unread_line(target, version)) > 1:
             raise ToolError(
                 f"You have read only part of {path}, so it was not overwritten. Use edit, or read "
                 f"the rest first (offset={line}). To discard the rest, delete the file with bash."
@@ -92,14 +92,14 @@ class FileWriter:
 
     def is_seen(self, original: FileBeforeEdit) -> bool:
         """Whether the model knows the file as it is, or it is blank or in the temp folder."""
-        if known := self.seen.version(original.target):
+        if known := self._seen.version(original.target):
             return known == original.version
         if original.target.is_relative_to(self._permissions.workspace.temp):
             return True
         if len(original.data) > disk.HEAD_BYTES:  # not worth decoding: no message is this long
             return False
         text = display_text(split_bom(original.data)[1])
-        return not text.strip() or self.seen.is_in_conversation(original.target, text)
+        return not text.strip() or self._seen.is_in_conversation(original.target, text)
 
     async def apply(
         self, tool: str, updates: Sequence[FileUpdate], summary: str, context: ToolContext
@@ -126,8 +126,8 @@ class FileWriter:
         versions = write_updates(needed, tool)
         for update, version, is_known in zip(needed, versions, known, strict=True):
             if version and is_known:
-                self.seen.record(update.original.target, version)
-        version = self.seen.version(needed[0].original.target) if len(needed) == 1 else None
+                self._seen.record(update.original.target, version)
+        version = self._seen.version(needed[0].original.target) if len(needed) == 1 else None
         errors = await self._diagnostics.after_change(baseline)
         return ToolResult(
             f"{summary}\n{errors}" if errors else summary,
@@ -141,7 +141,7 @@ class FileWriter:
             original = update.original
             if original.version:
                 if update.is_known:
-                    self.seen.record(original.target, original.version)
+                    self._seen.record(original.target, original.version)
                 name = self._permissions.workspace.display(original.target)
                 lines.append(f"{name} already has that content.{crlf_note(original.data)}")
         return ToolResult("\n".join(lines) or "That changes nothing.")

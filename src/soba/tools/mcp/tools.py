@@ -3,13 +3,13 @@
 import hashlib
 import itertools
 import json
-import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from soba.config.mcp_settings import tool_name_part
 from soba.core.actions import McpCallAction
 from soba.core.errors import ToolError
 from soba.core.formatting import one_line
@@ -35,7 +35,7 @@ SendRequest = Callable[[dict[str, Any]], Awaitable[ToolResult]]
 
 def plain_name(server: str, tool: str) -> str:
     """The name of a server's tool, unless that is too long or taken."""
-    return re.sub(r"[^\w-]", "_", f"mcp__{server}__{tool}", flags=re.ASCII)
+    return f"mcp__{tool_name_part(server)}__{tool_name_part(tool)}"
 
 
 class McpToolNames:

@@ -49,9 +49,9 @@ async def _context(controller: SessionController, argument: str) -> None:
     if limits and limits.violations:
         ui.view.print_warning(limits.warning)
     setup = session.report_setup()
-    if summary := setup.summary(_):
+    if summary := setup.summary(_, with_rows=True):
         ui.terminal.blank_line()
-        ui.view.print_text(summary.replace(" (soba doctor)", ""))
+        ui.view.print_text(summary)
         ui.view.print_pairs(setup.file_rows(_))
 
 
