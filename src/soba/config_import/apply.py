@@ -6,14 +6,14 @@ from soba.config.user_file import editing_settings
 from soba.config.validation import validate_settings
 from soba.config_import.findings import FILES, Findings
 from soba.config_import.home_files import HomeFiles
-from soba.config_import.plan import Plan, change_settings, plan_import
-from soba.config_import.record import Imported, digest, read_record, write_record
+from soba.config_import.plan import ImportPlan, change_settings, plan_import
+from soba.config_import.record import ImportRecordEntry, digest, read_record, write_record
 from soba.config_import.settings_entries import SettingsEntries
 from soba.core.errors import ConfigError, StorageError
 from soba.core.text import replace_surrogates
 
 
-def apply_plan(plan: Plan, findings: Findings) -> None:
+def apply_plan(plan: ImportPlan, findings: Findings) -> None:
     """Make the changes that the user was shown. Raises ConfigError or StorageError."""
     config, home = findings.config, findings.config.home
     values = {one.key: digest(one.item.value) for one in plan.changes if one.action != "remove"}
@@ -29,7 +29,7 @@ def apply_plan(plan: Plan, findings: Findings) -> None:
             if change.action != "remove":
                 (folder, target, name), origin = change.key, change.item.origin
                 earlier = current.record.get(change.key)
-                current.record[change.key] = Imported(
+                current.record[change.key] = ImportRecordEntry(
                     folder=folder,
                     target=target,
                     name=name,
@@ -64,7 +64,7 @@ def apply_plan(plan: Plan, findings: Findings) -> None:
         )
 
 
-def _replanned(plan: Plan, findings: Findings) -> Plan:
+def _replanned(plan: ImportPlan, findings: Findings) -> ImportPlan:
     """Plan again under the lock. Raises ConfigError if that is not what the user agreed to."""
     current = plan_import(findings)
     if current.changes != plan.changes:

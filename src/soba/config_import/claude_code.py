@@ -14,10 +14,10 @@ from soba.config_import.findings import (
     ALLOWED,
     MAX_RULE_LENGTH,
     SERVERS,
-    CommandLimit,
     Findings,
     Origin,
     ToolDenial,
+    UncopiedCommandRule,
 )
 from soba.config_import.hooks import add_hooks
 from soba.config_import.locations import claude_home, claude_state_file, is_agent_home
@@ -174,7 +174,7 @@ def _add_permissions(findings: Findings, origin: Origin, permissions: dict[str, 
             for rule in rules:
                 _add_rule(findings, origin, key, rule)
             if key != "allow" and value and not rules:
-                limit = CommandLimit(origin, f"permissions.{key}", "")
+                limit = UncopiedCommandRule(origin, f"permissions.{key}", "")
                 findings.command_limits.append(limit)
         else:
             omit_setting(findings, origin, f"permissions.{key}", value)
@@ -190,7 +190,7 @@ def _add_rule(findings: Findings, origin: Origin, effect: str, rule: Any) -> Non
     if len(rule) > MAX_RULE_LENGTH:
         reason = f"It is over {MAX_RULE_LENGTH:,} characters long, the limit."
         if restriction:
-            findings.command_limits.append(CommandLimit(origin, f"{what[:60]}…", ""))
+            findings.command_limits.append(UncopiedCommandRule(origin, f"{what[:60]}…", ""))
     elif tool == "Bash" or (restriction and tool == "*"):
         add_bash_rule(findings, origin, effect, rule, text)
         return

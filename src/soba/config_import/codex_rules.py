@@ -12,9 +12,9 @@ from soba.config_import.findings import (
     MAX_ENTRIES,
     MAX_RULE_LENGTH,
     MAX_WORKSPACE_BYTES,
-    CommandLimit,
     Findings,
     Origin,
+    UncopiedCommandRule,
 )
 from soba.config_import.source_files import SourceFiles, decode_text
 from soba.core.errors import ConfigError
@@ -45,7 +45,7 @@ def read_rules(findings: Findings, files: SourceFiles, folder: Origin) -> None:
             for effect, words in rules:
                 add_prefix(findings, origin, effect, shlex.join(words), words)
         if (origin.path, "") in findings.faults:  # any of its rules could narrow another file's
-            findings.command_limits.append(CommandLimit(origin, name, ""))
+            findings.command_limits.append(UncopiedCommandRule(origin, name, ""))
 
 
 def _parse(data: bytes) -> list[ast.stmt]:
@@ -87,7 +87,7 @@ def _rules_in(
         except ConfigError as error:
             findings.omit(origin, what, str(error), restriction=may_restrict)
             if may_restrict:
-                limit = CommandLimit(origin, f"{origin.path.name}, {what}", "")
+                limit = UncopiedCommandRule(origin, f"{origin.path.name}, {what}", "")
                 findings.command_limits.append(limit)
         if len(rules) > MAX_ENTRIES:
             break

@@ -7,7 +7,14 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from soba.config_import.findings import ALLOWED, DENIED, CommandLimit, Findings, Item, Origin
+from soba.config_import.findings import (
+    ALLOWED,
+    DENIED,
+    Findings,
+    ImportItem,
+    Origin,
+    UncopiedCommandRule,
+)
 
 ASK_REASON = 'Soba has no rule that asks. With "permissions": "ask", every command and edit asks.'
 
@@ -47,7 +54,9 @@ def add_bash_rule(findings: Findings, origin: Origin, effect: str, rule: str, te
     else:
         reason = ASK_REASON
     findings.omit(origin, f"{effect} {rule}", reason, restriction=True)
-    findings.command_limits.append(CommandLimit(origin, f"{effect} {rule}", _known_start(text)))
+    findings.command_limits.append(
+        UncopiedCommandRule(origin, f"{effect} {rule}", _known_start(text))
+    )
     return None
 
 
@@ -68,12 +77,12 @@ def add_prefix(
     findings.omit(origin, f"{effect} {rule}", reason, restriction=effect != "allow")
     if effect != "allow":
         start = f"{' '.join(words)} "
-        findings.command_limits.append(CommandLimit(origin, f"{effect} {rule}", start))
+        findings.command_limits.append(UncopiedCommandRule(origin, f"{effect} {rule}", start))
 
 
 def withhold_wider_rules(findings: Findings) -> None:
     """Take out each allow rule that would be wider without a rule that Soba cannot copy."""
-    kept: list[Item] = []
+    kept: list[ImportItem] = []
     limits = findings.command_limits
     users = _LimitIndex(limit for limit in limits if not limit.origin.folder)
     workspaces = _LimitIndex(limit for limit in limits if limit.origin.folder)
@@ -94,11 +103,11 @@ def withhold_wider_rules(findings: Findings) -> None:
 class _LimitIndex:
     """Finds a limit that shares commands with a prefix, without comparing it with each."""
 
-    def __init__(self, limits: Iterable[CommandLimit]) -> None:
+    def __init__(self, limits: Iterable[UncopiedCommandRule]) -> None:
         self._by_start = {limit.start: limit for limit in limits}
         self._starts = sorted(self._by_start)
 
-    def overlapping(self, start: str) -> CommandLimit | None:
+    def overlapping(self, start: str) -> UncopiedCommandRule | None:
         index = bisect_left(self._starts, start)
         longer = (one for one in self._starts[index : index + 1] if one.startswith(start))
         shorter = (start[:length] for length in range(len(start)))

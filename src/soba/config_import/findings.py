@@ -33,7 +33,7 @@ class Origin(Struct, frozen=True):
     """Whether the file is the repository's, and so has none of the user's authority."""
 
 
-class Item(Struct, frozen=True):
+class ImportItem(Struct, frozen=True):
     """One thing to copy."""
 
     target: str
@@ -78,7 +78,7 @@ class ToolDenial(Struct, frozen=True):
     """Whether it is about the repository's servers alone."""
 
 
-class CommandLimit(Struct, frozen=True):
+class UncopiedCommandRule(Struct, frozen=True):
     """A rule that Soba cannot copy, and that takes some commands out of the allow rules."""
 
     origin: Origin
@@ -92,10 +92,10 @@ class Findings:
     """All that has been found for one workspace."""
 
     config: Config
-    items: list[Item] = field(default_factory=list)
+    items: list[ImportItem] = field(default_factory=list)
     omissions: list[Omission] = field(default_factory=list)
     tool_denials: list[ToolDenial] = field(default_factory=list)
-    command_limits: list[CommandLimit] = field(default_factory=list)
+    command_limits: list[UncopiedCommandRule] = field(default_factory=list)
     disabled_skills: set[str] = field(default_factory=set)
     """The names of the user's skills and commands that are turned off."""
     read: set[Path] = field(default_factory=set)
@@ -105,7 +105,7 @@ class Findings:
 
     def add(self, target: str, name: str, value: Any, origin: Origin, *cautions: str) -> None:
         """Record something to copy. Empty cautions are dropped."""
-        self.items.append(Item(target, name, value, origin, tuple(filter(None, cautions))))
+        self.items.append(ImportItem(target, name, value, origin, tuple(filter(None, cautions))))
 
     def deny_tools(self, denial: ToolDenial) -> None:
         """Record a rule about MCP servers, unless it is garbled or there are too many."""

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from soba.config.home import HomePaths
-from soba.config_import.findings import COMMANDS, INSTRUCTIONS, MAX_ENTRIES, SKILLS, Item
+from soba.config_import.findings import COMMANDS, INSTRUCTIONS, MAX_ENTRIES, SKILLS, ImportItem
 from soba.config_import.locations import claude_home, codex_home
 from soba.config_import.source_files import read_regular_file
 from soba.core.errors import ConfigError
@@ -65,7 +65,7 @@ class HomeFiles:
         """Whether the file or folder for a whole target is there."""
         return os.path.lexists(self.path(target, ""))
 
-    def get(self, item: Item) -> Any:
+    def get(self, item: ImportItem) -> Any:
         """What is in an item's place now, or None."""
         path = self.path(item.target, item.name)
         if not os.path.lexists(path):
@@ -80,7 +80,7 @@ class HomeFiles:
             return block[1].strip("\n")
         return item.value if f"\n{item.value}\n" in f"\n{text}\n" else None
 
-    def require_own(self, item: Item, sources: Collection[Path]) -> None:
+    def require_own(self, item: ImportItem, sources: Collection[Path]) -> None:
         """Raise ConfigError if a link would make writing an item change another agent's file."""
         target = resolve_path(self.path(item.target, item.name))
         homes = [resolve_path(home) for home in (claude_home(), codex_home())]
@@ -88,7 +88,7 @@ class HomeFiles:
         if target in sources or any(map(target.is_relative_to, (*homes, *folders))):
             raise ConfigError("It links to the other agent's files.")
 
-    def put(self, item: Item) -> None:
+    def put(self, item: ImportItem) -> None:
         """Write an item, in one step. Only its owner can read it, as it may hold secrets."""
         path = self.path(item.target, item.name)
         make_private_dir(path.parent)

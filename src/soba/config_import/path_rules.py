@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from soba.config.path_patterns import parse_pattern
-from soba.config_import.findings import PRIVATE, Findings, Item, Origin
+from soba.config_import.findings import PRIVATE, Findings, ImportItem, Origin
 from soba.config_import.locations import short_path
 from soba.core.errors import ConfigError
 from soba.sandbox.private_files import PrivateFiles
@@ -43,7 +43,7 @@ def add_read_denial(findings: Findings, origin: Origin, rule: str, text: str) ->
             )
         except ConfigError:
             findings.omit(origin, what, "It covers this whole workspace.", restriction=True)
-            findings.items.append(Item(PRIVATE, pattern, pattern, origin, only_keep=True))
+            findings.items.append(ImportItem(PRIVATE, pattern, pattern, origin, only_keep=True))
         else:
             caution = "Builds and tests cannot read this either, so they may fail."
             is_needed = _NEEDED_BY_PROGRAMS.search(text)

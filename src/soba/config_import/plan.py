@@ -16,11 +16,11 @@ from soba.config_import import findings as targets
 from soba.config_import.claude_code import read_claude_code
 from soba.config_import.codex import read_codex
 from soba.config_import.command_rules import withhold_wider_rules
-from soba.config_import.findings import FILES, SERVERS, Findings, Item, Omission, Origin
+from soba.config_import.findings import FILES, SERVERS, Findings, ImportItem, Omission, Origin
 from soba.config_import.home_files import HomeFiles
 from soba.config_import.locations import short_path, variable_into_repository
 from soba.config_import.personal_files import read_personal_files
-from soba.config_import.record import Imported, RecordKey, digest, read_record
+from soba.config_import.record import ImportRecordEntry, RecordKey, digest, read_record
 from soba.config_import.server_choice import servers_for_all, servers_for_workspace
 from soba.config_import.settings_entries import SettingsEntries
 from soba.config_import.source_files import SourceFiles
@@ -41,20 +41,20 @@ _NOUNS = {
 }
 
 
-class Change(Struct, frozen=True):
+class ImportChange(Struct, frozen=True):
     """One thing that an import would do."""
 
     action: Literal["add", "update", "remove"]
-    item: Item
+    item: ImportItem
     key: RecordKey
 
 
-class Plan(Struct):
+class ImportPlan(Struct):
     """All that an import would do, and what it would leave out."""
 
-    changes: list[Change]
+    changes: list[ImportChange]
     omissions: list[Omission]
-    record: dict[RecordKey, Imported]
+    record: dict[RecordKey, ImportRecordEntry]
     """The record before the changes, without the items that no longer matter."""
 
     def counts(self, *actions: str) -> dict[str, int]:
@@ -92,7 +92,7 @@ def find_setup(config: Config, *, only_new_skills: bool = False) -> Findings:
     return findings
 
 
-def plan_import(findings: Findings) -> Plan:
+def plan_import(findings: Findings) -> ImportPlan:
     """Work out the changes to Soba's files as they are now. Raises ConfigError."""
     config = findings.config
     content = read_json_object(config.home.config_file) or {}
@@ -112,7 +112,7 @@ def plan_import(findings: Findings) -> Plan:
     return planner.plan
 
 
-def change_settings(entries: SettingsEntries, change: Change) -> None:
+def change_settings(entries: SettingsEntries, change: ImportChange) -> None:
     """Make a change to a server, a hook or a rule."""
     if change.action == "remove":
         entries.remove(change.item.target, change.item.name)
@@ -123,9 +123,9 @@ def change_settings(entries: SettingsEntries, change: Change) -> None:
 class _Planner:
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
-        self.plan = Plan([], list(findings.omissions), read_record(findings.config.home))
+        self.plan = ImportPlan([], list(findings.omissions), read_record(findings.config.home))
 
-    def plan_settings(self, entries: SettingsEntries, folder: str, items: list[Item]) -> None:
+    def plan_settings(self, entries: SettingsEntries, folder: str, items: list[ImportItem]) -> None:
         """Plan the changes for one folder or for all, and make them in `entries`."""
         record, first = self.plan.record, len(self.plan.changes)
         earlier = [one for one in record.values() if one.folder == folder]
@@ -148,7 +148,7 @@ class _Planner:
         for change in self.plan.changes[first:]:
             change_settings(entries, change)
 
-    def plan_files(self, items: list[Item]) -> None:
+    def plan_files(self, items: list[ImportItem]) -> None:
         """Plan the instructions, commands and skills. None is ever removed."""
         files = HomeFiles(self._findings.config.home)
         missing = [target for target in FILES if not files.exists(target)]
@@ -165,7 +165,7 @@ class _Planner:
                 path = short_path(files.path(item.target, item.name))
                 self._omit(item, f"Cannot write to {path}. {cause}")
 
-    def _within_limits(self, items: list[Item], patterns: dict[str, Any]) -> list[Item]:
+    def _within_limits(self, items: list[ImportItem], patterns: dict[str, Any]) -> list[ImportItem]:
         """Leave out what would make the user's file invalid, or let one folder fill it."""
         kept, room, all_patterns = [], targets.MAX_WORKSPACE_BYTES, set(patterns)
         for item in items:
@@ -184,32 +184,32 @@ class _Planner:
                     all_patterns.add(item.name)
         return kept
 
-    def _distinct(self, folder: str, items: list[Item]) -> dict[RecordKey, Item]:
+    def _distinct(self, folder: str, items: list[ImportItem]) -> dict[RecordKey, ImportItem]:
         """Keep the first item of each name, and report any other that differs from it."""
-        found: dict[RecordKey, Item] = {}
+        found: dict[RecordKey, ImportItem] = {}
         for item in sorted(items, key=lambda item: item.only_keep):
             first = found.setdefault((folder, item.target, digest(item.name)), item)
             if first is not item and not item.only_keep and _differ(first.value, item.value):
                 self._omit(item, f"Another in {short_path(first.origin.path)} comes first.")
         return found
 
-    def _compare(self, key: RecordKey, item: Item, present: Any) -> None:
+    def _compare(self, key: RecordKey, item: ImportItem, present: Any) -> None:
         imported = self.plan.record.get(key)
         if present is None:
             if imported and not imported.next_value:
                 self._omit(item, "You have removed or rewritten it since it was imported.")
             else:
-                self.plan.changes.append(Change("add", item, key))
+                self.plan.changes.append(ImportChange("add", item, key))
         elif (now := digest(present)) == digest(item.value):
             return
         elif imported and now in (imported.value, imported.next_value):
-            self.plan.changes.append(Change("update", item, key))
+            self.plan.changes.append(ImportChange("update", item, key))
         elif not imported:
             self._omit(item, "Soba already has a different one, which stays.")
         else:
             self._omit(item, "You have edited it since it was imported, so yours stays.")
 
-    def _is_withdrawn(self, imported: Imported) -> bool:
+    def _is_withdrawn(self, imported: ImportRecordEntry) -> bool:
         """Whether an item that was not found this time should be taken out again."""
         source = Path(imported.source)
         for path, target in self._findings.faults:
@@ -221,19 +221,19 @@ class _Planner:
         is_lasting = not imported.folder and imported.target in _LASTING
         return source in self._findings.read and not is_lasting
 
-    def _withdraw(self, imported: Imported, name: str, present: Any) -> None:
+    def _withdraw(self, imported: ImportRecordEntry, name: str, present: Any) -> None:
         folder = Path(imported.folder) if imported.folder else None
         origin = Origin(Path(imported.source), folder, imported.from_repository)
         if present is None:
             del self.plan.record[imported.key]
         elif digest(present) in (imported.value, imported.next_value):
-            item = Item(imported.target, name, present, origin)
-            self.plan.changes.append(Change("remove", item, imported.key))
+            item = ImportItem(imported.target, name, present, origin)
+            self.plan.changes.append(ImportChange("remove", item, imported.key))
         else:
             reason = "It is gone from there, but you have edited it, so yours stays."
-            self._omit(Item(imported.target, name, present, origin), reason)
+            self._omit(ImportItem(imported.target, name, present, origin), reason)
 
-    def _omit(self, item: Item, reason: str) -> None:
+    def _omit(self, item: ImportItem, reason: str) -> None:
         if item.target in FILES:
             what = ""
         elif item.target.startswith(targets.HOOKS):

@@ -13,7 +13,7 @@ from soba.config_import import findings as targets
 from soba.config_import.findings import Omission
 from soba.config_import.home_files import HomeFiles
 from soba.config_import.locations import short_path
-from soba.config_import.plan import Change, Plan
+from soba.config_import.plan import ImportChange, ImportPlan
 from soba.core.secrets import MASK
 from soba.system.git import folders_up_to_root
 
@@ -25,7 +25,7 @@ _MAX_LABEL_LENGTH = 200
 _MAX_LINE_LENGTH = 64 << 10  # more than any entry that can be imported
 
 
-def preview_lines(plan: Plan, config: Config) -> Iterator[Line]:
+def preview_lines(plan: ImportPlan, config: Config) -> Iterator[Line]:
     """Yield the lines, with secrets masked and every character visible.
 
     What matters most comes last, where a long list does not push it off the screen.
@@ -37,7 +37,7 @@ def preview_lines(plan: Plan, config: Config) -> Iterator[Line]:
         yield mask_text(visible, secrets), colour
 
 
-def _lines(plan: Plan, config: Config) -> Iterator[Line]:
+def _lines(plan: ImportPlan, config: Config) -> Iterator[Line]:
     omissions, workspace = list(dict.fromkeys(plan.omissions)), config.workspace
     if others := [one for one in omissions if not one.is_restriction]:
         yield "Not carried over:", "bold"
@@ -74,7 +74,7 @@ def _omission_lines(
     yield "", None
 
 
-def _change_lines(changes: Iterable[Change], config: Config) -> Iterator[Line]:
+def _change_lines(changes: Iterable[ImportChange], config: Config) -> Iterator[Line]:
     grouped = defaultdict(list)
     for change in changes:
         grouped[change.item.origin.path].append(change)
@@ -91,7 +91,7 @@ def _change_lines(changes: Iterable[Change], config: Config) -> Iterator[Line]:
     yield "", None
 
 
-def _describe(change: Change, config: Config) -> str:
+def _describe(change: ImportChange, config: Config) -> str:
     item, value = change.item, change.item.value
     if item.target in targets.FILES:
         path = HomeFiles(config.home).path(item.target, item.name)

@@ -21,7 +21,7 @@ VERSION = 1
 RecordKey = tuple[str, str, str]
 
 
-class Imported(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
+class ImportRecordEntry(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
     """One item that an import added."""
 
     folder: str = ""
@@ -47,7 +47,7 @@ class _Version(Struct):
 
 
 class _RecordFile(_Version):
-    items: list[Imported]
+    items: list[ImportRecordEntry]
 
 
 def record_file(home: HomePaths) -> Path:
@@ -55,7 +55,7 @@ def record_file(home: HomePaths) -> Path:
     return home.state / "imports.json"
 
 
-def read_record(home: HomePaths) -> dict[RecordKey, Imported]:
+def read_record(home: HomePaths) -> dict[RecordKey, ImportRecordEntry]:
     """Read the record, which is empty before the first import. Raises ConfigError."""
     path = record_file(home)
     try:
@@ -71,7 +71,7 @@ def read_record(home: HomePaths) -> dict[RecordKey, Imported]:
         ) from None
 
 
-def write_record(home: HomePaths, items: dict[RecordKey, Imported]) -> None:
+def write_record(home: HomePaths, items: dict[RecordKey, ImportRecordEntry]) -> None:
     """Replace the record. The caller holds the lock on the user's settings. Raises OSError."""
     make_private_dir(home.state)
     content = msgspec.json.encode(_RecordFile(VERSION, list(items.values())))

@@ -3,11 +3,11 @@
 from typing import Any
 
 from soba.config.mcp_settings import tool_name_part
-from soba.config_import.findings import SERVERS, Findings, Item, Omission, Origin
+from soba.config_import.findings import SERVERS, Findings, ImportItem, Omission, Origin
 from soba.config_import.servers import denied_tools, restricted
 
 
-def servers_for_all(findings: Findings) -> list[Item]:
+def servers_for_all(findings: Findings) -> list[ImportItem]:
     """The user's servers, under the user's own denials."""
     denials = [denial for denial in findings.tool_denials if not denial.origin.folder]
     found = (item for item in findings.items if item.target == SERVERS and not item.origin.folder)
@@ -16,7 +16,7 @@ def servers_for_all(findings: Findings) -> list[Item]:
 
 def servers_for_workspace(
     findings: Findings, users: dict[str, Any]
-) -> tuple[list[Item], list[Omission]]:
+) -> tuple[list[ImportItem], list[Omission]]:
     """The workspace's servers, given the entries that the user will have for every folder."""
     items, omissions = [], []
     found = [item for item in findings.items if item.target == SERVERS]
@@ -33,13 +33,15 @@ def servers_for_workspace(
         else:
             if item.name in users:
                 caution = "In this folder it replaces your other server of this name."
-                item = Item(SERVERS, item.name, item.value, item.origin, (*item.cautions, caution))
+                item = ImportItem(
+                    SERVERS, item.name, item.value, item.origin, (*item.cautions, caution)
+                )
             items.append(restricted(item, findings.tool_denials))
 
     # A folder's entry replaces a server whole, so restricting one here takes a copy of it.
     replaced = {item.name for item in items}
     everywhere = Origin(findings.config.home.config_file)
-    servers = [Item(SERVERS, name, entry, everywhere) for name, entry in users.items()]
+    servers = [ImportItem(SERVERS, name, entry, everywhere) for name, entry in users.items()]
     for server in servers:
         denials = [one for one in findings.tool_denials if denied_tools(one, server)]
         local = [denial for denial in denials if denial.origin.folder]
@@ -52,7 +54,7 @@ def servers_for_workspace(
                 )
                 origin = local[0].origin
                 items.append(
-                    Item(SERVERS, server.name, entry, origin, (caution,), is_users_copy=True)
+                    ImportItem(SERVERS, server.name, entry, origin, (caution,), is_users_copy=True)
                 )
         for denial in denials:
             if denial not in local and restricted(server, [denial]).value != server.value:

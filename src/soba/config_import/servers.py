@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from soba.config.mcp_settings import McpServerSettings, tool_name_part
 from soba.config.validation import validate_settings
-from soba.config_import.findings import SERVERS, Findings, Item, Origin, ToolDenial
+from soba.config_import.findings import SERVERS, Findings, ImportItem, Origin, ToolDenial
 from soba.config_import.project_code import server_runs_project_code
 from soba.config_import.variables import provider_key_refusal, referenced_variables
 from soba.core.errors import ConfigError
@@ -25,7 +25,7 @@ def add_server(findings: Findings, origin: Origin, name: str, written: Any) -> N
         entry, cautions = _validated(name, written)
     except ConfigError as error:
         findings.omit(origin, f"MCP server {name}", str(error))
-        findings.items.append(Item(SERVERS, name, None, origin, only_keep=True))
+        findings.items.append(ImportItem(SERVERS, name, None, origin, only_keep=True))
         return
     workspace = findings.config.workspace
     above = str(origin.folder) if origin.folder not in (None, workspace) else ""
@@ -56,7 +56,7 @@ def add_server(findings: Findings, origin: Origin, name: str, written: Any) -> N
     findings.add(SERVERS, name, entry, origin, *cautions)
 
 
-def restricted(item: Item, denials: Iterable[ToolDenial]) -> Item:
+def restricted(item: ImportItem, denials: Iterable[ToolDenial]) -> ImportItem:
     """Apply to a server those of `denials` that are about it."""
     entry = dict(item.value)
     for denial in denials:
@@ -67,7 +67,7 @@ def restricted(item: Item, denials: Iterable[ToolDenial]) -> Item:
     return replace(item, value=entry)
 
 
-def denied_tools(denial: ToolDenial, server: Item) -> str:
+def denied_tools(denial: ToolDenial, server: ImportItem) -> str:
     """The pattern of a server's tools that `denial` is about: `*` for all, or empty for none."""
     if denial.only_repository and not server.origin.is_repository:
         return ""

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from soba.engine.user_hooks import HookedCall
 from soba.sandbox.workspace import Workspace
 from soba.session.hooks.answers import read_exit
-from soba.session.hooks.matchers import Matcher, fits_condition
+from soba.session.hooks.matchers import HookMatcher, fits_condition
 from soba.session.hooks.tool_inputs import tool_inputs
 
 ROOT = Path("/project")
@@ -33,7 +33,7 @@ JSON = st.recursive(
     ],
 )
 def test_matchers(matcher, name, fits):
-    assert Matcher(matcher).fits(name) is fits
+    assert HookMatcher(matcher).fits(name) is fits
 
 
 @pytest.mark.parametrize(

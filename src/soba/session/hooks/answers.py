@@ -14,7 +14,7 @@ _NO_REASON = "It gave no reason."
 _PLAIN_OUTPUT_IS_CONTEXT = ("SessionStart", "UserPromptSubmit")
 
 
-class Reply(Struct, frozen=True, kw_only=True):
+class HookReply(Struct, frozen=True, kw_only=True):
     """One hook's answer. Its texts are bounded, and hold no control characters."""
 
     failure: str = ""
@@ -48,12 +48,12 @@ class _Answer(Struct, rename="camel"):
     hook_specific_output: _EventFields | None = None
 
 
-def read_exit(event: HookEvent, code: int, stdout: bytes, stderr: bytes) -> Reply:
+def read_exit(event: HookEvent, code: int, stdout: bytes, stderr: bytes) -> HookReply:
     """Read the answer of a command that has ended with `code`."""
     text, errors = (data.decode("utf-8-sig", errors="replace").strip() for data in (stdout, stderr))
     reply = _read_output(event, text)
     if code == _BLOCKING_EXIT_CODE:
-        return Reply(
+        return HookReply(
             block=reply.block or _clean(errors) or _NO_REASON,
             stop=reply.stop,
             system_message=reply.system_message,
@@ -61,22 +61,22 @@ def read_exit(event: HookEvent, code: int, stdout: bytes, stderr: bytes) -> Repl
     if code == 0 or reply.block or reply.stop:
         return reply
     how = f"exited with code {code}" if code > 0 else f"was killed by signal {-code}"
-    return Reply(failure=f"{how}: {_clean(errors, 2000)}" if errors else how)
+    return HookReply(failure=f"{how}: {_clean(errors, 2000)}" if errors else how)
 
 
-def read_answer(event: HookEvent, value: object) -> Reply:
+def read_answer(event: HookEvent, value: object) -> HookReply:
     """Read an answer in Claude Code's JSON format. None is no opinion."""
     try:
         answer = msgspec.convert(value, _Answer | None) or _Answer()
         msgspec.json.encode(value)
     except (msgspec.ValidationError, TypeError, ValueError, RecursionError) as error:
-        return Reply(failure=f"gave an answer that is not valid: {_clean(str(error), 400)}")
+        return HookReply(failure=f"gave an answer that is not valid: {_clean(str(error), 400)}")
     fields = answer.hook_specific_output or _EventFields()
     permission = fields.permission_decision if event == "PreToolUse" else None
     reason = _clean(fields.permission_decision_reason or answer.reason or "") or _NO_REASON
     blocks = permission == "deny" or answer.decision in ("block", "deny")
     output = fields.updated_tool_output
-    return Reply(
+    return HookReply(
         block=reason if blocks else "",
         stop=(_clean(answer.stop_reason) or _NO_REASON) if answer.should_continue is False else "",
         ask=reason if permission == "ask" else "",
@@ -88,15 +88,15 @@ def read_answer(event: HookEvent, value: object) -> Reply:
     )
 
 
-def _read_output(event: HookEvent, text: str) -> Reply:
+def _read_output(event: HookEvent, text: str) -> HookReply:
     is_context = event in _PLAIN_OUTPUT_IS_CONTEXT
     if text.startswith("{"):
         try:
             return read_answer(event, msgspec.json.decode(text))
         except (msgspec.DecodeError, RecursionError) as error:
             if not is_context:  # it may have been meant to block
-                return Reply(failure=f"gave an answer that is not valid: {error}")
-    return Reply(context=_clean(text) if is_context else "")
+                return HookReply(failure=f"gave an answer that is not valid: {error}")
+    return HookReply(context=_clean(text) if is_context else "")
 
 
 def _clean(text: str | None, max_bytes: int = MAX_TEXT_BYTES) -> str:

@@ -14,7 +14,7 @@ from soba.core.formatting import one_line
 from soba.engine.user_hooks import HookEvent
 from soba.policy.untrusted_path import trusted_path
 from soba.sandbox.workspace import Workspace
-from soba.session.hooks.answers import Reply, read_exit
+from soba.session.hooks.answers import HookReply, read_exit
 from soba.system.process import finishes_within, signal_child, start_process
 from soba.tools.shell import BashTool
 
@@ -30,7 +30,7 @@ _NOT_FOUND_HINT = (
 _INLINE_PYTHON = re.compile(r"\bpython[\d.]*\s+(-\w+\s+)*(-c\b|-\s|-?<<)")
 
 
-class CommandRunner:
+class HookCommandRunner:
     """Runs the commands of one session's hooks."""
 
     def __init__(self, config: Config, workspace: Workspace, shell: BashTool) -> None:
@@ -38,16 +38,16 @@ class CommandRunner:
         self._workspace = workspace
         self._shell = shell
 
-    async def run(self, hook: HookCommand, event: HookEvent, data: bytes) -> Reply:
+    async def run(self, hook: HookCommand, event: HookEvent, data: bytes) -> HookReply:
         """Give a command `data` as its input, and read its answer. A cancel kills its group."""
         try:
             async with contextlib.AsyncExitStack() as stack:
                 process = await self._start(hook, stack)
                 stdout, stderr = await _communicate(process, data)
         except (OSError, ValueError, ToolError) as error:
-            return Reply(failure=f"could not be started: {error}")
+            return HookReply(failure=f"could not be started: {error}")
         if max(len(stdout), len(stderr)) > MAX_OUTPUT_BYTES:
-            return Reply(failure=f"printed over {MAX_OUTPUT_BYTES >> 20} MiB")
+            return HookReply(failure=f"printed over {MAX_OUTPUT_BYTES >> 20} MiB")
         assert process.returncode is not None
         if process.returncode == _NOT_FOUND and not hook.sandbox:
             stderr += _NOT_FOUND_HINT

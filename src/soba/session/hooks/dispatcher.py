@@ -12,9 +12,9 @@ from soba.core.events import Emit, Notice
 from soba.core.secrets import Secrets
 from soba.core.text import head_and_tail, replace_surrogates
 from soba.engine.user_hooks import HookAnswer
-from soba.session.hooks.answers import MAX_TEXT_BYTES, Reply
-from soba.session.hooks.commands import CommandRunner
-from soba.session.hooks.handlers import Handler, call_function
+from soba.session.hooks.answers import MAX_TEXT_BYTES, HookReply
+from soba.session.hooks.commands import HookCommandRunner
+from soba.session.hooks.handlers import HookHandler, call_function
 
 _DEFAULT_SECONDS = 600
 _SESSION_END_SECONDS, _MAX_SESSION_END_SECONDS = 3, 10
@@ -25,21 +25,21 @@ _IN_ORDER = ("PostToolUse", "Stop")
 _CANNOT_BLOCK = ("SessionStart", "Notification", "SessionEnd")
 
 
-class Invocation(Struct, frozen=True):
+class HookInvocation(Struct, frozen=True):
     """One hook, and the fields of its event."""
 
-    handler: Handler
+    handler: HookHandler
     fields: dict[str, Any]
     may_grant: bool = True
     """False if it runs only because its `if` may fit, so that it can only deny or ask."""
 
 
-class Dispatcher:
+class HookDispatcher:
     """Runs a session's hooks within their timeouts, and reports their failures and messages."""
 
     def __init__(
         self,
-        commands: CommandRunner,
+        commands: HookCommandRunner,
         common_fields: Callable[[], dict[str, Any]],
         secrets: Secrets,
         notify: Emit,
@@ -51,9 +51,11 @@ class Dispatcher:
         self._background: set[asyncio.Task[Any]] = set()
         self._late_notes: list[str] = []
 
-    async def run(self, invocations: Sequence[Invocation]) -> list[tuple[Invocation, Reply]]:
+    async def run(
+        self, invocations: Sequence[HookInvocation]
+    ) -> list[tuple[HookInvocation, HookReply]]:
         """Run the hooks of one event, and return the replies of those that a run waits for."""
-        awaited: list[Invocation] = []
+        awaited: list[HookInvocation] = []
         seen = []
         for one in invocations:
             # A command that two groups select runs once.
@@ -71,7 +73,7 @@ class Dispatcher:
             tasks = [group.create_task(self._run_one(one)) for one in awaited]
         return [(one, task.result()) for one, task in zip(awaited, tasks, strict=True)]
 
-    def combine(self, replies: Sequence[tuple[Invocation, Reply]]) -> HookAnswer:
+    def combine(self, replies: Sequence[tuple[HookInvocation, HookReply]]) -> HookAnswer:
         """Gather the blocks, stops and notes of `replies`, and what background hooks have said."""
         answer = HookAnswer(notes=self._late_notes)
         self._late_notes, blocks = [], []
@@ -109,14 +111,14 @@ class Dispatcher:
         text = replace_surrogates(head_and_tail(message, 4000))
         self._notify(Notice(code="hook", message=text, level="warning" if is_warning else "info"))
 
-    async def _run_in_background(self, invocation: Invocation) -> None:
+    async def _run_in_background(self, invocation: HookInvocation) -> None:
         reply = await self._run_one(invocation)
         if reply.block or reply.ask or reply.stop:
             self.tell_user(f"{invocation.handler.name} has `async`, so it can block nothing.")
         notes = [*self._late_notes, *_notes(invocation.handler, reply)]
         self._late_notes = notes[-_MAX_LATE_NOTES:]
 
-    async def _run_one(self, invocation: Invocation) -> Reply:
+    async def _run_one(self, invocation: HookInvocation) -> HookReply:
         handler, settings = invocation.handler, invocation.handler.settings
         seconds = settings.timeout or _DEFAULT_SECONDS
         if handler.event == "SessionEnd":
@@ -128,9 +130,9 @@ class Dispatcher:
             if is_late := asking.cancel():
                 await asyncio.wait([asking])
         if is_late:
-            reply = Reply(failure=f"timed out after {seconds:g} s")
+            reply = HookReply(failure=f"timed out after {seconds:g} s")
         else:
-            reply = Reply(failure="was cancelled") if asking.cancelled() else asking.result()
+            reply = HookReply(failure="was cancelled") if asking.cancelled() else asking.result()
         if settings.sandbox or not invocation.may_grant:
             reply = replace(reply, allows=False, updated_input=None, updated_output=None)
         if reply.failure:
@@ -142,7 +144,7 @@ class Dispatcher:
             self.tell_user(f"{handler.name} says: {reply.system_message}", is_warning=False)
         return reply
 
-    async def _ask(self, invocation: Invocation) -> Reply:
+    async def _ask(self, invocation: HookInvocation) -> HookReply:
         handler = invocation.handler
         given = {**self._common_fields(), "hook_event_name": handler.event, **invocation.fields}
         try:
@@ -151,7 +153,7 @@ class Dispatcher:
             given = {k: value if k in whole else self._mask(value) for k, value in given.items()}
             text = json.dumps(given, ensure_ascii=False, separators=(",", ":"))
         except RecursionError:
-            return Reply(failure="could not be given its input, which is nested too deeply")
+            return HookReply(failure="could not be given its input, which is nested too deeply")
         if handler.function:
             return await call_function(handler.function, handler.event, json.loads(text))
         data = f"{text}\n".encode(errors="replace")
@@ -165,7 +167,7 @@ class Dispatcher:
         return self._secrets.scrub(value) if isinstance(value, str) else value
 
 
-def _notes(handler: Handler, reply: Reply) -> list[str]:
+def _notes(handler: HookHandler, reply: HookReply) -> list[str]:
     """What a reply has for the model, each part quoted under a heading that gives its rank."""
     parts = [("adds this", reply.context)]
     if handler.event == "PostToolUse":

@@ -13,19 +13,19 @@ from soba.core.errors import ConfigError, ToolError
 from soba.core.formatting import one_line
 from soba.engine.app_tools import run_in_daemon_thread
 from soba.engine.user_hooks import HookEvent
-from soba.session.hooks.answers import Reply, read_answer
-from soba.session.hooks.matchers import Matcher
+from soba.session.hooks.answers import HookReply, read_answer
+from soba.session.hooks.matchers import HookMatcher
 from soba.session.options import HookFunction
 
 TOOL_EVENTS = ("PreToolUse", "PostToolUse")
 _EVENTS_WITHOUT_MATCHER = ("UserPromptSubmit", "Stop")
 
 
-class Handler(Struct, frozen=True):
+class HookHandler(Struct, frozen=True):
     """One hook."""
 
     event: HookEvent
-    matcher: Matcher
+    matcher: HookMatcher
     settings: HookCommand
     function: HookFunction | None = None
 
@@ -59,21 +59,21 @@ def load_handlers(
     functions: Mapping[str, Sequence[HookFunction]],
     app_tools: set[str],
     warn: Callable[[str], None],
-) -> Iterator[Handler]:
+) -> Iterator[HookHandler]:
     """Yield the hooks that can run, in order, and warn of each that cannot."""
     for field in fields(settings):
         event = cast(HookEvent, field.encode_name)
         for group in getattr(settings, field.name):
             about = f"the matcher `{one_line(group.matcher, 80)}`"
             try:
-                matcher = Matcher("" if event in _EVENTS_WITHOUT_MATCHER else group.matcher)
+                matcher = HookMatcher("" if event in _EVENTS_WITHOUT_MATCHER else group.matcher)
             except ValueError as error:
                 warn(f"The {event} hooks with {about} never run: {error}.")
                 continue
             if event in TOOL_EVENTS and (mistake := matcher.likely_mistake(app_tools)):
                 warn(f"The {event} hooks with {about} miss calls: {mistake}.")
             for hook in group.hooks:
-                handler = Handler(event, matcher, hook)
+                handler = HookHandler(event, matcher, hook)
                 if hook.problem:
                     warn(f"A {event} hook never runs: {one_line(hook.problem, 200)}.")
                 elif hook.condition and event not in TOOL_EVENTS:
@@ -81,10 +81,12 @@ def load_handlers(
                 else:
                     yield handler
         for function in functions.get(event, ()):
-            yield Handler(event, Matcher(""), HookCommand(), function)
+            yield HookHandler(event, HookMatcher(""), HookCommand(), function)
 
 
-async def call_function(function: HookFunction, event: HookEvent, given: dict[str, Any]) -> Reply:
+async def call_function(
+    function: HookFunction, event: HookEvent, given: dict[str, Any]
+) -> HookReply:
     """Get the answer of an app's function. One that is not async runs in a thread."""
     try:
         if any(map(inspect.iscoroutinefunction, (function, type(function).__call__))):
@@ -95,5 +97,5 @@ async def call_function(function: HookFunction, event: HookEvent, given: dict[st
             answer = await answer
     except Exception as error:
         kind = "" if isinstance(error, ToolError) else f"{type(error).__name__}: "
-        return Reply(failure=f"raised an error: {one_line(f'{kind}{error}', 2000)}")
+        return HookReply(failure=f"raised an error: {one_line(f'{kind}{error}', 2000)}")
     return read_answer(event, answer)

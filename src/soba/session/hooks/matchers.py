@@ -24,7 +24,7 @@ _NAMES_FOR_HOOKS = {
 }
 
 
-class Matcher:
+class HookMatcher:
     """Nothing or `*` for everything, a list of exact names, or else a regular expression."""
 
     def __init__(self, text: str) -> None:

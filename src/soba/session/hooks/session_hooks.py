@@ -14,9 +14,9 @@ from soba.core.formatting import one_line
 from soba.core.protocols import Approver, ToolResult
 from soba.core.secrets import Secrets
 from soba.engine.user_hooks import HookAnswer, HookedCall, HookEvent
-from soba.session.hooks.answers import Reply
-from soba.session.hooks.commands import CommandRunner
-from soba.session.hooks.dispatcher import Dispatcher, Invocation
+from soba.session.hooks.answers import HookReply
+from soba.session.hooks.commands import HookCommandRunner
+from soba.session.hooks.dispatcher import HookDispatcher, HookInvocation
 from soba.session.hooks.handlers import load_handlers
 from soba.session.hooks.matchers import fits_condition
 from soba.session.hooks.rewrites import WatchedFiles
@@ -49,8 +49,10 @@ class SessionHooks:
         self._workspace = session_tools.workspace
         self._seen = session_tools.seen
         self._is_attended = options.approve is not None
-        commands = CommandRunner(config, self._workspace, session_tools.shell)
-        self._dispatcher = dispatcher = Dispatcher(commands, self._common_fields, secrets, notify)
+        commands = HookCommandRunner(config, self._workspace, session_tools.shell)
+        self._dispatcher = dispatcher = HookDispatcher(
+            commands, self._common_fields, secrets, notify
+        )
         app_tools = {tool.spec.name for tool in options.tools}
         self._handlers = list(
             load_handlers(
@@ -138,7 +140,7 @@ class SessionHooks:
 
     async def before_call(self, call: HookedCall) -> HookAnswer:
         """Run the PreToolUse hooks. A patch is allowed only if each of its files is."""
-        replies: list[tuple[Invocation, Reply]] = []
+        replies: list[tuple[HookInvocation, HookReply]] = []
         allowed, refusal, arguments, question = [], "", None, None
         for given in tool_inputs(call, self._workspace):
             selected = self._select("PreToolUse", call, given)
@@ -216,13 +218,13 @@ class SessionHooks:
 
     async def _replies(
         self, event: HookEvent, kind: str, fields: Mapping[str, Any]
-    ) -> list[tuple[Invocation, Reply]]:
+    ) -> list[tuple[HookInvocation, HookReply]]:
         handlers = (one for one in self._handlers if one.event == event and one.matcher.fits(kind))
-        return await self._dispatcher.run([Invocation(one, dict(fields)) for one in handlers])
+        return await self._dispatcher.run([HookInvocation(one, dict(fields)) for one in handlers])
 
     def _select(
         self, event: HookEvent, call: HookedCall, given: ToolInput
-    ) -> list[tuple[Invocation, ToolInput]]:
+    ) -> list[tuple[HookInvocation, ToolInput]]:
         """The hooks that are for one input of a call, each with the form in which it gets that."""
         selected = []
         for handler in (one for one in self._handlers if one.event == event):
@@ -232,7 +234,7 @@ class SessionHooks:
             fits = fits_condition(rule, shown.name, shown.fields, self._workspace.root)
             if fits is not False:
                 fields = {"tool_name": shown.name, "tool_input": shown.fields}
-                invocation = Invocation(handler, fields | {"tool_use_id": call.id}, bool(fits))
+                invocation = HookInvocation(handler, fields | {"tool_use_id": call.id}, bool(fits))
                 selected.append((invocation, shown))
         return selected
 
