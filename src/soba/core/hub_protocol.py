@@ -34,6 +34,9 @@ Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$", max_length=64)]
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 DEFAULT_USER = "default"
+MAX_WAIT_SECONDS = 7 * 86_400
+
+Priority = Literal["interactive", "batch"]
 
 
 class AppTool(Struct, frozen=True):
@@ -83,6 +86,10 @@ class RunRequest(RouteRequest, frozen=True, kw_only=True):
     prompt: Annotated[str, Meta(pattern=r"\S")]
     session: Id | None = None
     handoff: bool = False
+    wait_seconds: Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)] = 0
+    """How long the run may wait for an accepted machine that is offline."""
+    priority: Priority = "interactive"
+    """A `batch` run yields its machine's slots to interactive runs and to completions."""
 
 
 class AppToolResult(Struct, frozen=True):
@@ -112,6 +119,8 @@ class WorkerStatus(Struct, frozen=True, tag="status"):
     version: int
     report: MachineOffers = MachineOffers()
     grant: GrantSummary = GrantSummary()
+    features: tuple[str, ...] = ()
+    """The later additions to the protocol that the worker understands."""
 
 
 class EventBatch(Struct, frozen=True, tag="events"):

@@ -1,7 +1,7 @@
 """The surroundings of a run: all that differs between local, hosted and child runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -61,6 +61,7 @@ class RunEnvironment(ABC):
         self.permissions: Permissions | None = None
         self.tracker: ChangeTracker | None = None
         self.charge_estimate: ChargeEstimate | None = None
+        self.before_step: Callable[[], Awaitable[None]] | None = None
 
     @property
     @abstractmethod
@@ -102,6 +103,8 @@ class RunEnvironment(ABC):
 
     async def check_budget(self) -> RunOutcome | None:
         """The outcome to end with, if a budget that other runs share allows no further turn."""
+        if self.before_step:
+            await self.before_step()
         return None
 
     def job_outcomes(self) -> Mapping[int, ToolEffect]:
@@ -132,6 +135,7 @@ class ChildRunEnvironment(RunEnvironment):
         self.permissions = parent.permissions
         self.tracker = parent.tracker
         self.charge_estimate = parent.charge_estimate
+        self.before_step = parent.before_step
         self._parent = parent
         self._tool_names = task.tools
 

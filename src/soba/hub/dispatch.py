@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from soba.core.hub_protocol import CancelRun, HubMessage, RunRequest, StartRun, ToolOrApprovalReply
 from soba.core.offers import MachineOffers, RuntimeChoice
+from soba.hub import placement, run_endings
 from soba.hub import runs as run_store
 from soba.hub.errors import ApiError
 from soba.hub.machines import HOSTED
@@ -123,7 +124,7 @@ def cancel_run(
         if run.dispatched and (run.machine_id == HOSTED or (until or 0) > time.time()):
             db.execute(runs.update().filter_by(id=run.id).values(cancelling=True))
         else:
-            run_store.abort(db, run, "cancelled", "cancelled", "The run was cancelled.")
+            run_endings.abort(db, run, "cancelled", "cancelled", "The run was cancelled.")
     return run_store.find(db, run_id)
 
 
@@ -165,13 +166,16 @@ def sweep_lost_runs(
 
 def _handle_lost_run(db: sa.Connection, run: RunRow, reason: str, hosted: MachineOffers) -> RunRow:
     if run.machine_id == HOSTED:  # its stored events record everything that it did
-        run_store.finish_or_fail_over(
-            db, run, run_store.error_result(run, "hub_lost", "The hub that ran it stopped."), hosted
+        placement.finish_or_fail_over(
+            db,
+            run,
+            run_endings.error_result(run, "hub_lost", "The hub that ran it stopped."),
+            hosted,
         )
     elif run.dispatched:  # it may have had effects that were never reported
-        run_store.abort(db, run, "failed", "machine_lost", reason)
+        run_endings.abort(db, run, "failed", "machine_lost", reason)
     else:
-        run_store.finish_or_fail_over(
-            db, run, run_store.error_result(run, "machine_lost", reason), hosted
+        placement.finish_or_fail_over(
+            db, run, run_endings.error_result(run, "machine_lost", reason), hosted
         )
     return run_store.find(db, run.id)

@@ -23,7 +23,7 @@ from soba.engine.run import CANCELLED, Run, RunOutcome, stopped
 from soba.engine.run_context import RunLimits
 from soba.engine.run_environment import RunEnvironment
 from soba.engine.runner import Runner
-from soba.hub import billing, runs, tables
+from soba.hub import billing, event_batches, runs, tables
 from soba.hub.machines import HOSTED
 from soba.hub.state import Hub
 from soba.hub.tables import sessions
@@ -111,7 +111,7 @@ class HostedRun:
             while events.unacknowledged and not self._over:
                 batch = EventBatch(start.run, start.attempt, events.acknowledged, events.batch())
                 ack, stored = await hub.db.run_with_retry(
-                    runs.store_events, HOSTED, batch, hub.hosted_offers
+                    event_batches.store_events, HOSTED, batch, hub.hosted_offers
                 )
                 hub.notify_changed([stored] if stored else [], to_machine=False)
                 hub.count_finished([stored] if stored else [])

@@ -25,10 +25,13 @@ def match_runtimes(
     requirements: RuntimeRequirements,
     hosted: MachineOffers,
     session_machine: str | None = None,
+    *,
+    include_offline: bool = False,
 ) -> RuntimeMatchResult:
     """Rank the runtimes that meet the requirements, and say why each other one was rejected.
 
-    `session_machine` restricts the match to the machine that an existing session is on.
+    `session_machine` restricts the match to the machine that an existing session is on. With
+    `include_offline`, a machine that is offline matches by what it last offered.
     """
     if session_machine is None:
         # Shared machines are shuffled, or the first would get all of an app's runs.
@@ -40,7 +43,11 @@ def match_runtimes(
             machines.select().where(machines.c.id == session_machine, machines.c.app_id == app_id)
         )
         candidates = [describe(row) for row in rows]
-    offers = {one.id: MachineOffers(one.offers, one.withheld) for one in candidates if one.online}
+    offers = {
+        one.id: MachineOffers(one.offers, one.withheld)
+        for one in sorted(candidates, key=lambda machine: not machine.online)
+        if one.online or include_offline
+    }
     rejected = [
         RejectedRuntime("*", f"{one.name} is offline.", one.id)
         for one in candidates

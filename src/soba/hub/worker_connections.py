@@ -16,9 +16,10 @@ from soba.core.hub_protocol import (
     WorkerMessage,
     WorkerStatus,
 )
-from soba.hub import accounts, bus, completion_relay, dispatch, machine_leases, machines, runs
+from soba.hub import accounts, bus, completion_relay, dispatch, machine_leases, machines
 from soba.hub.database import DatabaseUnavailable
 from soba.hub.state import Hub
+from soba.hub.worker_events import WorkerEventReceiver
 
 _decode_message = msgspec.json.Decoder(WorkerMessage).decode
 _MAX_STATUS_BYTES = 2 << 20
@@ -113,6 +114,9 @@ class _WorkerConnection:
         self._hub = hub
         self._socket = socket
         self._sent: dispatch.SentMessages = frozenset()
+        self._events = WorkerEventReceiver(
+            hub, machine_id, self._require_latest_connection, self._send
+        )
 
     async def serve(self) -> None:
         """Check the worker's protocol version, then exchange messages until either side closes."""
@@ -183,10 +187,7 @@ class _WorkerConnection:
                         machine_leases.store_status, self.machine_id, self.id, message
                     )
                 case EventBatch():
-                    ack, run = await hub.db.run_with_retry(self._store_events, message)
-                    hub.notify_changed([run] if run else [], to_machine=False)
-                    hub.count_finished([run] if run else [])
-                    await self._send(msgspec.json.encode(ack))
+                    await self._events.receive(message)
                 case CompletionChunk():
                     self.relay.send_chunk(message)
 
@@ -209,12 +210,6 @@ class _WorkerConnection:
     def _load_pending(self, db: sa.Connection) -> tuple[list[HubMessage], dispatch.SentMessages]:
         self._require_latest_connection(db)
         return dispatch.pending_messages(db, self.machine_id, self._sent)
-
-    def _store_events(
-        self, db: sa.Connection, batch: EventBatch
-    ) -> tuple[hub_protocol.EventsAck, runs.RunRow | None]:
-        self._require_latest_connection(db)
-        return runs.store_events(db, self.machine_id, batch, self._hub.hosted_offers)
 
     def _require_latest_connection(self, db: sa.Connection) -> None:
         """Close this connection unless it is the machine's current one.

@@ -60,6 +60,7 @@ class LocalRunEnvironment(RunEnvironment):
         self.permissions = session_tools.permissions
         self.tracker = session_tools.tracker
         self.charge_estimate = options.charge_estimate
+        self.before_step = options.before_step
         self._config = config
         self._options = options
         self._log = log

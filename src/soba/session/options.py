@@ -1,6 +1,6 @@
 """The options with which a local session is opened."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -53,3 +53,5 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     """The access that a run from a hub has to the workspace, to which it is confined."""
     charge_estimate: ChargeEstimate | None = None
     """Charges a budget for the requests that end with no report of their cost."""
+    before_step: Callable[[], Awaitable[None]] | None = None
+    """Awaited before each model request and each tool call, so that it can hold the run."""

@@ -10,7 +10,7 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from soba.core import hub_protocol
 from soba.core.errors import ConfigError
-from soba.core.hub_protocol import EventBatch, HubMessage, WorkerMessage
+from soba.core.hub_protocol import HubMessage, WorkerMessage
 from soba.system.http import is_loopback, websocket_proxy
 from soba.worker.grant_worker import GrantWorker
 
@@ -110,13 +110,8 @@ async def _exchange_messages(worker: GrantWorker, socket: ClientConnection) -> N
             if (status := worker.status()) != sent_status:
                 await send(sent_status := status)
             for attempt in list(worker.attempts.values()):
-                if attempt.events.unacknowledged and not attempt.awaiting_ack:
-                    attempt.awaiting_ack, outbox = True, attempt.events
-                    await send(
-                        EventBatch(
-                            attempt.run_id, attempt.number, outbox.acknowledged, outbox.batch()
-                        )
-                    )
+                if batch := attempt.next_batch():
+                    await send(batch)
             await worker.state.send_pending.wait()
 
     sending = asyncio.create_task(send_updates())

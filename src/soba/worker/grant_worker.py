@@ -1,8 +1,7 @@
 """Serving one grant: acting on the hub's messages, which start runs and completions."""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from soba.config.user_file import editing_settings, set_setting
 from soba.core import hub_protocol
@@ -16,21 +15,18 @@ from soba.core.hub_protocol import (
     StartCompletion,
     StartRun,
     ToolOrApprovalReply,
-    WorkerMessage,
     WorkerStatus,
 )
-from soba.core.offers import METERED, RuntimeRequirements
-from soba.gateway.chat_completions import CompletionUsage, complete, error_chunk, with_output_limit
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
+from soba.worker.completions import Send, serve_completion
 from soba.worker.concurrency import ConcurrencyLimiter
 from soba.worker.grant_state import GrantState
 from soba.worker.grants import Grant, worker_folder
 from soba.worker.run_attempt import RunAttempt
+from soba.worker.run_execution import RunExecution
 
 _MAX_PENDING = 100
-
-Send = Callable[[WorkerMessage], Awaitable[None]]
 
 
 class GrantWorker:
@@ -69,8 +65,7 @@ class GrantWorker:
             case StartRun():
                 self._start_run(message)
             case EventsAck() if attempt := self.attempts.get((message.run, message.attempt)):
-                attempt.events.acknowledge(message.received)
-                attempt.awaiting_ack = False
+                attempt.on_ack(message)
                 if message.over:
                     self._remove_attempt(attempt)
             case CancelRun() | ToolOrApprovalReply():
@@ -95,7 +90,7 @@ class GrantWorker:
         for task in self._completions.values():
             task.cancel()
         for attempt in self.attempts.values():
-            attempt.awaiting_ack = False
+            attempt.on_disconnect()
 
     async def stop(self) -> None:
         """Cancel all runs and completions, and wait for them. Unsent events stay buffered."""
@@ -132,7 +127,7 @@ class GrantWorker:
             attempt.fail("busy", "The machine has too many runs waiting.")
         else:
             self.state.log(f"Run {start.run} on {start.choice.runtime}")
-            attempt.task = asyncio.create_task(attempt.execute(self.state, start))
+            attempt.task = asyncio.create_task(RunExecution(attempt, self.state, start).execute())
             attempt.task.add_done_callback(
                 lambda _: attempt.fail("cancelled", "The run was cancelled.", "cancelled")
             )
@@ -171,40 +166,5 @@ class GrantWorker:
             self.state.offers_stale.set()
 
     async def _serve_completion(self, message: StartCompletion, send: Send) -> None:
-        state = self.state
-        try:
-            if len(self._completions) > _MAX_PENDING:
-                raise SobaError("The machine has too many completions waiting.")
-            async with state.limiter.slot(state.grant.id):
-                requirements = RuntimeRequirements(
-                    accept=(message.choice.cost_class,), family="model"
-                )
-                choice = grant_policy.confirm_choice(message.choice, requirements, state.offers())
-                async with state.pool.borrow(
-                    state.owner_config, choice.runtime, choice.model
-                ) as runtime:
-                    body, usage, reserved = message.body, CompletionUsage(), 0.0
-                    metered = choice.cost_class in METERED
-                    if metered and (pricing := runtime.info.pricing):
-                        # Reserve the worst-case cost now, and settle the difference afterwards.
-                        body, worst = with_output_limit(body, runtime.request_settings.max_output)
-                        if (reserved := pricing.cost(worst)) > state.ledger.remaining:
-                            raise SobaError(
-                                "The request could cost more than is left of the owner's budget."
-                            )
-                        state.ledger.add(reserved)
-                    try:
-                        async with contextlib.aclosing(
-                            complete(message.id, runtime, body, usage)
-                        ) as chunks:
-                            async for chunk in chunks:
-                                await send(chunk)
-                    finally:
-                        if metered:
-                            state.spend(usage.dollars(runtime) - reserved)
-        except SobaError as error:
-            code, status = ("rejected", 400) if error.code == "rejected" else ("unavailable", 503)
-            await send(error_chunk(message.id, state.secrets.scrub(str(error)), code, status))
-        except Exception as error:
-            state.log(f"A completion met a fault: {error!r}")
-            await send(error_chunk(message.id, "The worker has a fault.", "internal", 500))
+        async with self.state.limiter.slot(self.state.grant.id):
+            await serve_completion(self.state, message, send)

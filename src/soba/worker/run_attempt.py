@@ -1,33 +1,24 @@
-"""Executing a run that a hub has routed to this machine."""
+"""The record of one attempt at a run, which is kept until the hub has all of its events."""
 
 import asyncio
 import contextlib
 import os
-from functools import partial
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
-from soba.config.providers import env_value
 from soba.core import events
-from soba.core.approvals import ApprovalRequest, Decision
-from soba.core.errors import SobaError, StorageError
-from soba.core.hub_protocol import StartRun
+from soba.core.errors import StorageError
+from soba.core.hub_protocol import EventBatch, EventsAck
 from soba.core.offers import METERED
 from soba.core.results import Result, RunError, RunStatus
 from soba.engine.remote.event_buffer import EventBuffer
-from soba.engine.remote.tools import REPLY_TIMEOUT_SECONDS, PendingAppReplies, RemoteTool
-from soba.session.local import LocalSession, open_local
-from soba.session.options import SessionOptions
+from soba.engine.remote.tools import PendingAppReplies
+from soba.session.local import LocalSession
 from soba.store.journal import AppendOnlyJournal
-from soba.worker import grant_policy
-from soba.worker.grant_state import GrantState
 
 VERSION = 1
 
-_UNPRICED_DOLLARS = 0.25
-"""The charge for a request with no reported cost, when its model has no known price."""
 _RUN_FINISHED_PREFIX = b'{"type":"run_finished"'
 _BUDGET_SPENT = "The monthly budget that this machine's owner granted is spent."
 
@@ -47,7 +38,7 @@ class RunAttempt:
         self.awaiting_ack = False
         """Whether a batch has been sent on this connection and is not yet acknowledged."""
         self._journal = AppendOnlyJournal(folder / f"{run_id}.{number}.jsonl")
-        self._session: LocalSession | None = None
+        self.session: LocalSession | None = None
         self.ended = False
         """Whether the run has emitted its final event."""
 
@@ -96,93 +87,31 @@ class RunAttempt:
 
     def stop_if_metered(self) -> None:
         """Stop the run as over budget, if it is in progress on a metered runtime."""
-        session = self._session
+        session = self.session
         if session and session.cost_class in METERED:
             session.stop_at_limit("budget", _BUDGET_SPENT)
 
-    async def execute(self, state: GrantState, start: StartRun) -> None:
-        """Wait for a slot and run the prompt. An error or a cancellation becomes the result."""
-        try:
-            async with state.limiter.slot(state.grant.id):
-                await self._run_session(state, start)
-        except asyncio.CancelledError:
-            self.fail("cancelled", "The run was cancelled.", "cancelled")
-        except SobaError as error:
-            self.fail(error.code, state.secrets.scrub(str(error)))
-            state.offers_stale.set()
-        except Exception as error:
-            state.log(f"A run met a fault: {error!r}")
-            self.fail("internal", "The worker has a fault.")
+    async def confirm(self) -> None:
+        """Return once the run may take its next step, which may need the hub's word."""
 
-    async def _run_session(self, state: GrantState, start: StartRun) -> None:
-        grant, request = state.grant, start.request
-        choice = grant_policy.confirm_choice(start.choice, request.requirements, state.offers())
-        budget_left = state.ledger.remaining if choice.cost_class in METERED else 0
-        max_cost = min(filter(None, [budget_left, request.max_cost]), default=0)
-        config = grant_policy.config_for(grant, request.user, max_cost)
-        approval_timeout = float(env_value("SOBA_QUESTION_SECONDS") or REPLY_TIMEOUT_SECONDS)
-        has_log = (config.session_folder / f"{start.session}.jsonl").exists()
-        if request.session and not has_log:
-            message = "The machine has no log of this session, so it starts afresh."
-            self.events.add(events.Notice(code="session_lost", message=message, level="warning"))
+    def next_batch(self) -> EventBatch | None:
+        """Return the batch to send now, if there is one, and note that it awaits its answer."""
+        if self.awaiting_ack or not self.events.unacknowledged:
+            return None
+        self.awaiting_ack = True
+        return EventBatch(self.run_id, self.number, self.events.acknowledged, self.events.batch())
 
-        async def ask_owner(question: ApprovalRequest) -> Decision:
-            if grant.shared:
-                return Decision(False, reason="On a shared machine, there is no owner to ask.")
-            return await self.replies.approval(approval_timeout)
+    def on_ack(self, ack: EventsAck) -> None:
+        """Take the hub's answer to the last batch."""
+        self.events.acknowledge(ack.received)
+        self.awaiting_ack = False
 
-        options = SessionOptions(
-            tools=[RemoteTool(tool, self.replies) for tool in request.tools],
-            approve=ask_owner,
-            resume=start.session if has_log else None,
-            name=start.session,
-            check=request.check,
-            requirements=request.requirements,
-            offers=state.offers,
-            choice=choice,
-            handoff=request.handoff,
-            access=grant.access,
-            charge_estimate=partial(self._charge_estimate, state),
-        )
-        async with state.keep_model_loaded(config, choice), open_local(config, options) as session:
-            self._session = session
-            session.stop_jobs_with_each_run()
-            # Check the cost class again: only the opened runtime knows it for certain.
-            allowed = set(request.accept) & set(
-                grant_policy.allowed_cost_classes(grant, state.ledger.remaining)
-            )
-            if session.cost_class not in allowed:
-                raise SobaError(f"{choice.runtime} is now paid for in a way that is not allowed.")
-            await session.run(request.prompt, partial(self._on_event, state, session))
-
-    def _on_event(
-        self,
-        state: GrantState,
-        session: LocalSession,
-        event: events.Event,
-    ) -> None:
-        if isinstance(event, events.ApprovalRequested):
-            self.replies.approval_call_id = event.call_id
-        elif isinstance(event, events.UsageReported):
-            if event.cost is not None and session.cost_class in METERED:
-                state.spend(event.cost)
-        elif isinstance(event, events.RunFinished):
-            self.ended = True
-            state.update_offers_after(event.result)
-            if state.closing and event.result.status == "cancelled":
-                error = RunError("machine_lost", "The worker was shut down.")
-                event = events.RunFinished(
-                    result=replace(event.result, status="failed", error=error)
-                )
-        self.events.add(event)
-
-    def _charge_estimate(self, state: GrantState, dollars: float | None) -> None:
-        """Charge the budget for a metered request whose cost was never reported."""
-        if self._session and self._session.cost_class in METERED:
-            state.spend(_UNPRICED_DOLLARS if dollars is None else dollars)
+    def on_disconnect(self) -> None:
+        """Have the unacknowledged events sent again on the next connection."""
+        self.awaiting_ack = False
 
     def _write_to_journal(self, line: bytes) -> None:
         """Append an encoded event, and cancel the run if the journal cannot be written."""
         self._journal.append(msgspec.Raw(line))
-        if self._journal.failure and self._session:
-            self._session.cancel()
+        if self._journal.failure and self.session:
+            self.session.cancel()

@@ -1,0 +1,49 @@
+"""Ends a run exactly once, with its machine's result or with one that the hub makes."""
+
+import time
+
+import msgspec
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from soba.core.events import RunFinished
+from soba.core.results import CHECK_FAILED, Result, RunError, RunStatus
+from soba.hub.event_log import append_events
+from soba.hub.runs import RunRow, load_request
+from soba.hub.tables import sessions, waits
+
+
+def error_result(run: RunRow, code: str, message: str, status: RunStatus = "failed") -> Result:
+    """Build the result of a run that the hub itself ends with an error."""
+    error = RunError(code, message)
+    return Result(status=status, error=error, runtime=run.runtime, model=run.model or "auto")
+
+
+def abort(db: sa.Connection, run: RunRow, status: RunStatus, code: str, message: str) -> None:
+    """End a run in the database, without its machine's help and without failing over."""
+    finish(db, run, error_result(run, code, message, status))
+
+
+def _as_unverified(result: Result) -> Result:
+    """The result of a run that had a check, and for which no verdict was reported.
+
+    It cannot count as completed. A worker that was downgraded after the match would report that.
+    """
+    if result.status != "completed":
+        return replace(result, verified=False)
+    error = RunError(CHECK_FAILED, "The machine did not run the check. Update Soba on it.")
+    return replace(result, status="failed", error=error, verified=False)
+
+
+def finish(db: sa.Connection, run: RunRow, result: Result) -> None:
+    """Store a run's result and its last event, and free its session."""
+    if result.verified is None and (request := load_request(db, run)) and request.check:
+        result = _as_unverified(result)
+    result, now = replace(result, session_id=run.session_id), time.time()
+    columns = {"status": result.status, "result": msgspec.json.encode(result), "finished": now}
+    append_events(db, run, [RunFinished(result=result)], **columns)
+    db.execute(waits.delete().filter_by(run_id=run.id))
+    location = {"machine_id": run.machine_id, "runtime": run.runtime}
+    db.execute(
+        sessions.update().filter_by(id=run.session_id).values(active_run=None, used=now, **location)
+    )

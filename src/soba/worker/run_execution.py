@@ -1,0 +1,107 @@
+"""Executing a run that a hub has routed to this machine."""
+
+import asyncio
+
+from msgspec.structs import replace
+
+from soba.config.providers import env_value
+from soba.core import events
+from soba.core.approvals import ApprovalRequest, Decision
+from soba.core.errors import SobaError
+from soba.core.hub_protocol import StartRun
+from soba.core.results import RunError
+from soba.engine.remote.tools import REPLY_TIMEOUT_SECONDS, RemoteTool
+from soba.session.local import open_local
+from soba.session.options import SessionOptions
+from soba.worker import grant_policy
+from soba.worker.grant_state import GrantState
+from soba.worker.run_attempt import RunAttempt
+from soba.worker.run_spending import RunSpending
+
+
+class RunExecution:
+    """Runs an attempt's prompt in a local session, within its grant."""
+
+    def __init__(self, attempt: RunAttempt, state: GrantState, start: StartRun) -> None:
+        self._attempt = attempt
+        self._state = state
+        self._start = start
+        self._spending = RunSpending(state)
+
+    async def execute(self) -> None:
+        """Wait for a slot and run the prompt. An error or a cancellation becomes the result."""
+        state = self._state
+        try:
+            async with state.limiter.slot(state.grant.id):
+                await self._attempt.confirm()
+                await self._run_session()
+        except asyncio.CancelledError:
+            self._attempt.fail("cancelled", "The run was cancelled.", "cancelled")
+        except SobaError as error:
+            self._attempt.fail(error.code, state.secrets.scrub(str(error)))
+            state.offers_stale.set()
+        except Exception as error:
+            state.log(f"A run met a fault: {error!r}")
+            self._attempt.fail("internal", "The worker has a fault.")
+
+    async def _run_session(self) -> None:
+        state, start = self._state, self._start
+        grant, request = state.grant, start.request
+        choice = grant_policy.confirm_choice(start.choice, request.requirements, state.offers())
+        max_cost = self._spending.max_cost(choice, request.max_cost)
+        config = grant_policy.config_for(grant, request.user, max_cost)
+        approval_timeout = float(env_value("SOBA_QUESTION_SECONDS") or REPLY_TIMEOUT_SECONDS)
+        has_log = (config.session_folder / f"{start.session}.jsonl").exists()
+        if request.session and not has_log:
+            message = "The machine has no log of this session, so it starts afresh."
+            self._attempt.events.add(
+                events.Notice(code="session_lost", message=message, level="warning")
+            )
+
+        async def ask_owner(question: ApprovalRequest) -> Decision:
+            if grant.shared:
+                return Decision(False, reason="On a shared machine, there is no owner to ask.")
+            return await self._attempt.replies.approval(approval_timeout)
+
+        options = SessionOptions(
+            tools=[RemoteTool(tool, self._attempt.replies) for tool in request.tools],
+            approve=ask_owner,
+            resume=start.session if has_log else None,
+            name=start.session,
+            check=request.check,
+            requirements=request.requirements,
+            offers=state.offers,
+            choice=choice,
+            handoff=request.handoff,
+            access=grant.access,
+            charge_estimate=self._spending.charge_estimate,
+            before_step=self._before_step,
+        )
+        async with state.keep_model_loaded(config, choice), open_local(config, options) as session:
+            self._attempt.session = self._spending.session = session
+            session.stop_jobs_with_each_run()
+            # Check the cost class again: only the opened runtime knows it for certain.
+            allowed = set(request.accept) & set(
+                grant_policy.allowed_cost_classes(grant, state.ledger.remaining)
+            )
+            if session.cost_class not in allowed:
+                raise SobaError(f"{choice.runtime} is now paid for in a way that is not allowed.")
+            await session.run(request.prompt, self._on_event)
+
+    def _on_event(self, event: events.Event) -> None:
+        state = self._state
+        self._spending.observe(event)
+        if isinstance(event, events.ApprovalRequested):
+            self._attempt.replies.approval_call_id = event.call_id
+        elif isinstance(event, events.RunFinished):
+            self._attempt.ended = True
+            state.update_offers_after(event.result)
+            if state.closing and event.result.status == "cancelled":
+                error = RunError("machine_lost", "The worker was shut down.")
+                event = events.RunFinished(
+                    result=replace(event.result, status="failed", error=error)
+                )
+        self._attempt.events.add(event)
+
+    async def _before_step(self) -> None:
+        await self._attempt.confirm()
