@@ -14,7 +14,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -215,6 +215,8 @@ class _SessionKeywords(TypedDict, total=False):
     hub: str | None
     key: str | None
     user: str | None
+    wait_seconds: float
+    priority: Literal["interactive", "batch"]
 
 
 @contextlib.asynccontextmanager
@@ -239,6 +241,8 @@ async def open_session(
     hub: str | None = None,
     key: str | None = None,
     user: str | None = None,
+    wait_seconds: float = 0,
+    priority: Literal["interactive", "batch"] = "interactive",
 ) -> AsyncIterator[Session]:
     """Open a session for an `async with` block, or raise a SobaError.
 
@@ -267,6 +271,8 @@ async def open_session(
             `session` and the keywords from `accept` onwards apply.
         key: The app's key on the hub, by default SOBA_HUB_KEY.
         user: The hub user whose machines serve the run.
+        wait_seconds: How long a hub's run may wait for a machine that is offline, up to 7 days.
+        priority: With `batch`, a hub's run yields its machine to interactive runs and completions.
     """
     if isinstance(add_dirs, str):
         raise ConfigError("`add_dirs` must be a list of folders, not one string.")
@@ -301,6 +307,8 @@ async def open_session(
             session=session,
             handoff=handoff,
             check=check,
+            wait_seconds=wait_seconds,
+            priority=priority,
         )
         async with open_remote(hub, key or env_value("SOBA_HUB_KEY"), request, app_tools) as remote:
             yield Session(remote)
@@ -308,6 +316,10 @@ async def open_session(
 
     if key is not None or user is not None:
         raise ConfigError("`key` and `user` are for a hub. Give `hub`, or set SOBA_HUB_URL.")
+    if wait_seconds or priority != "interactive":
+        raise ConfigError(
+            "`wait_seconds` and `priority` are for a hub's queue. Give `hub`, or set SOBA_HUB_URL."
+        )
     should_match = accept is not None or runtimes is not None
     explicit = {"model": None if should_match else model, "maxCost": max_cost}
     settings = {**(overrides or {}), **{key: v for key, v in explicit.items() if v is not None}}

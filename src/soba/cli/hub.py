@@ -79,6 +79,13 @@ def _parser() -> CommandParser:
         metavar="N",
         help="how long a run waits for its machine; by default 120",
     )
+    serve(
+        "--slot-wait-seconds",
+        type=amount,
+        default=3600,
+        metavar="N",
+        help="how long a run waits for a busy machine; by default 3600",
+    )
     serve("--nats", metavar="URL", help="the NATS server that joins replicas on one PostgreSQL")
     serve(
         "--drain-seconds",

@@ -59,6 +59,7 @@ def serve(database: Database, parsed: argparse.Namespace, url_file: Path | None)
         url=url,
         retention_seconds=max(1, parsed.retention_days * 86_400),
         grace_seconds=parsed.grace_seconds,
+        slot_wait_seconds=parsed.slot_wait_seconds,
         drain_seconds=parsed.drain_seconds,
     )
     with listener:

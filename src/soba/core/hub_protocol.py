@@ -38,6 +38,9 @@ MAX_WAIT_SECONDS = 7 * 86_400
 
 Priority = Literal["interactive", "batch"]
 
+QUEUE_FEATURE = "queue"
+"""The feature of a worker that asks for each run with `TakeRuns`, when it has a slot for it."""
+
 
 class AppTool(Struct, frozen=True):
     """A tool that the app runs itself. `parameters` is the JSON Schema of its arguments."""
@@ -151,7 +154,26 @@ class CompletionChunk(Struct, frozen=True, tag="piece", omit_defaults=True):
         return self.last or self.status is not None
 
 
+class TakeRuns(Struct, frozen=True, tag="take"):
+    """Asks for up to `count` queued runs, for which the worker has reserved slots.
+
+    The hub answers with a `StartRun` for each, and then with `RunsQueued`.
+    """
+
+    count: Annotated[int, Meta(ge=1, le=1000)]
+    lowest_priority: Priority
+
+
 # From the hub.
+
+
+class RunsQueued(Struct, frozen=True, tag="queued"):
+    """How many runs of each priority are queued for a worker. It is sent on any change."""
+
+    interactive: Count = 0
+    batch: Count = 0
+    is_answer: bool = False
+    """Whether it ends the answer to a `TakeRuns`."""
 
 
 class StartRun(Struct, frozen=True, tag="start"):
@@ -216,9 +238,10 @@ class CancelCompletion(Struct, frozen=True, tag="drop"):
     id: Id
 
 
-WorkerMessage = WorkerStatus | EventBatch | CompletionChunk
+WorkerMessage = WorkerStatus | EventBatch | CompletionChunk | TakeRuns
 HubMessage = (
     StartRun
+    | RunsQueued
     | EventsAck
     | CancelRun
     | ToolOrApprovalReply

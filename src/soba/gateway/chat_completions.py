@@ -86,6 +86,12 @@ def error_chunk(completion_id: str, message: str, code: str, status: int) -> Com
     return CompletionChunk(completion_id, [msgspec.Raw(body)], status, last=True)
 
 
+def busy_chunk(completion_id: str, reason: str) -> CompletionChunk:
+    """Build the refusal of a machine with no free slot. A 429 never moves to another runtime."""
+    refusal = error_chunk(completion_id, f"The machine is busy. {reason}", "busy", 429)
+    return replace(refusal, retry_after=1)
+
+
 async def complete(
     completion_id: str, runtime: ModelRuntime, body: dict[str, Any], used: CompletionUsage
 ) -> AsyncGenerator[CompletionChunk, None]:

@@ -7,6 +7,7 @@ document.
 import time
 
 import msgspec
+import sqlalchemy as sa
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -15,7 +16,7 @@ from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest, Run
 from soba.core.models import CostClass
 from soba.core.protocols import find_conflicting_tool_name
 from soba.core.results import Result
-from soba.hub import bus, dispatch, machines, matching, placement, runs, tickets
+from soba.hub import bus, dispatch, machines, matching, placement, run_queue, runs, tickets
 from soba.hub.errors import ApiError
 from soba.hub.event_stream import follow_run
 from soba.hub.http import (
@@ -73,9 +74,11 @@ class RunState(Struct):
     created_at: int
     last_seq: int
     result: Result | None
+    waiting_for: run_queue.WaitingFor | None = None
+    """An offline `machine`, a `slot` on a busy one, the app's `tool`, or the owner's `approval`."""
 
 
-def run_state(run: runs.RunRow) -> RunState:
+def run_state(db: sa.Connection, run: runs.RunRow) -> RunState:
     """Convert a run's database row to the form that the API returns."""
     return RunState(
         id=run.id,
@@ -89,6 +92,7 @@ def run_state(run: runs.RunRow) -> RunState:
         created_at=int(run.created),
         last_seq=run.last_seq,
         result=msgspec.json.decode(run.result, type=Result) if run.result else None,
+        waiting_for=run_queue.waiting_for(db, run),
     )
 
 
@@ -170,15 +174,16 @@ async def create_run(request: Request) -> Response:
     key = validate(request.headers.get("idempotency-key"), Name | None, "Idempotency-Key")
     run = await hub.db.run(placement.create, caller.app_id, body, key, hub.hosted_offers)
     hub.notify_changed([run])
-    return json_response(run_state(run), 201)
+    return json_response(await hub.db.run(run_state, run), 201)
 
 
 async def get_run(request: Request) -> Response:
     """A run's state, and its result once it has ended."""
     caller = await authenticate_request(request)
+    run_id = _path_param(request, "id")
     return json_response(
-        run_state(
-            await get_hub(request).db.run(runs.find, _path_param(request, "id"), caller.app_id)
+        await get_hub(request).db.run(
+            lambda db: run_state(db, runs.find(db, run_id, caller.app_id))
         )
     )
 
@@ -188,7 +193,7 @@ async def cancel_run(request: Request) -> Response:
     hub, caller = get_hub(request), await authenticate_request(request, rate_limited=False)
     run = await hub.db.run(dispatch.cancel_run, _path_param(request, "id"), caller.app_id)
     hub.notify_changed([run])
-    return json_response(run_state(run))
+    return json_response(await hub.db.run(run_state, run))
 
 
 async def submit_tool_result(request: Request) -> Response:

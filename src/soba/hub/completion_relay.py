@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core.hub_protocol import CancelCompletion, CompletionChunk, StartCompletion
-from soba.gateway.chat_completions import error_chunk
+from soba.gateway.chat_completions import busy_chunk, error_chunk
 from soba.hub.bus import BusQueueOverflow, MessageBus
 
 _SILENCE_TIMEOUT_SECONDS = 10
@@ -29,9 +29,14 @@ def connection_subject(connection: str) -> str:
     return f"link.{connection}"
 
 
-class _MessageHeader(Struct):
+class MessageHeader(Struct):
+    """The fields that the relay reads in a message to a machine."""
+
     type: str
     id: str = ""
+
+
+read_header = msgspec.json.Decoder(MessageHeader).decode
 
 
 class CompletionRelay:
@@ -40,19 +45,23 @@ class CompletionRelay:
     def __init__(self, bus: MessageBus) -> None:
         self._bus = bus
         self.chunk_counts: dict[str, int] = {}
+        self.max_completions: int | None = None
+        """The limit to keep for a worker whose own refusal would look like a failure."""
 
-    def should_forward(self, message: bytes, *, draining: bool) -> bool:
+    def should_forward(self, header: MessageHeader, *, draining: bool) -> bool:
         """Track a message from the bus, and return whether to send it to the machine.
 
         A new completion is refused while `draining`. Messages about runs are never forwarded,
         because those come only from the database.
         """
-        header = msgspec.json.decode(message, type=_MessageHeader)
         if header.type == "complete":
             self.chunk_counts[header.id] = 0
             if draining:
                 refused = error_chunk(header.id, "The machine is reconnecting.", "draining", 503)
                 self.send_chunk(replace(refused, retry_after=_RECONNECT_SECONDS))
+                return False
+            if self.max_completions and len(self.chunk_counts) > self.max_completions:
+                self.send_chunk(busy_chunk(header.id, "It has too many completions waiting."))
                 return False
         elif header.type == "drop":
             self.chunk_counts.pop(header.id, None)

@@ -29,6 +29,7 @@ _HAS_REPLY = _REPLIES.where(waits.c.run_id == runs.c.id).exists()
 _UNFINISHED_RUNS = (
     sa.select(runs.c.id, runs.c.attempt, runs.c.cancelling, _HAS_REPLY)
     .where(runs.c.machine_id == sa.bindparam("machine"), runs.c.finished.is_(None))
+    .where(runs.c.dispatched | (runs.c.machine_id == HOSTED))
     .order_by(runs.c.created)
 )
 
@@ -36,7 +37,10 @@ _UNFINISHED_RUNS = (
 def pending_messages(
     db: sa.Connection, machine_id: str, sent: SentMessages, only_runs: Collection[str] | None = None
 ) -> tuple[list[HubMessage], SentMessages]:
-    """Return the messages not yet sent on a machine's connection, and the new `sent`."""
+    """Return the messages not yet sent on a machine's connection, and the new `sent`.
+
+    A machine's queued runs are left out, until `run_queue.take` has chosen them.
+    """
     messages: list[HubMessage] = []
     wanted: set[tuple[str, str, int]] = set()
     for run_id, attempt, cancelling, has_reply in db.execute(
@@ -66,7 +70,7 @@ def pending_messages(
 
 def machines_with_pending_messages(db: sa.Connection) -> list[str]:
     """List the machines that have yet to act on a new run, a cancellation or a reply."""
-    pending = ~runs.c.dispatched | runs.c.cancelling | _HAS_REPLY
+    pending = (~runs.c.dispatched & runs.c.admitted.is_(None)) | runs.c.cancelling | _HAS_REPLY
     query = sa.select(runs.c.machine_id).where(runs.c.finished.is_(None), pending)
     return list(db.scalars(query.distinct()))
 
@@ -143,7 +147,7 @@ def remove_machine(db: sa.Connection, machine_id: str, hosted: MachineOffers) ->
 def sweep_lost_runs(
     db: sa.Connection, options: HubOptions, healthy_seconds: float, hosted: MachineOffers
 ) -> list[RunRow]:
-    """End or move each run whose machine or replica has been gone too long, and return them.
+    """End or move, and return, each dispatched run whose machine or replica is gone too long.
 
     Leases cannot be renewed during an outage, so nothing counts as lost until the database has been
     healthy for long enough.
@@ -151,8 +155,11 @@ def sweep_lost_runs(
     now = time.time()
     since = now - options.grace_seconds if healthy_seconds > options.grace_seconds else -1
     present = sa.exists().where(machines.c.id == runs.c.machine_id, machines.c.online_until > since)
-    lapsed = runs.c.dispatched & (runs.c.lease < (now if healthy_seconds > _RENEWAL_SECONDS else 0))
-    lost = sa.case((runs.c.machine_id == HOSTED, lapsed), else_=~present)
+    lapsed = runs.c.lease < (now if healthy_seconds > _RENEWAL_SECONDS else 0)
+    online = sa.exists().where(machines.c.id == runs.c.machine_id, machines.c.online_until > now)
+    # Nobody should wait out the grace period for the end of a run that they have cancelled.
+    absent = ~present | (runs.c.cancelling & ~online)
+    lost = runs.c.dispatched & sa.case((runs.c.machine_id == HOSTED, lapsed), else_=absent)
     query = (
         run_store.SELECT_RUNS.where(runs.c.finished.is_(None), lost)
         .limit(_BATCH_SIZE)
@@ -172,6 +179,8 @@ def _handle_lost_run(db: sa.Connection, run: RunRow, reason: str, hosted: Machin
             run_endings.error_result(run, "hub_lost", "The hub that ran it stopped."),
             hosted,
         )
+    elif run.cancelling:
+        run_endings.abort(db, run, "cancelled", "cancelled", "The run was cancelled.")
     elif run.dispatched:  # it may have had effects that were never reported
         run_endings.abort(db, run, "failed", "machine_lost", reason)
     else:

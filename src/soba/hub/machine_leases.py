@@ -14,13 +14,27 @@ _RENEWAL_BATCH_SIZE = 500
 
 def register_connection(
     db: sa.Connection, machine_id: str, connection: str, status: WorkerStatus
-) -> bool:
-    """Make this the machine's current connection, and return whether it replaced another."""
-    earlier = lock_connection(db, machine_id)
-    fields = {"connection": connection, "online_until": time.time() + LEASE_SECONDS}
+) -> float:
+    """Make this the machine's current connection, and return the seconds that it was offline."""
     change = machines.update().where(machines.c.id == machine_id)
-    db.execute(change.values(status=msgspec.json.encode(status), **fields))
-    return bool(earlier)
+    db.execute(change.values(status=msgspec.json.encode(status), connection=connection))
+    return set_awake(db, machine_id, connection, True, time.time())
+
+
+def set_awake(
+    db: sa.Connection, machine_id: str, connection: str, awake: bool, last_heard: float
+) -> float:
+    """Store a connected machine as online or offline, and return the seconds that it was offline.
+
+    A sleeping machine has been offline since it was last heard.
+    """
+    now, where = time.time(), {"id": machine_id, "connection": connection}
+    earlier = db.scalar(sa.select(machines.c.online_until).filter_by(**where).with_for_update())
+    until = now + LEASE_SECONDS if awake else last_heard
+    db.execute(
+        machines.update().filter_by(**where).values(online_until=until, last_seen=last_heard)
+    )
+    return 0 if earlier is None else max(0, now - earlier)
 
 
 _LOCK_CONNECTION = (
@@ -45,33 +59,39 @@ def store_status(db: sa.Connection, machine_id: str, connection: str, status: Wo
     db.execute(change.values(status=msgspec.json.encode(status)))
 
 
-def release_connection(db: sa.Connection, machine_id: str, connection: str, until: float) -> None:
+def release_connection(
+    db: sa.Connection, machine_id: str, connection: str, until: float, last_heard: float
+) -> None:
     """Record that a connection has closed, leaving the machine online until `until`.
 
     The connection id is cleared, so a renewal that arrives late cannot extend the lease.
     """
     change = machines.update().filter_by(id=machine_id, connection=connection)
-    db.execute(change.values(connection=None, online_until=until))
+    db.execute(change.values(connection=None, online_until=until, last_seen=last_heard))
 
 
-def renew(db: sa.Connection, held: list[tuple[str, str]]) -> list[str]:
-    """Extend the leases of these (machine id, connection id) pairs.
+def renew(db: sa.Connection, held: list[tuple[str, str, float]]) -> list[str]:
+    """Extend leases, each given as (machine id, connection id, when it was last heard).
 
     Returns the ids of the machines whose connection is no longer the current one.
     """
+    by_second: dict[int, list[tuple[str, str]]] = {}
+    for machine_id, connection, last_heard in held:
+        by_second.setdefault(int(last_heard), []).append((machine_id, connection))
     replaced: list[str] = []
-    for first in range(0, len(held), _RENEWAL_BATCH_SIZE):
-        ids, connections = zip(*held[first : first + _RENEWAL_BATCH_SIZE], strict=True)
-        change = machines.update().where(
-            machines.c.id.in_(ids), machines.c.connection.in_(connections)
-        )
-        change = change.values(online_until=time.time() + LEASE_SECONDS)
-        renewed = set(db.scalars(change.returning(machines.c.connection)))
-        replaced += [
-            machine_id
-            for machine_id, connection in zip(ids, connections, strict=True)
-            if connection not in renewed
-        ]
+    for second, pairs in by_second.items():
+        for first in range(0, len(pairs), _RENEWAL_BATCH_SIZE):
+            ids, connections = zip(
+                *(batch := pairs[first : first + _RENEWAL_BATCH_SIZE]), strict=True
+            )
+            change = machines.update().where(
+                machines.c.id.in_(ids), machines.c.connection.in_(connections)
+            )
+            change = change.values(online_until=time.time() + LEASE_SECONDS, last_seen=second)
+            renewed = set(db.scalars(change.returning(machines.c.connection)))
+            replaced += [
+                machine_id for machine_id, connection in batch if connection not in renewed
+            ]
     return replaced
 
 

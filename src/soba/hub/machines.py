@@ -44,6 +44,8 @@ class MachineInfo(Struct, frozen=True):
     offers: tuple[RuntimeOffer, ...]
     withheld: tuple[UnavailableRuntime, ...]
     grant: GrantSummary | None
+    last_seen: int | None = None
+    """When the hub last heard from it, in Unix seconds. It is null if it has never connected."""
 
 
 def pair(db: sa.Connection, code: str, name: str) -> PairMachineResponse:
@@ -95,11 +97,15 @@ def describe(row: sa.Row[Any]) -> MachineInfo:
         (_filter_offers(status.report, shared), status.grant) if status else (MachineOffers(), None)
     )
     online = row.online_until > time.time()
-    return MachineInfo(row.id, row.name, online, shared, reported.offers, reported.withheld, grant)
+    # The first release did not record it, but ended the lease when the connection closed.
+    last_seen = int(row.last_seen or min(row.online_until, time.time())) or None
+    return MachineInfo(
+        row.id, row.name, online, shared, reported.offers, reported.withheld, grant, last_seen
+    )
 
 
 _RECENTLY_ONLINE = (
-    sa.select(*machines.c["id", "name", "user_id", "status", "online_until"])
+    sa.select(*machines.c["id", "name", "user_id", "status", "online_until", "last_seen"])
     .where(machines.c.app_id == sa.bindparam("app"))
     # In the index's whole order, or PostgreSQL sorts all of an app's shared machines each time.
     .order_by(machines.c.user_id.desc(), machines.c.online_until.desc())

@@ -50,7 +50,7 @@ def owner_page(db: sa.Connection, viewer: TicketOwner) -> dict[str, Any]:
     return {
         "app": app.name,
         "machines": machines.list_for_user(db, app.id, viewer.user or ""),
-        "runs": [(run_state(run), _title(db, run)) for run in latest],
+        "runs": [(run_state(db, run), _title(db, run)) for run in latest],
         "questions": [question for run in running for question in _open_questions(db, run)],
     }
 
@@ -90,7 +90,7 @@ def run_page(db: sa.Connection, run: runs.RunRow) -> dict[str, Any]:
     if preview:
         steps.append({"kind": "message", "text": preview[-_MAX_TEXT_CHARS:]})
     return {
-        "run": run_state(run),
+        "run": run_state(db, run),
         "prompt": _prompt(db, run)[:_MAX_TEXT_CHARS],
         "steps": steps,
         "truncated": len(stored) > _MAX_EVENTS,

@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from soba.core.errors import NoRuntime
 from soba.core.events import Routed, RunStarted
 from soba.core.hub_protocol import RunRequest
-from soba.core.offers import MachineOffers, RuntimeChoice
+from soba.core.offers import METERED, MachineOffers, RuntimeChoice
 from soba.core.results import Result, RunError
-from soba.hub import accounts, matching, session_matching
+from soba.hub import accounts, run_queue, session_matching
 from soba.hub.database import advisory_lock
 from soba.hub.errors import ApiError, not_found
 from soba.hub.event_log import append_events
@@ -23,7 +23,6 @@ from soba.routing.failover import (
     failover_notice,
     may_fail_over,
     runtime_key,
-    untried_choices,
 )
 
 
@@ -54,9 +53,13 @@ def create(
     if request.session:
         _lock_idle_session(db, app_id, request)
     try:
-        choice = session_matching.choices_for(db, app_id, request, hosted)[0]
+        choice = session_matching.choices_for(
+            db, app_id, request, hosted, include_offline=bool(request.wait_seconds)
+        )[0]
     except NoRuntime as error:
         raise ApiError(409, "no_runtime", error.headline, passed_over=error.passed_over) from None
+    if choice.machine != HOSTED:
+        run_queue.require_room(db, app_id, request.user)
     location = {"machine_id": choice.machine, "runtime": choice.runtime}
     if request.session:
         db.execute(sessions.update().filter_by(id=session_id).values(active_run=run_id, used=now))
@@ -83,6 +86,8 @@ def create(
             last_seq=0,
             size=0,
             created=now,
+            priority=request.priority,
+            wait_seconds=request.wait_seconds,
             **_assignment_columns(choice),
         )
     )
@@ -110,6 +115,9 @@ def _assignment_columns(choice: RuntimeChoice) -> dict[str, Any]:
         "dispatched": False,
         "received": 0,
         "lease": 0,
+        "queued": time.time(),
+        "admitted": None,
+        "check_after": 0,
     }
 
 
@@ -130,15 +138,66 @@ def finish_or_fail_over(
     failed = result.status == "failed" and not run.cancelling
     request = load_request(db, run) if failed else None
     error = result.error or RunError("unknown", "It failed.")
-    # Only the machine has a session's history and files, so a hand-off is its worker's job.
-    if request and may_fail_over(
-        error.code, has_acted=run.acted, new_session=not request.session, handoff=False
+    # The worker hands off a run that has acted, as only it knows what the run has done.
+    if (
+        request
+        and not run.acted
+        and may_fail_over(
+            error.code, has_acted=False, new_session=not request.session, handoff=request.handoff
+        )
     ):
         tried = f"{run.tried} {runtime_key(run.machine_id, run.runtime)}"
-        route = matching.match_runtimes(db, run.app_id, run.user_id, request.requirements, hosted)
-        if choice := next(iter(untried_choices(route, tried.split())), None):
-            moved = {"attempt": run.attempt + 1, "tried": tried, **_assignment_columns(choice)}
-            notice = failover_notice(choice, run.runtime, error.message)
-            append_events(db, run, [notice, _routed_event(choice)], **moved)
-            return
+        for choice in _untried_choices(db, run, tried, hosted):
+            if error.code != "busy" or choice.cost_class not in METERED:
+                _move(db, run, choice, error.message, tried)
+                return
     finish(db, run, result)
+
+
+def move_to_online_match(
+    db: sa.Connection, run: RunRow, reason: str, hosted: MachineOffers
+) -> bool:
+    """Move a queued run to the best match that is elsewhere and online, if there is one."""
+    for choice in _untried_choices(db, run, run.tried, hosted):
+        if choice.machine != run.machine_id:
+            _move(db, run, choice, reason, run.tried)
+            return True
+    return False
+
+
+def move_to_better_match(
+    db: sa.Connection, run: RunRow, reason: str, hosted: MachineOffers
+) -> bool:
+    """Move a run that waits for an offline machine, if an online one now matches as well."""
+    best = _untried_choices(db, run, run.tried, hosted, include_offline=True)[:1]
+    if not best or best[0].machine in (run.machine_id, HOSTED):
+        return False
+    if best[0] not in _untried_choices(db, run, run.tried, hosted):
+        return False
+    _move(db, run, best[0], reason, run.tried)
+    return True
+
+
+def _untried_choices(
+    db: sa.Connection,
+    run: RunRow,
+    tried: str,
+    hosted: MachineOffers,
+    *,
+    include_offline: bool = False,
+) -> list[RuntimeChoice]:
+    request = load_request(db, run)
+    assert request, "only a run that has ended loses its content"
+    try:
+        choices = session_matching.choices_for(
+            db, run.app_id, request, hosted, include_offline=include_offline
+        )
+    except NoRuntime:
+        return []
+    return [one for one in choices if runtime_key(one.machine, one.runtime) not in tried.split()]
+
+
+def _move(db: sa.Connection, run: RunRow, choice: RuntimeChoice, reason: str, tried: str) -> None:
+    moved = {"attempt": run.attempt + 1, "tried": tried, **_assignment_columns(choice)}
+    notice = failover_notice(choice, run.runtime, reason)
+    append_events(db, run, [notice, _routed_event(choice)], **moved)

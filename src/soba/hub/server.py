@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
 
 from soba.core.hub_protocol import MAX_MESSAGE_BYTES
-from soba.hub import dispatch, hosted_worker, pages, retention
+from soba.hub import dispatch, hosted_worker, pages, queue_deadlines, retention
 from soba.hub.database import DatabaseUnavailable
 from soba.hub.errors import ApiError
 from soba.hub.hosted_offers import HostedOffers
@@ -25,6 +25,7 @@ from soba.hub.http import error_response, get_hub, json_response
 from soba.hub.openapi_document import build_openapi_document
 from soba.hub.routes import OPERATIONS, ApiOperation
 from soba.hub.state import Hub
+from soba.hub.websocket_ping import PingableWebSocketProtocol
 from soba.hub.worker_connections import WorkerConnections
 
 _READINESS_TIMEOUT_SECONDS = 3
@@ -124,7 +125,7 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
             access_log=False,
             log_level="warning",
             lifespan="off",
-            ws="websockets-sansio",
+            ws=PingableWebSocketProtocol,
             ws_max_size=MAX_MESSAGE_BYTES,
             ws_ping_interval=10,
             ws_ping_timeout=20,
@@ -142,6 +143,15 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
         hub.notify_changed(lost_runs)
         hub.count_finished(lost_runs)
 
+    async def sweep_queue() -> None:
+        while changed := await hub.db.run(
+            lambda db: queue_deadlines.sweep(
+                db, hub.options, hub.db.healthy_seconds, hub.hosted_offers
+            )
+        ):
+            hub.notify_changed(changed)
+            hub.count_finished(changed)
+
     async def purge() -> None:
         while await hub.db.run(retention.purge_expired, hub.options.retention_seconds):
             pass
@@ -151,6 +161,7 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
         asyncio.create_task(_repeat(connections.renew_leases, 1)),
         asyncio.create_task(_repeat(connections.heartbeat, 1)),
         asyncio.create_task(_repeat(sweep, 1)),
+        asyncio.create_task(_repeat(sweep_queue, 1)),
         asyncio.create_task(_repeat(purge, min(60, hub.options.retention_seconds))),
         asyncio.create_task(_repeat(offers.refresh_when_due, 0)),
     ]

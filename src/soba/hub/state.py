@@ -22,6 +22,8 @@ class HubOptions(Struct, frozen=True, kw_only=True):
     retention_seconds: float = 7 * 86_400
     grace_seconds: float = 120
     """How long a run waits for its machine to come back."""
+    slot_wait_seconds: float = 3600
+    """How long an interactive run waits for a slot on a machine that is online."""
     drain_seconds: float = 30
     """How long a hub that is told to stop waits for the work that would end with it."""
 

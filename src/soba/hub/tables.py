@@ -61,6 +61,7 @@ machines = Table(
     Column("status", LargeBinary),
     Column("connection", Text),
     Column("online_until", Double, nullable=False),
+    Column("last_seen", Double),
     Column("created", Double, nullable=False),
     Index("machines_by_user", "app_id", "user_id", "online_until"),
 )
@@ -106,6 +107,13 @@ runs = Table(
     Column("result", LargeBinary),
     Column("created", Double, nullable=False),
     Column("finished", Double),
+    Column("priority", Text, nullable=False, server_default="interactive"),
+    Column("wait_seconds", Double, nullable=False, server_default="0"),
+    # When it was assigned to its present machine, and when that first answered a ping afterwards.
+    Column("queued", Double),
+    Column("admitted", Double),
+    # While its machine is offline, when to look next at whether it must move or end.
+    Column("check_after", Double, nullable=False, server_default="0"),
     Index("runs_by_key", "app_id", "idempotency_key", unique=True),
     Index("runs_by_machine", "machine_id", "finished"),
     Index("runs_by_user", "app_id", "user_id", "created"),
@@ -115,6 +123,14 @@ _HAS_CONTENT = runs.c.request.is_not(None)
 Index("runs_kept", runs.c.finished, sqlite_where=_HAS_CONTENT, postgresql_where=_HAS_CONTENT)
 _UNFINISHED = runs.c.finished.is_(None)
 Index("runs_open", runs.c.dispatched, sqlite_where=_UNFINISHED, postgresql_where=_UNFINISHED)
+Index(
+    "runs_open_by_app",
+    *runs.c["app_id", "dispatched", "user_id"],
+    sqlite_where=_UNFINISHED,
+    postgresql_where=_UNFINISHED,
+)
+QUEUED = _UNFINISHED & ~runs.c.dispatched
+"""The condition that a run has not been sent to its machine, and so has certainly not started."""
 
 events = Table(
     "events",

@@ -12,20 +12,30 @@ from soba.core import hub_protocol
 from soba.core.hub_protocol import (
     CompletionChunk,
     EventBatch,
-    HubMessage,
+    TakeRuns,
     WorkerMessage,
     WorkerStatus,
 )
-from soba.hub import accounts, bus, completion_relay, dispatch, machine_leases, machines
+from soba.hub import (
+    accounts,
+    bus,
+    completion_relay,
+    dispatch,
+    machine_leases,
+    machines,
+    queue_deadlines,
+    run_queue,
+)
 from soba.hub.database import DatabaseUnavailable
+from soba.hub.machine_presence import MachinePresence
+from soba.hub.run_sender import RunSender
 from soba.hub.state import Hub
+from soba.hub.websocket_ping import PingableWebSocketProtocol
 from soba.hub.worker_events import WorkerEventReceiver
 
 _decode_message = msgspec.json.Decoder(WorkerMessage).decode
 _MAX_STATUS_BYTES = 2 << 20
 _SERVICE_RESTART_CODE = 1012
-_POLL_SECONDS = 10
-"""How often to check for runs that the hub ended by itself, in case the notification was lost."""
 
 
 class _CloseConnection(Exception):
@@ -96,7 +106,11 @@ class WorkerConnections:
             return
         to_wake = await self._hub.db.run(dispatch.machines_with_pending_messages)
         if time.monotonic() - self._last_renewal > machine_leases.LEASE_SECONDS / 3:
-            held = [(connection.machine_id, connection.id) for connection in self._connections]
+            held = [
+                (connection.machine_id, connection.id, connection.presence.last_heard)
+                for connection in self._connections
+                if not connection.presence.asleep
+            ]
             to_wake += await self._hub.db.run(machine_leases.renew, held)
             self._last_renewal = time.monotonic()
         for machine_id in to_wake:
@@ -113,7 +127,12 @@ class _WorkerConnection:
         self.dismissed = asyncio.Event()
         self._hub = hub
         self._socket = socket
-        self._sent: dispatch.SentMessages = frozenset()
+        self.presence = MachinePresence(
+            hub, machine_id, self.id, PingableWebSocketProtocol.of(socket)
+        )
+        self._runs = RunSender(
+            hub, machine_id, self.presence, self._require_latest_connection, self._send
+        )
         self._events = WorkerEventReceiver(
             hub, machine_id, self._require_latest_connection, self._send
         )
@@ -127,6 +146,9 @@ class _WorkerConnection:
                 hub_protocol.INCOMPATIBLE,
                 f"This hub speaks version {hub_protocol.VERSION} of the protocol.",
             )
+        self._runs.worker_asks = hub_protocol.QUEUE_FEATURE in first.features
+        if not self._runs.worker_asks:
+            self.relay.max_completions = run_queue.MAX_OPEN_ON_OLD_WORKER
         with (
             hub.bus.subscribe(bus.machine_subject(self.machine_id)) as notifications,
             hub.bus.subscribe(completion_relay.connection_subject(self.id)) as relayed,
@@ -134,25 +156,36 @@ class _WorkerConnection:
             try:
                 async with asyncio.TaskGroup() as group:
                     group.create_task(self._close_when_dismissed())
-                    if await hub.db.run_with_retry(
-                        machine_leases.register_connection, self.machine_id, self.id, first
-                    ):
+                    if await hub.db.run_with_retry(self._register, first):
                         # Wake the connection that this one replaces, so that it closes.
                         hub.bus.notify(bus.machine_subject(self.machine_id))
                     # Before any acknowledgement: a worker that had been told to forget a run, and
                     # then to start it, would do it twice.
-                    await self._send_pending()
+                    await self._runs.send_pending()
                     group.create_task(self._handle_messages())
-                    group.create_task(self._watch_pending(notifications))
-                    group.create_task(self._forward_relayed(relayed))
+                    group.create_task(self._runs.watch(notifications))
+                    group.create_task(self._runs.ping_while_busy())
+                    group.create_task(self._forward_relayed(relayed, group))
             finally:
                 self.relay.close()
                 # A machine that the hub disconnects will be back, so runs may wait for it.
                 will_return = hub.closing.is_set() or self.dismissed.is_set()
                 until = time.time() + (machine_leases.LEASE_SECONDS if will_return else 0)
+                last_heard = self.presence.last_heard
                 hub.db.run_in_background(
-                    machine_leases.release_connection, self.machine_id, self.id, until
+                    machine_leases.release_connection,
+                    self.machine_id,
+                    self.id,
+                    last_heard if self.presence.asleep else until,
+                    last_heard,
                 )
+
+    def _register(self, db: sa.Connection, status: WorkerStatus) -> bool:
+        """Make this the machine's current connection, and return whether it replaced another."""
+        earlier = machine_leases.lock_connection(db, self.machine_id)
+        if away := machine_leases.register_connection(db, self.machine_id, self.id, status):
+            queue_deadlines.machine_returned(db, self.machine_id, away)
+        return bool(earlier)
 
     async def _close_when_dismissed(self) -> None:
         await self.dismissed.wait()
@@ -188,28 +221,33 @@ class _WorkerConnection:
                     )
                 case EventBatch():
                     await self._events.receive(message)
+                    if message.events and not message.first:
+                        self._runs.run_started()
+                case TakeRuns():
+                    await self._runs.send_pending(message)
                 case CompletionChunk():
                     self.relay.send_chunk(message)
 
-    async def _forward_relayed(self, relayed: bus.BusSubscription) -> None:
+    async def _forward_relayed(
+        self, relayed: bus.BusSubscription, group: asyncio.TaskGroup
+    ) -> None:
         while True:
             for message in await relayed.receive():
-                if self.relay.should_forward(message, draining=self._hub.refusing_work):
+                header = completion_relay.read_header(message)
+                if not self.relay.should_forward(header, draining=self._hub.refusing_work):
+                    continue
+                if header.type == "complete":
+                    group.create_task(self._start_completion(header.id, message))
+                else:
                     await self._send(message)
 
-    async def _watch_pending(self, notifications: bus.BusSubscription) -> None:
-        while True:
-            await notifications.receive(_POLL_SECONDS if self._sent else None)
-            await self._send_pending()
-
-    async def _send_pending(self) -> None:
-        found, self._sent = await self._hub.db.run_with_retry(self._load_pending)
-        for message in found:
-            await self._send(msgspec.json.encode(message))
-
-    def _load_pending(self, db: sa.Connection) -> tuple[list[HubMessage], dispatch.SentMessages]:
-        self._require_latest_connection(db)
-        return dispatch.pending_messages(db, self.machine_id, self._sent)
+    async def _start_completion(self, completion_id: str, message: bytes) -> None:
+        """Send a completion only if the machine is awake, or it would serve it on waking too."""
+        if not await self.presence.ping():
+            self._runs.check_machine()
+            self.relay.send_chunk(completion_relay.machine_lost_chunk(completion_id))
+        elif completion_id in self.relay.chunk_counts:
+            await self._send(message)
 
     def _require_latest_connection(self, db: sa.Connection) -> None:
         """Close this connection unless it is the machine's current one.

@@ -114,7 +114,7 @@ async def _exchange_messages(worker: GrantWorker, socket: ClientConnection) -> N
                     await send(batch)
             await worker.state.send_pending.wait()
 
-    sending = asyncio.create_task(send_updates())
+    tasks = asyncio.create_task(send_updates()), asyncio.create_task(worker.fetcher.fetch(send))
     try:
         while True:
             data = await socket.recv()
@@ -124,5 +124,6 @@ async def _exchange_messages(worker: GrantWorker, socket: ClientConnection) -> N
                 continue
             worker.handle_message(message, send)
     finally:
-        sending.cancel()
+        for task in tasks:
+            task.cancel()
         worker.on_disconnect()

@@ -80,7 +80,7 @@ async def _serve_grants(
             for grant in tasks.keys() - current:
                 tasks[grant].cancel()
                 await asyncio.wait([tasks.pop(grant)])
-            limiter.grant_count = len(current)
+            limiter.set_grant_count(len(current))
             tasks |= {g: asyncio.create_task(serve_grant(g)) for g in current if g not in tasks}
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), 0.5)

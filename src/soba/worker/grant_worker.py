@@ -1,6 +1,7 @@
 """Serving one grant: acting on the hub's messages, which start runs and completions."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from soba.config.user_file import editing_settings, set_setting
@@ -11,22 +12,27 @@ from soba.core.hub_protocol import (
     CancelRun,
     EventsAck,
     HubMessage,
+    RunsQueued,
     SetDefaultModel,
     StartCompletion,
     StartRun,
     ToolOrApprovalReply,
     WorkerStatus,
 )
+from soba.gateway.chat_completions import busy_chunk
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
 from soba.worker.completions import Send, serve_completion
-from soba.worker.concurrency import ConcurrencyLimiter
+from soba.worker.concurrency import ConcurrencyLimiter, RunSlot, Slot, SlotPriority
 from soba.worker.grant_state import GrantState
 from soba.worker.grants import Grant, worker_folder
 from soba.worker.run_attempt import RunAttempt
 from soba.worker.run_execution import RunExecution
+from soba.worker.run_fetcher import RunFetcher
 
-_MAX_PENDING = 100
+_MAX_WAITING = 1000
+"""How many runs, and how many completions, a hub may have open here beyond the slots."""
+_COMPLETION_WAIT_SECONDS = 300
 
 
 class GrantWorker:
@@ -46,6 +52,8 @@ class GrantWorker:
         self.state = GrantState(grant, limiter, pool, has_shell, log, self._stop_metered_runs)
         self.attempts: dict[tuple[str, int], RunAttempt] = {}
         """Every attempt that the hub has not yet finished with, by run id and attempt number."""
+        self.fetcher = RunFetcher(limiter, grant.id)
+        self._max_open = limiter.max_slots + _MAX_WAITING
         self._journal_folder = worker_folder(self.state.owner_config.home) / grant.id / "runs"
         self._completions: dict[str, asyncio.Task[None]] = {}
         for path in self._journal_folder.glob("*.jsonl"):
@@ -57,13 +65,17 @@ class GrantWorker:
         summary = hub_protocol.GrantSummary(
             grant.access, grant.runtimes, grant.monthly_budget, round(self.state.ledger.spent, 2)
         )
-        return WorkerStatus(hub_protocol.VERSION, self.state.offers(), summary)
+        return WorkerStatus(
+            hub_protocol.VERSION, self.state.offers(), summary, (hub_protocol.QUEUE_FEATURE,)
+        )
 
     def handle_message(self, message: HubMessage, send: Send) -> None:
         """Act on one message from the hub, without waiting. `send` carries a completion's reply."""
         match message:
             case StartRun():
                 self._start_run(message)
+            case RunsQueued() if not self.state.closing:
+                self.fetcher.update(message)
             case EventsAck() if attempt := self.attempts.get((message.run, message.attempt)):
                 attempt.on_ack(message)
                 if message.over:
@@ -95,6 +107,7 @@ class GrantWorker:
     async def stop(self) -> None:
         """Cancel all runs and completions, and wait for them. Unsent events stay buffered."""
         self.state.closing = True
+        self.fetcher.update(RunsQueued(is_answer=True))
         tasks = [
             *self._completions.values(),
             *filter(None, (one.task for one in self.attempts.values())),
@@ -123,11 +136,16 @@ class GrantWorker:
             return
         if start.received:
             attempt.fail("machine_lost", "The machine has lost its journal of this run.")
-        elif len(self.attempts) > _MAX_PENDING:
+        elif len(self.attempts) > self._max_open:
             attempt.fail("busy", "The machine has too many runs waiting.")
         else:
             self.state.log(f"Run {start.run} on {start.choice.runtime}")
-            attempt.task = asyncio.create_task(RunExecution(attempt, self.state, start).execute())
+            priority = start.request.priority
+            slot = RunSlot(self.state.limiter, self.fetcher.slot_for(priority), priority)
+            attempt.task = asyncio.create_task(
+                RunExecution(attempt, self.state, start, slot).execute()
+            )
+            attempt.task.add_done_callback(lambda _: slot.close())
             attempt.task.add_done_callback(
                 lambda _: attempt.fail("cancelled", "The run was cancelled.", "cancelled")
             )
@@ -166,5 +184,17 @@ class GrantWorker:
             self.state.offers_stale.set()
 
     async def _serve_completion(self, message: StartCompletion, send: Send) -> None:
-        async with self.state.limiter.slot(self.state.grant.id):
-            await serve_completion(self.state, message, send)
+        limiter, slot = self.state.limiter, Slot(self.state.grant.id, SlotPriority.COMPLETION)
+        if len(self._completions) > self._max_open:
+            return await send(busy_chunk(message.id, "It has too many completions waiting."))
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_COMPLETION_WAIT_SECONDS):
+                    await limiter.acquire(slot)
+            if slot.held:
+                await serve_completion(self.state, message, send)
+            else:
+                reason = f"It had no free slot for {_COMPLETION_WAIT_SECONDS} s."
+                await send(busy_chunk(message.id, reason))
+        finally:
+            limiter.release(slot)

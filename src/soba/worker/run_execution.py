@@ -5,6 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from soba.config.providers import env_value
+from soba.config.runtime_registry import RUNTIMES
 from soba.core import events
 from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.errors import SobaError
@@ -14,6 +15,7 @@ from soba.engine.remote.tools import REPLY_TIMEOUT_SECONDS, RemoteTool
 from soba.session.local import open_local
 from soba.session.options import SessionOptions
 from soba.worker import grant_policy
+from soba.worker.concurrency import RunSlot
 from soba.worker.grant_state import GrantState
 from soba.worker.run_attempt import RunAttempt
 from soba.worker.run_spending import RunSpending
@@ -22,19 +24,23 @@ from soba.worker.run_spending import RunSpending
 class RunExecution:
     """Runs an attempt's prompt in a local session, within its grant."""
 
-    def __init__(self, attempt: RunAttempt, state: GrantState, start: StartRun) -> None:
+    def __init__(
+        self, attempt: RunAttempt, state: GrantState, start: StartRun, slot: RunSlot
+    ) -> None:
         self._attempt = attempt
         self._state = state
         self._start = start
+        self._slot = slot
+        attempt.replies.while_waiting = slot.released
         self._spending = RunSpending(state)
 
     async def execute(self) -> None:
         """Wait for a slot and run the prompt. An error or a cancellation becomes the result."""
         state = self._state
         try:
-            async with state.limiter.slot(state.grant.id):
-                await self._attempt.confirm()
-                await self._run_session()
+            await self._slot.acquire()
+            await self._attempt.confirm()
+            await self._run_session()
         except asyncio.CancelledError:
             self._attempt.fail("cancelled", "The run was cancelled.", "cancelled")
         except SobaError as error:
@@ -48,6 +54,7 @@ class RunExecution:
         state, start = self._state, self._start
         grant, request = state.grant, start.request
         choice = grant_policy.confirm_choice(start.choice, request.requirements, state.offers())
+        self._slot.family = "agent" if choice.runtime in RUNTIMES else "model"
         max_cost = self._spending.max_cost(choice, request.max_cost)
         config = grant_policy.config_for(grant, request.user, max_cost)
         approval_timeout = float(env_value("SOBA_QUESTION_SECONDS") or REPLY_TIMEOUT_SECONDS)
@@ -104,4 +111,5 @@ class RunExecution:
         self._attempt.events.add(event)
 
     async def _before_step(self) -> None:
+        await self._slot.yield_if_batch()
         await self._attempt.confirm()

@@ -1,6 +1,8 @@
 """Calls to an app's tools and approval requests, when the replies come over the network."""
 
 import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any
 
 from soba.core.approvals import Decision, user_denial
@@ -21,6 +23,8 @@ class PendingAppReplies:
     def __init__(self) -> None:
         self.approval_call_id = ""
         """The id of the call whose approval request was last announced."""
+        self.while_waiting: Callable[[], AbstractAsyncContextManager[None]] = nullcontext
+        """Gives a context to enter for each wait, in which a worker frees the run's slot."""
         self._futures: dict[tuple[str, str], asyncio.Future[ToolOrApprovalReply]] = {}
 
     def deliver(self, reply: ToolOrApprovalReply) -> None:
@@ -33,9 +37,9 @@ class PendingAppReplies:
         future: asyncio.Future[ToolOrApprovalReply] = asyncio.get_running_loop().create_future()
         self._futures[kind, call_id] = future
         try:
-            return await asyncio.wait_for(future, timeout)
-        except TimeoutError:
-            return None
+            async with self.while_waiting():
+                await asyncio.wait([future], timeout=timeout)
+            return future.result() if future.done() else None
         finally:
             self._futures.pop((kind, call_id), None)
 
