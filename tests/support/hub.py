@@ -1,7 +1,9 @@
 """A hub and its workers, each a process of its own with a home of its own."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -26,10 +28,11 @@ class Party:
         self.home = Path(home)
         self.home.mkdir(exist_ok=True)
         self.process = None
+        self.variables = {}
 
     @property
     def env(self):
-        return os.environ | {"HOME": str(self.home)}
+        return os.environ | {"HOME": str(self.home)} | self.variables
 
     def configure(self, **settings):
         write_json(self.home / ".soba/config.json", settings)
@@ -49,6 +52,14 @@ class Party:
     def kill(self):
         self.process.kill()
         self.process.communicate()
+
+    @contextlib.contextmanager
+    def asleep(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def __enter__(self):
         return self
@@ -137,6 +148,10 @@ class App:
     def state(self, run):
         return self.http.get(f"/v1/runs/{run}").json()
 
+    def ended(self, run):
+        until(lambda: self.state(run)["result"])
+        return self.state(run)
+
     def events(self, run, after=0):
         text = self.http.get(f"/v1/runs/{run}/events", headers={"Last-Event-ID": str(after)}).text
         return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: ")]
@@ -144,6 +159,8 @@ class App:
 
 class Machine(Party):
     """It has one local provider, `lab`, which is `server`."""
+
+    flags = ()
 
     def __init__(self, home, **settings):
         super().__init__(home)
@@ -170,4 +187,4 @@ class Machine(Party):
         return self
 
     def start(self):
-        self.launch("soba-worker")
+        self.launch("soba-worker", *self.flags)
