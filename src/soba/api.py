@@ -307,7 +307,7 @@ async def open_session(
             session=session,
             handoff=handoff,
             check=check,
-            wait_seconds=wait_seconds,
+            wait_seconds=wait_seconds or None,  # a 0.0 would be sent, and an older hub refuse it
             priority=priority,
         )
         async with open_remote(hub, key or env_value("SOBA_HUB_KEY"), request, app_tools) as remote:

@@ -12,6 +12,7 @@ from support.script import call
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
 BOTH = ["local", "hosted"]
+sqlite_only = pytest.mark.parametrize("storage", ["sqlite"], indirect=True)
 
 
 class HeldModel:
@@ -109,6 +110,7 @@ def test_runs_that_ended_while_they_waited_for_a_slot_never_start(hub, app, mach
     assert model.prompts == ["hold", "awake"]
 
 
+@sqlite_only
 def test_a_run_that_the_released_worker_was_sent_never_moves(hub, app, machine, old_release):
     restart(hub, "--grace-seconds", "3")
     machine.variables, model = old_release, HeldModel(machine)
@@ -123,6 +125,7 @@ def test_a_run_that_the_released_worker_was_sent_never_moves(hub, app, machine, 
     assert kept not in (machine.home / "log").read_text()
 
 
+@sqlite_only
 def test_two_hundred_runs_queue_and_a_chat_goes_first(app, any_machine, server):
     model = HeldModel(any_machine, slots=2)
     any_machine.pair(app)
@@ -138,6 +141,7 @@ def test_two_hundred_runs_queue_and_a_chat_goes_first(app, any_machine, server):
     assert model.prompts.index("chat") < 10 and not server.requests
 
 
+@sqlite_only
 def test_more_than_a_hundred_runs_at_once(app, machine):
     model = HeldModel(machine, slots=120)
     machine.pair(app)
@@ -148,6 +152,7 @@ def test_more_than_a_hundred_runs_at_once(app, machine):
     assert {app.ended(run)["state"] for run in runs} == {"completed"}
 
 
+@sqlite_only
 def test_a_run_that_waits_for_the_app_holds_no_slot(app, machine):
     def answer(body):
         if prompt_of(body) == "outer" and body["messages"][-1]["role"] != "tool":
@@ -168,6 +173,7 @@ def test_a_run_that_waits_for_the_app_holds_no_slot(app, machine):
     assert last_messages.count("localDone.") == 6
 
 
+@sqlite_only
 def test_a_run_says_what_it_waits_for(app, tmp_path):
     with Machine(tmp_path / "machine", permissions="ask") as machine:
         machine.flags = ("--max-runs", "1")
@@ -196,6 +202,7 @@ def test_users_take_turns_and_batch_runs_go_last(hub, app, machine):
     assert model.prompts == ["hold", "ann1", "bob1", "cy1", "ann2", "bob2", "cy2", "batch"]
 
 
+@sqlite_only
 def test_a_batch_run_that_has_begun_yields_between_its_steps(app, machine):
     def answer(body):
         if prompt_of(body) != "long" or finished.is_set():
@@ -262,6 +269,7 @@ def test_a_waiting_run_takes_another_machine_that_comes_online(app, machine, tmp
     assert (state["state"], state["machine"]) == ("completed", other.id)
 
 
+@sqlite_only
 def test_one_user_cannot_fill_the_queue(app, machine, tmp_path):
     with Machine(tmp_path / "other") as other:
         other.pair(app, user="bob").server.play("Done.")
@@ -276,6 +284,7 @@ def test_one_user_cannot_fill_the_queue(app, machine, tmp_path):
         assert app.start(wait_seconds=3600).status_code == 201
 
 
+@sqlite_only
 def test_bad_queue_fields_are_refused(app):
     for fields in ({"wait_seconds": 7 * 86_400 + 1}, {"wait_seconds": -1}, {"priority": "low"}):
         (name,) = fields

@@ -15,15 +15,6 @@ from support.script import call
 CHECK = "grep -q right test_a.py"
 
 
-def with_variables(party, variables):
-    class Older(party):
-        @property
-        def env(self):
-            return super().env | variables
-
-    return Older
-
-
 def reasons(error):
     return {one.runtime: one.reason for one in error.value.passed_over}
 
@@ -67,7 +58,8 @@ def test_a_check_runs_on_the_machine_within_the_grant(hub, tmp_path):
 @pytest.mark.slow
 def test_an_older_worker_is_passed_over_and_an_older_client_is_served(hub, tmp_path, old_release):
     app = hub.app()
-    with with_variables(Machine, old_release)(tmp_path / "machine") as machine:
+    with Machine(tmp_path / "machine") as machine:
+        machine.variables = old_release
         machine.pair(app).server.otherwise = "Done."
         with pytest.raises(soba.NoRuntime) as error:
             app.run(check="true")
@@ -91,7 +83,8 @@ def test_a_worker_that_is_downgraded_after_the_match_gives_no_success(hub, machi
     machine.kill()
     hub.start()
     run = app.start(check="true").json()["id"]
-    with with_variables(Party, old_release)(machine.home) as older:
+    with Party(machine.home) as older:
+        older.variables = old_release
         older.launch("soba-worker")
         result = until(lambda: app.state(run)["result"])
     assert (result["status"], result["verified"]) == ("failed", False)
@@ -100,7 +93,8 @@ def test_a_worker_that_is_downgraded_after_the_match_gives_no_success(hub, machi
 
 @pytest.mark.slow
 def test_an_older_hub_refuses_a_check_and_serves_the_rest(tmp_path, machine, old_release):
-    with with_variables(Hub, old_release)(tmp_path / "hub") as hub:
+    with Hub(tmp_path / "hub") as hub:
+        hub.variables = old_release
         app = hub.start().app()
         machine.pair(app).server.otherwise = "Done."
         with pytest.raises(soba.SobaError, match="unknown field `check`"):
