@@ -26,10 +26,17 @@ class InMemoryConversationLog(Struct):
     archived: list[Message] = []
     dropped: int = 0
     """How many messages have left `archived` for lack of room."""
+    last_run: str = ""
+    """The id of the hub's run that saved it. It holds the session's runs up to that one."""
+    has_foreign_calls: bool = False
+    """Whether it holds calls that were made on a machine.
+
+    The model is then offered `recall`, as some gateways refuse calls in a request with no tools.
+    """
 
     def open_conversation(self) -> Conversation:
         """The conversation that continues from this log, and writes to it."""
-        compacted = bool(self.rewritten or self.capsule)
+        compacted = bool(self.rewritten or self.capsule or self.has_foreign_calls)
         return Conversation(self, self.messages, self.capsule, compacted=compacted)
 
     def append(self, entry: Message | AgentThread) -> None:

@@ -47,6 +47,7 @@ from soba.session.skills import Skills
 from soba.session.workspace_controls import WorkspaceControls
 
 if TYPE_CHECKING:
+    from soba.core.missed_runs import MissedRuns
     from soba.session.hooks.session_hooks import SessionHooks
     from soba.session.prompt_commands import PromptCommands
     from soba.session.runtime_selector import RuntimeSelector
@@ -216,6 +217,10 @@ class LocalSession(
                 self._skills.run_ended()
                 if self._hooks:
                     self._hooks.run_ended()
+
+    def catch_up(self, missed: "MissedRuns | None") -> None:
+        """Have the next run first add these runs, which a hub has served elsewhere."""
+        self._environment.missed_runs = missed
 
     def require_usable(self, images: Sequence[Image]) -> None:
         """Raise ConfigError if there are `images`, and the model cannot see them."""

@@ -32,6 +32,7 @@ from soba.store.log_entries import RunEndLogEntry, RunStartLogEntry
 from soba.store.run_records import RunRecorder
 
 if TYPE_CHECKING:
+    from soba.core.missed_runs import MissedRuns
     from soba.session.job_notes import JobNotes
     from soba.session.runtime_selector import RuntimeSelector
 
@@ -61,6 +62,8 @@ class LocalRunEnvironment(RunEnvironment):
         self.tracker = session_tools.tracker
         self.charge_estimate = options.charge_estimate
         self.before_step = options.before_step
+        self.missed_runs: MissedRuns | None = None
+        """The runs that took place elsewhere, which the next run adds before its task."""
         self._config = config
         self._options = options
         self._log = log
@@ -149,6 +152,11 @@ class LocalRunEnvironment(RunEnvironment):
             if news := self._prompt.note(self.conversation.messages, self._tool_names()):
                 self.conversation.add(news)
             self._tell_of_jobs(self.conversation)
+        if missed := self.missed_runs:
+            from soba.session.missed_runs import catch_up
+
+            self.missed_runs = None
+            catch_up(self._log, missed, run.mask)
         purpose = self._session_tools.permissions.read_only_for
         add_read_only_note(self.conversation, purpose, repeat=True)
 
