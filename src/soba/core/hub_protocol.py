@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct
 
+from soba.core.missed_runs import MissedRuns
 from soba.core.models import CostClass
 from soba.core.offers import (
     CHECK_FEATURE,
@@ -167,6 +168,8 @@ class StartRun(Struct, frozen=True, tag="start"):
     session: Id
     request: RunRequest
     choice: RuntimeChoice
+    missed: MissedRuns | None = None
+    """The session's runs that took place elsewhere, for a worker with `HISTORY_FEATURE`."""
 
 
 class EventsAck(Struct, frozen=True, tag="ack"):

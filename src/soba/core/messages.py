@@ -103,6 +103,8 @@ class UserMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag
     """The files that a Stop hook has rewritten, and that this note tells the model of."""
     shared_output: bool = False
     """Whether it holds the output of a command that the user ran for the model to see."""
+    caught_up_to: str = ""
+    """For the note that follows runs which a hub served elsewhere: the id of the last of them."""
 
 
 class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="assistant"):

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from soba.core.hub_protocol import CancelRun, HubMessage, RunRequest, StartRun, ToolOrApprovalReply
 from soba.core.offers import MachineOffers, RuntimeChoice
-from soba.hub import placement, run_endings
+from soba.hub import placement, run_endings, session_handoff
 from soba.hub import runs as run_store
 from soba.hub.errors import ApiError
 from soba.hub.machines import HOSTED
@@ -86,7 +86,8 @@ def _mark_dispatched(
         return None
     request = msgspec.json.decode(run.request, type=RunRequest)
     choice = RuntimeChoice(run.runtime, run.model, run.cost_class)
-    return StartRun(run.id, attempt, run.received, run.session_id, request, choice)
+    start = StartRun(run.id, attempt, run.received, run.session_id, request, choice)
+    return session_handoff.with_missed_runs(db, start)
 
 
 def store_reply(

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from soba.config.credentials import known_secrets
 from soba.config.endpoint import find_endpoint
 from soba.core.errors import ToolError
-from soba.core.events import Emit, Event, RunFinished, RunStarted
+from soba.core.events import Emit, Event, Notice, RunFinished, RunStarted
 from soba.core.hub_protocol import CancelRun, EventBatch, StartRun, ToolOrApprovalReply
 from soba.core.messages import UserMessage
 from soba.core.protocols import ToolProtocol
@@ -23,7 +23,7 @@ from soba.engine.run import CANCELLED, Run, RunOutcome, stopped
 from soba.engine.run_context import RunLimits
 from soba.engine.run_environment import RunEnvironment
 from soba.engine.runner import Runner
-from soba.hub import billing, event_batches, runs, tables
+from soba.hub import billing, event_batches, runs, session_handoff, tables
 from soba.hub.machines import HOSTED
 from soba.hub.state import Hub
 from soba.hub.tables import sessions
@@ -70,7 +70,9 @@ class HostedRun:
     async def execute(self) -> None:
         """Load the session, run the prompt, and return once every event is stored."""
         hub, start = self._hub, self.start
-        app_id, log = await hub.db.run_with_retry(_load_session, start.run)
+        app_id, log, moved = await hub.db.run_with_retry(_load_session, start.run)
+        if moved:
+            self._events.add(moved)
         environment = HostedRunEnvironment(
             hub, start, app_id, log, self._replies, self._store_events
         )
@@ -192,13 +194,14 @@ class HostedRunEnvironment(RunEnvironment):
             self._hub.db.run_in_background(billing.record_request, self._app_id, "hosted", dollars)
 
 
-def _load_session(db: sa.Connection, run_id: str) -> tuple[str, InMemoryConversationLog]:
-    """The id of a run's app, and its session's history."""
+def _load_session(
+    db: sa.Connection, run_id: str
+) -> tuple[str, InMemoryConversationLog, Notice | None]:
+    """The id of a run's app, its session's history, and a notice if the session has moved."""
     run = runs.find(db, run_id)
     stored = db.scalar(sa.select(sessions.c.history).filter_by(id=run.session_id))
-    return run.app_id, msgspec.json.decode(
-        stored, type=InMemoryConversationLog
-    ) if stored else InMemoryConversationLog()
+    log = msgspec.json.decode(stored or b"{}", type=InMemoryConversationLog)
+    return run.app_id, log, session_handoff.catch_up_hosted(db, run, log)
 
 
 def _lock_attempt(db: sa.Connection, start: StartRun) -> str | None:

@@ -1,5 +1,6 @@
 """Creates runs, and assigns each to a runtime, at first and whenever it must move."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -11,7 +12,7 @@ from soba.core.events import Routed, RunStarted
 from soba.core.hub_protocol import RunRequest
 from soba.core.offers import MachineOffers, RuntimeChoice
 from soba.core.results import Result, RunError
-from soba.hub import accounts, matching, session_matching
+from soba.hub import accounts, session_matching
 from soba.hub.database import advisory_lock
 from soba.hub.errors import ApiError, not_found
 from soba.hub.event_log import append_events
@@ -23,7 +24,6 @@ from soba.routing.failover import (
     failover_notice,
     may_fail_over,
     runtime_key,
-    untried_choices,
 )
 
 
@@ -130,13 +130,19 @@ def finish_or_fail_over(
     failed = result.status == "failed" and not run.cancelling
     request = load_request(db, run) if failed else None
     error = result.error or RunError("unknown", "It failed.")
-    # Only the machine has a session's history and files, so a hand-off is its worker's job.
+    # The hub would start the run again, so handing off one that has acted is its worker's job.
     if request and may_fail_over(
-        error.code, has_acted=run.acted, new_session=not request.session, handoff=False
+        error.code,
+        has_acted=run.acted,
+        new_session=not request.session,
+        handoff=request.handoff and not run.acted,
     ):
         tried = f"{run.tried} {runtime_key(run.machine_id, run.runtime)}"
-        route = matching.match_runtimes(db, run.app_id, run.user_id, request.requirements, hosted)
-        if choice := next(iter(untried_choices(route, tried.split())), None):
+        choices = []
+        with contextlib.suppress(NoRuntime):
+            choices = session_matching.choices_for(db, run.app_id, request, hosted)
+        untried = (c for c in choices if runtime_key(c.machine, c.runtime) not in tried.split())
+        if choice := next(untried, None):
             moved = {"attempt": run.attempt + 1, "tried": tried, **_assignment_columns(choice)}
             notice = failover_notice(choice, run.runtime, error.message)
             append_events(db, run, [notice, _routed_event(choice)], **moved)

@@ -10,6 +10,7 @@ from soba.core.events import RunFinished
 from soba.core.results import CHECK_FAILED, Result, RunError, RunStatus
 from soba.hub.event_log import append_events
 from soba.hub.runs import RunRow, load_request
+from soba.hub.session_matching import location_after
 from soba.hub.tables import sessions, waits
 
 
@@ -43,7 +44,7 @@ def finish(db: sa.Connection, run: RunRow, result: Result) -> None:
     columns = {"status": result.status, "result": msgspec.json.encode(result), "finished": now}
     append_events(db, run, [RunFinished(result=result)], **columns)
     db.execute(waits.delete().filter_by(run_id=run.id))
-    location = {"machine_id": run.machine_id, "runtime": run.runtime}
+    location = location_after(db, run)
     db.execute(
         sessions.update().filter_by(id=run.session_id).values(active_run=None, used=now, **location)
     )

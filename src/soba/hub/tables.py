@@ -108,6 +108,7 @@ runs = Table(
     Column("finished", Double),
     Index("runs_by_key", "app_id", "idempotency_key", unique=True),
     Index("runs_by_machine", "machine_id", "finished"),
+    Index("runs_by_session", "session_id", "created"),
     Index("runs_by_user", "app_id", "user_id", "created"),
 )
 # Old runs stay for ever, without their content, and must not slow queries for the others.

@@ -17,6 +17,7 @@ from soba.core.hub_protocol import (
     ToolOrApprovalReply,
     WorkerStatus,
 )
+from soba.core.missed_runs import HISTORY_FEATURE
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
 from soba.worker.completions import Send, serve_completion
@@ -57,7 +58,7 @@ class GrantWorker:
         summary = hub_protocol.GrantSummary(
             grant.access, grant.runtimes, grant.monthly_budget, round(self.state.ledger.spent, 2)
         )
-        return WorkerStatus(hub_protocol.VERSION, self.state.offers(), summary)
+        return WorkerStatus(hub_protocol.VERSION, self.state.offers(), summary, (HISTORY_FEATURE,))
 
     def handle_message(self, message: HubMessage, send: Send) -> None:
         """Act on one message from the hub, without waiting. `send` carries a completion's reply."""

@@ -52,7 +52,8 @@ class RunExecution:
         config = grant_policy.config_for(grant, request.user, max_cost)
         approval_timeout = float(env_value("SOBA_QUESTION_SECONDS") or REPLY_TIMEOUT_SECONDS)
         has_log = (config.session_folder / f"{start.session}.jsonl").exists()
-        if request.session and not has_log:
+        is_new_here = start.missed and not start.missed.returning
+        if request.session and not (has_log or is_new_here):
             message = "The machine has no log of this session, so it starts afresh."
             self._attempt.events.add(
                 events.Notice(code="session_lost", message=message, level="warning")
@@ -80,6 +81,7 @@ class RunExecution:
         async with state.keep_model_loaded(config, choice), open_local(config, options) as session:
             self._attempt.session = self._spending.session = session
             session.stop_jobs_with_each_run()
+            session.catch_up(start.missed)
             # Check the cost class again: only the opened runtime knows it for certain.
             allowed = set(request.accept) & set(
                 grant_policy.allowed_cost_classes(grant, state.ledger.remaining)
