@@ -23,7 +23,7 @@ _RETURNED = (
     "This session went on elsewhere for a while, and is back on its machine. "
     "The files here are available again."
 )
-_ARRIVED = "This session has moved to a machine that it has not been on before."
+_ARRIVED = "This session has moved to a machine where it has done nothing so far."
 _OTHER_FILES = (
     "Its latest turns used another machine, and those files are not here. "
     "Check a file before you rely on it."

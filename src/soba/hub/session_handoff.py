@@ -37,7 +37,7 @@ def with_missed_runs(db: sa.Connection, start: StartRun) -> StartRun:
         prompt, missed = quote_in_prompt(missed, start.request.prompt)
         start = replace(start, request=replace(start.request, prompt=prompt))
         remarks = [_OLDER_WORKER]
-    place = "returns to its machine" if missed.returning else "moves to another machine"
+    place = "returns to its machine" if missed.returning else "moves to a new machine"
     if missed.other_machine:
         remarks.insert(0, "The files of the machine that it comes from are not there.")
     notice = _notice(f"The session {place}, on {run.runtime}", missed, remarks)

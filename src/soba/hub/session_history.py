@@ -100,7 +100,7 @@ def load_missed_runs(
     )
 
 
-def _newest_that_fit(newest_first: Sequence[sa.Row[Any]]) -> list[sa.Row[Any]]:
+def _newest_that_fit(newest_first: Sequence[RunRow]) -> list[RunRow]:
     """The runs whose requests fit in the limit, and whose events are few enough to search."""
     chosen, size, scanned = [], 0, 0
     for run in newest_first[:MAX_RUNS]:
