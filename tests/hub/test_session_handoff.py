@@ -81,7 +81,7 @@ def test_machine_hosted_machine_hosted_with_nothing_doubled_or_missing(app, mach
     machine.pair(app).server.play(call("write", path="a.txt", content="RESULT1"), "SAY1")
     session = app.run("ASK1").session_id
     switch_off(app, machine)
-    with pytest.raises(soba.NoRuntime, match="is offline. With `handoff`"):
+    with pytest.raises(soba.NoRuntime, match=r"is offline\. With `handoff`"):
         app.run("ASK0", session=session, accept=["local", "hosted"])
     for limit in ({"accept": ["local"]}, {"needs": ["files"]}, {"check": "true"}):
         with pytest.raises(soba.NoRuntime):
@@ -239,7 +239,8 @@ def test_a_hosted_run_that_the_hub_lost_is_restored(app, machine, server):
     machine.pair(app).server.play("SAY1")
     session = app.run("ASK1").session_id
     switch_off(app, machine)
-    server.play(Turn("SAY2", [call("wait")]), "SAY3")
+    server.play("SAY9", Turn("SAY2", [call("wait")]), "SAY3")
+    app.run("ASK9", session=session, **ANYWHERE)
     run = app.start("ASK2", session=session, tools=[{"name": "wait"}], **ANYWHERE).json()["id"]
     until(lambda: sql(app.hub, "SELECT * FROM waits"))
     app.hub.kill()
@@ -247,7 +248,7 @@ def test_a_hosted_run_that_the_hub_lost_is_restored(app, machine, server):
     app.hub.start()
     assert app.events(run)[-1]["result"]["error"]["code"] == "hub_lost"
     app.run("ASK3", session=session, **ANYWHERE)
-    assert said(server.last) == "ASK1 SAY1 ASK2 SAY2 ASK3"
+    assert said(server.last) == "ASK1 SAY1 ASK9 SAY9 ASK2 SAY2 ASK3"
 
 
 @sqlite_only
