@@ -264,7 +264,8 @@ async def open_session(
         model: The model, which is never swapped for another.
         needs: What the runtime must have, of `files` and `shell`.
         max_cost: The limit on each run's cost, in US dollars.
-        handoff: Whether a run that meets a plan's limit moves to another accepted runtime.
+        handoff: Whether the session may move to another accepted runtime: at a plan's limit, or,
+            through a hub, when its machine is off.
         check: The command that defines success. Soba runs it when the model answers, sends a
             failure back to the model, and reports the verdict as `Result.verified`.
         hub: A hub's URL, by default SOBA_HUB_URL. The run is then served there, and only `tools`,

@@ -54,7 +54,7 @@ def match_runtimes(
         if not one.online
     ]
     if not candidates and session_machine != HOSTED:
-        unpaired = "The session's machine was unpaired, or paired anew. Start a new session."
+        unpaired = "The session's machine was unpaired, or paired anew."
         rejected.append(
             RejectedRuntime(
                 "*", unpaired if session_machine else "No machine is paired for this user."

@@ -19,6 +19,7 @@ from soba.core.hub_protocol import (
     ToolOrApprovalReply,
     WorkerStatus,
 )
+from soba.core.missed_runs import HISTORY_FEATURE
 from soba.gateway.chat_completions import busy_chunk
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
@@ -30,6 +31,7 @@ from soba.worker.run_attempt import RunAttempt
 from soba.worker.run_execution import RunExecution
 from soba.worker.run_fetcher import RunFetcher
 
+_FEATURES = (hub_protocol.QUEUE_FEATURE, HISTORY_FEATURE)
 _MAX_WAITING = 1000
 """How many runs, and how many completions, a hub may have open here beyond the slots."""
 _COMPLETION_WAIT_SECONDS = 300
@@ -65,9 +67,7 @@ class GrantWorker:
         summary = hub_protocol.GrantSummary(
             grant.access, grant.runtimes, grant.monthly_budget, round(self.state.ledger.spent, 2)
         )
-        return WorkerStatus(
-            hub_protocol.VERSION, self.state.offers(), summary, (hub_protocol.QUEUE_FEATURE,)
-        )
+        return WorkerStatus(hub_protocol.VERSION, self.state.offers(), summary, _FEATURES)
 
     def handle_message(self, message: HubMessage, send: Send) -> None:
         """Act on one message from the hub, without waiting. `send` carries a completion's reply."""

@@ -13,6 +13,7 @@ down_revision = "0001"
 def upgrade() -> None:
     """Add the columns, tables and indexes."""
     _add_queue()
+    op.create_index("runs_by_session", "runs", ["session_id", "created"])
 
 
 def _add_queue() -> None:
