@@ -9,16 +9,15 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.accounting import estimate_cost, estimate_tokens
 from soba.core.errors import ModelError, SobaError
 from soba.core.events import Event, ReasoningDelta, TextDelta, UsageReported
 from soba.core.hub_protocol import CompletionChunk
 from soba.core.protocols import ModelReply, ModelRequest
 from soba.core.results import Usage
 from soba.gateway.chat_request import translate_request
+from soba.gateway.completion_cost import CompletionUsage, estimate_input_tokens, output_limit
 from soba.models.client import ModelClient
 from soba.models.errors import ProviderError, provider_error
 from soba.models.fallbacks import lacks_responses_route
@@ -51,29 +50,6 @@ _Documents = AsyncGenerator[tuple[dict[str, Any], bool], None]
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
-class CompletionUsage(Struct):
-    """A completion's usage so far, so that it can be billed even if it ends with no report."""
-
-    sent_bytes: int = 0
-    received_bytes: int = 0
-    usage: Usage | None = None
-    cost: float | None = None
-
-    def dollars(self, runtime: ModelRuntime) -> float:
-        """Return the reported cost, else the price of the reported usage, else an estimate.
-
-        With no reported cost, a model whose price is unknown costs 0.
-        """
-        if self.cost is not None:
-            return self.cost
-        pricing = runtime.info.pricing
-        if not pricing:
-            return 0
-        if self.usage:
-            return pricing.cost(self.usage)
-        return estimate_cost(pricing, estimate_tokens(self.sent_bytes), self.received_bytes)
-
-
 def error_body(message: str, code: str, status: int) -> dict[str, Any]:
     """Build an error response body in OpenAI's format."""
     kind = "server_error" if status >= 500 else "invalid_request_error"
@@ -95,10 +71,10 @@ async def complete(
     """
     try:
         client = await runtime.client(lambda event: None)
-        used.sent_bytes = len(msgspec.json.encode(body))
-        async with contextlib.aclosing(
-            _response_documents(runtime, client, body, used)
-        ) as documents:
+        documents = _response_documents(runtime, client, body, used)
+        used.sent, used.input_tokens = True, estimate_input_tokens(body)
+        used.output_limit = output_limit(body)
+        async with contextlib.aclosing(documents):
             async for document, is_whole in documents:
                 data = [
                     msgspec.Raw(
@@ -114,8 +90,8 @@ async def complete(
         yield CompletionChunk(completion_id, last=True, cost=used.dollars(runtime))
     except SobaError as error:
         await runtime.recover(error)
-        if not used.received_bytes and error.code != "timeout":
-            used.sent_bytes = 0
+        if not (used.received_bytes or used.call_bytes) and error.code != "timeout":
+            used.input_tokens, used.awaiting_whole_reply = 0, False
         yield replace(_failure_chunk(completion_id, error, runtime), cost=used.dollars(runtime))
 
 
@@ -165,13 +141,17 @@ async def _forward(client: ModelClient, body: dict[str, Any], used: CompletionUs
     wants_usage = (body.get("stream_options") or {}).get("include_usage")
     reader = chat.Reader(client.request_settings, lambda event: _count_received(event, used))
     surrogates = SurrogateJoiner()
+    used.awaiting_whole_reply = not streamed
     try:
         async with contextlib.aclosing(client.documents(chat.ROUTE, sent)) as documents:
             async for data, is_whole in documents:
+                used.awaiting_whole_reply = False
                 if data == "[DONE]":
                     continue
                 document = _parse_document(reader, surrogates, data, is_whole)
                 used.usage, used.cost = reader.usage, reader.cost
+                if is_whole:  # its cost is read before this generator is closed
+                    _count_calls(reader, used)
                 if is_whole and streamed:
                     document = _as_chunk(document)
                 if is_whole or document.get("choices") or wants_usage:
@@ -180,9 +160,11 @@ async def _forward(client: ModelClient, body: dict[str, Any], used: CompletionUs
             raise ModelError("cut_off", "The model's answer stopped before the end.")
     finally:
         used.usage, used.cost = reader.usage, reader.cost
-        used.received_bytes += sum(
-            len(part.encode()) for call in reader.calls for part in call.arguments
-        )
+        _count_calls(reader, used)
+
+
+def _count_calls(reader: chat.Reader, used: CompletionUsage) -> None:
+    used.call_bytes = sum(len(part.encode()) for call in reader.calls for part in call.arguments)
 
 
 def _parse_document(
@@ -260,6 +242,7 @@ async def _translate(
 
     used.usage, used.cost = reply.usage, reply.cost
     message = reply.message
+    used.call_bytes = sum(len(call.arguments.encode()) for call in message.calls)
     finish = "length" if reply.truncated else "tool_calls" if message.calls else "stop"
     calls = [
         {

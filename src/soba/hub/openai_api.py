@@ -21,7 +21,8 @@ from soba.core.errors import SobaError
 from soba.core.hub_protocol import DEFAULT_USER, CompletionChunk, Name, StartCompletion
 from soba.core.models import CostClass
 from soba.core.offers import UNMETERED, RuntimeChoice, RuntimeRequirements
-from soba.gateway.chat_completions import UNSUPPORTED_FIELDS, CompletionUsage, complete, error_chunk
+from soba.gateway.chat_completions import UNSUPPORTED_FIELDS, complete, error_chunk
+from soba.gateway.completion_cost import CompletionUsage
 from soba.hub import accounts, billing, completion_relay, machine_leases, machines, matching
 from soba.hub.accounts import ApiCaller
 from soba.hub.errors import ApiError

@@ -1,0 +1,102 @@
+"""What a Chat Completions request may cost before it is sent, and what it did cost."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from soba.core.accounting import estimate_tokens
+from soba.core.budget import Budget, RequestSize, Reservation
+from soba.core.errors import ModelError
+from soba.core.models import FREE
+from soba.core.results import Usage
+from soba.runtimes.model_runtime import ModelRuntime
+
+_IMAGE_TOKENS = 5000
+"""An image is billed by its pixels, after scaling, so the length of its URL says nothing."""
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
+_MIN_DEFAULT_LIMIT = 1024
+
+
+class CompletionUsage(Struct):
+    """A completion's usage so far, so that it can be billed even if it ends with no report."""
+
+    sent: bool = False
+    """Whether the request may have reached the provider."""
+    input_tokens: int = 0
+    """An estimate, which is 0 for a request that the provider refused."""
+    output_limit: int | None = None
+    received_bytes: int = 0
+    """Of text and reasoning."""
+    call_bytes: int = 0
+    """Of the arguments of tool calls."""
+    awaiting_whole_reply: bool = False
+    """The reply is not streamed and has not come, so the provider may have written all of it."""
+    usage: Usage | None = None
+    cost: float | None = None
+
+    def dollars(self, runtime: ModelRuntime) -> float:
+        """Return the reported cost, else the price of the reported usage, else an estimate.
+
+        With no reported cost, a model whose price is unknown costs 0.
+        """
+        if self.cost is not None:
+            return self.cost
+        pricing = runtime.info.pricing
+        if not (pricing and self.sent):
+            return 0
+        output = estimate_tokens(self.received_bytes + self.call_bytes)
+        if limit := self.output_limit:
+            output = limit if self.awaiting_whole_reply else min(output, limit)
+        return pricing.cost(self.usage or Usage(self.input_tokens, output))
+
+
+async def reserve_completion(
+    budget: Budget, runtime: ModelRuntime, body: dict[str, Any]
+) -> tuple[dict[str, Any], Reservation]:
+    """Reserve a completion's greatest cost, and return the body whose output limit keeps to it.
+
+    Settle with `CompletionUsage.dollars`. Raises BudgetSpent, or ModelError with the code
+    `rejected` if the request's own limit is invalid.
+    """
+    pricing, input_tokens = runtime.info.pricing or FREE, estimate_input_tokens(body)
+    limits = {key: body[key] for key in _LIMIT_FIELDS if body.get(key) is not None}
+    if pricing == FREE:  # it needs no limit
+        return body, await budget.reserve(RequestSize(pricing, input_tokens, 1))
+    if not all(map(_is_limit, limits.values())):
+        message = "An output limit must be a whole number from 1 to 2,147,483,647."
+        raise ModelError("rejected", message)
+    if not limits:
+        # Some servers refuse a request whose input and limit together exceed the window.
+        room = max(runtime.context_window - input_tokens, _MIN_DEFAULT_LIMIT)
+        limits = {"max_tokens": min(runtime.request_settings.max_output, room)}
+    # Given both fields, a provider may obey either.
+    reservation = await budget.reserve(RequestSize(pricing, input_tokens, max(limits.values())))
+    lowered = {key: min(limit, reservation.max_output) for key, limit in limits.items()}
+    return body | lowered, reservation
+
+
+def output_limit(body: dict[str, Any]) -> int | None:
+    """Return the higher of a request's valid output limits, if it has any."""
+    return max((body[key] for key in _LIMIT_FIELDS if _is_limit(body.get(key))), default=None)
+
+
+def estimate_input_tokens(body: dict[str, Any]) -> int:
+    """Count a token for every three bytes of a request, and a fixed number for each image."""
+    urls = [len(url) for url in _image_urls(body)]
+    return estimate_tokens(len(msgspec.json.encode(body)) - sum(urls)) + _IMAGE_TOKENS * len(urls)
+
+
+def _is_limit(value: object) -> bool:
+    return type(value) is int and 0 < value < 2**31
+
+
+def _image_urls(body: dict[str, Any]) -> Iterator[str]:
+    messages = body.get("messages")
+    for message in messages if isinstance(messages, list) else ():
+        content = message.get("content") if isinstance(message, dict) else None
+        for part in content if isinstance(content, list) else ():
+            match part:
+                case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+                    yield url
