@@ -100,7 +100,7 @@ def _apply_event(
         db.execute(waits.insert().values(run_id=run.id, seq=seq, kind=kind, call_id=event.call_id))
     elif kind := _WAIT_END_EVENTS.get(event.type):
         db.execute(waits.delete().filter_by(run_id=run.id, kind=kind, call_id=event.call_id))
-    elif event.type == "usage":
+    elif event.type == "usage" and run.machine_id != HOSTED:  # a hosted run settles its own
         billing.record_request(db, run.app_id, cost_class, max(0, min(event.cost or 0, 1e6)))
     elif event.type == "routed" and (event.cost_class == "hosted") == (run.machine_id == HOSTED):
         return {"runtime": event.runtime, "model": event.model, "cost_class": event.cost_class}

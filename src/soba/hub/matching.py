@@ -10,7 +10,6 @@ from soba.core.offers import (
     RejectedRuntime,
     RuntimeMatchResult,
     RuntimeRequirements,
-    UnavailableRuntime,
 )
 from soba.hub import billing
 from soba.hub.machines import HOSTED, describe, list_for_user
@@ -61,11 +60,6 @@ def match_runtimes(
             )
         )
     if hosted.offers and session_machine in (None, HOSTED):
-        if billing.budget_left(db, app_id) <= 0:
-            reason, fix = "The app has no budget left.", "ask the hub's operator"
-            hosted = MachineOffers(
-                (), tuple(UnavailableRuntime(offer.id, reason, fix) for offer in hosted.offers)
-            )
-        offers[HOSTED] = hosted
+        offers[HOSTED] = billing.affordable_offers(db, app_id, user, hosted)
     found = match(offers, requirements)
     return replace(found, passed_over=(*found.passed_over, *rejected))

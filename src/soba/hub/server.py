@@ -151,6 +151,7 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
         asyncio.create_task(_repeat(connections.renew_leases, 1)),
         asyncio.create_task(_repeat(connections.heartbeat, 1)),
         asyncio.create_task(_repeat(sweep, 1)),
+        asyncio.create_task(_repeat(hub.budgets.maintain_leases, 1)),
         asyncio.create_task(_repeat(purge, min(60, hub.options.retention_seconds))),
         asyncio.create_task(_repeat(offers.refresh_when_due, 0)),
     ]

@@ -10,6 +10,7 @@ from soba.config.loader import Config
 from soba.core.offers import MachineOffers
 from soba.hub.bus import MessageBus, machine_subject, run_subject
 from soba.hub.database import Database
+from soba.hub.hosted_budget import HostedBudgets
 from soba.hub.runs import RunRow
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 
@@ -39,6 +40,7 @@ class Hub:
         self.config = config
         self.options = options
         self.bus = MessageBus()
+        self.budgets = HostedBudgets(database, self.bus)
         self.hosted_offers = MachineOffers()
         self.pool = ModelRuntimePool()
         self.draining = asyncio.Event()

@@ -25,6 +25,7 @@ apps = Table(
     Column("rate_minute", BigInteger, nullable=False),
     Column("rate_count", Integer, nullable=False),
     Column("created", Double, nullable=False),
+    Column("user_budget", Double),
 )
 
 keys = Table(
@@ -143,4 +144,27 @@ spending = Table(
     Column("cost_class", Text, primary_key=True),
     Column("dollars", Double, nullable=False),
     Column("requests", BigInteger, nullable=False),
+)
+
+# What each user has spent on the hub's own providers. It is also part of the app's `spending`.
+user_spending = Table(
+    "user_spending",
+    metadata,
+    Column("app_id", Text, primary_key=True),
+    Column("month", Text, primary_key=True),
+    Column("user_id", Text, primary_key=True),
+    Column("dollars", Double, nullable=False),
+)
+
+# Dollars set aside for hosted requests in flight. One whose `lease` runs out is `charged` in full.
+reservations = Table(
+    "reservations",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("app_id", Text, nullable=False, index=True),
+    Column("user_id", Text, nullable=False),
+    Column("month", Text, nullable=False),
+    Column("dollars", Double, nullable=False),
+    Column("lease", Double, nullable=False),
+    Column("charged", Boolean, nullable=False),
 )
