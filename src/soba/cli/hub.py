@@ -18,14 +18,22 @@ if TYPE_CHECKING:
     from soba.hub.database import Database
 
 DEFAULT_PORT = 8787
+_DOLLAR_COLUMNS = ("monthly_budget", "spent", "user_budget", "reserved")
+_UNUSED_VALUES = {"user_budget": None, "reserved": 0}
+"""A table leaves out one of these columns if every row has this value."""
 
 
-# argparse puts these two functions' names in its errors: "invalid amount value".
+# argparse puts these functions' names in its errors: "invalid amount value".
 def amount(text: str) -> float:
     """Parse an argument as a number from 0 to a billion."""
     if not 0 <= (value := float(text)) <= 1e9:
         raise ValueError(text)
     return value
+
+
+def budget(text: str) -> float | None:
+    """Parse an argument as an amount, or as `none` for no limit."""
+    return None if text.lower() == "none" else amount(text)
 
 
 def count(text: str) -> int:
@@ -99,6 +107,13 @@ def _parser() -> CommandParser:
     ):
         command.add_argument(
             "--monthly-budget", type=amount, metavar="USD", help="for the hub's own providers"
+        )
+        command.add_argument(
+            "--user-budget",
+            type=budget,
+            default=argparse.SUPPRESS,
+            metavar="USD",
+            help="the most that one user may spend of it in a month; `none` removes the limit",
         )
         command.add_argument("--rate-limit", type=count, metavar="N", help="requests a minute")
     keys = commands.add_parser("key", help="list, create, rotate and revoke keys").add_subparsers(
@@ -182,9 +197,12 @@ def _run_admin_command(
                     raise ConfigError("An app's name is 1 to 200 characters that can be printed.")
                 rate = parsed.rate_limit or accounts.DEFAULT_RATE_LIMIT
                 app_id, key = accounts.create_app(db, parsed.name, parsed.monthly_budget or 0, rate)
+                admin.set_user_budget(db, app_id, getattr(parsed, "user_budget", None))
                 return {"id": app_id, "key": key}
             case "app", "set":
                 admin.set_limits(db, app_id, parsed.monthly_budget, parsed.rate_limit)
+                if "user_budget" in parsed:
+                    admin.set_user_budget(db, app_id, parsed.user_budget)
                 return [one for one in admin.list_apps(db) if one["id"] == app_id]
             case "app", _:
                 return admin.list_apps(db)
@@ -208,8 +226,13 @@ def _print_result(found: dict[str, Any] | list[dict[str, Any]], as_json: bool) -
         for name, value in found.items():
             print(f"{name}: {value}")
     elif found:
-        rows = [[_format_cell(name, value) for name, value in row.items()] for row in found]
-        print_table([name.upper() for name in found[0]], rows)
+        names = [name for name in found[0] if not _is_unused(name, found)]
+        rows = [[_format_cell(name, row[name]) for name in names] for row in found]
+        print_table([name.upper() for name in names], rows)
+
+
+def _is_unused(column: str, rows: list[dict[str, Any]]) -> bool:
+    return column in _UNUSED_VALUES and all(row[column] == _UNUSED_VALUES[column] for row in rows)
 
 
 def _format_cell(name: str, value: Any) -> str:
@@ -217,4 +240,4 @@ def _format_cell(name: str, value: Any) -> str:
         return "-"
     if name.endswith("_at"):
         return formatting.local_time(datetime.fromtimestamp(value, UTC).isoformat())
-    return formatting.dollars(value) if name in ("monthly_budget", "spent") else str(value)
+    return formatting.dollars(value) if name in _DOLLAR_COLUMNS else str(value)

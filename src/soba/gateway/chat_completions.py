@@ -20,7 +20,7 @@ from soba.gateway.chat_request import translate_request
 from soba.gateway.completion_cost import CompletionUsage, estimate_input_tokens, output_limit
 from soba.models.client import ModelClient
 from soba.models.errors import ProviderError, provider_error
-from soba.models.fallbacks import lacks_responses_route
+from soba.models.fallbacks import drop_rejected_option, lacks_responses_route
 from soba.models.request_settings import RequestSettings
 from soba.models.wires import chat
 from soba.models.wires.surrogates import SurrogateJoiner
@@ -123,7 +123,30 @@ def _response_documents(
         except ModelError:
             if not client.request_settings.dialect.served_with_responses:
                 raise
-    return _forward(client, body, used)
+    return _forward_with_limit_field(client, body, used)
+
+
+async def _forward_with_limit_field(
+    client: ModelClient, body: dict[str, Any], used: CompletionUsage
+) -> _Documents:
+    """Forward a request, and again if the model wants its limit as `max_completion_tokens`.
+
+    The app cannot correct that itself when the limit is one that a budget added.
+    """
+    settings = client.request_settings
+    try:
+        async with contextlib.aclosing(_forward(client, body, used)) as documents:
+            async for document in documents:
+                yield document
+    except ProviderError as error:
+        refused = error.status == 400 and "max_tokens" in body
+        fallback = drop_rejected_option(settings, error, has_images=False) if refused else None
+        if not fallback or fallback[0].dialect.limit_field == settings.dialect.limit_field:
+            raise
+        client.request_settings = replace(client.request_settings, dialect=fallback[0].dialect)
+        async with contextlib.aclosing(_forward(client, body, used)) as documents:
+            async for document in documents:
+                yield document
 
 
 async def _forward(client: ModelClient, body: dict[str, Any], used: CompletionUsage) -> _Documents:

@@ -5,7 +5,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from soba.hub.billing import current_month
-from soba.hub.tables import apps, keys, spending
+from soba.hub.tables import apps, keys, reservations, spending
 
 
 def list_apps(db: sa.Connection) -> list[dict[str, Any]]:
@@ -16,7 +16,15 @@ def list_apps(db: sa.Connection) -> list[dict[str, Any]]:
         & (spending.c.cost_class == "hosted")
     )
     spent = sa.func.coalesce(spending.c.dollars, 0).label("spent")
-    query = sa.select(apps.c.id, apps.c.name, apps.c.monthly_budget, spent, apps.c.rate_limit)
+    reserved = sa.select(sa.func.coalesce(sa.func.sum(reservations.c.dollars), 0)).where(
+        reservations.c.app_id == apps.c.id,
+        reservations.c.month == current_month(),
+        ~reservations.c.charged,
+    )
+    query = sa.select(
+        *(apps.c.id, apps.c.name, apps.c.monthly_budget, spent, apps.c.rate_limit),
+        *(apps.c.user_budget, reserved.label("reserved")),
+    )
     return [
         dict(row)
         for row in db.execute(
@@ -45,3 +53,8 @@ def set_limits(
     given = {"monthly_budget": budget, "rate_limit": rate_limit}
     if changes := {name: value for name, value in given.items() if value is not None}:
         db.execute(apps.update().filter_by(id=app_id).values(**changes))
+
+
+def set_user_budget(db: sa.Connection, app_id: str, budget: float | None) -> None:
+    """Set what each of an app's users may spend in a month. None removes the limit."""
+    db.execute(apps.update().filter_by(id=app_id).values(user_budget=budget))

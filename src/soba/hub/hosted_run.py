@@ -23,7 +23,8 @@ from soba.engine.run import CANCELLED, Run, RunOutcome, stopped
 from soba.engine.run_context import RunLimits
 from soba.engine.run_environment import RunEnvironment
 from soba.engine.runner import Runner
-from soba.hub import billing, event_batches, runs, tables
+from soba.hub import event_batches, runs, tables
+from soba.hub.hosted_budget import HostedBudget
 from soba.hub.machines import HOSTED
 from soba.hub.state import Hub
 from soba.hub.tables import sessions
@@ -31,7 +32,6 @@ from soba.runtimes.model_runtime import ModelRuntime
 from soba.system.process import finishes_within
 
 ABANDONED = stopped("failed", "hub_lost", "The hub that ran it stopped.")
-_BUDGET_SPENT = stopped("limit", "budget", "The app's monthly budget on this hub is spent.")
 _LAST_STORE_SECONDS = 5
 _SYSTEM_PROMPT = (
     "You are an assistant inside an app. You have the app's tools, and no files or shell. "
@@ -50,6 +50,7 @@ class HostedRun:
         self._over = False
         """The database wants no more of this attempt's events."""
         self._runner: Runner | None = None
+        self._budget: HostedBudget | None = None
         self._stop_outcome: RunOutcome | None = None
 
     def handle_message(self, message: CancelRun | ToolOrApprovalReply) -> None:
@@ -71,8 +72,9 @@ class HostedRun:
         """Load the session, run the prompt, and return once every event is stored."""
         hub, start = self._hub, self.start
         app_id, log = await hub.db.run_with_retry(_load_session, start.run)
+        self._budget = HostedBudget(hub.budgets, app_id, start.request.user)
         environment = HostedRunEnvironment(
-            hub, start, app_id, log, self._replies, self._store_events
+            hub, start, self._budget, log, self._replies, self._store_events
         )
         self._runner = Runner(environment)
         storing = asyncio.create_task(self._keep_storing_events())
@@ -80,7 +82,7 @@ class HostedRun:
             await self._runner.run(UserMessage(start.request.prompt), self._on_event)
             await storing
         except asyncio.CancelledError:
-            # The run has ended all the same, and its last events hold what it has spent.
+            # The run has ended all the same, and its last events tell the app so.
             await finishes_within(self._store_events, _LAST_STORE_SECONDS)
             raise
         finally:
@@ -110,6 +112,8 @@ class HostedRun:
         async with self._storing:
             while events.unacknowledged and not self._over:
                 batch = EventBatch(start.run, start.attempt, events.acknowledged, events.batch())
+                if self._budget:  # an app that sees a cost finds it in the totals too
+                    await self._budget.wait_for_settlements()
                 ack, stored = await hub.db.run_with_retry(
                     event_batches.store_events, HOSTED, batch, hub.hosted_offers
                 )
@@ -128,7 +132,7 @@ class HostedRunEnvironment(RunEnvironment):
         self,
         hub: Hub,
         start: StartRun,
-        app_id: str,
+        budget: HostedBudget,
         log: InMemoryConversationLog,
         replies: PendingAppReplies,
         store_events: Callable[[], Awaitable[None]],
@@ -137,10 +141,9 @@ class HostedRunEnvironment(RunEnvironment):
         limits = RunLimits.from_settings(hub.config.settings)
         limits = replace(limits, cost=start.request.max_cost or math.inf)
         super().__init__(log.open_conversation(), known_secrets(hub.config), limits)
-        self.charge_estimate = self._charge_estimate
+        self.budget = budget
         self._hub = hub
         self._start = start
-        self._app_id = app_id
         self._log = log
         self._tools = [RemoteTool(tool, replies) for tool in start.request.tools]
         self._store_events = store_events
@@ -176,9 +179,9 @@ class HostedRunEnvironment(RunEnvironment):
         self._runtime = await ModelRuntime.open(config, endpoint, self._notify, model=choice.model)
 
     async def check_budget(self) -> RunOutcome | None:
-        """Check the app's budget, after storing all that the run has spent so far."""
+        """Store the run's events so far, and check that it has not ended without this replica."""
         await asyncio.shield(self._store_events())
-        return await self._hub.db.run_with_retry(_check_budget, self._start)
+        return None if await self._hub.db.run_with_retry(_lock_attempt, self._start) else ABANDONED
 
     async def run_ended(self, run: Run, result: Result) -> None:
         """Close the provider, and save the history unless the run did nothing."""
@@ -186,10 +189,6 @@ class HostedRunEnvironment(RunEnvironment):
             await self._runtime.aclose()
         if run.has_acted:
             await self._hub.db.run_with_retry(_save_session, self._start, self._log)
-
-    def _charge_estimate(self, dollars: float | None) -> None:
-        if dollars:
-            self._hub.db.run_in_background(billing.record_request, self._app_id, "hosted", dollars)
 
 
 def _load_session(db: sa.Connection, run_id: str) -> tuple[str, InMemoryConversationLog]:
@@ -201,19 +200,12 @@ def _load_session(db: sa.Connection, run_id: str) -> tuple[str, InMemoryConversa
     ) if stored else InMemoryConversationLog()
 
 
-def _lock_attempt(db: sa.Connection, start: StartRun) -> str | None:
-    """Lock the run's row and return its app's id, or None if the attempt is stale."""
-    query = sa.select(tables.runs.c.app_id).filter_by(
+def _lock_attempt(db: sa.Connection, start: StartRun) -> bool:
+    """Lock the run's row, or return False if the attempt is stale."""
+    query = sa.select(tables.runs.c.id).filter_by(
         id=start.run, attempt=start.attempt, finished=None
     )
-    app_id: str | None = db.scalar(query.with_for_update())
-    return app_id
-
-
-def _check_budget(db: sa.Connection, start: StartRun) -> RunOutcome | None:
-    if not (app_id := _lock_attempt(db, start)):
-        return ABANDONED
-    return _BUDGET_SPENT if billing.budget_left(db, app_id) <= 0 else None
+    return db.scalar(query.with_for_update()) is not None
 
 
 def _save_session(db: sa.Connection, start: StartRun, log: InMemoryConversationLog) -> None:

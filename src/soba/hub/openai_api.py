@@ -5,35 +5,33 @@ The handlers' docstrings are published in the OpenAPI document.
 
 import asyncio
 import contextlib
-import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
-import sqlalchemy as sa
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from soba.config.runtime_registry import RUNTIMES
-from soba.core.errors import SobaError
-from soba.core.hub_protocol import DEFAULT_USER, CompletionChunk, Name, StartCompletion
+from soba.core.hub_protocol import DEFAULT_USER, CompletionChunk, Name
 from soba.core.models import CostClass
-from soba.core.offers import UNMETERED, RuntimeChoice, RuntimeRequirements
-from soba.gateway.chat_completions import UNSUPPORTED_FIELDS, complete, error_chunk
-from soba.gateway.completion_cost import CompletionUsage
-from soba.hub import accounts, billing, completion_relay, machine_leases, machines, matching
-from soba.hub.accounts import ApiCaller
+from soba.core.offers import (
+    METERED,
+    UNMETERED,
+    RejectedRuntime,
+    RuntimeChoice,
+    RuntimeRequirements,
+)
+from soba.gateway.chat_completions import UNSUPPORTED_FIELDS
+from soba.hub import billing, machines, matching
+from soba.hub.completion_attempt import CompletionAttempt, Refusal
 from soba.hub.errors import ApiError
 from soba.hub.http import authenticate_request, get_hub, json_response, read_json, validate
 from soba.hub.machines import HOSTED
-from soba.hub.state import Hub
-from soba.runtimes.model_runtime import ModelRuntime
 
-_ABORT_CHECK_SECONDS = 1
 _MAX_RUNTIMES_TRIED = 3
-_CHARGE_WAIT_SECONDS = 5
+_MAX_ITEMS = {"messages": 100_000, "tools": 2048, "stop": 2048, "logit_bias": 2048}
 
 
 class ChatCompletionRequest(Struct):
@@ -61,13 +59,22 @@ def _user_and_cost_classes(request: Request, user: str | None) -> tuple[str, tup
 
 
 async def list_models(request: Request) -> Response:
-    """`auto`, and each `runtime/model` that could serve this user within Soba-Accept."""
+    """`auto`, and each `runtime/model` that could serve this user within Soba-Accept.
+
+    `passed_over` lists the hosted runtimes that are left out because a budget is spent.
+    """
     hub, caller = get_hub(request), await authenticate_request(request)
     user, accept = _user_and_cost_classes(request, None)
     found = await hub.db.run(machines.list_for_user, caller.app_id, user)
     offers = [offer for machine in found if machine.online for offer in machine.offers]
-    if await hub.db.run(billing.budget_left, caller.app_id) > 0:
-        offers += hub.hosted_offers.offers
+    passed_over = []
+    if "hosted" in accept:
+        hosted = await hub.db.run(billing.affordable_offers, caller.app_id, user, hub.hosted_offers)
+        offers += hosted.offers
+        passed_over = [
+            RejectedRuntime(one.id, f"{one.reason} Fix: {one.fix}", HOSTED)
+            for one in hosted.withheld
+        ]
     names = {"auto": "soba"} | {
         f"{offer.id}/{model.id}": cost_class
         for offer in offers
@@ -79,7 +86,8 @@ async def list_models(request: Request) -> Response:
         {"id": model_id, "object": "model", "created": 0, "owned_by": owner}
         for model_id, owner in names.items()
     ]
-    return json_response({"object": "list", "data": data})
+    reasons = {"passed_over": passed_over} if passed_over else {}
+    return json_response({"object": "list", "data": data, **reasons})
 
 
 async def chat_completions(request: Request) -> Response:
@@ -88,6 +96,7 @@ async def chat_completions(request: Request) -> Response:
     if hub.refusing_work:
         raise ApiError(503, "draining", "This replica is stopping.", retry_after=1)
     body = await read_json(request, dict[str, Any])
+    _check_sizes(body)
     fields: ChatCompletionRequest = validate(body, ChatCompletionRequest, "The body")
     runtime, _, model = fields.model.partition("/")
     if runtime in RUNTIMES:
@@ -113,22 +122,53 @@ async def chat_completions(request: Request) -> Response:
             409, "no_runtime", f"No runtime matches. {reasons}", passed_over=route.passed_over
         )
 
-    for choice in route.choices[:_MAX_RUNTIMES_TRIED]:
-        chunks = _run_completion(hub, caller, choice, body)
+    return await _serve_by_first_able(
+        request, [CompletionAttempt(hub, caller, user, one, body) for one in route.choices]
+    )
+
+
+def _check_sizes(body: dict[str, Any]) -> None:
+    for field, most in _MAX_ITEMS.items():
+        if isinstance(items := body.get(field), list | dict) and len(items) > most:
+            raise ApiError(400, "invalid_request", f"`{field}` may have {most:,} items at most.")
+
+
+async def _serve_by_first_able(request: Request, attempts: Sequence[CompletionAttempt]) -> Response:
+    """Answer with the first runtime that serves, or else with the most useful error."""
+    tries, unable_machines = 0, set[str]()
+    busy: Response | None = None
+    for attempt in attempts:
+        choice = attempt.choice
+        # Waiting for a slot never leads to a bill.
+        if choice.machine in unable_machines or (busy and choice.cost_class in METERED):
+            continue
+        chunks = attempt.chunks()
         first = await _first_chunk(request, chunks)
+        headers = _response_headers(choice, first, attempt.refusal)
         if first.status is None:
-            break
+            headers["X-Accel-Buffering"] = "no"
+            return StreamingResponse(_to_sse(first, chunks), 200, headers, "text/event-stream")
         await chunks.aclose()
-        if first.status < 500:  # try the next runtime only if this one was at fault
+        response = Response(b"".join(first.data), first.status, headers, "application/json")
+        if attempt.refusal:  # it holds for all of the machine's runtimes, and uses up no try
+            unable_machines.add(choice.machine)
+            busy = response if attempt.refusal == "busy" else busy
+        elif first.status < 500:  # try the next runtime only if this one was at fault
+            return response
+        elif (tries := tries + 1) == _MAX_RUNTIMES_TRIED:
             break
+    return busy or response
+
+
+def _response_headers(
+    choice: RuntimeChoice, first: CompletionChunk, refusal: Refusal | None
+) -> dict[str, str]:
     headers = {"Soba-Cost-Class": choice.cost_class, "Cache-Control": "no-store"}
     if first.retry_after is not None:
         headers["Retry-After"] = str(first.retry_after)
-    if first.status is not None:
-        return Response(b"".join(first.data), first.status, headers, "application/json")
-    return StreamingResponse(
-        _to_sse(first, chunks), 200, headers | {"X-Accel-Buffering": "no"}, "text/event-stream"
-    )
+    elif refusal == "budget":
+        headers["X-Should-Retry"] = "false"  # OpenAI's clients otherwise retry every 429
+    return headers
 
 
 async def _first_chunk(
@@ -160,82 +200,3 @@ async def _to_sse(
             if chunk.ends:
                 return
             chunk = await anext(chunks)
-
-
-async def _run_completion(
-    hub: Hub, caller: ApiCaller, choice: RuntimeChoice, body: dict[str, Any]
-) -> AsyncGenerator[CompletionChunk, None]:
-    """Yield a completion's chunks, from a hosted runtime or from a machine.
-
-    The last chunk always has `ends` set. The cost is recorded however the completion ends.
-    """
-    completion_id, usage, last_check = accounts.new_id("cmp"), CompletionUsage(), time.monotonic()
-    runtime: ModelRuntime | None = None
-    connection: str | None = None
-    # A separate task, so that the stream never waits for the database.
-    abort_check: asyncio.Task[CompletionChunk | None] | None = None
-    charged = False
-
-    def charge(dollars: float) -> "asyncio.Task[None]":
-        nonlocal charged
-        charged = True
-        return hub.db.run_in_background(
-            billing.record_request, caller.app_id, choice.cost_class, dollars
-        )
-
-    def finish() -> None:
-        hub.active_completions -= 1
-        if abort_check:
-            abort_check.cancel()
-        if not charged:
-            charge(usage.dollars(runtime) if runtime else 0)
-
-    async with contextlib.AsyncExitStack() as stack:
-        hub.active_completions += 1
-        stack.callback(finish)
-        if choice.machine == HOSTED:
-            try:
-                runtime = await stack.enter_async_context(
-                    hub.pool.borrow(hub.config, choice.runtime, choice.model)
-                )
-            except SobaError:
-                yield error_chunk(
-                    completion_id, f"The hub cannot open {choice.runtime}.", "runtime", 502
-                )
-                return
-            source = complete(completion_id, runtime, body, usage)
-        elif connection := await hub.db.run(machine_leases.live_connection, choice.machine):
-            start = StartCompletion(completion_id, replace(choice, machine=""), body)
-            source = completion_relay.request_completion(hub.bus, connection, start)
-        else:
-            yield completion_relay.machine_lost_chunk(completion_id)
-            return
-        async for chunk in await stack.enter_async_context(contextlib.aclosing(source)):
-            if chunk.ends:
-                charging = charge(chunk.cost)
-                if runtime and chunk.cost:  # the app's next request must find the budget smaller
-                    await asyncio.wait([charging], timeout=_CHARGE_WAIT_SECONDS)
-            elif abort_check and abort_check.done():
-                chunk = abort_check.result() or chunk
-                abort_check, last_check = None, time.monotonic()
-            elif not abort_check and time.monotonic() - last_check > _ABORT_CHECK_SECONDS:
-                abort_check = asyncio.create_task(
-                    hub.db.run_with_retry(_abort_reason, caller, completion_id, choice, connection)
-                )
-            if chunk.data or chunk.ends:
-                yield chunk
-
-
-def _abort_reason(
-    db: sa.Connection,
-    caller: ApiCaller,
-    completion_id: str,
-    choice: RuntimeChoice,
-    connection: str | None,
-) -> CompletionChunk | None:
-    """Return the error that should end a completion now, or None if it may continue."""
-    if not accounts.is_key_active(db, caller):
-        return error_chunk(completion_id, "The key was revoked.", "invalid_api_key", 401)
-    if connection and connection != machine_leases.live_connection(db, choice.machine):
-        return completion_relay.machine_lost_chunk(completion_id)
-    return None

@@ -4,16 +4,19 @@ import time
 
 import sqlalchemy as sa
 
+from soba.hub import billing
 from soba.hub.database import advisory_lock
-from soba.hub.tables import events, runs, sessions, tickets
+from soba.hub.tables import events, reservations, runs, sessions, tickets, user_spending
 
 _BATCH_SIZE = 200
+_BILLING_SECONDS = 62 * 86_400
 
 
 def purge_expired(db: sa.Connection, retention_seconds: float) -> int:
     """Delete the content of one batch of old runs, and return how many there were.
 
-    Each run's status and times are kept. Idle sessions and expired tickets are deleted too.
+    Each run's status and times are kept. Idle sessions and expired tickets are deleted too, and
+    after two months, users' totals and the reservations that were charged but never settled.
     """
     now = time.time()
     old = sa.select(runs.c.id).where(
@@ -29,4 +32,7 @@ def purge_expired(db: sa.Connection, retention_seconds: float) -> int:
         )
     )
     db.execute(tickets.delete().where(tickets.c.expires < now))
+    long_ago = billing.month_of(now - _BILLING_SECONDS)
+    db.execute(user_spending.delete().where(user_spending.c.month < long_ago))
+    db.execute(reservations.delete().where(reservations.c.charged, reservations.c.month < long_ago))
     return len(ids)

@@ -1,0 +1,170 @@
+"""One attempt at a chat completion, on a machine or on the hub's own providers, and its bill."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator
+from typing import Any, Literal
+
+import msgspec
+import sqlalchemy as sa
+from msgspec.structs import replace
+
+from soba.core.budget import BudgetSpent
+from soba.core.errors import ModelError, SobaError
+from soba.core.hub_protocol import CompletionChunk, StartCompletion
+from soba.core.offers import RuntimeChoice
+from soba.gateway.chat_completions import complete, error_chunk
+from soba.gateway.completion_cost import CompletionUsage, reserve_completion
+from soba.hub import accounts, billing, completion_relay, machine_leases
+from soba.hub.hosted_budget import BudgetReserved, HostedBudget, HostedReservation
+from soba.hub.machines import HOSTED
+from soba.hub.state import Hub
+
+Refusal = Literal["busy", "unreachable", "budget"]
+"""Why a machine, or the hub, could not start a completion on any of its runtimes."""
+
+_ABORT_CHECK_SECONDS = 1
+_RETRY_SECONDS = 1
+_Chunks = AsyncGenerator[CompletionChunk, None]
+
+
+class CompletionAttempt:
+    """A completion on one runtime. Nothing happens until `chunks` is read."""
+
+    def __init__(
+        self,
+        hub: Hub,
+        caller: accounts.ApiCaller,
+        user: str,
+        choice: RuntimeChoice,
+        body: dict[str, Any],
+    ) -> None:
+        self.choice = choice
+        self.refusal: Refusal | None = None
+        """Set by the time of the first chunk, if that is a refusal."""
+        self._id = accounts.new_id("cmp")
+        self._hub = hub
+        self._caller = caller
+        self._user = user
+        self._body = body
+        self._connection: str | None = None
+
+    async def chunks(self) -> _Chunks:
+        """Yield the completion's chunks, of which the last always has `ends` set.
+
+        The cost is recorded however the completion ends.
+        """
+        hub, last_check, is_first = self._hub, time.monotonic(), True
+        source = self._from_hub() if self.choice.machine == HOSTED else self._from_machine()
+        # A separate task, so that the stream never waits for the database.
+        abort_check: asyncio.Task[CompletionChunk | None] | None = None
+        hub.active_completions += 1
+        try:
+            async with contextlib.aclosing(source):
+                async for chunk in source:
+                    if abort_check and abort_check.done() and not chunk.ends:
+                        chunk = abort_check.result() or chunk
+                        abort_check, last_check = None, time.monotonic()
+                    elif not abort_check and time.monotonic() - last_check > _ABORT_CHECK_SECONDS:
+                        abort_check = asyncio.create_task(hub.db.run_with_retry(self._abort_reason))
+                    if chunk.data or chunk.ends:
+                        if is_first and self.choice.machine != HOSTED:
+                            self.refusal = _machine_refusal(chunk)
+                        is_first = False
+                        yield chunk
+        finally:
+            hub.active_completions -= 1
+            if abort_check:
+                abort_check.cancel()
+
+    async def _from_hub(self) -> _Chunks:
+        hub, choice, usage = self._hub, self.choice, CompletionUsage()
+        budget = HostedBudget(hub.budgets, self._caller.app_id, self._user)
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                runtime = await stack.enter_async_context(
+                    hub.pool.borrow(hub.config, choice.runtime, choice.model)
+                )
+            except SobaError:
+                yield error_chunk(self._id, f"The hub cannot open {choice.runtime}.", "runtime", 502)
+                return
+            try:
+                body, reservation = await reserve_completion(budget, runtime, self._body)
+            except BudgetSpent as error:
+                self.refusal = "budget"
+                yield _budget_chunk(self._id, error)
+                return
+            except ModelError as error:
+                yield error_chunk(self._id, str(error), error.code, 400)
+                return
+            try:
+                async with contextlib.aclosing(complete(self._id, runtime, body, usage)) as chunks:
+                    async for chunk in chunks:
+                        if chunk.ends:
+                            break
+                        yield chunk
+            finally:
+                if usage.sent:
+                    reservation.settle(usage.dollars(runtime))
+                else:
+                    assert isinstance(reservation, HostedReservation)
+                    reservation.release()
+        await budget.wait_for_settlements()  # the app's next request must find its dollars free
+        yield chunk
+
+    async def _from_machine(self) -> _Chunks:
+        hub, choice = self._hub, self.choice
+        self._connection = await hub.db.run(machine_leases.live_connection, choice.machine)
+        if not self._connection:
+            yield completion_relay.machine_lost_chunk(self._id)
+            return
+        start = StartCompletion(self._id, replace(choice, machine=""), self._body)
+        source = completion_relay.request_completion(hub.bus, self._connection, start)
+        cost = 0.0
+        try:
+            async with contextlib.aclosing(source):
+                async for chunk in source:
+                    cost = chunk.cost
+                    yield chunk
+        finally:
+            if not self.refusal:
+                hub.db.run_in_background(
+                    billing.record_request, self._caller.app_id, choice.cost_class, cost
+                )
+
+    def _abort_reason(self, db: sa.Connection) -> CompletionChunk | None:
+        """Return the error that should end the completion now, or None if it may continue."""
+        if not accounts.is_key_active(db, self._caller):
+            return error_chunk(self._id, "The key was revoked.", "invalid_api_key", 401)
+        connection = self._connection
+        if connection and connection != machine_leases.live_connection(db, self.choice.machine):
+            return completion_relay.machine_lost_chunk(self._id)
+        return None
+
+
+def _budget_chunk(completion_id: str, error: BudgetSpent) -> CompletionChunk:
+    """Refuse as OpenAI does: a spent quota is final, and a rate limit is worth a retry."""
+    if isinstance(error, BudgetReserved):
+        refusal = error_chunk(completion_id, str(error), "rate_limit_exceeded", 429)
+        return replace(refusal, retry_after=_RETRY_SECONDS)
+    return error_chunk(completion_id, str(error), "insufficient_quota", 429)
+
+
+def _machine_refusal(chunk: CompletionChunk) -> Refusal | None:
+    """Tell from a machine's first chunk whether it never started the completion, and why."""
+    if chunk.status not in (429, 502, 503) or not chunk.data:
+        return None
+    try:
+        body = msgspec.json.decode(chunk.data[0])
+    except (ValueError, RecursionError):
+        return None
+    match chunk.status, body:
+        case 429, {"error": {"code": "busy"}}:
+            return "busy"
+        # The first release's worker has no code for this.
+        case 503, {"error": {"message": str(message)}} if "too many completions" in message:
+            return "busy"
+        case _, {"error": {"code": "machine_lost" | "draining"}}:
+            return "unreachable"
+    return None

@@ -1,0 +1,99 @@
+"""The transactions that reserve a hosted request's cost and settle it. Each may commit twice.
+
+A reservation belongs to the month in which it was made. Its replica keeps renewing its lease. If
+the lease runs out, the provider may have billed the request, so all of it is charged. The row
+stays, so that a replica that was only cut off can still correct the charge.
+"""
+
+import time
+from collections.abc import Collection
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from soba.core import formatting
+from soba.core.budget import BudgetSpent, RequestSize
+from soba.hub import billing
+from soba.hub.database import advisory_lock
+from soba.hub.tables import reservations
+
+LEASE_SECONDS = 10
+_AMPLE_OUTPUT = 4096
+_USEFUL_OUTPUT = 1024
+_BATCH_SIZE = 200
+
+
+class ReservationRequest(Struct, frozen=True):
+    """A hosted request that wants its cost reserved, and who pays for it."""
+
+    id: str
+    app_id: str
+    user: str
+    size: RequestSize
+
+
+def reserve(
+    db: sa.Connection, request: ReservationRequest, last_try: bool
+) -> int | billing.Balance:
+    """Reserve a request's cost and return its output limit, or else the budget to wait for.
+
+    What has been spent lowers the limit as far as it must. What is merely reserved lowers it only
+    a little, or on the `last_try` to what is still useful. Raises BudgetSpent if waiting cannot
+    help.
+    """
+    advisory_lock(db, f"budget {request.app_id}")
+    settle(db, request.id, None)  # in case this has committed before
+    size, month = request.size, billing.current_month()
+    budgets = billing.balances(db, request.app_id, request.user, month)
+    poorest = min(budgets, key=lambda budget: budget.left)
+    if poorest.left <= 0:
+        raise BudgetSpent(f"The {poorest.owner}'s monthly budget on this hub is spent.")
+    if (wanted := size.affordable_output(poorest.left)) is None:
+        raise BudgetSpent(
+            f"The {poorest.owner}'s monthly budget on this hub has "
+            f"{formatting.dollars(poorest.left)} left, which is too little for this request."
+        )
+    busiest = min(budgets, key=lambda budget: budget.available)
+    limit = size.affordable_output(max(0, busiest.available))
+    enough = _USEFUL_OUTPUT if last_try else max(wanted // 2, _AMPLE_OUTPUT)
+    if limit is None or limit < min(wanted, enough):
+        return busiest
+    db.execute(
+        reservations.insert().values(
+            id=request.id,
+            app_id=request.app_id,
+            user_id=request.user,
+            month=month,
+            dollars=size.cost(limit),
+            lease=time.time() + LEASE_SECONDS,
+            charged=False,
+        )
+    )
+    return limit
+
+
+def settle(db: sa.Connection, reservation_id: str, dollars: float | None) -> None:
+    """Replace a reservation with its request's cost. None is a request that was never sent."""
+    removal = reservations.delete().filter_by(id=reservation_id).returning(reservations)
+    if not (row := db.execute(removal).first()):
+        return
+    cost, requests = (0.0, 0) if dollars is None else (dollars, 1)
+    if row.charged:
+        cost, requests = cost - row.dollars, requests - 1
+    if cost or requests:
+        billing.add_hosted_spending(db, row.app_id, row.user_id, row.month, cost, requests)
+
+
+def renew_leases(db: sa.Connection, ids: Collection[str]) -> None:
+    """Note that these reservations' replica is still alive."""
+    change = reservations.update().where(reservations.c.id.in_(ids))
+    db.execute(change.values(lease=time.time() + LEASE_SECONDS))
+
+
+def charge_expired(db: sa.Connection) -> None:
+    """Charge in full one batch of the reservations whose replica has gone silent."""
+    expired = reservations.select().filter_by(charged=False)
+    expired = expired.where(reservations.c.lease < time.time()).order_by(reservations.c.app_id)
+    for row in db.execute(expired.limit(_BATCH_SIZE).with_for_update(skip_locked=True)).all():
+        db.execute(reservations.update().filter_by(id=row.id).values(charged=True))
+        billing.add_hosted_spending(db, row.app_id, row.user_id, row.month, row.dollars, 1)
