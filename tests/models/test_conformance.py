@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import soba as api
-from soba.engine.usage_estimator import UsageEstimator
 from support import chat, messages, ollama_chat, responses, strict
 from support.command import cli, configure, defining, notices, of_type
 from support.script import PIXEL, Fail, Raw, Turn, call
@@ -120,15 +119,11 @@ def test_a_reply_that_fails_is_paid_for_once(play):
     content, end = messages.stream(Turn("No", input_tokens=5000, output_tokens=900))
     end[0]["delta"]["stop_reason"] = "refusal"
     events = play(Turn("word" * 100, input_tokens=1000, ending="cut"), Raw(content + end))
-    result, estimated = events[-1].result, []
+    result = events[-1].result
     assert result.error.code == "refused"
     assert (result.usage.input_tokens, result.usage.output_tokens) == (6000, 1000)
     assert result.cost == pytest.approx(0.022)
-    unreported = UsageEstimator(estimated.append)
-    for event in events:
-        unreported.observe(event)
-    unreported.end(cut_short=False)
-    assert not estimated
+    assert [event.estimated for event in events if event.type == "usage"] == [True, False]
 
 
 def test_a_call_in_a_reply_that_hit_the_output_limit_never_runs(play, server, workspace):

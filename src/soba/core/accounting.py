@@ -26,8 +26,19 @@ class UsageTotals:
     def __init__(self) -> None:
         self.usage = Usage()
         self.cost: float | None = 0.0
+        self.lacks_usage = False
+        """Whether a whole reply came with no usage, so that a limit on cost cannot be kept."""
+        self._has_estimate = False
+
+    @property
+    def estimated(self) -> bool:
+        """Whether there is a cost, and part of it is an estimate."""
+        return self._has_estimate and self.cost is not None
 
     def add(self, report: UsageReported | Result) -> None:
         """Count one request, or one whole run."""
         self.usage += report.usage
+        self._has_estimate |= (
+            report.cost_estimated if isinstance(report, Result) else report.estimated
+        )
         self.cost = None if self.cost is None or report.cost is None else self.cost + report.cost

@@ -10,12 +10,22 @@ from soba.core.results import Usage
 
 MIN_OUTPUT_TOKENS = 16
 """The lowest that a budget sets an output limit. OpenAI's Responses API refuses less."""
+SETTLEMENT_WAIT_SECONDS = 20
+"""How long a request waits for a settlement, when requests in flight hold money that it needs."""
 
 
 class BudgetSpent(SobaError):
     """A budget has too little left for a request. The message says which budget."""
 
     code = "budget"
+
+    @classmethod
+    def reply_cut_off(cls, limit: int) -> "BudgetSpent":
+        """The error for a reply that has reached an output limit that a budget lowered."""
+        return cls(
+            f"The reply was cut off at {limit} tokens, which is all that the monthly budget "
+            "could pay for."
+        )
 
 
 class RequestSize(Struct, frozen=True):
@@ -25,20 +35,31 @@ class RequestSize(Struct, frozen=True):
     input_tokens: int
     """A token for every three bytes of the request."""
     max_output: int
+    min_output: int = MIN_OUTPUT_TOKENS
+    """The lowest output limit with which the request can be sent."""
 
     def cost(self, max_output: int) -> float:
         """The most that the request can cost with this output limit."""
-        return self.pricing.cost(Usage(self.input_tokens, max_output))
+        plain = Usage(self.input_tokens, max_output)
+        cached = Usage(self.input_tokens, max_output, cache_write_tokens=self.input_tokens)
+        return max(self.pricing.cost(plain), self.pricing.cost(cached))
 
     def affordable_output(self, dollars: float) -> int | None:
         """The highest output limit, up to `max_output`, that `dollars` pays for, if any does."""
-        low, high = min(MIN_OUTPUT_TOKENS, self.max_output), self.max_output
+        low, high = min(self.min_output, self.max_output), self.max_output
         if self.cost(low) > dollars:
             return None
         while low < high:
             middle = (low + high + 1) // 2
             low, high = (middle, high) if self.cost(middle) <= dollars else (low, middle - 1)
         return low
+
+    def gains_by_waiting(self, free: float, held: float) -> bool:
+        """Whether the request could get a higher limit once the requests in flight have settled.
+
+        They hold `held` dollars, and `free` dollars are left besides.
+        """
+        return self.affordable_output(free) != self.affordable_output(free + held)
 
 
 class Reservation(Protocol):

@@ -199,6 +199,8 @@ class UsageReported(Event, tag="usage"):
 
     usage: Usage
     cost: float | None
+    estimated: bool = False
+    """Whether these are Soba's estimates, as the request ended with no full report of its usage."""
 
 
 class Notice(Event, tag="notice"):

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from soba.core.actions import Action
 from soba.core.approvals import ApprovalRequest, Decision
-from soba.core.events import Emit
+from soba.core.events import Emit, UsageReported
 from soba.core.images import Image
 from soba.core.messages import AssistantMessage, Message, ToolCall, ToolEffect
 from soba.core.result_extent import ResultExtent, SavedOutput
@@ -41,6 +41,15 @@ class ModelReply(Struct, frozen=True):
     cost: float | None = None
     truncated: bool = False
     """Whether the output limit cut the reply off, in which case its calls must not run."""
+    estimated_usage: Usage | None = None
+    """What `cost` is based on, if the provider reported neither usage nor cost."""
+    budget_limit: int | None = None
+    """The request's output limit, if a budget lowered it."""
+
+    def usage_event(self) -> UsageReported:
+        """The event that reports this reply's tokens and cost."""
+        usage = self.usage or self.estimated_usage or Usage()
+        return UsageReported(usage=usage, cost=self.cost, estimated=bool(self.estimated_usage))
 
 
 class Model(Protocol):

@@ -2,10 +2,10 @@
 
 import itertools
 
-from soba.core.events import MessageFinished, Notice, UsageReported
+from soba.core.budget import BudgetSpent
+from soba.core.events import MessageFinished, Notice
 from soba.core.messages import UserMessage
 from soba.core.protocols import Model, ModelReply
-from soba.core.results import Usage
 from soba.engine import stall_detection
 from soba.engine.run import RunOutcome, stopped
 from soba.engine.run_context import RunContext
@@ -15,7 +15,7 @@ _EMPTY_REPLY = "Your reply was empty. Go on with the task, or give your answer."
 
 
 async def run_loop(model: Model, context: RunContext) -> RunOutcome:
-    """Take turns until the model answers or a limit is reached. Raises ModelError."""
+    """Take turns until the model answers or a limit is reached. Raises ModelError, BudgetSpent."""
     stalls = stall_detection.StallDetector(context.limits.stalled_turns)
     last_was_empty = False
     for turns in itertools.count():
@@ -27,6 +27,10 @@ async def run_loop(model: Model, context: RunContext) -> RunOutcome:
         reply = await model.complete(context.request(), context.emit)
         _record_reply(reply, context)
         message = reply.message
+        if reply.truncated and reply.budget_limit:
+            if message.calls:
+                ToolExecutor(context, message.calls, model.context_window).refuse()
+            raise BudgetSpent.reply_cut_off(reply.budget_limit)
         if message.calls:
             executor = ToolExecutor(context, message.calls, model.context_window - model.max_output)
             results = executor.refuse() if reply.truncated else await executor.run()
@@ -66,7 +70,8 @@ def _record_reply(reply: ModelReply, context: RunContext) -> None:
         context.emit(
             MessageFinished(text=message.text, reasoning=message.reasoning, final=not message.calls)
         )
-    context.emit(UsageReported(usage=reply.usage or Usage(), cost=reply.cost))
+    context.totals.lacks_usage |= bool(reply.estimated_usage)
+    context.emit(reply.usage_event())
 
 
 def _warn(context: RunContext, code: str, to_model: str, to_user: str) -> None:

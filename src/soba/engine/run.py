@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from soba.core.accounting import UsageTotals
+from soba.core.budget import BudgetSpent
 from soba.core.clock import event_time, new_id
 from soba.core.errors import SobaError
 from soba.core.events import (
@@ -178,6 +179,8 @@ class Run:
             return self.stopping or CANCELLED
         if not (error := task.exception()):
             return task.result()
+        if isinstance(error, BudgetSpent):
+            return stopped("limit", error.code, str(error))
         logging.getLogger("soba").debug("The run failed", exc_info=error)
         if isinstance(error, SobaError):
             return stopped("failed", error.code, self.mask(str(error)))

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from soba.config.settings import Settings
 from soba.core.accounting import UsageTotals
+from soba.core.budget import Budget
 from soba.core.events import Emit, Notice
 from soba.core.formatting import plural
 from soba.core.messages import UserMessage
@@ -16,7 +17,6 @@ from soba.engine.run import RunOutcome, stopped
 from soba.engine.steering import SteeringQueue
 from soba.engine.tool_pipeline import ToolPipeline
 from soba.engine.turn_counter import TurnCounter
-from soba.engine.usage_estimator import UsageEstimator
 
 if TYPE_CHECKING:
     from soba.policy.permissions import Permissions
@@ -87,8 +87,8 @@ class RunContext(Struct, frozen=True, kw_only=True):
     """What counts against the cost limit. A child run shares its parent's."""
     check_budget: Callable[[], Awaitable[RunOutcome | None]]
     """Await it before each turn, for a budget that other runs share. An outcome ends the run."""
-    usage_estimator: UsageEstimator | None
-    """Tell it of each model request. It is there only if a budget pays for the run."""
+    budget: Budget | None
+    """What each model request reserves its cost from, if a budget pays for the run."""
 
     def request(self) -> ModelRequest:
         """The next model request, as things stand."""
@@ -114,7 +114,7 @@ class RunContext(Struct, frozen=True, kw_only=True):
         if limits.turns and turns >= limits.turns:
             message = f"Stopped at the limit of {plural(limits.turns, 'turn')} (--max-turns)."
             return stopped("limit", "max_turns", message)
-        if limits.cost and spent is None:
+        if limits.cost and (spent is None or self.totals.lacks_usage):
             message = "Stopped: the provider reports no usage, so the limit on cost cannot be kept."
             return stopped("limit", "max_cost", message)
         if limits.cost and spent is not None and spent >= limits.cost:

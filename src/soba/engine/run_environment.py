@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 from msgspec.structs import replace
 
+from soba.core.budget import Budget
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit
 from soba.core.messages import ToolEffect, UserMessage
@@ -25,9 +26,6 @@ if TYPE_CHECKING:
     from soba.engine.user_hooks import UserHooks
     from soba.policy.permissions import Permissions
     from soba.snapshots.tracker import ChangeTracker
-
-ChargeEstimate = Callable[[float | None], None]
-"""Gets the estimated dollars of a request that reported no cost, or None if it has no price."""
 
 
 class RunCheck(Struct, frozen=True, kw_only=True):
@@ -60,7 +58,8 @@ class RunEnvironment(ABC):
         self.user_hooks: UserHooks | None = None
         self.permissions: Permissions | None = None
         self.tracker: ChangeTracker | None = None
-        self.charge_estimate: ChargeEstimate | None = None
+        self.budget: Budget | None = None
+        """What pays for the run. It is charged exactly the costs in the run's `usage` events."""
         self.before_step: Callable[[], Awaitable[None]] | None = None
 
     @property
@@ -134,7 +133,7 @@ class ChildRunEnvironment(RunEnvironment):
         self.user_hooks = parent.user_hooks
         self.permissions = parent.permissions
         self.tracker = parent.tracker
-        self.charge_estimate = parent.charge_estimate
+        self.budget = parent.budget
         self.before_step = parent.before_step
         self._parent = parent
         self._tool_names = task.tools

@@ -39,6 +39,7 @@ def build_result(environment: RunEnvironment, run: Run, outcome: RunOutcome) -> 
         error=outcome.error,
         usage=run.totals.usage,
         cost=run.totals.cost,
+        cost_estimated=run.totals.estimated,
         session_id=environment.session_id,
         runtime=runtime_id,
         model=model,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from soba.core.accounting import UsageTotals, estimate_cost
+from soba.core.accounting import UsageTotals
 from soba.core.errors import ConfigError, ModelError, SessionError, ToolError
 from soba.core.events import Emit, RunFinished, RunStarted
 from soba.core.messages import UserMessage
@@ -21,7 +21,6 @@ from soba.engine.run_result import build_result, changes_and_checks
 from soba.engine.runtime import RuntimeStatus
 from soba.engine.steering import SteeringQueue
 from soba.engine.turn_counter import TurnCounter
-from soba.engine.usage_estimator import UsageEstimator
 
 if TYPE_CHECKING:
     from soba.engine.hook_stages import HookStages
@@ -66,7 +65,7 @@ class Runner:
 
         async def work(run: Run) -> Result:
             turns = TurnCounter(self._environment.conversation)
-            context = self._parts.context(run, turns, None)
+            context = self._parts.context(run, turns)
             compacting = self._environment.runtime.compact(context, run.mask(focus))
             return build_result(self._environment, run, await run.execute(compacting, minutes=0))
 
@@ -209,7 +208,7 @@ class Runner:
             if not (hooks or verifier) and self.steering.close_if_empty():
                 return outcome
             turns.runtime_ended(answered=True)
-            context = self._parts.context(run, turns, None)
+            context = self._parts.context(run, turns)
             ending = await self._after_answer(run, context, hooks, verifier)
             if ending and not (ending.status == "completed" and await self._is_steered_on(context)):
                 return ending
@@ -243,7 +242,7 @@ class Runner:
         environment = self._environment
         while True:
             try:
-                return await self._run_on_runtime(run, turns)
+                return await environment.runtime.run(self._parts.context(run, turns))
             except ModelError as error:
                 if not await environment.fail_over(run, error):
                     raise
@@ -254,21 +253,6 @@ class Runner:
                 notes = [CONTINUE_TASK_MESSAGE.text, verifier.failure_report if verifier else ""]
                 text = "\n".join(filter(None, notes))
                 environment.conversation.add(replace(CONTINUE_TASK_MESSAGE, text=text))
-
-    async def _run_on_runtime(self, run: Run, turns: TurnCounter) -> RunOutcome:
-        runtime, charge = self._environment.runtime, self._environment.charge_estimate
-        if not charge:
-            return await runtime.run(self._parts.context(run, turns, None))
-
-        def charge_by_price(input_tokens: int, output_bytes: int) -> None:
-            pricing = runtime.pricing
-            charge(estimate_cost(pricing, input_tokens, output_bytes) if pricing else None)
-
-        estimator = UsageEstimator(charge_by_price)
-        try:
-            return await runtime.run(self._parts.context(run, turns, estimator))
-        finally:
-            estimator.end(cut_short=bool(run.stopping))
 
     async def _run_child(self, parent: Run, task: ChildRunRequest) -> Result:
         if len(parent.ancestors) >= MAX_CHILD_DEPTH:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -39,6 +39,9 @@ _IDLE_SECONDS = 300
 # Nothing arrives while a local model reads a long prompt, or before an unstreamed answer is done.
 _LONG_IDLE_SECONDS = 1200
 
+Attempt = Callable[[RequestSettings, ModelRequest, Emit], Awaitable[ModelReply]]
+"""Makes one attempt at a request, as `ModelClient.complete_once` does."""
+
 
 class ModelClient:
     """Sends requests to one model at one endpoint, and returns whole replies.
@@ -56,7 +59,7 @@ class ModelClient:
     ) -> None:
         self.request_settings = settings
         self._connection = connection
-        self._pricing = pricing
+        self.pricing = pricing
         self._history = HistoryMemory()
         slow = not settings.stream or is_loopback(connection.address)
         self._idle_seconds = idle_seconds or (_LONG_IDLE_SECONDS if slow else _IDLE_SECONDS)
@@ -71,15 +74,17 @@ class ModelClient:
         """The limit on output tokens that the next request will carry."""
         return self.request_settings.max_output
 
-    async def complete(self, request: ModelRequest, emit: Emit) -> ModelReply:
+    async def complete(
+        self, request: ModelRequest, emit: Emit, attempt: Attempt | None = None
+    ) -> ModelReply:
         """Get one reply, retrying transient failures and dropping rejected options.
 
         Deltas and notices go to `emit`. A final failure raises ModelError, with advice for the
-        user.
+        user. `attempt` takes the place of `complete_once`.
         """
         rejected_tools = self.request_settings.rejected_tools
         try:
-            return await self._complete_with_retries(request, emit)
+            return await self._complete_with_retries(request, emit, attempt or self.complete_once)
         except ModelError as error:
             if error.code == "rejected":  # any tools that were just left out were not the cause
                 self.request_settings = replace(
@@ -87,7 +92,9 @@ class ModelClient:
                 )
             raise final_error(error, self._connection, self.request_settings) from error
 
-    async def _complete_with_retries(self, request: ModelRequest, emit: Emit) -> ModelReply:
+    async def _complete_with_retries(
+        self, request: ModelRequest, emit: Emit, attempt: Attempt
+    ) -> ModelReply:
         retries: Counter[tuple[int, float]] = Counter()
         has_images = any(getattr(message, "images", ()) for message in request.messages)
         if not self.request_settings.tools:
@@ -99,7 +106,7 @@ class ModelClient:
                 settings, drop_option = with_lowest_reasoning(settings), drop_for_lowest_reasoning
             try:
                 settings, sent = await outgoing.prepare(repair_request(request, settings), settings)
-                reply = outgoing.accept(await self.complete_once(settings, sent, emit))
+                reply = outgoing.accept(await attempt(settings, sent, emit))
                 return with_unused_ids(reply, request)
             except ModelError as error:
                 # Tools come first, or one whose name has "image" would pass for a refused image.
@@ -137,20 +144,21 @@ class ModelClient:
         """
         reader = load_wire(settings.wire).Reader(settings, emit)
         try:
-            reply = await self._send(settings, request, reader)
+            reply = await self.send(settings, request, reader)
         except ModelError as error:
             if usage := reader.partial_usage() if error.retry else reader.usage:
-                emit(UsageReported(usage=usage, cost=self._cost(usage, reader.cost)))
+                emit(UsageReported(usage=usage, cost=self.cost(usage, reader.cost)))
             raise
-        return replace(reply, cost=self._cost(reply.usage, reply.cost))
+        return replace(reply, cost=self.cost(reply.usage, reply.cost))
 
     def documents(self, route: str, body: object) -> AsyncGenerator[tuple[bytes | str, bool], None]:
         """Post a raw body, as `ProviderHttpClient.documents` does, with this idle timeout."""
         return self._connection.documents(route, body, idle_seconds=self._idle_seconds)
 
-    async def _send(
+    async def send(
         self, settings: RequestSettings, request: ModelRequest, reader: ModelStreamParser
     ) -> ModelReply:
+        """Post one request, and have `reader` parse the response. Nothing is priced or reported."""
         if not settings.vision:
             request = replace(request, messages=[_without_images(m) for m in request.messages])
         wire = load_wire(settings.wire)
@@ -182,12 +190,13 @@ class ModelClient:
             message = f"The provider says that the window is {window} tokens, so that is used."
             emit(Notice(code="window", message=message, level="warning"))
 
-    def _cost(self, usage: Usage | None, reported: float | None) -> float | None:
-        if reported is not None or not self._pricing:
+    def cost(self, usage: Usage | None, reported: float | None) -> float | None:
+        """The cost that the provider reported, else the price of `usage`, or None if unknown."""
+        if reported is not None or not self.pricing:
             return reported
         if usage:
-            return self._pricing.cost(usage)
-        return None if self._pricing.input or self._pricing.output else 0.0
+            return self.pricing.cost(usage)
+        return None if self.pricing.input or self.pricing.output else 0.0
 
 
 def _without_images(message: Message) -> Message:

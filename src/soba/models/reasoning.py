@@ -110,6 +110,23 @@ def budget_exceeds_output(budget: ReasoningBudget, output: int) -> bool:
     return output < budget.max_tokens + _MIN_BUDGET
 
 
+def least_output_limit(sent: Reasoning) -> int:
+    """The lowest output limit that `with_output_limit` can fit this reasoning into."""
+    if isinstance(sent, ReasoningBudget):
+        return min(sent.max_tokens, _MIN_BUDGET) + _MIN_BUDGET
+    return 1
+
+
+def with_output_limit(settings: RequestSettings, limit: int) -> RequestSettings:
+    """Return `settings` with at most this output limit, and any reasoning budget kept under it."""
+    if limit >= settings.max_output:
+        return settings
+    sent = settings.reasoning
+    if isinstance(sent, ReasoningBudget) and budget_exceeds_output(sent, limit):
+        sent = ReasoningBudget(limit - _MIN_BUDGET)
+    return replace(settings, max_output=limit, reasoning=sent)
+
+
 def budget_error(sent: Reasoning, output: int, wire: WireName) -> str:
     """Explain why the wire would reject this budget with this output limit, or return ""."""
     if wire != "anthropic" or not isinstance(sent, ReasoningBudget):

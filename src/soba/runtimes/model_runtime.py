@@ -22,7 +22,7 @@ from soba.core.models import (
     ReasoningBudget,
     ReasoningEffort,
 )
-from soba.core.protocols import Model, ModelRequest
+from soba.core.protocols import ModelRequest
 from soba.core.secrets import Secrets
 from soba.engine.compaction.compactor import Compactor
 from soba.engine.compaction.handoff import compact_for_handoff
@@ -33,10 +33,10 @@ from soba.engine.loop import run_loop
 from soba.engine.run import RunOutcome, stopped
 from soba.engine.run_context import RunContext
 from soba.engine.runtime import RuntimeStatus
-from soba.engine.usage_estimator import UsageEstimatingModel
 from soba.models import reasoning
 from soba.models.client import ModelClient
 from soba.models.connection import ProviderHttpClient
+from soba.models.metered_model import MeteredModel
 from soba.models.model_info import ModelInfo, resolve_model_info
 from soba.models.request_settings import RequestSettings, dialect_of, may_lack_responses
 from soba.routing.preset_selection import checked_endpoint
@@ -255,10 +255,8 @@ class ModelRuntime:
         return self._token_estimators.setdefault(conversation, TokenEstimator())
 
     async def _make_compactor(self, context: RunContext) -> Compactor:
-        model: Model = await self.client(context.emit)
+        model = MeteredModel(await self.client(context.emit), context.budget)
         tokens = self._token_estimator(context.conversation)
-        if context.usage_estimator:
-            model = UsageEstimatingModel(model, context.usage_estimator, tokens.estimate_request)
         return Compactor(model, context, tokens, lambda: self.limits)
 
     def _attach_connection(self, connection: ProviderHttpClient) -> None:

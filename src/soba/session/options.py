@@ -6,10 +6,10 @@ from typing import Any
 from msgspec import Struct
 
 from soba.config.loader import StrPath
+from soba.core.budget import Budget
 from soba.core.offers import Access, MachineOffers, RuntimeChoice, RuntimeRequirements
 from soba.core.protocols import Approver, ToolProtocol
 from soba.core.questions import AskUser
-from soba.engine.run_environment import ChargeEstimate
 from soba.engine.tool_pipeline import ToolHooks
 
 HookFunction = Callable[[dict[str, Any]], Any]
@@ -51,7 +51,7 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     """The outcome of a match that was made already."""
     access: Access | None = None
     """The access that a run from a hub has to the workspace, to which it is confined."""
-    charge_estimate: ChargeEstimate | None = None
-    """Charges a budget for the requests that end with no report of their cost."""
+    budget: Budget | None = None
+    """What each model request reserves its cost from."""
     before_step: Callable[[], Awaitable[None]] | None = None
     """Awaited before each model request and each tool call, so that it can hold the run."""

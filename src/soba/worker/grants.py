@@ -68,32 +68,66 @@ def save_grant(home: HomePaths, grant_id: str, grant: Grant | None) -> None:
 
 
 class SpendingLedger:
-    """A record on disk of the dollars that one grant has spent on the owner's keys, by month."""
+    """A record on disk of the dollars that one grant has spent on the owner's keys, by month.
+
+    The file counts what is held for requests in flight as spent, so a kill leaves it charged.
+    """
 
     def __init__(self, home: HomePaths, grant: Grant) -> None:
         self._path = worker_folder(home) / grant.id / "spending.json"
         self._budget = grant.monthly_budget
         self._months: dict[str, float] = (read_json_object(self._path) or {}).get("months", {})
+        self._saved = dict(self._months)
+        self._holds: list[float] = []
+        self._closed_month = ""
 
     @property
     def spent(self) -> float:
-        """The dollars spent in the current calendar month, in UTC."""
+        """The dollars spent in the current calendar month, in UTC, without what is `held`."""
         return self._months.get(_current_month(), 0.0)
 
     @property
+    def held(self) -> float:
+        """The dollars set aside for this process's requests in flight."""
+        return sum(self._holds)
+
+    @property
     def remaining(self) -> float:
-        """The dollars left of this month's budget, which are negative after an overrun."""
-        return self._budget - self.spent
+        """The dollars of this month's budget that are not spent, negative after an overrun."""
+        return 0 if self._closed_month == _current_month() else self._budget - self.spent
 
     def add(self, dollars: float) -> None:
-        """Add to this month's spending and save it. A negative amount is a refund.
+        """Add to this month's spending, and save the ledger if it has changed.
 
         Raises StorageError if it cannot be saved; this process still counts the amount.
         """
-        if dollars:
-            self._months[_current_month()] = max(0.0, self.spent + dollars)
+        if dollars > 0:
+            self._months[_current_month()] = self.spent + dollars
+        self._save()
+
+    def hold(self, dollars: float) -> None:
+        """Set dollars aside and save that. If it raises StorageError, nothing is held."""
+        self._holds.append(dollars)
+        try:
+            self._save()
+        except BaseException:
+            self.release(dollars)
+            raise
+
+    def release(self, dollars: float) -> None:
+        """Give up a hold. The `add` of its request's cost then saves both in one write."""
+        self._holds.remove(dollars)
+
+    def close_month(self) -> None:
+        """Have nothing remain of this month's budget, for as long as this process runs."""
+        self._closed_month = _current_month()
+
+    def _save(self) -> None:
+        months = self._months | ({_current_month(): self.spent + self.held} if self._holds else {})
+        if months != self._saved:
             with edit_json_file(self._path) as content:
-                content |= {"version": VERSION, "months": self._months}
+                content |= {"version": VERSION, "months": months}
+            self._saved = months
 
 
 def _current_month() -> str:

@@ -1,16 +1,14 @@
 """Charging a run's metered requests to its grant's budget."""
 
-from soba.core import events
+from soba.core.budget import RequestSize, Reservation
 from soba.core.offers import METERED, RuntimeChoice
 from soba.session.local import LocalSession
+from soba.worker.grant_budget import GrantReservation
 from soba.worker.grant_state import GrantState
-
-_UNPRICED_DOLLARS = 0.25
-"""The charge for a request with no reported cost, when its model has no known price."""
 
 
 class RunSpending:
-    """One run's use of its grant's budget."""
+    """One run's `Budget`: its grant's, for as long as a metered runtime serves the run."""
 
     def __init__(self, state: GrantState) -> None:
         self.session: LocalSession | None = None
@@ -18,16 +16,17 @@ class RunSpending:
         self._state = state
 
     def max_cost(self, choice: RuntimeChoice, requested: float | None) -> float:
-        """The limit on the run's cost, or 0 for none."""
-        budget_left = self._state.ledger.remaining if choice.cost_class in METERED else 0
-        return min(filter(None, [budget_left, requested]), default=0)
+        """The limit on the run's cost, or 0 for none.
 
-    def observe(self, event: events.Event) -> None:
-        """Charge the cost that an event reports."""
-        if isinstance(event, events.UsageReported) and event.cost is not None:
-            self.charge_estimate(event.cost)
+        A metered run always has one, which refuses a model that has no price, and ends a run
+        whose provider reports no usage. It is the reservations that keep the budget.
+        """
+        budget = self._state.grant.monthly_budget if choice.cost_class in METERED else 0
+        return min(filter(None, [budget, requested]), default=0)
 
-    def charge_estimate(self, dollars: float | None) -> None:
-        """Charge the budget for a metered request whose cost was never reported."""
-        if self.session and self.session.cost_class in METERED:
-            self._state.spend(_UNPRICED_DOLLARS if dollars is None else dollars)
+    async def reserve(self, request: RequestSize) -> Reservation:
+        """Reserve from the grant's budget, if the owner pays. Raises BudgetSpent."""
+        assert self.session
+        if self.session.cost_class in METERED:
+            return await self._state.budget.reserve(request)
+        return GrantReservation(request.max_output)

@@ -5,12 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from soba.core.budget import BudgetSpent
 from soba.core.capsule import CompactionCapsule
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Event, UsageReported
 from soba.core.messages import Message, ToolMessage, UserMessage
 from soba.core.protocols import Model, ModelRequest
-from soba.core.results import Usage
 from soba.core.text import head_and_tail
 from soba.engine.compaction.capsule_builder import fit, render, truncate_for_json
 from soba.engine.compaction.token_estimator import encoded_size
@@ -67,7 +67,9 @@ async def write_notes(
             reply = await model.complete(request, forward_usage)
     except TimeoutError:
         raise ModelError("timeout", f"The model took over {timeout:g} s.") from None
-    emit(UsageReported(usage=reply.usage or Usage(), cost=reply.cost))
+    emit(reply.usage_event())
+    if reply.truncated and reply.budget_limit:  # half of the notes must not replace the history
+        raise BudgetSpent.reply_cut_off(reply.budget_limit)
     if reply.message.calls or not reply.message.text.strip():
         raise ModelError("empty_reply", "The model wrote none.")
     return reply.message.text.strip()

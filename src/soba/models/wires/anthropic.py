@@ -217,6 +217,11 @@ class Reader(ModelStreamParser):
                 blocks.append({"type": kind})
         return blocks if any(block["type"].endswith("thinking") for block in blocks) else None
 
+    def argument_fragments(self) -> list[str]:
+        """Take them from the blocks until the reply's end, when `calls` is filled."""
+        streamed = [part.partial_json for parts in self._blocks.values() for part in parts]
+        return super().argument_fragments() or streamed
+
     def _add_block(self, index: int, part: _Block) -> None:
         self._blocks.setdefault(index, []).append(part)
         self.add_text(part.text)

@@ -167,6 +167,7 @@ class Reader(ModelStreamParser):
         """The items that are done, each with its position. They can be done in any order."""
         self._streamed: set[tuple[str, int | str | None]] = set()
         """The type, with the position and the id, of each open item whose text came as deltas."""
+        self._argument_deltas: list[str] = []
 
     def read_chunk(self, data: bytes | str) -> None:
         """Parse one stream event, raising ModelError for a failed or filtered response."""
@@ -180,6 +181,8 @@ class Reader(ModelStreamParser):
             case "reasoning_summary_text.delta" | "reasoning_text.delta" if event.delta:
                 self._streamed |= _item_keys("reasoning", event.output_index, event.item_id)
                 self.add_reasoning(str(event.delta))
+            case "function_call_arguments.delta" if event.delta:
+                self._argument_deltas.append(str(event.delta))
             case "reasoning_summary_part.added":
                 if self._streamed & _item_keys("reasoning", event.output_index, event.item_id):
                     self.add_reasoning("\n\n")
@@ -190,6 +193,10 @@ class Reader(ModelStreamParser):
                 self._finish(event.response, status if status and status != "in_progress" else kind)
             case "error":
                 raise provider_error(200, msgspec.json.decode(data))
+
+    def argument_fragments(self) -> list[str]:
+        """Take them from the deltas until the reply's end, when `calls` is filled."""
+        return super().argument_fragments() or self._argument_deltas
 
     def read_whole(self, data: bytes | str) -> None:
         """Parse a complete `response` object."""

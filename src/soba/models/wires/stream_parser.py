@@ -95,6 +95,15 @@ class ModelStreamParser(abc.ABC):
         """
         return "" if self._reasoning else self._think_tags.block
 
+    def argument_fragments(self) -> list[str]:
+        """The pieces of the calls' arguments that have arrived so far."""
+        return [fragment for call in self.calls for fragment in call.arguments]
+
+    def output_bytes(self) -> int:
+        """The size of the text, the reasoning and the calls that have arrived so far."""
+        parts = [*self._text, *self._reasoning, *self._tagged_reasoning, *self.argument_fragments()]
+        return len("".join(parts).encode(errors="replace"))
+
     def partial_usage(self) -> Usage | None:
         """Return the usage of a stream that broke off, or None if none was reported.
 
@@ -103,10 +112,8 @@ class ModelStreamParser(abc.ABC):
         """
         if not self.usage:
             return None
-        received = [*self._text, *self._reasoning, *self._tagged_reasoning]
-        received_bytes = len("".join(received).encode())
-        estimate = estimate_tokens(received_bytes, TYPICAL_BYTES_PER_TOKEN)
-        output_tokens = max(self.usage.output_tokens, estimate)
+        estimate = estimate_tokens(self.output_bytes(), TYPICAL_BYTES_PER_TOKEN)
+        output_tokens = max(self.usage.output_tokens, min(estimate, self.settings.max_output))
         return msgspec.structs.replace(self.usage, output_tokens=output_tokens)
 
     def reply(self, used_ids: set[str]) -> ModelReply:

@@ -1,0 +1,121 @@
+"""Accounting for every attempt at a model request, and keeping each within a budget."""
+
+import asyncio
+
+import msgspec
+from msgspec.structs import replace
+
+from soba.core.accounting import estimate_tokens
+from soba.core.budget import MIN_OUTPUT_TOKENS, Budget, RequestSize
+from soba.core.errors import ModelError
+from soba.core.events import Emit, Notice, UsageReported
+from soba.core.models import FREE
+from soba.core.protocols import ModelReply, ModelRequest
+from soba.core.results import Usage
+from soba.models.client import ModelClient
+from soba.models.reasoning import least_output_limit, with_output_limit
+from soba.models.request_settings import RequestSettings
+from soba.models.wires import load_wire
+from soba.models.wires.stream_parser import ModelStreamParser
+
+_TOKENS_PER_IMAGE = 5000
+"""An image is billed by its pixels, and its bytes would count as hundreds of thousands."""
+_FAILURES_AFTER_WORK = ("timeout", "cut_off", "bad_response")
+"""After these, the provider may bill the request though no output has come."""
+
+
+class MeteredModel:
+    """A client as one run uses it. An attempt that ends with no report of its cost is estimated.
+
+    With a budget, each attempt first reserves its greatest cost, and settles exactly what it
+    reports: in its reply, or in a `usage` event if there is no reply.
+    """
+
+    def __init__(self, client: ModelClient, budget: Budget | None) -> None:
+        self._client = client
+        self._budget = budget
+
+    @property
+    def context_window(self) -> int:
+        """The client's window, in tokens."""
+        return self._client.context_window
+
+    @property
+    def max_output(self) -> int:
+        """The client's limit on one reply, in tokens, which a budget can lower for a request."""
+        return self._client.max_output
+
+    async def complete(self, request: ModelRequest, emit: Emit) -> ModelReply:
+        """Get a reply, with the client's retries. Raises ModelError or BudgetSpent."""
+        return await self._client.complete(request, emit, self._attempt)
+
+    async def _attempt(
+        self, settings: RequestSettings, request: ModelRequest, emit: Emit
+    ) -> ModelReply:
+        reservation, sent, cost = None, settings, None
+        if self._budget:
+            size = RequestSize(
+                self._client.pricing or FREE,
+                _input_tokens(settings, request),
+                settings.max_output,
+                max(MIN_OUTPUT_TOKENS, least_output_limit(settings.reasoning)),
+            )
+            reservation = await self._budget.reserve(size)
+            sent = with_output_limit(settings, reservation.max_output)
+        try:
+            if sent.reasoning != settings.reasoning:
+                message = f"Reasoning is lowered to `{sent.reasoning}`, to fit what the budget has."
+                emit(Notice(code="reasoning", message=message, level="warning"))
+            await asyncio.sleep(0)  # a run that is being cancelled sends nothing, and owes nothing
+            reader = load_wire(sent.wire).Reader(sent, emit)
+            try:
+                reply = await self._client.send(sent, request, reader)
+            except BaseException as error:
+                if report := self._report_failure(error, request, reader):
+                    cost = report.cost
+                    emit(report)
+                raise
+            cost = self._client.cost(reply.usage, reply.cost)
+            if cost is None and self._client.pricing:
+                estimate = _estimate_usage(request, reader)
+                cost = self._client.cost(estimate, None)
+                reply = replace(reply, estimated_usage=estimate)
+            is_lowered = sent.max_output < settings.max_output
+            return replace(reply, cost=cost, budget_limit=sent.max_output if is_lowered else None)
+        finally:
+            if reservation:
+                reservation.settle(cost or 0)
+
+    def _report_failure(
+        self, error: BaseException, request: ModelRequest, reader: ModelStreamParser
+    ) -> UsageReported | None:
+        """What an attempt with no reply has used, or None if it was free."""
+        client = self._client
+        code = error.code if isinstance(error, ModelError) else None
+        if reader.usage and (code == "refused" or reader.cost is not None):
+            return UsageReported(usage=reader.usage, cost=client.cost(reader.usage, reader.cost))
+        if usage := reader.partial_usage():
+            cost = client.cost(usage, None)
+            return UsageReported(usage=usage, cost=cost, estimated=bool(cost))
+        has_worked = isinstance(error, asyncio.CancelledError) or code in _FAILURES_AFTER_WORK
+        if client.pricing == FREE or not (has_worked or reader.output_bytes()):
+            return None
+        if not client.pricing:
+            return UsageReported(usage=Usage(), cost=None)
+        usage = _estimate_usage(request, reader)
+        return UsageReported(usage=usage, cost=client.cost(usage, None), estimated=True)
+
+
+def _input_tokens(settings: RequestSettings, request: ModelRequest) -> int:
+    """A token for every three bytes of the request's body, and a fixed number for each image."""
+    images = [image for message in request.messages for image in getattr(message, "images", ())]
+    messages = [replace(m, images=()) if getattr(m, "images", ()) else m for m in request.messages]
+    body = load_wire(settings.wire).request_body(replace(request, messages=messages), settings)
+    image_tokens = _TOKENS_PER_IMAGE * len(images) if settings.vision else 0
+    return estimate_tokens(len(msgspec.json.encode(body))) + image_tokens
+
+
+def _estimate_usage(request: ModelRequest, reader: ModelStreamParser) -> Usage:
+    """Estimate the tokens of what was sent and received, which stay within the reservation."""
+    output_tokens = min(estimate_tokens(reader.output_bytes()), reader.settings.max_output)
+    return Usage(_input_tokens(reader.settings, request), output_tokens)

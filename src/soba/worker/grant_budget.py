@@ -1,0 +1,78 @@
+"""Reserving the cost of requests from a grant's budget, which its runs and completions share."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from soba.core.budget import SETTLEMENT_WAIT_SECONDS, BudgetSpent, RequestSize, Reservation
+from soba.worker.grants import SpendingLedger
+
+_USEFUL_OUTPUT_TOKENS = 1024
+"""The least to which an output limit is lowered because of money that is only held."""
+_LEFTOVER_DOLLARS = 0.01
+"""Less than this counts as spent once it fails to pay for a request, so that runs go elsewhere."""
+_SPENT = "The monthly budget that this machine's owner granted has too little left for a request."
+_HELD = (
+    "The monthly budget that this machine's owner granted is held by other requests, and none of "
+    f"them has ended in {SETTLEMENT_WAIT_SECONDS} seconds. Try again later."
+)
+
+
+class GrantReservation(Struct, frozen=True):
+    """A `Reservation` from a grant's budget. By default it holds nothing, and charges nothing."""
+
+    max_output: int
+    on_settle: Callable[[float], None] = lambda dollars: None
+
+    def settle(self, dollars: float) -> None:
+        """Replace what is held with the request's real cost."""
+        self.on_settle(dollars)
+
+
+class GrantBudget:
+    """The `Budget` of one grant. Requests that must wait for money are served in order."""
+
+    def __init__(self, ledger: SpendingLedger, spend: Callable[[float], None]) -> None:
+        """`spend` adds a cost to the ledger and saves it, without raising."""
+        self._ledger = ledger
+        self._spend = spend
+        self._queue = asyncio.Lock()
+        self._settled = asyncio.Event()
+        self._last_settlement = float("-inf")
+
+    async def reserve(self, request: RequestSize) -> Reservation:
+        """Set a request's greatest cost aside, on disk. Raises BudgetSpent or StorageError."""
+        if not request.cost(request.max_output):
+            return GrantReservation(request.max_output, self._spend)
+        ledger, arrived = self._ledger, asyncio.get_running_loop().time()
+        async with self._queue:
+            await self._wait_for_settlements(request, arrived)
+            if (possible := request.affordable_output(ledger.remaining)) is None:
+                if not ledger.held and ledger.remaining < _LEFTOVER_DOLLARS:
+                    ledger.close_month()
+                    self._spend(0)
+                raise BudgetSpent(_SPENT)
+            limit = request.affordable_output(ledger.remaining - ledger.held)
+            if limit is None or limit < min(possible, _USEFUL_OUTPUT_TOKENS):
+                raise BudgetSpent(_HELD)
+            ledger.hold(dollars := request.cost(limit))
+        return GrantReservation(limit, functools.partial(self._settle, dollars))
+
+    async def _wait_for_settlements(self, request: RequestSize, arrived: float) -> None:
+        """Wait while requests in flight hold money that this one could use, and keep ending."""
+        ledger = self._ledger
+        with contextlib.suppress(TimeoutError):
+            while request.gains_by_waiting(ledger.remaining - ledger.held, ledger.held):
+                self._settled.clear()
+                deadline = max(arrived, self._last_settlement) + SETTLEMENT_WAIT_SECONDS
+                async with asyncio.timeout_at(deadline):
+                    await self._settled.wait()
+
+    def _settle(self, held: float, dollars: float) -> None:
+        self._ledger.release(held)
+        self._spend(dollars)
+        self._last_settlement = asyncio.get_running_loop().time()
+        self._settled.set()
