@@ -50,6 +50,8 @@ class Result(Struct, frozen=True, kw_only=True):
     usage: Usage = Usage()
     cost: float | None = None
     """The cost in US dollars. None is unknown, which is not the same as free."""
+    cost_estimated: bool = False
+    """Whether part of `cost` is Soba's estimate, for a request that did not report its usage."""
     session_id: str = ""
     runtime: str = ""
     model: str = ""

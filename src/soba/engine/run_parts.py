@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from soba.core.events import Event
 from soba.core.protocols import ChildRunRequest, ToolProtocol
 from soba.core.results import Result
 from soba.engine.conversation import Conversation
@@ -18,7 +17,6 @@ from soba.engine.run_environment import RunCheck, RunEnvironment
 from soba.engine.steering import SteeringQueue
 from soba.engine.tool_pipeline import ToolPipeline
 from soba.engine.turn_counter import TurnCounter
-from soba.engine.usage_estimator import UsageEstimator
 
 if TYPE_CHECKING:
     from soba.engine.hook_stages import HookStages
@@ -80,15 +78,9 @@ class RunParts:
             tools=environment.tools,
         )
 
-    def context(self, run: Run, turns: TurnCounter, estimator: UsageEstimator | None) -> RunContext:
+    def context(self, run: Run, turns: TurnCounter) -> RunContext:
         """Build what a runtime needs for one start, with a pipeline of its own."""
         environment = self._environment
-
-        def observe_and_emit(event: Event) -> None:
-            assert estimator
-            estimator.observe(event)
-            run.emit(event)
-
         return RunContext(
             conversation=environment.conversation,
             system_prompt=environment.system_prompt,
@@ -98,7 +90,7 @@ class RunParts:
             pipeline=self._pipeline(run, environment.conversation, self._steering),
             steering=self._steering,
             agent_context=self._agent_context,
-            emit=observe_and_emit if estimator else run.emit,
+            emit=run.emit,
             report_model=run.agent_models.__setitem__,
             mask=run.mask,
             is_stopping=lambda: bool(run.stopping),
@@ -106,7 +98,7 @@ class RunParts:
             turn_counter=turns,
             totals=(run, *run.ancestors)[-1].totals,
             check_budget=environment.check_budget,
-            usage_estimator=estimator,
+            budget=environment.budget,
         )
 
     def tools(self) -> Sequence[ToolProtocol]:

@@ -59,7 +59,7 @@ class LocalRunEnvironment(RunEnvironment):
         self.hooks = options.hooks
         self.permissions = session_tools.permissions
         self.tracker = session_tools.tracker
-        self.charge_estimate = options.charge_estimate
+        self.budget = options.budget
         self.before_step = options.before_step
         self._config = config
         self._options = options

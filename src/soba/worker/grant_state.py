@@ -14,6 +14,7 @@ from soba.core.results import CHECK_FAILED, Result
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
 from soba.worker.concurrency import ConcurrencyLimiter
+from soba.worker.grant_budget import GrantBudget
 from soba.worker.grants import Grant, SpendingLedger
 
 _PLAN_LIMIT_COOLDOWN_SECONDS = 900
@@ -38,6 +39,7 @@ class GrantState:
         self.pool = pool
         self.log = log
         self.ledger = SpendingLedger(self.owner_config.home, grant)
+        self.budget = GrantBudget(self.ledger, self.spend)
         self.secrets = known_secrets(self.owner_config)
         self.closing = False
         """Whether the worker is shutting down, and so starts no more runs."""

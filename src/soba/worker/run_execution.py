@@ -74,7 +74,7 @@ class RunExecution:
             choice=choice,
             handoff=request.handoff,
             access=grant.access,
-            charge_estimate=self._spending.charge_estimate,
+            budget=self._spending,
             before_step=self._before_step,
         )
         async with state.keep_model_loaded(config, choice), open_local(config, options) as session:
@@ -90,7 +90,6 @@ class RunExecution:
 
     def _on_event(self, event: events.Event) -> None:
         state = self._state
-        self._spending.observe(event)
         if isinstance(event, events.ApprovalRequested):
             self._attempt.replies.approval_call_id = event.call_id
         elif isinstance(event, events.RunFinished):

@@ -8,6 +8,7 @@ import msgspec
 
 from soba.core import events
 from soba.core.actions import Action
+from soba.core.budget import BudgetSpent
 from soba.core.messages import (
     AgentThread,
     AssistantMessage,
@@ -18,7 +19,8 @@ from soba.core.messages import (
 )
 from soba.core.protocols import ToolResult
 from soba.core.results import Usage
-from soba.engine.run import RunOutcome
+from soba.engine.agent_meter import AgentMeter
+from soba.engine.run import RunOutcome, stopped
 from soba.engine.run_context import RunContext
 from soba.engine.tool_pipeline import normalize_arguments
 
@@ -29,7 +31,13 @@ _MAX_LOGGED_BYTES = 16_000
 class AgentBridge:
     """What a driver reports an agent's work to, and asks for permission, during one run."""
 
-    def __init__(self, context: RunContext, runtime_id: str, thread: AgentThread | None) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        runtime_id: str,
+        thread: AgentThread | None,
+        meter: AgentMeter | None = None,
+    ) -> None:
         agent = context.agent_context()
         self.permissions = agent.permissions
         self.workspace = agent.permissions.workspace
@@ -37,7 +45,7 @@ class AgentBridge:
         self.command_environment = agent.command_environment
         self.tools = agent.tools
         """The tools that Soba offers the agent beside its own."""
-        self.emit = context.emit
+        self.emit: events.Emit = meter.emit if meter else context.emit
         """For deltas, tool output and notices. Everything else has a method."""
         self.thread = thread
         """The agent's own session to resume, if it holds this conversation so far."""
@@ -52,6 +60,7 @@ class AgentBridge:
         self._context = context
         self._pipeline = context.pipeline
         self._runtime_id = runtime_id
+        self._meter = meter
         self._turns = 0
 
     def keep_thread(
@@ -164,12 +173,16 @@ class AgentBridge:
     def turn_ended(self) -> RunOutcome | None:
         """Count a model request whose calls are done. An outcome is a limit to stop at."""
         self._turns += 1
-        context = self._context
-        outcome = context.limit_reached(self._turns)
-        # Soba does not see an agent's requests, so it assumes that the next follows at once.
-        if context.usage_estimator and not outcome and not context.is_stopping():
-            context.usage_estimator.request_started(self.context_tokens or 0)
-        return outcome
+        return self._context.limit_reached(self._turns)
+
+    async def before_request(self) -> RunOutcome | None:
+        """Reserve the cost of the agent's next request. An outcome is a limit to stop at."""
+        if self._meter and not self._context.is_stopping():
+            try:
+                await self._meter.before_request(self.context_tokens or 0)
+            except BudgetSpent as error:
+                return stopped("limit", error.code, str(error))
+        return None
 
     async def steering(self, *, turn_follows: bool, read: bool = True) -> list[str]:
         """Take what the user has sent meanwhile, which the driver must then give the agent.

@@ -17,8 +17,9 @@ from soba.core.models import (
     ReasoningEffort,
     ReasoningSupport,
 )
-from soba.core.offers import OfferedModel, RuntimeOffer
+from soba.core.offers import METERED, OfferedModel, RuntimeOffer
 from soba.core.protocols import ModelRequest
+from soba.engine.agent_meter import AgentMeter
 from soba.engine.compaction.handoff import compact_for_handoff, is_long
 from soba.engine.conversation import Conversation
 from soba.engine.run import RunOutcome, stopped
@@ -152,15 +153,16 @@ class AgentRuntime:
             command_timeout_ms=int(min(self._settings.limits.command_timeout_ms, max_timeout_ms)),
             max_command_timeout_ms=int(max_timeout_ms),
         )
-        bridge = AgentBridge(context, self.id, thread)
-        if context.usage_estimator:
-            earlier_tokens = self._context_tokens.get(context.conversation, 0)
-            context.usage_estimator.request_started(
-                earlier_tokens + estimate_tokens(len(task.prompt))
-            )
+        meter = AgentMeter(context, self.pricing) if self.cost_class in METERED else None
+        bridge = AgentBridge(context, self.id, thread, meter)
         try:
+            if meter:
+                earlier_tokens = self._context_tokens.get(context.conversation, 0)
+                await meter.before_request(earlier_tokens + estimate_tokens(len(task.prompt)))
             return await self._driver.run(self._program, task, bridge)
         finally:
+            if meter:
+                meter.close(cut_short=context.is_stopping())
             bridge.close_open_calls()
             if bridge.context_tokens:
                 self._context_tokens[context.conversation] = bridge.context_tokens

@@ -203,7 +203,7 @@ class ClaudeSession:
 
     async def _end_turn(self) -> Json:
         # The next model request waits for this answer, so a run's limits hold exactly.
-        self._limit_outcome = self._bridge.turn_ended()
+        self._limit_outcome = self._bridge.turn_ended() or await self._bridge.before_request()
         if self._limit_outcome:
             return {"continue": False}
         answer = hook_callbacks.notes_answer(self._bridge, "PostToolBatch")
@@ -240,7 +240,7 @@ class ClaudeSession:
         if result.get("queued_turn_count") or (
             not self._bridge.turn_ended() and await self._send_steering(turn_follows=False)
         ):
-            return None
+            return await self._bridge.before_request()
         return RunOutcome("completed")
 
     async def _send_steering(self, *, turn_follows: bool) -> bool:

@@ -261,7 +261,9 @@ class CodexSession:
                 await self._translator.finish_unreported()
                 answered = self._translator.flush_message(last=True)
                 is_new_turn = self._record_usage(params) and not answered
-                if is_new_turn and (outcome := self._bridge.turn_ended()):
+                if is_new_turn and (
+                    outcome := self._bridge.turn_ended() or await self._bridge.before_request()
+                ):
                     return outcome
                 await self._steering.on_calls_done()
         return None
