@@ -87,7 +87,9 @@ class CompletionAttempt:
                     hub.pool.borrow(hub.config, choice.runtime, choice.model)
                 )
             except SobaError:
-                yield error_chunk(self._id, f"The hub cannot open {choice.runtime}.", "runtime", 502)
+                yield error_chunk(
+                    self._id, f"The hub cannot open {choice.runtime}.", "runtime", 502
+                )
                 return
             try:
                 body, reservation = await reserve_completion(budget, runtime, self._body)
