@@ -1,7 +1,6 @@
 """Counting tokens and cost, and estimating them where a provider reports none."""
 
 from soba.core.events import UsageReported
-from soba.core.models import Pricing
 from soba.core.results import Result, Usage
 
 BYTES_PER_TOKEN = 3
@@ -13,11 +12,6 @@ TYPICAL_BYTES_PER_TOKEN = 4
 def estimate_tokens(size: int, bytes_per_token: int = BYTES_PER_TOKEN) -> int:
     """The tokens in `size` bytes of UTF-8 text, without a tokenizer."""
     return size // bytes_per_token
-
-
-def estimate_cost(pricing: Pricing, input_tokens: int, output_bytes: int) -> float:
-    """The cost of a request that ended with no report of its usage."""
-    return pricing.cost(Usage(input_tokens, estimate_tokens(output_bytes)))
 
 
 class UsageTotals:

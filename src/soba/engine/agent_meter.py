@@ -1,7 +1,7 @@
 """Accounting for an agent that sends its own model requests, and holding a budget for them."""
 
 from soba.core.accounting import estimate_tokens
-from soba.core.budget import Budget, RequestSize, Reservation
+from soba.core.budget import Budget, BudgetSpent, RequestSize, Reservation
 from soba.core.events import Event, ReasoningDelta, RetryNotice, TextDelta, UsageReported
 from soba.core.models import FREE, Pricing
 from soba.core.results import Usage
@@ -11,8 +11,11 @@ _ASSUMED_PRICING = Pricing(5, 25)
 """For a model with no known price, when a budget or a limit needs a figure."""
 _OWN_PROMPT_TOKENS = 20_000
 """What is reserved for an agent's own prompt and tools, until it has reported a request."""
-_REPLY_TOKENS = 8000
+_REPLY_TOKENS = 32_000
 """What is reserved for a reply. Soba cannot set an agent's output limit for each request."""
+_LEAST_REPLY_TOKENS = 5000
+_REQUESTS_PER_REPLY = 4
+"""Claude Code continues a reply that is cut off up to three times, without asking."""
 
 
 class AgentMeter:
@@ -22,6 +25,14 @@ class AgentMeter:
     """
 
     def __init__(self, context: RunContext, pricing: Pricing | None) -> None:
+        self.max_output: int | None = None
+        """The output limit to start the agent with, once a budget has granted a request."""
+        self.cut_off_error: BudgetSpent | None = None
+        """What a reply that `max_output` cuts off means, if the budget has lowered that."""
+        self.max_cost = 0.0
+        """The limit on cost to start the agent with, or 0 for none."""
+        if context.budget and context.limits.cost:
+            self.max_cost = max(0, context.limits.cost - (context.totals.cost or 0))
         self._emit = context.emit
         self._budget: Budget | None = context.budget
         needs_figure = context.budget or context.limits.cost
@@ -39,8 +50,15 @@ class AgentMeter:
         if self._budget and self._pricing and not self._reservation:
             if not self._closing_reservation:
                 self._closing_reservation = await self._budget.reserve(RequestSize(FREE, 0, 0))
-            size = RequestSize(self._pricing, max(input_tokens, _OWN_PROMPT_TOKENS), _REPLY_TOKENS)
+            size = RequestSize(
+                self._pricing,
+                max(input_tokens, _OWN_PROMPT_TOKENS),
+                _REPLY_TOKENS,
+                _LEAST_REPLY_TOKENS,
+            )
             reservation = await self._budget.reserve(size)
+            if not self.max_output:
+                self._set_output_limit(reservation.max_output)
             self._settle()  # an agent's calls can overlap, and another may have reserved meanwhile
             self._reservation = reservation
         self._input_tokens, self._in_flight = input_tokens, True
@@ -66,6 +84,12 @@ class AgentMeter:
         self._settle()
         self._reservation, self._closing_reservation = self._closing_reservation, None
         self._settle()
+
+    def _set_output_limit(self, reserved: int) -> None:
+        self.max_output = reserved
+        if reserved < _REPLY_TOKENS:  # nothing is left besides, so continuations must fit too
+            self.max_output = reserved // _REQUESTS_PER_REPLY
+            self.cut_off_error = BudgetSpent.reply_cut_off(self.max_output)
 
     def _report_estimate(self) -> None:
         usage = Usage(self._input_tokens, estimate_tokens(self._output_bytes))

@@ -1,6 +1,7 @@
 """Accounting for every attempt at a model request, and keeping each within a budget."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -31,7 +32,13 @@ class MeteredModel:
     reports: in its reply, or in a `usage` event if there is no reply.
     """
 
-    def __init__(self, client: ModelClient, budget: Budget | None) -> None:
+    def __init__(
+        self,
+        client: ModelClient,
+        budget: Budget | None,
+        before_attempt: Callable[[], Awaitable[None]] | None,
+    ) -> None:
+        self._before_attempt = before_attempt
         self._client = client
         self._budget = budget
 
@@ -52,6 +59,8 @@ class MeteredModel:
     async def _attempt(
         self, settings: RequestSettings, request: ModelRequest, emit: Emit
     ) -> ModelReply:
+        if self._before_attempt:
+            await self._before_attempt()
         reservation, sent, cost = None, settings, None
         if self._budget:
             size = RequestSize(

@@ -9,7 +9,8 @@ from soba.core.hub_protocol import (
     WorkerMessage,
 )
 from soba.core.offers import METERED, RuntimeRequirements
-from soba.gateway.chat_completions import CompletionUsage, complete, error_chunk, with_output_limit
+from soba.gateway.chat_completions import complete, error_chunk
+from soba.gateway.completion_cost import CompletionUsage, reserve_completion
 from soba.worker import grant_policy
 from soba.worker.grant_state import GrantState
 
@@ -22,16 +23,9 @@ async def serve_completion(state: GrantState, message: StartCompletion, send: Se
         requirements = RuntimeRequirements(accept=(message.choice.cost_class,), family="model")
         choice = grant_policy.confirm_choice(message.choice, requirements, state.offers())
         async with state.pool.borrow(state.owner_config, choice.runtime, choice.model) as runtime:
-            body, usage, reserved = message.body, CompletionUsage(), 0.0
-            metered = choice.cost_class in METERED
-            if metered and (pricing := runtime.info.pricing):
-                # Reserve the worst-case cost now, and settle the difference afterwards.
-                body, worst = with_output_limit(body, runtime.request_settings.max_output)
-                if (reserved := pricing.cost(worst)) > state.ledger.remaining:
-                    raise SobaError(
-                        "The request could cost more than is left of the owner's budget."
-                    )
-                state.ledger.add(reserved)
+            body, usage, reservation = message.body, CompletionUsage(), None
+            if choice.cost_class in METERED:
+                body, reservation = await reserve_completion(state.budget, runtime, body)
             try:
                 async with contextlib.aclosing(
                     complete(message.id, runtime, body, usage)
@@ -39,8 +33,8 @@ async def serve_completion(state: GrantState, message: StartCompletion, send: Se
                     async for chunk in chunks:
                         await send(chunk)
             finally:
-                if metered:
-                    state.spend(usage.dollars(runtime) - reserved)
+                if reservation:
+                    reservation.settle(usage.dollars(runtime))
     except SobaError as error:
         code, status = ("rejected", 400) if error.code == "rejected" else ("unavailable", 503)
         await send(error_chunk(message.id, state.secrets.scrub(str(error)), code, status))

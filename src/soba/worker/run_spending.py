@@ -18,10 +18,11 @@ class RunSpending:
     def max_cost(self, choice: RuntimeChoice, requested: float | None) -> float:
         """The limit on the run's cost, or 0 for none.
 
-        A metered run always has one, which refuses a model that has no price, and ends a run
-        whose provider reports no usage. It is the reservations that keep the budget.
+        A metered run always has one, which refuses a model that has no price, ends a run whose
+        provider reports no usage, and stops an agent between the requests that Soba sees. It is
+        the reservations that share the budget between runs.
         """
-        budget = self._state.grant.monthly_budget if choice.cost_class in METERED else 0
+        budget = self._state.ledger.remaining if choice.cost_class in METERED else 0
         return min(filter(None, [budget, requested]), default=0)
 
     async def reserve(self, request: RequestSize) -> Reservation:
