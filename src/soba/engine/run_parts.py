@@ -99,6 +99,7 @@ class RunParts:
             totals=(run, *run.ancestors)[-1].totals,
             check_budget=environment.check_budget,
             budget=environment.budget,
+            before_request=environment.before_step,
         )
 
     def tools(self) -> Sequence[ToolProtocol]:

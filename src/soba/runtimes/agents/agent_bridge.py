@@ -47,6 +47,8 @@ class AgentBridge:
         """The tools that Soba offers the agent beside its own."""
         self.emit: events.Emit = meter.emit if meter else context.emit
         """For deltas, tool output and notices. Everything else has a method."""
+        self.meter = meter
+        """If the agent is metered, what accounts for its requests."""
         self.thread = thread
         """The agent's own session to resume, if it holds this conversation so far."""
         self.context_tokens: int | None = None
@@ -60,7 +62,6 @@ class AgentBridge:
         self._context = context
         self._pipeline = context.pipeline
         self._runtime_id = runtime_id
-        self._meter = meter
         self._turns = 0
 
     def keep_thread(
@@ -177,9 +178,9 @@ class AgentBridge:
 
     async def before_request(self) -> RunOutcome | None:
         """Reserve the cost of the agent's next request. An outcome is a limit to stop at."""
-        if self._meter and not self._context.is_stopping():
+        if self.meter and not self._context.is_stopping():
             try:
-                await self._meter.before_request(self.context_tokens or 0)
+                await self.meter.before_request(self.context_tokens or 0)
             except BudgetSpent as error:
                 return stopped("limit", error.code, str(error))
         return None

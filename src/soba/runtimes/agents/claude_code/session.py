@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from soba.core.errors import ModelError
-from soba.engine.run import RunOutcome
+from soba.engine.run import RunOutcome, stopped
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.claude_code import hook_callbacks, mcp_server, permissions
 from soba.runtimes.agents.claude_code.control_protocol import (
@@ -36,6 +36,7 @@ _FIXED_VARIABLES = {
     "CLAUDE_BASH_MAINTAIN_PROJECT_WORKING_DIR": "1",  # the rules assume commands start there
 }
 _MAX_RETRIES_VARIABLE = "CLAUDE_CODE_MAX_RETRIES"
+_MAX_OUTPUT_VARIABLE = "CLAUDE_CODE_MAX_OUTPUT_TOKENS"
 
 
 async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBridge) -> RunOutcome:
@@ -46,6 +47,7 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
         "model": task.model,
         "effort": task.effort,
         "resume": bridge.thread and bridge.thread.id,
+        "max-budget-usd": bridge.meter and bridge.meter.max_cost,
     }
     flags = [
         "--include-partial-messages",
@@ -62,6 +64,11 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
             "PATH": program.environment["PATH"],  # overrides one in the user's settings
             _MAX_RETRIES_VARIABLE: program.environment.get(_MAX_RETRIES_VARIABLE, "4"),
         }
+        if bridge.meter and (limit := bridge.meter.max_output):
+            own = program.environment.get(_MAX_OUTPUT_VARIABLE, "")
+            variables[_MAX_OUTPUT_VARIABLE] = str(
+                min(limit, int(own)) if own.isdecimal() else limit
+            )
         session = None
         try:
             async with connect(
@@ -230,6 +237,11 @@ class ClaudeSession:
         failed = bool(result.get("is_error"))
         self._translator.flush_message(final=not failed)
         self._usage.record_result(result)
+        if result.get("subtype") == "error_max_budget_usd":
+            self._limit_outcome = self._limit_outcome or self._bridge.turn_ended()
+        is_cut_off = failed and self._translator.error_kind == "max_output_tokens"
+        if is_cut_off and (error := self._bridge.meter and self._bridge.meter.cut_off_error):
+            self._limit_outcome = stopped("limit", error.code, str(error))
         if failed and not self._limit_outcome:
             raise to_model_error(
                 result, self._translator.error_kind, self._rate_limit, self._key_source
