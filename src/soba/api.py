@@ -55,6 +55,7 @@ class SessionStatus(Struct, frozen=True, kw_only=True):
     usage: Usage
     cost: float | None
     """US dollars. Like `usage`, it totals the runs that ended since the session was opened."""
+    cost_estimated: bool = False
 
 
 class Session:
@@ -159,6 +160,7 @@ class Session:
             permissions=inner.permissions if isinstance(inner, LocalSession) else "",
             usage=inner.totals.usage,
             cost=inner.totals.cost,
+            cost_estimated=inner.totals.estimated,
         )
 
     def _local(self, method: str) -> LocalSession:

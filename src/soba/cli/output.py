@@ -184,7 +184,9 @@ class PlainOutput:
             facts = [
                 f"{result.runtime}/{result.model}",
                 counts if usage.input_tokens else "",
-                "cost unknown" if result.cost is None else formatting.dollars(result.cost),
+                "cost unknown"
+                if result.cost is None
+                else formatting.run_cost(result.cost, result.cost_estimated),
                 f"{time.monotonic() - self._started_at:.1f} s",
                 f"soba -s {result.session_id}" if self._resumable else "",
             ]

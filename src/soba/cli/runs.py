@@ -74,6 +74,7 @@ def _summary(path: Path) -> dict[str, Any]:
             key: result.get(key)
             for key in ("usage", "cost", "changed", "verified", "changed_tests")
         },
+        "cost_estimated": bool(result.get("cost_estimated")),
         "hosts": list(dict.fromkeys(str(entry.get("host")) for entry in contacts)),
     }
 
@@ -89,7 +90,9 @@ def _list(paths: list[Path], as_json: bool) -> None:
             formatting.local_time(run["time"]),
             run["status"],
             f"{run['runtime']}/{run['model']}",
-            "unknown" if run["cost"] is None else formatting.dollars(run["cost"]),
+            "unknown"
+            if run["cost"] is None
+            else formatting.run_cost(run["cost"], run["cost_estimated"]),
             run["workspace"],
         )
         for run in runs

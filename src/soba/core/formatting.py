@@ -183,6 +183,11 @@ def dollars(cost: float) -> str:
     return f"${cost:.4f}" if 0 < cost < 1 else f"${cost:.2f}"
 
 
+def run_cost(cost: float, estimated: bool) -> str:
+    """Format a run's cost, and say if it is an estimate."""
+    return f"{dollars(cost)} (estimated)" if estimated else dollars(cost)
+
+
 def local_time(stamp: str) -> str:
     """Format an ISO timestamp in the user's time zone. Other text is returned as it is."""
     try:

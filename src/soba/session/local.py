@@ -323,6 +323,12 @@ class LocalSession(
         costs = [self.totals.cost, current.totals.cost if current else 0]
         return None if None in costs else sum(filter(None, costs))
 
+    @property
+    def cost_estimated(self) -> bool:
+        """Whether part of `cost` is an estimate."""
+        current = self._runner.current
+        return self.totals.estimated or bool(current and current.totals.estimated)
+
     # The runtime and its settings
 
     @property

@@ -93,7 +93,7 @@ def _metadata(event: events.Event) -> dict[str, Any] | None:
         case events.RunFinished(result=result):
             kept = _pick(
                 result, "status", "usage", "cost", "session_id", "runtime", "model", "changed"
-            ) | _pick(result, "verified", "changed_tests")
+            ) | _pick(result, "verified", "changed_tests", "cost_estimated")
             checks = [
                 _path_or_program({"command": check.command})
                 | {"exit_code": check.exit_code}

@@ -193,6 +193,7 @@ class SessionController:
             session.cost,
             session.permissions,
             planning=session.planning,
+            cost_estimated=session.cost_estimated,
         )
         self._show_notices_and_jobs()
 

@@ -22,6 +22,7 @@ class StatusLine(Struct, frozen=True):
     planning: bool = False
     jobs: int = 0
     """How many are running."""
+    cost_estimated: bool = False
 
     def row(self, width: int) -> Row:
         """Render the line, shortening and then dropping parts until it fits in `width`."""
@@ -54,6 +55,8 @@ class StatusLine(Struct, frozen=True):
                 context += _(", compacts at {size}", size=formatting.tokens(limits.soft))
         full = limits is not None and not limits.violations and runtime.tokens >= limits.soft
         cost = _("cost unknown") if self.cost is None else formatting.dollars(self.cost)
+        if self.cost and self.cost_estimated:
+            cost = f"~{cost}"
         return [
             (
                 "warning" if differs else "muted",
