@@ -18,7 +18,12 @@ def refusing_machine(app, status, code, message):
     """A machine with four runtimes that gives one answer. Yields the runtimes that were asked."""
     pairing = {"code": app.link()["code"], "name": "laptop"}
     token = app.http.post("/v1/pair", json=pairing).json()["token"]
-    offer = {"family": "model", "cost_class": "local", "default_model": "m", "models": [{"id": "m"}]}
+    offer = {
+        "family": "model",
+        "cost_class": "local",
+        "default_model": "m",
+        "models": [{"id": "m"}],
+    }
     offers = [{"id": name, "name": name, **offer} for name in "abcd"]
     asked, error = [], {"error": {"code": code, "message": message}}
 

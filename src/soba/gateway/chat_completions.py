@@ -15,7 +15,6 @@ from soba.core.errors import ModelError, SobaError
 from soba.core.events import Event, ReasoningDelta, TextDelta, UsageReported
 from soba.core.hub_protocol import CompletionChunk
 from soba.core.protocols import ModelReply, ModelRequest
-from soba.core.results import Usage
 from soba.gateway.chat_request import translate_request
 from soba.gateway.completion_cost import CompletionUsage, estimate_input_tokens, output_limit
 from soba.models.client import ModelClient
@@ -298,22 +297,3 @@ def _usage_fields(reply: ModelReply) -> dict[str, Any] | None:
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
-
-
-def with_output_limit(body: dict[str, Any], default_limit: int) -> tuple[dict[str, Any], Usage]:
-    """Return `body` with an output limit, and the most tokens that it can then use.
-
-    Raises ModelError if the request's own limit is invalid.
-    """
-    limits = {
-        key: body[key]
-        for key in ("max_tokens", "max_completion_tokens")
-        if body.get(key) is not None
-    }
-    if not all(type(limit) is int and 0 < limit < 2**31 for limit in limits.values()):
-        raise ModelError(
-            "rejected", "An output limit must be a whole number from 1 to 2,147,483,647."
-        )
-    limits = limits or {"max_tokens": default_limit}
-    # A token is at least a byte.
-    return body | limits, Usage(len(msgspec.json.encode(body)), max(limits.values()))
