@@ -68,15 +68,6 @@ def sql(hub, statement):
         return db.execute(statement).fetchall()
 
 
-def older(party, variables):
-    class Older(party):
-        @property
-        def env(self):
-            return super().env | variables
-
-    return Older
-
-
 def test_machine_hosted_machine_hosted_with_nothing_doubled_or_missing(app, machine, server):
     machine.pair(app).server.play(call("write", path="a.txt", content="RESULT1"), "SAY1")
     session = app.run("ASK1").session_id
@@ -253,7 +244,8 @@ def test_a_hosted_run_that_the_hub_lost_is_restored(app, machine, server):
 
 @sqlite_only
 def test_the_released_worker_gets_the_missed_runs_in_its_prompt(app, server, tmp_path, old_release):
-    with older(Machine, old_release)(tmp_path / "machine") as machine:
+    with Machine(tmp_path / "machine") as machine:
+        machine.variables = old_release
         machine.pair(app).server.play("SAY1", "SAY3", "SAY4")
         session = app.run("ASK1").session_id
         switch_off(app, machine)
@@ -271,7 +263,8 @@ def test_the_released_worker_gets_the_missed_runs_in_its_prompt(app, server, tmp
 
 
 def test_sessions_of_the_released_hub_continue(tmp_path, machine, server, old_release):
-    with older(Hub, old_release)(tmp_path / "hub") as hub:
+    with Hub(tmp_path / "hub") as hub:
+        hub.variables = old_release
         house = server.provider("house", pricing={"input": 1, "output": 1})
         hub.configure(registry={"customProviders": [house]})
         app = hub.start().app("Shop", "--monthly-budget", 50)

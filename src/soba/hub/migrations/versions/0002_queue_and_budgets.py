@@ -1,4 +1,4 @@
-"""The queue of runs, and when each machine was last heard from.
+"""The queue of runs, reservations, and a budget for each user.
 
 A replica of the first release may still be writing rows, so every new column has a default.
 """
@@ -13,6 +13,7 @@ down_revision = "0001"
 def upgrade() -> None:
     """Add the columns, tables and indexes."""
     _add_queue()
+    _add_budgets()
     op.create_index("runs_by_session", "runs", ["session_id", "created"])
 
 
@@ -34,3 +35,27 @@ def _add_queue() -> None:
         sqlite_where=unfinished,
         postgresql_where=unfinished,
     )
+
+
+def _add_budgets() -> None:
+    op.add_column("apps", sa.Column("user_budget", sa.Double(), nullable=True))
+    op.create_table(
+        "user_spending",
+        sa.Column("app_id", sa.Text(), nullable=False),
+        sa.Column("month", sa.Text(), nullable=False),
+        sa.Column("user_id", sa.Text(), nullable=False),
+        sa.Column("dollars", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("app_id", "month", "user_id"),
+    )
+    op.create_table(
+        "reservations",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("app_id", sa.Text(), nullable=False),
+        sa.Column("user_id", sa.Text(), nullable=False),
+        sa.Column("month", sa.Text(), nullable=False),
+        sa.Column("dollars", sa.Double(), nullable=False),
+        sa.Column("lease", sa.Double(), nullable=False),
+        sa.Column("charged", sa.Boolean(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(op.f("ix_reservations_app_id"), "reservations", ["app_id"], unique=False)
