@@ -188,7 +188,7 @@ def test_a_cancelled_run_with_no_budget_is_free_only_if_its_model_is(server, pri
 @pytest.mark.slow
 def test_the_terminal_and_the_records_mark_an_estimate(server):
     configure(**paid(server))
-    server.play(without_usage("Hi."), "Hi.")
+    server.play(Turn("Half", ending="cut"), "Hi.", "Hi.")
     assert "(estimated)" in cli("task").stderr
     assert "(estimated)" not in cli("task").stderr
     assert cli("runs").stdout.count("(estimated)") == 1

@@ -85,7 +85,8 @@ class MeteredModel:
                     emit(report)
                 raise
             cost = self._client.cost(reply.usage, reply.cost)
-            if cost is None and self._client.pricing:
+            # A budget needs a figure. Otherwise, a whole reply with no usage has an unknown cost.
+            if cost is None and self._client.pricing and reservation:
                 estimate = _estimate_usage(request, reader)
                 cost = self._client.cost(estimate, None)
                 reply = replace(reply, estimated_usage=estimate)
