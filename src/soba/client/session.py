@@ -22,6 +22,7 @@ from soba.core.images import Image
 from soba.core.protocols import ToolContext, ToolProtocol, ToolResult
 from soba.core.results import Result, RunError, RunStatus
 from soba.core.text import head_and_tail, replace_surrogates
+from soba.engine.remote.partial_receipt import PartialReceipt
 from soba.engine.tool_pipeline import call_tool
 from soba.system.http import httpx_proxy_options, is_loopback
 
@@ -146,9 +147,11 @@ class RemoteSession:
         self.id, route = state["session_id"], f"/v1/runs/{state['id']}"
         reader = EventStreamReader(self._http, route, _LONG_RETRY_SECONDS)
         tasks = [asyncio.create_task(self._forward_cancellation(route, reader))]
+        receipt = PartialReceipt()
         try:
             async with contextlib.aclosing(reader.read()) as stream:
                 async for event in stream:
+                    receipt.add(event)
                     self._emit(event)
                     if isinstance(event, events.ToolRequested):
                         tasks.append(asyncio.create_task(self._run_tool(route, event)))
@@ -163,6 +166,7 @@ class RemoteSession:
                 session_id=self.id,
                 verified=False if check else None,
             )
+            result = receipt.fill(result)
             self._emit(
                 events.RunFinished(
                     run_id=state["id"], seq=reader.seq + 1, time=event_time(), result=result

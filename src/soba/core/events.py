@@ -125,6 +125,8 @@ class ToolFinished(Event, tag="tool_finished", omit_defaults=True, dict=True):
     """True if the call was not run, because the user sent a message first."""
     extent: ResultExtent | None = None
     """The lines that a read returned, or how much a search found."""
+    changed: tuple[str, ...] = ()
+    """The files that the call changed."""
 
     def uncut_text(self) -> str:
         """The result with whatever was cut from `text` for the model, as far as that was kept.

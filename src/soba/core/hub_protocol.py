@@ -35,6 +35,7 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 DEFAULT_USER = "default"
 MAX_WAIT_SECONDS = 7 * 86_400
+DEFAULT_GRACE_SECONDS = 120
 
 Priority = Literal["interactive", "batch"]
 
@@ -167,6 +168,8 @@ class StartRun(Struct, frozen=True, tag="start"):
     session: Id
     request: RunRequest
     choice: RuntimeChoice
+    grace_seconds: float = DEFAULT_GRACE_SECONDS
+    """How long the hub keeps the run while its machine is out of touch."""
 
 
 class EventsAck(Struct, frozen=True, tag="ack"):
@@ -177,6 +180,8 @@ class EventsAck(Struct, frozen=True, tag="ack"):
     received: Count
     over: bool = False
     """Whether the hub wants no more events from this attempt, even if it has not ended."""
+    stop: bool = False
+    """Whether the run must stop, and send its remaining events. A `CancelRun` comes first."""
 
 
 class CancelRun(Struct, frozen=True, tag="cancel"):

@@ -88,7 +88,9 @@ def store_events(
     append_events(db, run, kept, **changes)
     if result:
         finish_or_fail_over(db, find(db, run.id), result, hosted)
-    ack = EventsAck(run.id, run.attempt, changes["received"], over=result is not None)
+    ack = EventsAck(
+        run.id, run.attempt, changes["received"], over=result is not None, stop=run.cancelling
+    )
     return ack, find(db, run.id) if result else run
 
 

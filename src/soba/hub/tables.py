@@ -106,6 +106,7 @@ runs = Table(
     Column("result", LargeBinary),
     Column("created", Double, nullable=False),
     Column("finished", Double),
+    Column("awaits_receipt", Boolean),
     Index("runs_by_key", "app_id", "idempotency_key", unique=True),
     Index("runs_by_machine", "machine_id", "finished"),
     Index("runs_by_user", "app_id", "user_id", "created"),

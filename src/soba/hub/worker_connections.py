@@ -16,7 +16,15 @@ from soba.core.hub_protocol import (
     WorkerMessage,
     WorkerStatus,
 )
-from soba.hub import accounts, bus, completion_relay, dispatch, machine_leases, machines
+from soba.hub import (
+    accounts,
+    bus,
+    completion_relay,
+    dispatch,
+    late_receipts,
+    machine_leases,
+    machines,
+)
 from soba.hub.database import DatabaseUnavailable
 from soba.hub.state import Hub
 from soba.hub.worker_events import WorkerEventReceiver
@@ -139,6 +147,10 @@ class _WorkerConnection:
                     ):
                         # Wake the connection that this one replaces, so that it closes.
                         hub.bus.notify(bus.machine_subject(self.machine_id))
+                    for cancel in await hub.db.run_with_retry(
+                        late_receipts.cancels_for, self.machine_id
+                    ):
+                        await self._send(msgspec.json.encode(cancel))
                     # Before any acknowledgement: a worker that had been told to forget a run, and
                     # then to start it, would do it twice.
                     await self._send_pending()
@@ -205,6 +217,9 @@ class _WorkerConnection:
     async def _send_pending(self) -> None:
         found, self._sent = await self._hub.db.run_with_retry(self._load_pending)
         for message in found:
+            if isinstance(message, hub_protocol.StartRun):
+                grace_seconds = self._hub.options.grace_seconds
+                message = msgspec.structs.replace(message, grace_seconds=grace_seconds)
             await self._send(msgspec.json.encode(message))
 
     def _load_pending(self, db: sa.Connection) -> tuple[list[HubMessage], dispatch.SentMessages]:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 import sqlalchemy as sa
 
-from soba.core.hub_protocol import EventBatch, EventsAck
+from soba.core.hub_protocol import CancelRun, EventBatch, EventsAck
 from soba.hub import event_batches
 from soba.hub.runs import RunRow
 from soba.hub.state import Hub
@@ -33,6 +33,8 @@ class WorkerEventReceiver:
         ack, run = await hub.db.run_with_retry(self._store, batch)
         hub.notify_changed([run] if run else [], to_machine=False)
         hub.count_finished([run] if run else [])
+        if ack.stop and not ack.over:  # an older worker understands only this
+            await self._send(msgspec.json.encode(CancelRun(ack.run)))
         await self._send(msgspec.json.encode(ack))
 
     def _store(self, db: sa.Connection, batch: EventBatch) -> tuple[EventsAck, RunRow | None]:

@@ -115,6 +115,7 @@ class GrantWorker:
         if (start.run, start.attempt) in self.attempts or self.state.closing:
             return
         attempt = RunAttempt(self._journal_folder, start.run, start.attempt, start.received)
+        attempt.confirmation.grace_seconds = start.grace_seconds
         self._register(attempt)
         try:
             attempt.create_journal()
