@@ -99,6 +99,12 @@ def diff_body(diff: str) -> str:
     return diff if needs_headers else "".join(diff.split("\n", 2)[2:])
 
 
+def diff_paths(diff: str) -> tuple[str, ...]:
+    """The files that a call's diff names."""
+    names = (name for pair in re.findall(_DIFF_HEADER, diff) for name in pair)
+    return tuple(dict.fromkeys(filter(None, names)))
+
+
 def count_changed_lines(diff: str) -> tuple[int, int]:
     """Count the lines that a diff adds, and those that it removes."""
     text = "\n" + re.sub(_DIFF_HEADER, "", diff)
@@ -116,11 +122,11 @@ def receipt(
 ) -> list[tuple[str, ReceiptLineKind]]:
     """List what a run changed and what was checked afterwards, as lines with their kinds.
 
-    The list is empty if nothing changed and the run had no check. `translate(message, **values)`
-    puts a message in the user's language and fills it in; `bin/translate` finds the messages by
-    that name. `quote` marks up each path and command.
+    The list is empty if the run is known to have changed nothing, and had no check.
+    `translate(message, **values)` puts a message in the user's language and fills it in;
+    `bin/translate` finds the messages by that name. `quote` marks up each path and command.
     """
-    if not result.changed and result.verified is None:
+    if not result.changed and result.verified is None and result.receipt_complete:
         return []
 
     def listed(paths: Sequence[str]) -> str:
@@ -132,6 +138,9 @@ def receipt(
     lines: list[tuple[str, ReceiptLineKind]] = []
     if result.changed:
         lines.append((translate("Changed: {paths}", paths=listed(result.changed)), "changed"))
+    if not result.receipt_complete:
+        text = translate("Incomplete receipt: what else the run changed or spent is unknown.")
+        lines.append((text, "unchecked"))
     if result.changed_tests:
         tests = listed(result.changed_tests)
         text = translate("Existing tests changed or deleted: {paths}", paths=tests)
@@ -139,6 +148,8 @@ def receipt(
     for check in result.checks:
         if check.exit_code_hidden:
             outcome = translate("result unknown: a pipe or a later command hid the exit code")
+        elif check.exit_code is None and not result.receipt_complete:
+            outcome = translate("result unknown")
         elif check.exit_code is None:
             outcome = translate("did not finish")
         else:
@@ -149,7 +160,7 @@ def receipt(
         lines.append((text, "unchecked" if check.exit_code_hidden else kind))
     if result.verified is not None:
         lines.append((verdict(result, translate), "passed" if result.verified else "failed"))
-    elif not result.checks:
+    elif not result.checks and result.receipt_complete:
         text = translate("Not checked: no check ran after the last change.")
         lines.append((text, "unchecked"))
     return lines

@@ -59,3 +59,5 @@ class Result(Struct, frozen=True, kw_only=True):
     """Whether the run ended with its check command passing. None if no check applied to it."""
     changed_tests: tuple[str, ...] = ()
     """The test files that existed before the run, and that it changed or deleted."""
+    receipt_complete: bool = True
+    """False if the run's machine was lost, so that it may have done and spent more than this."""

@@ -1,6 +1,6 @@
 """The stages of the tool pipeline that decide whether an action may happen."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -39,7 +39,9 @@ class CallAuthorizer:
         permissions: "Permissions | None",
         tracker: "ChangeTracker | None",
         tools: Toolset,
+        before_step: Callable[[], Awaitable[None]] | None,
     ) -> None:
+        self._before_step = before_step
         self._run = run
         self._approvals = approvals
         self._permissions = permissions
@@ -52,6 +54,8 @@ class CallAuthorizer:
             raise ActionDenied("This run has no workspace.")
         if isinstance(action, NetworkAction):
             await self._authorize_connection(call_id, state, action, permissions)
+            if self._before_step:
+                await self._before_step()
             return
         if isinstance(action, OutsideReadAction):
             action = replace(action, has_shell=any(t.spec.name == "bash" for t in self._tools()))
@@ -70,6 +74,7 @@ class CallAuthorizer:
                 await permissions.record_approval(verdict, decision, self._run.emit)
             if state.hook_answer:
                 state.hook_answer.question = None
+        await self.wait_for_step(state)
         state.blocked = False
         # The snapshot follows the question, as the user is likeliest to edit while one waits.
         if self._tracker and may_change:
@@ -77,11 +82,19 @@ class CallAuthorizer:
             command = action.command if isinstance(action, ShellCommandAction) else ""
             await self._tracker.before_step(targets, command)
             state.changes_files.append(action)
+            await self.wait_for_step(state)
         # A snapshot can take seconds. What the old mode allowed unasked, the new one may not.
         if permissions.level != level and not isinstance(question, Ask):
             await self.authorize(call_id, state, action)
         if isinstance(action, ShellCommandAction):
             state.command = action.command
+
+    async def wait_for_step(self, state: CallState) -> None:
+        """Hold a call until the run may take a step. If the run ends first, it has not begun."""
+        if self._before_step:
+            acted, state.may_have_acted = state.may_have_acted, False
+            await self._before_step()
+            state.may_have_acted = acted
 
     async def ask(
         self, call_id: str, state: CallState, question: Ask, find_flag: Callable[[], str] = str

@@ -78,6 +78,7 @@ class RunParts:
             user_hooks=self.hook_stages(run, conversation),
             run_child=functools.partial(self._run_child, run),
             tools=environment.tools,
+            before_step=environment.before_step,
         )
 
     def context(self, run: Run, turns: TurnCounter, estimator: UsageEstimator | None) -> RunContext:

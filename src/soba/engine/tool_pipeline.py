@@ -102,10 +102,14 @@ class ToolPipeline:
         run_child: Callable[[ChildRunRequest], Awaitable[Result]],
         tools: Toolset = tuple,
         user_hooks: "HookStages | None" = None,
+        before_step: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
-        """A run with no workspace has no `permissions` and no `tracker`. `tools` are the run's."""
+        """A run with no workspace has no `permissions` and no `tracker`. `tools` are the run's.
+
+        `before_step` is awaited before each call, and again after its approval and its snapshot.
+        """
         self.user_hooks = user_hooks
-        self._authorizer = CallAuthorizer(run, approvals, permissions, tracker, tools)
+        self._authorizer = CallAuthorizer(run, approvals, permissions, tracker, tools, before_step)
         self._after = AfterCallStages(run.emit, hooks.after, user_hooks, tracker)
         self._run = run
         self._conversation = conversation
@@ -178,6 +182,7 @@ class ToolPipeline:
             await self._authorizer.ask(call_id, state, hook_question(answer.question, None, None))
             answer.question, answer.allows, state.approved_for_hook = None, True, True
             self._skipper.check(call_id, state)
+        await self._authorizer.wait_for_step(state)
         state.passed_before_hooks, state.blocked = arguments, False
         return arguments
 
@@ -320,6 +325,7 @@ class ToolPipeline:
             interrupted=bool(effect and effect.was_cut_short),
             skipped=bool(effect and effect.skipped),
             extent=result.extent,
+            changed=effect.changed if effect else (),
         )
         if uncut.saved_output or uncut.text != result.text:
             event.set_uncut_source(functools.partial(uncut_text, uncut, self._run.secrets))

@@ -1,6 +1,7 @@
 """Ends a run exactly once, with its machine's result or with one that the hub makes."""
 
 import time
+from collections.abc import Iterator
 
 import msgspec
 import sqlalchemy as sa
@@ -8,20 +9,55 @@ from msgspec.structs import replace
 
 from soba.core.events import RunFinished
 from soba.core.results import CHECK_FAILED, Result, RunError, RunStatus
+from soba.engine.remote.partial_receipt import PartialReceipt
 from soba.hub.event_log import append_events
 from soba.hub.runs import RunRow, load_request
-from soba.hub.tables import sessions, waits
+from soba.hub.tables import events, sessions, waits
+
+_PAGE_EVENTS = 200
+_PREVIEW_PREFIXES = [
+    b'{"type":"%b"' % kind for kind in (b"text_delta", b"reasoning_delta", b"tool_output")
+]
 
 
 def error_result(run: RunRow, code: str, message: str, status: RunStatus = "failed") -> Result:
-    """Build the result of a run that the hub itself ends with an error."""
-    error = RunError(code, message)
-    return Result(status=status, error=error, runtime=run.runtime, model=run.model or "auto")
+    """Build the result of a run that the hub itself ends with an error.
+
+    If the run was dispatched, its receipt is incomplete, and `finish` fills it from the events.
+    """
+    return Result(
+        status=status,
+        error=RunError(code, message),
+        cost=None if run.dispatched or run.tried else 0.0,
+        runtime=run.runtime,
+        model=run.model or "auto",
+        receipt_complete=not run.dispatched,
+    )
+
+
+def lacks_receipt(result: Result, *, acted: bool) -> bool:
+    """Whether a result may leave out some of what its run did.
+
+    An older worker does not say so. When it has lost a run, it sends an error and no runtime.
+    """
+    if result.error and not result.runtime and (acted or result.error.code == "machine_lost"):
+        return True
+    return not result.receipt_complete
 
 
 def abort(db: sa.Connection, run: RunRow, status: RunStatus, code: str, message: str) -> None:
     """End a run in the database, without its machine's help and without failing over."""
     finish(db, run, error_result(run, code, message, status))
+
+
+def _completed_events(db: sa.Connection, run_id: str) -> Iterator[bytes]:
+    """Yield a run's stored events in order, without the previews."""
+    completed = (sa.func.substr(events.c.data, 1, len(one)) != one for one in _PREVIEW_PREFIXES)
+    query = sa.select(events.c.seq, events.c.data).filter_by(run_id=run_id).where(*completed)
+    query, after = query.order_by(events.c.seq).limit(_PAGE_EVENTS), 0
+    while page := db.execute(query.where(events.c.seq > after)).all():
+        yield from (row.data for row in page)
+        after = page[-1].seq
 
 
 def _as_unverified(result: Result) -> Result:
@@ -37,11 +73,17 @@ def _as_unverified(result: Result) -> Result:
 
 def finish(db: sa.Connection, run: RunRow, result: Result) -> None:
     """Store a run's result and its last event, and free its session."""
+    awaits_receipt = not result.receipt_complete
+    if lacks_receipt(result, acted=run.acted):
+        receipt = PartialReceipt(cost_class=run.cost_class)
+        for data in _completed_events(db, run.id):
+            receipt.add_encoded(data)
+        result = receipt.fill(result)
     if result.verified is None and (request := load_request(db, run)) and request.check:
         result = _as_unverified(result)
     result, now = replace(result, session_id=run.session_id), time.time()
     columns = {"status": result.status, "result": msgspec.json.encode(result), "finished": now}
-    append_events(db, run, [RunFinished(result=result)], **columns)
+    append_events(db, run, [RunFinished(result=result)], awaits_receipt=awaits_receipt, **columns)
     db.execute(waits.delete().filter_by(run_id=run.id))
     location = {"machine_id": run.machine_id, "runtime": run.runtime}
     db.execute(

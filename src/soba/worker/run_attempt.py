@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -13,14 +14,19 @@ from soba.core.hub_protocol import EventBatch, EventsAck
 from soba.core.offers import METERED
 from soba.core.results import Result, RunError, RunStatus
 from soba.engine.remote.event_buffer import EventBuffer
+from soba.engine.remote.partial_receipt import PartialReceipt
 from soba.engine.remote.tools import PendingAppReplies
 from soba.session.local import LocalSession
 from soba.store.journal import AppendOnlyJournal
+from soba.worker.run_confirmation import MAX_UNCONFIRMED_SECONDS, RunConfirmation
 
 VERSION = 1
 
 _RUN_FINISHED_PREFIX = b'{"type":"run_finished"'
 _BUDGET_SPENT = "The monthly budget that this machine's owner granted is spent."
+_RUN_STARTED_PREFIX = b'{"type":"run_started"'
+_UNCONFIRMED = f"The hub did not confirm the run for {MAX_UNCONFIRMED_SECONDS // 60} minutes."
+_WATCH_SECONDS = 0.5
 
 
 class RunAttempt:
@@ -41,6 +47,16 @@ class RunAttempt:
         self.session: LocalSession | None = None
         self.ended = False
         """Whether the run has emitted its final event."""
+        self.confirmation = RunConfirmation()
+        self._may_have_started = first > 0
+        self._stopping = False
+        self._answered = asyncio.Event()
+        self._asked_last = False
+        self._watcher: asyncio.Task[None] | None = None
+        """Keeps the confirmation fresh, from the first call of `confirm`."""
+        self._recovery: asyncio.Task[None] | None = None
+        self._recovered_end: bytes | None = None
+        """The final event of an attempt that was recovered from its journal."""
 
     @classmethod
     def recover(cls, path: Path) -> "RunAttempt":
@@ -59,8 +75,11 @@ class RunAttempt:
         attempt.events.unacknowledged += lines
         if header == b"{}":
             attempt._journal.append({"version": VERSION, "first": 0})
-        if not (lines and lines[-1].startswith(_RUN_FINISHED_PREFIX)):
-            attempt.fail("machine_lost", "The worker stopped in mid-run.")
+        if lines and lines[-1].startswith(_RUN_FINISHED_PREFIX):
+            attempt.ended, attempt._recovered_end = True, lines[-1]
+        else:
+            # Not `task`: a cancel from the hub must not cut the receipt short.
+            attempt._recovery = asyncio.create_task(attempt._fail_recovered(lines))
         return attempt
 
     def create_journal(self) -> None:
@@ -75,13 +94,18 @@ class RunAttempt:
 
     def fail(self, code: str, message: str, status: RunStatus = "failed") -> None:
         """End the run with an error, unless it has ended already."""
-        if not self.ended:
-            self.ended = True
-            result = Result(status=status, error=RunError(code, message))
-            self.events.add(events.RunFinished(result=result))
+        if self.ended:
+            return
+        result = Result(status=status, error=RunError(code, message), cost=0.0)
+        if self._may_have_started:
+            result = _receipt_of(self._journal.lines()).fill(result)
+        self.ended = True
+        self.events.add(events.RunFinished(result=result))
 
     def discard(self) -> None:
         """Close and delete the journal, once the hub needs no more of this attempt."""
+        for task in filter(None, (self._watcher, self._recovery)):
+            task.cancel()
         self._journal.close()
         self._journal.path.unlink(missing_ok=True)
 
@@ -92,26 +116,103 @@ class RunAttempt:
             session.stop_at_limit("budget", _BUDGET_SPENT)
 
     async def confirm(self) -> None:
-        """Return once the run may take its next step, which may need the hub's word."""
+        """Return once the run may take its next step, which may need the hub's word.
+
+        The first call always asks the hub. If the run must stop instead, this waits until it is
+        cancelled, which is at the latest after `MAX_UNCONFIRMED_SECONDS`. Calls may be concurrent.
+        """
+        self._watcher = self._watcher or asyncio.create_task(self._watch_confirmation())
+        while self._is_stopping() or not self.confirmation.holds():
+            self._answered.clear()
+            self.events.has_events.set()
+            await self._answered.wait()
 
     def next_batch(self) -> EventBatch | None:
         """Return the batch to send now, if there is one, and note that it awaits its answer."""
-        if self.awaiting_ack or not self.events.unacknowledged:
+        if self.awaiting_ack:
             return None
-        self.awaiting_ack = True
-        return EventBatch(self.run_id, self.number, self.events.acknowledged, self.events.batch())
+        has_events = bool(self.events.unacknowledged)
+        # Questions take turns with events, so that a slow hub still gets those.
+        ask = self._should_ask() and not (has_events and self._asked_last)
+        if not (ask or has_events):
+            return None
+        self.awaiting_ack, self._asked_last = True, ask
+        self.confirmation.on_send(empty=ask)
+        batch = [] if ask else self.events.batch()
+        return EventBatch(self.run_id, self.number, self.events.acknowledged, batch)
 
     def on_ack(self, ack: EventsAck) -> None:
         """Take the hub's answer to the last batch."""
         self.events.acknowledge(ack.received)
         self.awaiting_ack = False
+        if ack.over or ack.stop:
+            self._cancel()
+        else:
+            self.confirmation.on_answer()
+            self._answered.set()
+        if self._recovered_end and not (ack.over or self.events.unacknowledged):
+            # A power cut has left the journal shorter than the hub's log, so the hub took the
+            # final event for one that it already had.
+            self.events.acknowledged = ack.received
+            self.events.unacknowledged.append(self._recovered_end)
+            self._recovered_end = None
 
     def on_disconnect(self) -> None:
         """Have the unacknowledged events sent again on the next connection."""
-        self.awaiting_ack = False
+        self.awaiting_ack = self._asked_last = False
+        self.confirmation.on_disconnect()
+
+    def _is_stopping(self) -> bool:
+        # A cancellation takes a few turns of the event loop to reach the run's own tasks.
+        return self._stopping or bool(self.task and self.task.cancelling())
+
+    def _should_ask(self) -> bool:
+        if not self._watcher or self.ended or self._is_stopping():
+            return False
+        return self.confirmation.should_ask()
+
+    def _cancel(self) -> None:
+        if self.task and not (self.ended or self._is_stopping()):
+            self.task.cancel()
+        self._stopping = True
+
+    async def _watch_confirmation(self) -> None:
+        """Ask the hub, and give up on it, even while a long command or a job is all that runs."""
+        while not (self.ended or self._is_stopping()):
+            if self.confirmation.is_overdue():
+                if self.session:
+                    self._stopping = True
+                    self.session.stop_at_limit("unconfirmed", _UNCONFIRMED)
+                else:
+                    self._cancel()
+                    self.fail("unconfirmed", _UNCONFIRMED, "limit")
+            elif not self.awaiting_ack and self._should_ask():
+                self.events.has_events.set()
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    async def _fail_recovered(self, lines: Sequence[bytes]) -> None:
+        """End a recovered attempt, with what its journal and its snapshots show."""
+        from soba.worker.recovered_changes import find_changes
+
+        receipt = _receipt_of(lines)
+        if started := next((one for one in lines if one.startswith(_RUN_STARTED_PREFIX)), None):
+            receipt.add_changes(await find_changes(started))
+        error = RunError("machine_lost", "The worker stopped in mid-run.")
+        final = events.RunFinished(result=receipt.fill(Result(status="failed", error=error)))
+        self.ended = True
+        self.events.add(final)
+        self._recovered_end = self.events.unacknowledged[-1]
 
     def _write_to_journal(self, line: bytes) -> None:
         """Append an encoded event, and cancel the run if the journal cannot be written."""
+        self._may_have_started |= line.startswith(_RUN_STARTED_PREFIX)
         self._journal.append(msgspec.Raw(line))
         if self._journal.failure and self.session:
             self.session.cancel()
+
+
+def _receipt_of(lines: Iterable[bytes]) -> PartialReceipt:
+    receipt = PartialReceipt()
+    for line in lines:
+        receipt.add_encoded(line)
+    return receipt
