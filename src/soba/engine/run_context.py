@@ -89,6 +89,8 @@ class RunContext(Struct, frozen=True, kw_only=True):
     """Await it before each turn, for a budget that other runs share. An outcome ends the run."""
     budget: Budget | None
     """What each model request reserves its cost from, if a budget pays for the run."""
+    before_step: Callable[[], Awaitable[None]] | None
+    """Await it just before each model request. It holds a run that must not continue yet."""
 
     def request(self) -> ModelRequest:
         """The next model request, as things stand."""

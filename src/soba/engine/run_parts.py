@@ -100,6 +100,7 @@ class RunParts:
             totals=(run, *run.ancestors)[-1].totals,
             check_budget=environment.check_budget,
             budget=environment.budget,
+            before_step=environment.before_step,
         )
 
     def tools(self) -> Sequence[ToolProtocol]:

@@ -1,6 +1,7 @@
 """Accounting for every attempt at a model request, and keeping each within a budget."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -31,7 +32,13 @@ class MeteredModel:
     reports: in its reply, or in a `usage` event if there is no reply.
     """
 
-    def __init__(self, client: ModelClient, budget: Budget | None) -> None:
+    def __init__(
+        self,
+        client: ModelClient,
+        budget: Budget | None,
+        before_attempt: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        self._before_attempt = before_attempt
         self._client = client
         self._budget = budget
 
@@ -66,6 +73,8 @@ class MeteredModel:
             if sent.reasoning != settings.reasoning:
                 message = f"Reasoning is lowered to `{sent.reasoning}`, to fit what the budget has."
                 emit(Notice(code="reasoning", message=message, level="warning"))
+            if self._before_attempt:
+                await self._before_attempt()
             await asyncio.sleep(0)  # a run that is being cancelled sends nothing, and owes nothing
             reader = load_wire(sent.wire).Reader(sent, emit)
             try:

@@ -255,7 +255,7 @@ class ModelRuntime:
         return self._token_estimators.setdefault(conversation, TokenEstimator())
 
     async def _make_compactor(self, context: RunContext) -> Compactor:
-        model = MeteredModel(await self.client(context.emit), context.budget)
+        model = MeteredModel(await self.client(context.emit), context.budget, context.before_step)
         tokens = self._token_estimator(context.conversation)
         return Compactor(model, context, tokens, lambda: self.limits)
 

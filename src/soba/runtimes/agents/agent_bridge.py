@@ -182,7 +182,13 @@ class AgentBridge:
                 await self._meter.before_request(self.context_tokens or 0)
             except BudgetSpent as error:
                 return stopped("limit", error.code, str(error))
+        await self.before_step()
         return None
+
+    async def before_step(self) -> None:
+        """Wait until the run may continue. Call it just before the agent gets a prompt."""
+        if self._context.before_step:
+            await self._context.before_step()
 
     async def steering(self, *, turn_follows: bool, read: bool = True) -> list[str]:
         """Take what the user has sent meanwhile, which the driver must then give the agent.

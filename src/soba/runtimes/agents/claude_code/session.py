@@ -159,6 +159,7 @@ class ClaudeSession:
             for image in self._task.images
         ]
         images = [{"type": "image", "source": source} for source in sources]
+        await self._bridge.before_step()
         self._channel.send_user_message([*images, {"type": "text", "text": self._task.prompt}])
 
     async def _handle_message(self, message: Json) -> None:

@@ -156,6 +156,7 @@ class CodexSession:
 
     async def start_turn(self, prompt: list[Json], effort: str | None = None) -> None:
         """Send a prompt as a new turn, without waiting for the turn to end."""
+        await self._bridge.before_step()
         reply = await self._codex.call(
             "turn/start", threadId=self.thread_id, input=prompt, effort=effort
         )
