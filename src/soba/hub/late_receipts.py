@@ -57,13 +57,15 @@ def store_late_events(db: sa.Connection, run: RunRow, batch: EventBatch) -> Even
     if received >= 2**31:
         return EventsAck(run.id, run.attempt, 0, over=True)
     for event in events[seen:]:
-        if event.type == "usage":
+        # A hosted request is settled by the replica that made it.
+        if event.type == "usage" and run.cost_class != "hosted":
             dollars = max(0, min(event.cost or 0, 1e6))
             billing.record_request(db, run.app_id, run.cost_class, dollars)
     acted = run.acted or any(event.type in ("message", "tool_started") for event in events)
     changes: dict[str, Any] = {"received": received, "acted": acted, "awaits_receipt": not final}
     if run.result and events:  # or else retention has deleted it, for good
-        result = _updated_result(run, batch.events[seen:], final and final.result, acted=acted)
+        reported = final.result if final else None
+        result = _updated_result(run, batch.events[seen:], reported, acted=acted)
         changes["result"] = msgspec.json.encode(result)
     db.execute(runs.update().filter_by(id=run.id).values(**changes))
     return EventsAck(run.id, run.attempt, received, over=bool(final), stop=not final)

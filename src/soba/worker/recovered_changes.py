@@ -45,7 +45,7 @@ def _config_for(root: Path) -> Config:
     """The owner's configuration, with the `denyPaths` that apply to a run in this folder."""
     config = load_owner_config()
     folders = [root.parent, root]  # a shared grant's runs work one level down
-    worktree = find_worktree(config.home, root)
-    origins = [one for folder in folders for one in worktree.origins(folder)] if worktree else []
-    settings = restrict(config.settings, entries_for(config.settings, [*origins, *folders]))
-    return replace(config, workspace=root, settings=settings, worktree=worktree)
+    if worktree := find_worktree(config.home, root):
+        folders += [one for origin in worktree.origins(root) for one in (origin.parent, origin)]
+    settings = restrict(config.settings, entries_for(config.settings, folders))
+    return replace(config, workspace=root, settings=settings)

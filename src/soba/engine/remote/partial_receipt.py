@@ -32,6 +32,7 @@ class _EventFields(Struct):
     exit_code: int | None = None
     usage: Usage = Usage()
     cost: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    estimated: bool = False
     runtime: str = ""
     model: str = ""
     cost_class: str = ""
@@ -46,6 +47,7 @@ class PartialReceipt:
         self._text, self._usage = earlier.text, earlier.usage
         self._costs = [earlier.cost] if earlier.cost or earlier.usage != Usage() else []
         self._runtime, self._model, self._cost_class = earlier.runtime, earlier.model, cost_class
+        self._estimated = earlier.cost_estimated
         self._effects: list[ToolEffect] = []
         self._open_commands: dict[str, str] = {}
 
@@ -77,7 +79,9 @@ class PartialReceipt:
         if not set(result.changed) <= set(changed):  # they did not see the last change
             checks = ()
         if result.usage.input_tokens <= self._usage.input_tokens:
-            result = replace(result, usage=self._usage, cost=self._cost())
+            result = replace(
+                result, usage=self._usage, cost=self._cost(), cost_estimated=self._estimated
+            )
         return replace(
             result,
             text=result.text or self._text,
@@ -105,6 +109,7 @@ class PartialReceipt:
             case "usage":
                 self._usage += event.usage
                 self._costs.append(event.cost)
+                self._estimated |= event.estimated
             case "tool_started" if event.name in _SHELL_TOOLS:
                 if isinstance(command := event.arguments.get("command"), str):
                     self._open_commands[event.call_id] = command
