@@ -70,7 +70,7 @@ class Misbehaving:
             )
         while True:
             batch = self.receive("events")
-            result = batch["events"][-1].get("result")
+            result = batch["events"] and batch["events"][-1].get("result")
             count = batch["first"] + len(batch["events"])
             self.send(type="ack", run=run, attempt=1, received=count, over=bool(result))
             for event in batch["events"]:
