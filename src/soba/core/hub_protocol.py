@@ -36,6 +36,7 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
 DEFAULT_USER = "default"
 MAX_WAIT_SECONDS = 7 * 86_400
+DEFAULT_GRACE_SECONDS = 120
 
 Priority = Literal["interactive", "batch"]
 
@@ -192,6 +193,8 @@ class StartRun(Struct, frozen=True, tag="start"):
     choice: RuntimeChoice
     missed: MissedRuns | None = None
     """The session's runs that took place elsewhere, for a worker with `HISTORY_FEATURE`."""
+    grace_seconds: float | None = None
+    """How long the hub keeps the run while its machine is out of touch. An older one omits it."""
 
 
 class EventsAck(Struct, frozen=True, tag="ack"):
@@ -202,6 +205,8 @@ class EventsAck(Struct, frozen=True, tag="ack"):
     received: Count
     over: bool = False
     """Whether the hub wants no more events from this attempt, even if it has not ended."""
+    stop: bool = False
+    """Whether the run must stop, and send its remaining events. A `CancelRun` comes first."""
 
 
 class CancelRun(Struct, frozen=True, tag="cancel"):

@@ -76,6 +76,7 @@ class RunParts:
             user_hooks=self.hook_stages(run, conversation),
             run_child=functools.partial(self._run_child, run),
             tools=environment.tools,
+            before_step=environment.before_step,
         )
 
     def context(self, run: Run, turns: TurnCounter) -> RunContext:
@@ -99,7 +100,7 @@ class RunParts:
             totals=(run, *run.ancestors)[-1].totals,
             check_budget=environment.check_budget,
             budget=environment.budget,
-            before_request=environment.before_step,
+            before_step=environment.before_step,
         )
 
     def tools(self) -> Sequence[ToolProtocol]:

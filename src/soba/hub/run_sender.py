@@ -9,7 +9,7 @@ import msgspec
 import sqlalchemy as sa
 from msgspec.structs import replace
 
-from soba.core.hub_protocol import HubMessage, RunsQueued, TakeRuns
+from soba.core.hub_protocol import HubMessage, RunsQueued, StartRun, TakeRuns
 from soba.hub import bus, dispatch, run_queue
 from soba.hub.machine_presence import MachinePresence
 from soba.hub.run_queue import QueueState
@@ -95,6 +95,8 @@ class RunSender:
             if self.worker_asks and (request or self._queue.counts != earlier.counts):
                 messages.append(replace(self._queue.counts, is_answer=bool(request)))
             for message in messages:
+                if isinstance(message, StartRun):
+                    message = replace(message, grace_seconds=self._hub.options.grace_seconds)
                 await self._send(msgspec.json.encode(message))
 
     @property

@@ -7,6 +7,7 @@ from msgspec import Struct
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from soba.config.loader import Config
+from soba.core.hub_protocol import DEFAULT_GRACE_SECONDS
 from soba.core.offers import MachineOffers
 from soba.hub.bus import MessageBus, machine_subject, run_subject
 from soba.hub.database import Database
@@ -21,7 +22,7 @@ class HubOptions(Struct, frozen=True, kw_only=True):
     url: str
     """Where people and machines reach the hub."""
     retention_seconds: float = 7 * 86_400
-    grace_seconds: float = 120
+    grace_seconds: float = DEFAULT_GRACE_SECONDS
     """How long a run waits for its machine to come back."""
     slot_wait_seconds: float = 3600
     """How long an interactive run waits for a slot on a machine that is online."""

@@ -115,6 +115,8 @@ runs = Table(
     Column("admitted", Double),
     # While its machine is offline, when to look next at whether it must move or end.
     Column("check_after", Double, nullable=False, server_default="0"),
+    # Whether the hub ended it, and its machine has yet to report what it did.
+    Column("awaits_receipt", Boolean),
     Index("runs_by_key", "app_id", "idempotency_key", unique=True),
     Index("runs_by_machine", "machine_id", "finished"),
     Index("runs_by_session", "session_id", "created"),

@@ -21,6 +21,7 @@ from soba.hub import (
     bus,
     completion_relay,
     dispatch,
+    late_receipts,
     machine_leases,
     machines,
     queue_deadlines,
@@ -159,6 +160,10 @@ class _WorkerConnection:
                     if await hub.db.run_with_retry(self._register, first):
                         # Wake the connection that this one replaces, so that it closes.
                         hub.bus.notify(bus.machine_subject(self.machine_id))
+                    for cancel in await hub.db.run_with_retry(
+                        late_receipts.cancels_for, self.machine_id
+                    ):
+                        await self._send(msgspec.json.encode(cancel))
                     # Before any acknowledgement: a worker that had been told to forget a run, and
                     # then to start it, would do it twice.
                     await self._runs.send_pending()

@@ -75,6 +75,8 @@ class MeteredModel:
             if sent.reasoning != settings.reasoning:
                 message = f"Reasoning is lowered to `{sent.reasoning}`, to fit what the budget has."
                 emit(Notice(code="reasoning", message=message, level="warning"))
+            if self._before_attempt:
+                await self._before_attempt()
             await asyncio.sleep(0)  # a run that is being cancelled sends nothing, and owes nothing
             reader = load_wire(sent.wire).Reader(sent, emit)
             try:

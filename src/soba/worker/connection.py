@@ -10,9 +10,10 @@ from websockets.exceptions import ConnectionClosed, WebSocketException
 
 from soba.core import hub_protocol
 from soba.core.errors import ConfigError
-from soba.core.hub_protocol import HubMessage, WorkerMessage
+from soba.core.hub_protocol import HubMessage
 from soba.system.http import is_loopback, websocket_proxy
 from soba.worker.grant_worker import GrantWorker
+from soba.worker.hub_socket import HubSocket
 
 _decode = msgspec.json.Decoder(HubMessage).decode
 _REFRESH_SECONDS = 60
@@ -99,9 +100,8 @@ async def _connect_until_revoked(worker: GrantWorker) -> None:
 async def _exchange_messages(worker: GrantWorker, socket: ClientConnection) -> None:
     """Send status changes and events, and handle the hub's messages, until the socket closes."""
 
-    async def send(message: WorkerMessage) -> None:
-        with contextlib.suppress(ConnectionClosed):  # the receiving loop raises it too
-            await socket.send(msgspec.json.encode(message))
+    hub = HubSocket(socket)
+    send = hub.send
 
     async def send_updates() -> None:
         sent_status = None
@@ -122,7 +122,7 @@ async def _exchange_messages(worker: GrantWorker, socket: ClientConnection) -> N
                 message = _decode(data)
             except (ValueError, RecursionError):
                 continue
-            worker.handle_message(message, send)
+            worker.handle_message(message, hub)
     finally:
         for task in tasks:
             task.cancel()

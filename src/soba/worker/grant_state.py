@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import weakref
 from collections.abc import AsyncIterator, Callable
 
 from soba.config.credentials import known_secrets
@@ -47,6 +48,8 @@ class GrantState:
         """Set when the offers should be detected again."""
         self.send_pending = asyncio.Event()
         """Set when there may be a new status or new events to send to the hub."""
+        self.session_locks = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        """For each session, what its run holds. A run that the hub ended may still be stopping."""
         self._has_shell = has_shell
         self._on_budget_spent = on_budget_spent
         self._detected = MachineOffers()

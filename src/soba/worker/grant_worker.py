@@ -23,10 +23,11 @@ from soba.core.missed_runs import HISTORY_FEATURE
 from soba.gateway.chat_completions import busy_chunk
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
-from soba.worker.completions import Send, serve_completion
+from soba.worker.completions import serve_completion
 from soba.worker.concurrency import ConcurrencyLimiter, RunSlot, Slot, SlotPriority
 from soba.worker.grant_state import GrantState
 from soba.worker.grants import Grant, worker_folder
+from soba.worker.hub_socket import HubSocket
 from soba.worker.run_attempt import RunAttempt
 from soba.worker.run_execution import RunExecution
 from soba.worker.run_fetcher import RunFetcher
@@ -69,11 +70,11 @@ class GrantWorker:
         )
         return WorkerStatus(hub_protocol.VERSION, self.state.offers(), summary, _FEATURES)
 
-    def handle_message(self, message: HubMessage, send: Send) -> None:
-        """Act on one message from the hub, without waiting. `send` carries a completion's reply."""
+    def handle_message(self, message: HubMessage, socket: HubSocket) -> None:
+        """Act on one message that came over `socket`, without waiting."""
         match message:
             case StartRun():
-                self._start_run(message)
+                self._start_run(message, socket)
             case RunsQueued() if not self.state.closing:
                 self.fetcher.update(message)
             case EventsAck() if attempt := self.attempts.get((message.run, message.attempt)):
@@ -90,7 +91,7 @@ class GrantWorker:
                 self._set_default_model(message)
             case StartCompletion() if message.id not in self._completions:
                 task = self._completions[message.id] = asyncio.create_task(
-                    self._serve_completion(message, send)
+                    self._serve_completion(message, socket)
                 )
                 task.add_done_callback(lambda _: self._completions.pop(message.id))
             case CancelCompletion() if message.id in self._completions:
@@ -124,10 +125,14 @@ class GrantWorker:
         self.attempts[attempt.run_id, attempt.number] = attempt
         attempt.events.has_events = self.state.send_pending
 
-    def _start_run(self, start: StartRun) -> None:
+    def _start_run(self, start: StartRun, socket: HubSocket) -> None:
         if (start.run, start.attempt) in self.attempts or self.state.closing:
             return
         attempt = RunAttempt(self._journal_folder, start.run, start.attempt, start.received)
+        if start.grace_seconds is not None:
+            attempt.confirmation.grace_seconds = start.grace_seconds
+        elif not socket.may_be_stale:  # an older hub expects a run to start on receipt
+            attempt.confirmation.grant()
         self._register(attempt)
         try:
             attempt.create_journal()
@@ -183,18 +188,19 @@ class GrantWorker:
                 self.state.log(str(error))
             self.state.offers_stale.set()
 
-    async def _serve_completion(self, message: StartCompletion, send: Send) -> None:
+    async def _serve_completion(self, message: StartCompletion, socket: HubSocket) -> None:
         limiter, slot = self.state.limiter, Slot(self.state.grant.id, SlotPriority.COMPLETION)
         if len(self._completions) > self._max_open:
-            return await send(busy_chunk(message.id, "It has too many completions waiting."))
+            return await socket.send(busy_chunk(message.id, "It has too many completions waiting."))
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_COMPLETION_WAIT_SECONDS):
                     await limiter.acquire(slot)
-            if slot.held:
-                await serve_completion(self.state, message, send)
-            else:
+            if not slot.held:
                 reason = f"It had no free slot for {_COMPLETION_WAIT_SECONDS} s."
-                await send(busy_chunk(message.id, reason))
+                await socket.send(busy_chunk(message.id, reason))
+            # A hub that gave up on the connection during a sleep has had it served elsewhere.
+            elif await socket.confirm_open():
+                await serve_completion(self.state, message, socket.send)
         finally:
             limiter.release(slot)

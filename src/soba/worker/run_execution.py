@@ -39,8 +39,9 @@ class RunExecution:
         state = self._state
         try:
             await self._slot.acquire()
-            await self._attempt.confirm()
-            await self._run_session()
+            async with state.session_locks.setdefault(self._start.session, asyncio.Lock()):
+                await self._attempt.confirm()
+                await self._run_session()
         except asyncio.CancelledError:
             self._attempt.fail("cancelled", "The run was cancelled.", "cancelled")
         except SobaError as error:

@@ -14,6 +14,7 @@ def upgrade() -> None:
     """Add the columns, tables and indexes."""
     _add_queue()
     _add_budgets()
+    op.add_column("runs", sa.Column("awaits_receipt", sa.Boolean()))
     op.create_index("runs_by_session", "runs", ["session_id", "created"])
 
 
