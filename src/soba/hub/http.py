@@ -1,5 +1,7 @@
 """Request parsing, authentication and JSON responses, shared by the hub's routes."""
 
+import asyncio
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -8,12 +10,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from soba.core.hub_protocol import MAX_BODY_BYTES
+from soba.core.json_values import MAX_JSON_VALUES, JsonValueCounter
 from soba.gateway.chat_completions import error_body
 from soba.hub import accounts
 from soba.hub.errors import ApiError
 from soba.hub.state import Hub
 
 T = TypeVar("T")
+
+_BODY_SECONDS = 300
 
 
 def get_hub(request: Request) -> Hub:
@@ -35,23 +40,43 @@ async def authenticate_request(request: Request, rate_limited: bool = True) -> a
     )
 
 
-async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytearray:
-    """Read a request's body, failing with 413 if it exceeds `max_bytes`."""
+async def read_body(
+    request: Request,
+    max_bytes: int = MAX_BODY_BYTES,
+    check_chunk: Callable[[bytes], None] = lambda chunk: None,
+) -> bytearray:
+    """Read a request's body, failing with 413 if it exceeds `max_bytes`, or 408 if it is slow."""
     too_large = ApiError(413, "request_too_large", f"A body may have {max_bytes:,} bytes at most.")
     if int(request.headers.get("content-length", 0)) > max_bytes:
         raise too_large
     data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > max_bytes:
-            raise too_large
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > max_bytes:
+                    raise too_large
+                check_chunk(chunk)
+    except TimeoutError:
+        message = f"A body must arrive within {_BODY_SECONDS} seconds."
+        raise ApiError(408, "request_timeout", message) from None
     return data
 
 
 async def read_json(request: Request, kind: type[T], max_bytes: int = MAX_BODY_BYTES) -> T:
-    """Decode a request's JSON body as `kind`, failing with 400 if it is invalid."""
+    """Decode a request's JSON body as `kind`, failing with 400 if it is invalid.
+
+    A body with too many values fails with 413 as they arrive, before any is decoded.
+    """
+    counter = JsonValueCounter(MAX_JSON_VALUES)
+
+    def count_values(chunk: bytes) -> None:
+        if not counter.feed(chunk):
+            message = f"A body may hold {MAX_JSON_VALUES:,} JSON values at most."
+            raise ApiError(413, "request_too_large", message)
+
     try:
-        return msgspec.json.decode(await read_body(request, max_bytes), type=kind)
+        return msgspec.json.decode(await read_body(request, max_bytes, count_values), type=kind)
     except (ValueError, RecursionError) as error:
         raise ApiError(
             400, "invalid_request", f"The body is not what this takes: {error}."
