@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections.abc import Collection
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -32,13 +33,18 @@ _cache: dict[tuple[ProviderDefinition, str | None], list[ListedModel]] = {}
 
 
 async def discover_models(
-    connection: ProviderHttpClient, *, refresh: bool = False
+    connection: ProviderHttpClient, *, refresh: bool = False, expected: Collection[str] = ()
 ) -> list[ListedModel]:
-    """List the endpoint's models, cached for the life of the process. Raises ModelError."""
+    """List the endpoint's models, cached for the life of the process. Raises ModelError.
+
+    A cached list is not used if it lacks a model that has one of the `expected` ids.
+    """
     provider = connection.endpoint.provider
     if provider.cloud:  # Bedrock and Vertex AI have no such list, and Azure's lacks deployments
         return []
     key = (provider, connection.endpoint.key)
+    if expected and not any(model.id in expected for model in _cache.get(key, ())):
+        refresh = True
     if refresh or key not in _cache:
         if connection.endpoint.key_command:
             from soba.models.key_command import fetch_key_early

@@ -29,8 +29,7 @@ async def detect(
     session is on, which counts as something else even if it has just stopped.
     """
     last = {offer.id: offer for offer in earlier}
-    providers = [configured_provider_id(config), *all_providers(config.settings.registry)]
-    ids = dict.fromkeys(filter(None, [*RUNTIMES, *providers]))
+    ids = runtime_ids(config)
     unnamed = unnamed_ids(config)
     wanted = [name for name in ids if (name not in unnamed if only is None else name in only)]
     found = await asyncio.gather(*(probe(name, config, last.get(name)) for name in wanted))
@@ -44,6 +43,12 @@ async def detect(
         tuple(one for one in found if isinstance(one, RuntimeOffer)),
         tuple(one for one in found if isinstance(one, UnavailableRuntime)),
     )
+
+
+def runtime_ids(config: Config) -> list[str]:
+    """The id of every agent and provider, in the order in which `detect` reports them."""
+    providers = [configured_provider_id(config), *all_providers(config.settings.registry)]
+    return list(dict.fromkeys(filter(None, [*RUNTIMES, *providers])))
 
 
 def _is_set_up(config: Config) -> bool:

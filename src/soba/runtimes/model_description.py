@@ -60,8 +60,12 @@ async def describe_served_model(
 
     listing: list[ListedModel] = []
     if not model or _needs_listing(config, connection, model):
+        traits = traits_of(provider.id, provider.adapter)
+        # The user can add a model to these while this process runs.
+        may_be_new = traits.authoritative_listing or is_local_server(provider)
         try:
-            listing = await discover_models(connection)
+            expected = traits.spellings(model) if model and may_be_new else ()
+            listing = await discover_models(connection, expected=expected)
         except ModelError as error:
             problem = f"Cannot list the models of {connection.address}: {error}."
             if not (model or shipped_default(provider)):

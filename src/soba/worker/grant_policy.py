@@ -3,13 +3,13 @@
 import hashlib
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from msgspec.structs import fields, replace
 
 from soba.config.credentials import known_secrets
-from soba.config.endpoint import configured_provider_id, find_endpoint
+from soba.config.endpoint import ProviderEndpoint, configured_provider_id, find_endpoint
 from soba.config.layers import SettingSource
 from soba.config.loader import Config, load
 from soba.config.providers import all_providers
@@ -31,7 +31,7 @@ from soba.core.offers import (
 from soba.policy.modes import mode_for_grant
 from soba.routing.match import match
 from soba.routing.preset_selection import unnamed_ids
-from soba.runtimes.detection import detect
+from soba.runtimes.detection import detect, runtime_ids
 from soba.worker.grants import Grant, worker_folder
 from soba.worker.workspace_restrictions import entries_for, restrict, session_folders
 
@@ -150,17 +150,37 @@ def allowed_cost_classes(grant: Grant, budget_left: float) -> tuple[CostClass, .
     return tuple(allowed)
 
 
-async def detect_offers(grant: Grant, has_shell: bool) -> MachineOffers:
-    """Detect the runtimes that the grant covers. The others are withheld, and never contacted."""
+def granted_runtimes(grant: Grant) -> list[str]:
+    """The ids of the runtimes that the grant covers, in the order in which they are offered."""
     config = load_owner_config()
+    wanted = _wanted_runtimes(grant, _named_endpoints(config))
+    return [name for name in runtime_ids(config) if name in wanted]
+
+
+def _named_endpoints(config: Config) -> list[ProviderEndpoint]:
     providers = filter(
         None, [configured_provider_id(config), *all_providers(config.settings.registry)]
     )
     # A preset that the owner has never named is neither one of "all local models" nor reported.
     unnamed = unnamed_ids(config)
-    endpoints = [find_endpoint(config, n) for n in dict.fromkeys(providers) if n not in unnamed]
-    wanted = grant.runtimes or [one.provider.id for one in endpoints if one.cost_class == "local"]
-    found = await detect(config, wanted)
+    return [find_endpoint(config, n) for n in dict.fromkeys(providers) if n not in unnamed]
+
+
+def _wanted_runtimes(grant: Grant, endpoints: list[ProviderEndpoint]) -> Sequence[str]:
+    return grant.runtimes or [one.provider.id for one in endpoints if one.cost_class == "local"]
+
+
+async def detect_offers(
+    grant: Grant, has_shell: bool, only: Collection[str] | None = None
+) -> MachineOffers:
+    """Detect the runtimes that the grant covers, or `only` those of them.
+
+    The runtimes that it does not cover are withheld, and never contacted.
+    """
+    config = load_owner_config()
+    endpoints = _named_endpoints(config)
+    wanted = _wanted_runtimes(grant, endpoints)
+    found = await detect(config, [name for name in wanted if only is None or name in only])
     present = [*RUNTIMES, *(one.provider.id for one in endpoints if not one.lacks_key)]
     metered = {one.provider.id for one in endpoints if one.cost_class in METERED}
     withheld = []

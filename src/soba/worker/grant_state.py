@@ -15,6 +15,7 @@ from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
 from soba.worker.concurrency import ConcurrencyLimiter
 from soba.worker.grants import Grant, SpendingLedger
+from soba.worker.offer_tracker import OfferTracker
 
 _PLAN_LIMIT_COOLDOWN_SECONDS = 900
 
@@ -45,26 +46,26 @@ class GrantState:
         """Set when the offers should be detected again."""
         self.send_pending = asyncio.Event()
         """Set when there may be a new status or new events to send to the hub."""
-        self._has_shell = has_shell
+        self.tracker = OfferTracker(grant, has_shell, log, self._on_offers_changed)
         self._on_budget_spent = on_budget_spent
-        self._detected = MachineOffers()
         self._cooldown_until: dict[str, float] = {}
 
     async def refresh_offers(self) -> None:
         """Detect the runtimes and load the owner's settings again. On an error, offer nothing."""
         self.offers_stale.clear()
-        try:
-            self._detected = await grant_policy.detect_offers(self.grant, self._has_shell)
+        await self.tracker.detect()
+
+    def _on_offers_changed(self) -> None:
+        with contextlib.suppress(SobaError):  # detection reports it
             self.owner_config = grant_policy.load_owner_config()
             self.secrets = known_secrets(self.owner_config)
-        except SobaError as error:
-            self.log(f"Nothing is offered: {error}")
-            self._detected = MachineOffers()
         self.send_pending.set()
 
     def offers(self) -> MachineOffers:
         """The detected runtimes, less those that their cost or a plan's limit rules out now."""
-        allowed = grant_policy.filter_by_cost(self._detected, self.grant, self.ledger.remaining)
+        allowed = grant_policy.filter_by_cost(
+            self.tracker.current(), self.grant, self.ledger.remaining
+        )
         cooling = [name for name, until in self._cooldown_until.items() if until > time.monotonic()]
         return MachineOffers(
             tuple(offer for offer in allowed.offers if offer.id not in cooling),
@@ -88,12 +89,18 @@ class GrantState:
             self._on_budget_spent()
 
     def update_offers_after(self, result: Result) -> None:
-        """Pause a runtime that reached its plan's limit, or detect again after another failure."""
+        """Withhold a runtime that a run found unusable, and detect again after any failure."""
         code = result.error.code if result.error else None
         if code == "plan_limit":
             self._cooldown_until[result.runtime] = time.monotonic() + _PLAN_LIMIT_COOLDOWN_SECONDS
         elif result.status == "failed" and code != CHECK_FAILED:
+            self.tracker.after_failure(result.runtime, code or "")
             self.offers_stale.set()
+
+    async def recheck(self, runtime_id: str) -> None:
+        """Probe a runtime that would not open, so that the hub learns why before the failure."""
+        if self.tracker.is_offered(runtime_id):
+            await self.tracker.detect([runtime_id])
 
     @contextlib.asynccontextmanager
     async def keep_model_loaded(self, config: Config, choice: RuntimeChoice) -> AsyncIterator[None]:

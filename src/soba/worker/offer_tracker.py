@@ -1,0 +1,201 @@
+"""Keeps a grant's offers true as runtimes break, are mended, and gain or lose models."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable, Collection, Coroutine
+
+from soba.config.runtime_registry import RUNTIMES
+from soba.core.errors import SobaError
+from soba.core.hub_protocol import DetectOffers
+from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
+from soba.runtimes.sign_in_state import sign_in_command, sign_in_state
+from soba.worker import grant_policy
+from soba.worker.grants import Grant
+
+_REFUSED_SECONDS = 30
+"""How long credentials that were refused go untried, if they do not change."""
+_WATCH_PAUSES = (1, 1, 2, 2, *[5] * 24, *[15] * 32)
+"""The seconds between looks at a runtime that was lost. Then the regular detection is left."""
+_ANSWER_SECONDS = 3
+_MAX_ANSWERS = 32
+
+
+class OfferTracker:
+    """The runtimes that were last detected, less those that have failed since."""
+
+    def __init__(
+        self,
+        grant: Grant,
+        has_shell: bool,
+        log: Callable[[str], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`on_change` is called after each detection, and whenever `current` may differ."""
+        self.answered: tuple[str, ...] = ()
+        """The ids of the hub's latest `DetectOffers` that `current` takes account of."""
+        self._grant, self._has_shell, self._log, self._on_change = grant, has_shell, log, on_change
+        self._found: dict[str, RuntimeOffer | UnavailableRuntime] = {}
+        self._clock = itertools.count(1)
+        self._known_at: dict[str, int] = {}
+        """When the finding on each runtime was begun. A slower, earlier one cannot replace it."""
+        self._refused: dict[str, tuple[object, float]] = {}
+        """The runtimes whose credentials were refused: their sign-in then, and when to retry."""
+        self._watched: set[str] = set()
+        self._slow: set[str] = set()
+        """The runtimes whose probe outlasted the last answer. The next does not wait for them."""
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def current(self) -> MachineOffers:
+        """What can serve now, and why each other runtime cannot."""
+        return MachineOffers(
+            tuple(one for one in self._found.values() if isinstance(one, RuntimeOffer)),
+            tuple(one for one in self._found.values() if isinstance(one, UnavailableRuntime)),
+        )
+
+    def is_offered(self, runtime_id: str) -> bool:
+        """Whether a runtime can serve now, as far as is known."""
+        return isinstance(self._found.get(runtime_id), RuntimeOffer)
+
+    async def detect(self, only: Collection[str] | None = None) -> None:
+        """Probe the grant's runtimes, or `only` those. On an error, offer nothing."""
+        begun = next(self._clock)
+        try:
+            report = await grant_policy.detect_offers(self._grant, self._has_shell, only)
+            order = grant_policy.granted_runtimes(self._grant)
+        except SobaError as error:
+            if only is None or self._found:
+                self._log(f"Nothing is offered: {error}")
+            self._found = {}
+        else:
+            found: dict[str, RuntimeOffer | UnavailableRuntime] = {o.id: o for o in report.offers}
+            found |= {one.id: one for one in report.withheld}
+            for name in [*found, *self._found.keys() - found] if only is None else only:
+                if begun > self._known_at.get(name, 0):
+                    self._known_at[name] = begun
+                    self._store(name, self._unless_refused(found.get(name)))
+            # Among equals, the hub chooses the first.
+            self._found = {n: self._found[n] for n in [*order, *self._found] if n in self._found}
+        self._on_change()
+
+    def answer(self, question: DetectOffers) -> None:
+        """Begin to detect what a hub asks about. Its id then joins `answered`."""
+        self._start(self._answer(question))
+
+    def after_failure(self, runtime_id: str, code: str) -> None:
+        """Withhold a runtime at once if this error code shows that it would fail the next run too.
+
+        It is offered again when a probe finds it well. A probe cannot tell whether credentials
+        would be accepted, so refused ones must first change, or rest.
+        """
+        if not self.is_offered(runtime_id):
+            return
+        if code == "auth":
+            retry_at = time.monotonic() + _REFUSED_SECONDS
+            self._refused[runtime_id] = _sign_in_state(runtime_id), retry_at
+            unavailable = _refusal(runtime_id)
+        elif code == "connection":
+            fix = f"start its server, or see: soba provider show {runtime_id}"
+            unavailable = UnavailableRuntime(runtime_id, "It cannot be reached.", fix)
+        else:
+            return
+        self._known_at[runtime_id] = next(self._clock)
+        self._store(runtime_id, unavailable)
+        self._on_change()
+
+    async def aclose(self) -> None:
+        """End the probes that are under way."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _store(self, name: str, finding: RuntimeOffer | UnavailableRuntime | None) -> None:
+        earlier = self._found.get(name)
+        if finding is None and isinstance(earlier, RuntimeOffer):
+            self._log(f"{name} is no longer set up. Fix: {sign_in_command(name)}")
+        if finding is None:
+            self._found.pop(name, None)
+            return
+        self._found[name] = finding
+        if isinstance(finding, RuntimeOffer):
+            if isinstance(earlier, UnavailableRuntime):
+                self._log(f"{name} is offered again.")
+            return
+        is_lost = isinstance(earlier, RuntimeOffer)
+        is_expected = name in self._watched or name in self._grant.runtimes
+        if is_lost or (is_expected and finding != earlier):
+            self._log(f"{name} is not offered. {finding.reason} Fix: {finding.fix}")
+        if is_lost and name not in self._watched:
+            self._watched.add(name)
+            self._start(self._watch(name))
+
+    def _unless_refused(
+        self, finding: RuntimeOffer | UnavailableRuntime | None
+    ) -> RuntimeOffer | UnavailableRuntime | None:
+        if isinstance(finding, UnavailableRuntime):  # so a probe will also see it mended
+            self._refused.pop(finding.id, None)
+        elif finding and self._is_still_refused(finding.id):
+            return _refusal(finding.id)
+        return finding
+
+    def _is_still_refused(self, name: str) -> bool:
+        if name not in self._refused:
+            return False
+        state, retry_at = self._refused[name]
+        return time.monotonic() < retry_at and state == _sign_in_state(name)
+
+    async def _watch(self, name: str) -> None:
+        """Probe a runtime that was lost until it is back, and at once after a new sign-in."""
+        try:
+            for pause in _WATCH_PAUSES:
+                state = _sign_in_state(name)
+                for _ in range(pause):
+                    await asyncio.sleep(1)
+                    if state != _sign_in_state(name):
+                        break
+                if not self.is_offered(name):
+                    await self.detect([name])
+                if self.is_offered(name):
+                    return
+        finally:
+            self._watched.discard(name)
+
+    async def _answer(self, question: DetectOffers) -> None:
+        try:
+            names = grant_policy.granted_runtimes(self._grant)
+        except SobaError:
+            names = []
+        if question.runtimes is not None:
+            names = [name for name in names if name in question.runtimes]
+        # Probing an agent starts processes, and the models of one that works seldom change.
+        skips_agents = question.family == "model"
+        names = [n for n in names if not (n in RUNTIMES and (skips_agents or self.is_offered(n)))]
+        # Each by itself, so that one that hangs does not hold back the others.
+        probes = {name: self._start(self._probe_and_note_speed(name)) for name in names}
+        if awaited := [task for name, task in probes.items() if name not in self._slow]:
+            await asyncio.wait(awaited, timeout=_ANSWER_SECONDS)
+            self._slow |= {name for name, task in probes.items() if not task.done()}
+        self.answered = (*self.answered, question.id)[-_MAX_ANSWERS:]
+        self._on_change()
+
+    async def _probe_and_note_speed(self, name: str) -> None:
+        begun = time.monotonic()
+        await self.detect([name])
+        if time.monotonic() - begun < _ANSWER_SECONDS:
+            self._slow.discard(name)
+
+    def _start(self, work: Coroutine[None, None, None]) -> "asyncio.Task[None]":
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+def _refusal(name: str) -> UnavailableRuntime:
+    return UnavailableRuntime(name, "Its sign-in or key was refused.", sign_in_command(name))
+
+
+def _sign_in_state(name: str) -> object:
+    try:
+        return sign_in_state(grant_policy.load_owner_config(), name)
+    except SobaError:
+        return None
