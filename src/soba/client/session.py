@@ -2,16 +2,16 @@
 
 import asyncio
 import contextlib
-import os
-from collections.abc import AsyncIterator, Sequence
+import functools
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import NoReturn
 
 import httpx2
-import msgspec
 from msgspec.structs import replace
 
-from soba.client.backoff import Backoff
+from soba.client.backoff import HubError
 from soba.client.event_stream import EventStreamReader
+from soba.client.posted_run import PostedRun, post
 from soba.core import events
 from soba.core.accounting import UsageTotals
 from soba.core.clock import event_time
@@ -25,10 +25,10 @@ from soba.core.text import head_and_tail, replace_surrogates
 from soba.engine.tool_pipeline import call_tool
 from soba.system.http import httpx_proxy_options, is_loopback
 
-_SHORT_RETRY_SECONDS = 10
-"""How long to retry while the caller waits for a run to start, or for its cancellation."""
-_UNCONFIRMED_RETRY_SECONDS = 60
-"""The minimum once a request may have started a run, which giving up would leave unread."""
+_CANCEL_SECONDS = 10
+"""How long a cancellation may take to reach the hub, and a caller that has left may wait."""
+_EXIT_SECONDS = 5
+"""How long a cancellation may hold up a program that is exiting."""
 _LONG_RETRY_SECONDS = 300
 """How long to retry during a run."""
 _MAX_TOOL_RESULT_BYTES = 1 << 20
@@ -55,13 +55,15 @@ async def open_remote(
         raise ConfigError("A hub needs the app's key, in `key` or SOBA_HUB_KEY.")
     options = httpx_proxy_options(hub)
     options.setdefault("verify", hub.startswith("https://") or not is_loopback(hub))
-    async with httpx2.AsyncClient(
+    connect = functools.partial(
+        httpx2.AsyncClient,
         base_url=hub,
         headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
         **options,
         timeout=_HTTP_TIMEOUT,
-    ) as http:
-        session = RemoteSession(http, template, tools)
+    )
+    async with connect() as http:
+        session = RemoteSession(http, connect, template, tools)
         try:
             yield session
         finally:
@@ -72,20 +74,28 @@ class RemoteSession:
     """Sends prompts to a hub one at a time, relays their events and runs the app's tools."""
 
     def __init__(
-        self, http: httpx2.AsyncClient, template: RunRequest, tools: Sequence[ToolProtocol]
+        self,
+        http: httpx2.AsyncClient,
+        connect: Callable[[], httpx2.AsyncClient],
+        template: RunRequest,
+        tools: Sequence[ToolProtocol],
     ) -> None:
+        """`connect` makes another client like `http`."""
         self.id = template.session or ""
         self.totals = UsageTotals()
         """The tokens and the cost of the runs that have ended."""
         self.runtime_id = self.model = ""
         """The runtime and the model that the latest run was routed to."""
         self._http = http
+        self._connect = connect
         self._template = template
         self._tools = {tool.spec.name: tool for tool in tools}
         self._loop = asyncio.get_running_loop()
         self._task: asyncio.Task[Result] | None = None
         self._cancel_requested = asyncio.Event()
         self._cancelled = False
+        self._abandoned = asyncio.Event()
+        """Set when nobody wants the result of the current run any more."""
         self._listener: Emit | None = None
         self._listener_error: Exception | None = None
 
@@ -101,8 +111,9 @@ class RemoteSession:
             self._loop.call_soon_threadsafe(self._cancel_requested.set)
 
     async def cancel_and_wait(self) -> None:
-        """Cancel the current run, if there is one, and wait for it to end."""
+        """Cancel the current run, if there is one, and wait a limited time for it to end."""
         if self._task and self.running:
+            self._abandoned.set()
             self.cancel()
             await asyncio.wait([self._task])
 
@@ -127,7 +138,7 @@ class RemoteSession:
         if self._http.is_closed:
             raise SessionError("The session is closed.")
         self._listener, self._listener_error, self._cancelled = listener, None, False
-        self._cancel_requested = asyncio.Event()
+        self._cancel_requested, self._abandoned = asyncio.Event(), asyncio.Event()
         self._task = asyncio.create_task(self._run(replace_surrogates(prompt), check))
         try:
             result = await asyncio.shield(self._task)
@@ -141,34 +152,58 @@ class RemoteSession:
     async def _run(self, prompt: str, check: str | None) -> Result:
         check = check or self._template.check
         request = replace(self._template, prompt=prompt, session=self.id or None, check=check)
-        headers = {"Idempotency-Key": os.urandom(16).hex()}
-        state = (await self._post("/v1/runs", request, _SHORT_RETRY_SECONDS, headers)).json()
-        self.id, route = state["session_id"], f"/v1/runs/{state['id']}"
-        reader = EventStreamReader(self._http, route, _LONG_RETRY_SECONDS)
-        tasks = [asyncio.create_task(self._forward_cancellation(route, reader))]
+        run = PostedRun(request)
         try:
+            async with asyncio.timeout(None) as deadline:
+                result = await self._follow(run, deadline)
+            if result:
+                return result
+            error = RunError("cancelled", "The run was cancelled.")
+        except TimeoutError:
+            unknown = "its machine has yet to stop it" if run.cancel_sent else "it may continue"
+            message = f"The hub did not report the end of the cancelled run, so {unknown}."
+            error = RunError("cancelled" if run.cancel_sent else "hub_lost", message)
+        except SobaError as failure:
+            if not (run.id or (self._cancelled and isinstance(failure, HubError))):
+                raise
+            error = RunError(failure.code, str(failure))
+        except (asyncio.CancelledError, KeyboardInterrupt, SystemExit):
+            # The event loop is ending, and has cancelled the tasks that would tell the hub. They
+            # may also be closing the session's client.
+            with contextlib.suppress(TimeoutError, SobaError):
+                async with asyncio.timeout(_EXIT_SECONDS), self._connect() as http:
+                    await run.cancel(http, _EXIT_SECONDS)
+            raise
+        status: RunStatus = "cancelled" if self._cancelled else "failed"
+        verified = False if check else None
+        result = Result(status=status, error=error, session_id=self.id, verified=verified)
+        self._emit(
+            events.RunFinished(run_id=run.id, seq=run.seq + 1, time=event_time(), result=result)
+        )
+        return result
+
+    async def _follow(self, run: PostedRun, deadline: asyncio.Timeout) -> Result | None:
+        """Create the run and relay its events. Returns None if a cancel kept it from starting."""
+        created = asyncio.Event()
+        tasks = [asyncio.create_task(self._forward_cancellation(run, created, deadline))]
+        try:
+            if not await run.create(self._http, lambda: self._cancelled):
+                return None
+            self.id = run.session_id
+            created.set()
+            # The queue survives a restart of the hub, so a run that may wait outlasts an outage.
+            patience = _LONG_RETRY_SECONDS + run.request.wait_seconds
+            reader = EventStreamReader(self._http, run.route, patience)
+            tasks.append(asyncio.create_task(self._shorten_retries_on_cancel(reader)))
             async with contextlib.aclosing(reader.read()) as stream:
                 async for event in stream:
+                    run.seq = reader.seq
                     self._emit(event)
                     if isinstance(event, events.ToolRequested):
-                        tasks.append(asyncio.create_task(self._run_tool(route, event)))
+                        tasks.append(asyncio.create_task(self._run_tool(run.route, event)))
                     elif isinstance(event, events.RunFinished):
                         return event.result
             raise AssertionError("the stream ends only by raising")
-        except SobaError as error:
-            status: RunStatus = "cancelled" if self._cancelled else "failed"
-            result = Result(
-                status=status,
-                error=RunError(error.code, str(error)),
-                session_id=self.id,
-                verified=False if check else None,
-            )
-            self._emit(
-                events.RunFinished(
-                    run_id=state["id"], seq=reader.seq + 1, time=event_time(), result=result
-                )
-            )
-            return result
         finally:
             for task in tasks:
                 task.cancel()
@@ -184,12 +219,25 @@ class RemoteSession:
                 self._listener(event)
         except Exception as error:
             self._listener, self._listener_error = None, error
+            self._abandoned.set()
             self.cancel()
 
-    async def _forward_cancellation(self, route: str, reader: EventStreamReader) -> None:
+    async def _forward_cancellation(
+        self, run: PostedRun, created: asyncio.Event, deadline: asyncio.Timeout
+    ) -> None:
         await self._cancel_requested.wait()
-        reader.timeout = _SHORT_RETRY_SECONDS
-        await self._post(f"{route}/cancel", {}, _LONG_RETRY_SECONDS)
+        deadline.reschedule(self._loop.time() + _CANCEL_SECONDS)
+        await created.wait()
+        await run.cancel(self._http, _LONG_RETRY_SECONDS)
+        if not (self._abandoned.is_set() or deadline.expired()):
+            # The caller awaits the result, with its receipt, however long the machine takes.
+            deadline.reschedule(None)
+            await self._abandoned.wait()
+            deadline.reschedule(self._loop.time() + _CANCEL_SECONDS)
+
+    async def _shorten_retries_on_cancel(self, reader: EventStreamReader) -> None:
+        await self._cancel_requested.wait()
+        reader.timeout = _CANCEL_SECONDS
 
     async def _run_tool(self, route: str, call: events.ToolRequested) -> None:
         async def unavailable(request: object) -> NoReturn:
@@ -207,24 +255,4 @@ class RemoteSession:
         answer = AppToolResult(
             call.call_id, head_and_tail(result.text, _MAX_TOOL_RESULT_BYTES), result.is_error
         )
-        await self._post(f"{route}/tool-results", answer, _LONG_RETRY_SECONDS)
-
-    async def _post(
-        self, route: str, body: object, timeout: float, headers: dict[str, str] | None = None
-    ) -> httpx2.Response:
-        """Post `body`, retrying for `timeout` seconds. The request must be safe to send twice."""
-        backoff = Backoff(self._http, timeout)
-        while True:
-            try:
-                response = await self._http.post(
-                    route, content=msgspec.json.encode(body), headers=headers
-                )
-                if response.is_success:
-                    return response
-                if response.status_code >= 500:
-                    backoff.timeout = max(timeout, _UNCONFIRMED_RETRY_SECONDS)
-                await backoff.after_error_response(response)
-            except httpx2.HTTPError as error:
-                if not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout):
-                    backoff.timeout = max(timeout, _UNCONFIRMED_RETRY_SECONDS)
-                await backoff.after_connection_error(error)
+        await post(self._http, f"{route}/tool-results", answer, _LONG_RETRY_SECONDS)
