@@ -22,6 +22,7 @@ from soba.gateway.chat_request import translate_request
 from soba.models.client import ModelClient
 from soba.models.errors import ProviderError, provider_error
 from soba.models.fallbacks import lacks_responses_route
+from soba.models.reply_limits import ReplyLimit, limited_replies
 from soba.models.request_settings import RequestSettings
 from soba.models.wires import chat
 from soba.models.wires.surrogates import SurrogateJoiner
@@ -165,17 +166,21 @@ async def _forward(client: ModelClient, body: dict[str, Any], used: CompletionUs
     wants_usage = (body.get("stream_options") or {}).get("include_usage")
     reader = chat.Reader(client.request_settings, lambda event: _count_received(event, used))
     surrogates = SurrogateJoiner()
+    with limited_replies():
+        reply_limit = ReplyLimit(reader)
     try:
         async with contextlib.aclosing(client.documents(chat.ROUTE, sent)) as documents:
             async for data, is_whole in documents:
                 if data == "[DONE]":
                     continue
+                reply_limit.before_reading(data)
                 document = _parse_document(reader, surrogates, data, is_whole)
                 used.usage, used.cost = reader.usage, reader.cost
                 if is_whole and streamed:
                     document = _as_chunk(document)
                 if is_whole or document.get("choices") or wants_usage:
                     yield document, is_whole and not streamed
+        reply_limit.after_reading()
         if not reader.finished:
             raise ModelError("cut_off", "The model's answer stopped before the end.")
     finally:
@@ -233,7 +238,8 @@ async def _translate(
         return envelope | {"choices": [choice]}, False
 
     queue: asyncio.Queue[Event | None] = asyncio.Queue()
-    task = asyncio.create_task(client.complete_once(settings, request, queue.put_nowait))
+    with limited_replies():
+        task = asyncio.create_task(client.complete_once(settings, request, queue.put_nowait))
     task.add_done_callback(lambda _: queue.put_nowait(None))
     try:
         while event := await queue.get():

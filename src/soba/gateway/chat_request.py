@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from soba.core.errors import ModelError
 from soba.core.images import Image, parse_image
+from soba.core.json_values import MAX_JSON_VALUES, arguments_have_too_many_values
 from soba.core.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from soba.core.models import (
     DefaultReasoning,
@@ -123,6 +124,9 @@ def _reasoning(
 
 def _messages(parsed: list[_Message]) -> list[Message]:
     names = {call.id: call.function.name for message in parsed for call in message.tool_calls or ()}
+    texts = [call.function.arguments for message in parsed for call in message.tool_calls or ()]
+    if arguments_have_too_many_values(texts):
+        raise ValueError(f"its calls' arguments hold over {MAX_JSON_VALUES:,} JSON values")
     messages: list[Message] = []
     for message in parsed:
         if message.role == "user":

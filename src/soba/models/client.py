@@ -22,6 +22,7 @@ from soba.models.fallbacks import drop_for_lowest_reasoning, drop_rejected_optio
 from soba.models.history.outgoing import HistoryMemory, OutgoingRequest
 from soba.models.reasoning import with_lowest_reasoning
 from soba.models.rejected_tools import drop_rejected_tools
+from soba.models.reply_limits import ReplyLimit
 from soba.models.request_repair import repair_request, with_unused_ids
 from soba.models.request_settings import RequestSettings
 from soba.models.retry_delay import MAX_WAIT_SECONDS
@@ -155,9 +156,11 @@ class ModelClient:
             request = replace(request, messages=[_without_images(m) for m in request.messages])
         wire = load_wire(settings.wire)
         documents = self.documents(wire.ROUTE, wire.request_body(request, settings))
+        limit = ReplyLimit(reader)
         try:
             async with contextlib.aclosing(documents):
                 async for data, is_whole in documents:
+                    limit.before_reading(data)
                     reader.read(data, is_whole)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             # A web page means that the address is wrong, so a retry cannot help.
@@ -169,6 +172,7 @@ class ModelClient:
             # A finished reply can lack only its usage, which is not worth a second paid request.
             if not (reader.finished and error.code in ("cut_off", "timeout")):
                 raise
+        limit.after_reading()
         replies = (m for m in request.messages if isinstance(m, AssistantMessage))
         return reader.reply({call.id for message in replies for call in message.calls})
 

@@ -2,6 +2,7 @@
 
 import abc
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -94,6 +95,12 @@ class ModelStreamParser(abc.ABC):
         Chat templates and some APIs look for it there. A reasoning field takes its place.
         """
         return "" if self._reasoning else self._think_tags.block
+
+    def parts(self) -> Iterator[str]:
+        """Yield each piece of text that the reply holds so far, including its calls'."""
+        yield from (*self._text, *self._reasoning, *self._tagged_reasoning)
+        for call in self.calls:
+            yield from (call.id, call.name, *call.arguments)
 
     def partial_usage(self) -> Usage | None:
         """Return the usage of a stream that broke off, or None if none was reported.
