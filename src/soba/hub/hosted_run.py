@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from soba.config.credentials import known_secrets
 from soba.config.endpoint import find_endpoint
-from soba.core.errors import ToolError
-from soba.core.events import Emit, Event, RunFinished, RunStarted
+from soba.core.events import Emit, Event, RunStarted
 from soba.core.hub_protocol import CancelRun, EventBatch, StartRun, ToolOrApprovalReply
 from soba.core.messages import UserMessage
 from soba.core.protocols import ToolProtocol
 from soba.core.results import Result
 from soba.engine.in_memory_log import InMemoryConversationLog
 from soba.engine.remote.event_buffer import EventBuffer
+from soba.engine.remote.event_guard import EventSizeGuard
 from soba.engine.remote.tools import PendingAppReplies, RemoteTool
 from soba.engine.run import CANCELLED, Run, RunOutcome, stopped
 from soba.engine.run_context import RunLimits
@@ -46,6 +46,7 @@ class HostedRun:
         self.start = start
         self._hub = hub
         self._replies, self._events = PendingAppReplies(), EventBuffer()
+        self._guard = EventSizeGuard(self._events.add, self.stop)
         self._storing = asyncio.Lock()
         self._over = False
         """The database wants no more of this attempt's events."""
@@ -91,12 +92,7 @@ class HostedRun:
             if self._stop_outcome:
                 self.stop(self._stop_outcome)
             return
-        try:
-            self._events.add(event)
-        except ToolError as error:  # it is too large to store, but the run must still end
-            self.stop(stopped("failed", "bad_events", str(error)))
-            if isinstance(event, RunFinished):
-                self._events.add(replace(event, result=replace(event.result, text="")))
+        self._guard.add(event)
 
     async def _keep_storing_events(self) -> None:
         while not self._over:

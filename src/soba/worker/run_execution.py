@@ -10,7 +10,9 @@ from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.errors import SobaError
 from soba.core.hub_protocol import StartRun
 from soba.core.results import RunError
+from soba.engine.remote.event_guard import EventSizeGuard
 from soba.engine.remote.tools import REPLY_TIMEOUT_SECONDS, RemoteTool
+from soba.models.reply_limits import limited_replies
 from soba.session.local import open_local
 from soba.session.options import SessionOptions
 from soba.worker import grant_policy
@@ -27,6 +29,7 @@ class RunExecution:
         self._state = state
         self._start = start
         self._spending = RunSpending(state)
+        self._guard = EventSizeGuard(attempt.events.add, lambda _: self._cancel_session())
 
     async def execute(self) -> None:
         """Wait for a slot and run the prompt. An error or a cancellation becomes the result."""
@@ -34,12 +37,13 @@ class RunExecution:
         try:
             async with state.limiter.slot(state.grant.id):
                 await self._attempt.confirm()
-                await self._run_session()
+                with limited_replies():
+                    await self._run_session()
         except asyncio.CancelledError:
             self._attempt.fail("cancelled", "The run was cancelled.", "cancelled")
         except SobaError as error:
+            await state.recheck(self._start.choice.runtime)
             self._attempt.fail(error.code, state.secrets.scrub(str(error)))
-            state.offers_stale.set()
         except Exception as error:
             state.log(f"A run met a fault: {error!r}")
             self._attempt.fail("internal", "The worker has a fault.")
@@ -101,7 +105,11 @@ class RunExecution:
                 event = events.RunFinished(
                     result=replace(event.result, status="failed", error=error)
                 )
-        self._attempt.events.add(event)
+        self._guard.add(event)
+
+    def _cancel_session(self) -> None:
+        if session := self._attempt.session:
+            session.cancel()
 
     async def _before_step(self) -> None:
         await self._attempt.confirm()
