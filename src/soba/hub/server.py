@@ -25,6 +25,7 @@ from soba.hub.http import error_response, get_hub, json_response
 from soba.hub.openapi_document import build_openapi_document
 from soba.hub.routes import OPERATIONS, ApiOperation
 from soba.hub.state import Hub
+from soba.hub.unread_bodies import DiscardUnreadBodies
 from soba.hub.worker_connections import WorkerConnections
 
 _READINESS_TIMEOUT_SECONDS = 3
@@ -119,7 +120,7 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
         _log.warning("With no --nats, this must be the only replica, or completions will fail.")
     server = _Server(
         uvicorn.Config(
-            create_app(hub, connections),
+            DiscardUnreadBodies(create_app(hub, connections), hub.closing),
             # No access log: the address of a sign-in link is its secret.
             access_log=False,
             log_level="warning",

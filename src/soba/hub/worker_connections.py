@@ -20,9 +20,8 @@ from soba.hub import accounts, bus, completion_relay, dispatch, machine_leases, 
 from soba.hub.database import DatabaseUnavailable
 from soba.hub.state import Hub
 from soba.hub.worker_events import WorkerEventReceiver
+from soba.hub.worker_messages import OversizedBatch, decode_worker_message, refuse_batch
 
-_decode_message = msgspec.json.Decoder(WorkerMessage).decode
-_MAX_STATUS_BYTES = 2 << 20
 _SERVICE_RESTART_CODE = 1012
 _POLL_SECONDS = 10
 """How often to check for runs that the hub ended by itself, in case the notification was lost."""
@@ -158,19 +157,11 @@ class _WorkerConnection:
         await self.dismissed.wait()
         raise _CloseConnection(_SERVICE_RESTART_CODE, "This replica cannot serve for now.")
 
-    async def _receive(self) -> WorkerMessage | None:
+    async def _receive(self) -> WorkerMessage | OversizedBatch | None:
         message = await self._socket.receive()
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect
-        data = message.get("bytes") or message.get("text") or b""
-        with contextlib.suppress(ValueError, RecursionError):
-            found: WorkerMessage = _decode_message(data)
-            # A run's row takes names from it, and PostgreSQL's text cannot hold a NUL.
-            if not isinstance(found, WorkerStatus) or (
-                len(data) <= _MAX_STATUS_BYTES and rb"\u0000" not in msgspec.json.encode(found)
-            ):
-                return found
-        return None
+        return decode_worker_message(message.get("bytes") or message.get("text") or b"")
 
     async def _send(self, data: bytes) -> None:
         try:
@@ -188,6 +179,9 @@ class _WorkerConnection:
                     )
                 case EventBatch():
                     await self._events.receive(message)
+                case OversizedBatch():
+                    ack = await refuse_batch(hub, self.machine_id, message)
+                    await self._send(msgspec.json.encode(ack))
                 case CompletionChunk():
                     self.relay.send_chunk(message)
 
