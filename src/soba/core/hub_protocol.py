@@ -36,6 +36,9 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 DEFAULT_USER = "default"
 MAX_WAIT_SECONDS = 7 * 86_400
 
+DETECT_FEATURE = "detect"
+"""The feature of a worker that answers `DetectOffers`."""
+
 Priority = Literal["interactive", "batch"]
 
 
@@ -121,6 +124,8 @@ class WorkerStatus(Struct, frozen=True, tag="status"):
     grant: GrantSummary = GrantSummary()
     features: tuple[str, ...] = ()
     """The later additions to the protocol that the worker understands."""
+    detected: tuple[str, ...] = ()
+    """The ids of the latest `DetectOffers` that `report` answers."""
 
 
 class EventBatch(Struct, frozen=True, tag="events"):
@@ -216,6 +221,14 @@ class CancelCompletion(Struct, frozen=True, tag="drop"):
     id: Id
 
 
+class DetectOffers(Struct, frozen=True, tag="detect"):
+    """Asks a worker to detect these runtimes again, or any, and to put `id` in its status."""
+
+    id: Id
+    runtimes: tuple[str, ...] | None = None
+    family: str | None = None
+
+
 WorkerMessage = WorkerStatus | EventBatch | CompletionChunk
 HubMessage = (
     StartRun
@@ -225,4 +238,5 @@ HubMessage = (
     | SetDefaultModel
     | StartCompletion
     | CancelCompletion
+    | DetectOffers
 )

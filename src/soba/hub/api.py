@@ -15,7 +15,7 @@ from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest, Run
 from soba.core.models import CostClass
 from soba.core.protocols import find_conflicting_tool_name
 from soba.core.results import Result
-from soba.hub import bus, dispatch, machines, matching, placement, runs, tickets
+from soba.hub import bus, dispatch, machines, placement, runs, tickets
 from soba.hub.errors import ApiError
 from soba.hub.event_stream import follow_run
 from soba.hub.http import (
@@ -155,8 +155,8 @@ async def explain_route(request: Request) -> Response:
     hub, caller = get_hub(request), await authenticate_request(request)
     body = await read_json(request, RouteRequest)
     return json_response(
-        await hub.db.run(
-            matching.match_runtimes, caller.app_id, body.user, body.requirements, hub.hosted_offers
+        await hub.offer_refresher.match(
+            caller.app_id, body.user, body.requirements, hub.hosted_offers
         )
     )
 
@@ -168,7 +168,12 @@ async def create_run(request: Request) -> Response:
     if name := find_conflicting_tool_name(tool.name for tool in body.tools):
         raise ApiError(400, "invalid_request", f"The name `{name}` is taken by another tool.")
     key = validate(request.headers.get("idempotency-key"), Name | None, "Idempotency-Key")
-    run = await hub.db.run(placement.create, caller.app_id, body, key, hub.hosted_offers)
+    run = await hub.offer_refresher.place(
+        caller.app_id,
+        body,
+        hub.hosted_offers,
+        lambda: hub.db.run(placement.create, caller.app_id, body, key, hub.hosted_offers),
+    )
     hub.notify_changed([run])
     return json_response(run_state(run), 201)
 

@@ -56,7 +56,7 @@ class CompletionRelay:
                 return False
         elif header.type == "drop":
             self.chunk_counts.pop(header.id, None)
-        return header.type in ("complete", "drop", "set_default")
+        return header.type in ("complete", "drop", "set_default", "detect")
 
     def send_chunk(self, chunk: CompletionChunk) -> None:
         """Number a chunk and send it to the app's replica.

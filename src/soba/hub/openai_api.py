@@ -22,7 +22,7 @@ from soba.core.hub_protocol import DEFAULT_USER, CompletionChunk, Name, StartCom
 from soba.core.models import CostClass
 from soba.core.offers import UNMETERED, RuntimeChoice, RuntimeRequirements
 from soba.gateway.chat_completions import UNSUPPORTED_FIELDS, CompletionUsage, complete, error_chunk
-from soba.hub import accounts, billing, completion_relay, machine_leases, machines, matching
+from soba.hub import accounts, billing, completion_relay, machine_leases, machines
 from soba.hub.accounts import ApiCaller
 from soba.hub.errors import ApiError
 from soba.hub.http import authenticate_request, get_hub, json_response, read_json, validate
@@ -103,9 +103,7 @@ async def chat_completions(request: Request) -> Response:
         app_tools=bool(fields.tools),
         family="model",
     )
-    route = await hub.db.run(
-        matching.match_runtimes, caller.app_id, user, requirements, hub.hosted_offers
-    )
+    route = await hub.offer_refresher.match(caller.app_id, user, requirements, hub.hosted_offers)
     if not route.choices:
         reasons = " ".join(f"{one.runtime}: {one.reason}" for one in route.passed_over)
         raise ApiError(

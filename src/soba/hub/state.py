@@ -10,6 +10,7 @@ from soba.config.loader import Config
 from soba.core.offers import MachineOffers
 from soba.hub.bus import MessageBus, machine_subject, run_subject
 from soba.hub.database import Database
+from soba.hub.offer_refresh import OfferRefresher
 from soba.hub.runs import RunRow
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 
@@ -40,6 +41,7 @@ class Hub:
         self.options = options
         self.bus = MessageBus()
         self.hosted_offers = MachineOffers()
+        self.offer_refresher = OfferRefresher(database, self.bus)
         self.pool = ModelRuntimePool()
         self.draining = asyncio.Event()
         """Set when the hub is told to stop. Work in progress may still finish."""

@@ -9,6 +9,7 @@ from soba.core.errors import SobaError, StorageError
 from soba.core.hub_protocol import (
     CancelCompletion,
     CancelRun,
+    DetectOffers,
     EventsAck,
     HubMessage,
     SetDefaultModel,
@@ -19,6 +20,7 @@ from soba.core.hub_protocol import (
 )
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
+from soba.worker.completion_failures import updating_offers
 from soba.worker.completions import Send, serve_completion
 from soba.worker.concurrency import ConcurrencyLimiter
 from soba.worker.grant_state import GrantState
@@ -57,7 +59,13 @@ class GrantWorker:
         summary = hub_protocol.GrantSummary(
             grant.access, grant.runtimes, grant.monthly_budget, round(self.state.ledger.spent, 2)
         )
-        return WorkerStatus(hub_protocol.VERSION, self.state.offers(), summary)
+        return WorkerStatus(
+            hub_protocol.VERSION,
+            self.state.offers(),
+            summary,
+            (hub_protocol.DETECT_FEATURE,),
+            self.state.tracker.answered,
+        )
 
     def handle_message(self, message: HubMessage, send: Send) -> None:
         """Act on one message from the hub, without waiting. `send` carries a completion's reply."""
@@ -74,6 +82,8 @@ class GrantWorker:
                         attempt.replies.deliver(message)
                     elif attempt.task and not attempt.task.cancelling():
                         attempt.task.cancel()
+            case DetectOffers():
+                self.state.tracker.answer(message)
             case SetDefaultModel():
                 self._set_default_model(message)
             case StartCompletion() if message.id not in self._completions:
@@ -102,6 +112,7 @@ class GrantWorker:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self.state.tracker.aclose()
 
     def _stop_metered_runs(self) -> None:
         for attempt in self.attempts.values():
@@ -167,4 +178,6 @@ class GrantWorker:
 
     async def _serve_completion(self, message: StartCompletion, send: Send) -> None:
         async with self.state.limiter.slot(self.state.grant.id):
-            await serve_completion(self.state, message, send)
+            await serve_completion(
+                self.state, message, updating_offers(self.state, message.choice, send)
+            )
