@@ -115,8 +115,8 @@ class Session:
                     yield event
                 task.result()
             finally:
-                task.cancel()
-                await asyncio.wait([task])
+                if task.cancel():
+                    await asyncio.wait([task])
 
         generator = events()
         # After a `break`, Python closes the generator only later, and the session would be busy.
@@ -389,6 +389,14 @@ async def stream(
 
     Takes the keywords of `open_session`.
     """
+    if keywords.get("hub") or env_value("SOBA_HUB_URL"):
+        from soba.client.task_events import events_of_task
+
+        remote = events_of_task(lambda emit: arun(prompt, on_event=emit, images=images, **keywords))
+        async with contextlib.aclosing(remote):
+            async for event in remote:
+                yield event
+        return
     async with (
         _open_for_one_run(keywords) as session,
         contextlib.aclosing(session.stream(prompt, images=images)) as events,
