@@ -38,6 +38,9 @@ DEFAULT_USER = "default"
 MAX_WAIT_SECONDS = 7 * 86_400
 DEFAULT_GRACE_SECONDS = 120
 
+DETECT_FEATURE = "detect"
+"""The feature of a worker that answers `DetectOffers`."""
+
 Priority = Literal["interactive", "batch"]
 
 QUEUE_FEATURE = "queue"
@@ -126,6 +129,8 @@ class WorkerStatus(Struct, frozen=True, tag="status"):
     grant: GrantSummary = GrantSummary()
     features: tuple[str, ...] = ()
     """The later additions to the protocol that the worker understands."""
+    detected: tuple[str, ...] = ()
+    """The ids of the latest `DetectOffers` that `report` answers."""
 
 
 class EventBatch(Struct, frozen=True, tag="events"):
@@ -246,6 +251,14 @@ class CancelCompletion(Struct, frozen=True, tag="drop"):
     id: Id
 
 
+class DetectOffers(Struct, frozen=True, tag="detect"):
+    """Asks a worker to detect these runtimes again, or any, and to put `id` in its status."""
+
+    id: Id
+    runtimes: tuple[str, ...] | None = None
+    family: str | None = None
+
+
 WorkerMessage = WorkerStatus | EventBatch | CompletionChunk | TakeRuns
 HubMessage = (
     StartRun
@@ -256,4 +269,5 @@ HubMessage = (
     | SetDefaultModel
     | StartCompletion
     | CancelCompletion
+    | DetectOffers
 )

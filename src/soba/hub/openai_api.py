@@ -24,7 +24,7 @@ from soba.core.offers import (
     RuntimeRequirements,
 )
 from soba.gateway.chat_completions import UNSUPPORTED_FIELDS
-from soba.hub import billing, machines, matching
+from soba.hub import billing, machines
 from soba.hub.completion_attempt import CompletionAttempt, Refusal
 from soba.hub.errors import ApiError
 from soba.hub.http import authenticate_request, get_hub, json_response, read_json, validate
@@ -113,9 +113,7 @@ async def chat_completions(request: Request) -> Response:
         app_tools=bool(fields.tools),
         family="model",
     )
-    route = await hub.db.run(
-        matching.match_runtimes, caller.app_id, user, requirements, hub.hosted_offers
-    )
+    route = await hub.offer_refresher.match(caller.app_id, user, requirements, hub.hosted_offers)
     if not route.choices:
         reasons = " ".join(f"{one.runtime}: {one.reason}" for one in route.passed_over)
         raise ApiError(

@@ -33,9 +33,8 @@ from soba.hub.run_sender import RunSender
 from soba.hub.state import Hub
 from soba.hub.websocket_ping import PingableWebSocketProtocol
 from soba.hub.worker_events import WorkerEventReceiver
+from soba.hub.worker_messages import OversizedBatch, decode_worker_message, refuse_batch
 
-_decode_message = msgspec.json.Decoder(WorkerMessage).decode
-_MAX_STATUS_BYTES = 2 << 20
 _SERVICE_RESTART_CODE = 1012
 
 
@@ -196,19 +195,11 @@ class _WorkerConnection:
         await self.dismissed.wait()
         raise _CloseConnection(_SERVICE_RESTART_CODE, "This replica cannot serve for now.")
 
-    async def _receive(self) -> WorkerMessage | None:
+    async def _receive(self) -> WorkerMessage | OversizedBatch | None:
         message = await self._socket.receive()
         if message["type"] == "websocket.disconnect":
             raise WebSocketDisconnect
-        data = message.get("bytes") or message.get("text") or b""
-        with contextlib.suppress(ValueError, RecursionError):
-            found: WorkerMessage = _decode_message(data)
-            # A run's row takes names from it, and PostgreSQL's text cannot hold a NUL.
-            if not isinstance(found, WorkerStatus) or (
-                len(data) <= _MAX_STATUS_BYTES and rb"\u0000" not in msgspec.json.encode(found)
-            ):
-                return found
-        return None
+        return decode_worker_message(message.get("bytes") or message.get("text") or b"")
 
     async def _send(self, data: bytes) -> None:
         try:
@@ -230,6 +221,9 @@ class _WorkerConnection:
                         self._runs.run_started()
                 case TakeRuns():
                     await self._runs.send_pending(message)
+                case OversizedBatch():
+                    ack = await refuse_batch(hub, self.machine_id, message)
+                    await self._send(msgspec.json.encode(ack))
                 case CompletionChunk():
                     self.relay.send_chunk(message)
 

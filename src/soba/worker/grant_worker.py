@@ -10,6 +10,7 @@ from soba.core.errors import SobaError, StorageError
 from soba.core.hub_protocol import (
     CancelCompletion,
     CancelRun,
+    DetectOffers,
     EventsAck,
     HubMessage,
     RunsQueued,
@@ -23,6 +24,7 @@ from soba.core.missed_runs import HISTORY_FEATURE
 from soba.gateway.chat_completions import busy_chunk
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.worker import grant_policy
+from soba.worker.completion_failures import updating_offers
 from soba.worker.completions import serve_completion
 from soba.worker.concurrency import ConcurrencyLimiter, RunSlot, Slot, SlotPriority
 from soba.worker.grant_state import GrantState
@@ -32,7 +34,7 @@ from soba.worker.run_attempt import RunAttempt
 from soba.worker.run_execution import RunExecution
 from soba.worker.run_fetcher import RunFetcher
 
-_FEATURES = (hub_protocol.QUEUE_FEATURE, HISTORY_FEATURE)
+_FEATURES = (hub_protocol.QUEUE_FEATURE, hub_protocol.DETECT_FEATURE, HISTORY_FEATURE)
 _MAX_WAITING = 1000
 """How many runs, and how many completions, a hub may have open here beyond the slots."""
 _COMPLETION_WAIT_SECONDS = 300
@@ -68,7 +70,13 @@ class GrantWorker:
         summary = hub_protocol.GrantSummary(
             grant.access, grant.runtimes, grant.monthly_budget, round(self.state.ledger.spent, 2)
         )
-        return WorkerStatus(hub_protocol.VERSION, self.state.offers(), summary, _FEATURES)
+        return WorkerStatus(
+            hub_protocol.VERSION,
+            self.state.offers(),
+            summary,
+            _FEATURES,
+            self.state.tracker.answered,
+        )
 
     def handle_message(self, message: HubMessage, socket: HubSocket) -> None:
         """Act on one message that came over `socket`, without waiting."""
@@ -87,6 +95,8 @@ class GrantWorker:
                         attempt.replies.deliver(message)
                     elif attempt.task and not attempt.task.cancelling():
                         attempt.task.cancel()
+            case DetectOffers():
+                self.state.tracker.answer(message)
             case SetDefaultModel():
                 self._set_default_model(message)
             case StartCompletion() if message.id not in self._completions:
@@ -116,6 +126,7 @@ class GrantWorker:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self.state.tracker.aclose()
 
     def _stop_metered_runs(self) -> None:
         for attempt in self.attempts.values():
@@ -201,6 +212,7 @@ class GrantWorker:
                 await socket.send(busy_chunk(message.id, reason))
             # A hub that gave up on the connection during a sleep has had it served elsewhere.
             elif await socket.confirm_open():
-                await serve_completion(self.state, message, socket.send)
+                send = updating_offers(self.state, message.choice, socket.send)
+                await serve_completion(self.state, message, send)
         finally:
             limiter.release(slot)
