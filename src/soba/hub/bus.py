@@ -1,20 +1,20 @@
 """Publish and subscribe between the hub's connections, within a replica and across replicas.
 
 Durable state is in the database, and a notification only tells subscribers to read it now, so a
-lost notification causes a delay and loses no data. Completions are not stored, so their content
-travels on the bus itself.
+lost notification causes a delay and loses no data. Completions, which are not stored, and previews,
+which are stored later, travel on the bus itself.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 _MAX_UNREAD_BYTES = 64 << 20
 
 
 def run_subject(run_id: str) -> str:
-    """Return the subject that is notified when a run changes."""
+    """Return the subject that is notified when a run changes, and that carries its previews."""
     return f"run.{run_id}"
 
 
@@ -80,13 +80,17 @@ class MessageBus:
 
     def __init__(self) -> None:
         self.transport: ClusterTransport | None = None
-        self._subscribers: dict[str, set[BusSubscription]] = {}
+        self._subscribers: dict[str, set[Callable[[bytes], None]]] = {}
 
     def notify(self, subject: str) -> None:
         """Wake every subscriber to a subject, on every replica."""
-        self.deliver_locally(subject)
+        self.publish(subject, b"")
+
+    def publish(self, subject: str, message: bytes) -> None:
+        """Send a message to every subscriber to a subject, on every replica."""
+        self.deliver_locally(subject, message)
         if self.transport:
-            self.transport.send(subject, b"")
+            self.transport.send(subject, message)
 
     def send(self, subject: str, message: bytes) -> None:
         """Send a message to a subject's only subscriber, on whichever replica it is."""
@@ -99,8 +103,8 @@ class MessageBus:
 
     def deliver_locally(self, subject: str, message: bytes = b"") -> bool:
         """Deliver to this replica's subscribers only, and return whether there are any."""
-        for subscription in self._subscribers.get(subject, ()):
-            subscription.put(message)
+        for deliver in self._subscribers.get(subject, ()):
+            deliver(message)
         return subject in self._subscribers
 
     @contextlib.contextmanager
@@ -109,13 +113,22 @@ class MessageBus:
     ) -> Iterator[BusSubscription]:
         """Subscribe to a subject for the duration of a `with` block."""
         subscription = BusSubscription(max_bytes)
+        with self.listen(subject, subscription.put):
+            yield subscription
+
+    @contextlib.contextmanager
+    def listen(self, subject: str, deliver: Callable[[bytes], None]) -> Iterator[None]:
+        """Call `deliver` with each message on a subject, for the duration of a `with` block.
+
+        It may publish, but must not raise, or add or remove a listener.
+        """
         if self.transport and subject not in self._subscribers:
             self.transport.subscribe(subject)
-        self._subscribers.setdefault(subject, set()).add(subscription)
+        self._subscribers.setdefault(subject, set()).add(deliver)
         try:
-            yield subscription
+            yield
         finally:
-            self._subscribers[subject].remove(subscription)
+            self._subscribers[subject].remove(deliver)
             if not self._subscribers[subject]:
                 del self._subscribers[subject]
                 if self.transport:

@@ -11,16 +11,13 @@ from soba.core.models import CostClass
 from soba.core.offers import MachineOffers
 from soba.core.results import Result
 from soba.hub import billing, late_receipts
-from soba.hub.event_log import append_events
+from soba.hub.event_log import MAX_RUN_BYTES, append_attempt_events
 from soba.hub.machines import HOSTED
 from soba.hub.placement import finish_or_fail_over
 from soba.hub.run_endings import abort
 from soba.hub.runs import RunRow, find, find_and_lock
 from soba.hub.tables import waits
 
-MAX_RUN_BYTES = 256 << 20
-
-_DELTA_EVENTS = ("text_delta", "reasoning_delta")
 _ACTION_EVENTS = ("message", "tool_started")
 _WAIT_START_EVENTS = {"tool_requested": "tool", "approval_requested": "question"}
 _WAIT_END_EVENTS = {"tool_finished": "tool", "approval_resolved": "question"}
@@ -77,15 +74,16 @@ def store_events(
             item.type == "routed" and item.runtime == changes.get("runtime", run.runtime)
         ):
             continue  # the hub stored its own copy of each when it assigned the run
-        if item.type in _DELTA_EVENTS and kept and kept[-1]["type"] == item.type:
-            # The busier the hub, the longer the batches, and the fewer rows they need.
-            kept[-1]["text"] = f"{kept[-1].get('text', '')}{event.get('text', '')}"
-            continue
         kept.append(event)
         changes |= _apply_event(
             db, run, item, run.last_seq + len(kept), changes.get("cost_class", run.cost_class)
         )
-    append_events(db, run, kept, **changes)
+    # A batch holds every preview that an earlier connection may have shown, unless the worker has
+    # restarted and lost some with its journal.
+    restarted = result and result.error and result.error.code == "machine_lost"
+    if batch.events and not restarted:
+        changes |= {"reserved_seq": None, "reserved_by": None}
+    append_attempt_events(db, run, kept, **changes)
     if result:
         finish_or_fail_over(db, find(db, run.id), result, hosted)
     ack = EventsAck(run.id, run.attempt, changes["received"], over=result is not None)
