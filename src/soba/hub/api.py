@@ -144,6 +144,7 @@ async def delete_machine(request: Request) -> Response:
 
 async def revoke_machine(hub: Hub, machine_id: str) -> None:
     """Delete a machine, end or move its runs, and close its connection on any replica."""
+    await hub.previews.release_machine(machine_id)
     lost_runs = await hub.db.run(dispatch.remove_machine, machine_id, hub.hosted_offers)
     hub.notify_changed(lost_runs)
     hub.count_finished(lost_runs)

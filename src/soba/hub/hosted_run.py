@@ -23,8 +23,8 @@ from soba.engine.run import CANCELLED, Run, RunOutcome, stopped
 from soba.engine.run_context import RunLimits
 from soba.engine.run_environment import RunEnvironment
 from soba.engine.runner import Runner
-from soba.hub import billing, event_batches, runs, tables
-from soba.hub.machines import HOSTED
+from soba.hub import billing, runs, tables
+from soba.hub.event_recorder import EventRecorder
 from soba.hub.state import Hub
 from soba.hub.tables import sessions
 from soba.runtimes.model_runtime import ModelRuntime
@@ -46,6 +46,7 @@ class HostedRun:
         self.start = start
         self._hub = hub
         self._replies, self._events = PendingAppReplies(), EventBuffer()
+        self._recorder = EventRecorder(hub)
         self._storing = asyncio.Lock()
         self._over = False
         """The database wants no more of this attempt's events."""
@@ -106,15 +107,11 @@ class HostedRun:
         self.stop(CANCELLED)
 
     async def _store_events(self) -> None:
-        hub, start, events = self._hub, self.start, self._events
+        start, events = self.start, self._events
         async with self._storing:
             while events.unacknowledged and not self._over:
                 batch = EventBatch(start.run, start.attempt, events.acknowledged, events.batch())
-                ack, stored = await hub.db.run_with_retry(
-                    event_batches.store_events, HOSTED, batch, hub.hosted_offers
-                )
-                hub.notify_changed([stored] if stored else [], to_machine=False)
-                hub.count_finished([stored] if stored else [])
+                ack = await self._recorder.record(batch)
                 events.acknowledge(ack.received)
                 self._over = ack.over
 

@@ -10,7 +10,9 @@ from soba.config.loader import Config
 from soba.core.offers import MachineOffers
 from soba.hub.bus import MessageBus, machine_subject, run_subject
 from soba.hub.database import Database
+from soba.hub.previews import PreviewWriter
 from soba.hub.runs import RunRow
+from soba.hub.stream_poller import StreamPoller
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 
 
@@ -39,6 +41,8 @@ class Hub:
         self.config = config
         self.options = options
         self.bus = MessageBus()
+        self.previews = PreviewWriter(database, self.bus)
+        self.stream_poller = StreamPoller(database)
         self.hosted_offers = MachineOffers()
         self.pool = ModelRuntimePool()
         self.draining = asyncio.Event()

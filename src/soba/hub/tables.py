@@ -106,6 +106,9 @@ runs = Table(
     Column("result", LargeBinary),
     Column("created", Double, nullable=False),
     Column("finished", Double),
+    # Previews up to this `seq` may have been shown and not stored. See preview_reservations.py.
+    Column("reserved_seq", Integer),
+    Column("reserved_by", Text),
     Index("runs_by_key", "app_id", "idempotency_key", unique=True),
     Index("runs_by_machine", "machine_id", "finished"),
     Index("runs_by_user", "app_id", "user_id", "created"),
@@ -122,6 +125,8 @@ events = Table(
     Column("run_id", Text, primary_key=True),
     Column("seq", Integer, primary_key=True),
     Column("data", LargeBinary, nullable=False),
+    # Set if `data` merges several previews: the length and the time of each. See event_log.py.
+    Column("parts", LargeBinary),
 )
 
 # What a run waits for: a tool's result from the app, or an answer from the machine's owner.

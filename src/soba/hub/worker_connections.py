@@ -115,7 +115,7 @@ class _WorkerConnection:
         self._socket = socket
         self._sent: dispatch.SentMessages = frozenset()
         self._events = WorkerEventReceiver(
-            hub, machine_id, self._require_latest_connection, self._send
+            hub, machine_id, self.id, self._require_latest_connection, self._send
         )
 
     async def serve(self) -> None:
@@ -142,6 +142,7 @@ class _WorkerConnection:
                     # Before any acknowledgement: a worker that had been told to forget a run, and
                     # then to start it, would do it twice.
                     await self._send_pending()
+                    group.create_task(self._events.serve())
                     group.create_task(self._handle_messages())
                     group.create_task(self._watch_pending(notifications))
                     group.create_task(self._forward_relayed(relayed))
