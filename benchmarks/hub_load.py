@@ -28,7 +28,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from soba.hub import machines, tickets
 from soba.hub.database import Database
-from support.command import NOBODY
 from support.hub import App, Hub
 from support.servers import Nats, Postgres, query
 
@@ -39,6 +38,7 @@ BUDGET_DELAYS = {200: 0.25, 500: 1.0}
 EVENT_SECONDS = 0.04
 """As often as a real worker cuts a model's text into events."""
 OPENED_AT_ONCE = 8
+NOBODY = "http://127.0.0.1:9"
 BUDGET_MIB, BUDGET_RATIO = 500, 1.25
 
 MODELS = [{"id": f"model-{number}"} for number in range(5)]

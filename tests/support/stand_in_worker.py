@@ -8,6 +8,7 @@ from websockets.sync.client import connect
 from support.hub import until
 
 OFFER = {"id": "lab", "name": "lab", "family": "model", "cost_class": "local"}
+OFFER |= {"models": [{"id": "model"}], "default_model": "model"}
 FINISHED = {"type": "run_finished", "result": {"status": "completed"}}
 
 
