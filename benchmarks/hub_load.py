@@ -191,7 +191,8 @@ async def measure(hub: Hub, app: App, watched: dict[str, psutil.Process], short:
         await asyncio.sleep(3)
         print(f"{len(tasks)} workers: {watched['replica'].memory_info().rss >> 20} MiB")
 
-    limits = httpx2.Limits(max_connections=None)
+    # The hub closes a connection that is idle for 5 s, which must not race with a request.
+    limits = httpx2.Limits(max_connections=None, keepalive_expiry=1)
     async with httpx2.AsyncClient(
         base_url=hub.url, headers=app.http.headers, trust_env=False, timeout=120, limits=limits
     ) as http:

@@ -6,7 +6,7 @@ valid event with all of their text and the last one's `seq`, and `parts` says ho
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -41,7 +41,8 @@ _ROWS = (
 )
 
 
-class NumberedEvent(NamedTuple):
+# Thousands a second live long enough to bring on full collections, which pause every stream.
+class NumberedEvent(msgspec.Struct, frozen=True, gc=False):
     """An event with its run's id, its `seq` and its time. `data` is `fields` as JSON."""
 
     fields: dict[str, Any]

@@ -13,7 +13,7 @@ from soba.hub.event_recorder import EventRecorder
 from soba.hub.previews import PreviewBuffer, release_subject
 from soba.hub.state import Hub
 
-_PREVIEW_BATCHES_PER_SECOND = 1600
+_PREVIEW_BATCHES_PER_SECOND = 2000
 """What a replica takes from all of its workers together, until the longest delay is reached."""
 _MIN_ACK_DELAY_SECONDS = 0.03
 _MAX_ACK_DELAY_SECONDS = 0.5
