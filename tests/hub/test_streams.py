@@ -152,6 +152,7 @@ def test_a_run_ended_in_mid_message_keeps_its_previews(app):
     def cancel(worker):
         app.http.post(f"/v1/runs/{worker.run}/cancel")
         assert worker.receive("cancel")["run"] == worker.run
+        assert [worker.send(*deltas(""))["received"] for _ in range(2)] == [4, 5]
         worker.send({"type": "run_finished", "result": {"status": "cancelled"}})
 
     def cancel_offline(worker):

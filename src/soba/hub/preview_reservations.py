@@ -18,12 +18,12 @@ from soba.hub.tables import machines, runs
 
 RESERVED_EVENTS = 1000
 
-Outcome = Literal["stored", "locked", "offline", "lost"]
+Outcome = Literal["stored", "locked", "ending", "lost"]
 """What became of a holder's previews.
 
-`locked`: another transaction has the run, so try again. `offline`: they are stored, but the machine
-counts as offline, so the hub may end the run at any moment. `lost`: the run has ended or moved, or
-the connection was replaced.
+`locked`: another transaction has the run, so try again. `ending`: they are stored, but the run is
+being cancelled or its machine counts as offline, so the holder must stop. `lost`: the run has ended
+or moved, or the connection was replaced.
 """
 
 
@@ -57,6 +57,7 @@ _RESERVE = (
     _UPDATE_RUN.where(
         runs.c.attempt == sa.bindparam("number"),
         runs.c.finished.is_(None),
+        ~runs.c.cancelling,  # so that every answer to its worker comes from the database
         runs.c.received > 0,  # the first event is stored, as that makes the run's state `running`
         runs.c.reserved_by.is_(None) | (runs.c.reserved_by == sa.bindparam("token")),
     )
@@ -69,7 +70,7 @@ _LOCK_UNLESS_LOCKED = sa.select(runs.c.id).where(_RUNS).with_for_update(skip_loc
 _PROGRESS = (
     sa.select(
         *(runs.c.id, runs.c.reserved_by, runs.c.received, runs.c.last_seq, runs.c.size),
-        *(machines.c.connection, machines.c.online_until),
+        *(runs.c.cancelling, machines.c.connection, machines.c.online_until),
     )
     .outerjoin(machines, machines.c.id == runs.c.machine_id)
     .where(_RUNS, runs.c.finished.is_(None))
@@ -77,7 +78,7 @@ _PROGRESS = (
 
 
 def reserve(db: sa.Connection, run_id: str, attempt: int, token: str) -> Reservation | None:
-    """Reserve an attempt's next numbers, unless it is over or they are reserved already."""
+    """Reserve an attempt's next numbers, unless it is ending or they are reserved already."""
     row = db.execute(_RESERVE, {"run": run_id, "number": attempt, "token": token}).first()
     return Reservation(*row) if row else None
 
@@ -123,7 +124,7 @@ def store_previews(
         offline = holder.connection and (
             run.connection != holder.connection or run.online_until < time.time()
         )
-        outcomes.append("offline" if offline else "stored")
+        outcomes.append("ending" if offline or run.cancelling else "stored")
     insert_events(db, new)
     if updates:
         db.execute(_UPDATE_RUN, updates)

@@ -220,5 +220,5 @@ class PreviewWriter:
                 buffer.mark_stored(previews)
             if outcome == "lost" or previews.release:
                 self.discard(buffer)
-            elif outcome == "offline":
+            elif outcome == "ending":
                 self.close(buffer)
