@@ -39,6 +39,8 @@ class MachinePresence:
             return True
         async with self._storing:
             self.asleep = not answered
+            if self.asleep:  # its runs may now end, and their previews must be stored first
+                await hub.previews.release_machine(self._machine_id)
             await hub.db.run_with_retry(self._store, answered)
         while self.asleep and (
             left := await hub.db.run_with_retry(

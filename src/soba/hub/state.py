@@ -13,7 +13,9 @@ from soba.hub.bus import MessageBus, machine_subject, run_subject
 from soba.hub.database import Database
 from soba.hub.hosted_budget import HostedBudgets
 from soba.hub.offer_refresh import OfferRefresher
+from soba.hub.previews import PreviewWriter
 from soba.hub.runs import RunRow
+from soba.hub.stream_poller import StreamPoller
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 
 
@@ -45,6 +47,8 @@ class Hub:
         self.options = options
         self.bus = MessageBus()
         self.budgets = HostedBudgets(database, self.bus)
+        self.previews = PreviewWriter(database, self.bus)
+        self.stream_poller = StreamPoller(database)
         self.hosted_offers = MachineOffers()
         self.offer_refresher = OfferRefresher(database, self.bus)
         self.pool = ModelRuntimePool()

@@ -134,7 +134,7 @@ class _WorkerConnection:
             hub, machine_id, self.presence, self._require_latest_connection, self._send
         )
         self._events = WorkerEventReceiver(
-            hub, machine_id, self._require_latest_connection, self._send
+            hub, machine_id, self.id, self._require_latest_connection, self._send
         )
 
     async def serve(self) -> None:
@@ -166,6 +166,7 @@ class _WorkerConnection:
                     # Before any acknowledgement: a worker that had been told to forget a run, and
                     # then to start it, would do it twice.
                     await self._runs.send_pending()
+                    group.create_task(self._events.serve())
                     group.create_task(self._handle_messages())
                     group.create_task(self._runs.watch(notifications))
                     group.create_task(self._runs.ping_while_busy())
