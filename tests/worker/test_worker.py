@@ -149,7 +149,8 @@ def test_a_hub_cannot_spend_past_the_budget(tmp_path):
     terms = {"runtimes": ["paid"], "monthly_budget": 0.004}
     with Machine(tmp_path / "machine") as machine, Misbehaving(machine, **terms) as hub:
         model = machine.server
-        assert hub.complete("paid", "own-key", max_tokens=10**6) == 503 and not model.requests
+        long = [{"role": "user", "content": "word " * 3000}]
+        assert hub.complete("paid", "own-key", messages=long) == 503 and not model.requests
 
         # A request that is cancelled before the provider has counted it still costs.
         def cut(run, event):

@@ -1,4 +1,4 @@
-"""The queue of runs, reservations, and a budget for each user.
+"""The queue of runs, budgets with reservations, late receipts, and previews that share rows.
 
 A replica of the first release may still be writing rows, so every new column has a default.
 """
@@ -15,6 +15,9 @@ def upgrade() -> None:
     _add_queue()
     _add_budgets()
     op.add_column("runs", sa.Column("awaits_receipt", sa.Boolean()))
+    op.add_column("runs", sa.Column("reserved_seq", sa.Integer()))
+    op.add_column("runs", sa.Column("reserved_by", sa.Text()))
+    op.add_column("events", sa.Column("parts", sa.LargeBinary()))
     op.create_index("runs_by_session", "runs", ["session_id", "created"])
 
 
