@@ -154,3 +154,13 @@ def test_a_local_model_with_prices_is_not_charged_to_the_grant(hub, machine):
     machine.pair(app := hub.app())
     machine.server.play("Done.")
     assert app.run().text == "Done." and spent(machine) == 0
+
+
+@pytest.mark.slow
+def test_a_run_that_the_grant_cannot_pay_for_moves_on_and_leaves_it_usable(hub, machine, server):
+    app = hub.app("Shop", "--monthly-budget", 5)
+    machine.pair(app, "--runtime", "paid", "--monthly-budget", 0.005).server.play("On the key.")
+    server.play("On the hub.")
+    accept = ["own-key", "hosted"]
+    assert app.run("word " * 4000, accept=accept).text == "On the hub."
+    assert app.run(accept=accept).text == "On the key."

@@ -161,7 +161,7 @@ def test_a_hub_cannot_spend_past_the_budget(tmp_path):
         statuses = [hub.run("paid", "local", cut, max_cost=1000)["status"] for _ in range(7)]
         assert statuses[0] == "cancelled" and statuses[-1] == "failed" and len(model.requests) < 6
         (grant,) = json.loads(machine.command("soba-worker", "grants", "--json").stdout)
-        assert 0.004 <= grant["spent"] < 0.006 and "token" not in grant
+        assert 0.002 < grant["spent"] <= 0.004 and "token" not in grant
 
 
 @pytest.mark.slow

@@ -135,9 +135,10 @@ def finish_or_fail_over(
     db: sa.Connection, run: RunRow, result: Result, hosted: MachineOffers
 ) -> None:
     """End a run, or move it to the next runtime if it failed before doing anything."""
-    failed = result.status == "failed" and not run.cancelling
-    request = load_request(db, run) if failed else None
     error = result.error or RunError("unknown", "It failed.")
+    # A budget with too little left is this runtime's failure, which the next one need not share.
+    failed = result.status == "failed" or (result.status, error.code) == ("limit", "budget")
+    request = load_request(db, run) if failed and not run.cancelling else None
     # The worker hands off a run that has acted, as only it knows what the run has done.
     if (
         request

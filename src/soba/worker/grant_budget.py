@@ -13,7 +13,7 @@ from soba.worker.grants import SpendingLedger
 _USEFUL_OUTPUT_TOKENS = 1024
 """The least to which an output limit is lowered because of money that is only held."""
 _LEFTOVER_DOLLARS = 0.01
-"""Less than this counts as spent once it fails to pay for a request, so that runs go elsewhere."""
+"""What is left of a mostly spent budget is written off below this, once it fails to pay."""
 _SPENT = "The monthly budget that this machine's owner granted has too little left for a request."
 _HELD = (
     "The monthly budget that this machine's owner granted is held by other requests, and none of "
@@ -51,7 +51,7 @@ class GrantBudget:
         async with self._queue:
             await self._wait_for_settlements(request, arrived)
             if (possible := request.affordable_output(ledger.remaining)) is None:
-                if not ledger.held and ledger.remaining < _LEFTOVER_DOLLARS:
+                if not ledger.held and ledger.remaining < min(_LEFTOVER_DOLLARS, ledger.spent):
                     ledger.close_month()
                     self._spend(0)
                 raise BudgetSpent(_SPENT)
