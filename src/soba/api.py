@@ -29,17 +29,22 @@ from soba.core.models import CostClass
 from soba.core.offers import Need, RuntimeRequirements
 from soba.core.protocols import Approver
 from soba.core.results import Result, Usage
+from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.engine.app_tools import Tool, adapt_app_tool, run_in_daemon_thread
+from soba.session.app_options import parse_app_options
 from soba.session.attachments import load_images
 from soba.session.local import LocalSession, open_local
 from soba.session.options import HookFunction, SessionOptions
 from soba.session.rewind_result import RewindResult
+from soba.session.run_keywords import with_run_keywords
 
 if TYPE_CHECKING:
     from soba.client.session import RemoteSession
+    from soba.session.input_files import FileContent
 
 Approve = Callable[[ApprovalRequest], bool | Decision | Awaitable[bool | Decision]]
-Files = Iterable[StrPath]
+Images = Iterable[StrPath | bytes]
+Files = Mapping[str, "FileContent"]
 Hooks = Mapping[str, HookFunction | Sequence[HookFunction]]
 OnEvent = Callable[[Event], Any]
 
@@ -61,8 +66,11 @@ class SessionStatus(Struct, frozen=True, kw_only=True):
 class Session:
     """A conversation with the agent, with one run at a time. Get one from `open_session`."""
 
-    def __init__(self, local: "LocalSession | RemoteSession") -> None:
+    def __init__(
+        self, local: "LocalSession | RemoteSession", defaults: RunInputs = NO_INPUTS
+    ) -> None:
         self._inner = local
+        self._defaults = defaults
         self._forks: set[contextlib.AsyncExitStack] = set()
 
     async def run(
@@ -70,31 +78,47 @@ class Session:
         prompt: str,
         *,
         on_event: OnEvent | None = None,
-        images: Files = (),
+        images: Images = (),
         check: str | None = None,
+        files: Files | None = None,
+        output: Any = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> Result:
         """Work on `prompt` and return the result. A failure during the run is in the result.
 
         `on_event`, sync or async, gets each event. If it raises, the run is cancelled and the
-        exception propagates from this call. `check` verifies this run, in place of the session's.
+        exception propagates from this call. `files` are written into the run's folder first.
+        `check`, `output` and `metadata` apply to this run, in place of the session's.
         """
-        validate_check(check)
         if on_event is None or not _is_async(on_event):
-            return await self._inner.run(prompt, on_event, load_images(images), check)
-        async with contextlib.aclosing(self.stream(prompt, images=images, check=check)) as events:
+            validate_check(check)
+            inputs = with_run_keywords(self._defaults, files, output, metadata)
+            return await self._inner.run(prompt, on_event, load_images(images), check, inputs)
+        events = self.stream(
+            prompt, images=images, check=check, files=files, output=output, metadata=metadata
+        )
+        async with contextlib.aclosing(events):
             async for event in events:
                 await on_event(event)
         assert isinstance(event, RunFinished)
         return event.result
 
     def stream(
-        self, prompt: str, *, images: Files = (), check: str | None = None
+        self,
+        prompt: str,
+        *,
+        images: Images = (),
+        check: str | None = None,
+        files: Files | None = None,
+        output: Any = None,
+        metadata: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[Event, None]:
         """Run `prompt` and yield its events, of which the last is `run_finished`.
 
         Leaving the iteration early cancels the run.
         """
         validate_check(check)
+        inputs = with_run_keywords(self._defaults, files, output, metadata)
         running = False
 
         def cancel_if_running() -> None:
@@ -109,7 +133,9 @@ class Session:
                 running = not isinstance(event, RunFinished)
                 queue.put_nowait(event)
 
-            task = asyncio.create_task(self._inner.run(prompt, listen, load_images(images), check))
+            task = asyncio.create_task(
+                self._inner.run(prompt, listen, load_images(images), check, inputs)
+            )
             task.add_done_callback(lambda _: queue.put_nowait(None))
             try:
                 while event := await queue.get():
@@ -147,7 +173,7 @@ class Session:
 
         With `await`, the copy is closed with this session. With `async with`, the block closes it.
         """
-        return _OpeningFork(self._local("fork"), self._forks)
+        return _OpeningFork(self._local("fork"), self._forks, self._defaults)
 
     def status(self) -> SessionStatus:
         """The session's id, runtime, mode and totals at this moment."""
@@ -177,15 +203,19 @@ class Session:
 class _OpeningFork:
     """What `Session.fork` returns, to be awaited or used in `async with`."""
 
-    def __init__(self, parent: LocalSession, open_forks: set[contextlib.AsyncExitStack]) -> None:
-        self._parent, self._open_forks = parent, open_forks
+    def __init__(
+        self, parent: LocalSession, open_forks: set[contextlib.AsyncExitStack], defaults: RunInputs
+    ) -> None:
+        self._parent, self._open_forks, self._defaults = parent, open_forks, defaults
         self._stack = contextlib.AsyncExitStack()
 
     def __await__(self) -> Generator[Any, None, Session]:
         return self.__aenter__().__await__()
 
     async def __aenter__(self) -> Session:
-        fork = Session(await self._stack.enter_async_context(self._parent.open_fork()))
+        fork = Session(
+            await self._stack.enter_async_context(self._parent.open_fork()), self._defaults
+        )
         self._stack.push_async_callback(fork._close_forks)
         self._open_forks.add(self._stack)
         return fork
@@ -214,7 +244,15 @@ class _SessionKeywords(TypedDict, total=False):
     max_cost: float | None
     handoff: bool
     check: str | None
-    hub: str | None
+    system: str | None
+    instructions: str | None
+    builtin_tools: Sequence[str] | None
+    max_turns: int | None
+    messages: Sequence[Mapping[str, str]] | None
+    output: Any
+    keep_files: bool
+    metadata: Mapping[str, str] | None
+    hub: str | Literal[False] | None
     key: str | None
     user: str | None
     wait_seconds: float
@@ -240,7 +278,15 @@ async def open_session(
     max_cost: float | None = None,
     handoff: bool = False,
     check: str | None = None,
-    hub: str | None = None,
+    system: str | None = None,
+    instructions: str | None = None,
+    builtin_tools: Sequence[str] | None = None,
+    max_turns: int | None = None,
+    messages: Sequence[Mapping[str, str]] | None = None,
+    output: Any = None,
+    keep_files: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    hub: str | Literal[False] | None = None,
     key: str | None = None,
     user: str | None = None,
     wait_seconds: float = 0,
@@ -270,8 +316,16 @@ async def open_session(
             through a hub, when its machine is off.
         check: The command that defines success. Soba runs it when the model answers, sends a
             failure back to the model, and reports the verdict as `Result.verified`.
+        system: The system prompt, in place of Soba's own.
+        instructions: Text to add to the system prompt.
+        builtin_tools: The names of Soba's own tools to offer, if not all.
+        max_turns: The limit on each run's turns. Through a hub, it can only lower the owner's.
+        messages: An earlier conversation to begin with, each a `role` and its `content`.
+        output: The type or JSON Schema of each run's `Result.output`.
+        keep_files: Whether `Result.read_file` can give the files that a run changed.
+        metadata: The app's own labels for each run.
         hub: A hub's URL, by default SOBA_HUB_URL. The run is then served there, and only `tools`,
-            `session` and the keywords from `accept` onwards apply.
+            `session` and the keywords from `accept` onwards apply. False forces a local run.
         key: The app's key on the hub, by default SOBA_HUB_KEY.
         user: The hub user whose machines serve the run.
         wait_seconds: How long a hub's run may wait for a machine that is offline, up to 7 days.
@@ -280,13 +334,15 @@ async def open_session(
     if isinstance(add_dirs, str):
         raise ConfigError("`add_dirs` must be a list of folders, not one string.")
     validate_check(check)
+    defaults = with_run_keywords(RunInputs(keep_files=keep_files), None, output, metadata)
+    app_options = parse_app_options(system, instructions, builtin_tools, max_turns, messages)
     app_tools = [adapt_app_tool(tool) for tool in tools]
     hook_functions = {}
     if hooks not in (None, {}):
         from soba.session.hooks.handlers import validate_functions
 
         hook_functions = validate_functions(hooks)
-    if hub := hub or env_value("SOBA_HUB_URL"):
+    if hub_url := _hub_url(hub):
         if hook_functions:
             raise ConfigError(
                 "A run through a hub happens elsewhere, and has no hooks. Drop `hooks`."
@@ -312,9 +368,12 @@ async def open_session(
             check=check,
             wait_seconds=wait_seconds or None,  # a 0.0 would be sent, and an older hub refuse it
             priority=priority,
+            **app_options,
         )
-        async with open_remote(hub, key or env_value("SOBA_HUB_KEY"), request, app_tools) as remote:
-            yield Session(remote)
+        async with open_remote(
+            hub_url, key or env_value("SOBA_HUB_KEY"), request, app_tools
+        ) as remote:
+            yield Session(remote, defaults)
         return
 
     if key is not None or user is not None:
@@ -351,9 +410,10 @@ async def open_session(
         requirements=requirements if should_match else None,
         fallback=requirements or RuntimeRequirements(),
         handoff=handoff,
+        **app_options,
     )
     async with open_local(config, options) as local:
-        opened = Session(local)
+        opened = Session(local, defaults)
         try:
             yield opened
         finally:
@@ -372,19 +432,21 @@ async def arun(
     prompt: str,
     *,
     on_event: OnEvent | None = None,
-    images: Files = (),
+    images: Images = (),
+    files: Files | None = None,
     **keywords: Unpack[_SessionKeywords],
 ) -> Result:
     """Run `prompt` in a session of its own. Takes the keywords of `open_session`."""
     async with _open_for_one_run(keywords) as session:
-        return await session.run(prompt, on_event=on_event, images=images)
+        return await session.run(prompt, on_event=on_event, images=images, files=files)
 
 
 def run(
     prompt: str,
     *,
     on_event: OnEvent | None = None,
-    images: Files = (),
+    images: Images = (),
+    files: Files | None = None,
     **keywords: Unpack[_SessionKeywords],
 ) -> Result:
     """Run `prompt` synchronously, in code that has no event loop. Otherwise the same as `arun`."""
@@ -394,30 +456,40 @@ def run(
         pass
     else:
         raise ConfigError("soba.run() would block this event loop. Use: await soba.arun(...)")
-    return asyncio.run(arun(prompt, on_event=on_event, images=images, **keywords))
+    return asyncio.run(arun(prompt, on_event=on_event, images=images, files=files, **keywords))
 
 
 async def stream(
-    prompt: str, *, images: Files = (), **keywords: Unpack[_SessionKeywords]
+    prompt: str,
+    *,
+    images: Images = (),
+    files: Files | None = None,
+    **keywords: Unpack[_SessionKeywords],
 ) -> AsyncGenerator[Event, None]:
     """Run `prompt` in a session of its own, and yield its events.
 
     Takes the keywords of `open_session`.
     """
-    if keywords.get("hub") or env_value("SOBA_HUB_URL"):
+    if _hub_url(keywords.get("hub")):
         from soba.client.task_events import events_of_task
 
-        remote = events_of_task(lambda emit: arun(prompt, on_event=emit, images=images, **keywords))
+        remote = events_of_task(
+            lambda emit: arun(prompt, on_event=emit, images=images, files=files, **keywords)
+        )
         async with contextlib.aclosing(remote):
             async for event in remote:
                 yield event
         return
     async with (
         _open_for_one_run(keywords) as session,
-        contextlib.aclosing(session.stream(prompt, images=images)) as events,
+        contextlib.aclosing(session.stream(prompt, images=images, files=files)) as events,
     ):
         async for event in events:
             yield event
+
+
+def _hub_url(hub: str | Literal[False] | None) -> str | None:
+    return None if hub is False else hub or env_value("SOBA_HUB_URL")
 
 
 def _is_async(function: Callable[..., Any]) -> bool:

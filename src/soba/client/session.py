@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from soba.client.backoff import HubError
 from soba.client.event_stream import EventStreamReader
 from soba.client.posted_run import PostedRun, post
+from soba.client.request_inputs import with_attachments
 from soba.core import events
 from soba.core.accounting import UsageTotals
 from soba.core.clock import event_time
@@ -21,6 +22,7 @@ from soba.core.hub_protocol import AppToolResult, RunRequest
 from soba.core.images import Image
 from soba.core.protocols import ToolContext, ToolProtocol, ToolResult
 from soba.core.results import Result, RunError, RunStatus
+from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.core.text import head_and_tail, replace_surrogates
 from soba.engine.remote.partial_receipt import PartialReceipt
 from soba.engine.tool_pipeline import call_tool
@@ -124,6 +126,7 @@ class RemoteSession:
         listener: Emit | None = None,
         images: Sequence[Image] = (),
         check: str | None = None,
+        inputs: RunInputs = NO_INPUTS,
     ) -> Result:
         """Run `prompt` through the hub, passing each event to `listener`, and return the result.
 
@@ -131,8 +134,6 @@ class RemoteSession:
         """
         if not isinstance(prompt, str) or not prompt.strip():
             raise ConfigError("The task is empty.")
-        if images:
-            raise ConfigError("A run through a hub takes no images.")
         if self.running and not self._cancelled:
             raise SessionError("The session is busy: wait for its run to end, or cancel it.")
         await self.cancel_and_wait()
@@ -140,7 +141,9 @@ class RemoteSession:
             raise SessionError("The session is closed.")
         self._listener, self._listener_error, self._cancelled = listener, None, False
         self._cancel_requested, self._abandoned = asyncio.Event(), asyncio.Event()
-        self._task = asyncio.create_task(self._run(replace_surrogates(prompt), check))
+        self._task = asyncio.create_task(
+            self._run(replace_surrogates(prompt), check, images, inputs)
+        )
         try:
             result = await asyncio.shield(self._task)
         except asyncio.CancelledError:
@@ -150,9 +153,21 @@ class RemoteSession:
             raise self._listener_error
         return result
 
-    async def _run(self, prompt: str, check: str | None) -> Result:
+    async def _run(
+        self, prompt: str, check: str | None, images: Sequence[Image], inputs: RunInputs
+    ) -> Result:
         check = check or self._template.check
-        request = replace(self._template, prompt=prompt, session=self.id or None, check=check)
+        request = replace(
+            self._template,
+            prompt=prompt,
+            session=self.id or None,
+            check=check,
+            messages=None if self.id != (self._template.session or "") else self._template.messages,
+            output_schema=inputs.output.schema if inputs.output else None,
+            keep_files=inputs.keep_files,
+            metadata=dict(inputs.metadata) or None,
+        )
+        request = await with_attachments(self._http, request, images, inputs.files)
         run, receipt = PostedRun(request), PartialReceipt()
         may_have_started = True
         try:

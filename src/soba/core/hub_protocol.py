@@ -8,10 +8,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct
 
+from soba.core.app_messages import AppMessage
+from soba.core.input_files import InputFile
 from soba.core.missed_runs import MissedRuns
 from soba.core.models import CostClass
 from soba.core.offers import (
     CHECK_FEATURE,
+    RUN_FEATURES,
     UNMETERED,
     Access,
     MachineOffers,
@@ -19,7 +22,9 @@ from soba.core.offers import (
     RuntimeChoice,
     RuntimeRequirements,
 )
+from soba.core.output_spec import OutputSpec
 from soba.core.results import CHECK_COMMAND_PATTERN
+from soba.core.run_inputs import RunInputs
 
 VERSION = 1
 MAX_BODY_BYTES = 20 << 20
@@ -70,6 +75,25 @@ class RouteRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_cost: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     check: Annotated[str, Meta(pattern=CHECK_COMMAND_PATTERN, max_length=100_000)] | None = None
     """The command that defines success. It runs on the machine, within the grant."""
+    system: str | None = None
+    """The system prompt, in place of Soba's own."""
+    instructions: str | None = None
+    """Text to add to the system prompt."""
+    builtin_tools: tuple[Name, ...] | None = None
+    """Which of Soba's own tools the run has. By default, all that its grant allows."""
+    max_turns: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    """A limit on turns, which can only lower the owner's."""
+    messages: tuple[AppMessage, ...] | None = None
+    """An earlier conversation, with which a new session begins."""
+
+    images: tuple[bytes, ...] | None = None
+    files: dict[str, bytes] | None = None
+
+    output_schema: dict[str, Any] | None = None
+    """The JSON Schema that the result's `output` must meet."""
+
+    keep_files: bool = False
+    """Whether the hub keeps the files that the run changes."""
 
     @property
     def requirements(self) -> RuntimeRequirements:
@@ -77,6 +101,7 @@ class RouteRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
         needs = self.needs
         if self.check and "shell" not in needs:
             needs = (*needs, "shell")
+        used = tuple(name for name in RUN_FEATURES if getattr(self, name) not in (None, False))
         return RuntimeRequirements(
             accept=self.accept,
             runtimes=self.runtimes,
@@ -84,7 +109,7 @@ class RouteRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
             needs=needs,
             app_tools=bool(self.tools),
             max_cost=self.max_cost or 0,
-            features=(CHECK_FEATURE,) if self.check else (),
+            features=(CHECK_FEATURE, *used) if self.check else used,
         )
 
 
@@ -98,6 +123,17 @@ class RunRequest(RouteRequest, frozen=True, kw_only=True):
     """How long the run may wait for an accepted machine that is offline."""
     priority: Priority = "interactive"
     """A `batch` run yields its machine's slots to interactive runs and to completions."""
+    metadata: dict[str, str] | None = None
+    """The app's own labels, which the hub gives back with the run."""
+
+    def inputs(self, files: tuple[InputFile, ...]) -> RunInputs:
+        """The run's inputs, given the files that have been fetched for it."""
+        return RunInputs(
+            files=files,
+            output=None if self.output_schema is None else OutputSpec(self.output_schema),
+            keep_files=self.keep_files,
+            metadata=self.metadata or {},
+        )
 
 
 class AppToolResult(Struct, frozen=True):

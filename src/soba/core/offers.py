@@ -6,11 +6,16 @@ from msgspec import UNSET, Struct, UnsetType
 
 from soba.core.models import CostClass, Pricing, ReasoningSupport
 
-Need = Literal["files", "shell"]
+Need = Literal["files", "shell", "vision"]
 """A capability that a run can require of a runtime."""
 
 CHECK_FEATURE = "check"
 """The feature of a worker that can run a request's `check`."""
+RUN_FEATURES = (
+    *("system", "instructions", "builtin_tools", "max_turns", "messages"),
+    *("images", "files", "output_schema", "keep_files"),
+)
+"""The fields of a run request that the first release's worker would ignore. Each is a feature."""
 
 Access = Literal["none", "read", "write"]
 """How much of its folder a grant gives to an app."""

@@ -1,6 +1,6 @@
 """The result of a run: its status, error, token usage and checks."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -63,3 +63,6 @@ class Result(Struct, frozen=True, kw_only=True):
     """The test files that existed before the run, and that it changed or deleted."""
     receipt_complete: bool = True
     """False if the run's machine was lost, so that it may have done and spent more than this."""
+    output: Any = None
+    """The validated answer of a run that was given `output`."""
+    run_id: str = ""

@@ -29,6 +29,7 @@ from soba.core.events import (
 )
 from soba.core.messages import AssistantMessage, ToolEffect
 from soba.core.results import RunError, RunStatus
+from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
 from soba.engine.conversation import REPLY_INTERRUPTED, Conversation
@@ -61,6 +62,7 @@ class Run:
         self.ancestors: tuple[Run, ...] = (parent, *parent.ancestors) if parent else ()
         """The parent first, and the run that a user started last."""
         self.secrets = secrets
+        self.inputs: RunInputs = NO_INPUTS
         self.totals = UsageTotals()
         """Its own requests and those of its children."""
         self.receipt = RunReceiptBuilder()

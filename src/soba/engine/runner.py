@@ -12,6 +12,7 @@ from soba.core.events import Emit, RunFinished, RunStarted
 from soba.core.messages import UserMessage
 from soba.core.protocols import ChildRunRequest, ModelRequest
 from soba.core.results import Result
+from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.engine.compaction.handoff import CONTINUE_TASK_MESSAGE
 from soba.engine.run import CANCELLED, Run, RunOutcome
 from soba.engine.run_context import RunContext
@@ -48,10 +49,16 @@ class Runner:
         self._closed = False
 
     async def run(
-        self, task: UserMessage, listener: Emit | None = None, check: RunCheck | None = None
+        self,
+        task: UserMessage,
+        listener: Emit | None = None,
+        check: RunCheck | None = None,
+        inputs: RunInputs = NO_INPUTS,
     ) -> Result:
         """Work on `task` until there is a result. Raises SessionError if a run is under way."""
-        return await self._run_exclusive(listener, lambda run: self._run_task(run, task, check))
+        return await self._run_exclusive(
+            listener, lambda run: self._run_task(run, task, check, inputs)
+        )
 
     async def compact(self, listener: Emit | None = None, focus: str = "") -> Result:
         """Compact the conversation, as a run with no task and no first or last event.
@@ -145,7 +152,10 @@ class Runner:
             raise run.listener_error
         return result
 
-    async def _run_task(self, run: Run, task: UserMessage, check: RunCheck | None) -> Result:
+    async def _run_task(
+        self, run: Run, task: UserMessage, check: RunCheck | None, inputs: RunInputs
+    ) -> Result:
+        run.inputs = inputs
         environment = self._environment
         runtime_id, model = environment.served_by
         run.recorder = environment.open_record(run, task)

@@ -9,7 +9,7 @@ from soba.config.endpoint import configured_provider_id
 from soba.config.presets import PRESET_IDS
 from soba.config.providers import AUTOMATIC_VENDORS, all_providers
 from soba.core.models import FREE
-from soba.core.offers import METERED, MachineOffers, RuntimeOffer, UnavailableRuntime
+from soba.core.offers import METERED, RUN_FEATURES, MachineOffers, RuntimeOffer, UnavailableRuntime
 from soba.hub.state import Hub
 from soba.routing.preset_selection import unnamed_ids
 from soba.runtimes.detection import detect
@@ -72,4 +72,11 @@ def _as_hosted_offer(offer: RuntimeOffer) -> RuntimeOffer:
     )
     models = tuple(model for model in priced if model.pricing)
     pricing = offer.pricing or default_pricing
-    return replace(offer, models=models, cost_class="hosted", capabilities=(), pricing=pricing)
+    return replace(
+        offer,
+        models=models,
+        cost_class="hosted",
+        capabilities=(),
+        features=RUN_FEATURES,
+        pricing=pricing,
+    )

@@ -83,7 +83,9 @@ class HostedRun:
         self._runner = Runner(environment)
         storing = asyncio.create_task(self._keep_storing_events())
         try:
-            await self._runner.run(UserMessage(start.request.prompt), self._on_event)
+            await self._runner.run(
+                UserMessage(start.request.prompt), self._on_event, None, start.request.inputs(())
+            )
             await storing
         except asyncio.CancelledError:
             # The run has ended all the same, and its last events tell the app so.

@@ -4,11 +4,12 @@ import time
 
 import sqlalchemy as sa
 
-from soba.hub import billing
+from soba.hub import billing, file_store
 from soba.hub.database import advisory_lock
-from soba.hub.tables import events, reservations, runs, sessions, tickets, user_spending
+from soba.hub.tables import events, files, reservations, runs, sessions, tickets, user_spending
 
 _BATCH_SIZE = 200
+_UNUSED_FILE_SECONDS = 86_400
 _BILLING_SECONDS = 62 * 86_400
 
 
@@ -24,6 +25,8 @@ def purge_expired(db: sa.Connection, retention_seconds: float) -> int:
     )
     advisory_lock(db, "forget")
     ids = db.scalars(old.limit(_BATCH_SIZE)).all()
+    file_store.delete(db, files.c.run_id.in_(ids))
+    file_store.delete(db, files.c.run_id.is_(None) & (files.c.created < now - _UNUSED_FILE_SECONDS))
     db.execute(events.delete().where(events.c.run_id.in_(ids)))
     db.execute(runs.update().where(runs.c.id.in_(ids)).values(request=None, result=None))
     db.execute(

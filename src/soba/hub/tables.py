@@ -149,6 +149,28 @@ events = Table(
     Column("parts", LargeBinary),
 )
 
+# A file has no `size` until it is whole, and no run until it is attached to one.
+files = Table(
+    "files",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("app_id", Text, nullable=False),
+    Column("run_id", Text),
+    Column("role", Text),
+    Column("name", Text),
+    Column("size", BigInteger),
+    Column("created", Double, nullable=False),
+    Index("files_by_run", "run_id", "created"),
+)
+
+file_chunks = Table(
+    "file_chunks",
+    metadata,
+    Column("file_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
 # What a run waits for: a tool's result from the app, or an answer from the machine's owner.
 waits = Table(
     "waits",

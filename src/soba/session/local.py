@@ -22,6 +22,7 @@ from soba.core.messages import Message, UserMessage
 from soba.core.models import CostClass, Reasoning
 from soba.core.offers import RuntimeChoice
 from soba.core.results import Result
+from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.core.text import replace_surrogates
 from soba.engine.approvals import UnaskedQuestion
 from soba.engine.conversation import pair_tool_results
@@ -197,6 +198,7 @@ class LocalSession(
         listener: Emit | None = None,
         images: Sequence[Image] = (),
         check: str | None = None,
+        inputs: RunInputs = NO_INPUTS,
     ) -> Result:
         """Work on `prompt`. Even if the caller is cancelled, the run ends with `run_finished`.
 
@@ -211,7 +213,7 @@ class LocalSession(
         self._tell_empty_conversation_of_files()
         self._save_choices()
         try:
-            return await self._runner.run(task, listener, run_check)
+            return await self._runner.run(task, listener, run_check, inputs)
         finally:
             if not self.running:
                 self._skills.run_ended()

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from soba.config.loader import StrPath
+from soba.core.app_messages import AppMessage
 from soba.core.budget import Budget
 from soba.core.offers import Access, MachineOffers, RuntimeChoice, RuntimeRequirements
 from soba.core.protocols import Approver, ToolProtocol
@@ -27,6 +28,16 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     approve: Approver | None = None
     ask_user: AskUser | None = None
     """Puts the model's questions to a person. Without it there is no `ask_user` tool."""
+    system: str | None = None
+    """The system prompt, in place of Soba's own."""
+    instructions: str | None = None
+    """Text to add to the system prompt."""
+    builtin_tools: Sequence[str] | None = None
+    """The names of the built-in tools to offer, if not all."""
+    max_turns: int | None = None
+    """An app's limit on turns. In a run from a hub, it can only lower the owner's."""
+    messages: Sequence[AppMessage] = ()
+    """An earlier conversation, with which a new session begins."""
     plan: bool = False
     """Whether the session starts by planning."""
     resume: str | None = None

@@ -21,6 +21,7 @@ from soba.core.models import CostClass
 from soba.core.offers import (
     CHECK_FEATURE,
     METERED,
+    RUN_FEATURES,
     MachineOffers,
     Need,
     RuntimeChoice,
@@ -206,7 +207,9 @@ async def detect_offers(
         )
         # A check runs in Soba's sandbox under every runtime.
         features = (CHECK_FEATURE,) if has_shell and "shell" in capabilities else ()
-        offers.append(replace(offer, capabilities=capabilities, features=features))
+        offers.append(
+            replace(offer, capabilities=capabilities, features=(*features, *RUN_FEATURES))
+        )
     return MachineOffers(tuple(offers), (*found.withheld, *withheld))
 
 

@@ -20,6 +20,7 @@ from soba.worker import grant_policy
 from soba.worker.concurrency import RunSlot
 from soba.worker.grant_state import GrantState
 from soba.worker.run_attempt import RunAttempt
+from soba.worker.run_files import fetch_attachments
 from soba.worker.run_spending import RunSpending
 
 
@@ -87,6 +88,11 @@ class RunExecution:
             choice=choice,
             handoff=request.handoff,
             access=grant.access,
+            system=request.system,
+            instructions=request.instructions,
+            builtin_tools=request.builtin_tools,
+            max_turns=request.max_turns,
+            messages=request.messages or (),
             budget=self._spending,
             before_step=self._before_step,
         )
@@ -100,7 +106,10 @@ class RunExecution:
             )
             if session.cost_class not in allowed:
                 raise SobaError(f"{choice.runtime} is now paid for in a way that is not allowed.")
-            await session.run(request.prompt, self._on_event)
+            async with fetch_attachments(grant, start) as (images, files):
+                await session.run(
+                    request.prompt, self._on_event, images, None, request.inputs(files)
+                )
 
     def _on_event(self, event: events.Event) -> None:
         state = self._state
