@@ -372,3 +372,16 @@ async def test_slash_commands(soba, server, workspace):
         await asyncio.sleep(0)
         await editor.agent.cancel(session)
         assert await waiting == "cancelled" and len(server.requests) == 4
+
+
+@in_a_loop
+@pytest.mark.slow
+async def test_a_cost_that_holds_an_estimate_is_marked(server, workspace):
+    provider = server.provider(pricing={"input": 1, "output": 1})
+    configure(**defining(provider | {"costClass": "own-key"}))
+    server.play("Hi.", Turn("Half", ending="cut"), "Done.")
+    async with started() as editor:
+        session = await editor.open(workspace)
+        for marks in (None, {"estimated": True}):
+            await editor.ask(session, "Go")
+            assert editor.of("usage_update")[-1]["cost"].get("_meta") == marks

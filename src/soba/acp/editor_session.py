@@ -209,6 +209,8 @@ class EditorSession:
     def _report_usage(self) -> None:
         session = self.session
         cost = None if session.cost is None else schema.Cost(amount=session.cost, currency="USD")
+        if cost and session.cost_estimated:
+            cost.field_meta = {"estimated": True}
         used, size = session.runtime_status().tokens, session.context_window
         self._updates.put(schema.UsageUpdate(used=used, size=size, cost=cost))
 
