@@ -11,9 +11,9 @@ import openai
 import pytest
 
 import soba
-from support import chat, messages
+from support import chat, messages, responses
 from support.hub import App, Hub, until
-from support.script import PIXEL, Fail, Turn
+from support.script import PIXEL, Fail, Raw, Turn
 from support.server import ModelServer
 
 pytestmark = pytest.mark.slow
@@ -215,3 +215,40 @@ def test_a_completions_lists_have_limits(start_hub, server):
         assert refused.status_code == 400
         assert f"`{field}` may have {count - 1:,} items" in refused.text
     assert not server.requests
+
+
+def oversized_reply(wire):
+    """One that is refused before any text has been read, and that never ends."""
+    piece = "x" * 1_000_000
+    if wire is chat:
+        return Raw([chat.delta(content=piece * 17)])
+    if wire is responses:
+        return Raw([{"type": "response.function_call_arguments.delta", "delta": piece}] * 20)
+    start = {"type": "message_start", "message": {"usage": {"input_tokens": 9, "output_tokens": 1}}}
+    delta = {"type": "input_json_delta", "partial_json": piece}
+    return Raw([start, *[{"type": "content_block_delta", "index": 0, "delta": delta}] * 20])
+
+
+@pytest.mark.parametrize("wire", [chat, responses, messages], ids=lambda wire: wire.ADAPTER)
+def test_a_reply_that_is_refused_for_its_size_is_charged_its_whole_limit(start_hub, wire):
+    with ModelServer(wire) as model:
+        hub = start_hub(model=model)
+        app = hub.app("Shop", "--monthly-budget", 1)
+        model.play(oversized_reply(wire), oversized_reply(wire))
+        assert "over 16 MiB" in ask(app, max_tokens=200, stream=True).text
+        assert totals(hub) == (0.2, 0)
+        result = app.run(accept=["hosted"])
+        assert "over 16 MiB" in result.error.message
+        assert (result.cost, result.cost_estimated) == (pytest.approx(0.8), True)
+        assert totals(hub) == (1, 0)
+
+
+def test_a_reply_that_is_refused_after_its_usage_has_come_is_charged_that_usage(start_hub, server):
+    hub = start_hub()
+    app = hub.app("Shop", "--monthly-budget", 1)
+    usage = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 300}}
+    pieces = [chat.delta(content="x" * 1_000_000)] * 16
+    server.play(Raw([usage, *pieces, chat.delta("stop", content="x" * 800_000)]))
+    result = app.run(accept=["hosted"])
+    assert "over 16 MiB" in result.error.message
+    assert (result.cost, result.cost_estimated, totals(hub)) == (0.3, False, (0.3, 0))

@@ -164,3 +164,46 @@ def test_a_run_that_the_grant_cannot_pay_for_moves_on_and_leaves_it_usable(hub, 
     accept = ["own-key", "hosted"]
     assert app.run("word " * 4000, accept=accept).text == "On the hub."
     assert app.run(accept=accept).text == "On the key."
+
+
+@pytest.mark.slow
+def test_a_completion_that_the_grant_cannot_pay_for_moves_on_or_is_refused_as_a_quota(hub, machine):
+    app = hub.app()
+    machine.pair(app, "--runtime", "paid", "--runtime", "lab", "--monthly-budget", 0.005)
+    machine.server.play("For free.")
+
+    def ask_accepting(classes):
+        body = {"user": "ann", "messages": [{"role": "user", "content": "word " * 4000}]}
+        return app.http.post("/v1/chat/completions", json=body, headers={"Soba-Accept": classes})
+
+    refused = ask_accepting("own-key")
+    assert (refused.status_code, refused.headers["X-Should-Retry"]) == (429, "false")
+    assert refused.json()["error"]["code"] == "insufficient_quota"
+    assert "this machine's owner" in refused.text
+    assert "For free." in ask_accepting("own-key, local").text
+
+
+@pytest.mark.slow
+def test_the_released_worker_reads_what_this_one_has_spent_and_reserved(hub, machine, old_release):
+    app = paired(hub, machine, 2)
+    machine.server.play(Turn("Partly", ending="hang"))
+    machine.server.otherwise = Turn("Done.", output_tokens=1000)
+    run = app.start(accept=["own-key"]).json()["id"]
+    until(lambda: machine.server.requests)
+    machine.kill()
+    machine.variables = old_release
+    assert spent(machine) == 0.5
+    machine.start()
+    app.events(run)
+    until(lambda: is_offered(app))
+    assert app.run(accept=["own-key"]).text == "Done."
+    machine.variables = {}
+    assert spent(machine) == pytest.approx(0.6)
+
+
+def test_a_request_does_not_wait_for_held_money_if_it_can_have_half_of_its_limit():
+    async def limits():
+        budget, size = Allowance(1.60005).budget, RequestSize(Pricing(0, 100), 0, 10_000)
+        return [(await budget.reserve(size)).max_output for _ in range(2)]
+
+    assert asyncio.run(limits()) == [10_000, 6000]

@@ -10,8 +10,14 @@ from soba.core.results import Usage
 
 MIN_OUTPUT_TOKENS = 16
 """The lowest that a budget sets an output limit. OpenAI's Responses API refuses less."""
+IMAGE_TOKENS = 5000
+"""What is reserved for an image. It is billed by its pixels, so its bytes say nothing."""
+FAILURES_AFTER_WORK = ("timeout", "cut_off", "bad_response")
+"""After these, the provider may bill the request though no output has come."""
 SETTLEMENT_WAIT_SECONDS = 20
 """How long a request waits for a settlement, when requests in flight hold money that it needs."""
+_AMPLE_OUTPUT = 4096
+_USEFUL_OUTPUT = 1024
 
 
 class BudgetSpent(SobaError):
@@ -26,6 +32,10 @@ class BudgetSpent(SobaError):
             f"The reply was cut off at {limit} tokens, which is all that the monthly budget "
             "could pay for."
         )
+
+
+class BudgetReserved(BudgetSpent):
+    """Requests in flight still hold what is left of a budget, so a later try may succeed."""
 
 
 class RequestSize(Struct, frozen=True):
@@ -54,12 +64,15 @@ class RequestSize(Struct, frozen=True):
             low, high = (middle, high) if self.cost(middle) <= dollars else (low, middle - 1)
         return low
 
-    def gains_by_waiting(self, free: float, held: float) -> bool:
-        """Whether the request could get a higher limit once the requests in flight have settled.
+    def output_to_grant(self, wanted: int, free: float, last_try: bool) -> int | None:
+        """The output limit to send now, or None to wait for requests in flight to settle.
 
-        They hold `held` dollars, and `free` dollars are left besides.
+        The unspent money pays for `wanted`, and they have reserved all but `free` dollars of it.
+        That lowers the limit only a little, or on the `last_try` to what is still useful.
         """
-        return self.affordable_output(free) != self.affordable_output(free + held)
+        limit = self.affordable_output(max(0, free))
+        enough = _USEFUL_OUTPUT if last_try else max(wanted // 2, _AMPLE_OUTPUT)
+        return None if limit is None or limit < min(wanted, enough) else limit
 
 
 class Reservation(Protocol):

@@ -11,8 +11,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from soba.core.budget import FAILURES_AFTER_WORK, BudgetReserved, BudgetSpent
 from soba.core.errors import ModelError, SobaError
-from soba.core.events import Event, ReasoningDelta, TextDelta, UsageReported
+from soba.core.events import Event, ReasoningDelta, TextDelta
 from soba.core.hub_protocol import CompletionChunk
 from soba.core.protocols import ModelReply, ModelRequest
 from soba.gateway.chat_request import translate_request
@@ -22,7 +23,7 @@ from soba.models.errors import ProviderError, provider_error
 from soba.models.fallbacks import drop_rejected_option, lacks_responses_route
 from soba.models.reply_limits import ReplyLimit, limited_replies
 from soba.models.request_settings import RequestSettings
-from soba.models.wires import chat
+from soba.models.wires import chat, load_wire
 from soba.models.wires.surrogates import SurrogateJoiner
 from soba.runtimes.model_runtime import ModelRuntime
 
@@ -68,6 +69,12 @@ def busy_chunk(completion_id: str, reason: str) -> CompletionChunk:
     return replace(refusal, retry_after=1)
 
 
+def budget_chunk(completion_id: str, error: BudgetSpent) -> CompletionChunk:
+    """Build a budget's refusal. It is a 503, on which a hub of any release tries the next match."""
+    refusal = error_chunk(completion_id, str(error), error.code, 503)
+    return replace(refusal, retry_after=1 if isinstance(error, BudgetReserved) else None)
+
+
 async def complete(
     completion_id: str, runtime: ModelRuntime, body: dict[str, Any], used: CompletionUsage
 ) -> AsyncGenerator[CompletionChunk, None]:
@@ -79,7 +86,6 @@ async def complete(
         client = await runtime.client(lambda event: None)
         documents = _response_documents(runtime, client, body, used)
         used.sent, used.input_tokens = True, estimate_input_tokens(body)
-        used.output_limit = output_limit(body)
         async with contextlib.aclosing(documents):
             async for document, is_whole in documents:
                 data = [
@@ -96,8 +102,9 @@ async def complete(
         yield CompletionChunk(completion_id, last=True, cost=used.dollars(runtime))
     except SobaError as error:
         await runtime.recover(error)
-        if not (used.received_bytes or used.call_bytes) and error.code != "timeout":
-            used.input_tokens, used.awaiting_whole_reply = 0, False
+        used.awaiting_whole_reply &= error.code == "timeout"
+        if not (error.code in FAILURES_AFTER_WORK or (used.reader and used.reader.output_bytes())):
+            used.input_tokens = 0
         yield replace(_failure_chunk(completion_id, error, runtime), cost=used.dollars(runtime))
 
 
@@ -168,36 +175,26 @@ async def _forward(client: ModelClient, body: dict[str, Any], used: CompletionUs
     if streamed and dialect.takes_stream_options:
         sent["stream_options"] = {"include_usage": True}
     wants_usage = (body.get("stream_options") or {}).get("include_usage")
-    reader = chat.Reader(client.request_settings, lambda event: _count_received(event, used))
+    settings = replace(client.request_settings, max_output=output_limit(body) or client.max_output)
+    used.reader = reader = chat.Reader(settings, lambda event: None)
     surrogates = SurrogateJoiner()
     used.awaiting_whole_reply = not streamed
     with limited_replies():
         reply_limit = ReplyLimit(reader)
-    try:
-        async with contextlib.aclosing(client.documents(chat.ROUTE, sent)) as documents:
-            async for data, is_whole in documents:
-                used.awaiting_whole_reply = False
-                if data == "[DONE]":
-                    continue
-                reply_limit.before_reading(data)
-                document = _parse_document(reader, surrogates, data, is_whole)
-                used.usage, used.cost = reader.usage, reader.cost
-                if is_whole:  # its cost is read before this generator is closed
-                    _count_calls(reader, used)
-                if is_whole and streamed:
-                    document = _as_chunk(document)
-                if is_whole or document.get("choices") or wants_usage:
-                    yield document, is_whole and not streamed
-        reply_limit.after_reading()
-        if not reader.finished:
-            raise ModelError("cut_off", "The model's answer stopped before the end.")
-    finally:
-        used.usage, used.cost = reader.usage, reader.cost
-        _count_calls(reader, used)
-
-
-def _count_calls(reader: chat.Reader, used: CompletionUsage) -> None:
-    used.call_bytes = sum(len(part.encode()) for call in reader.calls for part in call.arguments)
+    async with contextlib.aclosing(client.documents(chat.ROUTE, sent)) as documents:
+        async for data, is_whole in documents:
+            used.awaiting_whole_reply = False
+            if data == "[DONE]":
+                continue
+            reply_limit.before_reading(data)
+            document = _parse_document(reader, surrogates, data, is_whole)
+            if is_whole and streamed:
+                document = _as_chunk(document)
+            if is_whole or document.get("choices") or wants_usage:
+                yield document, is_whole and not streamed
+    reply_limit.after_reading()
+    if not reader.finished:
+        raise ModelError("cut_off", "The model's answer stopped before the end.")
 
 
 def _parse_document(
@@ -227,10 +224,6 @@ def _as_chunk(completion: dict[str, Any]) -> dict[str, Any]:
     return completion | {"object": "chat.completion.chunk", "choices": [choice | {"delta": delta}]}
 
 
-def _count_received(event: Event, used: CompletionUsage) -> None:
-    used.received_bytes += len(getattr(event, "text", "").encode())
-
-
 async def _translate(
     client: ModelClient,
     request: ModelRequest,
@@ -248,17 +241,15 @@ async def _translate(
         return envelope | {"choices": [choice]}, False
 
     queue: asyncio.Queue[Event | None] = asyncio.Queue()
+    used.reader = reader = load_wire(settings.wire).Reader(settings, queue.put_nowait)
     with limited_replies():
-        task = asyncio.create_task(client.complete_once(settings, request, queue.put_nowait))
+        task = asyncio.create_task(client.send(settings, request, reader))
     task.add_done_callback(lambda _: queue.put_nowait(None))
     try:
         while event := await queue.get():
-            _count_received(event, used)
             if streamed and isinstance(event, TextDelta | ReasoningDelta):
                 field = "content" if isinstance(event, TextDelta) else "reasoning_content"
                 yield chunk({field: event.text})
-            elif isinstance(event, UsageReported):  # of a reply that failed
-                used.usage, used.cost = event.usage, event.cost
         reply = task.result()
     except ProviderError as cause:
         if not lacks_responses_route(settings, cause):
@@ -274,9 +265,7 @@ async def _translate(
         task.cancel()
         await asyncio.wait([task])
 
-    used.usage, used.cost = reply.usage, reply.cost
     message = reply.message
-    used.call_bytes = sum(len(call.arguments.encode()) for call in message.calls)
     finish = "length" if reply.truncated else "tool_calls" if message.calls else "stop"
     calls = [
         {

@@ -7,14 +7,13 @@ import msgspec
 from msgspec import Struct
 
 from soba.core.accounting import estimate_tokens
-from soba.core.budget import Budget, RequestSize, Reservation
+from soba.core.budget import IMAGE_TOKENS, Budget, RequestSize, Reservation
 from soba.core.errors import ModelError
 from soba.core.models import FREE
 from soba.core.results import Usage
+from soba.models.wires.stream_parser import ModelStreamParser
 from soba.runtimes.model_runtime import ModelRuntime
 
-_IMAGE_TOKENS = 5000
-"""An image is billed by its pixels, after scaling, so the length of its URL says nothing."""
 _LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _MIN_DEFAULT_LIMIT = 1024
 
@@ -26,30 +25,26 @@ class CompletionUsage(Struct):
     """Whether the request may have reached the provider."""
     input_tokens: int = 0
     """An estimate, which is 0 for a request that the provider refused."""
-    output_limit: int | None = None
-    received_bytes: int = 0
-    """Of text and reasoning."""
-    call_bytes: int = 0
-    """Of the arguments of tool calls."""
+    reader: ModelStreamParser | None = None
+    """What has been read of the reply. Its settings have the request's output limit."""
     awaiting_whole_reply: bool = False
     """The reply is not streamed and has not come, so the provider may have written all of it."""
-    usage: Usage | None = None
-    cost: float | None = None
 
     def dollars(self, runtime: ModelRuntime) -> float:
         """Return the reported cost, else the price of the reported usage, else an estimate.
 
         With no reported cost, a model whose price is unknown costs 0.
         """
-        if self.cost is not None:
-            return self.cost
-        pricing = runtime.info.pricing
-        if not (pricing and self.sent):
+        reader, pricing = self.reader, runtime.info.pricing
+        if reader and reader.cost is not None:
+            return reader.cost
+        if not (reader and pricing):
             return 0
-        output = estimate_tokens(self.received_bytes + self.call_bytes)
-        if limit := self.output_limit:
-            output = limit if self.awaiting_whole_reply else min(output, limit)
-        return pricing.cost(self.usage or Usage(self.input_tokens, output))
+        if usage := reader.usage if reader.finished else reader.partial_usage():
+            return pricing.cost(usage)
+        if self.awaiting_whole_reply:
+            return pricing.cost(Usage(self.input_tokens, reader.settings.max_output))
+        return pricing.cost(Usage(self.input_tokens, reader.estimated_output_tokens()))
 
 
 async def reserve_completion(
@@ -85,7 +80,7 @@ def output_limit(body: dict[str, Any]) -> int | None:
 def estimate_input_tokens(body: dict[str, Any]) -> int:
     """Count a token for every three bytes of a request, and a fixed number for each image."""
     urls = [len(url) for url in _image_urls(body)]
-    return estimate_tokens(len(msgspec.json.encode(body)) - sum(urls)) + _IMAGE_TOKENS * len(urls)
+    return estimate_tokens(len(msgspec.json.encode(body)) - sum(urls)) + IMAGE_TOKENS * len(urls)
 
 
 def _is_limit(value: object) -> bool:

@@ -14,18 +14,17 @@ from soba.core.budget import BudgetSpent
 from soba.core.errors import ModelError, SobaError
 from soba.core.hub_protocol import CompletionChunk, StartCompletion
 from soba.core.offers import RuntimeChoice
-from soba.gateway.chat_completions import complete, error_chunk
+from soba.gateway.chat_completions import budget_chunk, complete, error_chunk
 from soba.gateway.completion_cost import CompletionUsage, reserve_completion
 from soba.hub import accounts, billing, completion_relay, machine_leases
-from soba.hub.hosted_budget import BudgetReserved, HostedBudget, HostedReservation
+from soba.hub.hosted_budget import HostedBudget, HostedReservation
 from soba.hub.machines import HOSTED
 from soba.hub.state import Hub
 
 Refusal = Literal["busy", "unreachable", "budget"]
-"""Why a machine, or the hub, could not start a completion on any of its runtimes."""
+"""Why a machine, or the hub, could not start a completion."""
 
 _ABORT_CHECK_SECONDS = 1
-_RETRY_SECONDS = 1
 _Chunks = AsyncGenerator[CompletionChunk, None]
 
 
@@ -72,7 +71,7 @@ class CompletionAttempt:
                         if is_first and self.choice.machine != HOSTED:
                             self.refusal = _machine_refusal(chunk)
                         is_first = False
-                        yield chunk
+                        yield _as_openai_refusal(chunk) if self.refusal == "budget" else chunk
         finally:
             hub.active_completions -= 1
             if abort_check:
@@ -95,7 +94,7 @@ class CompletionAttempt:
                 body, reservation = await reserve_completion(budget, runtime, self._body)
             except BudgetSpent as error:
                 self.refusal = "budget"
-                yield _budget_chunk(self._id, error)
+                yield budget_chunk(self._id, error)
                 return
             except ModelError as error:
                 yield error_chunk(self._id, str(error), error.code, 400)
@@ -145,12 +144,11 @@ class CompletionAttempt:
         return None
 
 
-def _budget_chunk(completion_id: str, error: BudgetSpent) -> CompletionChunk:
-    """Refuse as OpenAI does: a spent quota is final, and a rate limit is worth a retry."""
-    if isinstance(error, BudgetReserved):
-        refusal = error_chunk(completion_id, str(error), "rate_limit_exceeded", 429)
-        return replace(refusal, retry_after=_RETRY_SECONDS)
-    return error_chunk(completion_id, str(error), "insufficient_quota", 429)
+def _as_openai_refusal(chunk: CompletionChunk) -> CompletionChunk:
+    """Word a budget's refusal as OpenAI does: a spent quota is final, and a rate limit is not."""
+    message = msgspec.json.decode(chunk.data[0])["error"]["message"]
+    code = "insufficient_quota" if chunk.retry_after is None else "rate_limit_exceeded"
+    return replace(chunk, data=error_chunk(chunk.id, message, code, 429).data, status=429)
 
 
 def _machine_refusal(chunk: CompletionChunk) -> Refusal | None:
@@ -164,6 +162,8 @@ def _machine_refusal(chunk: CompletionChunk) -> Refusal | None:
     match chunk.status, body:
         case 429, {"error": {"code": "busy"}}:
             return "busy"
+        case 503, {"error": {"code": "budget", "message": str()}}:
+            return "budget"
         # The first release's worker has no code for this.
         case 503, {"error": {"message": str(message)}} if "too many completions" in message:
             return "busy"

@@ -4,7 +4,7 @@ import asyncio
 import time
 import weakref
 
-from soba.core.budget import SETTLEMENT_WAIT_SECONDS, BudgetSpent, RequestSize
+from soba.core.budget import SETTLEMENT_WAIT_SECONDS, BudgetReserved, RequestSize
 from soba.hub import accounts, reservations
 from soba.hub.billing import Balance
 from soba.hub.bus import MessageBus
@@ -15,10 +15,6 @@ _POLL_SECONDS = 1
 _RECOVERY_SECONDS = 3
 _SETTLE_SECONDS = 5
 _MAX_COST = 1e6
-
-
-class BudgetReserved(BudgetSpent):
-    """Requests in flight still hold what is left of a budget, so a later try may succeed."""
 
 
 class HostedBudgets:

@@ -134,11 +134,14 @@ def _check_sizes(body: dict[str, Any]) -> None:
 async def _serve_by_first_able(request: Request, attempts: Sequence[CompletionAttempt]) -> Response:
     """Answer with the first runtime that serves, or else with the most useful error."""
     tries, unable_machines = 0, set[str]()
+    short_of_money = set[str]()
     busy: Response | None = None
     for attempt in attempts:
         choice = attempt.choice
+        if choice.machine in unable_machines:
+            continue
         # Waiting for a slot never leads to a bill.
-        if choice.machine in unable_machines or (busy and choice.cost_class in METERED):
+        if choice.cost_class in METERED and (busy or choice.machine in short_of_money):
             continue
         chunks = attempt.chunks()
         first = await _first_chunk(request, chunks)
@@ -148,7 +151,9 @@ async def _serve_by_first_able(request: Request, attempts: Sequence[CompletionAt
             return StreamingResponse(_to_sse(first, chunks), 200, headers, "text/event-stream")
         await chunks.aclose()
         response = Response(b"".join(first.data), first.status, headers, "application/json")
-        if attempt.refusal:  # it holds for all of the machine's runtimes, and uses up no try
+        if attempt.refusal == "budget":
+            short_of_money.add(choice.machine)
+        elif attempt.refusal:  # it holds for all of the machine's runtimes, and uses up no try
             unable_machines.add(choice.machine)
             busy = response if attempt.refusal == "busy" else busy
         elif first.status < 500:  # try the next runtime only if this one was at fault

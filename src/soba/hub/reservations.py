@@ -18,8 +18,6 @@ from soba.hub.database import advisory_lock
 from soba.hub.tables import reservations
 
 LEASE_SECONDS = 10
-_AMPLE_OUTPUT = 4096
-_USEFUL_OUTPUT = 1024
 _BATCH_SIZE = 200
 
 
@@ -37,9 +35,7 @@ def reserve(
 ) -> int | billing.Balance:
     """Reserve a request's cost and return its output limit, or else the budget to wait for.
 
-    What has been spent lowers the limit as far as it must. What is merely reserved lowers it only
-    a little, or on the `last_try` to what is still useful. Raises BudgetSpent if waiting cannot
-    help.
+    Raises BudgetSpent if waiting cannot help.
     """
     advisory_lock(db, f"budget {request.app_id}")
     settle(db, request.id, None)  # in case this has committed before
@@ -54,9 +50,7 @@ def reserve(
             f"{formatting.dollars(poorest.left)} left, which is too little for this request."
         )
     busiest = min(budgets, key=lambda budget: budget.available)
-    limit = size.affordable_output(max(0, busiest.available))
-    enough = _USEFUL_OUTPUT if last_try else max(wanted // 2, _AMPLE_OUTPUT)
-    if limit is None or limit < min(wanted, enough):
+    if (limit := size.output_to_grant(wanted, busiest.available, last_try)) is None:
         return busiest
     db.execute(
         reservations.insert().values(

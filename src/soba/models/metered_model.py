@@ -7,7 +7,13 @@ import msgspec
 from msgspec.structs import replace
 
 from soba.core.accounting import estimate_tokens
-from soba.core.budget import MIN_OUTPUT_TOKENS, Budget, RequestSize
+from soba.core.budget import (
+    FAILURES_AFTER_WORK,
+    IMAGE_TOKENS,
+    MIN_OUTPUT_TOKENS,
+    Budget,
+    RequestSize,
+)
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Notice, UsageReported
 from soba.core.models import FREE
@@ -18,11 +24,6 @@ from soba.models.reasoning import least_output_limit, with_output_limit
 from soba.models.request_settings import RequestSettings
 from soba.models.wires import load_wire
 from soba.models.wires.stream_parser import ModelStreamParser
-
-_TOKENS_PER_IMAGE = 5000
-"""An image is billed by its pixels, and its bytes would count as hundreds of thousands."""
-_FAILURES_AFTER_WORK = ("timeout", "cut_off", "bad_response")
-"""After these, the provider may bill the request though no output has come."""
 
 
 class MeteredModel:
@@ -75,7 +76,7 @@ class MeteredModel:
             if sent.reasoning != settings.reasoning:
                 message = f"Reasoning is lowered to `{sent.reasoning}`, to fit what the budget has."
                 emit(Notice(code="reasoning", message=message, level="warning"))
-            if self._before_attempt:
+            if reservation and self._before_attempt:  # reserving may have taken a long time
                 await self._before_attempt()
             await asyncio.sleep(0)  # a run that is being cancelled sends nothing, and owes nothing
             reader = load_wire(sent.wire).Reader(sent, emit)
@@ -104,12 +105,13 @@ class MeteredModel:
         """What an attempt with no reply has used, or None if it was free."""
         client = self._client
         code = error.code if isinstance(error, ModelError) else None
-        if reader.usage and (code == "refused" or reader.cost is not None):
+        is_whole = code == "refused" or (reader.too_large and reader.finished)
+        if reader.usage and (is_whole or reader.cost is not None):
             return UsageReported(usage=reader.usage, cost=client.cost(reader.usage, reader.cost))
         if usage := reader.partial_usage():
             cost = client.cost(usage, None)
             return UsageReported(usage=usage, cost=cost, estimated=bool(cost))
-        has_worked = isinstance(error, asyncio.CancelledError) or code in _FAILURES_AFTER_WORK
+        has_worked = isinstance(error, asyncio.CancelledError) or code in FAILURES_AFTER_WORK
         if client.pricing == FREE or not (has_worked or reader.output_bytes()):
             return None
         if not client.pricing:
@@ -123,11 +125,10 @@ def _input_tokens(settings: RequestSettings, request: ModelRequest) -> int:
     images = [image for message in request.messages for image in getattr(message, "images", ())]
     messages = [replace(m, images=()) if getattr(m, "images", ()) else m for m in request.messages]
     body = load_wire(settings.wire).request_body(replace(request, messages=messages), settings)
-    image_tokens = _TOKENS_PER_IMAGE * len(images) if settings.vision else 0
+    image_tokens = IMAGE_TOKENS * len(images) if settings.vision else 0
     return estimate_tokens(len(msgspec.json.encode(body))) + image_tokens
 
 
 def _estimate_usage(request: ModelRequest, reader: ModelStreamParser) -> Usage:
     """Estimate the tokens of what was sent and received, which stay within the reservation."""
-    output_tokens = min(estimate_tokens(reader.output_bytes()), reader.settings.max_output)
-    return Usage(_input_tokens(reader.settings, request), output_tokens)
+    return Usage(_input_tokens(reader.settings, request), reader.estimated_output_tokens())

@@ -19,6 +19,7 @@ from soba.models.wires.stream_parser import ModelStreamParser
 
 MAX_REPLY_BYTES = 16 << 20
 
+_OVER_SIZE = f"is over {MAX_REPLY_BYTES >> 20} MiB"
 _MAX_CALLS = 1000
 _MEASURE_EVERY_BYTES = 1 << 20
 _COLLECT_AFTER_SECONDS = 1
@@ -53,11 +54,11 @@ class ReplyLimit:
         if not self._applies:
             return
         if len(document) > MAX_REPLY_BYTES:
-            raise _too_large()
+            raise self._refusal(_OVER_SIZE)
         if has_too_many_values(document):
-            raise _refusal(f"holds over {MAX_JSON_VALUES:,} JSON values")
+            raise self._refusal(f"holds over {MAX_JSON_VALUES:,} JSON values")
         if len(self._reader.calls) > _MAX_CALLS:
-            raise _refusal(f"makes over {_MAX_CALLS:,} tool calls")
+            raise self._refusal(f"makes over {_MAX_CALLS:,} tool calls")
         if self._received > self._measure_at:
             self._measure_at = self._received + _MEASURE_EVERY_BYTES
             self._check_size()
@@ -69,21 +70,17 @@ class ReplyLimit:
             return
         self._check_size()
         if len(calls := self._reader.calls) > _MAX_CALLS:
-            raise _refusal(f"makes over {_MAX_CALLS:,} tool calls")
+            raise self._refusal(f"makes over {_MAX_CALLS:,} tool calls")
         if arguments_have_too_many_values(["".join(call.arguments) for call in calls]):
-            raise _refusal(f"holds over {MAX_JSON_VALUES:,} JSON values")
+            raise self._refusal(f"holds over {MAX_JSON_VALUES:,} JSON values")
 
     def _check_size(self) -> None:
-        if sum(len(part.encode()) for part in self._reader.parts()) > MAX_REPLY_BYTES:
-            raise _too_large()
+        if self._reader.output_bytes() > MAX_REPLY_BYTES:
+            raise self._refusal(_OVER_SIZE)
 
-
-def _too_large() -> ModelError:
-    return _refusal(f"is over {MAX_REPLY_BYTES >> 20} MiB")
-
-
-def _refusal(problem: str) -> ModelError:
-    # The error's traceback keeps the reply in a reference cycle. The collector goes by the number
-    # of objects and not their size, so by itself it would let dozens of such replies pile up.
-    asyncio.get_running_loop().call_later(_COLLECT_AFTER_SECONDS, gc.collect)
-    return ModelError("bad_response", f"the model's reply {problem}, which is a hub's limit")
+    def _refusal(self, problem: str) -> ModelError:
+        self._reader.too_large = True
+        # The error's traceback keeps the reply in a reference cycle. The collector goes by the
+        # number of objects and not their size, so by itself it would let dozens of them pile up.
+        asyncio.get_running_loop().call_later(_COLLECT_AFTER_SECONDS, gc.collect)
+        return ModelError("bad_response", f"the model's reply {problem}, which is a hub's limit")

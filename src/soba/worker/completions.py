@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Awaitable, Callable
 
+from soba.core.budget import BudgetSpent
 from soba.core.errors import SobaError
 from soba.core.hub_protocol import (
     StartCompletion,
     WorkerMessage,
 )
 from soba.core.offers import METERED, RuntimeRequirements
-from soba.gateway.chat_completions import complete, error_chunk
+from soba.gateway.chat_completions import budget_chunk, complete, error_chunk
 from soba.gateway.completion_cost import CompletionUsage, reserve_completion
 from soba.worker import grant_policy
 from soba.worker.grant_state import GrantState
@@ -35,6 +36,8 @@ async def serve_completion(state: GrantState, message: StartCompletion, send: Se
             finally:
                 if reservation:
                     reservation.settle(usage.dollars(runtime))
+    except BudgetSpent as error:
+        await send(budget_chunk(message.id, error))
     except SobaError as error:
         code, status = ("rejected", 400) if error.code == "rejected" else ("unavailable", 503)
         await send(error_chunk(message.id, state.secrets.scrub(str(error)), code, status))

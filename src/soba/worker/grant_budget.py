@@ -7,11 +7,15 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from soba.core.budget import SETTLEMENT_WAIT_SECONDS, BudgetSpent, RequestSize, Reservation
+from soba.core.budget import (
+    SETTLEMENT_WAIT_SECONDS,
+    BudgetReserved,
+    BudgetSpent,
+    RequestSize,
+    Reservation,
+)
 from soba.worker.grants import SpendingLedger
 
-_USEFUL_OUTPUT_TOKENS = 1024
-"""The least to which an output limit is lowered because of money that is only held."""
 _LEFTOVER_DOLLARS = 0.01
 """What is left of a mostly spent budget is written off below this, once it fails to pay."""
 _SPENT = "The monthly budget that this machine's owner granted has too little left for a request."
@@ -47,29 +51,33 @@ class GrantBudget:
         """Set a request's greatest cost aside, on disk. Raises BudgetSpent or StorageError."""
         if not request.cost(request.max_output):
             return GrantReservation(request.max_output, self._spend)
-        ledger, arrived = self._ledger, asyncio.get_running_loop().time()
+        arrived = asyncio.get_running_loop().time()
         async with self._queue:
-            await self._wait_for_settlements(request, arrived)
-            if (possible := request.affordable_output(ledger.remaining)) is None:
-                if not ledger.held and ledger.remaining < min(_LEFTOVER_DOLLARS, ledger.spent):
-                    ledger.close_month()
-                    self._spend(0)
-                raise BudgetSpent(_SPENT)
-            limit = request.affordable_output(ledger.remaining - ledger.held)
-            if limit is None or limit < min(possible, _USEFUL_OUTPUT_TOKENS):
-                raise BudgetSpent(_HELD)
-            ledger.hold(dollars := request.cost(limit))
+            limit = await self._wait_for_output_limit(request, arrived)
+            self._ledger.hold(dollars := request.cost(limit))
         return GrantReservation(limit, functools.partial(self._settle, dollars))
 
-    async def _wait_for_settlements(self, request: RequestSize, arrived: float) -> None:
-        """Wait while requests in flight hold money that this one could use, and keep ending."""
-        ledger = self._ledger
+    async def _wait_for_output_limit(self, request: RequestSize, arrived: float) -> int:
+        """Wait while requests in flight hold money that this one needs, and keep ending."""
         with contextlib.suppress(TimeoutError):
-            while request.gains_by_waiting(ledger.remaining - ledger.held, ledger.held):
+            while not (limit := self._output_limit(request, last_try=False)):
                 self._settled.clear()
                 deadline = max(arrived, self._last_settlement) + SETTLEMENT_WAIT_SECONDS
                 async with asyncio.timeout_at(deadline):
                     await self._settled.wait()
+        if not (limit := limit or self._output_limit(request, last_try=True)):
+            raise BudgetReserved(_HELD)
+        return limit
+
+    def _output_limit(self, request: RequestSize, last_try: bool) -> int | None:
+        """The limit to send now, or None to wait. Raises BudgetSpent if waiting cannot help."""
+        ledger = self._ledger
+        if (wanted := request.affordable_output(ledger.remaining)) is None:
+            if not ledger.held and ledger.remaining < min(_LEFTOVER_DOLLARS, ledger.spent):
+                ledger.close_month()
+                self._spend(0)
+            raise BudgetSpent(_SPENT)
+        return request.output_to_grant(wanted, ledger.remaining - ledger.held, last_try)
 
     def _settle(self, held: float, dollars: float) -> None:
         self._ledger.release(held)

@@ -2,12 +2,11 @@
 
 import abc
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from soba.core.accounting import TYPICAL_BYTES_PER_TOKEN, estimate_tokens
+from soba.core.accounting import BYTES_PER_TOKEN, TYPICAL_BYTES_PER_TOKEN, estimate_tokens
 from soba.core.errors import ModelError
 from soba.core.events import Emit, ReasoningDelta, TextDelta
 from soba.core.messages import (
@@ -52,6 +51,8 @@ class ModelStreamParser(abc.ABC):
         """The provider has marked the end of the reply. A closed connection does not count."""
         self.truncated = False
         self.compacted = False
+        self.too_large = False
+        """The reply was refused for its size, so some or all of it has not been read."""
 
     def read(self, data: bytes | str, is_whole: bool) -> None:
         """Parse the response's next JSON document, which `is_whole` if it is not streamed."""
@@ -103,13 +104,14 @@ class ModelStreamParser(abc.ABC):
     def output_bytes(self) -> int:
         """The size of the text, the reasoning and the calls that have arrived so far."""
         parts = [*self._text, *self._reasoning, *self._tagged_reasoning, *self.argument_fragments()]
-        return len("".join(parts).encode(errors="replace"))
+        parts += (call.id + call.name for call in self.calls)
+        return sum(len(part.encode(errors="replace")) for part in parts)
 
-    def parts(self) -> Iterator[str]:
-        """Yield each piece of text that the reply holds so far, including its calls'."""
-        yield from (*self._text, *self._reasoning, *self._tagged_reasoning)
-        for call in self.calls:
-            yield from (call.id, call.name, *call.arguments)
+    def estimated_output_tokens(self, bytes_per_token: int = BYTES_PER_TOKEN) -> int:
+        """Estimate the tokens that the model has written, which are within its output limit."""
+        if self.too_large:
+            return self.settings.max_output
+        return min(estimate_tokens(self.output_bytes(), bytes_per_token), self.settings.max_output)
 
     def partial_usage(self) -> Usage | None:
         """Return the usage of a stream that broke off, or None if none was reported.
@@ -119,8 +121,8 @@ class ModelStreamParser(abc.ABC):
         """
         if not self.usage:
             return None
-        estimate = estimate_tokens(self.output_bytes(), TYPICAL_BYTES_PER_TOKEN)
-        output_tokens = max(self.usage.output_tokens, min(estimate, self.settings.max_output))
+        estimate = self.estimated_output_tokens(TYPICAL_BYTES_PER_TOKEN)
+        output_tokens = max(self.usage.output_tokens, estimate)
         return msgspec.structs.replace(self.usage, output_tokens=output_tokens)
 
     def reply(self, used_ids: set[str]) -> ModelReply:
