@@ -138,20 +138,37 @@ def _unpack(last_seq: int, data: bytes, encoded_parts: bytes) -> Iterator[tuple[
         start += length
 
 
-def read_events(db: sa.Connection, run_id: str, after: int = 0) -> Iterator[tuple[int, bytes]]:
+def has_type(types: Iterable[str]) -> sa.ColumnElement[bool]:
+    """Return the SQL condition that an event has one of these types. Its JSON starts with that."""
+    prefixes = [f'{{"type":"{name}"'.encode() for name in types]
+    return sa.or_(
+        *(
+            sa.func.substr(events.c.data, 1, len(prefix), type_=sa.LargeBinary) == prefix
+            for prefix in prefixes
+        )
+    )
+
+
+def read_events(
+    db: sa.Connection, run_id: str, after: int = 0, *, previews: bool = True
+) -> Iterator[tuple[int, bytes]]:
     """Yield the `seq` and the JSON of each of a run's stored events after `after`, in order.
 
     About 1 MiB is loaded at a time, and only as the caller asks for more.
     """
+    row_sizes, rows = _ROW_SIZES, _ROWS
+    if not previews:
+        completed = ~has_type(_PREVIEW_TYPES)
+        row_sizes, rows = row_sizes.where(completed), rows.where(completed)
     # The sizes come first, as PostgreSQL's driver takes in all the rows of a query at once.
-    while sizes := db.execute(_ROW_SIZES, {"run": run_id, "after": after}).all():
+    while sizes := db.execute(row_sizes, {"run": run_id, "after": after}).all():
         until, size = sizes[0].seq, 0
         for seq, length in sizes:
             if (size := size + length) > _MAX_PAGE_BYTES:
                 break
             until = seq
         where = {"run": run_id, "after": after, "until": until}
-        for seq, data, parts in db.execute(_ROWS, where).all():
+        for seq, data, parts in db.execute(rows, where).all():
             if parts:
                 yield from (event for event in _unpack(seq, data, parts) if event[0] > after)
             else:

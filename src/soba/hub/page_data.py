@@ -12,6 +12,7 @@ from soba.core import formatting
 from soba.core.events import ApprovalRequested
 from soba.hub import accounts, admin, billing, machines, runs, tables
 from soba.hub.api import run_state
+from soba.hub.event_log import has_type
 from soba.hub.tickets import TicketOwner
 
 _MAX_RUNS = 20
@@ -19,9 +20,7 @@ _MAX_EVENTS = 2000
 _RECENT_EVENTS = 1000
 _MAX_MACHINES = 50
 _MAX_TEXT_CHARS = 20_000
-_STEP_EVENT_PREFIXES = [
-    b'{"type":"%b"' % kind for kind in (b"message", b"notice", b"tool_started", b"tool_finished")
-]
+_STEP_EVENTS = ("message", "notice", "tool_started", "tool_finished")
 
 
 def time_ago(timestamp: float) -> str:
@@ -59,10 +58,7 @@ def run_page(db: sa.Connection, run: runs.RunRow) -> dict[str, Any]:
     """Load a run's state, prompt, latest steps and unanswered questions."""
     events = tables.events.c
     # Deltas matter only at the end, and must not crowd out the steps before them.
-    wanted = sa.or_(
-        events.seq > run.last_seq - _RECENT_EVENTS,
-        *(sa.func.substr(events.data, 1, len(prefix)) == prefix for prefix in _STEP_EVENT_PREFIXES),
-    )
+    wanted = (events.seq > run.last_seq - _RECENT_EVENTS) | has_type(_STEP_EVENTS)
     query = sa.select(events.data).filter_by(run_id=run.id).where(wanted)
     stored = db.scalars(query.order_by(events.seq.desc()).limit(_MAX_EVENTS + 1)).all()
     steps: list[dict[str, Any]] = []

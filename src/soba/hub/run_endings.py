@@ -1,7 +1,6 @@
 """Ends a run exactly once, with its machine's result or with one that the hub makes."""
 
 import time
-from collections.abc import Iterator
 
 import msgspec
 import sqlalchemy as sa
@@ -10,15 +9,10 @@ from msgspec.structs import replace
 from soba.core.events import RunFinished
 from soba.core.results import CHECK_FAILED, Result, RunError, RunStatus
 from soba.engine.remote.partial_receipt import PartialReceipt
-from soba.hub.event_log import append_events
+from soba.hub.event_log import append_events, read_events
 from soba.hub.runs import RunRow, load_request
 from soba.hub.session_matching import location_after
-from soba.hub.tables import events, sessions, waits
-
-_PAGE_EVENTS = 200
-_PREVIEW_PREFIXES = [
-    b'{"type":"%b"' % kind for kind in (b"text_delta", b"reasoning_delta", b"tool_output")
-]
+from soba.hub.tables import sessions, waits
 
 
 def error_result(run: RunRow, code: str, message: str, status: RunStatus = "failed") -> Result:
@@ -51,16 +45,6 @@ def abort(db: sa.Connection, run: RunRow, status: RunStatus, code: str, message:
     finish(db, run, error_result(run, code, message, status))
 
 
-def _completed_events(db: sa.Connection, run_id: str) -> Iterator[bytes]:
-    """Yield a run's stored events in order, without the previews."""
-    completed = (sa.func.substr(events.c.data, 1, len(one)) != one for one in _PREVIEW_PREFIXES)
-    query = sa.select(events.c.seq, events.c.data).filter_by(run_id=run_id).where(*completed)
-    query, after = query.order_by(events.c.seq).limit(_PAGE_EVENTS), 0
-    while page := db.execute(query.where(events.c.seq > after)).all():
-        yield from (row.data for row in page)
-        after = page[-1].seq
-
-
 def _as_unverified(result: Result) -> Result:
     """The result of a run that had a check, and for which no verdict was reported.
 
@@ -77,7 +61,7 @@ def finish(db: sa.Connection, run: RunRow, result: Result) -> None:
     awaits_receipt = not result.receipt_complete
     if lacks_receipt(result, acted=run.acted):
         receipt = PartialReceipt(cost_class=run.cost_class)
-        for data in _completed_events(db, run.id):
+        for _, data in read_events(db, run.id, previews=False):
             receipt.add_encoded(data)
         result = receipt.fill(result)
     if result.verified is None and (request := load_request(db, run)) and request.check:
