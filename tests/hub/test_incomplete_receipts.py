@@ -16,6 +16,7 @@ from support import claude_code, codex
 from support.cable import Cable
 from support.hub import Hub, Machine, until
 from support.script import Fail, Turn, bash, call
+from support.stand_in_worker import StandInWorker
 
 pytestmark = pytest.mark.slow
 
@@ -360,6 +361,22 @@ def test_a_late_receipt_restores_no_deleted_content(tmp_path, storage):
         wait_until_idle(machine)
         assert app.state(run)["result"] is None and b"late answer" not in hub.stored()
         assert spending(hub) == pytest.approx(0.001)
+
+
+def test_a_returning_machine_is_not_told_of_runs_that_it_has_forgotten(hub):
+    last_events = {
+        "malformed": {"type": 7},
+        "oversized": {"type": "notice", "more": [0] * 600_000},
+        "killed": {"type": "run_finished", "result": {"status": "failed", "receipt_complete": False}},
+    }
+    app = hub.app()
+    for user, event in last_events.items():
+        with StandInWorker(app, user) as worker:
+            run = worker.start_run(hub)
+            assert worker.send(event)["over"] and not result_of(app, run)["receipt_complete"]
+            worker.connect(hub)
+            worker.post(0, [])
+            assert json.loads(worker.socket.recv())["type"] == "ack"
 
 
 def test_a_hosted_run_that_loses_its_replica_keeps_its_usage(hub, server):

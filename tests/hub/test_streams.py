@@ -149,6 +149,9 @@ def test_a_run_ended_in_mid_message_keeps_its_previews(app):
     def bad_events(worker):
         assert worker.send({"type": 7})["over"]
 
+    def too_many_values(worker):
+        assert worker.send({"type": "notice", "more": [0] * 600_000})["over"]
+
     def cancel(worker):
         app.http.post(f"/v1/runs/{worker.run}/cancel")
         assert worker.receive("cancel")["run"] == worker.run
@@ -160,7 +163,7 @@ def test_a_run_ended_in_mid_message_keeps_its_previews(app):
         until(lambda: not app.machines(worker.user)[0]["online"])
         app.http.post(f"/v1/runs/{worker.run}/cancel")
 
-    for end in (revoke, bad_events, cancel, cancel_offline):
+    for end in (revoke, bad_events, too_many_values, cancel, cancel_offline):
         with (
             StandInWorker(app, end.__name__) as worker,
             StreamReader(app, worker.start_run(app.hub)) as reader,

@@ -16,7 +16,7 @@ from soba.hub.machines import HOSTED
 from soba.hub.placement import finish_or_fail_over
 from soba.hub.run_endings import abort
 from soba.hub.runs import RunRow, find, find_and_lock
-from soba.hub.tables import waits
+from soba.hub.tables import runs, waits
 
 _ACTION_EVENTS = ("message", "tool_started")
 _WAIT_START_EVENTS = {"tool_requested": "tool", "approval_requested": "question"}
@@ -60,7 +60,7 @@ def store_events(
         if any("\0" in item.call_id + item.runtime + item.model for item in parsed):
             raise ValueError("one holds a NUL character")
     except (ValueError, RecursionError) as error:
-        abort(db, run, "failed", "bad_events", f"The machine's events cannot be stored: {error}.")
+        refuse_events(db, run, str(error))
         return EventsAck(run.id, run.attempt, 0, over=True), find(db, run.id)
 
     changes: dict[str, Any] = {"received": run.received + len(new_events)}
@@ -86,10 +86,24 @@ def store_events(
     append_attempt_events(db, run, kept, **changes)
     if result:
         finish_or_fail_over(db, find(db, run.id), result, hosted)
+        if not result.receipt_complete:
+            _expect_no_receipt(db, run)
     ack = EventsAck(
         run.id, run.attempt, changes["received"], over=result is not None, stop=run.cancelling
     )
     return ack, find(db, run.id) if result else run
+
+
+def refuse_events(db: sa.Connection, run: RunRow, problem: str) -> None:
+    """Fail a run whose events cannot be stored. Its row is locked, and its answer is `over`."""
+    if run.finished is None:
+        abort(db, run, "failed", "bad_events", f"The machine's events cannot be stored: {problem}.")
+    _expect_no_receipt(db, run)
+
+
+def _expect_no_receipt(db: sa.Connection, run: RunRow) -> None:
+    """A worker that is answered `over` forgets the run, so an incomplete receipt stays so."""
+    db.execute(runs.update().filter_by(id=run.id).values(awaits_receipt=False))
 
 
 def _apply_event(

@@ -17,7 +17,7 @@ from soba.core.hub_protocol import (
 )
 from soba.core.json_values import MAX_JSON_VALUES, has_too_many_values
 from soba.gateway.chat_completions import error_chunk
-from soba.hub import run_endings, runs
+from soba.hub import event_batches, runs
 from soba.hub.state import Hub
 
 _MAX_STATUS_BYTES = 2 << 20
@@ -71,16 +71,16 @@ def _refused_chunk(completion_id: str, problem: str) -> CompletionChunk:
 
 async def refuse_batch(hub: Hub, machine_id: str, batch: OversizedBatch) -> EventsAck:
     """Fail the batch's run, and return the acknowledgement that stops it on the machine."""
-    ended = await hub.db.run_with_retry(_abort, machine_id, batch)
+    await hub.previews.release_machine(machine_id)
+    ended = await hub.db.run_with_retry(_refuse, machine_id, batch)
     hub.notify_changed(ended, to_machine=False)
     hub.count_finished(ended)
     return EventsAck(batch.run, batch.attempt, 0, over=True)
 
 
-def _abort(db: sa.Connection, machine_id: str, batch: OversizedBatch) -> list[runs.RunRow]:
+def _refuse(db: sa.Connection, machine_id: str, batch: OversizedBatch) -> list[runs.RunRow]:
     run = runs.find_and_lock(db, batch.run)
-    if not run or (run.machine_id, run.attempt, run.finished) != (machine_id, batch.attempt, None):
+    if not run or (run.machine_id, run.attempt) != (machine_id, batch.attempt):
         return []
-    message = f"The machine's events cannot be stored: they hold over {_MAX_VALUES:,} JSON values."
-    run_endings.abort(db, run, "failed", "bad_events", message)
-    return [runs.find(db, run.id)]
+    event_batches.refuse_events(db, run, f"they hold over {_MAX_VALUES:,} JSON values")
+    return [runs.find(db, run.id)] if run.finished is None else []
