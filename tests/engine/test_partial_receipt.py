@@ -38,6 +38,13 @@ def test_an_unknown_cost_is_never_zero(cost_class, costs, total):
     assert receipt_of({"type": "routed", "cost_class": cost_class}, *usage).cost == total
 
 
+@pytest.mark.parametrize(("other", "total"), [(2, (3, True)), (None, (None, False))])
+def test_only_a_known_cost_is_marked_as_an_estimate(other, total):
+    estimate = {"type": "usage", "cost": 1, "estimated": True}
+    result = receipt_of(estimate, {"type": "usage", "cost": other})
+    assert (result.cost, result.cost_estimated) == total
+
+
 def test_a_terminal_says_what_is_unknown():
     incomplete = "Incomplete receipt: what else the run changed or spent is unknown."
     assert formatting.receipt(receipt_of()) == [(incomplete, "unchecked")]

@@ -1,8 +1,8 @@
 """Runs whose machines sleep, lose the hub, are killed or are revoked."""
 
+import asyncio
 import contextlib
 import json
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +10,7 @@ import httpx2
 import pytest
 import sqlalchemy as sa
 
+import soba
 from soba.client import session as client_session
 from soba.core.results import ReceiptCheck
 from support import claude_code, codex
@@ -65,15 +66,6 @@ def any_machine(request, tmp_path):
         kind = released(Machine, request.getfixturevalue("old_release"))
     with kind(tmp_path / "machine") as party:
         yield party
-
-
-@contextlib.contextmanager
-def asleep(party):
-    party.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        party.process.send_signal(signal.SIGCONT)
 
 
 def write(path, **tokens):
@@ -136,7 +128,7 @@ def test_runs_that_ended_during_a_sleep_never_start_or_continue(tmp_path, reques
         runs = [app.start().json()["id"]]
         held.reached.wait()
         runs += [app.start().json()["id"] for _ in range(8)]
-        with asleep(machine):
+        with machine.asleep():
             go_offline(app, line)
             held.released.set()
             assert {result_of(app, run)["status"] for run in runs} == {"failed"}
@@ -164,7 +156,7 @@ def test_no_kind_of_step_follows_a_sleep_in_which_the_run_was_cancelled(tmp_path
         model.otherwise = "Done."
         run = app.start(check=check).json()["id"]
         held.reached.wait()
-        with asleep(machine):
+        with machine.asleep():
             go_offline(app, line)
             held.released.set()
             app.http.post(f"/v1/runs/{run}/cancel")
@@ -209,7 +201,7 @@ def test_an_agents_call_waits_for_the_hub(tmp_path, home, monkeypatch, module, t
         agent.play(held := Held(step), "Done.")
         run = app.start(accept=["own-key"]).json()["id"]
         held.reached.wait()
-        with asleep(machine):
+        with machine.asleep():
             go_offline(app, line)
             held.released.set()
             if cancel:
@@ -261,6 +253,32 @@ def test_a_revoked_machines_receipt_holds_what_the_events_show(hub, machine):
     assert app.events(run)[-1]["result"] == result
     shown = page(app, f"/runs/{run}")
     assert "a, b; the rest is unknown" in shown and "at least $0.0030" in shown
+
+
+def test_a_cancel_just_after_the_machine_fell_asleep_in_mid_reply(hub, machine):
+    app = hub.app()
+    first = write("a", input_tokens=990, output_tokens=10)
+    machine.pair(app, *PAID).server.play(first, Turn("Half", ending="hang"))
+
+    async def main():
+        keywords = {"hub": hub.url, "key": app.key, "user": "ann", "accept": ["own-key"]}
+        async with soba.open_session(**keywords) as session:
+            with contextlib.ExitStack() as sleep:
+                async for event in session.stream("Go"):
+                    seen.append(event)
+                    if event.type == "text_delta" and event.text == "Half":
+                        sleep.enter_context(machine.asleep())
+                        session.cancel()
+            return session.status()
+
+    seen = []
+    status = asyncio.run(main())
+    told = seen[-1].result
+    assert [event.seq for event in seen] == list(range(1, len(seen) + 1))
+    assert (told.status, told.receipt_complete, told.changed) == ("cancelled", False, ("a",))
+    assert (told.cost, status.cost) == (pytest.approx(0.001), None)
+    result = completed_receipt(app, seen[0].run_id)
+    assert result["cost_estimated"] and told.cost < result["cost"] == pytest.approx(spending(hub))
 
 
 def test_nothing_is_claimed_of_a_run_that_reported_nothing(hub, machine):

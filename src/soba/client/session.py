@@ -219,7 +219,9 @@ class RemoteSession:
         if isinstance(event, events.Routed):
             self.runtime_id, self.model = event.runtime, event.model
         elif isinstance(event, events.RunFinished):
-            self.totals.add(event.result)
+            # The cost in an incomplete receipt is only a lower bound.
+            result = event.result
+            self.totals.add(result if result.receipt_complete else replace(result, cost=None))
         try:
             if self._listener:
                 self._listener(event)

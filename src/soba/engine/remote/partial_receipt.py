@@ -79,9 +79,9 @@ class PartialReceipt:
         if not set(result.changed) <= set(changed):  # they did not see the last change
             checks = ()
         if result.usage.input_tokens <= self._usage.input_tokens:
-            result = replace(
-                result, usage=self._usage, cost=self._cost(), cost_estimated=self._estimated
-            )
+            cost = self._cost()
+            estimated = self._estimated and cost is not None
+            result = replace(result, usage=self._usage, cost=cost, cost_estimated=estimated)
         return replace(
             result,
             text=result.text or self._text,
