@@ -17,7 +17,7 @@ from support import claude_code, codex
 from support.cable import Cable
 from support.hub import Hub, Machine, until
 from support.script import Fail, Turn, bash, call
-from support.stand_in_worker import StandInWorker
+from support.stand_in_worker import StandInWorker, deltas
 
 pytestmark = pytest.mark.slow
 
@@ -281,6 +281,21 @@ def test_a_cancel_just_after_the_machine_fell_asleep_in_mid_reply(hub, machine):
     assert result["cost_estimated"] and told.cost < result["cost"] == pytest.approx(spending(hub))
 
 
+def test_the_pages_say_what_a_run_waits_for_and_where_a_lost_one_stopped(hub):
+    app = hub.app()
+    with StandInWorker(app, "ann") as worker:
+        run = worker.start_run(hub)
+        worker.send({"type": "tool_started", "name": "bash", "arguments": {"command": "make"}})
+        worker.send(*deltas("Half a ", "reply"))
+    until(lambda: not app.machines()[0]["online"])
+    queued = app.start(wait_seconds=600).json()["id"]
+    assert "Waiting for the machine, which is offline." in page(app, f"/runs/{queued}")
+    assert "offline, last seen just now" in page(app, "/")
+    app.http.post(f"/v1/runs/{run}/cancel")
+    shown = page(app, f"/runs/{run}")
+    assert "Half a reply" in shown and "running" not in shown and "Waiting" not in shown
+
+
 def test_nothing_is_claimed_of_a_run_that_reported_nothing(hub, machine):
     app, line = hub.app(), Line(hub.port)
     machine.pair(app, *PAID, url=line.url).server.play(held := Held("Done."))
@@ -385,7 +400,10 @@ def test_a_returning_machine_is_not_told_of_runs_that_it_has_forgotten(hub):
     last_events = {
         "malformed": {"type": 7},
         "oversized": {"type": "notice", "more": [0] * 600_000},
-        "killed": {"type": "run_finished", "result": {"status": "failed", "receipt_complete": False}},
+        "killed": {
+            "type": "run_finished",
+            "result": {"status": "failed", "receipt_complete": False},
+        },
     }
     app = hub.app()
     for user, event in last_events.items():

@@ -70,14 +70,15 @@ def run_page(db: sa.Connection, run: runs.RunRow) -> dict[str, Any]:
         kind, text = event["type"], str(event.get("text") or event.get("message") or "")
         if kind == "text_delta":
             preview += text
-        elif kind != "reasoning_delta":
+        elif kind not in ("reasoning_delta", "run_finished"):  # a lost run may end in mid-reply
             preview = ""
         if kind in ("message", "notice") and text.strip() and event.get("code") != "progress":
             steps.append({"kind": kind, "text": text[:_MAX_TEXT_CHARS]})
         elif kind == "tool_started" and isinstance(arguments := event.get("arguments"), dict):
             name = str(event.get("name"))
             about = formatting.one_line(formatting.call_subject(name, arguments), 200)
-            shown = {"name": name, "about": about, "state": "running", "text": ""}
+            state = "running" if run.finished is None else "unknown"
+            shown = {"name": name, "about": about, "state": state, "text": ""}
             steps.append({"kind": "call", "seq": event["seq"], **shown})
             calls[event.get("call_id", "")] = steps[-1]
         elif kind == "tool_finished" and (call := calls.get(event.get("call_id", ""))):
