@@ -1,8 +1,8 @@
 """Runs whose machines sleep, lose the hub, are killed or are revoked."""
 
+import asyncio
 import contextlib
 import json
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,12 +10,14 @@ import httpx2
 import pytest
 import sqlalchemy as sa
 
+import soba
 from soba.client import session as client_session
 from soba.core.results import ReceiptCheck
 from support import claude_code, codex
 from support.cable import Cable
 from support.hub import Hub, Machine, until
 from support.script import Fail, Turn, bash, call
+from support.stand_in_worker import StandInWorker, deltas
 
 pytestmark = pytest.mark.slow
 
@@ -64,15 +66,6 @@ def any_machine(request, tmp_path):
         kind = released(Machine, request.getfixturevalue("old_release"))
     with kind(tmp_path / "machine") as party:
         yield party
-
-
-@contextlib.contextmanager
-def asleep(party):
-    party.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        party.process.send_signal(signal.SIGCONT)
 
 
 def write(path, **tokens):
@@ -135,7 +128,7 @@ def test_runs_that_ended_during_a_sleep_never_start_or_continue(tmp_path, reques
         runs = [app.start().json()["id"]]
         held.reached.wait()
         runs += [app.start().json()["id"] for _ in range(8)]
-        with asleep(machine):
+        with machine.asleep():
             go_offline(app, line)
             held.released.set()
             assert {result_of(app, run)["status"] for run in runs} == {"failed"}
@@ -163,7 +156,7 @@ def test_no_kind_of_step_follows_a_sleep_in_which_the_run_was_cancelled(tmp_path
         model.otherwise = "Done."
         run = app.start(check=check).json()["id"]
         held.reached.wait()
-        with asleep(machine):
+        with machine.asleep():
             go_offline(app, line)
             held.released.set()
             app.http.post(f"/v1/runs/{run}/cancel")
@@ -208,7 +201,7 @@ def test_an_agents_call_waits_for_the_hub(tmp_path, home, monkeypatch, module, t
         agent.play(held := Held(step), "Done.")
         run = app.start(accept=["own-key"]).json()["id"]
         held.reached.wait()
-        with asleep(machine):
+        with machine.asleep():
             go_offline(app, line)
             held.released.set()
             if cancel:
@@ -260,6 +253,47 @@ def test_a_revoked_machines_receipt_holds_what_the_events_show(hub, machine):
     assert app.events(run)[-1]["result"] == result
     shown = page(app, f"/runs/{run}")
     assert "a, b; the rest is unknown" in shown and "at least $0.0030" in shown
+
+
+def test_a_cancel_just_after_the_machine_fell_asleep_in_mid_reply(hub, machine):
+    app = hub.app()
+    first = write("a", input_tokens=990, output_tokens=10)
+    machine.pair(app, *PAID).server.play(first, Turn("Half", ending="hang"))
+
+    async def main():
+        keywords = {"hub": hub.url, "key": app.key, "user": "ann", "accept": ["own-key"]}
+        async with soba.open_session(**keywords) as session:
+            with contextlib.ExitStack() as sleep:
+                async for event in session.stream("Go"):
+                    seen.append(event)
+                    if event.type == "text_delta" and event.text == "Half":
+                        sleep.enter_context(machine.asleep())
+                        session.cancel()
+            return session.status()
+
+    seen = []
+    status = asyncio.run(main())
+    told = seen[-1].result
+    assert [event.seq for event in seen] == list(range(1, len(seen) + 1))
+    assert (told.status, told.receipt_complete, told.changed) == ("cancelled", False, ("a",))
+    assert (told.cost, status.cost) == (pytest.approx(0.001), None)
+    result = completed_receipt(app, seen[0].run_id)
+    assert result["cost_estimated"] and told.cost < result["cost"] == pytest.approx(spending(hub))
+
+
+def test_the_pages_say_what_a_run_waits_for_and_where_a_lost_one_stopped(hub):
+    app = hub.app()
+    with StandInWorker(app, "ann") as worker:
+        run = worker.start_run(hub)
+        worker.send({"type": "tool_started", "name": "bash", "arguments": {"command": "make"}})
+        worker.send(*deltas("Half a ", "reply"))
+    until(lambda: not app.machines()[0]["online"])
+    queued = app.start(wait_seconds=600).json()["id"]
+    assert "Waiting for the machine, which is offline." in page(app, f"/runs/{queued}")
+    assert "offline, last seen just now" in page(app, "/")
+    app.http.post(f"/v1/runs/{run}/cancel")
+    shown = page(app, f"/runs/{run}")
+    assert "Half a reply" in shown and "running" not in shown and "Waiting" not in shown
 
 
 def test_nothing_is_claimed_of_a_run_that_reported_nothing(hub, machine):
@@ -360,6 +394,25 @@ def test_a_late_receipt_restores_no_deleted_content(tmp_path, storage):
         wait_until_idle(machine)
         assert app.state(run)["result"] is None and b"late answer" not in hub.stored()
         assert spending(hub) == pytest.approx(0.001)
+
+
+def test_a_returning_machine_is_not_told_of_runs_that_it_has_forgotten(hub):
+    last_events = {
+        "malformed": {"type": 7},
+        "oversized": {"type": "notice", "more": [0] * 600_000},
+        "killed": {
+            "type": "run_finished",
+            "result": {"status": "failed", "receipt_complete": False},
+        },
+    }
+    app = hub.app()
+    for user, event in last_events.items():
+        with StandInWorker(app, user) as worker:
+            run = worker.start_run(hub)
+            assert worker.send(event)["over"] and not result_of(app, run)["receipt_complete"]
+            worker.connect(hub)
+            worker.post(0, [])
+            assert json.loads(worker.socket.recv())["type"] == "ack"
 
 
 def test_a_hosted_run_that_loses_its_replica_keeps_its_usage(hub, server):
