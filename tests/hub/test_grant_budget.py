@@ -11,9 +11,10 @@ from soba.core.budget import BudgetSpent, RequestSize
 from soba.core.errors import StorageError
 from soba.core.models import Pricing
 from soba.worker import grant_budget
+from support import chat
 from support.budget import Allowance
 from support.hub import until
-from support.script import Turn
+from support.script import Raw, Turn
 
 HALF_A_DOLLAR = RequestSize(Pricing(0, 100), 0, 5000)
 
@@ -207,3 +208,17 @@ def test_a_request_does_not_wait_for_held_money_if_it_can_have_half_of_its_limit
         return [(await budget.reserve(size)).max_output for _ in range(2)]
 
     assert asyncio.run(limits()) == [10_000, 6000]
+
+
+@pytest.mark.slow
+def test_a_run_that_moves_on_reports_what_both_budgets_were_charged(hub, machine, server):
+    app = paired(hub, machine, 0.10005)
+    hub.manage("app", "set", app.id, "--monthly-budget", 5)
+    # All of the lowered limit goes on reasoning that the provider hides.
+    usage = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 1000}}
+    machine.server.play(Raw([chat.delta("length"), usage, "data: [DONE]\n\n"]))
+    server.play("On the hub.")
+    result = app.run(accept=["own-key", "hosted"])
+    assert (result.status, result.text) == ("completed", "On the hub.")
+    assert spent(machine) == pytest.approx(0.1)
+    assert result.cost == pytest.approx(0.1 + hub.manage("app", "list")[0]["spent"])

@@ -59,11 +59,11 @@ def _as_unverified(result: Result) -> Result:
 def finish(db: sa.Connection, run: RunRow, result: Result) -> None:
     """Store a run's result and its last event, and free its session."""
     awaits_receipt = not result.receipt_complete
-    if lacks_receipt(result, acted=run.acted):
+    if (is_partial := lacks_receipt(result, acted=run.acted)) or run.tried:
         receipt = PartialReceipt(cost_class=run.cost_class)
         for _, data in read_events(db, run.id, previews=False):
             receipt.add_encoded(data)
-        result = receipt.fill(result)
+        result = receipt.fill(result) if is_partial else receipt.add_earlier_usage(result)
     if result.verified is None and (request := load_request(db, run)) and request.check:
         result = _as_unverified(result)
     result, now = replace(result, session_id=run.session_id), time.time()

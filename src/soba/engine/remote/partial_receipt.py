@@ -92,6 +92,12 @@ class PartialReceipt:
             receipt_complete=False,
         )
 
+    def add_earlier_usage(self, result: Result) -> Result:
+        """Make the result of a run's last attempt count the requests of all its attempts."""
+        if result.usage.input_tokens >= self._usage.input_tokens:
+            return result
+        return replace(result, usage=self._usage, cost=self._cost(), cost_estimated=self._estimated)
+
     def _cost(self) -> float | None:
         """The cost so far. It is 0 only if the runtime is free, as a request may be under way."""
         if not self._costs or None in self._costs:
