@@ -9,7 +9,10 @@ from collections.abc import AsyncIterator
 from soba.core.hub_protocol import Priority
 
 MAX_SUSPENDED_RUNS = {"model": 256, "agent": 16}
-"""How many runs of each family may be open with no slot. An agent's run keeps a large process."""
+"""How many runs of each family may wait with no slot before each further one keeps a new run out.
+
+That bounds the memory that an app can fill. An agent's run keeps a large process.
+"""
 
 
 class SlotPriority(enum.IntEnum):
@@ -38,11 +41,11 @@ class ConcurrencyLimiter:
 
     def __init__(self, max_slots: int) -> None:
         self.max_slots = max_slots
-        self.suspended_runs: Counter[str] = Counter()
-        """For each family of runtime, how many open runs have given up their slot."""
         self._grant_count = 1
         self._held: Counter[str] = Counter()
         self._waiting: dict[Slot, asyncio.Future[None]] = {}
+        self._suspended: dict[str, list[Slot]] = {family: [] for family in MAX_SUSPENDED_RUNS}
+        """For each family of runtime, the open runs that have given up their slot, in order."""
 
     def set_grant_count(self, count: int) -> None:
         """Say how many grants share the slots."""
@@ -51,7 +54,7 @@ class ConcurrencyLimiter:
 
     def try_acquire(self, slot: "Slot") -> bool:
         """Give `slot` a place if one is free. Whoever still waits cannot use that place."""
-        if not slot.held and self._has_room(slot.grant_id, self._held):
+        if not slot.held and self._has_room(slot, self._held):
             slot.held = True
             self._held[slot.grant_id] += 1
         return slot.held
@@ -75,11 +78,23 @@ class ConcurrencyLimiter:
             self._held[slot.grant_id] -= 1
             self._hand_out()
 
+    def suspend(self, slot: "Slot", family: str) -> None:
+        """Free the place of a run that stays open."""
+        if slot not in self._suspended[family]:
+            self._suspended[family].append(slot)
+        self.release(slot)
+
+    def end_suspension(self, slot: "Slot", family: str) -> None:
+        """Note that a run which `suspend` was given has a place again, or has ended."""
+        if slot in self._suspended[family]:
+            self._suspended[family].remove(slot)
+            self._hand_out()
+
     def is_wanted(self, slot: "Slot") -> bool:
         """Whether work of a higher priority is waiting, and could use the place of `slot`."""
         others = self._held - Counter([slot.grant_id])
         return any(
-            waiting.priority < slot.priority and self._has_room(waiting.grant_id, others)
+            waiting.priority < slot.priority and self._has_room(waiting, others)
             for waiting in self._waiting
         )
 
@@ -90,9 +105,16 @@ class ConcurrencyLimiter:
             if not self._waiting[slot].cancelled() and self.try_acquire(slot):
                 self._waiting.pop(slot).set_result(None)
 
-    def _has_room(self, grant_id: str, held: Counter[str]) -> bool:
+    def _has_room(self, slot: "Slot", held: Counter[str]) -> bool:
+        # Only new runs are kept out: the waiting runs may depend on a completion, or on each other.
+        if slot.priority in (SlotPriority.NEW_RUN, SlotPriority.NEW_BATCH_RUN):
+            held = held + Counter(
+                excess.grant_id
+                for family, suspended in self._suspended.items()
+                for excess in suspended[MAX_SUSPENDED_RUNS[family] :]
+            )
         max_per_grant = max(1, self.max_slots - 1) if self._grant_count > 1 else self.max_slots
-        return held.total() < self.max_slots and held[grant_id] < max_per_grant
+        return held.total() < self.max_slots and held[slot.grant_id] < max_per_grant
 
 
 class Slot:
@@ -105,10 +127,7 @@ class Slot:
 
 
 class RunSlot:
-    """A run's slot, which it gives up while it waits for others or yields to them.
-
-    Past `MAX_SUSPENDED_RUNS`, a run keeps its slot, so that an app cannot fill the memory.
-    """
+    """A run's slot, which it gives up while it waits for others or yields to them."""
 
     def __init__(self, limiter: ConcurrencyLimiter, slot: Slot, priority: Priority) -> None:
         self.family = "model"
@@ -116,7 +135,7 @@ class RunSlot:
         self._limiter = limiter
         self._slot = slot
         self._priority = priority
-        self._suspended = False
+        self._closed = False
         self._waits = 0
         self._resuming = asyncio.Lock()
 
@@ -127,7 +146,8 @@ class RunSlot:
 
     def close(self) -> None:
         """Give the slot up for good."""
-        self._set_suspended(False)
+        self._closed = True
+        self._limiter.end_suspension(self._slot, self.family)
         self._limiter.release(self._slot)
 
     @contextlib.asynccontextmanager
@@ -152,20 +172,14 @@ class RunSlot:
         await self._resume()
 
     def _suspend(self) -> None:
-        has_room = self._limiter.suspended_runs[self.family] < MAX_SUSPENDED_RUNS[self.family]
-        if self._slot.held and (self._suspended or has_room):
-            self._set_suspended(True)
-            self._limiter.release(self._slot)
+        if self._slot.held:
+            self._limiter.suspend(self._slot, self.family)
 
     async def _resume(self) -> None:
         async with self._resuming:
-            if self._suspended and not self._waits:
+            if not (self._slot.held or self._waits or self._closed):
                 await self._limiter.acquire(self._slot)
-                if self._waits:  # another call has begun to wait meanwhile
+                if self._waits or self._closed:  # either may have changed during the wait
                     self._limiter.release(self._slot)
-                self._set_suspended(not self._slot.held)
-
-    def _set_suspended(self, suspended: bool) -> None:
-        if suspended != self._suspended:
-            self._suspended = suspended
-            self._limiter.suspended_runs[self.family] += 1 if suspended else -1
+                else:
+                    self._limiter.end_suspension(self._slot, self.family)
