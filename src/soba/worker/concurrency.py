@@ -181,5 +181,5 @@ class RunSlot:
                 await self._limiter.acquire(self._slot)
                 if self._waits or self._closed:  # either may have changed during the wait
                     self._limiter.release(self._slot)
-                else:
+                if self._slot.held:
                     self._limiter.end_suspension(self._slot, self.family)
