@@ -1,6 +1,7 @@
 """Runs that wait: for a slot on a busy machine, or for a machine that is asleep or off."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -267,6 +268,49 @@ def test_a_waiting_run_takes_another_machine_that_comes_online(app, machine, tmp
         other.pair(app)
         state = app.ended(run)
     assert (state["state"], state["machine"]) == ("completed", other.id)
+
+
+@sqlite_only
+def test_a_run_whose_machine_is_revoked_waits_for_another(app, machine, tmp_path):
+    with Machine(tmp_path / "other") as other:
+        for one in (machine, other):
+            one.pair(app).kill()
+        until(lambda: not any(one["online"] for one in app.machines()))
+    run = app.start(accept=BOTH, wait_seconds=3600).json()
+    app.http.delete(f"/v1/machines/{run['machine']}")
+    state = app.state(run["id"])
+    assert {run["machine"], state["machine"]} == {machine.id, other.id}
+    assert state["waiting_for"] == "machine"
+
+
+@sqlite_only
+def test_a_hub_that_has_slept_lets_its_workers_reconnect(hub, app, machine):
+    HeldModel(machine)
+    machine.pair(app)
+    switch_off(machine, app)
+    run = start(app, accept=BOTH, wait_seconds=8)
+    with hub.asleep():
+        time.sleep(11)
+    machine.start()
+    assert app.ended(run)["result"]["text"] == "From the machine."
+
+
+@sqlite_only
+def test_a_completion_that_waits_for_a_slot_leaves_a_sleeping_machine(app, machine):
+    model = HeldModel(machine)
+    machine.pair(app)
+    with ThreadPoolExecutor() as pool:
+        completions = [pool.submit(chat, app, f"hold {number}") for number in range(2)]
+        until(lambda: model.prompts)
+        time.sleep(0.5)  # for the second to reach the worker
+        with machine.asleep():
+            assert {one.result().headers["Soba-Cost-Class"] for one in completions} == {"hosted"}
+            # The hub has not waited for the connection's keepalive to close it.
+            assert "soba_workers 1.0" in app.http.get("/metrics").text
+            model.opened.set()
+    until(lambda: app.machines()[0]["online"])
+    assert app.run("awake").status == "completed"
+    assert model.prompts[1:] == ["awake"]
 
 
 @sqlite_only

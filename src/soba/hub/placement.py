@@ -148,7 +148,9 @@ def finish_or_fail_over(
         )
     ):
         tried = f"{run.tried} {runtime_key(run.machine_id, run.runtime)}"
-        for choice in _untried_choices(db, run, tried, hosted):
+        # A run whose machine was revoked while it was queued may wait for another.
+        may_wait = bool(run.wait_seconds) and not run.dispatched
+        for choice in _untried_choices(db, run, tried, hosted, include_offline=may_wait):
             if error.code != "busy" or choice.cost_class not in METERED:
                 _move(db, run, choice, error.message, tried)
                 return

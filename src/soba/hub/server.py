@@ -18,7 +18,7 @@ from starlette.routing import Route, WebSocketRoute
 
 from soba.core.hub_protocol import MAX_MESSAGE_BYTES
 from soba.hub import dispatch, hosted_worker, pages, queue_deadlines, retention
-from soba.hub.database import DatabaseUnavailable
+from soba.hub.database import Database, DatabaseUnavailable
 from soba.hub.errors import ApiError
 from soba.hub.hosted_offers import HostedOffers
 from soba.hub.http import error_response, get_hub, json_response
@@ -32,6 +32,7 @@ from soba.hub.worker_connections import WorkerConnections
 _READINESS_TIMEOUT_SECONDS = 3
 _LOAD_BALANCER_SECONDS = 5
 _FINAL_WRITES_SECONDS = 3
+_FROZEN_SECONDS = 10
 _log = logging.getLogger("soba.hub")
 
 
@@ -108,6 +109,23 @@ class _Server(uvicorn.Server):
         return contextlib.nullcontext()
 
 
+class _Uptime:
+    """Notices that this replica has slept or was frozen, and so could not renew any lease."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        # The wall clock, as leases use it, and the monotonic one stands still during a suspend.
+        self._last_read, self._woke = time.time(), 0.0
+
+    def healthy_seconds(self) -> float:
+        """The time since the last outage of the replica or its database. Call it every second."""
+        now = time.time()
+        if now - self._last_read > _FROZEN_SECONDS:
+            self._woke = now
+        self._last_read, self._woke = now, min(self._woke, now)
+        return min(now - self._woke, self._db.healthy_seconds)
+
+
 async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaitable[None]]) -> None:
     """Serve until `hub.draining` is set and the drain has finished.
 
@@ -135,10 +153,12 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
         )
     )
 
+    uptime = _Uptime(hub.db)
+
     async def sweep() -> None:
         lost_runs = await hub.db.run(
             lambda db: dispatch.sweep_lost_runs(
-                db, hub.options, hub.db.healthy_seconds, hub.hosted_offers
+                db, hub.options, uptime.healthy_seconds(), hub.hosted_offers
             )
         )
         hub.notify_changed(lost_runs)
@@ -147,7 +167,7 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
     async def sweep_queue() -> None:
         while changed := await hub.db.run(
             lambda db: queue_deadlines.sweep(
-                db, hub.options, hub.db.healthy_seconds, hub.hosted_offers
+                db, hub.options, uptime.healthy_seconds(), hub.hosted_offers
             )
         ):
             hub.notify_changed(changed)

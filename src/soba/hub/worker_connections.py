@@ -97,6 +97,8 @@ class WorkerConnections:
         cannot_serve = self._hub.refusing_work or self._hub.db.unreachable
         for connection in self._connections:
             connection.relay.heartbeat()
+            if 0 in connection.relay.chunk_counts.values():  # another match could still serve it
+                connection.runs.check_machine()
             if cannot_serve and not connection.relay.chunk_counts:
                 connection.dismissed.set()
 
@@ -130,7 +132,7 @@ class _WorkerConnection:
         self.presence = MachinePresence(
             hub, machine_id, self.id, PingableWebSocketProtocol.of(socket)
         )
-        self._runs = RunSender(
+        self.runs = RunSender(
             hub, machine_id, self.presence, self._require_latest_connection, self._send
         )
         self._events = WorkerEventReceiver(
@@ -146,8 +148,8 @@ class _WorkerConnection:
                 hub_protocol.INCOMPATIBLE,
                 f"This hub speaks version {hub_protocol.VERSION} of the protocol.",
             )
-        self._runs.worker_asks = hub_protocol.QUEUE_FEATURE in first.features
-        if not self._runs.worker_asks:
+        self.runs.worker_asks = hub_protocol.QUEUE_FEATURE in first.features
+        if not self.runs.worker_asks:
             self.relay.max_completions = run_queue.MAX_OPEN_ON_OLD_WORKER
         with (
             hub.bus.subscribe(bus.machine_subject(self.machine_id)) as notifications,
@@ -165,11 +167,11 @@ class _WorkerConnection:
                         await self._send(msgspec.json.encode(cancel))
                     # Before any acknowledgement: a worker that had been told to forget a run, and
                     # then to start it, would do it twice.
-                    await self._runs.send_pending()
+                    await self.runs.send_pending()
                     group.create_task(self._events.serve())
                     group.create_task(self._handle_messages())
-                    group.create_task(self._runs.watch(notifications))
-                    group.create_task(self._runs.ping_while_busy())
+                    group.create_task(self.runs.watch(notifications))
+                    group.create_task(self.runs.ping_while_busy())
                     group.create_task(self._forward_relayed(relayed, group))
             finally:
                 self.relay.close()
@@ -219,9 +221,9 @@ class _WorkerConnection:
                 case EventBatch():
                     await self._events.receive(message)
                     if message.events and not message.first:
-                        self._runs.run_started()
+                        self.runs.run_started()
                 case TakeRuns():
-                    await self._runs.send_pending(message)
+                    await self.runs.send_pending(message)
                 case OversizedBatch():
                     ack = await refuse_batch(hub, self.machine_id, message)
                     await self._send(msgspec.json.encode(ack))
@@ -244,7 +246,7 @@ class _WorkerConnection:
     async def _start_completion(self, completion_id: str, message: bytes) -> None:
         """Send a completion only if the machine is awake, or it would serve it on waking too."""
         if not await self.presence.ping():
-            self._runs.check_machine()
+            self.runs.check_machine()
             self.relay.send_chunk(completion_relay.machine_lost_chunk(completion_id))
         elif completion_id in self.relay.chunk_counts:
             await self._send(message)
