@@ -11,9 +11,10 @@ from soba.core.budget import BudgetSpent, RequestSize
 from soba.core.errors import StorageError
 from soba.core.models import Pricing
 from soba.worker import grant_budget
+from support import chat
 from support.budget import Allowance
 from support.hub import until
-from support.script import Turn
+from support.script import Raw, Turn
 
 HALF_A_DOLLAR = RequestSize(Pricing(0, 100), 0, 5000)
 
@@ -164,3 +165,60 @@ def test_a_run_that_the_grant_cannot_pay_for_moves_on_and_leaves_it_usable(hub, 
     accept = ["own-key", "hosted"]
     assert app.run("word " * 4000, accept=accept).text == "On the hub."
     assert app.run(accept=accept).text == "On the key."
+
+
+@pytest.mark.slow
+def test_a_completion_that_the_grant_cannot_pay_for_moves_on_or_is_refused_as_a_quota(hub, machine):
+    app = hub.app()
+    machine.pair(app, "--runtime", "paid", "--runtime", "lab", "--monthly-budget", 0.005)
+    machine.server.play("For free.")
+
+    def ask_accepting(classes):
+        body = {"user": "ann", "messages": [{"role": "user", "content": "word " * 4000}]}
+        return app.http.post("/v1/chat/completions", json=body, headers={"Soba-Accept": classes})
+
+    refused = ask_accepting("own-key")
+    assert (refused.status_code, refused.headers["X-Should-Retry"]) == (429, "false")
+    assert refused.json()["error"]["code"] == "insufficient_quota"
+    assert "this machine's owner" in refused.text
+    assert "For free." in ask_accepting("own-key, local").text
+
+
+@pytest.mark.slow
+def test_the_released_worker_reads_what_this_one_has_spent_and_reserved(hub, machine, old_release):
+    app = paired(hub, machine, 2)
+    machine.server.play(Turn("Partly", ending="hang"))
+    machine.server.otherwise = Turn("Done.", output_tokens=1000)
+    run = app.start(accept=["own-key"]).json()["id"]
+    until(lambda: machine.server.requests)
+    machine.kill()
+    machine.variables = old_release
+    assert spent(machine) == 0.5
+    machine.start()
+    app.events(run)
+    until(lambda: is_offered(app))
+    assert app.run(accept=["own-key"]).text == "Done."
+    machine.variables = {}
+    assert spent(machine) == pytest.approx(0.6)
+
+
+def test_a_request_does_not_wait_for_held_money_if_it_can_have_half_of_its_limit():
+    async def limits():
+        budget, size = Allowance(1.60005).budget, RequestSize(Pricing(0, 100), 0, 10_000)
+        return [(await budget.reserve(size)).max_output for _ in range(2)]
+
+    assert asyncio.run(limits()) == [10_000, 6000]
+
+
+@pytest.mark.slow
+def test_a_run_that_moves_on_reports_what_both_budgets_were_charged(hub, machine, server):
+    app = paired(hub, machine, 0.10005)
+    hub.manage("app", "set", app.id, "--monthly-budget", 5)
+    # All of the lowered limit goes on reasoning that the provider hides.
+    usage = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 1000}}
+    machine.server.play(Raw([chat.delta("length"), usage, "data: [DONE]\n\n"]))
+    server.play("On the hub.")
+    result = app.run(accept=["own-key", "hosted"])
+    assert (result.status, result.text) == ("completed", "On the hub.")
+    assert spent(machine) == pytest.approx(0.1)
+    assert result.cost == pytest.approx(0.1 + hub.manage("app", "list")[0]["spent"])

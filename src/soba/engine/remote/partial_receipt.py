@@ -79,9 +79,9 @@ class PartialReceipt:
         if not set(result.changed) <= set(changed):  # they did not see the last change
             checks = ()
         if result.usage.input_tokens <= self._usage.input_tokens:
-            result = replace(
-                result, usage=self._usage, cost=self._cost(), cost_estimated=self._estimated
-            )
+            cost = self._cost()
+            estimated = self._estimated and cost is not None
+            result = replace(result, usage=self._usage, cost=cost, cost_estimated=estimated)
         return replace(
             result,
             text=result.text or self._text,
@@ -91,6 +91,12 @@ class PartialReceipt:
             checks=result.checks or checks,
             receipt_complete=False,
         )
+
+    def add_earlier_usage(self, result: Result) -> Result:
+        """Make the result of a run's last attempt count the requests of all its attempts."""
+        if result.usage.input_tokens >= self._usage.input_tokens:
+            return result
+        return replace(result, usage=self._usage, cost=self._cost(), cost_estimated=self._estimated)
 
     def _cost(self) -> float | None:
         """The cost so far. It is 0 only if the runtime is free, as a request may be under way."""
