@@ -8,6 +8,7 @@ over its budget.
 import argparse
 import asyncio
 import contextlib
+import gc
 import json
 import math
 import os
@@ -112,6 +113,8 @@ async def measure_streams(
 ) -> bool:
     """Open `count` streams, print their figures, and return whether the delay is within budget."""
     print(f"{count} streams:")
+    # Or a collection of this process's own 2,000 connections would count as the hub's delay.
+    gc.freeze()
     period.start = period.end = math.inf
     readers, users = [], iter(range(count))
 

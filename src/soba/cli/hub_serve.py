@@ -18,6 +18,7 @@ from soba.core.errors import ConfigError
 from soba.hub import accounts, machine_leases, machines, server, tables, tickets
 from soba.hub.database import Database
 from soba.hub.state import Hub, HubOptions
+from soba.system import tracing
 from soba.system.process import signal_child
 
 _LOCAL_APP_NAME = "local"
@@ -62,6 +63,8 @@ def serve(database: Database, parsed: argparse.Namespace, url_file: Path | None)
         slot_wait_seconds=parsed.slot_wait_seconds,
         drain_seconds=parsed.drain_seconds,
     )
+    if not tracing.start_exporting("soba-hub"):
+        print(f"Warning: {tracing.MISSING_EXTRA}")
     with listener:
         asyncio.run(
             _run(

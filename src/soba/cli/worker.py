@@ -21,6 +21,7 @@ from soba.config.runtime_registry import RUNTIMES
 from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError
 from soba.core.text import escape_control_characters
+from soba.system import tracing
 from soba.system.files import resolve_path
 from soba.worker import grants
 from soba.worker.grants import Grant, SpendingLedger
@@ -222,6 +223,8 @@ def _serve(home: HomePaths, parsed: argparse.Namespace) -> None:
         threading.Thread(target=stop_when_input_ends, daemon=True).start()
     if not grants.load_grants(home):
         log("No app is paired yet. Run: soba-worker pair HUB_URL CODE")
+    if not tracing.start_exporting("soba-worker"):
+        log(tracing.MISSING_EXTRA)
     asyncio.run(serve(home, parsed.max_runs, log))
 
 

@@ -8,6 +8,7 @@ import msgspec
 
 from soba.client.backoff import Backoff
 from soba.core.hub_protocol import RunRequest
+from soba.system import tracing
 
 _CREATE_RETRY_SECONDS = 10
 _UNCONFIRMED_RETRY_SECONDS = 60
@@ -26,6 +27,8 @@ class PostedRun:
         self.cancel_sent = False
         """Whether the hub has accepted a request to cancel the run."""
         self._headers = {"Idempotency-Key": os.urandom(16).hex()}
+        if traceparent := tracing.current_traceparent():
+            self._headers["traceparent"] = traceparent
         self._may_exist = False
 
     @property

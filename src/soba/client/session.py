@@ -25,6 +25,7 @@ from soba.core.results import Result, RunError, RunStatus
 from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.core.text import head_and_tail, replace_surrogates
 from soba.engine.remote.partial_receipt import PartialReceipt
+from soba.engine.run_tracing import traced
 from soba.engine.tool_pipeline import call_tool
 from soba.system.http import httpx_proxy_options, is_loopback
 
@@ -139,16 +140,16 @@ class RemoteSession:
         await self.cancel_and_wait()
         if self._http.is_closed:
             raise SessionError("The session is closed.")
-        self._listener, self._listener_error, self._cancelled = listener, None, False
-        self._cancel_requested, self._abandoned = asyncio.Event(), asyncio.Event()
-        self._task = asyncio.create_task(
-            self._run(replace_surrogates(prompt), check, images, inputs)
-        )
-        try:
-            result = await asyncio.shield(self._task)
-        except asyncio.CancelledError:
-            await self.cancel_and_wait()
-            raise
+        prompt = replace_surrogates(prompt)
+        with traced(prompt, listener, remote=True) as self._listener:
+            self._listener_error, self._cancelled = None, False
+            self._cancel_requested, self._abandoned = asyncio.Event(), asyncio.Event()
+            self._task = asyncio.create_task(self._run(prompt, check, images, inputs))
+            try:
+                result = await asyncio.shield(self._task)
+            except asyncio.CancelledError:
+                await self.cancel_and_wait()
+                raise
         if self._listener_error:
             raise self._listener_error
         return result

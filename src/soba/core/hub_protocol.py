@@ -236,6 +236,8 @@ class StartRun(Struct, frozen=True, tag="start"):
     """The session's runs that took place elsewhere, for a worker with `HISTORY_FEATURE`."""
     grace_seconds: float | None = None
     """How long the hub keeps the run while its machine is out of touch. An older one omits it."""
+    traceparent: str | None = None
+    """The span that the run's own are children of, in the W3C's format."""
 
 
 class EventsAck(Struct, frozen=True, tag="ack"):

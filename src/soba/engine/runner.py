@@ -19,6 +19,7 @@ from soba.engine.run_context import RunContext
 from soba.engine.run_environment import ChildRunEnvironment, RunCheck, RunEnvironment
 from soba.engine.run_parts import RunParts
 from soba.engine.run_result import build_result, changes_and_checks
+from soba.engine.run_tracing import traced
 from soba.engine.runtime import RuntimeStatus
 from soba.engine.steering import SteeringQueue
 from soba.engine.turn_counter import TurnCounter
@@ -56,9 +57,10 @@ class Runner:
         inputs: RunInputs = NO_INPUTS,
     ) -> Result:
         """Work on `task` until there is a result. Raises SessionError if a run is under way."""
-        return await self._run_exclusive(
-            listener, lambda run: self._run_task(run, task, check, inputs)
-        )
+        with traced(task.text, listener, is_child=bool(self._parent)) as listener:
+            return await self._run_exclusive(
+                listener, lambda run: self._run_task(run, task, check, inputs)
+            )
 
     async def compact(self, listener: Emit | None = None, focus: str = "") -> Result:
         """Compact the conversation, as a run with no task and no first or last event.

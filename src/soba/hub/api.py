@@ -29,6 +29,7 @@ from soba.hub.http import (
 )
 from soba.hub.state import Hub
 from soba.hub.tickets import TicketOwner
+from soba.system import tracing
 
 
 class PairingLink(Struct):
@@ -173,11 +174,15 @@ async def create_run(request: Request) -> Response:
     if name := find_conflicting_tool_name(tool.name for tool in body.tools):
         raise ApiError(400, "invalid_request", f"The name `{name}` is taken by another tool.")
     key = validate(request.headers.get("idempotency-key"), Name | None, "Idempotency-Key")
+    # A hub that exports no spans still passes the caller's trace on.
+    traceparent = tracing.current_traceparent() or request.headers.get("traceparent")
     run = await hub.offer_refresher.place(
         caller.app_id,
         body,
         hub.hosted_offers,
-        lambda: hub.db.run(placement.create, caller.app_id, body, key, hub.hosted_offers),
+        lambda: hub.db.run(
+            placement.create, caller.app_id, body, key, hub.hosted_offers, traceparent
+        ),
     )
     hub.notify_changed([run])
     return json_response(await hub.db.run(run_state, run), 201)

@@ -90,7 +90,9 @@ def _mark_dispatched(
         return None
     request = msgspec.json.decode(run.request, type=RunRequest)
     choice = RuntimeChoice(run.runtime, run.model, run.cost_class)
-    start = StartRun(run.id, attempt, run.received, run.session_id, request, choice)
+    start = StartRun(
+        run.id, attempt, run.received, run.session_id, request, choice, traceparent=run.traceparent
+    )
     return session_handoff.with_missed_runs(db, start)
 
 

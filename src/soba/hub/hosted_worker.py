@@ -12,6 +12,7 @@ from soba.hub.hosted_run import ABANDONED, HostedRun
 from soba.hub.machines import HOSTED
 from soba.hub.state import Hub
 from soba.models.reply_limits import limited_replies
+from soba.system import tracing
 
 _RETRY_SECONDS = 1
 _log = logging.getLogger("soba.hub")
@@ -53,7 +54,8 @@ class HostedWorker:
                     for message in messages:
                         if isinstance(message, StartRun):
                             self._active.add(run := HostedRun(hub, message))
-                            group.create_task(self._execute(run))
+                            with tracing.continuing(message.traceparent):
+                                group.create_task(self._execute(run))
                         elif isinstance(message, CancelRun | ToolOrApprovalReply):
                             for run in self._active:
                                 run.handle_message(message)

@@ -24,6 +24,7 @@ from soba.routing.failover import (
     may_fail_over,
     runtime_key,
 )
+from soba.system import tracing
 
 
 def create(
@@ -32,6 +33,7 @@ def create(
     request: RunRequest,
     idempotency_key: str | None,
     hosted: MachineOffers,
+    traceparent: str | None = None,
 ) -> RunRow:
     """Choose a runtime and store a new run, or return the run that has this idempotency key."""
     encoded = msgspec.json.encode(request)
@@ -86,6 +88,7 @@ def create(
             last_seq=0,
             size=0,
             created=now,
+            traceparent=tracing.valid_traceparent(traceparent),
             priority=request.priority,
             wait_seconds=request.wait_seconds,
             **_assignment_columns(choice),

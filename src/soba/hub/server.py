@@ -28,6 +28,7 @@ from soba.hub.state import Hub
 from soba.hub.unread_bodies import DiscardUnreadBodies
 from soba.hub.websocket_ping import PingableWebSocketProtocol
 from soba.hub.worker_connections import WorkerConnections
+from soba.system import tracing
 
 _READINESS_TIMEOUT_SECONDS = 3
 _LOAD_BALANCER_SECONDS = 5
@@ -41,10 +42,16 @@ def _route_with_metrics(operation: ApiOperation) -> Route:
 
     async def handle(request: Request) -> Response:
         hub, start = get_hub(request), time.perf_counter()
-        try:
-            response = await operation.handler(request)
-        except ApiError as error:
-            response = await error_response(request, error)
+        name = f"{operation.method} {operation.path}"
+        with tracing.server_span(name, request.headers.get("traceparent")) as span:
+            try:
+                response = await operation.handler(request)
+            except ApiError as error:
+                response = await error_response(request, error)
+            if span:
+                span.set_attribute("http.request.method", operation.method)
+                span.set_attribute("http.route", operation.path)
+                span.set_attribute("http.response.status_code", response.status_code)
         hub.latency.labels(operation.path).observe(time.perf_counter() - start)
         hub.requests.labels(operation.path, response.status_code).inc()
         return response

@@ -16,6 +16,7 @@ from soba.hub.offer_refresh import OfferRefresher
 from soba.hub.previews import PreviewWriter
 from soba.hub.runs import RunRow
 from soba.hub.stream_poller import StreamPoller
+from soba.hub.usage_metrics import UsageMetrics
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 
 
@@ -72,9 +73,7 @@ class Hub:
         Gauge("soba_nats_lost", "1 while NATS cannot be reached", registry=registry).set_function(
             lambda: self.nats_disconnected
         )
-        self.finished_runs = Counter(
-            "soba_runs", "Runs that have ended", ["status", "cost_class"], registry=registry
-        )
+        self.usage_metrics = UsageMetrics(registry)
 
     @property
     def nats_disconnected(self) -> bool:
@@ -92,7 +91,7 @@ class Hub:
                 self.bus.notify(machine_subject(run.machine_id))
 
     def count_finished(self, changed: Iterable[RunRow]) -> None:
-        """Add those of these runs that have ended to the `soba_runs` metric."""
+        """Add those of these runs that have ended to the metrics."""
         for run in changed:
             if run.finished is not None:
-                self.finished_runs.labels(run.status, run.cost_class).inc()
+                self.usage_metrics.count_run(run)

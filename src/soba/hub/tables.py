@@ -108,6 +108,7 @@ runs = Table(
     Column("result", LargeBinary),
     Column("created", Double, nullable=False),
     Column("finished", Double),
+    Column("traceparent", Text),
     Column("priority", Text, nullable=False, server_default="interactive"),
     Column("wait_seconds", Double, nullable=False, server_default="0"),
     # When it was assigned to its present machine, and when that first answered a ping afterwards.

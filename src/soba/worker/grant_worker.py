@@ -23,6 +23,7 @@ from soba.core.hub_protocol import (
 from soba.core.missed_runs import HISTORY_FEATURE
 from soba.gateway.chat_completions import busy_chunk
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
+from soba.system import tracing
 from soba.worker import grant_policy
 from soba.worker.completion_failures import updating_offers
 from soba.worker.completions import serve_completion
@@ -158,9 +159,10 @@ class GrantWorker:
             self.state.log(f"Run {start.run} on {start.choice.runtime}")
             priority = start.request.priority
             slot = RunSlot(self.state.limiter, self.fetcher.slot_for(priority), priority)
-            attempt.task = asyncio.create_task(
-                RunExecution(attempt, self.state, start, slot).execute()
-            )
+            with tracing.continuing(start.traceparent):
+                attempt.task = asyncio.create_task(
+                    RunExecution(attempt, self.state, start, slot).execute()
+                )
             attempt.task.add_done_callback(lambda _: slot.close())
             attempt.task.add_done_callback(
                 lambda _: attempt.fail("cancelled", "The run was cancelled.", "cancelled")

@@ -9,6 +9,7 @@ down_revision = "0002"
 
 def upgrade() -> None:
     """Add the columns, tables and indexes."""
+    op.add_column("runs", sa.Column("traceparent", sa.Text()))
     _add_files()
 
 
