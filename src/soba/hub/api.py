@@ -6,17 +6,14 @@ document.
 
 import time
 
-import msgspec
-import sqlalchemy as sa
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest, RunRequest
-from soba.core.models import CostClass
+from soba.core.hub_responses import PairingLink
 from soba.core.protocols import find_conflicting_tool_name
-from soba.core.results import Result
-from soba.hub import bus, dispatch, machines, placement, run_queue, runs, tickets
+from soba.hub import bus, dispatch, event_pages, machines, placement, runs, tickets
 from soba.hub.errors import ApiError
 from soba.hub.event_stream import follow_run
 from soba.hub.http import (
@@ -27,16 +24,9 @@ from soba.hub.http import (
     read_json,
     validate,
 )
+from soba.hub.run_states import run_state
 from soba.hub.state import Hub
 from soba.hub.tickets import TicketOwner
-
-
-class PairingLink(Struct):
-    """A pairing code for a user's machine, and a sign-in URL for that user's pages."""
-
-    code: str
-    url: str
-    expires_at: int
 
 
 class PairMachineRequest(Struct):
@@ -57,43 +47,6 @@ class MachineList(Struct):
     """The machines that can serve a user."""
 
     data: list[machines.MachineInfo]
-
-
-class RunState(Struct):
-    """A run's progress, and its result once it has ended."""
-
-    id: str
-    session_id: str
-    user: str
-    state: str
-    """`queued`, `running`, or the result's status."""
-    machine: str | None
-    runtime: str
-    model: str | None
-    cost_class: CostClass
-    created_at: int
-    last_seq: int
-    result: Result | None
-    waiting_for: run_queue.WaitingFor | None = None
-    """An offline `machine`, a `slot` on a busy one, the app's `tool`, or the owner's `approval`."""
-
-
-def run_state(db: sa.Connection, run: runs.RunRow) -> RunState:
-    """Convert a run's database row to the form that the API returns."""
-    return RunState(
-        id=run.id,
-        session_id=run.session_id,
-        user=run.user_id,
-        state=run.status or ("running" if run.received else "queued"),
-        machine=run.machine_id or None,
-        runtime=run.runtime,
-        model=run.model,
-        cost_class=run.cost_class,
-        created_at=int(run.created),
-        last_seq=run.last_seq,
-        result=msgspec.json.decode(run.result, type=Result) if run.result else None,
-        waiting_for=run_queue.waiting_for(db, run),
-    )
 
 
 def _path_param(request: Request, name: str) -> str:
@@ -213,12 +166,22 @@ async def submit_tool_result(request: Request) -> Response:
 
 
 async def stream_run_events(request: Request) -> Response:
-    """A run's events as server-sent events, from the one after Last-Event-ID."""
+    """A run's events after `after` or Last-Event-ID, as server-sent events.
+
+    With `Accept: application/json`, the answer is a page of the events so far, and comes at once.
+    """
     hub, caller = get_hub(request), await authenticate_request(request)
-    after = validate(request.headers.get("last-event-id") or 0, Count, "Last-Event-ID")
-    run = await hub.db.run(runs.find, _path_param(request, "id"), caller.app_id)
-    if not run.has_content:
-        raise ApiError(410, "expired", "The run's content has been deleted.")
+    run_id, query = _path_param(request, "id"), request.query_params
+    # An EventSource that reconnects repeats its address, and adds the header.
+    after = max(
+        validate(query.get("after", 0), Count, "`after`"),
+        validate(request.headers.get("last-event-id") or 0, Count, "Last-Event-ID"),
+    )
+    if event_pages.prefers_json(request.headers.get("accept", ""), has_after="after" in query):
+        page = await hub.db.run(event_pages.read_page, run_id, caller.app_id, after)
+        return json_response(page, headers={"Cache-Control": "no-store"})
+    run = await hub.db.run(runs.find, run_id, caller.app_id)
+    event_pages.require_content(run)
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     return StreamingResponse(
         follow_run(hub, caller, run.id, after), 200, headers, "text/event-stream"

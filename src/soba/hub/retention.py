@@ -28,7 +28,9 @@ def purge_expired(db: sa.Connection, retention_seconds: float) -> int:
     file_store.delete(db, files.c.run_id.in_(ids))
     file_store.delete(db, files.c.run_id.is_(None) & (files.c.created < now - _UNUSED_FILE_SECONDS))
     db.execute(events.delete().where(events.c.run_id.in_(ids)))
-    db.execute(runs.update().where(runs.c.id.in_(ids)).values(request=None, result=None))
+    db.execute(
+        runs.update().where(runs.c.id.in_(ids)).values(request=None, result=None, metadata=None)
+    )
     db.execute(
         sessions.delete().where(
             sessions.c.used < now - retention_seconds, sessions.c.active_run.is_(None)

@@ -8,8 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest
+from soba.core.hub_responses import PairingLink, RunState
 from soba.core.offers import RuntimeMatchResult
 from soba.hub import api, openai_api
+from soba.hub.event_pages import EventPage
 from soba.hub.machines import PairMachineResponse
 
 
@@ -30,13 +32,15 @@ class ApiOperation(Struct, frozen=True):
     streams: bool = False
     public: bool = False
     """Whether the route needs no bearer token."""
+    query: dict[str, Any] = {}
+    """The type of each query parameter. All are optional."""
 
 
 _USER_HEADERS = {"Soba-User": Name, "Soba-Accept": str}
 _JSON_OBJECT = dict[str, Any]
 
 OPERATIONS = (
-    ApiOperation("link", "POST", "/v1/users/{user}/link", api.create_link, gives=api.PairingLink),
+    ApiOperation("link", "POST", "/v1/users/{user}/link", api.create_link, gives=PairingLink),
     ApiOperation(
         "list_machines",
         "GET",
@@ -60,19 +64,21 @@ OPERATIONS = (
         api.create_run,
         201,
         api.CreateRunRequest,
-        api.RunState,
+        RunState,
         {"Idempotency-Key": Name},
     ),
-    ApiOperation("get_run", "GET", "/v1/runs/{id}", api.get_run, gives=api.RunState),
+    ApiOperation("get_run", "GET", "/v1/runs/{id}", api.get_run, gives=RunState),
     ApiOperation(
         "run_events",
         "GET",
         "/v1/runs/{id}/events",
         api.stream_run_events,
+        gives=EventPage,
         headers={"Last-Event-ID": Count},
+        query={"after": Count},
         streams=True,
     ),
-    ApiOperation("cancel_run", "POST", "/v1/runs/{id}/cancel", api.cancel_run, gives=api.RunState),
+    ApiOperation("cancel_run", "POST", "/v1/runs/{id}/cancel", api.cancel_run, gives=RunState),
     ApiOperation(
         "tool_results",
         "POST",

@@ -1,7 +1,7 @@
 """Run records: what was done, what was approved and how it ended, one file for each run."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -41,11 +41,27 @@ class RunRecorder:
     Unless `full` is set, only an allow-list of metadata fields is kept.
     """
 
-    def __init__(self, folder: Path, run_id: str, prompt: str, *, full: bool) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        run_id: str,
+        prompt: str,
+        *,
+        full: bool,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
+        """`labels` is the run's `metadata`, which is kept at either level of logging."""
         self.journal = AppendOnlyJournal(folder / f"{run_id}.jsonl")
         self._full = full
-        header = {"type": "record", "version": VERSION, "run_id": run_id, "time": now()}
+        header: dict[str, Any] = {
+            "type": "record",
+            "version": VERSION,
+            "run_id": run_id,
+            "time": now(),
+        }
         content = {"logging": "full", "prompt": prompt} if full else {"logging": "metadata"}
+        if labels:
+            header["metadata"] = dict(labels)
         self.journal.append(header | content)
 
     def write(self, event: events.Event) -> None:
