@@ -25,6 +25,7 @@ from soba.core.offers import (
 from soba.core.output_spec import OutputSpec
 from soba.core.results import CHECK_COMMAND_PATTERN
 from soba.core.run_inputs import RunInputs
+from soba.core.run_metadata import RunMetadata
 
 VERSION = 1
 MAX_BODY_BYTES = 20 << 20
@@ -123,7 +124,7 @@ class RunRequest(RouteRequest, frozen=True, kw_only=True):
     """How long the run may wait for an accepted machine that is offline."""
     priority: Priority = "interactive"
     """A `batch` run yields its machine's slots to interactive runs and to completions."""
-    metadata: dict[str, str] | None = None
+    metadata: RunMetadata | None = None
     """The app's own labels, which the hub gives back with the run."""
 
     def inputs(self, files: tuple[InputFile, ...]) -> RunInputs:

@@ -62,6 +62,7 @@ def build_openapi_document() -> dict[str, Any]:
         Name,
         Count,
         str,
+        *(k for o in OPERATIONS for k in o.query.values()),
         *(k for o in OPERATIONS for k in (o.takes, o.gives) if k),
     ]
     schemas, components = _schemas_with_public_names(kinds)
@@ -77,6 +78,9 @@ def build_openapi_document() -> dict[str, Any]:
         ]
         parameters += [
             {"name": n, "in": "header", "schema": schemas[k]} for n, k in operation.headers.items()
+        ]
+        parameters += [
+            {"name": n, "in": "query", "schema": schemas[k]} for n, k in operation.query.items()
         ]
         content: dict[str, Any] = json_content(operation.gives) | (
             {"text/event-stream": {}} if operation.streams else {}

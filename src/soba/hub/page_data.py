@@ -11,8 +11,8 @@ import sqlalchemy as sa
 from soba.core import formatting
 from soba.core.events import ApprovalRequested
 from soba.hub import accounts, admin, billing, machines, runs, tables
-from soba.hub.api import run_state
 from soba.hub.event_log import has_type
+from soba.hub.run_states import run_state
 from soba.hub.tickets import TicketOwner
 
 _MAX_RUNS = 20

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from soba.core.errors import NoRuntime
 from soba.core.events import Routed, RunStarted
@@ -34,8 +35,7 @@ def create(
     hosted: MachineOffers,
 ) -> RunRow:
     """Choose a runtime and store a new run, or return the run that has this idempotency key."""
-    encoded = msgspec.json.encode(request)
-    fingerprint = accounts.sha256_hex(encoded.decode())
+    fingerprint = accounts.sha256_hex(msgspec.json.encode(request).decode())
     if idempotency_key:
         advisory_lock(db, f"{app_id} {idempotency_key}")
         earlier = db.execute(
@@ -78,7 +78,8 @@ def create(
             session_id=session_id,
             idempotency_key=idempotency_key,
             request_hash=fingerprint,
-            request=encoded,
+            request=msgspec.json.encode(replace(request, metadata=None)),
+            metadata=msgspec.json.encode(request.metadata) if request.metadata else None,
             attempt=1,
             tried="",
             acted=False,

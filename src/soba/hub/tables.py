@@ -120,6 +120,8 @@ runs = Table(
     # Previews up to this `seq` may have been shown and not stored. See preview_reservations.py.
     Column("reserved_seq", Integer),
     Column("reserved_by", Text),
+    # The app's labels, as JSON. They are not in `request`, which is sent to the machine.
+    Column("metadata", LargeBinary),
     Index("runs_by_key", "app_id", "idempotency_key", unique=True),
     Index("runs_by_machine", "machine_id", "finished"),
     Index("runs_by_session", "session_id", "created"),

@@ -124,7 +124,10 @@ class LocalRunEnvironment(RunEnvironment):
         if not self._options.record:
             return None
         full = self._config.settings.logging == "full"
-        self._recorder = RunRecorder(self._config.home.runs, run.id, task.text, full=full)
+        labels = {name: run.mask(value) for name, value in run.inputs.metadata.items()}
+        self._recorder = RunRecorder(
+            self._config.home.runs, run.id, task.text, full=full, labels=labels
+        )
         return self._recorder.write
 
     def record_late_contact(self, contact: HostContacted) -> None:

@@ -29,5 +29,7 @@ def with_run_keywords(
         inputs = replace(inputs, output=output_spec(output))
 
     if metadata is not None:
-        inputs = replace(inputs, metadata=dict(metadata))
+        from soba.core.run_metadata import validate_metadata
+
+        inputs = replace(inputs, metadata=validate_metadata(metadata))
     return inputs

@@ -10,6 +10,11 @@ down_revision = "0002"
 def upgrade() -> None:
     """Add the columns, tables and indexes."""
     _add_files()
+    _add_metadata()
+
+
+def _add_metadata() -> None:
+    op.add_column("runs", sa.Column("metadata", sa.LargeBinary()))
 
 
 def _add_files() -> None:
