@@ -15,11 +15,20 @@ from soba.core import formatting
 from soba.core.errors import ConfigError
 
 if TYPE_CHECKING:
+    import sqlalchemy as sa
+
     from soba.hub.database import Database
 
 DEFAULT_PORT = 8787
 _DOLLAR_COLUMNS = ("monthly_budget", "spent", "user_budget", "reserved")
-_UNUSED_VALUES = {"user_budget": None, "reserved": 0}
+_UNUSED_VALUES = {
+    "user_budget": None,
+    "reserved": 0,
+    "webhook": None,
+    "webhook_pending": 0,
+    "webhook_dropped": 0,
+    "webhook_error": None,
+}
 """A table leaves out one of these columns if every row has this value."""
 
 
@@ -108,10 +117,9 @@ def _parser() -> CommandParser:
         dest="action", required=True
     )
     add_command(apps, "list", "list the apps")
-    for command in (
-        add_command(apps, "create", "create an app, and print its key once", "NAME"),
-        add_command(apps, "set", "change an app's limits", "APP"),
-    ):
+    create_app = add_command(apps, "create", "create an app, and print its key once", "NAME")
+    set_app = add_command(apps, "set", "change an app's limits or its webhook", "APP")
+    for command in (create_app, set_app):
         command.add_argument(
             "--monthly-budget", type=amount, metavar="USD", help="for the hub's own providers"
         )
@@ -123,6 +131,16 @@ def _parser() -> CommandParser:
             help="the most that one user may spend of it in a month; `none` removes the limit",
         )
         command.add_argument("--rate-limit", type=count, metavar="N", help="requests a minute")
+        command.add_argument(
+            "--webhook",
+            metavar="URL",
+            help="where to post the app's webhooks; prints their secret; `none` removes it",
+        )
+    set_app.add_argument(
+        "--rotate-webhook-secret",
+        action="store_true",
+        help="print a new secret; the old one also signs for a day",
+    )
     keys = commands.add_parser("key", help="list, create, rotate and revoke keys").add_subparsers(
         dest="action", required=True
     )
@@ -205,14 +223,15 @@ def _run_admin_command(
                 rate = parsed.rate_limit or accounts.DEFAULT_RATE_LIMIT
                 app_id, key = accounts.create_app(db, parsed.name, parsed.monthly_budget or 0, rate)
                 admin.set_user_budget(db, app_id, getattr(parsed, "user_budget", None))
-                return {"id": app_id, "key": key}
+                return {"id": app_id, "key": key} | _change_webhook(db, app_id, parsed)
             case "app", "set":
                 admin.set_limits(db, app_id, parsed.monthly_budget, parsed.rate_limit)
                 if "user_budget" in parsed:
                     admin.set_user_budget(db, app_id, parsed.user_budget)
-                return [one for one in admin.list_apps(db) if one["id"] == app_id]
+                secret = _change_webhook(db, app_id, parsed)
+                return [one | secret for one in _list_apps(db) if one["id"] == app_id]
             case "app", _:
-                return admin.list_apps(db)
+                return _list_apps(db)
             case "key", "list":
                 return admin.list_keys(db, app_id)
             case "key", "revoke":
@@ -226,6 +245,26 @@ def _run_admin_command(
         return {"url": f"{parsed.url.rstrip('/')}/sign-in/{token}"}
 
 
+def _list_apps(db: "sa.Connection") -> list[dict[str, Any]]:
+    from soba.hub import admin, webhook_settings
+
+    return [app | webhook_settings.describe(db, app["id"]) for app in admin.list_apps(db)]
+
+
+def _change_webhook(db: "sa.Connection", app_id: str, parsed: argparse.Namespace) -> dict[str, str]:
+    """Apply the webhook's flags, and return the secret to print, if there is one."""
+    from soba.hub import webhook_settings
+
+    secret = None
+    if parsed.webhook is not None and parsed.webhook.lower() == "none":
+        webhook_settings.remove(db, app_id)
+    elif parsed.webhook is not None:
+        secret = webhook_settings.set_url(db, app_id, parsed.webhook.strip())
+    if getattr(parsed, "rotate_webhook_secret", False):
+        secret = webhook_settings.rotate_secret(db, app_id)
+    return {"webhook_secret": secret} if secret else {}
+
+
 def _print_result(found: dict[str, Any] | list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         print_json(found)
@@ -233,9 +272,12 @@ def _print_result(found: dict[str, Any] | list[dict[str, Any]], as_json: bool) -
         for name, value in found.items():
             print(f"{name}: {value}")
     elif found:
+        secret = found[0].pop("webhook_secret", None)
         names = [name for name in found[0] if not _is_unused(name, found)]
         rows = [[_format_cell(name, row[name]) for name in names] for row in found]
         print_table([name.upper() for name in names], rows)
+        if secret:
+            print(f"\nwebhook_secret: {secret}")
 
 
 def _is_unused(column: str, rows: list[dict[str, Any]]) -> bool:

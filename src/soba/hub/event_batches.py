@@ -10,7 +10,7 @@ from soba.core.hub_protocol import EventBatch, EventsAck
 from soba.core.models import CostClass
 from soba.core.offers import MachineOffers
 from soba.core.results import Result
-from soba.hub import billing, late_receipts
+from soba.hub import billing, late_receipts, webhook_events
 from soba.hub.event_log import MAX_RUN_BYTES, append_attempt_events
 from soba.hub.machines import HOSTED
 from soba.hub.placement import finish_or_fail_over
@@ -112,6 +112,8 @@ def _apply_event(
     """Record an event's waits and spending, and return its changes to the run's row."""
     if kind := _WAIT_START_EVENTS.get(event.type):
         db.execute(waits.insert().values(run_id=run.id, seq=seq, kind=kind, call_id=event.call_id))
+        if kind == "tool":
+            webhook_events.tool_requested(db, run, seq)
     elif kind := _WAIT_END_EVENTS.get(event.type):
         db.execute(waits.delete().filter_by(run_id=run.id, kind=kind, call_id=event.call_id))
     elif event.type == "usage" and run.machine_id != HOSTED:  # a hosted run settles its own

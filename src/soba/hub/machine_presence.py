@@ -4,7 +4,7 @@ import asyncio
 
 import sqlalchemy as sa
 
-from soba.hub import bus, machine_leases, queue_deadlines
+from soba.hub import bus, machine_leases, queue_deadlines, webhook_events
 from soba.hub.state import Hub
 from soba.hub.websocket_ping import PingableWebSocketProtocol
 
@@ -53,6 +53,8 @@ class MachinePresence:
         return answered
 
     def _store(self, db: sa.Connection, awake: bool) -> None:
+        if awake:
+            webhook_events.machine_woke(db, self._machine_id, self._connection)
         away = machine_leases.set_awake(
             db, self._machine_id, self._connection, awake, self.last_heard
         )

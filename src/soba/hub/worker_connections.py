@@ -26,6 +26,7 @@ from soba.hub import (
     machines,
     queue_deadlines,
     run_queue,
+    webhook_events,
 )
 from soba.hub.database import DatabaseUnavailable
 from soba.hub.machine_presence import MachinePresence
@@ -185,11 +186,13 @@ class _WorkerConnection:
                     self.id,
                     last_heard if self.presence.asleep else until,
                     last_heard,
+                    dismissed=will_return and not self.presence.asleep,
                 )
 
     def _register(self, db: sa.Connection, status: WorkerStatus) -> bool:
         """Make this the machine's current connection, and return whether it replaced another."""
         earlier = machine_leases.lock_connection(db, self.machine_id)
+        webhook_events.machine_connected(db, self.machine_id, self.id, self._hub.db.healthy_seconds)
         if away := machine_leases.register_connection(db, self.machine_id, self.id, status):
             queue_deadlines.machine_returned(db, self.machine_id, away)
         return bool(earlier)
