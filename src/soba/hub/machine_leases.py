@@ -60,14 +60,24 @@ def store_status(db: sa.Connection, machine_id: str, connection: str, status: Wo
 
 
 def release_connection(
-    db: sa.Connection, machine_id: str, connection: str, until: float, last_heard: float
+    db: sa.Connection,
+    machine_id: str,
+    connection: str,
+    until: float,
+    last_heard: float,
+    dismissed: bool,
 ) -> None:
     """Record that a connection has closed, leaving the machine online until `until`.
 
     The connection id is cleared, so a renewal that arrives late cannot extend the lease.
+    `dismissed` says that it was the hub that closed it.
     """
     change = machines.update().filter_by(id=machine_id, connection=connection)
-    db.execute(change.values(connection=None, online_until=until, last_seen=last_heard))
+    db.execute(
+        change.values(
+            connection=None, online_until=until, last_seen=last_heard, dismissed=dismissed
+        )
+    )
 
 
 def renew(db: sa.Connection, held: list[tuple[str, str, float]]) -> list[str]:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from soba.core.events import RunFinished
 from soba.core.results import CHECK_FAILED, Result, RunError, RunStatus
 from soba.engine.remote.partial_receipt import PartialReceipt
+from soba.hub import webhook_events
 from soba.hub.event_log import append_events, read_events
 from soba.hub.runs import RunRow, load_request
 from soba.hub.session_matching import location_after
@@ -70,6 +71,7 @@ def finish(db: sa.Connection, run: RunRow, result: Result) -> None:
     columns = {"status": result.status, "result": msgspec.json.encode(result), "finished": now}
     append_events(db, run, [RunFinished(result=result)], awaits_receipt=awaits_receipt, **columns)
     db.execute(waits.delete().filter_by(run_id=run.id))
+    webhook_events.run_finished(db, run, result.status)
     location = location_after(db, run)
     db.execute(
         sessions.update().filter_by(id=run.session_id).values(active_run=None, used=now, **location)

@@ -26,6 +26,7 @@ from soba.hub.openapi_document import build_openapi_document
 from soba.hub.routes import OPERATIONS, ApiOperation
 from soba.hub.state import Hub
 from soba.hub.unread_bodies import DiscardUnreadBodies
+from soba.hub.webhook_sender import WebhookSender
 from soba.hub.websocket_ping import PingableWebSocketProtocol
 from soba.hub.worker_connections import WorkerConnections
 
@@ -177,7 +178,10 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
         while await hub.db.run(retention.purge_expired, hub.options.retention_seconds):
             pass
 
+    webhooks = WebhookSender(hub.db)
     periodic_tasks = [
+        asyncio.create_task(_repeat(webhooks.drop_expired, 10)),
+        asyncio.create_task(_repeat(webhooks.send_due, 0.02)),
         asyncio.create_task(_repeat(hosted_runs.serve, 1)),
         asyncio.create_task(_repeat(connections.renew_leases, 1)),
         asyncio.create_task(_repeat(connections.heartbeat, 1)),
@@ -198,6 +202,7 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
         for task in periodic_tasks:
             task.cancel()
         await asyncio.gather(serving, *periodic_tasks, return_exceptions=True)
+        webhooks.close()
         await hub.db.wait_for_background(_FINAL_WRITES_SECONDS)
         await hub.pool.aclose()
 

@@ -1,4 +1,7 @@
-"""The hub's database tables. Times are Unix seconds, and secrets are stored only as hashes."""
+"""The hub's database tables.
+
+Times are Unix seconds. Secrets are stored only as hashes, except in `webhooks`.
+"""
 
 from sqlalchemy import (
     BigInteger,
@@ -64,6 +67,8 @@ machines = Table(
     Column("online_until", Double, nullable=False),
     Column("last_seen", Double),
     Column("created", Double, nullable=False),
+    # Whether it was the hub that closed its last connection.
+    Column("dismissed", Boolean),
     Index("machines_by_user", "app_id", "user_id", "online_until"),
 )
 
@@ -182,6 +187,39 @@ waits = Table(
     Column("kind", Text, nullable=False),
     Column("call_id", Text, nullable=False),
     Column("reply", LargeBinary),
+)
+
+# The hub signs with the secrets, so it cannot store only their hashes.
+webhooks = Table(
+    "webhooks",
+    metadata,
+    Column("app_id", Text, primary_key=True),
+    Column("url", Text, nullable=False),
+    Column("secret", Text, nullable=False),
+    Column("old_secret", Text),
+    Column("old_secret_until", Double),
+    # Whether the address has answered 410.
+    Column("gone", Boolean, nullable=False),
+    Column("paused_until", Double, nullable=False),
+    # The latest failure, and how many deliveries were given up.
+    Column("error", Text),
+    Column("dropped", BigInteger, nullable=False),
+)
+
+# Webhooks that the app has yet to accept. One that a replica is sending has a `claim`.
+webhook_deliveries = Table(
+    "webhook_deliveries",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("app_id", Text, nullable=False),
+    Column("user_id", Text),
+    Column("body", LargeBinary, nullable=False),
+    Column("failures", Integer, nullable=False),
+    Column("claim", Text),
+    Column("due", Double, nullable=False),
+    Column("created", Double, nullable=False),
+    Index("webhook_deliveries_by_due", "app_id", "due"),
+    Index("webhook_deliveries_by_age", "app_id", "created"),
 )
 
 spending = Table(

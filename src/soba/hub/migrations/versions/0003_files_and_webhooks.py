@@ -11,6 +11,7 @@ def upgrade() -> None:
     """Add the columns, tables and indexes."""
     _add_files()
     _add_metadata()
+    _add_webhooks()
 
 
 def _add_metadata() -> None:
@@ -35,3 +36,32 @@ def _add_files() -> None:
         sa.Column("number", sa.Integer(), primary_key=True),
         sa.Column("data", sa.LargeBinary(), nullable=False),
     )
+
+
+def _add_webhooks() -> None:
+    op.add_column("machines", sa.Column("dismissed", sa.Boolean()))
+    op.create_table(
+        "webhooks",
+        sa.Column("app_id", sa.Text(), primary_key=True),
+        sa.Column("url", sa.Text(), nullable=False),
+        sa.Column("secret", sa.Text(), nullable=False),
+        sa.Column("old_secret", sa.Text()),
+        sa.Column("old_secret_until", sa.Double()),
+        sa.Column("gone", sa.Boolean(), nullable=False),
+        sa.Column("paused_until", sa.Double(), nullable=False),
+        sa.Column("error", sa.Text()),
+        sa.Column("dropped", sa.BigInteger(), nullable=False),
+    )
+    op.create_table(
+        "webhook_deliveries",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("app_id", sa.Text(), nullable=False),
+        sa.Column("user_id", sa.Text()),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+        sa.Column("failures", sa.Integer(), nullable=False),
+        sa.Column("claim", sa.Text()),
+        sa.Column("due", sa.Double(), nullable=False),
+        sa.Column("created", sa.Double(), nullable=False),
+    )
+    op.create_index("webhook_deliveries_by_due", "webhook_deliveries", ["app_id", "due"])
+    op.create_index("webhook_deliveries_by_age", "webhook_deliveries", ["app_id", "created"])
