@@ -48,3 +48,45 @@ class RunState(Struct):
     """The calls that wait for the app's answer, among the events up to `last_seq`."""
     metadata: dict[str, str] = {}
     """The labels that the run was started with."""
+    content_deleted: bool = False
+    """Whether its result, events, files and metadata have expired or were erased."""
+
+
+class RunList(Struct):
+    """A page of runs, the newest first."""
+
+    data: list[RunState]
+    has_more: bool
+    """Whether older runs match too. To get them, pass the last run's id as `after`."""
+
+
+class DailyUsage(Struct, kw_only=True):
+    """The model requests of one day, cost class and model, from runs and from completions."""
+
+    day: str
+    """YYYY-MM-DD, in UTC."""
+    cost_class: CostClass
+    model: str | None
+    """Null if an agent runtime chose the model itself."""
+    requests: int
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int
+    cache_write_tokens: int
+    reasoning_tokens: int
+    cost: float | None
+    """US dollars. Null if the cost of any of the requests is unknown."""
+    known_cost: float
+    """The cost of the requests whose cost is known, which is what the monthly totals count."""
+    cost_estimated: bool
+    """Whether part of the cost is an estimate, or a reservation that was charged in full."""
+    requests_without_tokens: int
+    """How many of the requests have unknown tokens, which the counts leave out."""
+
+
+class UsageReport(Struct):
+    """Usage from the day `since` to the day `until`, both included, the oldest first."""
+
+    data: list[DailyUsage]
+    since: str
+    until: str

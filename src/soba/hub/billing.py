@@ -1,15 +1,23 @@
 """Monthly spending, and what is left of an app's and a user's budgets for hosted runtimes."""
 
 import time
+from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
+from msgspec.structs import replace
 
 from soba.core.budget import MIN_OUTPUT_TOKENS
 from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
+from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
+from soba.hub import usage
+from soba.hub.runs import RunRow
 from soba.hub.tables import apps, reservations, spending, user_spending
+from soba.hub.usage import UsageKey
 
+_MAX_COST = 1e6
 _DECIMALS = 12
 """Sums are rounded, or ten requests of $0.10 would not fit in $1."""
 
@@ -40,9 +48,19 @@ def month_of(seconds: float) -> str:
     return time.strftime("%Y-%m", time.gmtime(seconds))
 
 
+def day_of(seconds: float) -> str:
+    """Return the day of a Unix time, as `YYYY-MM-DD` in UTC."""
+    return time.strftime("%Y-%m-%d", time.gmtime(seconds))
+
+
+def current_day() -> str:
+    """Return the present day, whose first seven characters are the billing month."""
+    return day_of(time.time())
+
+
 def current_month() -> str:
     """Return the present billing month."""
-    return month_of(time.time())
+    return current_day()[:7]
 
 
 _ADD_SPENDING = sa.text(
@@ -57,6 +75,10 @@ _ADD_USER_SPENDING = sa.text(
     "VALUES (:app, :month, :user, :dollars) "
     "ON CONFLICT (app_id, month, user_id) DO UPDATE "
     "SET dollars = user_spending.dollars + excluded.dollars"
+)
+_MARK_COUNTED = sa.text(
+    "INSERT INTO counted_completions (id, created) VALUES (:id, :now) ON CONFLICT DO NOTHING "
+    "RETURNING id"
 )
 
 
@@ -75,19 +97,38 @@ _BALANCES = sa.select(
 ).where(apps.c.id == sa.bindparam("app"))
 
 
-def record_request(db: sa.Connection, app_id: str, cost_class: str, dollars: float) -> None:
-    """Add one model request on a machine, and its cost, to an app's totals for this month."""
-    totals = {"app": app_id, "month": current_month(), "cost_class": cost_class}
-    db.execute(_ADD_SPENDING, totals | {"dollars": dollars, "requests": 1})
+def record_request(db: sa.Connection, key: UsageKey, used: RequestUsage, count: int = 1) -> None:
+    """Add one model request to its app's and its user's totals. A `count` of -1 takes it back."""
+    if used.cost is not None:
+        used = replace(used, cost=max(0, min(used.cost, _MAX_COST)))
+    added = {"app": key.app_id, "month": key.day[:7], "dollars": (used.cost or 0.0) * count}
+    db.execute(_ADD_SPENDING, added | {"cost_class": key.cost_class, "requests": count})
+    if key.cost_class == "hosted":
+        db.execute(_ADD_USER_SPENDING, added | {"user": key.user_id})
+    usage.add(db, key, used, count)
 
 
-def add_hosted_spending(
-    db: sa.Connection, app_id: str, user: str, month: str, dollars: float, requests: int
+def record_usage_event(
+    db: sa.Connection, run: RunRow, event: dict[str, Any], changes: dict[str, Any]
 ) -> None:
-    """Add to an app's and a user's hosted totals. Negative amounts correct an earlier charge."""
-    added = {"app": app_id, "month": month, "dollars": dollars}
-    db.execute(_ADD_SPENDING, added | {"cost_class": "hosted", "requests": requests})
-    db.execute(_ADD_USER_SPENDING, added | {"user": user})
+    """Count the request of a `usage` event from a run's machine, today.
+
+    `changes` are those that earlier events have made to the run's row since it was read.
+    """
+    cost_class, model = changes.get("cost_class", run.cost_class), changes.get("model", run.model)
+    try:
+        used = msgspec.convert(event, RequestUsage)
+    except ValueError:  # a machine's events are not checked, except for their cost
+        used = RequestUsage(cost=event.get("cost"))
+    record_request(db, UsageKey(run.app_id, run.user_id, current_day(), cost_class, model), used)
+
+
+def record_completion(
+    db: sa.Connection, completion_id: str, key: UsageKey, used: RequestUsage
+) -> None:
+    """Count a completion on a machine, once however often this is committed."""
+    if db.scalar(_MARK_COUNTED, {"id": completion_id, "now": time.time()}):
+        record_request(db, key, used)
 
 
 def balances(db: sa.Connection, app_id: str, user: str, month: str) -> list[Balance]:

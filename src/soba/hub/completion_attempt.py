@@ -14,12 +14,14 @@ from soba.core.budget import BudgetSpent
 from soba.core.errors import ModelError, SobaError
 from soba.core.hub_protocol import CompletionChunk, StartCompletion
 from soba.core.offers import RuntimeChoice
+from soba.core.request_usage import RequestUsage
 from soba.gateway.chat_completions import budget_chunk, complete, error_chunk
 from soba.gateway.completion_cost import CompletionUsage, reserve_completion
 from soba.hub import accounts, billing, completion_relay, machine_leases
 from soba.hub.hosted_budget import HostedBudget, HostedReservation
 from soba.hub.machines import HOSTED
 from soba.hub.state import Hub
+from soba.hub.usage import UsageKey
 
 Refusal = Literal["busy", "unreachable", "budget"]
 """Why a machine, or the hub, could not start a completion."""
@@ -79,7 +81,7 @@ class CompletionAttempt:
 
     async def _from_hub(self) -> _Chunks:
         hub, choice, usage = self._hub, self.choice, CompletionUsage()
-        budget = HostedBudget(hub.budgets, self._caller.app_id, self._user)
+        budget = HostedBudget(hub.budgets, self._caller.app_id, self._user, choice.model)
         async with contextlib.AsyncExitStack() as stack:
             try:
                 runtime = await stack.enter_async_context(
@@ -107,7 +109,7 @@ class CompletionAttempt:
                         yield chunk
             finally:
                 if usage.sent:
-                    reservation.settle(usage.dollars(runtime))
+                    reservation.settle(usage.dollars(runtime), usage.report(runtime))
                 else:
                     assert isinstance(reservation, HostedReservation)
                     reservation.release()
@@ -122,17 +124,17 @@ class CompletionAttempt:
             return
         start = StartCompletion(self._id, replace(choice, machine=""), self._body)
         source = completion_relay.request_completion(hub.bus, self._connection, start)
-        cost = 0.0
+        last = CompletionChunk(self._id)
         try:
             async with contextlib.aclosing(source):
-                async for chunk in source:
-                    cost = chunk.cost
-                    yield chunk
+                async for last in source:
+                    yield last
         finally:
             if not self.refusal:
-                hub.db.run_in_background(
-                    billing.record_request, self._caller.app_id, choice.cost_class, cost
-                )
+                owner = self._caller.app_id, self._user
+                key = UsageKey(*owner, billing.current_day(), choice.cost_class, choice.model)
+                used = last.used or _unreported_usage(last, choice.cost_class)
+                hub.db.run_in_background(billing.record_completion, self._id, key, used)
 
     def _abort_reason(self, db: sa.Connection) -> CompletionChunk | None:
         """Return the error that should end the completion now, or None if it may continue."""
@@ -142,6 +144,16 @@ class CompletionAttempt:
         if connection and connection != machine_leases.live_connection(db, self.choice.machine):
             return completion_relay.machine_lost_chunk(self._id)
         return None
+
+
+def _unreported_usage(last: CompletionChunk, cost_class: str) -> RequestUsage:
+    """What a completion used that was cut short, or refused, or served by an older worker.
+
+    That worker reports no tokens, and gives an unknown cost as 0.
+    """
+    was_refused = last.status in (400, 401, 403, 404, 429, 503)
+    is_known = last.cost or cost_class == "local" or was_refused
+    return RequestUsage(cost=last.cost if is_known else None)
 
 
 def _as_openai_refusal(chunk: CompletionChunk) -> CompletionChunk:

@@ -11,6 +11,8 @@ from collections.abc import AsyncIterator
 import msgspec
 import sqlalchemy as sa
 
+from soba.core.events import RunFinished
+from soba.core.results import Result, RunError
 from soba.hub.accounts import ApiCaller
 from soba.hub.bus import run_subject
 from soba.hub.database import DatabaseUnavailable
@@ -26,7 +28,9 @@ _PING_SECONDS = 10
 
 _Page = list[tuple[int, bytes]]
 
-_RUN_PROGRESS = sa.select(runs.c.last_seq, runs.c.finished, runs.c.reserved_seq).where(
+_RUN_PROGRESS = sa.select(
+    *runs.c["last_seq", "finished", "reserved_seq", "erased", "status"]
+).where(
     runs.c.id == sa.bindparam("run"),
     sa.exists().where(keys.c.id == sa.bindparam("key"), keys.c.revoked.is_(None)),
 )
@@ -51,6 +55,16 @@ async def follow_run(hub: Hub, caller: ApiCaller, run_id: str, after: int) -> As
             if page or time.monotonic() - last_sent > _PING_SECONDS:
                 yield b"".join(b"id: %d\ndata: %s\n\n" % event for event in page) or b": ping\n\n"
                 last_sent = time.monotonic()
+
+
+def _erased_ending(status: str) -> RunFinished:
+    """The last event for a reader whose run was erased before it had read the result."""
+    result = Result(
+        status="cancelled" if status == "cancelled" else "failed",
+        error=RunError("expired", "The run's content has been deleted."),
+        receipt_complete=False,
+    )
+    return RunFinished(result=result)
 
 
 class _EventStream:
@@ -143,6 +157,10 @@ class _EventStream:
         if not (run := db.execute(_RUN_PROGRESS, {"run": self.run_id, "key": self.key_id}).first()):
             return [], False, True
         after, finished = self._sent_seq, run.finished is not None
+        if run.erased:
+            seq = max(after + 1, run.last_seq)
+            last = number_event(self.run_id, seq, _erased_ending(run.status))
+            return [(seq, last.data)], False, True
         if run.last_seq <= after:
             # A replica of an earlier release ends a run without regard to its reservation, so
             # `run_finished` may have the number of a preview that this reader was sent.

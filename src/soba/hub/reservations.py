@@ -1,19 +1,21 @@
 """The transactions that reserve a hosted request's cost and settle it. Each may commit twice.
 
-A reservation belongs to the month in which it was made. Its replica keeps renewing its lease. If
+A reservation belongs to the day on which it was made. Its replica keeps renewing its lease. If
 the lease runs out, the provider may have billed the request, so all of it is charged. The row
 stays, so that a replica that was only cut off can still correct the charge.
 """
 
 import time
 from collections.abc import Collection
+from typing import Any
 
 import sqlalchemy as sa
 from msgspec import Struct
 
 from soba.core import formatting
 from soba.core.budget import BudgetSpent, RequestSize
-from soba.hub import billing
+from soba.core.request_usage import RequestUsage
+from soba.hub import billing, usage
 from soba.hub.database import advisory_lock
 from soba.hub.tables import reservations
 
@@ -28,6 +30,7 @@ class ReservationRequest(Struct, frozen=True):
     app_id: str
     user: str
     size: RequestSize
+    model: str | None = None
 
 
 def reserve(
@@ -39,7 +42,8 @@ def reserve(
     """
     advisory_lock(db, f"budget {request.app_id}")
     settle(db, request.id, None)  # in case this has committed before
-    size, month = request.size, billing.current_month()
+    size, day = request.size, billing.current_day()
+    month = day[:7]
     budgets = billing.balances(db, request.app_id, request.user, month)
     poorest = min(budgets, key=lambda budget: budget.left)
     if poorest.left <= 0:
@@ -58,6 +62,8 @@ def reserve(
             app_id=request.app_id,
             user_id=request.user,
             month=month,
+            day=day,
+            model=usage.model_name(request.model),
             dollars=size.cost(limit),
             lease=time.time() + LEASE_SECONDS,
             charged=False,
@@ -66,16 +72,15 @@ def reserve(
     return limit
 
 
-def settle(db: sa.Connection, reservation_id: str, dollars: float | None) -> None:
+def settle(db: sa.Connection, reservation_id: str, used: RequestUsage | None) -> None:
     """Replace a reservation with its request's cost. None is a request that was never sent."""
     removal = reservations.delete().filter_by(id=reservation_id).returning(reservations)
     if not (row := db.execute(removal).first()):
         return
-    cost, requests = (0.0, 0) if dollars is None else (dollars, 1)
     if row.charged:
-        cost, requests = cost - row.dollars, requests - 1
-    if cost or requests:
-        billing.add_hosted_spending(db, row.app_id, row.user_id, row.month, cost, requests)
+        _charge_in_full(db, row, -1)
+    if used:
+        billing.record_request(db, _usage_key(row), used)
 
 
 def renew_leases(db: sa.Connection, ids: Collection[str]) -> None:
@@ -90,4 +95,16 @@ def charge_expired(db: sa.Connection) -> None:
     expired = expired.where(reservations.c.lease < time.time()).order_by(reservations.c.app_id)
     for row in db.execute(expired.limit(_BATCH_SIZE).with_for_update(skip_locked=True)).all():
         db.execute(reservations.update().filter_by(id=row.id).values(charged=True))
-        billing.add_hosted_spending(db, row.app_id, row.user_id, row.month, row.dollars, 1)
+        _charge_in_full(db, row, 1)
+
+
+def _charge_in_full(db: sa.Connection, row: sa.Row[Any], count: int) -> None:
+    used = RequestUsage(cost=row.dollars, estimated=True)
+    billing.record_request(db, _usage_key(row), used, count)
+
+
+def _usage_key(row: sa.Row[Any]) -> usage.UsageKey:
+    # An earlier release stored only the month. The lease may have run into the next.
+    day = row.day or billing.day_of(row.lease)
+    day = day if day.startswith(row.month) else f"{row.month}-01"
+    return usage.UsageKey(row.app_id, row.user_id, day, "hosted", row.model)

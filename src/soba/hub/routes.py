@@ -8,9 +8,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest
-from soba.core.hub_responses import PairingLink, RunState
+from soba.core.hub_responses import PairingLink, RunList, RunState, UsageReport
 from soba.core.offers import RuntimeMatchResult
-from soba.hub import api, openai_api
+from soba.hub import account_api, api, openai_api
 from soba.hub.event_pages import EventPage
 from soba.hub.machines import PairMachineResponse
 
@@ -48,6 +48,7 @@ OPERATIONS = (
         api.list_machines,
         gives=api.MachineList,
     ),
+    ApiOperation("delete_user", "DELETE", "/v1/users/{user}", account_api.delete_user, 204),
     ApiOperation("delete_machine", "DELETE", "/v1/machines/{id}", api.delete_machine, 204),
     ApiOperation(
         "route",
@@ -67,6 +68,23 @@ OPERATIONS = (
         RunState,
         {"Idempotency-Key": Name},
     ),
+    ApiOperation(
+        "list_runs",
+        "GET",
+        "/v1/runs",
+        account_api.list_runs,
+        gives=RunList,
+        query=account_api.RUNS_QUERY,
+    ),
+    ApiOperation(
+        "get_usage",
+        "GET",
+        "/v1/usage",
+        account_api.get_usage,
+        gives=UsageReport,
+        query=account_api.USAGE_QUERY,
+    ),
+    ApiOperation("delete_run", "DELETE", "/v1/runs/{id}", account_api.delete_run, 204),
     ApiOperation("get_run", "GET", "/v1/runs/{id}", api.get_run, gives=RunState),
     ApiOperation(
         "run_events",

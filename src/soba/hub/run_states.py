@@ -37,6 +37,7 @@ def run_state(db: sa.Connection, run: RunRow) -> RunState:
         waiting_for=run_queue.waiting_for(db, run),
         pending_calls=_pending_calls(db, run) if run.finished is None else [],
         metadata=msgspec.json.decode(run.metadata) if run.metadata and run.has_content else {},
+        content_deleted=not run.has_content,
     )
 
 
