@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from soba.core.errors import SobaError
 from soba.core.models import Pricing
+from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
 
 MIN_OUTPUT_TOKENS = 16
@@ -82,10 +83,11 @@ class Reservation(Protocol):
     def max_output(self) -> int:
         """The output limit to send, which may be lower than the one asked for."""
 
-    def settle(self, dollars: float) -> None:
+    def settle(self, dollars: float, used: RequestUsage | None = None) -> None:
         """Replace the amount with the request's real cost. Call it exactly once.
 
-        It neither blocks nor raises, so that a cancelled task can call it.
+        It neither blocks nor raises, so that a cancelled task can call it. `used` has the same
+        cost, or None for an unknown one, and the tokens for a hub's daily usage.
         """
 
 

@@ -23,6 +23,7 @@ from soba.core.offers import (
     RuntimeRequirements,
 )
 from soba.core.output_spec import OutputSpec
+from soba.core.request_usage import RequestUsage
 from soba.core.results import CHECK_COMMAND_PATTERN
 from soba.core.run_inputs import RunInputs
 from soba.core.run_metadata import RunMetadata
@@ -191,6 +192,8 @@ class CompletionChunk(Struct, frozen=True, tag="piece", omit_defaults=True):
     last: bool = False
     cost: Annotated[float, Meta(ge=0, le=1e9)] = 0
     retry_after: Count | None = None
+    used: RequestUsage | None = None
+    """In the final message, the tokens and whether `cost` is known. An older worker omits it."""
 
     @property
     def ends(self) -> bool:

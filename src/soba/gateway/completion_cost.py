@@ -10,6 +10,7 @@ from soba.core.accounting import estimate_tokens
 from soba.core.budget import IMAGE_TOKENS, Budget, RequestSize, Reservation
 from soba.core.errors import ModelError
 from soba.core.models import FREE
+from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
 from soba.models.wires.stream_parser import ModelStreamParser
 from soba.runtimes.model_runtime import ModelRuntime
@@ -31,20 +32,28 @@ class CompletionUsage(Struct):
     """The reply is not streamed and has not come, so the provider may have written all of it."""
 
     def dollars(self, runtime: ModelRuntime) -> float:
-        """Return the reported cost, else the price of the reported usage, else an estimate.
+        """Return what a budget is charged, which is 0 if the cost is unknown."""
+        return self.report(runtime).cost or 0
 
-        With no reported cost, a model whose price is unknown costs 0.
-        """
-        reader, pricing = self.reader, runtime.info.pricing
-        if reader and reader.cost is not None:
-            return reader.cost
-        if not (reader and pricing):
-            return 0
-        if usage := reader.usage if reader.finished else reader.partial_usage():
-            return pricing.cost(usage)
-        if self.awaiting_whole_reply:
-            return pricing.cost(Usage(self.input_tokens, reader.settings.max_output))
-        return pricing.cost(Usage(self.input_tokens, reader.estimated_output_tokens()))
+    def report(self, runtime: ModelRuntime) -> RequestUsage:
+        """Return the reported cost, else the price of the reported usage, else an estimate."""
+        if not (reader := self.reader):
+            return RequestUsage(cost=0.0)
+        pricing = runtime.info.pricing
+        usage = reader.usage if reader.finished else reader.partial_usage()
+        if reader.cost is not None:
+            return RequestUsage(reader.usage or Usage(), reader.cost)
+        if not pricing:
+            return RequestUsage(usage or Usage(), None if usage or self.input_tokens else 0.0)
+        is_reported = bool(usage and reader.finished)
+        if not usage:
+            whole = self.awaiting_whole_reply
+            output = reader.settings.max_output if whole else reader.estimated_output_tokens()
+            usage = Usage(self.input_tokens, output)
+        cost = pricing.cost(usage)
+        if not (cost or is_reported):  # no figure rests on the estimate
+            return RequestUsage(cost=0.0)
+        return RequestUsage(usage, cost, estimated=not is_reported)
 
 
 async def reserve_completion(

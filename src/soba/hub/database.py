@@ -127,6 +127,18 @@ class Database:
         if self._background_tasks:
             await asyncio.wait(self._background_tasks, timeout=timeout)
 
+    async def drop_old_pages(self) -> None:
+        """Empty SQLite's write-ahead log, which still has the rows that were deleted."""
+        if not self.supports_replicas:
+            await asyncio.get_running_loop().run_in_executor(self._threads, self._checkpoint)
+
+    def _checkpoint(self) -> None:
+        with contextlib.closing(self.engine.raw_connection()) as connection:  # with no transaction
+            cursor = connection.cursor()
+            cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            if cursor.fetchall()[0][0]:  # another process has kept reading
+                raise DatabaseUnavailable
+
     def close(self) -> None:
         """Cancel queued work, wait for running transactions, and close the connections."""
         self._threads.shutdown(cancel_futures=True)

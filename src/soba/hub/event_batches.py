@@ -75,9 +75,9 @@ def store_events(
         ):
             continue  # the hub stored its own copy of each when it assigned the run
         kept.append(event)
-        changes |= _apply_event(
-            db, run, item, run.last_seq + len(kept), changes.get("cost_class", run.cost_class)
-        )
+        if item.type == "usage" and run.machine_id != HOSTED:  # a hosted run settles its own
+            billing.record_usage_event(db, run, event, changes)
+        changes |= _apply_event(db, run, item, run.last_seq + len(kept))
     # A batch holds every preview that an earlier connection may have shown, unless the worker has
     # restarted and lost some with its journal.
     restarted = result and result.error and result.error.code == "machine_lost"
@@ -106,16 +106,12 @@ def _expect_no_receipt(db: sa.Connection, run: RunRow) -> None:
     db.execute(runs.update().filter_by(id=run.id).values(awaits_receipt=False))
 
 
-def _apply_event(
-    db: sa.Connection, run: RunRow, event: _EventFields, seq: int, cost_class: str
-) -> dict[str, Any]:
-    """Record an event's waits and spending, and return its changes to the run's row."""
+def _apply_event(db: sa.Connection, run: RunRow, event: _EventFields, seq: int) -> dict[str, Any]:
+    """Record an event's waits, and return its changes to the run's row."""
     if kind := _WAIT_START_EVENTS.get(event.type):
         db.execute(waits.insert().values(run_id=run.id, seq=seq, kind=kind, call_id=event.call_id))
     elif kind := _WAIT_END_EVENTS.get(event.type):
         db.execute(waits.delete().filter_by(run_id=run.id, kind=kind, call_id=event.call_id))
-    elif event.type == "usage" and run.machine_id != HOSTED:  # a hosted run settles its own
-        billing.record_request(db, run.app_id, cost_class, max(0, min(event.cost or 0, 1e6)))
     elif event.type == "routed" and (event.cost_class == "hosted") == (run.machine_id == HOSTED):
         return {"runtime": event.runtime, "model": event.model, "cost_class": event.cost_class}
     return {"acted": True} if event.type in _ACTION_EVENTS else {}

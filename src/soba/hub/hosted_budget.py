@@ -5,6 +5,7 @@ import time
 import weakref
 
 from soba.core.budget import SETTLEMENT_WAIT_SECONDS, BudgetReserved, RequestSize
+from soba.core.request_usage import RequestUsage
 from soba.hub import accounts, reservations
 from soba.hub.billing import Balance
 from soba.hub.bus import MessageBus
@@ -14,7 +15,6 @@ from soba.hub.reservations import ReservationRequest
 _POLL_SECONDS = 1
 _RECOVERY_SECONDS = 3
 _SETTLE_SECONDS = 5
-_MAX_COST = 1e6
 
 
 class HostedBudgets:
@@ -50,14 +50,16 @@ class HostedBudgets:
             )
         return outcome
 
-    def settle(self, request: ReservationRequest, dollars: float | None) -> "asyncio.Task[None]":
+    def settle(
+        self, request: ReservationRequest, used: RequestUsage | None
+    ) -> "asyncio.Task[None]":
         """Start storing a request's cost. None is a request that was never sent."""
 
         def settled(task: object) -> None:
             self._unsettled.discard(request.id)
             self._bus.notify(_settlement_subject(request.app_id))
 
-        task = self._db.run_in_background(reservations.settle, request.id, dollars)
+        task = self._db.run_in_background(reservations.settle, request.id, used)
         task.add_done_callback(settled)
         return task
 
@@ -100,7 +102,8 @@ class HostedBudgets:
 class HostedBudget:
     """The budget that one hosted run or completion reserves from."""
 
-    def __init__(self, budgets: HostedBudgets, app_id: str, user: str) -> None:
+    def __init__(self, budgets: HostedBudgets, app_id: str, user: str, model: str | None) -> None:
+        self._model = model
         self._budgets = budgets
         self._app_id = app_id
         self._user = user
@@ -109,12 +112,14 @@ class HostedBudget:
     async def reserve(self, request: RequestSize) -> "HostedReservation":
         """Set a request's greatest cost aside, waiting if need be. Raises BudgetSpent."""
         await self.wait_for_settlements()  # or its own last request would lower this one's limit
-        wanted = ReservationRequest(accounts.new_id("res"), self._app_id, self._user, request)
+        wanted = ReservationRequest(
+            accounts.new_id("res"), self._app_id, self._user, request, self._model
+        )
         return HostedReservation(self, wanted, await self._budgets.reserve(wanted))
 
-    def settle(self, request: ReservationRequest, dollars: float | None) -> None:
+    def settle(self, request: ReservationRequest, used: RequestUsage | None) -> None:
         """Start storing the cost of a request that `reserve` admitted."""
-        self._settlements.add(task := self._budgets.settle(request, dollars))
+        self._settlements.add(task := self._budgets.settle(request, used))
         task.add_done_callback(self._settlements.discard)
 
     async def wait_for_settlements(self) -> None:
@@ -131,9 +136,9 @@ class HostedReservation:
         self._request = request
         self.max_output = max_output
 
-    def settle(self, dollars: float) -> None:
-        """Replace the amount with the request's cost, which a provider may have misreported."""
-        self._budget.settle(self._request, max(0, min(dollars, _MAX_COST)))
+    def settle(self, dollars: float, used: RequestUsage | None = None) -> None:
+        """Replace the amount with the request's cost."""
+        self._budget.settle(self._request, used or RequestUsage(cost=dollars))
 
     def release(self) -> None:
         """Give the amount back, because the request was never sent."""

@@ -73,12 +73,12 @@ class HostedRun:
     async def execute(self) -> None:
         """Load the session, run the prompt, and return once every event is stored."""
         hub, start = self._hub, self.start
-        app_id, log, moved = await hub.db.run_with_retry(_load_session, start.run)
+        app_id, log, moved, erasures = await hub.db.run_with_retry(_load_session, start.run)
         if moved:
             self._events.add(moved)
-        self._budget = HostedBudget(hub.budgets, app_id, start.request.user)
+        self._budget = HostedBudget(hub.budgets, app_id, start.request.user, start.choice.model)
         environment = HostedRunEnvironment(
-            hub, start, self._budget, log, self._replies, self._store_events
+            hub, start, self._budget, log, self._replies, self._store_events, erasures
         )
         self._runner = Runner(environment)
         storing = asyncio.create_task(self._keep_storing_events())
@@ -133,6 +133,7 @@ class HostedRunEnvironment(RunEnvironment):
         log: InMemoryConversationLog,
         replies: PendingAppReplies,
         store_events: Callable[[], Awaitable[None]],
+        erasures: int,
     ) -> None:
         # There is always a limit on cost, as that also ends a run whose provider reports no usage.
         limits = RunLimits.from_settings(hub.config.settings)
@@ -141,7 +142,7 @@ class HostedRunEnvironment(RunEnvironment):
         self.budget = budget
         self._hub = hub
         self._start = start
-        self._log = log
+        self._log, self._erasures = log, erasures
         self._tools = [RemoteTool(tool, replies) for tool in start.request.tools]
         self._store_events = store_events
         self._runtime: ModelRuntime | None = None
@@ -185,17 +186,18 @@ class HostedRunEnvironment(RunEnvironment):
         if self._runtime:
             await self._runtime.aclose()
         if run.has_acted:
-            await self._hub.db.run_with_retry(_save_session, self._start, self._log)
+            await self._hub.db.run_with_retry(_save_session, self._start, self._log, self._erasures)
 
 
 def _load_session(
     db: sa.Connection, run_id: str
-) -> tuple[str, InMemoryConversationLog, Notice | None]:
-    """The id of a run's app, its session's history, and a notice if the session has moved."""
+) -> tuple[str, InMemoryConversationLog, Notice | None, int]:
+    """The id of a run's app, its session's history, any notice of a move, and its `erasures`."""
     run = runs.find(db, run_id)
-    stored = db.scalar(sa.select(sessions.c.history).filter_by(id=run.session_id))
+    query = sa.select(sessions.c.history, sessions.c.erasures).filter_by(id=run.session_id)
+    stored, erasures = db.execute(query).first() or (None, 0)
     log = msgspec.json.decode(stored or b"{}", type=InMemoryConversationLog)
-    return run.app_id, log, session_handoff.catch_up_hosted(db, run, log)
+    return run.app_id, log, session_handoff.catch_up_hosted(db, run, log), erasures
 
 
 def _lock_attempt(db: sa.Connection, start: StartRun) -> bool:
@@ -206,7 +208,10 @@ def _lock_attempt(db: sa.Connection, start: StartRun) -> bool:
     return db.scalar(query.with_for_update()) is not None
 
 
-def _save_session(db: sa.Connection, start: StartRun, log: InMemoryConversationLog) -> None:
+def _save_session(
+    db: sa.Connection, start: StartRun, log: InMemoryConversationLog, erasures: int
+) -> None:
     if _lock_attempt(db, start):
-        change = sessions.update().filter_by(id=start.session)
+        # If a run of the session was erased meanwhile, `log` may still quote it.
+        change = sessions.update().filter_by(id=start.session, erasures=erasures)
         db.execute(change.values(history=msgspec.json.encode(log)))

@@ -29,6 +29,8 @@ class _LateEvent(Struct):
 
     type: str = ""
     cost: float | None = None
+    usage: Any = None
+    estimated: Any = False
     result: Result | None = None
 
 
@@ -38,7 +40,9 @@ def cancels_for(db: sa.Connection, machine_id: str) -> list[CancelRun]:
     An older worker does not ask, and would otherwise continue until it had an event to send.
     """
     query = sa.select(runs.c.id).filter_by(machine_id=machine_id, awaits_receipt=True)
-    latest = query.where(runs.c.request.is_not(None)).order_by(runs.c.finished.desc())
+    latest = query.where(runs.c.request.is_not(None) | runs.c.erased).order_by(
+        runs.c.finished.desc()
+    )
     return [CancelRun(run_id) for run_id in db.scalars(latest.limit(_MAX_CANCELS))]
 
 
@@ -59,8 +63,7 @@ def store_late_events(db: sa.Connection, run: RunRow, batch: EventBatch) -> Even
     for event in events[seen:]:
         # A hosted request is settled by the replica that made it.
         if event.type == "usage" and run.cost_class != "hosted":
-            dollars = max(0, min(event.cost or 0, 1e6))
-            billing.record_request(db, run.app_id, run.cost_class, dollars)
+            billing.record_usage_event(db, run, msgspec.structs.asdict(event), {})
     acted = run.acted or any(event.type in ("message", "tool_started") for event in events)
     changes: dict[str, Any] = {"received": received, "acted": acted, "awaits_receipt": not final}
     if run.result and events:  # or else retention has deleted it, for good

@@ -41,6 +41,8 @@ def create(
         earlier = db.execute(
             SELECT_RUNS.filter_by(app_id=app_id, idempotency_key=idempotency_key)
         ).first()
+        if earlier and earlier.erased:
+            raise ApiError(410, "expired", "The run with this Idempotency-Key has been deleted.")
         if earlier and earlier.request_hash != fingerprint:
             raise ApiError(
                 409, "idempotency_conflict", "This Idempotency-Key was used for another request."

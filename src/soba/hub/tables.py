@@ -78,6 +78,8 @@ sessions = Table(
     Column("active_run", Text),
     Column("history", LargeBinary),
     Column("used", Double, nullable=False, index=True),
+    # How often `history` was dropped because it quoted a run that the app erased.
+    Column("erasures", Integer, nullable=False, server_default="0"),
 )
 
 # `machine_id` is empty for a hosted run, whose `lease` the replica that runs it keeps renewing.
@@ -122,10 +124,14 @@ runs = Table(
     Column("reserved_by", Text),
     # The app's labels, as JSON. They are not in `request`, which is sent to the machine.
     Column("metadata", LargeBinary),
+    Column("erased", Boolean),
     Index("runs_by_key", "app_id", "idempotency_key", unique=True),
     Index("runs_by_machine", "machine_id", "finished"),
     Index("runs_by_session", "session_id", "created"),
     Index("runs_by_user", "app_id", "user_id", "created"),
+    Index("runs_by_app", "app_id", "created"),
+    Index("runs_by_status", "app_id", "status", "created"),
+    Index("runs_by_user_status", "app_id", "user_id", "status", "created"),
 )
 # Old runs stay for ever, without their content, and must not slow queries for the others.
 _HAS_CONTENT = runs.c.request.is_not(None)
@@ -204,6 +210,37 @@ user_spending = Table(
     Column("dollars", Double, nullable=False),
 )
 
+# The requests in `spending`, by user, day and model. An unknown model is empty. The last three
+# columns count requests.
+daily_usage = Table(
+    "daily_usage",
+    metadata,
+    Column("app_id", Text, primary_key=True),
+    Column("user_id", Text, primary_key=True),
+    Column("day", Text, primary_key=True),
+    Column("cost_class", Text, primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("dollars", Double, nullable=False),
+    Column("requests", BigInteger, nullable=False),
+    Column("input_tokens", BigInteger, nullable=False),
+    Column("output_tokens", BigInteger, nullable=False),
+    Column("cached_tokens", BigInteger, nullable=False),
+    Column("cache_write_tokens", BigInteger, nullable=False),
+    Column("reasoning_tokens", BigInteger, nullable=False),
+    Column("without_cost", BigInteger, nullable=False),
+    Column("without_tokens", BigInteger, nullable=False),
+    Column("estimated", BigInteger, nullable=False),
+    Index("daily_usage_by_day", "app_id", "day"),
+)
+
+# The last day's completions on machines, so that a write that is repeated counts once.
+counted_completions = Table(
+    "counted_completions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("created", Double, nullable=False, index=True),
+)
+
 # Dollars set aside for hosted requests in flight. One whose `lease` runs out is `charged` in full.
 reservations = Table(
     "reservations",
@@ -215,4 +252,6 @@ reservations = Table(
     Column("dollars", Double, nullable=False),
     Column("lease", Double, nullable=False),
     Column("charged", Boolean, nullable=False),
+    Column("day", Text),
+    Column("model", Text),
 )

@@ -56,7 +56,7 @@ def decode_worker_message(data: bytes | str) -> WorkerMessage | OversizedBatch |
         found: WorkerMessage = _decode(data)
         if isinstance(found, CompletionChunk) and len(data) > _MAX_CHUNK_BYTES:
             refused = _refused_chunk(found.id, f"is over {_MAX_CHUNK_BYTES >> 20} MiB in one piece")
-            return replace(refused, cost=found.cost)
+            return replace(refused, cost=found.cost, used=found.used)
         # A run's row takes names from it, and PostgreSQL's text cannot hold a NUL.
         if not isinstance(found, WorkerStatus) or (
             len(data) <= _MAX_STATUS_BYTES and rb"\u0000" not in msgspec.json.encode(found)

@@ -18,6 +18,7 @@ from soba.core.errors import ModelError
 from soba.core.events import Emit, Notice, UsageReported
 from soba.core.models import FREE
 from soba.core.protocols import ModelReply, ModelRequest
+from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
 from soba.models.client import ModelClient
 from soba.models.reasoning import least_output_limit, with_output_limit
@@ -62,7 +63,7 @@ class MeteredModel:
     ) -> ModelReply:
         if self._before_attempt:
             await self._before_attempt()
-        reservation, sent, cost = None, settings, None
+        reservation, sent, used = None, settings, RequestUsage(cost=0.0)
         if self._budget:
             size = RequestSize(
                 self._client.pricing or FREE,
@@ -84,7 +85,7 @@ class MeteredModel:
                 reply = await self._client.send(sent, request, reader)
             except BaseException as error:
                 if report := self._report_failure(error, request, reader):
-                    cost = report.cost
+                    used = RequestUsage(report.usage, report.cost, report.estimated)
                     emit(report)
                 raise
             cost = self._client.cost(reply.usage, reply.cost)
@@ -93,11 +94,13 @@ class MeteredModel:
                 estimate = _estimate_usage(request, reader)
                 cost = self._client.cost(estimate, None)
                 reply = replace(reply, estimated_usage=estimate)
+            report = reply.usage_event()
+            used = RequestUsage(report.usage, cost, report.estimated)
             is_lowered = sent.max_output < settings.max_output
             return replace(reply, cost=cost, budget_limit=sent.max_output if is_lowered else None)
         finally:
             if reservation:
-                reservation.settle(cost or 0)
+                reservation.settle(used.cost or 0, used)
 
     def _report_failure(
         self, error: BaseException, request: ModelRequest, reader: ModelStreamParser

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Awaitable, Callable
 
+from msgspec.structs import replace
+
 from soba.core.budget import BudgetSpent
 from soba.core.errors import SobaError
 from soba.core.hub_protocol import (
@@ -32,7 +34,9 @@ async def serve_completion(state: GrantState, message: StartCompletion, send: Se
                     complete(message.id, runtime, body, usage)
                 ) as chunks:
                     async for chunk in chunks:
-                        await send(chunk)
+                        await send(
+                            replace(chunk, used=usage.report(runtime)) if chunk.ends else chunk
+                        )
             finally:
                 if reservation:
                     reservation.settle(usage.dollars(runtime))

@@ -31,7 +31,7 @@ class GrantReservation(Struct, frozen=True):
     max_output: int
     on_settle: Callable[[float], None] = lambda dollars: None
 
-    def settle(self, dollars: float) -> None:
+    def settle(self, dollars: float, used: object = None) -> None:
         """Replace what is held with the request's real cost."""
         self.on_settle(dollars)
 

@@ -11,6 +11,36 @@ def upgrade() -> None:
     """Add the columns, tables and indexes."""
     _add_files()
     _add_metadata()
+    _add_usage_and_erasure()
+
+
+def _add_usage_and_erasure() -> None:
+    op.add_column("runs", sa.Column("erased", sa.Boolean()))
+    op.add_column(
+        "sessions", sa.Column("erasures", sa.Integer(), nullable=False, server_default="0")
+    )
+    op.add_column("reservations", sa.Column("day", sa.Text()))
+    op.add_column("reservations", sa.Column("model", sa.Text()))
+    op.create_index("runs_by_app", "runs", ["app_id", "created"])
+    op.create_index("runs_by_status", "runs", ["app_id", "status", "created"])
+    op.create_index("runs_by_user_status", "runs", ["app_id", "user_id", "status", "created"])
+    keys = ("app_id", "user_id", "day", "cost_class", "model")
+    counts = (
+        *("requests", "input_tokens", "output_tokens", "cached_tokens", "cache_write_tokens"),
+        *("reasoning_tokens", "without_cost", "without_tokens", "estimated"),
+    )
+    op.create_table(
+        "daily_usage",
+        *(sa.Column(name, sa.Text(), primary_key=True) for name in keys),
+        sa.Column("dollars", sa.Double(), nullable=False),
+        *(sa.Column(name, sa.BigInteger(), nullable=False) for name in counts),
+    )
+    op.create_index("daily_usage_by_day", "daily_usage", ["app_id", "day"])
+    op.create_table(
+        "counted_completions",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("created", sa.Double(), nullable=False, index=True),
+    )
 
 
 def _add_metadata() -> None:
