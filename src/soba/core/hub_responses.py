@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from soba.core.hub_protocol import GrantSummary
 from soba.core.models import CostClass
+from soba.core.offers import RuntimeOffer, UnavailableRuntime
 from soba.core.results import Result
 
 
@@ -17,6 +19,26 @@ class PairingLink(Struct):
     code: str
     url: str
     expires_at: int
+
+
+class MachineInfo(Struct, frozen=True):
+    """A paired machine, with the runtimes that it offers and those that it withholds."""
+
+    id: str
+    name: str
+    online: bool
+    shared: bool
+    offers: tuple[RuntimeOffer, ...]
+    withheld: tuple[UnavailableRuntime, ...]
+    grant: GrantSummary | None
+    last_seen: int | None = None
+    """When the hub last heard from it, in Unix seconds. It is null if it has never connected."""
+
+
+class MachineList(Struct):
+    """The machines that can serve a user."""
+
+    data: list[MachineInfo]
 
 
 class PendingCall(Struct):

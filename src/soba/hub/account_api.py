@@ -47,7 +47,7 @@ async def delete_run(request: Request) -> Response:
     hub, caller = get_hub(request), await authenticate_request(request)
     run_id = validate(request.path_params["id"], Name, "`id`")
     _announce(hub, await hub.db.run(erasure.erase_run, run_id, caller.app_id))
-    await hub.db.drop_old_pages()
+    await hub.db.overwrite_deleted()
     return Response(status_code=204)
 
 
@@ -69,7 +69,7 @@ async def delete_user(request: Request) -> Response:
     await hub.db.run(erasure.delete_user_sessions, *owner)
     for machine_id in machine_ids:
         await revoke_machine(hub, machine_id)
-    await hub.db.drop_old_pages()
+    await hub.db.overwrite_deleted()
     return Response(status_code=204)
 
 

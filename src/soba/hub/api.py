@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest, RunRequest
-from soba.core.hub_responses import PairingLink
+from soba.core.hub_responses import MachineList, PairingLink
 from soba.core.protocols import find_conflicting_tool_name
 from soba.hub import bus, dispatch, event_pages, machines, placement, runs, tickets
 from soba.hub.errors import ApiError
@@ -41,12 +41,6 @@ class CreateRunRequest(RunRequest, frozen=True, forbid_unknown_fields=True):
 
     Unknown fields are refused, so that a mistyped `max_cost` or `user` is not ignored.
     """
-
-
-class MachineList(Struct):
-    """The machines that can serve a user."""
-
-    data: list[machines.MachineInfo]
 
 
 def _path_param(request: Request, name: str) -> str:

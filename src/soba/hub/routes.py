@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest
-from soba.core.hub_responses import PairingLink, RunList, RunState, UsageReport
+from soba.core.hub_responses import MachineList, PairingLink, RunList, RunState, UsageReport
 from soba.core.offers import RuntimeMatchResult
 from soba.hub import account_api, api, openai_api
 from soba.hub.event_pages import EventPage
@@ -46,7 +46,7 @@ OPERATIONS = (
         "GET",
         "/v1/users/{user}/machines",
         api.list_machines,
-        gives=api.MachineList,
+        gives=MachineList,
     ),
     ApiOperation("delete_user", "DELETE", "/v1/users/{user}", account_api.delete_user, 204),
     ApiOperation("delete_machine", "DELETE", "/v1/machines/{id}", api.delete_machine, 204),
