@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from soba.core.events import Event
     from soba.core.results import Result, Usage
     from soba.engine.app_tools import Tool
+    from soba.hub_client import Hub
     from soba.session.rewind_result import RewindResult
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "ConfigError",
     "Decision",
     "Event",
+    "Hub",
     "NoRuntime",
     "Result",
     "RewindResult",
@@ -41,7 +43,7 @@ __all__ = [
 
 # The modules that hold the public names, cheapest to import first. They are loaded on first use,
 # because every command imports this package and most commands need none of them.
-_MODULES = ("core.errors", "core.approvals", "core.results", "core.events", "api")
+_MODULES = ("core.errors", "core.approvals", "core.results", "core.events", "api", "hub_client")
 
 if not TYPE_CHECKING:
 

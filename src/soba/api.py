@@ -488,6 +488,23 @@ async def stream(
             yield event
 
 
+async def start_on_hub(
+    prompt: str, images: Images, files: Files | None, keywords: _SessionKeywords
+) -> bytes:
+    """Create a run for `Hub.start`, and return the hub's answer."""
+    async with open_session(**keywords) as session:
+        assert not isinstance(session._inner, LocalSession)
+        inputs = with_run_keywords(session._defaults, files, None, None)
+        return await session._inner.start(prompt, load_images(images), inputs)
+
+
+async def hub_request(keywords: _SessionKeywords) -> object:
+    """The request that a run with these keywords would send, for `Hub.route`."""
+    async with open_session(**keywords) as session:
+        assert not isinstance(session._inner, LocalSession)
+        return session._inner.request("-", None, session._defaults)
+
+
 def _hub_url(hub: str | Literal[False] | None) -> str | None:
     return None if hub is False else hub or env_value("SOBA_HUB_URL")
 

@@ -21,6 +21,8 @@ class PostedRun:
         self.request = request
         self.id = self.session_id = ""
         """Empty until the hub has answered."""
+        self.answer = b""
+        """The run's state when it was created, as JSON."""
         self.seq = 0
         """The sequence number of the last event that was received."""
         self.cancel_sent = False
@@ -53,7 +55,7 @@ class PostedRun:
                 await backoff.after_connection_error(error)
                 continue
             if response.is_success:
-                state = response.json()
+                state, self.answer = response.json(), response.content
                 self.id, self.session_id = state["id"], state["session_id"]
                 return True
             if response.status_code >= 500:

@@ -48,6 +48,17 @@ async def open_remote(
     `template` holds the options that every run's request repeats. Raises ConfigError if the URL
     or the key is malformed; the hub is not contacted until the first run.
     """
+    connect = hub_connector(hub, key)
+    async with connect() as http:
+        session = RemoteSession(http, connect, template, tools)
+        try:
+            yield session
+        finally:
+            await session.cancel_and_wait()
+
+
+def hub_connector(hub: str, key: str | None) -> Callable[[], httpx2.AsyncClient]:
+    """Return what makes a client for a hub. Raises ConfigError for a malformed URL or key."""
     try:
         address = httpx2.URL(hub)
     except httpx2.InvalidURL as error:
@@ -58,19 +69,13 @@ async def open_remote(
         raise ConfigError("A hub needs the app's key, in `key` or SOBA_HUB_KEY.")
     options = httpx_proxy_options(hub)
     options.setdefault("verify", hub.startswith("https://") or not is_loopback(hub))
-    connect = functools.partial(
+    return functools.partial(
         httpx2.AsyncClient,
         base_url=hub,
         headers={"Authorization": f"Bearer {key}", "Content-Type": "application/json"},
         **options,
         timeout=_HTTP_TIMEOUT,
     )
-    async with connect() as http:
-        session = RemoteSession(http, connect, template, tools)
-        try:
-            yield session
-        finally:
-            await session.cancel_and_wait()
 
 
 class RemoteSession:
@@ -132,8 +137,7 @@ class RemoteSession:
 
         If the caller is cancelled or `listener` raises, the run is cancelled and ends first.
         """
-        if not isinstance(prompt, str) or not prompt.strip():
-            raise ConfigError("The task is empty.")
+        prompt = _checked_prompt(prompt)
         if self.running and not self._cancelled:
             raise SessionError("The session is busy: wait for its run to end, or cancel it.")
         await self.cancel_and_wait()
@@ -141,9 +145,7 @@ class RemoteSession:
             raise SessionError("The session is closed.")
         self._listener, self._listener_error, self._cancelled = listener, None, False
         self._cancel_requested, self._abandoned = asyncio.Event(), asyncio.Event()
-        self._task = asyncio.create_task(
-            self._run(replace_surrogates(prompt), check, images, inputs)
-        )
+        self._task = asyncio.create_task(self._run(prompt, check, images, inputs))
         try:
             result = await asyncio.shield(self._task)
         except asyncio.CancelledError:
@@ -153,22 +155,36 @@ class RemoteSession:
             raise self._listener_error
         return result
 
-    async def _run(
-        self, prompt: str, check: str | None, images: Sequence[Image], inputs: RunInputs
-    ) -> Result:
-        check = check or self._template.check
-        request = replace(
+    async def start(self, prompt: str, images: Sequence[Image], inputs: RunInputs) -> bytes:
+        """Create a run that this session neither follows nor cancels. Returns the hub's answer."""
+        run = await self._new_run(_checked_prompt(prompt), None, images, inputs)
+        await run.create(self._http, lambda: False)
+        return run.answer
+
+    def request(self, prompt: str, check: str | None, inputs: RunInputs) -> RunRequest:
+        """The request for the next run, without its images and files."""
+        return replace(
             self._template,
             prompt=prompt,
             session=self.id or None,
-            check=check,
+            check=check or self._template.check,
             messages=None if self.id != (self._template.session or "") else self._template.messages,
             output_schema=inputs.output.schema if inputs.output else None,
             keep_files=inputs.keep_files,
             metadata=dict(inputs.metadata) or None,
         )
+
+    async def _new_run(
+        self, prompt: str, check: str | None, images: Sequence[Image], inputs: RunInputs
+    ) -> PostedRun:
+        request = self.request(prompt, check, inputs)
         request = await with_attachments(self._http, request, images, inputs.files)
-        run, receipt = PostedRun(request), PartialReceipt()
+        return PostedRun(request)
+
+    async def _run(
+        self, prompt: str, check: str | None, images: Sequence[Image], inputs: RunInputs
+    ) -> Result:
+        run, receipt = await self._new_run(prompt, check, images, inputs), PartialReceipt()
         may_have_started = True
         try:
             async with asyncio.timeout(None) as deadline:
@@ -192,7 +208,7 @@ class RemoteSession:
                     await run.cancel(http, _EXIT_SECONDS)
             raise
         status: RunStatus = "cancelled" if self._cancelled else "failed"
-        verified = False if check else None
+        verified = False if run.request.check else None
         result = Result(status=status, error=error, session_id=self.id, verified=verified)
         result = receipt.fill(result) if may_have_started else replace(result, cost=0.0)
         self._emit(
@@ -279,3 +295,9 @@ class RemoteSession:
             call.call_id, head_and_tail(result.text, _MAX_TOOL_RESULT_BYTES), result.is_error
         )
         await post(self._http, f"{route}/tool-results", answer, _LONG_RETRY_SECONDS)
+
+
+def _checked_prompt(prompt: str) -> str:
+    if not isinstance(prompt, str) or not prompt.strip():
+        raise ConfigError("The task is empty.")
+    return replace_surrogates(prompt)

@@ -16,7 +16,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import sqlalchemy as sa
 
 from soba.core.errors import ConfigError
-from soba.hub import db_engines
+from soba.hub import db_engines, sqlite_erasure
 from soba.hub.errors import ApiError
 
 P = ParamSpec("P")
@@ -55,6 +55,7 @@ class Database:
         )
         self._healthy_since: float | None = time.monotonic()
         self._last_success = time.monotonic()
+        self._last_overwrite = 0.0
         self._autocommit_engine = (
             self.engine.execution_options(isolation_level="AUTOCOMMIT")
             if self.supports_replicas
@@ -127,17 +128,18 @@ class Database:
         if self._background_tasks:
             await asyncio.wait(self._background_tasks, timeout=timeout)
 
-    async def drop_old_pages(self) -> None:
-        """Empty SQLite's write-ahead log, which still has the rows that were deleted."""
+    async def overwrite_deleted(self) -> None:
+        """Remove what was deleted so far from SQLite's file and from its write-ahead log."""
         if not self.supports_replicas:
-            await asyncio.get_running_loop().run_in_executor(self._threads, self._checkpoint)
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(self._threads, self._overwrite, time.monotonic())
 
-    def _checkpoint(self) -> None:
-        with contextlib.closing(self.engine.raw_connection()) as connection:  # with no transaction
-            cursor = connection.cursor()
-            cursor.execute("PRAGMA wal_checkpoint(TRUNCATE)")
-            if cursor.fetchall()[0][0]:  # another process has kept reading
+    def _overwrite(self, submitted: float) -> None:
+        if self._last_overwrite <= submitted:  # one pass serves all who were waiting for it
+            started = time.monotonic()
+            if not sqlite_erasure.overwrite_deleted(self.engine):
                 raise DatabaseUnavailable
+            self._last_overwrite = started
 
     def close(self) -> None:
         """Cancel queued work, wait for running transactions, and close the connections."""

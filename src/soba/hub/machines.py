@@ -9,8 +9,9 @@ import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.hub_protocol import GrantSummary, WorkerStatus
-from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
+from soba.core.hub_protocol import WorkerStatus
+from soba.core.hub_responses import MachineInfo
+from soba.core.offers import MachineOffers, UnavailableRuntime
 from soba.hub import accounts, tickets
 from soba.hub.errors import ApiError, not_found
 from soba.hub.tables import machines
@@ -32,20 +33,6 @@ class PairMachineResponse(Struct, frozen=True):
     shared: bool
     holder: str
     """The same for every pairing of one user in one app."""
-
-
-class MachineInfo(Struct, frozen=True):
-    """A paired machine, with the runtimes that it offers and those that it withholds."""
-
-    id: str
-    name: str
-    online: bool
-    shared: bool
-    offers: tuple[RuntimeOffer, ...]
-    withheld: tuple[UnavailableRuntime, ...]
-    grant: GrantSummary | None
-    last_seen: int | None = None
-    """When the hub last heard from it, in Unix seconds. It is null if it has never connected."""
 
 
 def pair(db: sa.Connection, code: str, name: str) -> PairMachineResponse:

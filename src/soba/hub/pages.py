@@ -18,6 +18,7 @@ from starlette.types import Scope
 
 from soba.core import formatting
 from soba.core.hub_protocol import Count, Name, SetDefaultModel
+from soba.core.hub_responses import MachineInfo
 from soba.core.text import escape_control_characters
 from soba.engine.remote.tools import REPLY_TIMEOUT_SECONDS
 from soba.hub import (
@@ -140,7 +141,7 @@ async def _home_page(request: Request, viewer: TicketOwner, form: Form) -> Respo
     return _render(request, "owner", viewer, **await db.run(page_data.owner_page, viewer))
 
 
-async def _viewers_machine(request: Request, viewer: TicketOwner) -> machines.MachineInfo:
+async def _viewers_machine(request: Request, viewer: TicketOwner) -> MachineInfo:
     row = await get_hub(request).db.run(
         machines.find_owned, request.path_params["id"], viewer.app_id, viewer.user
     )
