@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-import soba
+import soba as api
 from soba.hub.event_pages import prefers_json
 from support.stand_in_worker import FINISHED, StandInWorker, deltas, text_of
 
@@ -80,8 +80,8 @@ def test_metadata_comes_back_and_stays_on_the_hub(hub, server):
 
 @pytest.mark.parametrize("metadata", [*BAD_METADATA, {"k": "\ud800"}])
 def test_metadata_has_the_same_limits_in_process(metadata):
-    with pytest.raises(soba.ConfigError, match="`metadata` may have 32 keys"):
-        soba.run("Hello", metadata=metadata)
+    with pytest.raises(api.ConfigError, match="`metadata` may have 32 keys"):
+        api.run("Hello", metadata=metadata)
 
 
 @pytest.mark.parametrize(
@@ -100,3 +100,14 @@ def test_metadata_has_the_same_limits_in_process(metadata):
 def test_which_accept_headers_ask_for_json(accept, plain, with_after):
     assert prefers_json(accept, has_after=False) == plain
     assert prefers_json(accept, has_after=True) == with_after
+
+
+def test_a_run_forced_to_be_local_has_its_metadata_in_its_record(soba, server, home, monkeypatch):
+    monkeypatch.setenv("SOBA_HUB_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("SOBA_HUB_KEY", "key")
+    assert soba.run("Done.", hub=False, metadata={"order": "zebra"}).text == "Done."
+    (record,) = home.glob(".soba/runs/*.jsonl")
+    assert json.loads(record.read_text().partition("\n")[0])["metadata"] == {"order": "zebra"}
+    assert "zebra" not in json.dumps(server.last)
+    with pytest.raises(api.ConfigError, match="`key` and `user` are for a hub"):
+        soba.run(hub=False, user="ann")

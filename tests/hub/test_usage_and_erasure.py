@@ -155,7 +155,7 @@ def test_erasing_a_user_keeps_the_budget_and_spares_everyone_else(hub, server):
 
         assert app.http.delete(f"/v1/users/{user}").status_code == 405
         assert app.http.delete("/v1/users/").status_code == 400
-        assert app.http.delete("/v1/users/ann%0A").status_code in (204, 400)
+        assert app.http.delete("/v1/users/ann%0A").status_code == 404
         assert app.http.delete(f"/v1/users/{quote(user, safe='')}").status_code == 204
         assert b"zebra" not in hub.stored()
         assert browser.get(hub.url, follow_redirects=True).status_code == 401

@@ -18,7 +18,6 @@ from soba.core.images import Image
 from soba.core.protocols import ToolProtocol
 from soba.core.results import Result
 from soba.core.run_inputs import RunInputs
-from soba.engine.remote.partial_receipt import PartialReceipt
 
 _RETRY_SECONDS = 300
 
@@ -67,17 +66,17 @@ class AttachedSession(RemoteSession):
         run.id, run.session_id = self._state.id, self._state.session_id
         return run
 
-    async def _follow(
-        self, run: PostedRun, receipt: PartialReceipt, deadline: asyncio.Timeout
-    ) -> Result | None:
+    async def _run(
+        self, prompt: str, check: str | None, images: Sequence[Image], inputs: RunInputs
+    ) -> Result:
         # These come from the state and not from their events, as a model may use an id twice.
         answer, answers = super()._run_tool, []
         for call in self._state.pending_calls:
             if call.name in self._tools:
                 event = ToolRequested(**msgspec.structs.asdict(call))
-                answers.append(asyncio.create_task(answer(run.route, event)))
+                answers.append(asyncio.create_task(answer(f"/v1/runs/{self._state.id}", event)))
         try:
-            return await super()._follow(run, receipt, deadline)
+            return await super()._run(prompt, check, images, inputs)
         finally:
             for task in answers:
                 task.cancel()

@@ -82,8 +82,7 @@ def _user_to_delete(request: Request) -> str:
     if request.scope["raw_path"].removeprefix(b"/v1/users/").endswith((b"/machines", b"/link")):
         message = "This route takes no DELETE. In a user's id, write a slash as %2F."
         raise ApiError(405, "method_not_allowed", message)
-    # The router's parameter loses a final line feed, and would then name another user.
-    return str(validate(request.scope["path"].removeprefix("/v1/users/"), Name, "`user`"))
+    return str(validate(request.path_params["user"], Name, "`user`"))
 
 
 def _read_query(request: Request, kinds: dict[str, Any]) -> dict[str, Any]:
