@@ -7,6 +7,7 @@ import httpx2
 import msgspec
 
 from soba.client.backoff import Backoff
+from soba.client.request_inputs import discard_uploads
 from soba.core.hub_protocol import RunRequest
 
 _CREATE_RETRY_SECONDS = 10
@@ -39,6 +40,16 @@ class PostedRun:
         Returns False once `is_cancelled()`, unless an earlier try may have created the run: only
         the answer to another try can then give the id that cancelling it needs.
         """
+        try:
+            return await self._post_until_answered(http, is_cancelled)
+        finally:
+            if not self._may_exist:
+                images, files = self.request.images or (), self.request.files or {}
+                await discard_uploads(http, [*images, *files.values()])
+
+    async def _post_until_answered(
+        self, http: httpx2.AsyncClient, is_cancelled: Callable[[], bool]
+    ) -> bool:
         backoff = Backoff(http, _CREATE_RETRY_SECONDS)
         body = msgspec.json.encode(self.request)
         while self._may_exist or not is_cancelled():

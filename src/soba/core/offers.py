@@ -4,13 +4,20 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
+from soba.core.input_files import StoredFile
 from soba.core.models import CostClass, Pricing, ReasoningSupport
 
 Need = Literal["files", "shell", "vision"]
-"""A capability that a run can require of a runtime."""
+"""A capability that a run can require of a runtime.
+
+`vision` is a model's, and never one of an offer's `capabilities`, where the first release's hub
+would refuse it.
+"""
 
 CHECK_FEATURE = "check"
 """The feature of a worker that can run a request's `check`."""
+WRITE_FEATURE = "write_files"
+"""The feature of a worker that puts a run's `files` in its folder. Any other attaches them."""
 RUN_FEATURES = (
     *("system", "instructions", "builtin_tools", "max_turns", "messages"),
     *("images", "files", "output_schema", "keep_files"),
@@ -35,6 +42,8 @@ class OfferedModel(Struct, frozen=True, omit_defaults=True):
     cost_class: CostClass | None = None
     """Set only if it differs from the offer's, as for a model that a local Ollama relays."""
     pricing: Pricing | None = None
+    vision: bool | None = None
+    """Whether the model takes images, if that is known."""
 
 
 class RuntimeOffer(Struct, frozen=True, kw_only=True):
@@ -93,6 +102,9 @@ class RuntimeRequirements(Struct, frozen=True, kw_only=True):
     max_cost: float = 0
     family: Literal["agent", "model"] | None = None
     features: tuple[str, ...] = ()
+    has_images: bool = False
+    """Unlike the need `vision`, this admits a model of which it is unknown whether it sees them."""
+    files: dict[str, StoredFile] = {}
 
 
 class RuntimeChoice(Struct, frozen=True, omit_defaults=True):

@@ -1,7 +1,7 @@
 """Stores the files that go into and come out of runs, in chunks, so that none is held whole."""
 
 import time
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Collection
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -55,7 +55,7 @@ def find(db: sa.Connection, run_id: str, role: Role, name: str) -> sa.Row[Any]:
 async def read(database: Database, file_id: str) -> AsyncIterator[bytes]:
     """Yield a file's bytes, a chunk at a time."""
     number = 0
-    while chunk := await database.run(_read_chunk, file_id, number):
+    while chunk := await database.run_with_retry(_read_chunk, file_id, number):
         yield chunk
         number += 1
 
@@ -65,6 +65,15 @@ def delete(db: sa.Connection, condition: sa.ColumnElement[bool]) -> None:
     ids = sa.select(files.c.id).where(condition)
     db.execute(file_chunks.delete().where(file_chunks.c.file_id.in_(ids)))
     db.execute(files.delete().where(condition))
+
+
+def delete_unused(db: sa.Connection, app_id: str, file_ids: Collection[str]) -> int:
+    """Delete those of an app's files that belong to no run, and return how many there were."""
+    query = sa.select(files.c.id).filter_by(app_id=app_id, run_id=None)
+    # The lock keeps a run from taking a file whose chunks are being deleted.
+    unused = db.scalars(query.where(files.c.id.in_(file_ids)).with_for_update()).all()
+    delete(db, files.c.id.in_(unused))
+    return len(unused)
 
 
 def _add_chunk(

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 
 from soba.config.provider_traits import traits_of
 from soba.config.runtime_registry import RUNTIMES
+from soba.core.input_files import why_not_attachable
 from soba.core.offers import (
     METERED,
+    WRITE_FEATURE,
     MachineOffers,
     OfferedModel,
     RejectedRuntime,
@@ -23,9 +25,10 @@ def match(
 ) -> RuntimeMatchResult:
     """Rank the offers that meet `requirements`, and give the reason for rejecting each other one.
 
-    The ranking is by the order of `accept`, then of `runtimes`, then of the offers as given.
+    The ranking is by the order of `accept`, then of `runtimes`, then of the offers as given. For a
+    run with images, a model that is known to see them goes before the other offers.
     """
-    choices, rejected = [], []
+    choices, rejected, may_be_blind = [], [], set()
     for machine, report in offers_by_machine.items():
         unavailable = {one.id for one in report.withheld}
         for offer in report.offers:
@@ -33,6 +36,8 @@ def match(
                 verdict = _evaluate_offer(offer, requirements, machine)
                 if isinstance(verdict, RuntimeChoice):
                     choices.append(verdict)
+                    if requirements.has_images and not _has_vision(offer, verdict.model):
+                        may_be_blind.add(verdict)
                 else:
                     rejected.append(RejectedRuntime(offer.id, verdict, machine))
         rejected += [
@@ -45,9 +50,9 @@ def match(
         if name not in seen
     ]
 
-    def rank(choice: RuntimeChoice) -> tuple[int, int]:
+    def rank(choice: RuntimeChoice) -> tuple[int, int, bool]:
         place = requirements.runtimes.index(choice.runtime) if requirements.runtimes else 0
-        return requirements.accept.index(choice.cost_class), place
+        return requirements.accept.index(choice.cost_class), place, choice in may_be_blind
 
     return RuntimeMatchResult(tuple(sorted(choices, key=rank)), tuple(rejected))
 
@@ -71,13 +76,16 @@ def _evaluate_offer(
     cost_class = model.cost_class or offer.cost_class
     if cost_class not in requirements.accept:
         return f"Its cost class, {cost_class}, is not accepted."
-    if missing := [need for need in requirements.needs if need not in offer.capabilities]:
+    tool_needs = [need for need in requirements.needs if need != "vision"]
+    if missing := [need for need in tool_needs if need not in offer.capabilities]:
         return f"It has no {' and no '.join(missing)}."
     features = offer.features or ()
     if missing_features := [one for one in requirements.features if one not in features]:
         fields = " or ".join(f"`{one}`" for one in missing_features)
         return f"It cannot take {fields}: its machine has an older Soba, or no sandbox."
-    if (requirements.needs or requirements.app_tools) and not model.tools:
+    if reason := _why_inputs_fail(offer, model, requirements):
+        return reason
+    if (tool_needs or requirements.app_tools) and not model.tools:
         return f"`{name}` cannot call tools."
     if requirements.app_tools and not offer.app_tools:
         return "It cannot call an app's tools."
@@ -87,6 +95,29 @@ def _evaluate_offer(
     if requirements.max_cost and cost_class in METERED and not (model.pricing or reports_cost):
         return f"The price of `{name or 'auto'}` is unknown, so `max_cost` cannot be kept."
     return RuntimeChoice(offer.id, name, cost_class, machine)
+
+
+def _why_inputs_fail(
+    offer: RuntimeOffer, model: OfferedModel, requirements: RuntimeRequirements
+) -> str | None:
+    """Why a model cannot take the run's images or files, if it cannot."""
+    vision, name = _has_vision(offer, model.id), model.id or "auto"
+    if vision is False and (requirements.has_images or "vision" in requirements.needs):
+        return f"`{name}` has no vision."
+    if vision is None and "vision" in requirements.needs:
+        return f"`{name}` is not known to have vision."
+    if WRITE_FEATURE in (offer.features or ()):
+        return None
+    reason = why_not_attachable(
+        requirements.files, model.context_window, may_see_images=vision is not False
+    )
+    return reason and f"It cannot write `files`, and they cannot be attached. {reason}"
+
+
+def _has_vision(offer: RuntimeOffer, name: str | None) -> bool | None:
+    # With no model named, an agent uses its default, which it lists first.
+    model = _find_model(offer, name) if name else next(iter(offer.models), None)
+    return model.vision if model else None
 
 
 def _find_model(offer: RuntimeOffer, name: str | None) -> OfferedModel | None:

@@ -93,4 +93,5 @@ def _offered_model(model: ModelInfo, endpoint: ProviderEndpoint) -> OfferedModel
         tools=model.tools is not False,
         cost_class="own-key" if model.remote else None,
         pricing=model.pricing if endpoint.cost_class in METERED else None,
+        vision=False if endpoint.provider.id == EMBEDDED else model.vision,
     )

@@ -1,5 +1,6 @@
 """Loading the image files that a user attaches to a task."""
 
+import os
 from collections.abc import Iterable
 
 from soba.config.loader import StrPath
@@ -12,7 +13,9 @@ def load_images(paths: Iterable[StrPath | bytes]) -> tuple[Image, ...]:
     """Read image files. Raises ConfigError if one is unreadable, unsupported or too large."""
     if isinstance(paths, str):
         raise ConfigError("`images` must be a list of files, not one string.")
-    return tuple(map(_load, paths))
+    if isinstance(paths, bytes | bytearray | os.PathLike):
+        raise ConfigError("`images` must be a list of paths or of bytes, even for one image.")
+    return tuple(_load(bytes(one) if isinstance(one, bytearray | memoryview) else one) for one in paths)
 
 
 def _load(path: StrPath | bytes) -> Image:

@@ -10,7 +10,7 @@ import soba as api
 from soba.config.loader import load
 from soba.session.local import open_local
 from soba.session.options import SessionOptions
-from soba.tools.files import parser_process, pdf_text
+from soba.system import parser_process, pdf_text
 from support.pdf import pdf, text
 from support.sandbox import eventually
 from support.script import call

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import soba as api
-from soba.tools.files import parser_process
+from soba.system import parser_process
 from soba.tools.files.pages import break_long_lines
 from soba.tools.web_fetch import download
 from support.command import defining

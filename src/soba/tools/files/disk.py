@@ -138,6 +138,24 @@ def write_file(
     return FileVersion.of(data, status)
 
 
+@contextmanager
+def create_file(target: Path) -> Iterator[BinaryIO]:
+    """Create a file and its folders, and delete the file if the block fails.
+
+    Raises FileExistsError if the file system has anything by that name, even a dangling link.
+    """
+    with _open_folder(target.parent, create=True) as folder:
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        descriptor = os.open(target.name, flags, 0o666, dir_fd=folder)
+        try:
+            with open(descriptor, "wb") as file:
+                yield file
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(target.name, dir_fd=folder)
+            raise
+
+
 def _write_and_rename(
     folder: int, name: str, data: bytes, original: os.stat_result | None
 ) -> os.stat_result:

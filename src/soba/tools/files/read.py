@@ -21,6 +21,7 @@ from soba.tools.files import disk
 from soba.tools.files.content import split_bom
 from soba.tools.files.encoding import is_binary_or_wide, is_utf16_with_bom
 from soba.tools.files.missing_file import explain_missing
+from soba.tools.files.pages import break_long_lines
 from soba.tools.files.pages import Page, PageRequest, read_page
 from soba.tools.files.paths import list_visible, resolve_for_reading
 from soba.tools.files.seen import SeenFiles
@@ -135,12 +136,13 @@ class ReadTool:
         self, file: BinaryIO, target: Path, version: disk.FileVersion, request: PageRequest
     ) -> bytes:
         """A PDF's text. It is extracted once, however many of its pages are asked for at a time."""
-        from soba.tools.files.pdf_text import pdf_text
+        from soba.system.pdf_text import pdf_text
 
         async with self._pdf_lock:
             if (text := self._pdf_texts.pop((target, version), None)) is None:
                 try:
-                    text = (await pdf_text(file, request.name, self._permissions)).encode()
+                    start = self._permissions.command_view.start_reader
+                    text = break_long_lines(await pdf_text(file, request.name, start)).encode()
                 except ToolError as error:
                     raise _Unshowable(error) from None
             self._pdf_texts[target, version] = text

@@ -11,8 +11,9 @@ from soba.core.formatting import one_line
 from soba.core.secrets import Secrets
 from soba.policy.permissions import Permissions
 from soba.tools.files.pages import MAX_LINE_CHARACTERS, break_long_lines
-from soba.tools.files.parser_process import input_file
-from soba.tools.files.pdf_text import pdf_text
+from soba.system.parser_process import input_file
+from soba.system.pdf_text import pdf_text
+from soba.tools.files.pages import break_long_lines
 from soba.tools.web_fetch.download import Download
 from soba.tools.web_fetch.markdown import html_to_markdown
 
@@ -39,7 +40,8 @@ async def to_document(download: Download, permissions: Permissions, secrets: Sec
 async def _text(download: Download, permissions: Permissions) -> str:
     if download.format == "pdf":
         async with input_file(download.body) as file:
-            return await pdf_text(file, download.url.shown, permissions, "web_fetch")
+            start = permissions.command_view.start_reader
+            return break_long_lines(await pdf_text(file, download.url.shown, start, "web_fetch"))
     # This decodes as browsers do: by a byte order mark, the header, or a `<meta>` tag.
     content_type = download.headers.get("content-type")
     _, text = await asyncio.to_thread(html_to_unicode, content_type, download.body)

@@ -2,7 +2,7 @@
 
 from soba.core.errors import ToolError
 from soba.policy.permissions import Permissions
-from soba.tools.files.parser_process import Parser, input_file, run_parser
+from soba.system.parser_process import Parser, input_file, run_parser
 from soba.tools.web_fetch.urls import WebUrl
 
 # Its input is the page's URL on one line, and then the HTML.
@@ -46,7 +46,7 @@ async def html_to_markdown(html: str, url: WebUrl, permissions: Permissions) -> 
     Raises ToolError if it yields nothing within the parser's limits.
     """
     async with input_file(f"{url}\n{html}".encode(errors="replace")) as file:
-        output, cause = await run_parser(_PARSER, file, permissions)
+        output, cause = await run_parser(_PARSER, file, permissions.command_view.start_reader)
     text = output.decode(errors="ignore")
     if cause and not text:
         raise ToolError(f"Cannot convert {url.shown} to Markdown: {cause}. Use bash (curl).")

@@ -8,9 +8,7 @@ import msgspec
 
 from soba.core.errors import ToolError
 from soba.core.formatting import plural
-from soba.policy.permissions import Permissions
-from soba.tools.files.pages import break_long_lines
-from soba.tools.files.parser_process import Parser, run_parser
+from soba.system.parser_process import Parser, StartReader, run_parser
 
 MAX_FILE_BYTES = 256 << 20
 MAX_PAGES = 5000
@@ -39,17 +37,17 @@ for index in range(min(len(document), int(arguments[0]))):
 _PARSER = Parser("PDF", "pypdfium2", _EXTRACTOR)
 
 
-async def pdf_text(file: BinaryIO, name: str, permissions: Permissions, tool: str = "read") -> str:
+async def pdf_text(file: BinaryIO, name: str, start: StartReader, tool: str = "read", *, whole: bool = False) -> str:
     """Return a PDF's text, with a marker before each page. Raises ToolError if it yields none.
 
-    `name` and `tool` are for messages.
+    `name` and `tool` are for messages. With `whole`, it also raises if the last pages are missing.
     """
     if (size := os.fstat(file.fileno()).st_size) > MAX_FILE_BYTES:
         raise ToolError(
             f"{name} is a PDF of {size} bytes, and {tool} takes at most {MAX_FILE_BYTES >> 20} "
             "MiB. Use bash (pdftotext)."
         )
-    output, cause = await run_parser(_PARSER, file, permissions, [str(MAX_PAGES)])
+    output, cause = await run_parser(_PARSER, file, start, [str(MAX_PAGES)])
     cause = cause or "the PDF parser stopped early"
     try:
         count, *pages = [msgspec.json.decode(line) for line in output.split(b"\n")[:-1]]
@@ -65,9 +63,10 @@ async def pdf_text(file: BinaryIO, name: str, permissions: Permissions, tool: st
 
     if len(pages) == MAX_PAGES:
         cause = f"{tool} takes at most {MAX_PAGES} pages"
-    if not any(page and page.strip() for page in pages):
-        if len(pages) < count:
-            raise ToolError(f"Cannot read the PDF {name}: {cause}.")
+    has_text = any(page and page.strip() for page in pages)
+    if len(pages) < count and (whole or not has_text):
+        raise ToolError(f"Cannot read the PDF {name}: {cause}.")
+    if not has_text:
         raise ToolError(
             f"{name} is a PDF of {plural(count, 'page')} with no text, so it is probably scanned. "
             "Use bash to run OCR on it, or to make images of its pages (pdftoppm) and read those."
@@ -85,4 +84,4 @@ def _page(marker: str, text: str | None) -> str:
     text = re.sub("[\x02\ufffe]", "-\n", text)
     if not (text := re.sub(r"[\0-\x08\x0b-\x1f]", "", re.sub(r"\r\n?", "\n", text)).strip()):
         return f"[{marker}: no text]\n"
-    return f"[{marker}]\n{break_long_lines(text)}\n"
+    return f"[{marker}]\n{text}\n"

@@ -9,17 +9,16 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from msgspec import Struct
 
 from soba.core.errors import ToolError
-from soba.policy.permissions import Permissions
-from soba.system.process import signal_child
+from soba.system.process import signal_child, start_process
 from soba.system.python import isolated_python
 
 MAX_TEXT_BYTES = 8 << 20
@@ -35,6 +34,9 @@ for name, limit in (("CORE", 0), ("AS", int(memory)), ("CPU", int(seconds))):
         resource.setrlimit(getattr(resource, "RLIMIT_" + name), (limit, limit))
 sys.path.append(library)
 """
+
+StartReader = Callable[..., Awaitable[tuple[asyncio.subprocess.Process, object]]]
+"""Starts a program, as `CommandView.start_reader` or `start_unconfined` does."""
 
 
 class Parser(Struct, frozen=True):
@@ -60,11 +62,19 @@ async def input_file(data: bytes) -> AsyncIterator[BinaryIO]:
         yield file
 
 
+async def start_unconfined(
+    argv: Sequence[str], needed: Iterable[Path], **options: Any
+) -> tuple[asyncio.subprocess.Process, None]:
+    """Start a parser with no sandbox, for a run that has no workspace to make one from."""
+    stdout = asyncio.subprocess.PIPE
+    return await start_process(*argv, stdout=stdout, start_new_session=True, **options), None
+
+
 async def run_parser(
-    parser: Parser, file: BinaryIO, permissions: Permissions, arguments: Sequence[str] = ()
+    parser: Parser, file: BinaryIO, start: StartReader, arguments: Sequence[str] = ()
 ) -> tuple[bytes, str | None]:
     """Return what `parser` printed for `file`, and the cause if it did not finish."""
-    process, _ = await permissions.command_view.start_reader(
+    process, _ = await start(
         *_command(parser, arguments),
         cwd="/",
         env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
