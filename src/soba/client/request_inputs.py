@@ -12,7 +12,8 @@ from soba.client.backoff import Backoff
 from soba.core.errors import ConfigError
 from soba.core.hub_protocol import RunRequest
 from soba.core.images import Image
-from soba.core.input_files import CHUNK_BYTES, InputFile, StoredFile, check_image_count
+from soba.core.input_files import CHUNK_BYTES, InputFile, check_image_count
+from soba.core.stored_files import StoredFile
 
 _MAX_INLINE_BYTES = 1 << 20
 """How much goes into the request's own JSON, in all."""

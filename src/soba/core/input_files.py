@@ -4,13 +4,14 @@ import codecs
 import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import BinaryIO
 
 from msgspec import Struct
 
 from soba.core.accounting import estimate_tokens
 from soba.core.errors import ConfigError, SobaError
 from soba.core.images import MAX_IMAGE_BYTES, media_type
+from soba.core.stored_files import FileKind, StoredFile
 from soba.core.text import strip_control_characters
 
 MAX_FILES = 100
@@ -27,8 +28,6 @@ INPUT_CALL_PREFIX = "soba_input_"
 
 _MAX_NAME_BYTES = 1000
 _MAX_PART_BYTES = 230  # a file system allows 255, and a name that is taken gets a suffix
-
-FileKind = Literal["text", "pdf", "image", "binary"]
 
 
 class InputFilesError(SobaError):
@@ -53,15 +52,6 @@ class InputFile(Struct, frozen=True):
         """Open it for reading. May raise OSError."""
         content = self.content
         return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")
-
-
-class StoredFile(Struct, frozen=True, omit_defaults=True):
-    """A file that a hub holds. To give an upload to a run, only its `id` is needed."""
-
-    id: str = ""
-    size: int = 0
-    kind: FileKind | None = None
-    sha256: str = ""
 
 
 def file_kind(head: bytes) -> FileKind:

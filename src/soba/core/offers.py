@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import UNSET, Struct, UnsetType
 
-from soba.core.input_files import StoredFile
 from soba.core.models import CostClass, Pricing, ReasoningSupport
+from soba.core.stored_files import StoredFile
 
 Need = Literal["files", "shell", "vision"]
 """A capability that a run can require of a runtime.

@@ -14,12 +14,12 @@ from soba.core.input_files import (
     HEAD_BYTES,
     InputFile,
     InputFilesError,
-    StoredFile,
     file_kind,
     why_not_attachable,
     why_too_long,
 )
 from soba.core.markdown import code_block, code_span
+from soba.core.stored_files import StoredFile
 from soba.engine.runtime import Runtime
 from soba.system.parser_process import input_file, start_unconfined
 from soba.system.pdf_text import pdf_text

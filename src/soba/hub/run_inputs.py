@@ -17,8 +17,8 @@ from soba.core import input_files
 from soba.core.errors import ConfigError
 from soba.core.hub_protocol import RunRequest
 from soba.core.images import MAX_IMAGE_BYTES
-from soba.core.input_files import StoredFile
 from soba.core.offers import MachineOffers
+from soba.core.stored_files import StoredFile
 from soba.hub import file_store, placement
 from soba.hub.database import Database
 from soba.hub.errors import ApiError

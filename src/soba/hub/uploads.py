@@ -13,7 +13,8 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from soba.core.hub_protocol import Count, Name
-from soba.core.input_files import MAX_FILE_BYTES, StoredFile
+from soba.core.input_files import MAX_FILE_BYTES
+from soba.core.stored_files import StoredFile
 from soba.hub import file_store, machines, runs
 from soba.hub.errors import ApiError, not_found
 from soba.hub.http import authenticate_request, bearer_token, get_hub, json_response, validate

@@ -15,7 +15,9 @@ def load_images(paths: Iterable[StrPath | bytes]) -> tuple[Image, ...]:
         raise ConfigError("`images` must be a list of files, not one string.")
     if isinstance(paths, bytes | bytearray | os.PathLike):
         raise ConfigError("`images` must be a list of paths or of bytes, even for one image.")
-    return tuple(_load(bytes(one) if isinstance(one, bytearray | memoryview) else one) for one in paths)
+    return tuple(
+        _load(bytes(one) if isinstance(one, bytearray | memoryview) else one) for one in paths
+    )
 
 
 def _load(path: StrPath | bytes) -> Image:

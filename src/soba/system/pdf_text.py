@@ -37,7 +37,9 @@ for index in range(min(len(document), int(arguments[0]))):
 _PARSER = Parser("PDF", "pypdfium2", _EXTRACTOR)
 
 
-async def pdf_text(file: BinaryIO, name: str, start: StartReader, tool: str = "read", *, whole: bool = False) -> str:
+async def pdf_text(
+    file: BinaryIO, name: str, start: StartReader, tool: str = "read", *, whole: bool = False
+) -> str:
     """Return a PDF's text, with a marker before each page. Raises ToolError if it yields none.
 
     `name` and `tool` are for messages. With `whole`, it also raises if the last pages are missing.

@@ -13,12 +13,12 @@ from soba.core.images import MAX_IMAGE_BYTES, Image, parse_image
 from soba.core.input_files import (
     InputFile,
     InputFilesError,
-    StoredFile,
     check_image_count,
     check_names,
     check_sizes,
     summarize,
 )
+from soba.core.stored_files import StoredFile
 
 Attachments = tuple[tuple[Image, ...], tuple[InputFile, ...]]
 ReadInput = Callable[[int], AsyncGenerator[bytes | None, None]]

@@ -7,7 +7,7 @@ import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from soba.core.actions import FileEditAction
 from soba.core.errors import ToolError
@@ -128,15 +128,20 @@ def _candidates(name: str, digest: str) -> Iterator[str]:
 
 def _digest(file: InputFile) -> str:
     with file.open() as source:
-        return hashlib.file_digest(source, "sha256").hexdigest()  # type: ignore[arg-type]
+        return _sha256(source)
+
+
+def _sha256(source: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    while chunk := source.read(CHUNK_BYTES):
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _has_content(target: Path, size: int, digest: str) -> bool:
     try:
         with disk.open_file(target) as file:
-            if os.fstat(file.fileno()).st_size != size:
-                return False
-            return hashlib.file_digest(file, "sha256").hexdigest() == digest  # type: ignore[arg-type]
+            return os.fstat(file.fileno()).st_size == size and _sha256(file) == digest
     except OSError:  # a folder, a link, or closed to this user
         return False
 

@@ -21,8 +21,7 @@ from soba.tools.files import disk
 from soba.tools.files.content import split_bom
 from soba.tools.files.encoding import is_binary_or_wide, is_utf16_with_bom
 from soba.tools.files.missing_file import explain_missing
-from soba.tools.files.pages import break_long_lines
-from soba.tools.files.pages import Page, PageRequest, read_page
+from soba.tools.files.pages import Page, PageRequest, break_long_lines, read_page
 from soba.tools.files.paths import list_visible, resolve_for_reading
 from soba.tools.files.seen import SeenFiles
 

@@ -10,10 +10,9 @@ from soba.core.errors import ToolError
 from soba.core.formatting import one_line
 from soba.core.secrets import Secrets
 from soba.policy.permissions import Permissions
-from soba.tools.files.pages import MAX_LINE_CHARACTERS, break_long_lines
 from soba.system.parser_process import input_file
 from soba.system.pdf_text import pdf_text
-from soba.tools.files.pages import break_long_lines
+from soba.tools.files.pages import MAX_LINE_CHARACTERS, break_long_lines
 from soba.tools.web_fetch.download import Download
 from soba.tools.web_fetch.markdown import html_to_markdown
 
