@@ -23,6 +23,7 @@ from soba.engine.runtime import Runtime
 from soba.engine.tool_pipeline import ToolHooks
 
 if TYPE_CHECKING:
+    from soba.core.planned_input import InputDestination
     from soba.engine.user_hooks import UserHooks
     from soba.policy.permissions import Permissions
     from soba.snapshots.tracker import ChangeTracker
@@ -87,6 +88,14 @@ class RunEnvironment(ABC):
     def agent_context(self) -> AgentRuntimeContext:
         """What an agent runtime needs in place of the system prompt and the tools."""
         raise ConfigError("An agent runtime needs a workspace, and this run has none.")
+
+    def input_destination(self) -> "InputDestination | None":
+        """Where an app's files are written, or None if the run may write nothing."""
+        return None
+
+    def model_can_read_files(self) -> bool:
+        """Whether the model has a tool with which to read the workspace."""
+        return False
 
     def open_record(self, run: Run, task: UserMessage) -> Emit | None:
         """Start the run's stored record, if it gets one, and return what writes it."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from soba.core.messages import UserMessage
 from soba.core.protocols import ChildRunRequest, ToolProtocol
 from soba.core.results import Result
 from soba.engine.conversation import Conversation
@@ -45,6 +46,15 @@ class RunParts:
         # The check is not the model's call, so no message stops it.
         pipeline = self._pipeline(run, unseen, SteeringQueue())
         return Verifier(check, run, self._environment, pipeline)
+
+    async def deliver_files(self, run: Run, task: UserMessage) -> UserMessage:
+        """Give the run the app's files, and return the task to add. Raises InputFilesError."""
+        from soba.engine.input_delivery import deliver_files
+
+        unseen = InMemoryConversationLog().open_conversation()
+        unseen.notes = self._environment.conversation.notes  # what hooks say is for the model
+        pipeline = self._pipeline(run, unseen, SteeringQueue())
+        return await deliver_files(run, self._environment, pipeline, task)
 
     def hook_stages(self, run: Run, conversation: Conversation) -> "HookStages | None":
         """Build what runs the user's hooks, if there are any."""

@@ -172,7 +172,7 @@ class Runner:
             environment.approvals.latest_run = run
         environment.run_started(run, task)
         hooks = None if run.parent else self._parts.hook_stages(run, environment.conversation)
-        if not hooks:
+        if not (hooks or inputs.files):
             self._add_task(task)
         # A child's changes are part of its parent's, so that one undo covers both.
         tracker = None if run.parent else environment.tracker
@@ -208,8 +208,11 @@ class Runner:
     ) -> RunOutcome:
         if hooks:
             await hooks.submit_prompt(task.text)
-            self._add_task(task)
+            if not run.inputs.files:
+                self._add_task(task)
         await self._environment.prepare()
+        if run.inputs.files:
+            self._add_task(await self._parts.deliver_files(run, task))
         turns = TurnCounter(self._environment.conversation)
         while True:
             outcome = await self._run_with_failover(run, turns, verifier)

@@ -33,6 +33,7 @@ from soba.store.run_records import RunRecorder
 
 if TYPE_CHECKING:
     from soba.core.missed_runs import MissedRuns
+    from soba.core.planned_input import InputDestination
     from soba.session.job_notes import JobNotes
     from soba.session.runtime_selector import RuntimeSelector
 
@@ -118,6 +119,22 @@ class LocalRunEnvironment(RunEnvironment):
             note_after_compaction=self._prompt.note_after_agent_compaction,
             rewritten_files=self._rewritten_files,
         )
+
+    def input_destination(self) -> "InputDestination | None":
+        """The workspace, unless the mode is read-only."""
+        from soba.tools.files.input_folder import InputFolder
+
+        permissions = self._session_tools.permissions
+        return InputFolder(permissions) if permissions.level.can_write else None
+
+    def model_can_read_files(self) -> bool:
+        """Whether the model can call tools, and the app has left it `read` or `bash`."""
+        from soba.runtimes.model_runtime import ModelRuntime
+
+        if isinstance(self.runtime, ModelRuntime) and not self.runtime.request_settings.tools:
+            return False
+        allowed = self._options.builtin_tools
+        return allowed is None or not {"read", "bash"}.isdisjoint(allowed)
 
     def open_record(self, run: Run, task: UserMessage) -> Emit | None:
         """Start the run's file among the run records, unless the session keeps none."""
