@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> int:
     lists = {
         "--accept": f"of {classes}; by default the first two",
         "--runtimes": "only these",
-        "--needs": "of files, shell",
+        "--needs": "of files, shell, vision",
     }
     for flag, summary in lists.items():
         parser.add_argument(flag, action="extend", type=_split_list, metavar="LIST", help=summary)

@@ -206,6 +206,9 @@ class LocalSession(
         """
         if not isinstance(prompt, str) or not prompt.strip():
             raise ConfigError("The task is empty.")
+        if images and not (self.running or self._options.choice):
+            may_move = self._options.handoff or not self._log.has_begun
+            await self._selector.match_for_images(may_move=may_move)
         self.require_usable(images)
         task = UserMessage(replace_surrogates(self.secrets.scrub(prompt)), images=tuple(images))
         run_check = self._run_check(check or self._check_command)

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import get_args
 
+from msgspec.structs import replace
+
 from soba.config.loader import Config
 from soba.config.runtime_registry import RUNTIMES
 from soba.core.errors import ConfigError
@@ -97,6 +99,17 @@ class RuntimeSelector:
         self.switched = True
         self._copy_choices(earlier)
         await earlier.aclose()
+
+    async def match_for_images(self, *, may_move: bool) -> None:
+        """Pass over models with no vision from now on, this one too. Raises NoRuntime."""
+        self._fallback = replace(self._fallback, has_images=True)
+        if not self.requirements:
+            return
+        wanted = replace(self.requirements, has_images=True)
+        if not self.runtime.supports_images:
+            best = choose_runtime(await self._match(wanted), self.runtime.id, handoff=may_move)
+            await self.switch(best.runtime, best.model)
+        self.requirements = wanted
 
     async def suggestion(self) -> RuntimeChoice | None:
         """The best replacement of any cost class for the failed runtime, to offer a person."""

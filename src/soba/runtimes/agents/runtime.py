@@ -39,7 +39,6 @@ class AgentRuntime:
     """A runtime that has its own loop and tools. It starts the agent's program for each run."""
 
     context_window = _ASSUMED_CONTEXT_WINDOW
-    supports_images = True
     edit_tool: EditToolName = "edit"
     auto_compact = True
 
@@ -53,6 +52,7 @@ class AgentRuntime:
         notify: Emit,
     ) -> None:
         self.model_info = _describe_model(offer, model, driver.vendor)
+        self.supports_images = self.model_info.vision is not False
         self._driver = driver
         self._program = program
         self._offer = offer

@@ -108,4 +108,5 @@ def _offered_model(entry: Json, priced: bool) -> OfferedModel:
         name=entry.get("displayName"),
         reasoning=ReasoningSupport("effort", efforts) if efforts else None,
         pricing=Pricing(float(price[1]), float(price[2])) if price and priced else None,
+        vision=True,
     )

@@ -85,10 +85,12 @@ def _offered_model(name: str, entry: Json, metered: bool) -> OfferedModel:
     ]
     levels = known_efforts(effort_names)
     profile = find_profile("openai", name)
+    modalities = entry.get("inputModalities")
     return OfferedModel(
         name,
         name=entry.get("displayName"),
         context_window=profile.context_window if profile else None,
         reasoning=ReasoningSupport("effort", levels) if levels else None,
         pricing=model_pricing(name) if metered else None,
+        vision="image" in modalities if modalities else (profile.vision if profile else None),
     )
