@@ -167,7 +167,9 @@ class RemoteSession:
             keep_files=inputs.keep_files,
             metadata=dict(inputs.metadata) or None,
         )
-        request = await with_attachments(self._http, request, images, inputs.files)
+        request = await with_attachments(
+            self._http, request, images, inputs.files, lambda: self._cancelled
+        )
         run, receipt = PostedRun(request), PartialReceipt()
         may_have_started = True
         try:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Raw, Struct
 
 from soba.core.app_messages import AppMessage
-from soba.core.input_files import InputFile
+from soba.core.input_files import InputFile, summarize
 from soba.core.missed_runs import MissedRuns
 from soba.core.models import CostClass
 from soba.core.offers import (
@@ -25,6 +25,7 @@ from soba.core.offers import (
 from soba.core.output_spec import OutputSpec
 from soba.core.results import CHECK_COMMAND_PATTERN
 from soba.core.run_inputs import RunInputs
+from soba.core.stored_files import StoredFile
 
 VERSION = 1
 MAX_BODY_BYTES = 20 << 20
@@ -86,8 +87,10 @@ class RouteRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     messages: tuple[AppMessage, ...] | None = None
     """An earlier conversation, with which a new session begins."""
 
-    images: tuple[bytes, ...] | None = None
-    files: dict[str, bytes] | None = None
+    images: tuple[bytes | StoredFile, ...] | None = None
+    """Images to show the model, each in base64 or as an upload."""
+    files: dict[str, bytes | StoredFile] | None = None
+    """Files for the run's folder, by name, each in base64 or as an upload."""
 
     output_schema: dict[str, Any] | None = None
     """The JSON Schema that the result's `output` must meet."""
@@ -102,7 +105,11 @@ class RouteRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.check and "shell" not in needs:
             needs = (*needs, "shell")
         used = tuple(name for name in RUN_FEATURES if getattr(self, name) not in (None, False))
+        if "vision" in needs and "images" not in used:  # an older worker would drop the start
+            used = (*used, "images")
         return RuntimeRequirements(
+            has_images=bool(self.images),
+            files={name: summarize(content) for name, content in (self.files or {}).items()},
             accept=self.accept,
             runtimes=self.runtimes,
             model=self.model,

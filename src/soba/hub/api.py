@@ -16,7 +16,7 @@ from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest, Run
 from soba.core.models import CostClass
 from soba.core.protocols import find_conflicting_tool_name
 from soba.core.results import Result
-from soba.hub import bus, dispatch, machines, placement, run_queue, runs, tickets
+from soba.hub import bus, dispatch, machines, run_inputs, run_queue, runs, tickets
 from soba.hub.errors import ApiError
 from soba.hub.event_stream import follow_run
 from soba.hub.http import (
@@ -173,12 +173,13 @@ async def create_run(request: Request) -> Response:
     if name := find_conflicting_tool_name(tool.name for tool in body.tools):
         raise ApiError(400, "invalid_request", f"The name `{name}` is taken by another tool.")
     key = validate(request.headers.get("idempotency-key"), Name | None, "Idempotency-Key")
-    run = await hub.offer_refresher.place(
-        caller.app_id,
-        body,
-        hub.hosted_offers,
-        lambda: hub.db.run(placement.create, caller.app_id, body, key, hub.hosted_offers),
-    )
+    async with run_inputs.staged(hub.db, caller.app_id, body) as staged:
+        run = await hub.offer_refresher.place(
+            caller.app_id,
+            staged.request,
+            hub.hosted_offers,
+            lambda: hub.db.run(staged.create, caller.app_id, key, hub.hosted_offers),
+        )
     hub.notify_changed([run])
     return json_response(await hub.db.run(run_state, run), 201)
 

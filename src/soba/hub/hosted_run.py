@@ -1,6 +1,7 @@
 """One run on the hub's own providers: Soba's loop with the app's tools, and no files or shell."""
 
 import asyncio
+import functools
 import math
 from collections.abc import Awaitable, Callable, Collection, Sequence
 
@@ -18,12 +19,13 @@ from soba.core.results import Result
 from soba.engine.in_memory_log import InMemoryConversationLog
 from soba.engine.remote.event_buffer import EventBuffer
 from soba.engine.remote.event_guard import EventSizeGuard
+from soba.engine.remote.input_downloads import download_inputs
 from soba.engine.remote.tools import PendingAppReplies, RemoteTool
 from soba.engine.run import CANCELLED, Run, RunOutcome, stopped
 from soba.engine.run_context import RunLimits
 from soba.engine.run_environment import RunEnvironment
 from soba.engine.runner import Runner
-from soba.hub import runs, session_handoff, tables
+from soba.hub import run_inputs, runs, session_handoff, tables
 from soba.hub.event_recorder import EventRecorder
 from soba.hub.hosted_budget import HostedBudget
 from soba.hub.state import Hub
@@ -83,9 +85,10 @@ class HostedRun:
         self._runner = Runner(environment)
         storing = asyncio.create_task(self._keep_storing_events())
         try:
-            await self._runner.run(
-                UserMessage(start.request.prompt), self._on_event, None, start.request.inputs(())
-            )
+            read = functools.partial(run_inputs.read_input, hub.db, start.run)
+            async with download_inputs(start.request, read) as (images, files):
+                task = UserMessage(start.request.prompt, images=images)
+                await self._runner.run(task, self._on_event, None, start.request.inputs(files))
             await storing
         except asyncio.CancelledError:
             # The run has ended all the same, and its last events tell the app so.

@@ -67,6 +67,8 @@ def build_openapi_document() -> dict[str, Any]:
     schemas, components = _schemas_with_public_names(kinds)
 
     def json_content(kind: Any) -> dict[str, Any]:
+        if kind is bytes:
+            return {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
         return {"application/json": {"schema": schemas[kind]}} if kind else {}
 
     paths: dict[str, dict[str, Any]] = {}

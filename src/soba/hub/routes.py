@@ -9,7 +9,8 @@ from starlette.responses import Response
 
 from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest
 from soba.core.offers import RuntimeMatchResult
-from soba.hub import api, openai_api
+from soba.core.stored_files import StoredFile
+from soba.hub import api, openai_api, uploads
 from soba.hub.machines import PairMachineResponse
 
 
@@ -110,5 +111,8 @@ OPERATIONS = (
         PairMachineResponse,
         public=True,
     ),
+    ApiOperation("upload_file", "POST", "/v1/files", uploads.upload_file, 201, bytes, StoredFile),
+    ApiOperation("delete_upload", "DELETE", "/v1/files/{id}", uploads.delete_upload, 204),
+    ApiOperation("run_input", "GET", "/v1/runs/{id}/inputs/{number}", uploads.download_input),
     ApiOperation("unpair", "POST", "/v1/unpair", api.unpair_machine, 204),
 )

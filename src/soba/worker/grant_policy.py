@@ -22,6 +22,7 @@ from soba.core.offers import (
     CHECK_FEATURE,
     METERED,
     RUN_FEATURES,
+    WRITE_FEATURE,
     MachineOffers,
     Need,
     RuntimeChoice,
@@ -207,8 +208,9 @@ async def detect_offers(
         )
         # A check runs in Soba's sandbox under every runtime.
         features = (CHECK_FEATURE,) if has_shell and "shell" in capabilities else ()
+        writes = (WRITE_FEATURE,) if grant.access == "write" else ()
         offers.append(
-            replace(offer, capabilities=capabilities, features=(*features, *RUN_FEATURES))
+            replace(offer, capabilities=capabilities, features=(*features, *writes, *RUN_FEATURES))
         )
     return MachineOffers(tuple(offers), (*found.withheld, *withheld))
 
