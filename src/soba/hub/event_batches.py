@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from soba.core.hub_protocol import EventBatch, EventsAck
+from soba.core.input_files import INPUT_CALL_PREFIX
 from soba.core.models import CostClass
 from soba.core.offers import MachineOffers
 from soba.core.results import Result
@@ -118,4 +119,6 @@ def _apply_event(
         billing.record_request(db, run.app_id, cost_class, max(0, min(event.cost or 0, 1e6)))
     elif event.type == "routed" and (event.cost_class == "hosted") == (run.machine_id == HOSTED):
         return {"runtime": event.runtime, "model": event.model, "cost_class": event.cost_class}
+    if event.call_id.startswith(INPUT_CALL_PREFIX):  # a run that only has its files may still move
+        return {}
     return {"acted": True} if event.type in _ACTION_EVENTS else {}

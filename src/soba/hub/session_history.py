@@ -12,6 +12,9 @@ import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
+from soba.core.formatting import plural
+from soba.core.input_files import INPUT_CALL_PREFIX
+from soba.core.markdown import code_span
 from soba.core.missed_runs import MissedRuns, PastCall, PastReply, PastRun
 from soba.hub.machines import HOSTED
 from soba.hub.runs import RunRow
@@ -28,6 +31,17 @@ _CHECK_CALL_PREFIX = "check_"
 
 class _Request(Struct):
     prompt: str
+    images: list[Any] = []
+    files: dict[str, Any] = {}
+
+    def prompt_with_inputs(self) -> str:
+        inputs = [*map(code_span, self.files)]
+        if self.images:
+            inputs.append(plural(len(self.images), "image"))
+        if not inputs:
+            return self.prompt
+        note = f"This request came with {', '.join(inputs)}, which did not move with the session."
+        return f"{self.prompt}\n\n[Soba: {note}]"
 
 
 class _Event(Struct):
@@ -74,7 +88,7 @@ def load_missed_runs(
     small = [one.id for one in chosen if one.request_bytes <= MAX_ITEM_BYTES]
     stored = sa.select(runs.c.id, runs.c.request).where(runs.c.id.in_(small))
     prompts = {
-        run_id: msgspec.json.decode(request, type=_Request).prompt
+        run_id: msgspec.json.decode(request, type=_Request).prompt_with_inputs()
         for run_id, request in db.execute(stored.where(runs.c.request.is_not(None)))
     }
     by_run: defaultdict[str, list[_Event]] = defaultdict(list)
@@ -155,8 +169,8 @@ def _steps(stored: Iterable[_Event]) -> tuple[PastReply | PastCall, ...]:
     steps: list[PastReply | PastCall] = []
     open_calls: dict[str, tuple[int, PastCall]] = {}
     for event in sorted(stored, key=lambda event: event.seq):
-        # Neither a child run nor the run's check is part of the conversation.
-        if event.parent_run_id or event.call_id.startswith(_CHECK_CALL_PREFIX):
+        # Neither a child run nor the run's check or files are part of the conversation.
+        if event.parent_run_id or event.call_id.startswith((_CHECK_CALL_PREFIX, INPUT_CALL_PREFIX)):
             continue
         if event.type == "message":
             steps.append(PastReply(event.text, event.final))
