@@ -181,7 +181,9 @@ class RemoteSession:
         self, prompt: str, check: str | None, images: Sequence[Image], inputs: RunInputs
     ) -> PostedRun:
         request = self.request(prompt, check, inputs)
-        request = await with_attachments(self._http, request, images, inputs.files)
+        request = await with_attachments(
+            self._http, request, images, inputs.files, lambda: self._cancelled
+        )
         return PostedRun(request)
 
     async def _run(

@@ -13,7 +13,7 @@ from starlette.responses import Response, StreamingResponse
 from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest, RunRequest
 from soba.core.hub_responses import MachineList, PairingLink
 from soba.core.protocols import find_conflicting_tool_name
-from soba.hub import bus, dispatch, event_pages, machines, placement, runs, tickets
+from soba.hub import bus, dispatch, event_pages, machines, run_inputs, runs, tickets
 from soba.hub.errors import ApiError
 from soba.hub.event_stream import follow_run
 from soba.hub.http import (
@@ -123,14 +123,13 @@ async def create_run(request: Request) -> Response:
     key = validate(request.headers.get("idempotency-key"), Name | None, "Idempotency-Key")
     # A hub that exports no spans still passes the caller's trace on.
     traceparent = tracing.current_traceparent() or request.headers.get("traceparent")
-    run = await hub.offer_refresher.place(
-        caller.app_id,
-        body,
-        hub.hosted_offers,
-        lambda: hub.db.run(
-            placement.create, caller.app_id, body, key, hub.hosted_offers, traceparent
-        ),
-    )
+    async with run_inputs.staged(hub.db, caller.app_id, body) as staged:
+        run = await hub.offer_refresher.place(
+            caller.app_id,
+            staged.request,
+            hub.hosted_offers,
+            lambda: hub.db.run(staged.create, caller.app_id, key, hub.hosted_offers, traceparent),
+        )
     hub.notify_changed([run])
     return json_response(await hub.db.run(run_state, run), 201)
 
@@ -149,9 +148,18 @@ async def get_run(request: Request) -> Response:
 async def cancel_run(request: Request) -> Response:
     """Ask for a run to end. Its events say when it has. No rate limit stands in the way."""
     hub, caller = get_hub(request), await authenticate_request(request, rate_limited=False)
-    run = await hub.db.run(dispatch.cancel_run, _path_param(request, "id"), caller.app_id)
-    hub.notify_changed([run])
+    run = await request_cancellation(hub, _path_param(request, "id"), caller.app_id)
     return json_response(await hub.db.run(run_state, run))
+
+
+async def request_cancellation(hub: Hub, run_id: str, app_id: str | None) -> runs.RunRow:
+    """Cancel a run, tell its machine and its readers, and return its row."""
+    asked = time.time()
+    run = await hub.db.run(dispatch.cancel_run, run_id, app_id)
+    hub.notify_changed([run])
+    if run.finished and run.finished >= asked:  # or else it was counted when it ended
+        hub.count_finished([run])
+    return run
 
 
 async def submit_tool_result(request: Request) -> Response:

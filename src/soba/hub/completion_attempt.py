@@ -109,7 +109,8 @@ class CompletionAttempt:
                         yield chunk
             finally:
                 if usage.sent:
-                    reservation.settle(usage.dollars(runtime), usage.report(runtime))
+                    reservation.settle(usage.dollars(runtime), used := usage.report(runtime))
+                    hub.usage_metrics.count_usage("hosted", used.usage, used.cost)
                 else:
                     assert isinstance(reservation, HostedReservation)
                     reservation.release()
@@ -135,6 +136,7 @@ class CompletionAttempt:
                 key = UsageKey(*owner, billing.current_day(), choice.cost_class, choice.model)
                 used = last.used or _unreported_usage(last, choice.cost_class)
                 hub.db.run_in_background(billing.record_completion, self._id, key, used)
+                hub.usage_metrics.count_usage(choice.cost_class, used.usage, used.cost)
 
     def _abort_reason(self, db: sa.Connection) -> CompletionChunk | None:
         """Return the error that should end the completion now, or None if it may continue."""

@@ -31,7 +31,7 @@ from soba.hub import (
     runs,
     tickets,
 )
-from soba.hub.api import revoke_machine
+from soba.hub.api import request_cancellation, revoke_machine
 from soba.hub.errors import ApiError, not_found
 from soba.hub.http import get_hub, read_body, validate
 from soba.hub.tickets import TicketOwner
@@ -192,7 +192,7 @@ async def _run_page(request: Request, viewer: TicketOwner, form: Form) -> Respon
 
 async def _cancel_run(request: Request, viewer: TicketOwner, form: Form) -> Response:
     hub, run = get_hub(request), await _viewers_run(request, viewer)
-    hub.notify_changed([await hub.db.run(dispatch.cancel_run, run.id, viewer.app_id)])
+    await request_cancellation(hub, run.id, viewer.app_id)
     return _redirect(f"/runs/{run.id}")
 
 
