@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from soba.core.hub_protocol import Count, Name
+from soba.core.hub_protocol import Name
 from soba.core.offers import RejectedRuntime
 from soba.core.version import __version__
 from soba.hub.routes import OPERATIONS
@@ -57,23 +57,32 @@ class ErrorResponse(Struct):
 @functools.cache
 def build_openapi_document() -> dict[str, Any]:
     """Describe every API route, and the types that it uses, in OpenAPI 3.1."""
-    kinds = [
-        ErrorResponse,
-        Name,
-        Count,
-        str,
-        *(k for o in OPERATIONS for k in (o.takes, o.gives) if k),
-    ]
-    schemas, components = _schemas_with_public_names(kinds)
+    used = (
+        k for o in OPERATIONS for k in (o.takes, o.gives, *o.headers.values(), *o.query.values())
+    )
+    schemas, components = _schemas_with_public_names(
+        [ErrorResponse, Name, str, *filter(None, used)]
+    )
 
     def json_content(kind: Any) -> dict[str, Any]:
+        if kind is bytes:
+            return {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
         return {"application/json": {"schema": schemas[kind]}} if kind else {}
 
     paths: dict[str, dict[str, Any]] = {}
     for operation in OPERATIONS:
         parameters = [
-            {"name": name, "in": "path", "required": True, "schema": schemas[Name]}
-            for name in re.findall(r"{(\w+)}", operation.path)
+            {"name": n, "in": "path", "required": True, "schema": schemas[str if slashes else Name]}
+            for n, slashes in re.findall(r"{(\w+)(:path)?}", operation.path)
+        ]
+        parameters += [
+            {
+                "name": n,
+                "in": "query",
+                "required": n in operation.required_query,
+                "schema": schemas[k],
+            }
+            for n, k in operation.query.items()
         ]
         parameters += [
             {"name": n, "in": "header", "schema": schemas[k]} for n, k in operation.headers.items()
@@ -81,7 +90,7 @@ def build_openapi_document() -> dict[str, Any]:
         content: dict[str, Any] = json_content(operation.gives) | (
             {"text/event-stream": {}} if operation.streams else {}
         )
-        paths.setdefault(operation.path, {})[operation.method.lower()] = {
+        paths.setdefault(operation.path.replace(":path}", "}"), {})[operation.method.lower()] = {
             "operationId": operation.id,
             "summary": inspect.getdoc(operation.handler),
             "parameters": parameters,

@@ -20,16 +20,21 @@ class ApiOperation(Struct, frozen=True):
     """The public `operationId`. Generated clients name a method after it, so it never changes."""
     method: str
     path: str
+    """In Starlette's syntax, where `{name:path}` is a parameter that may hold slashes."""
     handler: Callable[[Request], Awaitable[Response]]
     status: int = 200
     takes: Any = None
-    """The type of the request body."""
+    """The type of the JSON request body, or `bytes` for a binary one."""
     gives: Any = None
-    """The type of the JSON response."""
+    """The type of the JSON response, or `bytes` for a binary one."""
     headers: dict[str, Any] = {}
     streams: bool = False
     public: bool = False
     """Whether the route needs no bearer token."""
+    query: dict[str, Any] = {}
+    """The type of each query parameter."""
+    required_query: tuple[str, ...] = ()
+    """The names in `query` that cannot be left out."""
 
 
 _USER_HEADERS = {"Soba-User": Name, "Soba-Accept": str}
