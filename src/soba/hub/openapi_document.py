@@ -5,37 +5,13 @@ import inspect
 import re
 from typing import Any
 
-import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from soba.core.hub_protocol import Name
 from soba.core.offers import RejectedRuntime
 from soba.core.version import __version__
+from soba.hub.openapi_schemas import EVENT_SCHEMA, build_schemas
 from soba.hub.routes import OPERATIONS
-
-_REF_PREFIX = "#/components/schemas/"
-
-# Generated clients name their types after the components, so a released name never changes.
-# Each key is a class whose name differs from its component's.
-_COMPONENT_NAMES = {
-    "AppToolResult": "ToolAnswer",
-    "ChatCompletionRequest": "ChatRequest",
-    "CreateRunRequest": "NewRun",
-    "ErrorDetail": "Problem",
-    "ErrorResponse": "Error",
-    "MachineInfo": "Machine",
-    "MachineList": "Machines",
-    "PairMachineRequest": "Pairing",
-    "PairMachineResponse": "Paired",
-    "PairingLink": "Link",
-    "PriceTier": "Tier",
-    "ReceiptCheck": "Check",
-    "RejectedRuntime": "PassedOver",
-    "RuntimeChoice": "Choice",
-    "RuntimeMatchResult": "Route",
-    "RuntimeOffer": "Offer",
-    "UnavailableRuntime": "Withheld",
-}
 
 
 class ErrorDetail(Struct):
@@ -44,8 +20,9 @@ class ErrorDetail(Struct):
     message: str
     type: str
     code: str
-    param: None = None
-    passed_over: tuple[RejectedRuntime, ...] = ()
+    # It is always null, but openapi-fetch drops a field that can only be null from its types.
+    param: str | None = None
+    passed_over: tuple[RejectedRuntime, ...] | UnsetType = UNSET
 
 
 class ErrorResponse(Struct):
@@ -57,14 +34,13 @@ class ErrorResponse(Struct):
 @functools.cache
 def build_openapi_document() -> dict[str, Any]:
     """Describe every API route, and the types that it uses, in OpenAPI 3.1."""
-    used = (
-        k for o in OPERATIONS for k in (o.takes, o.gives, *o.headers.values(), *o.query.values())
-    )
-    schemas, components = _schemas_with_public_names(
-        [ErrorResponse, Name, str, *filter(None, used)]
+    received = (k for o in OPERATIONS for k in (o.takes, *o.headers.values(), *o.query.values()))
+    schemas, components = build_schemas(
+        [Name, str, *filter(None, received)],
+        [ErrorResponse, *(operation.gives for operation in OPERATIONS if operation.gives)],
     )
 
-    def json_content(kind: Any) -> dict[str, Any]:
+    def content_of(kind: Any) -> dict[str, Any]:
         if kind is bytes:
             return {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
         return {"application/json": {"schema": schemas[kind]}} if kind else {}
@@ -87,9 +63,11 @@ def build_openapi_document() -> dict[str, Any]:
         parameters += [
             {"name": n, "in": "header", "schema": schemas[k]} for n, k in operation.headers.items()
         ]
-        content: dict[str, Any] = json_content(operation.gives) | (
-            {"text/event-stream": {}} if operation.streams else {}
-        )
+        content = content_of(operation.gives)
+        if operation.streams:
+            # OpenAPI 3.1 cannot describe a stream, so by convention the schema is one `data`'s.
+            is_run = operation.id == "run_events"
+            content["text/event-stream"] = {"schema": EVENT_SCHEMA} if is_run else {}
         paths.setdefault(operation.path.replace(":path}", "}"), {})[operation.method.lower()] = {
             "operationId": operation.id,
             "summary": inspect.getdoc(operation.handler),
@@ -97,10 +75,10 @@ def build_openapi_document() -> dict[str, Any]:
             "security": [] if operation.public else [{"key": []}],
             "responses": {
                 str(operation.status): {"description": "Done", "content": content},
-                "default": {"description": "An error", "content": json_content(ErrorResponse)},
+                "default": {"description": "An error", "content": content_of(ErrorResponse)},
             },
             **(
-                {"requestBody": {"required": True, "content": json_content(operation.takes)}}
+                {"requestBody": {"required": True, "content": content_of(operation.takes)}}
                 if operation.takes
                 else {}
             ),
@@ -114,29 +92,3 @@ def build_openapi_document() -> dict[str, Any]:
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
         },
     }
-
-
-def _schemas_with_public_names(kinds: list[Any]) -> tuple[dict[Any, Any], dict[str, Any]]:
-    """Return each type's JSON schema, and the components that those schemas refer to."""
-    schemas, by_class = msgspec.json.schema_components(kinds, ref_template="{name}")
-    components = {
-        _component_name(name): _resolve_refs(schema) | {"title": _component_name(name)}
-        for name, schema in by_class.items()
-    }
-    return dict(zip(kinds, map(_resolve_refs, schemas), strict=True)), components
-
-
-def _component_name(class_name: str) -> str:
-    return _COMPONENT_NAMES.get(class_name, class_name)
-
-
-def _resolve_refs(node: Any) -> Any:
-    """Copy part of a schema, turning the class name in each `$ref` into its component's path."""
-    if isinstance(node, list):
-        return [_resolve_refs(item) for item in node]
-    if isinstance(node, dict):
-        return {
-            key: _REF_PREFIX + _component_name(value) if key == "$ref" else _resolve_refs(value)
-            for key, value in node.items()
-        }
-    return node
