@@ -1,10 +1,13 @@
 """The events of a run, which every runtime produces and every front end consumes."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
+import msgspec
 from msgspec import UNSET, Struct, UnsetType, field
+from msgspec.structs import replace
 
+from soba.core.app_values import encode_app_value
 from soba.core.approvals import ApprovalRequest
 from soba.core.messages import PlanStep
 from soba.core.models import CostClass
@@ -28,6 +31,7 @@ class Event(Struct, kw_only=True, tag_field="type"):
     @property
     def type(self) -> str:
         """The kind of event, such as `tool_started`."""
+        # Each class repeats its tag as a `Literal`, by which type checkers narrow `AnyEvent`.
         return str(self.__struct_config__.tag)
 
     @property
@@ -39,10 +43,15 @@ class Event(Struct, kw_only=True, tag_field="type"):
     def parent_run_id(self, run_id: str) -> None:
         self._parent_run_id = run_id
 
+    def to_dict(self) -> dict[str, Any]:
+        """The event as plain JSON values, as a hub and `--json` send it."""
+        return msgspec.json.decode(encode_app_value(self), type=dict[str, Any])
+
 
 class RunStarted(Event, tag="run_started"):
     """A run has begun, in this session and workspace, on this runtime and model."""
 
+    type: ClassVar[Literal["run_started"]] = "run_started"
     session_id: str
     runtime: str
     model: str
@@ -52,6 +61,7 @@ class RunStarted(Event, tag="run_started"):
 class Routed(Event, tag="routed"):
     """A runtime and model were matched to the run. It comes again if the run changes runtime."""
 
+    type: ClassVar[Literal["routed"]] = "routed"
     runtime: str
     model: str
     cost_class: CostClass
@@ -66,18 +76,21 @@ class TextDelta(Event, tag="text_delta"):
     A `notice` with code `retry` voids the pieces so far.
     """
 
+    type: ClassVar[Literal["text_delta"]] = "text_delta"
     text: str
 
 
 class ReasoningDelta(Event, tag="reasoning_delta"):
     """A streamed piece of the model's reasoning."""
 
+    type: ClassVar[Literal["reasoning_delta"]] = "reasoning_delta"
     text: str
 
 
 class MessageFinished(Event, tag="message"):
     """The model has finished a message. It holds the whole text that the deltas previewed."""
 
+    type: ClassVar[Literal["message"]] = "message"
     text: str
     reasoning: str = ""
     final: bool = False
@@ -89,6 +102,7 @@ class MessageFinished(Event, tag="message"):
 class ToolStarted(Event, tag="tool_started"):
     """The model has called a tool. The call may still need approval before it runs."""
 
+    type: ClassVar[Literal["tool_started"]] = "tool_started"
     call_id: str
     name: str
     arguments: dict[str, Any]
@@ -97,6 +111,7 @@ class ToolStarted(Event, tag="tool_started"):
 class ToolRequested(Event, tag="tool_requested"):
     """A run served through a hub is waiting for the app to run one of the app's own tools."""
 
+    type: ClassVar[Literal["tool_requested"]] = "tool_requested"
     call_id: str
     name: str
     arguments: dict[str, Any]
@@ -105,6 +120,7 @@ class ToolRequested(Event, tag="tool_requested"):
 class ToolOutput(Event, tag="tool_output"):
     """A bounded preview of what a running tool prints."""
 
+    type: ClassVar[Literal["tool_output"]] = "tool_output"
     call_id: str
     text: str
 
@@ -112,6 +128,7 @@ class ToolOutput(Event, tag="tool_output"):
 class ToolFinished(Event, tag="tool_finished", omit_defaults=True, dict=True):
     """A tool call has ended. `text` is its result, and `diff` shows any edit that it made."""
 
+    type: ClassVar[Literal["tool_finished"]] = "tool_finished"
     call_id: str
     name: str
     text: str
@@ -145,6 +162,7 @@ class ToolFinished(Event, tag="tool_finished", omit_defaults=True, dict=True):
 class ApprovalRequested(Event, tag="approval_requested"):
     """A tool call is waiting for approval. An `approval_resolved` event follows."""
 
+    type: ClassVar[Literal["approval_requested"]] = "approval_requested"
     call_id: str
     request: ApprovalRequest
 
@@ -152,6 +170,7 @@ class ApprovalRequested(Event, tag="approval_requested"):
 class ApprovalResolved(Event, tag="approval_resolved"):
     """An approval request has been allowed or denied."""
 
+    type: ClassVar[Literal["approval_resolved"]] = "approval_resolved"
     call_id: str
     allowed: bool
     reason: str = ""
@@ -160,6 +179,7 @@ class ApprovalResolved(Event, tag="approval_resolved"):
 class HostContacted(Event, tag="host_contacted"):
     """A call, or a command that it left running, is making its first connection to a host."""
 
+    type: ClassVar[Literal["host_contacted"]] = "host_contacted"
     call_id: str
     host: str
     port: int
@@ -168,6 +188,7 @@ class HostContacted(Event, tag="host_contacted"):
 class PlanUpdated(Event, tag="plan"):
     """The model has changed its plan. `steps` is the whole new plan."""
 
+    type: ClassVar[Literal["plan"]] = "plan"
     steps: tuple[PlanStep, ...]
 
 
@@ -180,6 +201,7 @@ Trigger = Literal[
 class CompactionStarted(Event, tag="compaction_started"):
     """Compaction has begun on a conversation of about `tokens` tokens."""
 
+    type: ClassVar[Literal["compaction_started"]] = "compaction_started"
     trigger: Trigger
     tokens: int
 
@@ -187,6 +209,7 @@ class CompactionStarted(Event, tag="compaction_started"):
 class CompactionFinished(Event, tag="compaction_finished"):
     """Compaction has ended. `before` and `after` are the conversation's size in tokens."""
 
+    type: ClassVar[Literal["compaction_finished"]] = "compaction_finished"
     trigger: Trigger
     method: Literal["stubs", "capsule", "none"]
     """How room was made: `stubs` replaced old tool results with short notes, and `capsule` replaced
@@ -199,6 +222,7 @@ class CompactionFinished(Event, tag="compaction_finished"):
 class UsageReported(Event, tag="usage"):
     """One model request's tokens and cost."""
 
+    type: ClassVar[Literal["usage"]] = "usage"
     usage: Usage
     cost: float | None
     estimated: bool = False
@@ -208,6 +232,7 @@ class UsageReported(Event, tag="usage"):
 class Notice(Event, tag="notice"):
     """Information or a warning about the run: a `code` for programs and a `message` for people."""
 
+    type: ClassVar[Literal["notice"]] = "notice"
     code: str
     message: str
     level: Literal["info", "warning"] = "info"
@@ -230,11 +255,46 @@ class RetryNotice(Notice, tag="notice"):
     level: Literal["info", "warning"] = "warning"
 
 
-class RunFinished(Event, tag="run_finished"):
+class RunFinished(Event, tag="run_finished", dict=True):
     """The run has ended with `result`. This is always its last event."""
 
+    type: ClassVar[Literal["run_finished"]] = "run_finished"
     result: Result
 
+    def set_plain_result(self, result: Result) -> None:
+        """Keep the result as it was before `output` became the app's type, for `to_dict`.
+
+        That type may add defaults, or write a value in another way than the model did.
+        """
+        self.__dict__["_plain_result"] = result
+
+    def to_dict(self) -> dict[str, Any]:
+        """The event as plain JSON values, as a hub and `--json` send it."""
+        output = self.__dict__.get("_plain_result", self.result).output
+        return Event.to_dict(replace(self, result=replace(self.result, output=output)))
+
+
+AnyEvent = (
+    RunStarted
+    | Routed
+    | TextDelta
+    | ReasoningDelta
+    | MessageFinished
+    | ToolStarted
+    | ToolRequested
+    | ToolOutput
+    | ToolFinished
+    | ApprovalRequested
+    | ApprovalResolved
+    | HostContacted
+    | PlanUpdated
+    | CompactionStarted
+    | CompactionFinished
+    | UsageReported
+    | Notice
+    | RunFinished
+)
+"""Every kind of event. To a type checker, this is the public `soba.Event`."""
 
 Emit = Callable[[Event], None]
 """A callback that receives events."""
