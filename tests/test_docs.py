@@ -10,6 +10,7 @@ import pytest
 import soba
 from soba.config.runtime_registry import RUNTIMES, RuntimeEntry
 from soba.session.session_tools import SessionTools
+from soba.testing import ScriptedModel
 from support.command import configure, defining
 from support.hub import Hub
 from support.script import bash
@@ -122,3 +123,11 @@ def test_the_guides_runtime_answers(monkeypatch):
     monkeypatch.setitem(sys.modules, "echo", module)
     monkeypatch.setitem(RUNTIMES, "echo", RuntimeEntry(id="echo", name="E", factory="echo:FACTORY"))
     assert soba.run("Hello", overrides={"runtime": "echo"}).text == "You said: Hello"
+
+
+def test_the_tests_in_the_guide_to_testing_pass():
+    first, second = examples("python", "docs/apps/testing.md")
+    exec(first + second, names := {"__name__": "guide"})
+    names["test_it_looks_the_order_up"]()
+    with ScriptedModel() as model:
+        names["test_a_spent_quota_is_reported"](model)

@@ -54,6 +54,16 @@ def python():
             yield from shape(line, thing)
 
 
+def submodules():
+    yield from (f"python events.{name}" for name in soba.events.__all__)
+    yield "python Event.to_dict"
+    for name in soba.testing.__all__:
+        thing = getattr(soba.testing, name)
+        yield from signature(line := f"python testing.{name}", thing)
+        if not issubclass(thing, msgspec.Struct):
+            yield from (f"{line}.{member}" for member in dir(thing) if member[0] != "_")
+
+
 def flags(name, parser):
     yield f"command {name}"
     for action in parser._actions:
@@ -82,15 +92,16 @@ def rest():
         yield (line := f"event {kind.__struct_config__.tag}")
         yield from shape(line, kind)
     for one in OPERATIONS:
-        yield (line := f"route {one.method} {one.path}")
+        yield (line := f"route {one.method} {one.path.replace(':path}', '}')}")
         for way, kind in (("takes", one.takes), ("gives", one.gives)):
             yield from shape(f"{line} {way}", kind) if kind else ()
         yield from (f"{line} header {name}" for name in one.headers)
+        yield from (f"{line} query {name}" for name in one.query)
 
 
 @pytest.fixture
 def surface(monkeypatch):
-    return {*python(), *commands(monkeypatch), *rest()}
+    return {*python(), *submodules(), *commands(monkeypatch), *rest()}
 
 
 def test_the_surface_is_the_one_that_was_promised(surface):
@@ -102,5 +113,6 @@ def test_the_surface_is_the_one_that_was_promised(surface):
 def test_every_name_flag_event_and_route_is_documented(surface):
     named = r"(?:python|event|variable) \w+|(?:flag|command) .*|route \w+ \S+"
     words = {line.split()[-1] for line in surface if re.fullmatch(named, line)}
+    words |= {*soba.events.__all__, *soba.testing.__all__}
     missing = [w for w in words if not re.search(rf"(?<![\w-]){re.escape(w)}(?![\w-])", DOCS)]
     assert " ".join(sorted(missing)) == ""
