@@ -1,6 +1,7 @@
 """Soba: a coding agent for the terminal and for embedding.
 
-The names in `__all__` are the public API. Every module below this package is private.
+The names in `__all__` are the public API, as are those of `soba.events` and `soba.testing`. Every
+other module below this package is private.
 """
 
 import importlib
@@ -9,12 +10,14 @@ from typing import TYPE_CHECKING
 from soba.core.version import __version__
 
 if TYPE_CHECKING:
+    from soba import events as events
+    from soba import testing as testing
     from soba.api import Session, SessionStatus, arun, open_session, run, stream
     from soba.core.approvals import ApprovalRequest, Decision
     from soba.core.errors import ConfigError, NoRuntime, SessionError, SobaError, ToolError
-    from soba.core.events import Event
     from soba.core.results import Result, Usage
     from soba.engine.app_tools import Tool
+    from soba.events import Event
     from soba.session.rewind_result import RewindResult
 
 __all__ = [
@@ -49,6 +52,8 @@ if not TYPE_CHECKING:
         if name in __all__:
             modules = (importlib.import_module(f"soba.{module}") for module in _MODULES)
             return next(getattr(module, name) for module in modules if hasattr(module, name))
+        if name in ("events", "testing"):
+            return importlib.import_module(f"soba.{name}")
         raise AttributeError(f"module 'soba' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

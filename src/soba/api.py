@@ -14,7 +14,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -24,19 +24,21 @@ from soba.config.providers import env_value
 from soba.config.validation import validate_check
 from soba.core.approvals import USER_MESSAGE_PREFIX, ApprovalRequest, Decision
 from soba.core.errors import ConfigError
-from soba.core.events import Event, RunFinished
+from soba.core.events import Emit, RunFinished
 from soba.core.models import CostClass
 from soba.core.offers import Need, RuntimeRequirements
 from soba.core.protocols import Approver
 from soba.core.results import Result, Usage
 from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.engine.app_tools import Tool, adapt_app_tool, run_in_daemon_thread
+from soba.events import Event
 from soba.session.app_options import parse_app_options
 from soba.session.attachments import load_images
 from soba.session.local import LocalSession, open_local
 from soba.session.options import HookFunction, SessionOptions
 from soba.session.rewind_result import RewindResult
 from soba.session.run_keywords import with_run_keywords
+from soba.session.stand_in import StandIn, find_stand_in
 
 if TYPE_CHECKING:
     from soba.client.session import RemoteSession
@@ -93,7 +95,9 @@ class Session:
         if on_event is None or not _is_async(on_event):
             validate_check(check)
             inputs = with_run_keywords(self._defaults, files, output, metadata)
-            return await self._inner.run(prompt, on_event, load_images(images), check, inputs)
+            return await self._inner.run(
+                prompt, cast(Emit | None, on_event), load_images(images), check, inputs
+            )
         events = self.stream(
             prompt, images=images, check=check, files=files, output=output, metadata=metadata
         )
@@ -134,7 +138,7 @@ class Session:
                 queue.put_nowait(event)
 
             task = asyncio.create_task(
-                self._inner.run(prompt, listen, load_images(images), check, inputs)
+                self._inner.run(prompt, cast(Emit, listen), load_images(images), check, inputs)
             )
             task.add_done_callback(lambda _: queue.put_nowait(None))
             try:
@@ -239,7 +243,7 @@ class _SessionKeywords(TypedDict, total=False):
     save: bool
     accept: Sequence[CostClass] | None
     runtimes: Sequence[str] | None
-    model: str | None
+    model: str | StandIn | None
     needs: Sequence[Need]
     max_cost: float | None
     handoff: bool
@@ -273,7 +277,7 @@ async def open_session(
     save: bool = True,
     accept: Sequence[CostClass] | None = None,
     runtimes: Sequence[str] | None = None,
-    model: str | None = None,
+    model: str | StandIn | None = None,
     needs: Sequence[Need] = (),
     max_cost: float | None = None,
     handoff: bool = False,
@@ -309,7 +313,7 @@ async def open_session(
         accept: The cost classes that may serve, best first. With this or `runtimes`, the runtime is
             matched against what the machine offers; with neither, it is the configured one.
         runtimes: The runtimes that may serve, best first.
-        model: The model, which is never swapped for another.
+        model: The model, which is never swapped for another, or a `testing.ScriptedModel`.
         needs: What the runtime must have, of `files` and `shell`.
         max_cost: The limit on each run's cost, in US dollars.
         handoff: Whether the session may move to another accepted runtime: at a plan's limit, or,
@@ -342,7 +346,12 @@ async def open_session(
         from soba.session.hooks.handlers import validate_functions
 
         hook_functions = validate_functions(hooks)
-    if hub_url := _hub_url(hub):
+    stand_in, hub_url = find_stand_in(model), _hub_url(hub)
+    if isinstance(model, StandIn):
+        model = None
+    # A test needs no SOBA_HUB_URL, even if the app relies on it.
+    needs_hub = key is not None or user is not None or wait_seconds or priority != "interactive"
+    if hub_url or (stand_in and needs_hub and hub is not False):
         if hook_functions:
             raise ConfigError(
                 "A run through a hub happens elsewhere, and has no hooks. Drop `hooks`."
@@ -370,8 +379,10 @@ async def open_session(
             priority=priority,
             **app_options,
         )
-        async with open_remote(
-            hub_url, key or env_value("SOBA_HUB_KEY"), request, app_tools
+        async with (
+            stand_in._open_remote(request, app_tools)
+            if stand_in
+            else open_remote(hub_url or "", key or env_value("SOBA_HUB_KEY"), request, app_tools)
         ) as remote:
             yield Session(remote, defaults)
         return
@@ -385,7 +396,7 @@ async def open_session(
     should_match = accept is not None or runtimes is not None
     explicit = {"model": None if should_match else model, "maxCost": max_cost}
     settings = {**(overrides or {}), **{key: v for key, v in explicit.items() if v is not None}}
-    config = load(workspace, config_path, settings)
+    config = (stand_in._load_config if stand_in else load)(workspace, config_path, settings)
     requirements = None
     if should_match or needs or handoff:
         from soba.routing.requests import parse_requirements
@@ -412,7 +423,7 @@ async def open_session(
         handoff=handoff,
         **app_options,
     )
-    async with open_local(config, options) as local:
+    async with (stand_in._open_local if stand_in else open_local)(config, options) as local:
         opened = Session(local, defaults)
         try:
             yield opened
@@ -478,7 +489,7 @@ async def stream(
         )
         async with contextlib.aclosing(remote):
             async for event in remote:
-                yield event
+                yield cast(Event, event)
         return
     async with (
         _open_for_one_run(keywords) as session,

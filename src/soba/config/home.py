@@ -12,6 +12,8 @@ SKILL_FILE = "SKILL.md"
 INSTRUCTIONS_FILE = "AGENTS.md"
 COMMANDS_FOLDER = "commands"
 
+_scratch_homes: set[Path] = set()
+
 
 class HomePaths(Struct, frozen=True):
     """The locations of the user's Soba files.
@@ -74,6 +76,17 @@ def find_home() -> HomePaths:
         )
     folder = resolve_path("~/.soba")
     return HomePaths(folder, folder)
+
+
+def add_scratch_home(folder: Path) -> None:
+    """Record a folder that stands in for the user's home in an app's tests."""
+    _scratch_homes.add(folder)
+
+
+def scratch_home_of(path: Path) -> HomePaths | None:
+    """The scratch home that is `path` or holds it, if any."""
+    folders = (path, *path.parents) if _scratch_homes else ()
+    return next((HomePaths(one, one) for one in folders if one in _scratch_homes), None)
 
 
 def candidate_homes() -> dict[str, bool]:

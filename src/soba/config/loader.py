@@ -77,14 +77,17 @@ def load(
     overrides: Mapping[str, Any] | None = None,
     *,
     apply_workspaces: bool = True,
+    scratch_home: Path | None = None,
 ) -> Config:
     """Read and merge every layer of configuration. Raises ConfigError if one is invalid.
 
     From the lowest precedence to the highest, the layers are the user's file, the workspace's file,
     the user's entry of `workspaces` for it, `config_path`, the environment and `overrides`. In
     a worktree of Soba's, the entries for the checkouts that it was made from come before its own.
+    With a `scratch_home`, the user's own files and the environment are left out.
     """
-    home, root = find_home(), require_folder(workspace, "The workspace")
+    home = HomePaths(scratch_home, scratch_home) if scratch_home else find_home()
+    root = require_folder(workspace, "The workspace")
     layers = [_file_layer("user", home.config_file)]
     files = [home.config_file, *([resolve_path(config_path)] if config_path else [])]
     local = root / ".soba" / "config.json"
@@ -94,7 +97,9 @@ def load(
         if not os.path.exists(named := Path(os.path.expanduser(config_path))):
             raise ConfigError(f"The configuration file {named} does not exist.")
         layers.append(_file_layer("config", named))
-    layers += [_environment_layer(), _flag_layer(overrides or {})]
+    if not scratch_home:
+        layers.append(_environment_layer())
+    layers.append(_flag_layer(overrides or {}))
     entries = [entry for layer in layers for entry in layer.values.get("workspaces", {}).values()]
     written = [*entries, *(layer.values for layer in layers)] if entries else []
     unmerged = tuple(msgspec.convert(values, Settings) for values in written)

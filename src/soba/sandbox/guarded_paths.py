@@ -17,6 +17,7 @@ from soba.config.home import (
     INSTRUCTIONS_FILE,
     SKILL_FILE,
     candidate_homes,
+    scratch_home_of,
     skill_roots,
 )
 from soba.config.loader import Config
@@ -205,6 +206,9 @@ def _authority(config: Config, confined: bool) -> tuple[_NamedPaths, _NamedPaths
     may_hold_secret = config.given_keys or settings.mcp_servers or in_entries or confined
     (secret if may_hold_secret else public).update(dict.fromkeys(given_files, "none"))
 
+    # An app's test reads nothing in the developer's home. Its calls are the developer's own.
+    if scratch_home_of(home.config):
+        return secret, public
     for root in skill_roots(homes):
         public[root] = "folder"
         with suppress(OSError):

@@ -165,6 +165,7 @@ class LocalSession(
         self._selector = selector = RuntimeSelector(
             config, options.requirements, options.fallback, options.offers, options.stream, notify
         )
+        selector.given = options.runtime
         earlier = inherit_from._selector if inherit_from else None
         await selector.start(log.served_by, earlier, options.handoff, options.choice, chosen)
         stack.push_async_callback(selector.aclose)

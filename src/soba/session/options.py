@@ -11,6 +11,7 @@ from soba.core.budget import Budget
 from soba.core.offers import Access, MachineOffers, RuntimeChoice, RuntimeRequirements
 from soba.core.protocols import Approver, ToolProtocol
 from soba.core.questions import AskUser
+from soba.engine.runtime import Runtime
 from soba.engine.tool_pipeline import ToolHooks
 
 HookFunction = Callable[[dict[str, Any]], Any]
@@ -60,6 +61,8 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     """Returns the runtimes that may serve, if those are fewer than the machine has."""
     choice: RuntimeChoice | None = None
     """The outcome of a match that was made already."""
+    runtime: Runtime | None = None
+    """An open runtime that serves in place of any of the machine's, in an app's tests."""
     access: Access | None = None
     """The access that a run from a hub has to the workspace, to which it is confined."""
     budget: Budget | None = None

@@ -25,6 +25,8 @@ class RuntimeSelector:
     """Opens and switches the runtime of one session. The rules for choosing are in `routing`."""
 
     runtime: Runtime
+    given: Runtime | None = None
+    """A runtime that serves whichever is chosen, in an app's tests."""
 
     def __init__(
         self,
@@ -80,7 +82,8 @@ class RuntimeSelector:
     def as_choice(self) -> ChosenModel:
         """The current runtime and model, as a session saves the user's choice."""
         runtime = self.runtime
-        return ChosenModel(runtime.id, runtime.model, address_of(self._config, runtime.id))
+        address = "" if self.given else address_of(self._config, runtime.id)
+        return ChosenModel(runtime.id, runtime.model, address)
 
     def request_reasoning(self, requested: Reasoning) -> None:
         """Set the reasoning for this runtime and for any later one."""
@@ -145,6 +148,8 @@ class RuntimeSelector:
         return untried_choices(await self._match(requirements, self.runtime.id), self._failed)
 
     async def _open(self, runtime_id: str, model: str | None) -> Runtime:
+        if self.given:
+            return self.given
         resolved = ResolvedRuntime(runtime_id, model)
         return await open_runtime(resolved, self._config, self._notify, self._stream)
 

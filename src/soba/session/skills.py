@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.config.home import SKILL_FILE, HomePaths, skill_roots
+from soba.config.home import SKILL_FILE, HomePaths, scratch_home_of, skill_roots
 from soba.core.errors import ToolError
 from soba.core.events import Emit, Notice
 from soba.core.formatting import one_line
@@ -39,6 +39,8 @@ class Skill(Struct, frozen=True):
 
 def user_skill_folders(home: HomePaths) -> dict[str, Path]:
     """Find the user's skill folders, by name. Each may be a symlink, as installers create them."""
+    if scratch_home_of(home.config):
+        return {}
     roots = map(resolve_path, skill_roots([home.config]))
     return {folder.name: resolve_path(folder) for root in roots for folder in _skill_folders(root)}
 

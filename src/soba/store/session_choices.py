@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from soba.config.home import find_home
+from soba.config.home import find_home, scratch_home_of
 from soba.config.settings import Mode
 from soba.core.errors import ConfigError, SessionError
 from soba.system.files import make_private_dir, replace_file
@@ -37,7 +37,7 @@ class SessionChoices(Struct, frozen=True, kw_only=True):
 
 def choices_path(log: Path) -> Path:
     """The file of the choices of the session whose log is `log`."""
-    return find_home().state / "session-choices" / f"{log.stem}.json"
+    return (scratch_home_of(log) or find_home()).state / "session-choices" / f"{log.stem}.json"
 
 
 def read_choices(log: Path) -> SessionChoices:
