@@ -6,6 +6,7 @@ import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
+from soba.core.events import AnyEvent
 from soba.hub import runs
 from soba.hub.errors import ApiError
 from soba.hub.event_log import read_events
@@ -17,7 +18,7 @@ _MAX_BYTES = 1 << 20
 class EventPage(Struct):
     """Some of a run's events, in order."""
 
-    data: list[dict[str, Any]]
+    data: list[AnyEvent]
     next_after: int
     """The `after` of the next request."""
     has_more: bool
@@ -36,7 +37,7 @@ def read_page(db: sa.Connection, run_id: str, app_id: str, after: int) -> EventP
     """Return the events after `after` that fit in a page, which is at least one if there is any."""
     run = runs.find(db, run_id, app_id)
     require_content(run)
-    page: list[dict[str, Any]] = []
+    page: list[Any] = []  # as stored, so that a later release's fields are kept
     size = 0
     for seq, data in read_events(db, run.id, after):
         size += len(data)

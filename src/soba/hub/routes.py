@@ -23,18 +23,21 @@ class ApiOperation(Struct, frozen=True):
     """The public `operationId`. Generated clients name a method after it, so it never changes."""
     method: str
     path: str
+    """In Starlette's syntax, where `{name:path}` is a parameter that may hold slashes."""
     handler: Callable[[Request], Awaitable[Response]]
     status: int = 200
     takes: Any = None
-    """The type of the request body."""
+    """The type of the JSON request body, or `bytes` for a binary one."""
     gives: Any = None
-    """The type of the JSON response."""
+    """The type of the JSON response, or `bytes` for a binary one."""
     headers: dict[str, Any] = {}
     streams: bool = False
     public: bool = False
     """Whether the route needs no bearer token."""
     query: dict[str, Any] = {}
-    """The type of each query parameter. All are optional."""
+    """The type of each query parameter."""
+    required_query: tuple[str, ...] = ()
+    """The names in `query` that cannot be left out."""
 
 
 _USER_HEADERS = {"Soba-User": Name, "Soba-Accept": str}
@@ -137,6 +140,8 @@ OPERATIONS = (
     ),
     ApiOperation("upload_file", "POST", "/v1/files", uploads.upload_file, 201, bytes, StoredFile),
     ApiOperation("delete_upload", "DELETE", "/v1/files/{id}", uploads.delete_upload, 204),
-    ApiOperation("run_input", "GET", "/v1/runs/{id}/inputs/{number}", uploads.download_input),
+    ApiOperation(
+        "run_input", "GET", "/v1/runs/{id}/inputs/{number}", uploads.download_input, gives=bytes
+    ),
     ApiOperation("unpair", "POST", "/v1/unpair", api.unpair_machine, 204),
 )
