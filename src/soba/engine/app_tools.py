@@ -22,6 +22,8 @@ from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
 
+    from soba.engine.pydantic_parameters import PydanticParameters
+
 _ArgumentBinder = Callable[[dict[str, Any]], Callable[[], Any]]
 """Validates a model's arguments, and returns the tool's function with them bound."""
 
@@ -76,7 +78,9 @@ class _AppTool:
         self._is_async = inspect.iscoroutinefunction(function)
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
-        """Validate the arguments, call the function, and return its value as text or JSON."""
+        """Validate the arguments, call the function, and return its value for the model."""
+        from soba.engine.app_tool_results import to_tool_result
+
         call = self._bind(arguments)
         try:
             value = call() if self._is_async else await run_in_daemon_thread(call)
@@ -84,12 +88,7 @@ class _AppTool:
                 value = await value
         except (Exception, SystemExit) as error:
             raise _as_tool_error(error) from error
-        if isinstance(value, str):
-            return ToolResult(value)
-        try:
-            return ToolResult(msgspec.json.encode(value, enc_hook=str).decode())
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ToolError(f"The tool ran, but its result is not JSON: {error}") from error
+        return to_tool_result(value)
 
 
 def _as_tool_error(error: BaseException) -> ToolError:
@@ -190,6 +189,8 @@ def _bind_by_schema(
 def _from_function(function: Callable[..., Any]) -> _AppTool:
     import docstring_parser
 
+    from soba.engine.pydantic_parameters import PydanticParameters, needs_pydantic
+
     # What a partial has filled in is the app's choice, which the model must not see or override.
     inner, filled = function, set[str]()
     while isinstance(inner, functools.partial):
@@ -203,8 +204,12 @@ def _from_function(function: Callable[..., Any]) -> _AppTool:
         signature = inspect.signature(function)
         parameters = [p for p in signature.parameters.values() if p.name not in filled]
         fields = [_struct_field(parameter, inner) for parameter in parameters]
+        hints = {field: hint for field, hint, _ in fields if needs_pydantic(hint)}
+        fields = [(field, Any if field in hints else hint, rest) for field, hint, rest in fields]
         struct = msgspec.defstruct(name, fields, kw_only=True, forbid_unknown_fields=True)
         schema = _schema_of(struct)
+        if pydantic_parameters := PydanticParameters(hints) if hints else None:
+            pydantic_parameters.add_to_schema(schema)
     except (TypeError, ValueError, NameError, AttributeError, SyntaxError) as error:
         raise ConfigError(
             f"The function {name} cannot be a tool: {error}. "
@@ -218,7 +223,7 @@ def _from_function(function: Callable[..., Any]) -> _AppTool:
             schema["properties"][parameter.name], parameter, descriptions.get(parameter.name)
         )
     spec = ToolSpec(name, (docstring.description or "").strip(), schema)
-    bind = functools.partial(_bind_by_types, struct, parameters, function)
+    bind = functools.partial(_bind_by_types, struct, pydantic_parameters, parameters, function)
     return _AppTool(spec, bind, function, read_only=False)
 
 
@@ -260,11 +265,14 @@ def _complete_property(
 
 def _bind_by_types(
     struct: type[msgspec.Struct],
+    pydantic_parameters: "PydanticParameters | None",
     parameters: list[inspect.Parameter],
     function: Callable[..., Any],
     arguments: dict[str, Any],
 ) -> Callable[[], Any]:
     given = msgspec.convert(arguments, struct, strict=False, str_keys=True)
     values = {name: getattr(given, name) for name in arguments}
+    if pydantic_parameters:
+        values |= pydantic_parameters.validate(arguments)
     positional = [values.pop(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_ONLY]
     return functools.partial(function, *positional, **values)

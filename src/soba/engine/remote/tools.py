@@ -10,6 +10,7 @@ from soba.core.errors import ToolError
 from soba.core.events import ToolRequested
 from soba.core.hub_protocol import AppTool, ToolOrApprovalReply
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
+from soba.engine.remote.tool_images import parse_tool_images, text_received
 
 REPLY_TIMEOUT_SECONDS = 600
 
@@ -73,4 +74,8 @@ class RemoteTool:
         context.emit(ToolRequested(call_id=call_id, name=self.spec.name, arguments=arguments))
         if not (reply := await self._replies.wait("tool", call_id, REPLY_TIMEOUT_SECONDS)):
             raise ToolError("The app did not answer in time.")
-        return ToolResult(reply.text, is_error=not reply.ok)
+        try:
+            images = parse_tool_images(reply.images)
+        except ValueError as error:
+            raise ToolError(f"The tool ran, but {error}.") from error
+        return ToolResult(text_received(reply.text, reply.images), not reply.ok, images=images)
