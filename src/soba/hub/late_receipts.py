@@ -94,6 +94,7 @@ def _updated_result(
         error=stored.error,
         verified=stored.verified,
         session_id=stored.session_id,
+        run_id=run.id,
         runtime=result.runtime or stored.runtime,
         model=result.model or stored.model,
     )

@@ -66,7 +66,7 @@ def finish(db: sa.Connection, run: RunRow, result: Result) -> None:
         result = receipt.fill(result) if is_partial else receipt.add_earlier_usage(result)
     if result.verified is None and (request := load_request(db, run)) and request.check:
         result = _as_unverified(result)
-    result, now = replace(result, session_id=run.session_id), time.time()
+    result, now = replace(result, session_id=run.session_id, run_id=run.id), time.time()
     columns = {"status": result.status, "result": msgspec.json.encode(result), "finished": now}
     append_events(db, run, [RunFinished(result=result)], awaits_receipt=awaits_receipt, **columns)
     db.execute(waits.delete().filter_by(run_id=run.id))

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -24,6 +25,9 @@ from soba.snapshots.run_changes import RunChanges
 from soba.snapshots.snapshot import Entry, Snapshot
 
 if TYPE_CHECKING:
+    from soba.core.kept_files import KeptFileList
+    from soba.core.secrets import Secrets
+    from soba.snapshots.authorship import Authorship
     from soba.snapshots.undo_notes import KnownChangesLog
 
 _PROGRESS_DELAY_SECONDS, _PROGRESS_INTERVAL_SECONDS = 1.0, 3.0
@@ -60,6 +64,8 @@ class ChangeTracker:
         self._warned = False
         self._background_watch: asyncio.Task[None] | None = None
         """The task that measures a background command's changes between steps, if any."""
+        self.keeps_files = False
+        """Whether the next run to begin is to be ready for `copy_changes`."""
         self.begin("", "")
 
     def begin(self, run_id: str, session_id: str) -> None:
@@ -74,6 +80,11 @@ class ChangeTracker:
         """The paths for the next step's effect, and whether git ignores each."""
         self.counts_all_changes = False
         """Whether every change counts as the run's, as when an agent runtime works throughout."""
+        self._authorship: Authorship | None = None
+        if self.keeps_files:
+            from soba.snapshots import authorship
+
+            self._authorship = authorship.Authorship(self._workspace.root)
 
     def undo_notes(self, session_id: str) -> list[UserMessage]:
         """Build the messages that tell the model which runs' changes have gone or come back."""
@@ -130,8 +141,10 @@ class ChangeTracker:
 
     async def end(self) -> ToolEffect:
         """End the run, and return the changes no step reported, such as a cancelled command's."""
-        self.counts_all_changes = False
+        authorship = self._authorship
         try:
+            await self.measure_if_idle(lambda: not (authorship and authorship.has_unmeasured_call))
+            self.counts_all_changes = False
             await self._end_file_step(None)
             await self._stop_watching()
             await self._measure(None)
@@ -142,6 +155,33 @@ class ChangeTracker:
                 self._open_steps.close()
             self._open_steps = None
         return self._take_unreported()
+
+    async def measure_if_idle(self, is_idle: Callable[[], bool]) -> None:
+        """Keep the changes since an agent's last call from being copied, as they are not its own.
+
+        `is_idle` says whether no call can have written anything since the last step ended.
+        """
+        if not (self._authorship and self.counts_all_changes and self._run.open_step):
+            return
+        if is_idle() and not self._has_background():
+            paths = await self._measure(None, keep_open=True)
+            if is_idle():  # another call may have begun meanwhile
+                self._authorship.note_idle(paths)
+
+    def note_unmeasured_call(self) -> None:
+        """Note that a call was cut short, so that the changes found at the end may be the run's."""
+        if self._authorship:
+            self._authorship.has_unmeasured_call = True
+
+    def copy_changes(
+        self, secrets: "Secrets", copies: Iterator[Path], reported: Sequence[str]
+    ) -> "KeptFileList":
+        """Copy the files of an ended run that `keeps_files` to `copies`, in turn. This blocks."""
+        from soba.snapshots.kept_copies import KeptFileCopier
+
+        assert self._authorship
+        copier = KeptFileCopier(self._workspace, self._authorship, secrets, copies)
+        return copier.copy(self._run.files, reported)
 
     @contextlib.asynccontextmanager
     async def _locked(self) -> AsyncIterator[tuple[SnapshotRepository, OpenSteps]]:
@@ -223,6 +263,8 @@ class ChangeTracker:
                 before = run.open_step.with_entries(run.written_in_open_step)
                 step = await diff_since(repository, before, run.restorable)
                 open_steps.subtract_others(step, before, self._command)
+                if self._authorship:
+                    self._authorship.note_command(before)
                 if only is None:
                     self._busy_files.note_command(before, step, run, self._command)
                     self._record(step)
@@ -276,6 +318,8 @@ class ChangeTracker:
 
     def _record(self, step: ChangeSet) -> None:
         self._run.add(step)
+        if self._authorship:
+            self._authorship.note_changes(step)
         for path, change in step.files.items():
             if (whole_run := self._run.files.get(path)) and whole_run.before:
                 self.preexisting_paths.add(replace_surrogates(path))

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import os
+import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -12,13 +14,18 @@ from soba.core import events
 from soba.core.errors import StorageError
 from soba.core.hub_protocol import EventBatch, EventsAck
 from soba.core.offers import METERED
-from soba.core.results import Result, RunError, RunStatus
+from soba.core.results import Result, RunError, RunStatus, file_reader
 from soba.engine.remote.event_buffer import EventBuffer
 from soba.engine.remote.partial_receipt import PartialReceipt
 from soba.engine.remote.tools import PendingAppReplies
 from soba.session.local import LocalSession
 from soba.store.journal import AppendOnlyJournal
+from soba.store.kept_files import KeptFolder
+from soba.worker.grants import Grant
 from soba.worker.run_confirmation import MAX_UNCONFIRMED_SECONDS, RunConfirmation
+
+if TYPE_CHECKING:
+    from soba.worker.file_delivery import FileDelivery
 
 VERSION = 1
 
@@ -33,7 +40,11 @@ class RunAttempt:
     """One attempt at a routed run: its session, its buffered events and its journal on disk.
 
     The journal keeps the attempt from being started twice, even after the worker restarts.
+    The files that the run has kept wait beside it, and reach the hub before the final event.
     """
+
+    grant: Grant
+    """The grant that it runs under, which its worker sets."""
 
     def __init__(self, folder: Path, run_id: str, number: int, first: int = 0) -> None:
         """`first` is the number of this attempt's events that the hub already has."""
@@ -57,6 +68,9 @@ class RunAttempt:
         self._recovery: asyncio.Task[None] | None = None
         self._recovered_end: bytes | None = None
         """The final event of an attempt that was recovered from its journal."""
+        self._files_folder = self._journal.path.with_suffix(".files")
+        self._has_files = self._files_folder.is_dir()
+        self._delivery: FileDelivery | None = None
 
     @classmethod
     def recover(cls, path: Path) -> "RunAttempt":
@@ -102,10 +116,19 @@ class RunAttempt:
         self.ended = True
         self.events.add(events.RunFinished(result=result))
 
+    def take_files(self, result: Result) -> None:
+        """Take over the files that the run has kept. Call it before adding the final event."""
+        if isinstance(kept := file_reader(result), KeptFolder):
+            with contextlib.suppress(OSError):  # there is no folder if nothing was changed
+                shutil.move(kept.folder, self._files_folder)
+                self._has_files = True
+
     def discard(self) -> None:
-        """Close and delete the journal, once the hub needs no more of this attempt."""
-        for task in filter(None, (self._watcher, self._recovery)):
+        """Delete the journal and the kept files, once the hub needs no more of this attempt."""
+        delivering = self._delivery.task if self._delivery else None
+        for task in filter(None, (self._watcher, self._recovery, delivering)):
             task.cancel()
+        shutil.rmtree(self._files_folder, ignore_errors=True)
         self._journal.close()
         self._journal.path.unlink(missing_ok=True)
 
@@ -131,14 +154,17 @@ class RunAttempt:
         """Return the batch to send now, if there is one, and note that it awaits its answer."""
         if self.awaiting_ack:
             return None
-        has_events = bool(self.events.unacknowledged)
+        sendable = len(self.events.unacknowledged)
+        if self.ended and sendable and self._deliver_files():
+            sendable -= 1  # the final event
+        has_events = sendable > 0
         # Questions take turns with events, so that a slow hub still gets those.
         ask = self._should_ask() and not (has_events and self._asked_last)
         if not (ask or has_events):
             return None
         self.awaiting_ack, self._asked_last = True, ask
         self.confirmation.on_send(empty=ask)
-        batch = [] if ask else self.events.batch()
+        batch = [] if ask else self.events.batch()[:sendable]
         return EventBatch(self.run_id, self.number, self.events.acknowledged, batch)
 
     def on_ack(self, ack: EventsAck) -> None:
@@ -161,6 +187,20 @@ class RunAttempt:
         """Have the unacknowledged events sent again on the next connection."""
         self.awaiting_ack = self._asked_last = False
         self.confirmation.on_disconnect()
+        if self._delivery:
+            self._delivery.on_disconnect()
+
+    def _deliver_files(self) -> bool:
+        """Start or resume uploading the kept files, and return whether that is still under way."""
+        if not self._has_files:
+            return False
+        from soba.worker.file_delivery import FileDelivery
+
+        self._delivery = self._delivery or FileDelivery(
+            self.grant, self.run_id, self.number, self._files_folder, self.events.has_events.set
+        )
+        self._delivery.on_connect()
+        return not self._delivery.task.done()
 
     def _is_stopping(self) -> bool:
         # A cancellation takes a few turns of the event loop to reach the run's own tasks.
