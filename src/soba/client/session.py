@@ -11,14 +11,16 @@ from msgspec.structs import replace
 
 from soba.client.backoff import HubError
 from soba.client.event_stream import EventStreamReader
-from soba.client.posted_run import PostedRun, post
+from soba.client.kept_files import with_hub_files
+from soba.client.posted_run import PostedRun
 from soba.client.request_inputs import with_attachments
+from soba.client.tool_results import post_tool_result
 from soba.core import events
 from soba.core.accounting import UsageTotals
 from soba.core.clock import event_time
 from soba.core.errors import ConfigError, SessionError, SobaError, ToolError
 from soba.core.events import Emit, Event
-from soba.core.hub_protocol import AppToolResult, RunRequest
+from soba.core.hub_protocol import RunRequest
 from soba.core.images import Image
 from soba.core.protocols import ToolContext, ToolProtocol, ToolResult
 from soba.core.results import Result, RunError, RunStatus
@@ -195,6 +197,7 @@ class RemoteSession:
         verified = False if check else None
         result = Result(status=status, error=error, session_id=self.id, verified=verified)
         result = receipt.fill(result) if may_have_started else replace(result, cost=0.0)
+        result = with_hub_files(result, run.id, self._connect)
         self._emit(
             events.RunFinished(run_id=run.id, seq=run.seq + 1, time=event_time(), result=result)
         )
@@ -219,6 +222,8 @@ class RemoteSession:
                 async for event in stream:
                     run.seq = reader.seq
                     receipt.add(event)
+                    if isinstance(event, events.RunFinished):
+                        event.result = with_hub_files(event.result, run.id, self._connect)
                     self._emit(event)
                     if isinstance(event, events.ToolRequested):
                         tasks.append(asyncio.create_task(self._run_tool(run.route, event)))
@@ -275,7 +280,5 @@ class RemoteSession:
                     call.call_id, _MAX_TOOL_RESULT_BYTES, lambda _: None, unavailable, unavailable
                 ),
             )
-        answer = AppToolResult(
-            call.call_id, head_and_tail(result.text, _MAX_TOOL_RESULT_BYTES), result.is_error
-        )
-        await post(self._http, f"{route}/tool-results", answer, _LONG_RETRY_SECONDS)
+        result = replace(result, text=head_and_tail(result.text, _MAX_TOOL_RESULT_BYTES))
+        await post_tool_result(self._http, route, call.call_id, result, _LONG_RETRY_SECONDS)

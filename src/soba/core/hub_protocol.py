@@ -6,7 +6,7 @@ would not be enough.
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct, UnsetType
 
 from soba.core.app_messages import AppMessage
 from soba.core.input_files import InputFile
@@ -142,6 +142,8 @@ class AppToolResult(Struct, frozen=True):
     call_id: Name
     text: str
     is_error: bool = False
+    images: tuple[bytes, ...] | UnsetType = UNSET
+    """PNG, JPEG, GIF or WebP images for the model, each in Base64."""
 
 
 class GrantSummary(Struct, frozen=True):
@@ -264,6 +266,7 @@ class ToolOrApprovalReply(Struct, frozen=True, tag="reply"):
     kind: Literal["tool", "question"]
     ok: bool
     text: str = ""
+    images: tuple[bytes, ...] = ()
 
 
 class SetDefaultModel(Struct, frozen=True, tag="set_default"):

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from soba.core.results import Usage
+from soba.core.usage import Usage
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 CostClass = Literal["local", "subscription", "own-key", "hosted"]

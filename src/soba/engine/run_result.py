@@ -40,6 +40,7 @@ def build_result(environment: RunEnvironment, run: Run, outcome: RunOutcome) -> 
         usage=run.totals.usage,
         cost=run.totals.cost,
         cost_estimated=run.totals.estimated,
+        run_id=run.id,
         session_id=environment.session_id,
         runtime=runtime_id,
         model=model,

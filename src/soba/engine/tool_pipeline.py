@@ -160,6 +160,7 @@ class ToolPipeline:
             return state.passed_before_hooks
         self._skipper.check(call_id, state)
         state.blocked = True
+        await self._measure_if_idle(call_id)
         if self.user_hooks:
             from soba.engine.user_hooks import HookedCall
 
@@ -227,6 +228,7 @@ class ToolPipeline:
         state.may_have_acted = True
         result = await call_tool(tool, arguments, context)
         state.executed = await self._after.follow_own_call(state, name, arguments, result)
+        await self._measure_if_idle(call_id)
         return state.executed
 
     async def run_user_hooks(
@@ -254,6 +256,8 @@ class ToolPipeline:
     def interrupted_result(self, call_id: str) -> ToolResult:
         """The result for a call that the end of the run cut short, with what is known of it."""
         state = self._state(call_id)
+        if self._tracker:
+            self._tracker.note_unmeasured_call()
         if result := state.executed or state.unmeasured:
             if not result.effect or result.effect.command is None:
                 return result
@@ -331,6 +335,11 @@ class ToolPipeline:
             event.set_uncut_source(functools.partial(uncut_text, uncut, self._run.secrets))
         self._run.emit(event)
         return message
+
+    async def _measure_if_idle(self, call_id: str) -> None:
+        """Find others' changes, at a moment when this call has none that are unmeasured."""
+        if self._tracker and not self._run.parent:
+            await self._tracker.measure_if_idle(lambda: self._calls.keys() <= {call_id})
 
     def _state(self, call_id: str) -> CallState:
         """Find or create a call's state. An agent can ask about a call before it announces it."""

@@ -207,7 +207,15 @@ async def submit_tool_result(request: Request) -> Response:
     hub, caller = get_hub(request), await authenticate_request(request)
     body = await read_json(request, AppToolResult)
     run = await hub.db.run(runs.find, _path_param(request, "id"), caller.app_id)
-    await hub.db.run(dispatch.store_reply, run, "tool", body.call_id, not body.is_error, body.text)
+    await hub.db.run(
+        dispatch.store_reply,
+        run,
+        "tool",
+        body.call_id,
+        not body.is_error,
+        body.text,
+        body.images or (),
+    )
     hub.notify_changed([run])
     return Response(status_code=204)
 

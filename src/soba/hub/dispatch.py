@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from soba.core.hub_protocol import CancelRun, HubMessage, RunRequest, StartRun, ToolOrApprovalReply
 from soba.core.offers import MachineOffers, RuntimeChoice
+from soba.engine.remote.tool_images import parse_tool_images, text_to_send
 from soba.hub import placement, run_endings, session_handoff
 from soba.hub import runs as run_store
 from soba.hub.errors import ApiError
@@ -101,6 +102,7 @@ def store_reply(
     call_id_or_seq: str | int,
     ok: bool,
     text: str,
+    images: tuple[bytes, ...] = (),
 ) -> None:
     """Store the answer to a tool call (by id) or a question (by `seq`). The first one counts."""
     selector = (
@@ -110,7 +112,12 @@ def store_reply(
         wait := db.execute(waits.select().filter_by(run_id=run.id, kind=kind, **selector)).first()
     ):
         raise ApiError(409, "not_waiting", "The run is not waiting for that.")
-    answer = msgspec.json.encode(ToolOrApprovalReply(run.id, wait.call_id, kind, ok, text))
+    try:
+        parse_tool_images(images)
+    except ValueError as error:
+        raise ApiError(400, "invalid_request", f"`images` is not valid: {error}.") from error
+    text = text_to_send(text, images)
+    answer = msgspec.json.encode(ToolOrApprovalReply(run.id, wait.call_id, kind, ok, text, images))
     db.execute(
         waits.update().filter_by(run_id=run.id, seq=wait.seq, reply=None).values(reply=answer)
     )

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest
 from soba.core.offers import RuntimeMatchResult
-from soba.hub import api, openai_api
+from soba.hub import api, kept_files, openai_api
 from soba.hub.machines import PairMachineResponse
 
 
@@ -71,6 +71,9 @@ OPERATIONS = (
         api.stream_run_events,
         headers={"Last-Event-ID": Count},
         streams=True,
+    ),
+    ApiOperation(
+        "read_file", "GET", "/v1/runs/{id}/files/{path:path}", kept_files.download_file, gives=bytes
     ),
     ApiOperation("cancel_run", "POST", "/v1/runs/{id}/cancel", api.cancel_run, gives=api.RunState),
     ApiOperation(

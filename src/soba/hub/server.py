@@ -17,7 +17,7 @@ from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
 
 from soba.core.hub_protocol import MAX_MESSAGE_BYTES
-from soba.hub import dispatch, hosted_worker, pages, queue_deadlines, retention
+from soba.hub import dispatch, hosted_worker, kept_files, pages, queue_deadlines, retention
 from soba.hub.database import Database, DatabaseUnavailable
 from soba.hub.errors import ApiError
 from soba.hub.hosted_offers import HostedOffers
@@ -90,6 +90,7 @@ def create_app(hub: Hub, connections: WorkerConnections) -> Starlette:
     routes = [
         *map(_route_with_metrics, OPERATIONS),
         WebSocketRoute("/v1/worker", connections.serve),
+        *kept_files.WORKER_ROUTES,
         Route("/readyz", _readiness),
         Route("/healthz", _health),
         Route("/metrics", _metrics),

@@ -12,7 +12,7 @@ from soba.core.errors import ModelError
 from soba.core.events import Emit, Event, HostContacted, Notice
 from soba.core.messages import ToolEffect, UserMessage
 from soba.core.protocols import ToolProtocol
-from soba.core.results import Result
+from soba.core.results import Result, set_file_reader
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
 from soba.engine.approvals import Approvals
@@ -141,6 +141,7 @@ class LocalRunEnvironment(RunEnvironment):
         while self._pending_notices:
             run.emit(self._pending_notices.pop(0))
         self._warn_of_exposed_private_files(run)
+        self._session_tools.tracker.keeps_files = run.inputs.keep_files
         began = RunStartLogEntry(run.id, now(), runtime.id, runtime.model, runtime.cost_class)
         self._log.begin_run(task.text, began)
         self._first_run = not self.conversation.messages
@@ -189,6 +190,11 @@ class LocalRunEnvironment(RunEnvironment):
             self._job_notes.observe()
         if (jobs := self._session_tools.jobs).end_with_run and jobs.running:
             await run.wait_uncancellable(asyncio.create_task(jobs.stop_all("the run ended")))
+        set_file_reader(result, None)
+        if run.inputs.keep_files:
+            from soba.session.kept_files import keep_files
+
+            await keep_files(self._config.home.state, self._session_tools.tracker, run, result)
         requested = None if self.runtime.model == result.model else self.runtime.model
         self._log.end_run(RunEndLogEntry(run.id, result, requested))
         if self._recorder and (failure := self._recorder.journal.failure):

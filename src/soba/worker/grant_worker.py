@@ -134,6 +134,7 @@ class GrantWorker:
 
     def _register(self, attempt: RunAttempt) -> None:
         self.attempts[attempt.run_id, attempt.number] = attempt
+        attempt.grant = self.state.grant
         attempt.events.has_events = self.state.send_pending
 
     def _start_run(self, start: StartRun, socket: HubSocket) -> None:

@@ -117,6 +117,7 @@ class RunExecution:
             self._attempt.replies.approval_call_id = event.call_id
         elif isinstance(event, events.RunFinished):
             self._attempt.ended = True
+            self._attempt.take_files(event.result)
             state.update_offers_after(event.result)
             if state.closing and event.result.status == "cancelled":
                 error = RunError("machine_lost", "The worker was shut down.")
