@@ -11,7 +11,7 @@ from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest
 from soba.core.hub_responses import MachineList, PairingLink, RunList, RunState, UsageReport
 from soba.core.offers import RuntimeMatchResult
 from soba.core.stored_files import StoredFile
-from soba.hub import account_api, api, openai_api, uploads
+from soba.hub import account_api, api, kept_files, openai_api, uploads
 from soba.hub.event_pages import EventPage
 from soba.hub.machines import PairMachineResponse
 
@@ -99,6 +99,9 @@ OPERATIONS = (
         headers={"Last-Event-ID": Count},
         query={"after": Count},
         streams=True,
+    ),
+    ApiOperation(
+        "read_file", "GET", "/v1/runs/{id}/files/{path:path}", kept_files.download_file, gives=bytes
     ),
     ApiOperation("cancel_run", "POST", "/v1/runs/{id}/cancel", api.cancel_run, gives=RunState),
     ApiOperation(

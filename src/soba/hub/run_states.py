@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import msgspec
 import sqlalchemy as sa
+from msgspec.structs import replace
 
 from soba.core.hub_responses import PendingCall, RunState
 from soba.core.results import Result
@@ -33,12 +34,19 @@ def run_state(db: sa.Connection, run: RunRow) -> RunState:
         cost_class=run.cost_class,
         created_at=int(run.created),
         last_seq=run.last_seq,
-        result=msgspec.json.decode(run.result, type=Result) if run.result else None,
+        result=_result(run),
         waiting_for=run_queue.waiting_for(db, run),
         pending_calls=_pending_calls(db, run) if run.finished is None else [],
         metadata=msgspec.json.decode(run.metadata) if run.metadata and run.has_content else {},
         content_deleted=not run.has_content,
     )
+
+
+def _result(run: RunRow) -> Result | None:
+    if not run.result:
+        return None
+    # An earlier release stored no `run_id`.
+    return replace(msgspec.json.decode(run.result, type=Result), run_id=run.id)
 
 
 def _pending_calls(db: sa.Connection, run: RunRow) -> list[PendingCall]:
