@@ -13,6 +13,7 @@ from soba.config.runtime_registry import RUNTIMES
 from soba.config.setting_names import OPTIONS, REASONING_WORDS, assign, parse_setting
 from soba.config.settings import Mode, Settings
 from soba.config.validation import validate_settings
+from soba.core.builtin_tools import BUILTIN_TOOLS
 from soba.core.errors import ConfigError
 
 COMMANDS = {
@@ -36,6 +37,7 @@ COMMANDS = {
 
 _FLAG_COMPLETIONS = {
     "permissions": get_args(Mode),
+    "builtin_tools": BUILTIN_TOOLS,
     "reasoning": REASONING_WORDS,
     "provider": (*AUTOMATIC_VENDORS, OLLAMA, EMBEDDED, *sorted(PRESET_IDS)),
     "runtime": (*RUNTIMES, OLLAMA, *LOCAL_SERVERS),
@@ -51,6 +53,9 @@ _FLAGS_WITH_VALUES = {
         "--allow-host",
         "--image",
         "--check",
+        "--system-prompt",
+        "--append-system-prompt",
+        "--builtin-tools",
         "--rewind",
         "--worktree",
         "-s",
@@ -130,6 +135,10 @@ def count_or_all(text: str) -> int:
     if (value := int(text)) < 0:
         raise ValueError(text)
     return value
+
+
+def _tool_names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def complete_with(action: argparse.Action, words: Iterable[str]) -> None:
@@ -217,6 +226,15 @@ def add_run_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> N
     add("-i", "--interactive", action="store_true", help="open the interface, even with a task")
     add("--image", metavar="FILE", action="append", default=[], help="attach an image to the task")
     add("--check", metavar="COMMAND", help="verify the work with a command, and retry if it fails")
+    add("--system-prompt", metavar="TEXT", help="use this in place of the coding prompt")
+    add("--append-system-prompt", metavar="TEXT", help="add this to the system prompt")
+    add(
+        "--builtin-tools",
+        metavar="NAMES",
+        type=_tool_names,
+        action="extend",
+        help="offer only these of Soba's tools, such as read,write; '' for none",
+    )
     add("--no-log", action="store_true", help="keep no record of the run")
     add("--json", action="store_true", help="print JSON")
     add("--no-stream", action="store_true", help="ask the provider for whole replies")

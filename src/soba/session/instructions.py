@@ -14,9 +14,15 @@ from soba.core.protocols import ToolResult
 from soba.core.setup_files import SetupFile
 from soba.core.text import replace_surrogates
 from soba.engine.environment_notes import instructions_note
-from soba.engine.system_prompt import later_files_section, project_section, user_section
+from soba.engine.system_prompt import (
+    app_section,
+    later_files_section,
+    project_section,
+    user_section,
+)
 from soba.sandbox.workspace import Workspace
 from soba.session.markdown_files import project_folders, read_text
+from soba.session.options import SessionOptions
 from soba.session.session_log import SessionLog
 from soba.session.skills import Skills
 from soba.store.log_entries import TouchedPaths
@@ -60,12 +66,16 @@ class Instructions:
         skills: Skills,
         log: SessionLog,
         notify: Emit,
+        options: SessionOptions,
     ) -> None:
         self._config = config
         self._workspace = workspace
         self._skills = skills
         self._log = log
         self._notify = notify
+        self._app_section = app_section(options.instructions)
+        self._has_files = options.has_files
+        """Without file tools, the model gets nothing that was written for work on files."""
         self._window = 0
         self._user_skills = self._project_skills = ""
         self._loaded: LoadedInstructions | None = None
@@ -78,6 +88,8 @@ class Instructions:
         if self._window and room_for(window) == room_for(self._window):
             return False
         self._window, self._loaded = window, None
+        if not self._has_files:
+            return True
         users_file = _users_file(self._config, self._workspace)
         folders = project_folders(self._workspace)
         entries = (f"{at}/{name}" for at in folders for name in _ENTRY_NAMES)
@@ -103,6 +115,7 @@ class Instructions:
             "skills": self._user_skills,
             "project": project_section([*skills, *_texts(loaded.project if loaded else ())]),
             "user": self._user_section(),
+            "app": self._app_section,
         }
 
     def files(self) -> list[SetupFile]:
@@ -146,7 +159,12 @@ class Instructions:
             self._log.keep_touched(touched := TouchedPaths(touched.paths, len(touched.paths)))
         later = later_files_section(self._later_texts(touched.paths[: touched.before_thread]))
         known = _codex_instructions() if runtime_id == "codex" and self._loaded else ""
-        parts = self.sections()["project"], later, self._user_section(without=known)
+        parts = (
+            self.sections()["project"],
+            later,
+            self._user_section(without=known),
+            self._app_section,
+        )
         return replace_surrogates("\n\n".join(filter(None, parts)))
 
     def _tell_agent(self, first_touch: int) -> str:
@@ -162,7 +180,7 @@ class Instructions:
         return user_section(self._config.settings.extra_instructions, files)
 
     def _touch(self, paths: Sequence[str]) -> None:
-        if paths and not self._loaded:
+        if paths and self._has_files and not self._loaded:
             self._loaded = _nothing_loaded(self._workspace, self._window)
         if not (loaded := self._loaded):
             return

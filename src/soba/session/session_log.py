@@ -1,7 +1,7 @@
 """A session's log file as the session writes it. A failure to write never ends a run."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -104,14 +104,21 @@ class SessionLog:
         """The log's file."""
         return self._journal.path
 
-    def begin_run(self, prompt: str, entry: RunStartLogEntry) -> None:
-        """Log the start of a run. The first prompt becomes the session's title."""
+    def begin_run(
+        self, prompt: str, entry: RunStartLogEntry, opening: Sequence[Message] = ()
+    ) -> None:
+        """Log the start of a run. The first prompt becomes the session's title.
+
+        A new log first gets the `opening` messages. They are in no run, so a rewind keeps them.
+        """
         self._warned = False
         self.served_by = update_served_by(entry, self.served_by)
         self.new_runs.append(entry.run_id)
         if not self.has_begun:
             self.has_begun = True
             self.append(sessions.header_for(self.id, self._workspace, prompt))
+            for message in opening:
+                self.conversation.add(message)
         self.append(entry)
 
     def append(self, entry: Entry) -> None:

@@ -14,7 +14,7 @@ from soba.core.text import replace_surrogates
 from soba.engine.environment_facts import DESCRIBED_TOOLS
 from soba.engine.environment_notes import environment_note
 from soba.engine.read_only_notes import read_only_note
-from soba.engine.system_prompt import servers_section, system_prompt
+from soba.engine.system_prompt import agent_system_prompt, servers_section, system_prompt
 from soba.policy.permissions import Permissions
 from soba.session.instructions import Instructions, room_for
 from soba.session.options import SessionOptions
@@ -28,7 +28,8 @@ class SessionPrompt:
 
     The first request fixes it, and the log keeps it for whoever resumes the session. It changes
     only where the provider's cache is lost anyway: at a compaction, or with another window size,
-    workspace or list of tools. In each method, `tools` names the tools of the model that is asked.
+    workspace or list of tools. Another `system` brings a compaction that keeps every message. In
+    each method, `tools` names the tools of the model that is asked.
     """
 
     def __init__(
@@ -45,7 +46,9 @@ class SessionPrompt:
         self._permissions = permissions
         self._instructions = instructions
         self._app_tools = {tool.spec.name for tool in options.tools}
-        workspace, has_files = permissions.workspace, options.access != "none"
+        self._selection = options.tool_selection
+        self._system = options.system and self._clean(options.system)
+        workspace, has_files = permissions.workspace, options.has_files
         self._root = self._clean(str(workspace.root)) if has_files else ""
         self._survey = (
             WorkspaceSurvey(workspace, permissions.command_view, secrets) if has_files else None
@@ -64,11 +67,12 @@ class SessionPrompt:
         confined = self._permissions.workspace.confined
         if stored and (stored.workspace, stored.confined) != (self._root, confined):
             stored = None
-        self._state = stored
+        # An earlier release's log lacks this section, which must not count as a change.
+        self._state = stored and replace(stored, sections={"app": ""} | stored.sections)
 
     def has_ask_user(self) -> bool | None:
         """Whether this prompt was sent with Soba's `ask_user`. None if the next one will be new."""
-        if not self._state or self._rewrites != self._log.conversation.rewrites:
+        if not self._state or self._is_outdated():
             return None
         return ASK_USER in self._state.situation.tools
 
@@ -107,6 +111,8 @@ class SessionPrompt:
             overview = await survey.overview()
         if survey and survey.sandboxed is None and self._needs_probe(tools):
             await asyncio.shield(survey.start_probe())
+        if self._state and self._state.system != self._system:
+            self._log.conversation.drop_environment_notes()
         # A rewrite drops the notes from the history, so the prompt takes over what they said.
         rewrites = self._log.conversation.rewrites
         if not self._state or rewrites != self._rewrites:
@@ -115,7 +121,7 @@ class SessionPrompt:
 
     def note(self, messages: Sequence[Message], tools: Collection[str]) -> UserMessage | None:
         """A note on what has changed since the prompt and the notes in `messages`, if anything."""
-        if not self._state or self._rewrites != self._log.conversation.rewrites:
+        if not self._state or self._is_outdated():
             return None  # `prepare` is about to write a prompt that is up to date
         current, news = self._current(tools), None
         if current.situation.sandboxed is not None or not self._needs_probe(tools):
@@ -126,6 +132,10 @@ class SessionPrompt:
         if news:
             text, facts = f"{news.text}\n\n{text}", (*news.facts, *facts)
         return replace(files, text=text, facts=facts)
+
+    def for_agent(self) -> str | None:
+        """What replaces an agent runtime's own prompt, or None if that stays."""
+        return agent_system_prompt(self._system, self._root)
 
     def note_after_agent_compaction(self) -> str:
         """What an agent must be told again, as its own compaction may have dropped it."""
@@ -142,8 +152,12 @@ class SessionPrompt:
         if self._survey:
             await self._survey.aclose()
 
+    def _is_outdated(self) -> bool:
+        has_other_system = self._state is not None and self._state.system != self._system
+        return has_other_system or self._rewrites != self._log.conversation.rewrites
+
     def _needs_probe(self, tools: Collection[str]) -> bool:
-        has_shell = "bash" in tools and "bash" not in self._app_tools
+        has_shell = "bash" in tools and "bash" in self._selection and "bash" not in self._app_tools
         return bool(self._survey) and has_shell and self._permissions.chosen_level.restricted
 
     def _current(self, tools: Collection[str]) -> PromptState:
@@ -172,6 +186,7 @@ class SessionPrompt:
             situation=situation,
             overview=earlier.overview if earlier else WorkspaceOverview(),
             sections=dict(self._sections),
+            system=self._system,
         )
 
     def _keep(self, state: PromptState) -> None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from soba.config.credentials import SERVICES, key_variables, saved_keys
 from soba.config.loader import Config, StrPath, require_folder
 from soba.config.providers import env_value
+from soba.core.builtin_tools import ToolSelection
 from soba.core.errors import ConfigError, StorageError
 from soba.core.events import Emit
 from soba.core.messages import AssistantMessage, Message
@@ -56,6 +57,7 @@ class SessionTools:
         notify: Emit,
         access: Access | None = None,
         ask_user: AskUser | None = None,
+        builtin_tools: Sequence[str] | None = None,
     ) -> None:
         """`access` is given for a run from a hub, which is confined to the workspace."""
         if name := find_conflicting_tool_name(tool.spec.name for tool in app_tools):
@@ -75,7 +77,14 @@ class SessionTools:
             confined=access is not None,
         )
         self.workspace = with_repository_skills(workspace)
-        has_shell = all(tool.spec.name != "bash" for tool in app_tools)
+        self.selection = selection = ToolSelection(builtin_tools)
+        # An app's tool replaces a built-in of its name, so that a new built-in breaks no program.
+        replaced = {tool.spec.name for tool in app_tools}
+
+        def is_offered(name: str) -> bool:
+            return name in selection and name not in replaced
+
+        has_shell = is_offered("bash")
         self.permissions = Permissions(self.workspace, settings, has_shell=has_shell, home=home)
         self.shell = BashTool(
             self.permissions,
@@ -85,7 +94,7 @@ class SessionTools:
             notify=notify,
         )
         self.jobs = self.shell.jobs
-        self.jobs.has_tool = all(tool.spec.name != "jobs" for tool in app_tools)
+        self.jobs.has_tool = is_offered("jobs")
         self._diagnostics = Diagnostics(self.permissions, settings, self.shell, notify)
         self.seen = seen = SeenFiles(self.workspace, history)
         self._writer = FileWriter(self.permissions, seen, self._diagnostics)
@@ -115,16 +124,15 @@ class SessionTools:
             from soba.tools.web_search import WebSearchTool
 
             built_in.append(WebSearchTool(key, self.permissions))
-        # An app's tool replaces a built-in of its name, so that a new built-in breaks no program.
-        replaced = {tool.spec.name for tool in app_tools}
+        self._may_ask = is_offered(ASK_USER)
         self.ask_user: AskUserTool | None = None
-        if ask_user and not access and ASK_USER not in replaced:
+        if ask_user and not access and self._may_ask:
             from soba.tools import ask_user as questions
 
             self.ask_user = questions.AskUserTool(ask_user, secrets)
         self.prompt_has_ask_user: Callable[[], bool | None] = lambda: None
         """Whether the requests so far have listed `ask_user`, or None if the list may change."""
-        self._built_in = [tool for tool in built_in if tool.spec.name not in replaced]
+        self._built_in = [tool for tool in built_in if is_offered(tool.spec.name)]
         self._app_tools = app_tools
         self.mcp: McpServers | None = None
         if settings.mcp_servers:
@@ -163,17 +171,23 @@ class SessionTools:
                     continue
                 tool = ApplyPatchTool(self._writer, self._secrets)
             offered.append(OfferedTool(tool, short=short))
-        if can_ask and all(tool.spec.name != ASK_USER for tool in self._app_tools):
+        if can_ask and self._may_ask:
             from soba.tools.ask_user import AskUserTool
 
             asking = self.ask_user or AskUserTool(None, self._secrets)
             offered.append(OfferedTool(asking, short=short))
         return offered
 
-    def added_tools(self) -> list[ToolProtocol]:
-        """`ask_user`, the app's tools and every one of the MCP servers', for an agent runtime."""
-        own = [OfferedTool(self.ask_user, short=False)] if self.ask_user else []
-        return [*own, *self._app_tools, *(self.mcp.tools() if self.mcp else ())]
+    def added_tools(self, runtime_id: str = "") -> list[ToolProtocol]:
+        """`ask_user`, the app's tools and every one of the MCP servers', for an agent runtime.
+
+        Codex reads and searches through its shell, so without that it gets Soba's tools for both.
+        """
+        own: list[BuiltInTool] = [self.ask_user] if self.ask_user else []
+        if runtime_id == "codex" and "bash" not in self.selection:
+            own += [tool for tool in self._built_in if isinstance(tool, ReadTool | SearchTool)]
+        offered = [OfferedTool(tool, short=False) for tool in own]
+        return [*offered, *self._app_tools, *(self.mcp.tools() if self.mcp else ())]
 
     async def aclose(self) -> None:
         """Stop the shell's commands and the MCP servers, and delete what the sandbox needed."""

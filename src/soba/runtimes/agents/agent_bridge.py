@@ -42,6 +42,10 @@ class AgentBridge:
         self.permissions = agent.permissions
         self.workspace = agent.permissions.workspace
         self.instructions = agent.instructions
+        self.system = agent.system
+        """What replaces the agent's own system prompt, if anything does."""
+        self.tool_selection = agent.tool_selection
+        """The built-in tools whose counterparts the agent may keep."""
         self.command_environment = agent.command_environment
         self.tools = agent.tools
         """The tools that Soba offers the agent beside its own."""

@@ -30,6 +30,7 @@ from soba.models.reasoning import fallback_notice, supported_choices, unsupporte
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.driver import AgentDriver, AgentDriverInput, AgentExecutable
 from soba.runtimes.agents.interruption_note import interruption_note
+from soba.runtimes.agents.transcript import transcript
 
 # Used only to size the instructions and the capsule that Soba hands over.
 _ASSUMED_CONTEXT_WINDOW = 200_000
@@ -120,8 +121,14 @@ class AgentRuntime:
                 f"{self._offer.name} cannot resume its own session, so it continues from a capsule."
             )
             context.emit(Notice(code="handoff", message=message, level="warning"))
-        compact_for_handoff(conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=context.can_recall)
-        return await self._run_driver(context, None, _unanswered_messages(conversation.messages))
+        if not (quoted := transcript(conversation)):
+            compact_for_handoff(
+                conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=context.can_recall
+            )
+        unanswered = _unanswered_messages(conversation.messages)
+        return await self._run_driver(
+            context, None, [quoted, *unanswered] if quoted else unanswered
+        )
 
     async def compact(self, context: RunContext, focus: str) -> RunOutcome:
         """Refuse to compact, since the agent manages its own history."""

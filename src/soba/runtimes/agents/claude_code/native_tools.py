@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from soba.core.builtin_tools import ToolSelection
 from soba.core.errors import ToolError
 from soba.policy.permissions import Permissions
 from soba.runtimes.agents.claude_code.control_protocol import Json
@@ -17,12 +18,25 @@ SEARCH_TOOLS = ("Glob", "Grep")
 WEB_TOOLS = ("WebFetch", "WebSearch")
 PERMISSION_CHECKED_TOOLS = ("Read", *SEARCH_TOOLS, *MUTATING_TOOLS, *WEB_TOOLS)
 NATIVE_TOOLS = (*PERMISSION_CHECKED_TOOLS, PLAN_TOOL)
+_SOBA_NAMES = {
+    "Read": "read",
+    "Glob": "search",
+    "Grep": "search",
+    "Bash": "bash",
+    "Edit": "edit",
+    "NotebookEdit": "edit",
+    "Write": "write",
+    "WebFetch": "web_fetch",
+    "WebSearch": "web_search",
+    PLAN_TOOL: "plan",
+}
 
 
-def enabled_tools(permissions: Permissions) -> list[str]:
-    """Return the built-in tools that Claude Code gets in the user's permission mode."""
+def enabled_tools(permissions: Permissions, selection: ToolSelection) -> list[str]:
+    """Return those of Claude Code's tools that are selected, and that the user's mode allows."""
     can_write = permissions.chosen_level.can_write
-    return [tool for tool in NATIVE_TOOLS if can_write or tool not in MUTATING_TOOLS]
+    selected = (tool for tool in NATIVE_TOOLS if _SOBA_NAMES[tool] in selection)
+    return [tool for tool in selected if can_write or tool not in MUTATING_TOOLS]
 
 
 def path_argument(arguments: Json) -> str:

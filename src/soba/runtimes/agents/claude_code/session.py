@@ -51,7 +51,7 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
     }
     flags = [
         "--include-partial-messages",
-        f"--tools={','.join(enabled_tools(bridge.permissions))}",
+        f"--tools={','.join(enabled_tools(bridge.permissions, bridge.tool_selection))}",
         *(f"--add-dir={folder}" for folder in workspace.added),
         *(f"--{name}={value}" for name, value in options.items() if value),
     ]
@@ -108,13 +108,17 @@ class ClaudeSession:
         # Claude Code records a thread's first system prompt and repeats it, which keeps the cache.
         # The thread keeps that prompt's checksum for good, as the record is never replaced.
         current = {"instructions": zlib.crc32(bridge.instructions.encode(errors="replace"))}
+        if bridge.system:
+            current["system"] = zlib.crc32(bridge.system.encode())
         self._checksums = bridge.thread.checksums if bridge.thread else current
         self._is_record_current = self._checksums == current
 
     async def run(self) -> RunOutcome:
         """Initialize Claude Code and follow the task to its outcome. Raises ModelError."""
+        replaced = {"systemPrompt": [self._bridge.system]} if self._bridge.system else {}
         initialize_id = self._channel.send_request(
             "initialize",
+            **replaced,
             appendSystemPrompt=self._bridge.instructions,
             # Earlier versions ignore this field, but would refuse the flag of the same name.
             systemPromptSnapshot=self._is_record_current,

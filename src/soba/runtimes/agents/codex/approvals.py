@@ -17,6 +17,7 @@ from soba.runtimes.agents.codex.hook_coverage import refuse_patch_in_command
 from soba.runtimes.agents.codex.rpc import Json
 from soba.runtimes.agents.codex.sandbox_filesystem import PROTECTED_NAMES
 from soba.runtimes.agents.codex.tool_names import from_codex_name, to_codex_name
+from soba.runtimes.agents.codex.tool_selection import refuse_unselected_patch
 
 HOOK_METHOD = "soba/hook"
 """The method name under which the hook's calls are queued among Codex's own requests."""
@@ -86,7 +87,9 @@ class CodexApprovalHandler:
             if name == "apply_patch":
                 if permissions.read_only_for:  # Codex would refuse it too, but not say why
                     raise ActionDenied(permissions.level.explain(READ_ONLY_FILES))
-                self._refuse_private_files(patch := updated.get("command") or "")
+                patch = updated.get("command") or ""
+                refuse_unselected_patch(self._bridge.tool_selection, patch)
+                self._refuse_private_files(patch)
                 self._note_patch(patch)
         except ToolError as error:
             self._translator.announce_call(call_id, name, {})

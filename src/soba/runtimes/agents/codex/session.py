@@ -26,6 +26,10 @@ from soba.runtimes.agents.codex.sandbox_filesystem import temporary_mount_points
 from soba.runtimes.agents.codex.steering import CodexSteering
 from soba.runtimes.agents.codex.thread_settings import thread_settings
 from soba.runtimes.agents.codex.tool_names import essential_tools, to_codex_name
+from soba.runtimes.agents.codex.tool_selection import (
+    selection_note,
+    selection_settings,
+)
 from soba.runtimes.agents.driver import AgentDriverInput, AgentExecutable
 
 _STEERING_POLL_SECONDS = 0.1
@@ -55,15 +59,19 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
     # A resumed thread keeps the tools and the instructions that it was started with.
     checksums = {
         "tools": _checksum(essential_tools(tools)),
-        "instructions": _checksum(bridge.instructions),
+        "instructions": _checksum(_instructions(bridge)),
     }
+    if bridge.system:
+        checksums["system"] = _checksum(bridge.system)
     prompt = [_text_input(task.prompt), *({"type": "image", "url": i.url} for i in task.images)]
     # Older session logs keep the checksums among the totals.
     earlier = (bridge.thread.checksums or bridge.thread.totals) if bridge.thread else checksums
     if earlier.get("tools") != checksums["tools"]:
         raise ModelError("no_thread", "The app's tools have changed.")
+    if "system" in earlier and not bridge.system:
+        raise ModelError("no_thread", "A thread cannot return to Codex's own prompt.")
     if earlier.get("instructions") != checksums["instructions"]:
-        instructions = bridge.instructions or "None."
+        instructions = _instructions(bridge) or "None."
         prompt.insert(
             0,
             _text_input(f"The standing instructions have changed. They are now:\n\n{instructions}"),
@@ -89,6 +97,10 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
                 await session.stop()
 
 
+def _instructions(bridge: AgentBridge) -> str:
+    return "\n\n".join(filter(None, [bridge.instructions, selection_note(bridge.tool_selection)]))
+
+
 async def _open_thread(
     codex: CodexAppServerClient,
     program: AgentExecutable,
@@ -109,9 +121,15 @@ async def _open_thread(
         bridge.permissions, environment, codex_config, Path(program.path).resolve()
     )
     settings["config"] |= {"hooks.state": hook_state, **unseen_tool_settings(bridge)}
+    settings["config"] |= selection_settings(bridge.tool_selection)
+    if bridge.system:
+        settings["baseInstructions"] = bridge.system
     settings["developerInstructions"] = "\n\n".join(
-        filter(None, [codex_config.get("developer_instructions"), bridge.instructions])
+        filter(None, [codex_config.get("developer_instructions"), _instructions(bridge)])
     )
+    if not hook_state and "edit" not in bridge.tool_selection:
+        message = "Codex does not take Soba's hook, so `builtin_tools` cannot limit its patches."
+        raise ModelError("runtime", f"{message} Update Codex, or use another runtime.")
     if not hook_state and bridge.hooks and bridge.hooks.has("PreToolUse"):
         message = "Codex does not take Soba's hook, so your PreToolUse hooks would miss its calls."
         raise ModelError("runtime", f"{message} Update Codex, or use another runtime.")
