@@ -335,7 +335,9 @@ async def open_session(
         raise ConfigError("`add_dirs` must be a list of folders, not one string.")
     validate_check(check)
     defaults = with_run_keywords(RunInputs(keep_files=keep_files), None, output, metadata)
-    app_options = parse_app_options(system, instructions, builtin_tools, max_turns, messages)
+    app_options = parse_app_options(
+        system, instructions, builtin_tools, max_turns, messages, session
+    )
     app_tools = [adapt_app_tool(tool) for tool in tools]
     hook_functions = {}
     if hooks not in (None, {}):

@@ -18,6 +18,7 @@ from soba.core.command_text import CommandLineTask
 from soba.core.events import Notice
 from soba.core.results import Result
 from soba.core.text import escape_control_characters
+from soba.session.app_options import parse_app_options
 from soba.session.attachments import load_images
 from soba.session.local import LocalSession, open_local
 from soba.session.options import SessionOptions
@@ -46,6 +47,9 @@ def session_options(config: Config, parsed: argparse.Namespace, stack: ExitStack
     With `--fork`, this saves the copy that the options then resume. An error that ends `stack`
     deletes the copy, if nothing has been added to it.
     """
+    app_options = parse_app_options(
+        parsed.system_prompt, parsed.append_system_prompt, parsed.builtin_tools, None, None
+    )
     latest = parsed.latest and sessions.latest_session_id(config.session_folder, config.workspace)
     if (resume := latest or parsed.session) and parsed.fork:
         from soba.store.forks import deleted_on_failure, fork_session
@@ -60,6 +64,7 @@ def session_options(config: Config, parsed: argparse.Namespace, stack: ExitStack
         save=not parsed.no_session,
         record=not parsed.no_log,
         stream=not parsed.no_stream,
+        **app_options,
     )
 
 

@@ -105,6 +105,8 @@ class UserMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag
     """Whether it holds the output of a command that the user ran for the model to see."""
     caught_up_to: str = ""
     """For the note that follows runs which a hub served elsewhere: the id of the last of them."""
+    from_app: bool = False
+    """Whether it is of the earlier conversation that an app has begun the session with."""
 
 
 class AssistantMessage(Struct, frozen=True, omit_defaults=True, tag_field="type", tag="assistant"):

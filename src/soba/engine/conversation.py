@@ -111,6 +111,10 @@ class Conversation:
         self.rewrites += 1
         self.log.checkpoint(self.messages, capsule)
 
+    def drop_environment_notes(self) -> None:
+        """Compact with no loss, so that the system prompt can be written anew."""
+        self.rewrite([m for m in self.messages if not is_environment_note(m)], self.capsule)
+
 
 def interrupted(call: ToolCall) -> ToolMessage:
     """Make the error result for a tool call that never got a result of its own."""

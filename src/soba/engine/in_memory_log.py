@@ -33,6 +33,9 @@ class InMemoryConversationLog(Struct):
 
     The model is then offered `recall`, as some gateways refuse calls in a request with no tools.
     """
+    system: str | None = None
+    instructions: str | None = None
+    """With `system`, the app's texts from which a hosted session's prompt was last written."""
 
     def open_conversation(self) -> Conversation:
         """The conversation that continues from this log, and writes to it."""

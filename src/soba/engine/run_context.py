@@ -8,6 +8,7 @@ from msgspec import Struct
 from soba.config.settings import Settings
 from soba.core.accounting import UsageTotals
 from soba.core.budget import Budget
+from soba.core.builtin_tools import ToolSelection
 from soba.core.events import Emit, Notice
 from soba.core.formatting import plural
 from soba.core.messages import UserMessage
@@ -47,6 +48,9 @@ class AgentRuntimeContext(Struct, frozen=True, kw_only=True):
     permissions: "Permissions"
     instructions: str
     """The project's and the user's, as the agent does not load the workspace's own."""
+    system: str | None
+    """What replaces the agent's own system prompt, if anything does."""
+    tool_selection: ToolSelection
     command_environment: dict[str, str]
     """All the variables that a command starts with."""
     tools: Toolset

@@ -130,6 +130,7 @@ class LocalSession(
             notify,
             options.access,
             options.ask_user,
+            options.builtin_tools,
         )
         stack.push_async_callback(session_tools.aclose)
         session_tools.tracker.log = log
@@ -142,7 +143,7 @@ class LocalSession(
         settings = config.settings
         self._skills = skills = Skills(session_tools.workspace, session_tools.skill_folders, notify)
         self._instructions = instructions = Instructions(
-            config, session_tools.workspace, skills, log, notify
+            config, session_tools.workspace, skills, log, notify, options
         )
         hooks = options.hooks
         options = replace(options, hooks=replace(hooks, before=(skills.check_call, *hooks.before)))

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from soba.config.loader import Config
+from soba.core.app_messages import opening_messages
+from soba.core.app_options import lowered_turn_limit
 from soba.core.clock import now
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Event, HostContacted, Notice
@@ -54,6 +56,9 @@ class LocalRunEnvironment(RunEnvironment):
     ) -> None:
         """Whatever is in `pending_notices` when a run starts is taken out and emitted."""
         super().__init__(log.conversation, secrets, RunLimits.from_settings(config.settings))
+        if turns := options.max_turns:
+            owners = self.limits.turns if options.access else 0
+            self.limits = replace(self.limits, turns=lowered_turn_limit(owners, turns))
         self.session_id = log.id
         self.workspace = replace_surrogates(str(config.workspace))
         self.approvals = Approvals(options.approve)
@@ -113,7 +118,9 @@ class LocalRunEnvironment(RunEnvironment):
             permissions=self._session_tools.permissions,
             instructions=self.secrets.scrub(self._instructions.for_agent(self.runtime.id)),
             command_environment=self._session_tools.shell.command_environment(),
-            tools=self._session_tools.added_tools,
+            system=self._prompt.for_agent(),
+            tool_selection=self._session_tools.selection,
+            tools=lambda: self._session_tools.added_tools(self.runtime.id),
             note_after_call=self._instructions.note_for_agent,
             note_after_compaction=self._prompt.note_after_agent_compaction,
             rewritten_files=self._rewritten_files,
@@ -142,8 +149,9 @@ class LocalRunEnvironment(RunEnvironment):
             run.emit(self._pending_notices.pop(0))
         self._warn_of_exposed_private_files(run)
         began = RunStartLogEntry(run.id, now(), runtime.id, runtime.model, runtime.cost_class)
-        self._log.begin_run(task.text, began)
         self._first_run = not self.conversation.messages
+        given = () if self._log.has_begun else self._options.messages
+        self._log.begin_run(task.text, began, opening_messages(given, run.mask))
         if not self._first_run:
             for note in self._session_tools.tracker.undo_notes(self.session_id):
                 self.conversation.add(note)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from soba.config.loader import StrPath
 from soba.core.app_messages import AppMessage
 from soba.core.budget import Budget
+from soba.core.builtin_tools import FILE_TOOLS, ToolSelection
 from soba.core.offers import Access, MachineOffers, RuntimeChoice, RuntimeRequirements
 from soba.core.protocols import Approver, ToolProtocol
 from soba.core.questions import AskUser
@@ -66,3 +67,14 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     """What each model request reserves its cost from."""
     before_step: Callable[[], Awaitable[None]] | None = None
     """Awaited before each model request and each tool call, so that it can hold the run."""
+
+    @property
+    def tool_selection(self) -> ToolSelection:
+        """The built-in tools that `builtin_tools` leaves."""
+        return ToolSelection(self.builtin_tools)
+
+    @property
+    def has_files(self) -> bool:
+        """Whether the model has a tool for the workspace: Soba's, or the app's in place of one."""
+        replaces = any(tool.spec.name in FILE_TOOLS for tool in self.tools)
+        return self.access != "none" and (self.tool_selection.has_file_tools or replaces)

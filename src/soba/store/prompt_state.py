@@ -54,3 +54,5 @@ class PromptState(Struct, frozen=True, kw_only=True):
     overview: WorkspaceOverview
     sections: dict[str, str]
     """The rendered skills, MCP servers' descriptions and instructions, by a fixed name."""
+    system: str | None = None
+    """What the app has put in place of the coding prompt."""
