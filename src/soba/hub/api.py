@@ -12,6 +12,8 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from soba.core.app_options import validate_app_options
+from soba.core.errors import ConfigError
 from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest, RunRequest
 from soba.core.models import CostClass
 from soba.core.protocols import find_conflicting_tool_name
@@ -159,6 +161,7 @@ async def explain_route(request: Request) -> Response:
     """The match for a request, explained. Nothing is run."""
     hub, caller = get_hub(request), await authenticate_request(request)
     body = await read_json(request, RouteRequest)
+    _validate_app_options(body, None)
     return json_response(
         await hub.offer_refresher.match(
             caller.app_id, body.user, body.requirements, hub.hosted_offers
@@ -166,10 +169,18 @@ async def explain_route(request: Request) -> Response:
     )
 
 
+def _validate_app_options(body: RouteRequest, session: str | None) -> None:
+    try:
+        validate_app_options(body, session)
+    except ConfigError as error:
+        raise ApiError(400, "invalid_request", str(error)) from None
+
+
 async def create_run(request: Request) -> Response:
     """Start a run."""
     hub, caller = get_hub(request), await authenticate_request(request)
     body = await read_json(request, CreateRunRequest)
+    _validate_app_options(body, body.session)
     if name := find_conflicting_tool_name(tool.name for tool in body.tools):
         raise ApiError(400, "invalid_request", f"The name `{name}` is taken by another tool.")
     key = validate(request.headers.get("idempotency-key"), Name | None, "Idempotency-Key")

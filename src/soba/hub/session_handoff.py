@@ -13,6 +13,7 @@ from soba.hub import runs
 from soba.hub.event_log import append_events
 from soba.hub.machines import HOSTED
 from soba.hub.session_history import load_missed_runs
+from soba.hub.session_opening import opening_for_machine, with_opening
 from soba.hub.tables import events, machines
 
 _OLDER_WORKER = (
@@ -28,12 +29,19 @@ def with_missed_runs(db: sa.Connection, start: StartRun) -> StartRun:
     if not start.request.session or start.received:
         return start
     run = runs.find(db, start.run)
-    if run.machine_id == HOSTED or not (missed := load_missed_runs(db, run)):
+    if run.machine_id == HOSTED:
+        return start
+    missed, opening = load_missed_runs(db, run), opening_for_machine(db, run)
+    if not (missed or opening):
         return start
     status = db.scalar(sa.select(machines.c.status).filter_by(id=run.machine_id))
     if status and HISTORY_FEATURE in msgspec.json.decode(status, type=WorkerStatus).features:
-        start, remarks = replace(start, missed=missed), []
+        start = replace(start, missed=missed, request=replace(start.request, messages=opening))
+        if not missed:
+            return start
+        remarks = []
     else:
+        missed = with_opening(missed, opening or ())
         prompt, missed = quote_in_prompt(missed, start.request.prompt)
         start = replace(start, request=replace(start.request, prompt=prompt))
         remarks = [_OLDER_WORKER]
@@ -49,14 +57,14 @@ def with_missed_runs(db: sa.Connection, start: StartRun) -> StartRun:
 
 
 def catch_up_hosted(
-    db: sa.Connection, run: runs.RunRow, log: InMemoryConversationLog
+    db: sa.Connection, run: runs.RunRow, log: InMemoryConversationLog, *, is_new: bool
 ) -> Notice | None:
     """Add to a hosted session's `log` the runs that it lacks, and return the notice of that.
 
     Nothing is stored: the log is saved when the run ends, and only if it has done something.
     """
     # A log that an earlier release saved does not name its last run.
-    last_held = log.last_run or (None if log.messages else "")
+    last_held = log.last_run or ("" if is_new else None)
     log.last_run = run.id
     if not (missed := load_missed_runs(db, run, last_held)):
         return None

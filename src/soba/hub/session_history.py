@@ -15,6 +15,7 @@ from msgspec import Struct
 from soba.core.missed_runs import MissedRuns, PastCall, PastReply, PastRun
 from soba.hub.machines import HOSTED
 from soba.hub.runs import RunRow
+from soba.hub.session_opening import load_first_run
 from soba.hub.tables import events, runs
 
 MAX_RUNS = 500
@@ -77,6 +78,11 @@ def load_missed_runs(
         run_id: msgspec.json.decode(request, type=_Request).prompt
         for run_id, request in db.execute(stored.where(runs.c.request.is_not(None)))
     }
+    # The `messages` that a session began with can make a request with a short prompt large.
+    if chosen and chosen[-1].id not in prompts:
+        first = load_first_run(db, run.session_id)
+        if first.id == chosen[-1].id and first.messages and len(first.prompt) <= MAX_ITEM_BYTES:
+            prompts[first.id] = first.prompt
     by_run: defaultdict[str, list[_Event]] = defaultdict(list)
     is_whole = len(prompts) == len(kept) and len(found) <= MAX_RUNS
     for types in (["message"], ["tool_started", "tool_finished"]):

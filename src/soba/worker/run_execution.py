@@ -66,7 +66,7 @@ class RunExecution:
         approval_timeout = float(env_value("SOBA_QUESTION_SECONDS") or REPLY_TIMEOUT_SECONDS)
         has_log = (config.session_folder / f"{start.session}.jsonl").exists()
         is_new_here = start.missed and not start.missed.returning
-        if request.session and not (has_log or is_new_here):
+        if request.session and not (has_log or is_new_here or request.messages):
             message = "The machine has no log of this session, so it starts afresh."
             self._attempt.events.add(
                 events.Notice(code="session_lost", message=message, level="warning")
