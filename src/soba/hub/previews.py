@@ -177,10 +177,11 @@ class PreviewWriter:
         """
         self._bus.publish(release_subject(machine_id), b"")
         deadline = time.monotonic() + _RELEASE_SECONDS
-        while time.monotonic() < deadline and await self._db.run(
-            preview_reservations.machine_has_reservation, machine_id
-        ):
-            await asyncio.sleep(_EARLY_STORE_SECONDS)
+        with contextlib.suppress(DatabaseUnavailable):  # no run can be ended meanwhile either
+            while time.monotonic() < deadline and await self._db.run(
+                preview_reservations.machine_has_reservation, machine_id
+            ):
+                await asyncio.sleep(_EARLY_STORE_SECONDS)
 
     async def _keep_storing(self) -> None:
         next_round = time.monotonic() + _STORE_SECONDS
