@@ -174,7 +174,7 @@ def test_every_wire_accepts_an_untidy_history(tmp_path, machine, wire):
         child = {"type": "message", "seq": 900, "text": "SAY0", "parent_run_id": "parent"}
         for seq, event in enumerate([child, {"type": "message", "text": 7}], 900):
             data = json.dumps(event, separators=(",", ":")).encode().hex()
-            sql(hub, f"INSERT INTO events VALUES ('{run}', {seq}, x'{data}')")
+            sql(hub, f"INSERT INTO events (run_id, seq, data) VALUES ('{run}', {seq}, x'{data}')")
         model.play("SAY4")
         assert app.run("ASK4", session=session, **ANYWHERE).text == "SAY4"
     assert said(model.last) == "ASK1 SAY1 SAY2 ASK2 ASK3 ASK4"
