@@ -314,7 +314,7 @@ async def open_session(
             matched against what the machine offers; with neither, it is the configured one.
         runtimes: The runtimes that may serve, best first.
         model: The model, which is never swapped for another, or a `testing.ScriptedModel`.
-        needs: What the runtime must have, of `files` and `shell`.
+        needs: What the runtime must have, of `files`, `shell` and `vision`.
         max_cost: The limit on each run's cost, in US dollars.
         handoff: Whether the session may move to another accepted runtime: at a plan's limit, or,
             through a hub, when its machine is off.
