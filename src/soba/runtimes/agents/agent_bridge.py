@@ -55,6 +55,8 @@ class AgentBridge:
         """How full the agent's window is. The driver keeps it up to date."""
         self.hooks = context.pipeline.user_hooks
         """The user's hooks, if there are any, for which the driver must hold the agent."""
+        self.output_schema = context.output.native if context.output else None
+        """What the agent is to hold its answer to. The runner validates it in any case."""
         self.rewritten_files = agent.rewritten_files
         self._note_after_call = agent.note_after_call
         self._note_after_compaction = agent.note_after_compaction

@@ -2,12 +2,14 @@
 
 import re
 
+import msgspec
+
 from soba.core import events
 from soba.core.formatting import one_line
 from soba.core.messages import PlanStep, ToolEffect
 from soba.core.protocols import ToolResult
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.claude_code import edit_diffs, result_details
+from soba.runtimes.agents.claude_code import edit_diffs, result_details, structured_output
 from soba.runtimes.agents.claude_code.control_protocol import DISPLAY_NAME, Json
 from soba.runtimes.agents.claude_code.native_tools import (
     APP_TOOL_PREFIX,
@@ -29,6 +31,8 @@ class ClaudeEventTranslator:
     def __init__(self, bridge: AgentBridge) -> None:
         self.error_kind: str | None = None
         """The kind of failure that the last message reported, if it was such a report."""
+        self.output: str | None = None
+        """The JSON that the latest reply gave to Claude Code's tool for typed output, if any."""
         self._bridge = bridge
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -45,6 +49,7 @@ class ClaudeEventTranslator:
             case {"type": "stream_event", "event": {"type": "message_start"}}:
                 self._report_model(message["event"].get("message") or {})
                 self.flush_message(final=False)
+                self.output = None
                 if self._streamed:
                     self._report_retry("The reply was cut off.")
             case {"type": "assistant", "message": {"content": list(blocks)}}:
@@ -71,6 +76,9 @@ class ClaudeEventTranslator:
 
         Blocks arrive one at a time, and only what follows them shows if they were the answer.
         """
+        if self.output and final:
+            self.flush_message(final=False)
+            self._text, self.output = [self.output], None
         if self._text:
             self._bridge.message("".join(self._text), "\n\n".join(self._reasoning), final=final)
         if self._text or self._reasoning:
@@ -101,6 +109,8 @@ class ClaudeEventTranslator:
                 self._text.append(text)
             case {"type": "thinking", "thinking": str(text)}:
                 self._reasoning.append(text)
+            case {"type": "tool_use", "name": structured_output.TOOL} if self._bridge.output_schema:
+                self.output = msgspec.json.encode(block.get("input")).decode()
             case {
                 "type": "tool_use",
                 "id": str(call_id),

@@ -8,7 +8,12 @@ from typing import Any
 from soba.core.errors import ModelError
 from soba.engine.run import RunOutcome, stopped
 from soba.runtimes.agents.agent_bridge import AgentBridge
-from soba.runtimes.agents.claude_code import hook_callbacks, mcp_server, permissions
+from soba.runtimes.agents.claude_code import (
+    hook_callbacks,
+    mcp_server,
+    permissions,
+    structured_output,
+)
 from soba.runtimes.agents.claude_code.control_protocol import (
     DISPLAY_NAME,
     ClaudeControlChannel,
@@ -47,6 +52,7 @@ async def run(program: AgentExecutable, task: AgentDriverInput, bridge: AgentBri
         "model": task.model,
         "effort": task.effort,
         "resume": bridge.thread and bridge.thread.id,
+        "json-schema": structured_output.schema_argument(bridge),
         "max-budget-usd": bridge.meter and bridge.meter.max_cost,
     }
     flags = [
@@ -119,7 +125,8 @@ class ClaudeSession:
             # Earlier versions ignore this field, but would refuse the flag of the same name.
             systemPromptSnapshot=self._is_record_current,
             sdkMcpServers=["app"] if self._bridge.tools() else [],
-            hooks=hook_callbacks.callbacks(self._bridge),
+            hooks=hook_callbacks.callbacks(self._bridge)
+            | structured_output.callbacks(self._bridge),
         )
         try:
             while True:
@@ -206,10 +213,14 @@ class ClaudeSession:
                 self._respond_in_background(
                     request_id, hook_callbacks.handle_hook_callback(self._bridge, request)
                 )
+            case {"subtype": "hook_callback", "callback_id": structured_output.STOP_CALLBACK}:
+                self._channel.send_response(request_id, {"continue": False})
             case _:
                 self._channel.send_error(request_id, "Soba does not know this request.")
 
     async def _end_turn(self) -> Json:
+        if self._translator.output:  # valid or not, it is the answer, and the runner judges it
+            return {"continue": False}
         # The next model request waits for this answer, so a run's limits hold exactly.
         self._limit_outcome = self._bridge.turn_ended() or await self._bridge.before_request()
         if self._limit_outcome:

@@ -157,8 +157,10 @@ class CodexSession:
     async def start_turn(self, prompt: list[Json], effort: str | None = None) -> None:
         """Send a prompt as a new turn, without waiting for the turn to end."""
         await self._bridge.before_step()
+        native = self._bridge.output_schema  # Codex always asks for strict mode
+        output = {"outputSchema": native.strict} if native and native.strict else {}
         reply = await self._codex.call(
-            "turn/start", threadId=self.thread_id, input=prompt, effort=effort
+            "turn/start", threadId=self.thread_id, input=prompt, effort=effort, **output
         )
         self._turn_id = reply["turn"]["id"]
 
