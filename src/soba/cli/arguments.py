@@ -51,6 +51,7 @@ _FLAGS_WITH_VALUES = {
         "--allow-host",
         "--image",
         "--check",
+        "--output-schema",
         "--rewind",
         "--worktree",
         "-s",
@@ -217,6 +218,7 @@ def add_run_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> N
     add("-i", "--interactive", action="store_true", help="open the interface, even with a task")
     add("--image", metavar="FILE", action="append", default=[], help="attach an image to the task")
     add("--check", metavar="COMMAND", help="verify the work with a command, and retry if it fails")
+    add("--output-schema", metavar="FILE", help="print only JSON that meets this JSON Schema")
     add("--no-log", action="store_true", help="keep no record of the run")
     add("--json", action="store_true", help="print JSON")
     add("--no-stream", action="store_true", help="ask the provider for whole replies")
