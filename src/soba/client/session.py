@@ -24,6 +24,7 @@ from soba.core.protocols import ToolContext, ToolProtocol, ToolResult
 from soba.core.results import Result, RunError, RunStatus
 from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.core.text import head_and_tail, replace_surrogates
+from soba.engine.output.conversion import with_converted_output
 from soba.engine.remote.partial_receipt import PartialReceipt
 from soba.engine.tool_pipeline import call_tool
 from soba.system.http import httpx_proxy_options, is_loopback
@@ -172,7 +173,7 @@ class RemoteSession:
         may_have_started = True
         try:
             async with asyncio.timeout(None) as deadline:
-                result = await self._follow(run, receipt, deadline)
+                result = await self._follow(run, receipt, deadline, inputs)
             if result:
                 return result
             error, may_have_started = RunError("cancelled", "The run was cancelled."), False
@@ -201,7 +202,7 @@ class RemoteSession:
         return result
 
     async def _follow(
-        self, run: PostedRun, receipt: PartialReceipt, deadline: asyncio.Timeout
+        self, run: PostedRun, receipt: PartialReceipt, deadline: asyncio.Timeout, inputs: RunInputs
     ) -> Result | None:
         """Create the run and relay its events. Returns None if a cancel kept it from starting."""
         created = asyncio.Event()
@@ -219,6 +220,8 @@ class RemoteSession:
                 async for event in stream:
                     run.seq = reader.seq
                     receipt.add(event)
+                    if inputs.output and isinstance(event, events.RunFinished):
+                        event.result = with_converted_output(event.result, inputs.output)
                     self._emit(event)
                     if isinstance(event, events.ToolRequested):
                         tasks.append(asyncio.create_task(self._run_tool(run.route, event)))

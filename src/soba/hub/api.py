@@ -27,6 +27,7 @@ from soba.hub.http import (
     read_json,
     validate,
 )
+from soba.hub.output_schemas import require_valid_output_schema
 from soba.hub.state import Hub
 from soba.hub.tickets import TicketOwner
 
@@ -159,6 +160,7 @@ async def explain_route(request: Request) -> Response:
     """The match for a request, explained. Nothing is run."""
     hub, caller = get_hub(request), await authenticate_request(request)
     body = await read_json(request, RouteRequest)
+    await require_valid_output_schema(body)
     return json_response(
         await hub.offer_refresher.match(
             caller.app_id, body.user, body.requirements, hub.hosted_offers
@@ -172,6 +174,7 @@ async def create_run(request: Request) -> Response:
     body = await read_json(request, CreateRunRequest)
     if name := find_conflicting_tool_name(tool.name for tool in body.tools):
         raise ApiError(400, "invalid_request", f"The name `{name}` is taken by another tool.")
+    await require_valid_output_schema(body)
     key = validate(request.headers.get("idempotency-key"), Name | None, "Idempotency-Key")
     run = await hub.offer_refresher.place(
         caller.app_id,

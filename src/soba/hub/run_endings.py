@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from soba.core.events import RunFinished
 from soba.core.results import CHECK_FAILED, Result, RunError, RunStatus
+from soba.engine.output.conversion import lacks_output, without_output
 from soba.engine.remote.partial_receipt import PartialReceipt
 from soba.hub.event_log import append_events, read_events
 from soba.hub.runs import RunRow, load_request
@@ -53,7 +54,7 @@ def _as_unverified(result: Result) -> Result:
     if result.status != "completed":
         return replace(result, verified=False)
     error = RunError(CHECK_FAILED, "The machine did not run the check. Update Soba on it.")
-    return replace(result, status="failed", error=error, verified=False)
+    return replace(result, status="failed", error=error, verified=False, output=None)
 
 
 def finish(db: sa.Connection, run: RunRow, result: Result) -> None:
@@ -66,6 +67,10 @@ def finish(db: sa.Connection, run: RunRow, result: Result) -> None:
         result = receipt.fill(result) if is_partial else receipt.add_earlier_usage(result)
     if result.verified is None and (request := load_request(db, run)) and request.check:
         result = _as_unverified(result)
+    if result.status == "completed" and lacks_output(result):
+        request = load_request(db, run)
+        if request and request.output_schema is not None:  # the worker was downgraded meanwhile
+            result = without_output(result, "The machine gave no `output`. Update Soba on it.")
     result, now = replace(result, session_id=run.session_id), time.time()
     columns = {"status": result.status, "result": msgspec.json.encode(result), "finished": now}
     append_events(db, run, [RunFinished(result=result)], awaits_receipt=awaits_receipt, **columns)

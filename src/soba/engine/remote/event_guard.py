@@ -54,7 +54,7 @@ class EventSizeGuard:
     def _add_failure(self, event: RunFinished) -> None:
         """End as failed, even if the run completed before it could be stopped."""
         assert self._error
-        result = replace(event.result, status="failed", error=self._error, text="")
+        result = replace(event.result, status="failed", error=self._error, text="", output=None)
         if result.verified:
             result = replace(result, verified=False)
         try:
