@@ -15,8 +15,10 @@ from soba.cli.task_expansion import expand_task
 from soba.cli.terminal_prompts import confirm, terminal_approver, terminal_questioner
 from soba.config.loader import Config
 from soba.core.command_text import CommandLineTask
+from soba.core.errors import ConfigError
 from soba.core.events import Notice
 from soba.core.results import Result
+from soba.core.run_inputs import RunInputs
 from soba.core.text import escape_control_characters
 from soba.session.attachments import load_images
 from soba.session.local import LocalSession, open_local
@@ -68,10 +70,16 @@ async def _run(
 ) -> Result | None:
     style = AnsiStyle(sys.stderr, parsed.no_color)
     has_check = bool(parsed.check or config.settings.check_command) and not parsed.plan
+    inputs: RunInputs = parsed.run_inputs
     output = (
         JsonOutput()
         if parsed.json
-        else PlainOutput(style, resumable=not parsed.no_session, has_check=has_check)
+        else PlainOutput(
+            style,
+            resumable=not parsed.no_session,
+            has_check=has_check,
+            has_schema=bool(inputs.output),
+        )
     )
     images = load_images(parsed.image)
     options = replace(session_options(config, parsed, stack), approve=terminal_approver(style))
@@ -96,6 +104,8 @@ async def _run(
                 if summary := setup.summary():
                     say(summary)
             expanded = await expand_task(session, prompt)
+            if inputs.output and expanded.review is not None:
+                raise ConfigError("--output-schema does not go with /review. Drop one of the two.")
             if parsed.rewind is not None:  # only now, as a task that is refused must change nothing
                 session.require_usable(images)
                 say(*(await session.rewind(parsed.rewind)).report())
@@ -106,9 +116,9 @@ async def _run(
                 result = await session.run_review(review, output.show)
             else:
                 with session.commands.in_use(expanded.command):
-                    result = await session.run(expanded.text, output.show, images)
+                    result = await session.run(expanded.text, output.show, images, inputs=inputs)
                     while can_ask and await _offer_failover(session, result):
-                        result = await session.run("Go on.", output.show)
+                        result = await session.run("Go on.", output.show, inputs=inputs)
             has_plan = bool(session.proposed_plan)
         if not parsed.json:  # a stream of events ends with `run_finished`
             for notice in session.take_notices():

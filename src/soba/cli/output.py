@@ -43,15 +43,19 @@ class PlainOutput:
     """Prints a run as plain text: its answer to stdout, and its progress to stderr.
 
     At a terminal the model's text is streamed. Anywhere else, stdout gets only the final answer.
+    With an output schema, it gets only the validated JSON, and nothing if the run has none.
     """
 
-    def __init__(self, style: AnsiStyle, resumable: bool, has_check: bool) -> None:
+    def __init__(
+        self, style: AnsiStyle, resumable: bool, has_check: bool, has_schema: bool = False
+    ) -> None:
         self._style = style
         self._resumable = resumable
         self._has_check = has_check
         self._unchecked_answer = ""
         """An answer that is held back, since a failed check would lead to another."""
-        self._streaming = sys.stdout.isatty()
+        self._has_schema = has_schema
+        self._streaming = sys.stdout.isatty() and not has_schema
         self._mid_text = False
         self._status = ""
         """The text of the status line, which is redrawn in place."""
@@ -127,6 +131,8 @@ class PlainOutput:
         answer = strip_control_characters(message.text).strip("\n")
         if not message.final:
             self._print_text(message.text.strip())
+        elif self._has_schema:
+            return
         elif self._has_check:
             self._unchecked_answer = "\n".join(filter(None, [self._unchecked_answer, answer]))
         else:
@@ -170,6 +176,8 @@ class PlainOutput:
         if self._unchecked_answer:
             print(self._unchecked_answer, flush=True)
             self._unchecked_answer = ""
+        if self._has_schema and result.status == "completed":
+            print_json(result.output)
         for text, kind in formatting.receipt(result):
             self._print_text(text, _RECEIPT_COLOURS[kind])
         if result.error:

@@ -20,9 +20,11 @@ from soba.config.validation import validate_check
 from soba.config.worktree_records import find_worktree, require_same_worktree
 from soba.core.command_text import CommandLineTask
 from soba.core.errors import ConfigError, NothingConfigured, SessionError, StorageError
+from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.core.version import __version__
 
 MAX_PIPED_BYTES = 8 << 20
+_MAX_SCHEMA_FILE_BYTES = 1 << 20
 _STDIN_HINT_SECONDS = 2
 _TYPO_SIMILARITY = 0.82
 """The difflib ratio of a typo: `docter` for `doctor` reaches it, `logic` for `login` does not."""
@@ -71,7 +73,11 @@ def main(arguments: list[str]) -> int:
     interactive = parsed.interactive or parsed.resume
     if interactive and parsed.print:
         raise ConfigError("-p does not go with the interface. Drop it, or drop -i and -r.")
-    interactive = interactive or (not prompt.text and at_terminal and not parsed.print)
+    if interactive and parsed.output_schema is not None:
+        raise ConfigError("--output-schema does not go with the interface. Drop one of the two.")
+    parsed.run_inputs = _run_inputs(parsed.output_schema)
+    only_prints = parsed.print or parsed.run_inputs.output
+    interactive = interactive or (not prompt.text and at_terminal and not only_prints)
     if parsed.fork and not resuming:
         raise ConfigError("--fork copies a saved session. Add -c, -s ID or -r.")
     if parsed.rewind is not None and not resuming:
@@ -91,6 +97,25 @@ def main(arguments: list[str]) -> int:
         if began:  # before `--fork` saves a copy, which `-c` would then take for the latest
             require_same_worktree(config.home, began, config.workspace)
         return _run_front_end(config, prompt, parsed, interactive=interactive)
+
+
+def _run_inputs(schema_file: str | None) -> RunInputs:
+    """The inputs that ask for the output which `schema_file` describes. Raises ConfigError."""
+    if schema_file is None:
+        return NO_INPUTS
+    from soba.config.files import parse_json_object
+    from soba.engine.output.types import output_spec
+
+    try:
+        with open(schema_file, "rb") as file:
+            data = file.read(_MAX_SCHEMA_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the schema {schema_file}: {error.strerror}.") from error
+    if len(data) > _MAX_SCHEMA_FILE_BYTES:
+        raise ConfigError(f"The schema {schema_file} is over {_MAX_SCHEMA_FILE_BYTES >> 20} MiB.")
+    if not (schema := parse_json_object(data, schema_file)):
+        raise ConfigError(f"The schema {schema_file} is empty.")
+    return RunInputs(output=output_spec(schema))
 
 
 def _workspace(
@@ -132,7 +157,7 @@ def _run_front_end(
     try:
         return front_end(config, prompt, parsed)
     except NothingConfigured:
-        if parsed.json or not (os.isatty(0) and sys.stderr.isatty()):
+        if parsed.json or parsed.run_inputs.output or not (os.isatty(0) and sys.stderr.isatty()):
             raise
     from soba.cli.setup_wizard import run_setup_wizard
 

@@ -10,6 +10,7 @@ from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.events import Emit, UsageReported
 from soba.core.images import Image
 from soba.core.messages import AssistantMessage, Message, ToolCall, ToolEffect
+from soba.core.output_spec import NativeSchema
 from soba.core.result_extent import ResultExtent, SavedOutput
 from soba.core.results import Result, Usage
 
@@ -30,6 +31,10 @@ class ModelRequest(Struct, frozen=True):
     tools: Sequence[ToolSpec] = ()
     lowest_reasoning: bool = False
     """Whether to use the least reasoning that the model declares, in place of the session's."""
+    output_schema: NativeSchema | None = None
+    """What the provider is to hold the model's answer to, if it can."""
+    answer_only: bool = False
+    """Whether the model has only to correct its answer, and so needs no tool."""
 
 
 class ModelReply(Struct, frozen=True):

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from soba.core.accounting import UsageTotals
 from soba.core.budget import BudgetSpent
@@ -23,12 +24,14 @@ from soba.core.events import (
     Notice,
     RetryNotice,
     Routed,
+    RunFinished,
     TextDelta,
     ToolStarted,
     UsageReported,
 )
-from soba.core.messages import AssistantMessage, ToolEffect
-from soba.core.results import RunError, RunStatus
+from soba.core.messages import AssistantMessage, ToolEffect, UserMessage
+from soba.core.output_spec import NativeSchema
+from soba.core.results import Result, RunError, RunStatus
 from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
@@ -53,6 +56,17 @@ CANCELLED = stopped("cancelled", "cancelled", "The run was cancelled.")
 _SHARED_WITH_PARENT = (UsageReported, ApprovalRequested, ApprovalResolved)
 
 
+class OutputRequest(Struct):
+    """How a run's model is being asked for typed output."""
+
+    instruction: UserMessage
+    """Asks for it in words, which every model gets."""
+    native: NativeSchema | None = None
+    """For the runtime's own mechanism, unless that has refused it."""
+    correction: UserMessage | None = None
+    """The latest message with the errors of an answer."""
+
+
 class Run:
     """The state of one run, from its first event to its last."""
 
@@ -68,6 +82,9 @@ class Run:
         self.receipt = RunReceiptBuilder()
         self.text = ""
         """The last thing that the model said."""
+        self.answer = ""
+        """The same if it was final, until it has been validated as output."""
+        self.output_request: OutputRequest | None = None
         self.agent_models: dict[str, str] = {}
         """For each agent runtime that has answered in this run, the model that it last used."""
         self.has_acted = False
@@ -83,6 +100,7 @@ class Run:
         self._listener = listener
         self._partial_reply: list[str] = []
         """The deltas of the message that is still arriving."""
+        self._recorded_result: Result | None = None
         self._seq = 0
         self._time, self._time_expires = "", 0.0
         self._work: asyncio.Task[RunOutcome] | None = None
@@ -122,6 +140,11 @@ class Run:
         except Exception as error:
             self._listener, self.listener_error = None, error
             self.stop()
+
+    def emit_result(self, result: Result, recorded: Result) -> None:
+        """Emit the last event. The recorder gets `recorded`, whose `output` is plain JSON."""
+        self._recorded_result = recorded
+        self.emit(RunFinished(result=result))
 
     def record_effect(self, effect: ToolEffect) -> None:
         """Add what a tool call did to the receipt of this run, and of those above it."""
@@ -204,10 +227,12 @@ class Run:
         if isinstance(event, UsageReported):
             self.totals.add(event)
         elif isinstance(event, MessageFinished) and event.text.strip() and not event.interrupted:
-            self.text = event.text
+            self.text, self.answer = event.text, event.text if event.final else ""
         elif isinstance(event, HostContacted):
             event.host = self.mask(event.host)
         elif isinstance(event, Notice):
             event.message = self.mask(event.message)
+        elif isinstance(event, RunFinished) and self._recorded_result:
+            event = replace(event, result=self._recorded_result)
         if self.recorder:
             self.recorder(event)

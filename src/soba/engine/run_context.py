@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from soba.config.settings import Settings
 from soba.core.accounting import UsageTotals
@@ -13,7 +14,7 @@ from soba.core.formatting import plural
 from soba.core.messages import UserMessage
 from soba.core.protocols import ModelRequest, ToolResult, Toolset
 from soba.engine.conversation import Conversation
-from soba.engine.run import RunOutcome, stopped
+from soba.engine.run import OutputRequest, RunOutcome, stopped
 from soba.engine.steering import SteeringQueue
 from soba.engine.tool_pipeline import ToolPipeline
 from soba.engine.turn_counter import TurnCounter
@@ -91,17 +92,29 @@ class RunContext(Struct, frozen=True, kw_only=True):
     """What each model request reserves its cost from, if a budget pays for the run."""
     before_step: Callable[[], Awaitable[None]] | None
     """Await it just before each model request. It holds a run that must not continue yet."""
+    output: OutputRequest | None = None
+    """How the model is asked for typed output, if it is."""
 
     def request(self) -> ModelRequest:
         """The next model request, as things stand."""
         specs = [tool.spec for tool in self.toolset()]
         names = [spec.name for spec in specs if self.can_call_tools]
-        return ModelRequest(self.system_prompt(names), self.conversation.messages, specs)
+        request = ModelRequest(self.system_prompt(names), self.conversation.messages, specs)
+        if not (output := self.output):
+            return request
+        answer_only = request.messages[-1] is output.correction
+        return replace(request, output_schema=output.native, answer_only=answer_only)
+
+    def keep_output_instruction(self) -> None:
+        """Ask for the typed output again, if a compaction or a hand-off has dropped that."""
+        if self.output and self.output.instruction not in self.conversation.messages:
+            self.conversation.add(self.output.instruction)
 
     async def update_environment(self) -> None:
         """Tell the model of any change in its surroundings. Await it before each request."""
         names = [tool.spec.name for tool in self.toolset() if self.can_call_tools]
         self.conversation.add_notes()
+        self.keep_output_instruction()
         await self.update_prompt(self.conversation, names)
 
     def limit_reached(self, turns: int) -> RunOutcome | None:

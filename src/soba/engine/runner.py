@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from soba.core.accounting import UsageTotals
 from soba.core.errors import ConfigError, ModelError, SessionError, ToolError
-from soba.core.events import Emit, RunFinished, RunStarted
+from soba.core.events import Emit, RunStarted
 from soba.core.messages import UserMessage
 from soba.core.protocols import ChildRunRequest, ModelRequest
 from soba.core.results import Result
@@ -25,6 +25,7 @@ from soba.engine.turn_counter import TurnCounter
 
 if TYPE_CHECKING:
     from soba.engine.hook_stages import HookStages
+    from soba.engine.output.validator import OutputValidator
     from soba.engine.verification import Verifier
 
 MAX_CHILD_DEPTH = 3
@@ -34,8 +35,8 @@ MAX_FOCUS_CHARACTERS = 1000
 class Runner:
     """Carries out the runs of one conversation, one at a time.
 
-    It owns their limits, accounting, `recall`, check and result. Every run ends exactly once, with
-    `run_finished`, even if its caller is cancelled.
+    It owns their limits, accounting, `recall`, typed output, check and result. Every run ends
+    exactly once, with `run_finished`, even if its caller is cancelled.
     """
 
     def __init__(self, environment: RunEnvironment, parent: Run | None = None) -> None:
@@ -172,8 +173,13 @@ class Runner:
             environment.approvals.latest_run = run
         environment.run_started(run, task)
         hooks = None if run.parent else self._parts.hook_stages(run, environment.conversation)
+        validator = None
+        if inputs.output:
+            from soba.engine.output.validator import OutputValidator
+
+            validator = OutputValidator(inputs.output, run)
         if not hooks:
-            self._add_task(task)
+            self._add_task(run, task)
         # A child's changes are part of its parent's, so that one undo covers both.
         tracker = None if run.parent else environment.tracker
         if tracker:
@@ -181,7 +187,7 @@ class Runner:
 
         verifier = self._parts.verifier(run, check) if check else None
         outcome = await run.execute(
-            self._work(run, task, hooks, verifier), environment.limits.minutes
+            self._work(run, task, hooks, verifier, validator), environment.limits.minutes
         )
         undelivered = self.steering.close()
         run.keep_partial_reply(environment.conversation)
@@ -193,37 +199,56 @@ class Runner:
         result = build_result(self._environment, run, outcome)
         if verifier:
             result = verifier.with_verdict(result)
-        await environment.run_ended(run, result)
-        run.emit(RunFinished(result=result))
+        stored = result
+        if validator:
+            stored = validator.with_output(result, converted=False)
+            result = validator.with_output(result, converted=True)
+        await environment.run_ended(run, stored)
+        run.emit_result(result, stored)
         return result
 
-    def _add_task(self, task: UserMessage) -> None:
+    def _add_task(self, run: Run, task: UserMessage) -> None:
         # The notes go first, so that the task is the last thing said.
         self.steering.deliver_outputs(self._environment.conversation)
         self._environment.conversation.add_notes()
+        if run.output_request:
+            self._environment.conversation.add(run.output_request.instruction)
         self._environment.conversation.add(task)
 
     async def _work(
-        self, run: Run, task: UserMessage, hooks: "HookStages | None", verifier: "Verifier | None"
+        self,
+        run: Run,
+        task: UserMessage,
+        hooks: "HookStages | None",
+        verifier: "Verifier | None",
+        validator: "OutputValidator | None",
     ) -> RunOutcome:
         if hooks:
             await hooks.submit_prompt(task.text)
-            self._add_task(task)
+            self._add_task(run, task)
+        if validator:
+            await validator.prepare()
         await self._environment.prepare()
         turns = TurnCounter(self._environment.conversation)
         while True:
-            outcome = await self._run_with_failover(run, turns, verifier)
+            outcome = await self._run_with_failover(run, turns, verifier, validator)
             if outcome.status != "completed":
                 return outcome
-            if not (hooks or verifier) and self.steering.close_if_empty():
+            if not (hooks or verifier or validator) and self.steering.close_if_empty():
                 return outcome
             turns.runtime_ended(answered=True)
-            context = self._parts.context(run, turns)
-            ending = await self._after_answer(run, context, hooks, verifier)
+            context = self._context(run, turns)
+            # The output comes first, as a check may take minutes and a hook may act on the answer.
+            ending = await validator.after_answer(context) if validator else outcome
+            if ending and ending.status == "completed":
+                ending = await self._after_answer(run, context, hooks, verifier)
             if ending and not (ending.status == "completed" and await self._is_steered_on(context)):
                 return ending
             if verifier:
                 verifier.model_continues()
+
+    def _context(self, run: Run, turns: TurnCounter) -> RunContext:
+        return replace(self._parts.context(run, turns), output=run.output_request)
 
     async def _is_steered_on(self, context: RunContext) -> bool:
         """Take any message that has come since the answer, and say if the model is to continue."""
@@ -247,13 +272,20 @@ class Runner:
         return await verifier.after_answer(context, bool(self._changed(run)))
 
     async def _run_with_failover(
-        self, run: Run, turns: TurnCounter, verifier: "Verifier | None"
+        self,
+        run: Run,
+        turns: TurnCounter,
+        verifier: "Verifier | None",
+        validator: "OutputValidator | None",
     ) -> RunOutcome:
         environment = self._environment
         while True:
             try:
-                return await environment.runtime.run(self._parts.context(run, turns))
+                return await environment.runtime.run(self._context(run, turns))
             except ModelError as error:
+                if validator and validator.drop_native_schema(error):
+                    turns.runtime_ended(answered=False)
+                    continue
                 if not await environment.fail_over(run, error):
                     raise
             turns.runtime_ended(answered=False)
@@ -261,6 +293,8 @@ class Runner:
             if run.has_acted:
                 # Of Soba's own messages, a hand-off keeps only the last.
                 notes = [CONTINUE_TASK_MESSAGE.text, verifier.failure_report if verifier else ""]
+                if run.output_request:
+                    notes.append(run.output_request.instruction.text)
                 text = "\n".join(filter(None, notes))
                 environment.conversation.add(replace(CONTINUE_TASK_MESSAGE, text=text))
 

@@ -20,6 +20,11 @@ from soba.models.errors import ProviderError
 from soba.models.failure_messages import describe_failure, final_error
 from soba.models.fallbacks import drop_for_lowest_reasoning, drop_rejected_option
 from soba.models.history.outgoing import HistoryMemory, OutgoingRequest
+from soba.models.output_format import (
+    blames_output_schema,
+    drop_output_schema,
+    with_usable_output_schema,
+)
 from soba.models.reasoning import with_lowest_reasoning
 from soba.models.rejected_tools import drop_rejected_tools
 from soba.models.reply_limits import ReplyLimit
@@ -83,13 +88,15 @@ class ModelClient:
         Deltas and notices go to `emit`. A final failure raises ModelError, with advice for the
         user. `attempt` takes the place of `complete_once`.
         """
-        rejected_tools = self.request_settings.rejected_tools
+        before = self.request_settings
         try:
             return await self._complete_with_retries(request, emit, attempt or self.complete_once)
         except ModelError as error:
-            if error.code == "rejected":  # any tools that were just left out were not the cause
+            if error.code == "rejected":  # whatever was just left out was not the cause
                 self.request_settings = replace(
-                    self.request_settings, rejected_tools=rejected_tools
+                    self.request_settings,
+                    rejected_tools=before.rejected_tools,
+                    rejected_output_schema=before.rejected_output_schema,
                 )
             raise final_error(error, self._connection, self.request_settings) from error
 
@@ -105,19 +112,24 @@ class ModelClient:
             settings, drop_option = self.request_settings, drop_rejected_option
             if request.lowest_reasoning:
                 settings, drop_option = with_lowest_reasoning(settings), drop_for_lowest_reasoning
+            usable = with_usable_output_schema(request, settings)
             try:
-                settings, sent = await outgoing.prepare(repair_request(request, settings), settings)
+                settings, sent = await outgoing.prepare(repair_request(usable, settings), settings)
                 reply = outgoing.accept(await attempt(settings, sent, emit))
                 return with_unused_ids(reply, request)
             except ModelError as error:
                 # Tools come first, or one whose name has "image" would pass for a refused image.
-                fallback = None
+                fallback, schema = None, usable.output_schema
                 if isinstance(error, ProviderError):
                     fallback = drop_rejected_tools(self.request_settings, error, request.tools)
+                    if schema and blames_output_schema(error):
+                        fallback = drop_output_schema(self.request_settings, error, schema)
                 if not fallback and outgoing.repair(error):
                     continue
                 if not fallback and isinstance(error, ProviderError):
                     fallback = drop_option(self.request_settings, error, has_images)
+                    if schema and not fallback and error.code == "rejected":  # with no reason given
+                        fallback = drop_output_schema(self.request_settings, error, schema)
                 if fallback:
                     self.request_settings, code, message = fallback
                     emit(Notice(code=code, message=message, level="warning"))

@@ -36,7 +36,8 @@ def drop_rejected_option(
         return replace(settings, dialect=dialect), "compatibility", message
     if lacks_responses_route(settings, error):
         message = "This endpoint has no Responses route, so Chat Completions is used."
-        return replace(settings, wire="openai", may_lack_responses=False), "wire", message
+        chat = replace(settings, wire="openai", output_schema_with_tools=False)
+        return replace(chat, may_lack_responses=False), "wire", message
     if error.code == "rejected" and (adapted := _adapt_history(settings, error)):
         return adapted[0], "compatibility", adapted[1]
     takes_only_text = error.code == "rejected" and error.says(wordings.CONTENT_AS_LIST)

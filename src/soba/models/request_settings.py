@@ -5,10 +5,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from soba.config.anthropic_gateway import gateway_url
-from soba.config.presets import built_in_id
+from soba.config.presets import LOCAL_SERVERS, built_in_id
 from soba.config.providers import VENDORS
 from soba.config.settings import Compatibility, ProviderDefinition, ReasoningTransport, WireName
 from soba.core.models import DefaultReasoning, Reasoning, ReasoningSupport
+from soba.core.output_spec import NativeSchema
 
 
 class ProviderDialect(Struct, frozen=True):
@@ -95,6 +96,14 @@ def may_lack_responses(provider: ProviderDefinition) -> bool:
     return moved and provider.adapter == "openai-responses"
 
 
+def takes_output_schema_with_tools(provider: ProviderDefinition) -> bool:
+    """Whether a model there can still call tools when its answer is held to a schema."""
+    vendor = provider.cloud or built_in_id(provider)
+    if provider.adapter == "openai":
+        return vendor in ("azure", "xai") or provider.base_url == VENDORS["openai"].base_url
+    return provider.adapter != "ollama" and vendor not in LOCAL_SERVERS
+
+
 class RequestSettings(Struct, frozen=True, kw_only=True):
     """Everything but the conversation that a wire needs to build a request to one model."""
 
@@ -120,6 +129,10 @@ class RequestSettings(Struct, frozen=True, kw_only=True):
     """Call ids are sent as nine letters and digits, as the endpoint has rejected another form."""
     rejected_tools: frozenset[str] = frozenset()
     """The names of the tools that are left out, as the endpoint has rejected their definitions."""
+    output_schema_with_tools: bool = False
+    """Whether an output schema leaves the model able to call tools."""
+    rejected_output_schema: NativeSchema | None = None
+    """The latest output schema that the endpoint has refused, which is left out."""
     # The rest are turned off by `fallbacks` if the endpoint rejects them.
     reasoning_support: ReasoningSupport | None = None
     """The controls from which a request for the lowest reasoning chooses."""

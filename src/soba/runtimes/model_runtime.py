@@ -38,7 +38,12 @@ from soba.models.client import ModelClient
 from soba.models.connection import ProviderHttpClient
 from soba.models.metered_model import MeteredModel
 from soba.models.model_info import ModelInfo, resolve_model_info
-from soba.models.request_settings import RequestSettings, dialect_of, may_lack_responses
+from soba.models.request_settings import (
+    RequestSettings,
+    dialect_of,
+    may_lack_responses,
+    takes_output_schema_with_tools,
+)
 from soba.routing.preset_selection import checked_endpoint
 from soba.routing.resolve import configured_model
 from soba.runtimes.model_description import describe_embedded_model, describe_served_model
@@ -334,4 +339,5 @@ class ModelRuntime:
             tools=info.tools is not False,
             vision=info.vision is not False and provider.id != EMBEDDED,
             may_lack_responses=may_lack_responses(provider),
+            output_schema_with_tools=takes_output_schema_with_tools(provider),
         )

@@ -61,6 +61,9 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
             {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
             for tool in request.tools
         ]
+    if request.output_schema:
+        output_format = {"type": "json_schema", "schema": request.output_schema.schema}
+        fields["output_config"] = fields.get("output_config", {}) | {"format": output_format}
     if request.system:
         fields["system"] = [{"type": "text", "text": request.system, **_CACHE_CONTROL}]
     messages = _messages(request, settings)

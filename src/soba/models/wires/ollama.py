@@ -46,6 +46,8 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
             fields["think"] = effort != "none" and effort
     if request.tools:
         fields["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
+    if request.output_schema:
+        fields["format"] = request.output_schema.schema
     system = [{"role": "system", "content": request.system}] if request.system else []
     messages = [_message(message, settings) for message in request.messages]
     return fields | {"messages": [*system, *messages]}
