@@ -56,6 +56,7 @@ _FLAGS_WITH_VALUES = {
         "--system-prompt",
         "--append-system-prompt",
         "--builtin-tools",
+        "--output-schema",
         "--rewind",
         "--worktree",
         "-s",
@@ -235,6 +236,7 @@ def add_run_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> N
         action="extend",
         help="offer only these of Soba's tools, such as read,write; '' for none",
     )
+    add("--output-schema", metavar="FILE", help="print only JSON that meets this JSON Schema")
     add("--no-log", action="store_true", help="keep no record of the run")
     add("--json", action="store_true", help="print JSON")
     add("--no-stream", action="store_true", help="ask the provider for whole replies")

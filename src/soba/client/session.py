@@ -26,6 +26,7 @@ from soba.core.protocols import ToolContext, ToolProtocol, ToolResult
 from soba.core.results import Result, RunError, RunStatus
 from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.core.text import head_and_tail, replace_surrogates
+from soba.engine.output.conversion import with_converted_output
 from soba.engine.remote.partial_receipt import PartialReceipt
 from soba.engine.run_tracing import traced
 from soba.engine.tool_pipeline import call_tool
@@ -195,7 +196,7 @@ class RemoteSession:
         may_have_started = True
         try:
             async with asyncio.timeout(None) as deadline:
-                result = await self._follow(run, receipt, deadline)
+                result = await self._follow(run, receipt, deadline, inputs)
             if result:
                 return result
             error, may_have_started = RunError("cancelled", "The run was cancelled."), False
@@ -225,7 +226,7 @@ class RemoteSession:
         return result
 
     async def _follow(
-        self, run: PostedRun, receipt: PartialReceipt, deadline: asyncio.Timeout
+        self, run: PostedRun, receipt: PartialReceipt, deadline: asyncio.Timeout, inputs: RunInputs
     ) -> Result | None:
         """Create the run and relay its events. Returns None if a cancel kept it from starting."""
         created = asyncio.Event()
@@ -244,7 +245,7 @@ class RemoteSession:
                     run.seq = reader.seq
                     receipt.add(event)
                     if isinstance(event, events.RunFinished):
-                        event.result = with_hub_files(event.result, run.id, self._connect)
+                        self._complete_result(event, run.id, inputs)
                     self._emit(event)
                     if isinstance(event, events.ToolRequested):
                         tasks.append(asyncio.create_task(self._run_tool(run.route, event)))
@@ -255,6 +256,15 @@ class RemoteSession:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _complete_result(self, event: events.RunFinished, run_id: str, inputs: RunInputs) -> None:
+        """Give the hub's result the app's own type of `output`, and its `read_file`."""
+        if inputs.output:
+            plain = event.result
+            event.result = with_converted_output(plain, inputs.output)
+            if event.result.status == plain.status:
+                event.set_plain_result(plain)
+        event.result = with_hub_files(event.result, run_id, self._connect)
 
     def _emit(self, event: Event) -> None:
         if isinstance(event, events.Routed):

@@ -26,6 +26,7 @@ from soba.hub.http import (
     read_json,
     validate,
 )
+from soba.hub.output_schemas import require_valid_output_schema
 from soba.hub.run_states import run_state
 from soba.hub.state import Hub
 from soba.hub.tickets import TicketOwner
@@ -110,6 +111,7 @@ async def explain_route(request: Request) -> Response:
     hub, caller = get_hub(request), await authenticate_request(request)
     body = await read_json(request, RouteRequest)
     _validate_app_options(body, None)
+    await require_valid_output_schema(body)
     return json_response(
         await hub.offer_refresher.match(
             caller.app_id, body.user, body.requirements, hub.hosted_offers
@@ -131,6 +133,7 @@ async def create_run(request: Request) -> Response:
     _validate_app_options(body, body.session)
     if name := find_conflicting_tool_name(tool.name for tool in body.tools):
         raise ApiError(400, "invalid_request", f"The name `{name}` is taken by another tool.")
+    await require_valid_output_schema(body)
     key = validate(request.headers.get("idempotency-key"), Name | None, "Idempotency-Key")
     # A hub that exports no spans still passes the caller's trace on.
     traceparent = tracing.current_traceparent() or request.headers.get("traceparent")
