@@ -148,8 +148,9 @@ def test_matching_honours_vision_and_a_run_with_only_its_files_falls_back(server
         order = {"runtimes": ["blind", "unknown", "lab"]}
         assert soba.run("Look", images=[picture()], **order).runtime == "unknown"
         assert soba.run("Look", needs=["vision"], **order).runtime == "lab"
-        with pytest.raises(soba.NoRuntime, match="blind: `scripted` has no vision"):
+        with pytest.raises(soba.NoRuntime, match="blind: `scripted` has no vision") as refused:
             soba.run("Look", images=[picture()], runtimes=["blind"])
+        assert isinstance(refused.value, soba.ConfigError) and refused.value.code == "config"
 
         blind.otherwise, events = Fail(401, "No."), []
         result = soba.run("Go", files={"a": b"1"}, on_event=events.append, **order)

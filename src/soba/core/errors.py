@@ -35,6 +35,12 @@ class NoRuntime(SobaError):
         self.passed_over = tuple(passed_over)
 
 
+class NoRuntimeForImages(NoRuntime, ConfigError):
+    """No match can see a run's images. Programs catch a model with no vision as a ConfigError."""
+
+    code = ConfigError.code
+
+
 class SessionError(SobaError):
     """A session cannot be used: it is unknown, busy, closed or held by another process."""
 

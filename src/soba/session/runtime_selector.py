@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from soba.config.loader import Config
 from soba.config.runtime_registry import RUNTIMES
-from soba.core.errors import ConfigError
+from soba.core.errors import ConfigError, NoRuntime, NoRuntimeForImages
 from soba.core.events import Emit, Notice, Routed
 from soba.core.models import CostClass, Reasoning
 from soba.core.offers import MachineOffers, RuntimeChoice, RuntimeMatchResult, RuntimeRequirements
@@ -104,15 +104,19 @@ class RuntimeSelector:
         await earlier.aclose()
 
     async def match_for_images(self, *, may_move: bool) -> None:
-        """Pass over models with no vision from now on, this one too. Raises NoRuntime."""
-        self._fallback = replace(self._fallback, has_images=True)
-        if not self.requirements:
-            return
-        wanted = replace(self.requirements, has_images=True)
-        if not self.runtime.supports_images:
-            best = choose_runtime(await self._match(wanted), self.runtime.id, handoff=may_move)
-            await self.switch(best.runtime, best.model)
-        self.requirements = wanted
+        """Pass over models with no vision from now on, this one too. Raises ConfigError."""
+        if self.requirements:
+            wanted = replace(self.requirements, has_images=True)
+            if not self.runtime.supports_images:
+                matched = await self._match(wanted)
+                try:
+                    best = choose_runtime(matched, self.runtime.id, handoff=may_move)
+                except NoRuntime as error:
+                    raise NoRuntimeForImages(error.passed_over, error.headline) from None
+                await self.switch(best.runtime, best.model)
+            self.requirements = wanted
+        if self.runtime.supports_images:  # or else the images are about to be refused
+            self._fallback = replace(self._fallback, has_images=True)
 
     async def suggestion(self) -> RuntimeChoice | None:
         """The best replacement of any cost class for the failed runtime, to offer a person."""
