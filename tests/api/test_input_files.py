@@ -13,7 +13,7 @@ from soba.core.input_files import MAX_FILE_BYTES, check_names
 from support import own_loop, pdf
 from support.command import configure, of_type
 from support.pictures import picture
-from support.script import Fail
+from support.script import Fail, Turn, call
 from support.server import ModelServer
 
 slow = pytest.mark.slow
@@ -156,3 +156,22 @@ def test_matching_honours_vision_and_a_run_with_only_its_files_falls_back(server
         result = soba.run("Go", files={"a": b"1"}, on_event=events.append, **order)
         assert (result.runtime, result.changed) == ("unknown", ("a",))
         assert len(of_type(events, "tool_started")) == 1 and "`a`" in json.dumps(unknown.last)
+
+
+@slow
+@pytest.mark.parametrize("mode", ["auto", "read-only"])
+def test_the_model_still_knows_of_its_files_after_a_compaction(model, workspace, mode):
+    def page(number: int):
+        """Fetch a page."""
+        return f"Page {number}"
+
+    steps = [Turn("word " * 3000, [call("page", number=n)]) for n in range(12)]
+    steps += [call("recall", query="NEEDLE"), "Done."]
+    model.otherwise = lambda body: steps.pop(0) if model.wire.tool_names(body) else "Notes."
+    (workspace / "a.txt").write_text("The owner's.")
+    files = {"a.txt": b"A line of text\n" * 2000 + b"NEEDLE-77"}
+    run(files, mode, {"contextWindow": 32_000}, tools=[page])
+    sent = json.dumps(model.last)
+    assert "next request comes" not in model.last["messages"][1]["content"]
+    assert sent.count("current request came") == 1
+    assert ("is what the request calls `a.txt`" if mode == "auto" else "NEEDLE-77") in sent

@@ -13,12 +13,17 @@ from soba.core.input_files import INPUT_CALL_PREFIX, InputFile, InputFilesError
 from soba.core.markdown import code_span
 from soba.core.messages import ToolCall, ToolMessage, UserMessage
 from soba.core.planned_input import InputDestination, PlannedInput
-from soba.engine.run import Run
+from soba.engine.run import FilesNote, Run
 from soba.engine.run_environment import RunEnvironment
 from soba.engine.tool_pipeline import ToolPipeline
 
 _MAX_RESULT_BYTES = 4000
 _MAX_TRIES = 10
+_IN_FOLDER = "[Soba: the {} with these files, which are in the working folder.]\n{}"
+_NO_LONGER_ATTACHED = (
+    "[Soba: the current request came with these files attached, which are no longer shown. "
+    "Use `recall` to see their text again.]\n{}"
+)
 
 
 async def deliver_files(
@@ -29,7 +34,7 @@ async def deliver_files(
     `pipeline` must not log to the run's conversation, since the model made no such calls. Raises
     InputFilesError.
     """
-    files, notes = run.inputs.files, []
+    files, notes, reminder = run.inputs.files, [], ""
     if folder := environment.input_destination():
         has_acted = run.has_acted
         try:
@@ -37,7 +42,9 @@ async def deliver_files(
         finally:
             # Nothing was overwritten, and the model has done nothing: the run may still move.
             run.has_acted = has_acted
-        notes.append(_locations(files, paths))
+        listing = _listing(files, paths)
+        notes.append(_IN_FOLDER.format("next request comes", listing))
+        reminder = _IN_FOLDER.format("current request came", listing)
     if not (folder and environment.model_can_read_files()):
         from soba.engine.attached_files import attach
 
@@ -52,8 +59,11 @@ async def deliver_files(
             run.emit(Notice(code=InputFilesError.code, message=message, level="warning"))
         else:
             notes.append(text)
+            names = _listing(files, [file.name for file in files])
+            reminder = f"{reminder}\n\n{_NO_LONGER_ATTACHED.format(names)}".lstrip()
             task = replace(task, images=(*task.images, *images))
-    environment.conversation.notes += map(run.mask, notes)
+    run.files_note = FilesNote(run.mask("\n\n".join(notes)), run.mask(reminder))
+    environment.conversation.notes.append(run.files_note.text)
     return task
 
 
@@ -105,8 +115,8 @@ async def _call(plan: PlannedInput, size: int, pipeline: ToolPipeline) -> ToolMe
     return message
 
 
-def _locations(files: Sequence[InputFile], paths: Sequence[str]) -> str:
-    lines = ["[Soba: the next request comes with these files, which are in the working folder.]"]
+def _listing(files: Sequence[InputFile], paths: Sequence[str]) -> str:
+    lines = []
     for file, path in zip(files, paths, strict=True):
         line = f"- {code_span(path)}"
         if path != file.name:

@@ -56,6 +56,14 @@ CANCELLED = stopped("cancelled", "cancelled", "The run was cancelled.")
 _SHARED_WITH_PARENT = (UsageReported, ApprovalRequested, ApprovalResolved)
 
 
+class FilesNote(Struct, frozen=True):
+    """What a run's model is told of the app's files."""
+
+    text: str
+    reminder: str
+    """The short form, for when a compaction or a hand-off has dropped `text`."""
+
+
 class OutputRequest(Struct):
     """How a run's model is being asked for typed output."""
 
@@ -85,6 +93,7 @@ class Run:
         self.answer = ""
         """The same if it was final, until it has been validated as output."""
         self.output_request: OutputRequest | None = None
+        self.files_note: FilesNote | None = None
         self.agent_models: dict[str, str] = {}
         """For each agent runtime that has answered in this run, the model that it last used."""
         self.has_acted = False

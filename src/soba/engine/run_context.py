@@ -15,7 +15,7 @@ from soba.core.formatting import plural
 from soba.core.messages import UserMessage
 from soba.core.protocols import ModelRequest, ToolResult, Toolset
 from soba.engine.conversation import Conversation
-from soba.engine.run import OutputRequest, RunOutcome, stopped
+from soba.engine.run import FilesNote, OutputRequest, RunOutcome, stopped
 from soba.engine.steering import SteeringQueue
 from soba.engine.tool_pipeline import ToolPipeline
 from soba.engine.turn_counter import TurnCounter
@@ -98,6 +98,7 @@ class RunContext(Struct, frozen=True, kw_only=True):
     """Await it just before each model request. It holds a run that must not continue yet."""
     output: OutputRequest | None = None
     """How the model is asked for typed output, if it is."""
+    files_note: FilesNote | None = None
 
     def request(self) -> ModelRequest:
         """The next model request, as things stand."""
@@ -114,10 +115,18 @@ class RunContext(Struct, frozen=True, kw_only=True):
         if self.output and self.output.instruction not in self.conversation.messages:
             self.conversation.add(self.output.instruction)
 
+    def _keep_files_note(self) -> None:
+        if not (note := self.files_note):
+            return
+        texts = (m.text for m in self.conversation.messages if isinstance(m, UserMessage))
+        if not any(note.text in text or note.reminder in text for text in texts):
+            self.conversation.add(UserMessage(note.reminder, author="soba", from_hook=True))
+
     async def update_environment(self) -> None:
         """Tell the model of any change in its surroundings. Await it before each request."""
         names = [tool.spec.name for tool in self.toolset() if self.can_call_tools]
         self.conversation.add_notes()
+        self._keep_files_note()
         self.keep_output_instruction()
         await self.update_prompt(self.conversation, names)
 

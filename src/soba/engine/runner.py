@@ -254,7 +254,8 @@ class Runner:
                 verifier.model_continues()
 
     def _context(self, run: Run, turns: TurnCounter) -> RunContext:
-        return replace(self._parts.context(run, turns), output=run.output_request)
+        context = self._parts.context(run, turns)
+        return replace(context, output=run.output_request, files_note=run.files_note)
 
     async def _is_steered_on(self, context: RunContext) -> bool:
         """Take any message that has come since the answer, and say if the model is to continue."""
@@ -299,6 +300,8 @@ class Runner:
             if run.has_acted:
                 # Of Soba's own messages, a hand-off keeps only the last.
                 notes = [CONTINUE_TASK_MESSAGE.text, verifier.failure_report if verifier else ""]
+                if run.files_note:
+                    notes.append(run.files_note.reminder)
                 if run.output_request:
                     notes.append(run.output_request.instruction.text)
                 text = "\n".join(filter(None, notes))
