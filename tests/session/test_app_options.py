@@ -156,3 +156,12 @@ def test_the_flags_and_the_saved_session(soba):
 
     session = soba.run(messages=EARLIER).session_id
     assert "Hi, Zoë." in soba("sessions", "export", session).stdout
+
+
+@pytest.mark.slow
+def test_a_run_with_no_app_options_does_not_import_their_code(soba):
+    soba.server.play("Done.")
+    imported = soba("Go", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "soba.engine.runner" in imported
+    for name in ("app_options", "app_messages", "input_files", "output_spec", "output_format"):
+        assert name not in imported

@@ -20,7 +20,6 @@ from soba.core.events import Notice
 from soba.core.results import Result
 from soba.core.run_inputs import RunInputs
 from soba.core.text import escape_control_characters
-from soba.session.app_options import parse_app_options
 from soba.session.attachments import load_images
 from soba.session.local import LocalSession, open_local
 from soba.session.options import SessionOptions
@@ -49,9 +48,12 @@ def session_options(config: Config, parsed: argparse.Namespace, stack: ExitStack
     With `--fork`, this saves the copy that the options then resume. An error that ends `stack`
     deletes the copy, if nothing has been added to it.
     """
-    app_options = parse_app_options(
-        parsed.system_prompt, parsed.append_system_prompt, parsed.builtin_tools, None, None
-    )
+    flags = parsed.system_prompt, parsed.append_system_prompt, parsed.builtin_tools
+    app_options = {}
+    if any(flag is not None for flag in flags):
+        from soba.session.app_options import parse_app_options
+
+        app_options = parse_app_options(*flags, None, None)
     latest = parsed.latest and sessions.latest_session_id(config.session_folder, config.workspace)
     if (resume := latest or parsed.session) and parsed.fork:
         from soba.store.forks import deleted_on_failure, fork_session

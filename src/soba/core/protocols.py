@@ -1,7 +1,7 @@
 """The interfaces that the agent loop depends on: a model, tools and an approver."""
 
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from msgspec import Struct
 
@@ -10,9 +10,11 @@ from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.events import Emit, UsageReported
 from soba.core.images import Image
 from soba.core.messages import AssistantMessage, Message, ToolCall, ToolEffect
-from soba.core.output_spec import NativeSchema
 from soba.core.result_extent import ResultExtent, SavedOutput
 from soba.core.results import Result, Usage
+
+if TYPE_CHECKING:
+    from soba.core.output_spec import NativeSchema
 
 
 class ToolSpec(Struct, frozen=True):
@@ -31,7 +33,7 @@ class ModelRequest(Struct, frozen=True):
     tools: Sequence[ToolSpec] = ()
     lowest_reasoning: bool = False
     """Whether to use the least reasoning that the model declares, in place of the session's."""
-    output_schema: NativeSchema | None = None
+    output_schema: "NativeSchema | None" = None
     """What the provider is to hold the model's answer to, if it can."""
     answer_only: bool = False
     """Whether the model has only to correct its answer, and so needs no tool."""

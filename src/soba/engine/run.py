@@ -5,7 +5,7 @@ import copy
 import logging
 from collections.abc import Coroutine
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -30,13 +30,15 @@ from soba.core.events import (
     UsageReported,
 )
 from soba.core.messages import AssistantMessage, ToolEffect, UserMessage
-from soba.core.output_spec import NativeSchema
 from soba.core.results import Result, RunError, RunStatus
 from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
 from soba.engine.conversation import REPLY_INTERRUPTED, Conversation
 from soba.engine.receipt_builder import RunReceiptBuilder
+
+if TYPE_CHECKING:
+    from soba.core.output_spec import NativeSchema
 
 
 class RunOutcome(Struct, frozen=True):
@@ -69,7 +71,7 @@ class OutputRequest(Struct):
 
     instruction: UserMessage
     """Asks for it in words, which every model gets."""
-    native: NativeSchema | None = None
+    native: "NativeSchema | None" = None
     """For the runtime's own mechanism, unless that has refused it."""
     correction: UserMessage | None = None
     """The latest message with the errors of an answer."""

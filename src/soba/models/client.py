@@ -20,11 +20,6 @@ from soba.models.errors import ProviderError
 from soba.models.failure_messages import describe_failure, final_error
 from soba.models.fallbacks import drop_for_lowest_reasoning, drop_rejected_option
 from soba.models.history.outgoing import HistoryMemory, OutgoingRequest
-from soba.models.output_format import (
-    blames_output_schema,
-    drop_output_schema,
-    with_usable_output_schema,
-)
 from soba.models.reasoning import with_lowest_reasoning
 from soba.models.rejected_tools import drop_rejected_tools
 from soba.models.reply_limits import ReplyLimit
@@ -112,7 +107,11 @@ class ModelClient:
             settings, drop_option = self.request_settings, drop_rejected_option
             if request.lowest_reasoning:
                 settings, drop_option = with_lowest_reasoning(settings), drop_for_lowest_reasoning
-            usable = with_usable_output_schema(request, settings)
+            usable = request
+            if request.output_schema:
+                from soba.models import output_format
+
+                usable = output_format.with_usable_output_schema(request, settings)
             try:
                 settings, sent = await outgoing.prepare(repair_request(usable, settings), settings)
                 reply = outgoing.accept(await attempt(settings, sent, emit))
@@ -122,14 +121,18 @@ class ModelClient:
                 fallback, schema = None, usable.output_schema
                 if isinstance(error, ProviderError):
                     fallback = drop_rejected_tools(self.request_settings, error, request.tools)
-                    if schema and blames_output_schema(error):
-                        fallback = drop_output_schema(self.request_settings, error, schema)
+                    if schema and output_format.blames_output_schema(error):
+                        fallback = output_format.drop_output_schema(
+                            self.request_settings, error, schema
+                        )
                 if not fallback and outgoing.repair(error):
                     continue
                 if not fallback and isinstance(error, ProviderError):
                     fallback = drop_option(self.request_settings, error, has_images)
                     if schema and not fallback and error.code == "rejected":  # with no reason given
-                        fallback = drop_output_schema(self.request_settings, error, schema)
+                        fallback = output_format.drop_output_schema(
+                            self.request_settings, error, schema
+                        )
                 if fallback:
                     self.request_settings, code, message = fallback
                     emit(Notice(code=code, message=message, level="warning"))

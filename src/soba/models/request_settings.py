@@ -1,6 +1,6 @@
 """The settings that shape requests to one model, including its vendor's quirks."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
@@ -9,7 +9,9 @@ from soba.config.presets import LOCAL_SERVERS, built_in_id
 from soba.config.providers import VENDORS
 from soba.config.settings import Compatibility, ProviderDefinition, ReasoningTransport, WireName
 from soba.core.models import DefaultReasoning, Reasoning, ReasoningSupport
-from soba.core.output_spec import NativeSchema
+
+if TYPE_CHECKING:
+    from soba.core.output_spec import NativeSchema
 
 
 class ProviderDialect(Struct, frozen=True):
@@ -131,7 +133,7 @@ class RequestSettings(Struct, frozen=True, kw_only=True):
     """The names of the tools that are left out, as the endpoint has rejected their definitions."""
     output_schema_with_tools: bool = False
     """Whether an output schema leaves the model able to call tools."""
-    rejected_output_schema: NativeSchema | None = None
+    rejected_output_schema: "NativeSchema | None" = None
     """The latest output schema that the endpoint has refused, which is left out."""
     # The rest are turned off by `fallbacks` if the endpoint rejects them.
     reasoning_support: ReasoningSupport | None = None

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from soba.config.provider_traits import traits_of
 from soba.config.runtime_registry import RUNTIMES
-from soba.core.input_files import why_not_attachable
 from soba.core.offers import (
     METERED,
     WRITE_FEATURE,
@@ -106,8 +105,10 @@ def _why_inputs_fail(
         return f"`{name}` has no vision."
     if vision is None and "vision" in requirements.needs:
         return f"`{name}` is not known to have vision."
-    if WRITE_FEATURE in (offer.features or ()):
+    if not requirements.files or WRITE_FEATURE in (offer.features or ()):
         return None
+    from soba.core.input_files import why_not_attachable
+
     reason = why_not_attachable(
         requirements.files, model.context_window, may_see_images=vision is not False
     )

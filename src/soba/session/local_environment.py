@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from soba.config.loader import Config
-from soba.core.app_messages import opening_messages
-from soba.core.app_options import lowered_turn_limit
 from soba.core.clock import now
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Event, HostContacted, Notice
@@ -58,6 +56,8 @@ class LocalRunEnvironment(RunEnvironment):
         """Whatever is in `pending_notices` when a run starts is taken out and emitted."""
         super().__init__(log.conversation, secrets, RunLimits.from_settings(config.settings))
         if turns := options.max_turns:
+            from soba.core.app_options import lowered_turn_limit
+
             owners = self.limits.turns if options.access else 0
             self.limits = replace(self.limits, turns=lowered_turn_limit(owners, turns))
         self.session_id = log.id
@@ -171,8 +171,12 @@ class LocalRunEnvironment(RunEnvironment):
         self._session_tools.tracker.keeps_files = run.inputs.keep_files
         began = RunStartLogEntry(run.id, now(), runtime.id, runtime.model, runtime.cost_class)
         self._first_run = not self.conversation.messages
-        given = () if self._log.has_begun else self._options.messages
-        self._log.begin_run(task.text, began, opening_messages(given, run.mask))
+        opening = []
+        if self._options.messages and not self._log.has_begun:
+            from soba.core.app_messages import opening_messages
+
+            opening = opening_messages(self._options.messages, run.mask)
+        self._log.begin_run(task.text, began, opening)
         if not self._first_run:
             for note in self._session_tools.tracker.undo_notes(self.session_id):
                 self.conversation.add(note)

@@ -1,12 +1,11 @@
 """The options with which a local session is opened."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
 from soba.config.loader import StrPath
-from soba.core.app_messages import AppMessage
 from soba.core.budget import Budget
 from soba.core.builtin_tools import FILE_TOOLS, ToolSelection
 from soba.core.offers import Access, MachineOffers, RuntimeChoice, RuntimeRequirements
@@ -15,6 +14,8 @@ from soba.core.questions import AskUser
 from soba.engine.runtime import Runtime
 from soba.engine.tool_pipeline import ToolHooks
 
+if TYPE_CHECKING:
+    from soba.core.app_messages import AppMessage
 HookFunction = Callable[[dict[str, Any]], Any]
 """An app's hook. It gets a script's input, and returns None or a script's answer, or awaits one."""
 
@@ -38,7 +39,7 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     """The names of the built-in tools to offer, if not all."""
     max_turns: int | None = None
     """An app's limit on turns. In a run from a hub, it can only lower the owner's."""
-    messages: Sequence[AppMessage] = ()
+    messages: "Sequence[AppMessage]" = ()
     """An earlier conversation, with which a new session begins."""
     plan: bool = False
     """Whether the session starts by planning."""

@@ -6,7 +6,6 @@ from typing import Any
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from soba.core.models import ReasoningBudget, ReasoningEffort, ReasoningToggle
 from soba.core.protocols import ModelRequest, ToolSpec
-from soba.models.output_format import openai_format
 from soba.models.request_settings import RequestSettings
 from soba.models.wires.cache_markers import CACHE_CONTROL, add_cache_markers
 from soba.models.wires.chat_reader import Reader as Reader
@@ -38,6 +37,8 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
     if request.tools:
         fields["tools"] = [_tool(tool, settings) for tool in request.tools]
     if request.output_schema:
+        from soba.models.output_format import openai_format
+
         schema = openai_format(request.output_schema)
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}
     messages = [{"role": "system", "content": request.system}] if request.system else []

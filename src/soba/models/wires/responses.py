@@ -13,7 +13,6 @@ from soba.core.models import ReasoningEffort
 from soba.core.protocols import ModelRequest
 from soba.core.results import Usage
 from soba.models.errors import provider_error
-from soba.models.output_format import openai_format
 from soba.models.request_settings import RequestSettings
 from soba.models.wires.cache_markers import CACHE_CONTROL
 from soba.models.wires.conversions import own_provider_state, portable_call_id, valid_arguments_json
@@ -57,6 +56,8 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
             for tool in request.tools
         ]
     if request.output_schema:
+        from soba.models.output_format import openai_format
+
         fields["text"] = {"format": {"type": "json_schema", **openai_format(request.output_schema)}}
     items = [item for message in request.messages for item in _items(message, settings)]
     return fields | {"input": _since_compaction(items)}
