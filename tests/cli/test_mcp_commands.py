@@ -13,6 +13,7 @@ def saved(home):
     return json.loads((home / ".soba/config.json").read_text())
 
 
+@pytest.mark.slow
 def test_add_list_and_remove(home, workspace):
     assert "No MCP server" in cli("mcp").stdout
     configure(unknown="kept")
@@ -113,6 +114,7 @@ def test_signing_in(soba, home, browser):
         assert "newer Soba" in warnings()
 
 
+@pytest.mark.slow
 def test_declining_to_sign_in(browser):
     with OddOverHttp(guarded=True) as remote:
         remote.consents = False

@@ -236,6 +236,7 @@ def test_any_file_is_either_loaded_or_refused_by_name(config, file, data):
 
 @settings(max_examples=25)
 @given(value=st.lists(st.text(min_size=1).map("a{}".format), max_size=3), unknown=VALUES)
+@pytest.mark.slow
 def test_what_is_set_comes_back_and_other_keys_stay(config, file, value, unknown):
     configure(future=unknown)
     config("set", "extraInstructions", json.dumps(value))

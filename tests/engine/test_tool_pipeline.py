@@ -86,6 +86,7 @@ def test_a_hook_that_crashes_blocks_a_call_but_never_loses_a_result(soba, server
     assert os.listdir(workspace) == ["first"]
 
 
+@pytest.mark.slow
 def test_a_command_that_exits_with_an_error_is_an_error(agent):
     commands = ["exit 3", "echo a | grep b", "true"]
     agent.play(*map(agent.shell, commands), "Done.")

@@ -68,6 +68,7 @@ def test_translation(tmp_path, monkeypatch):
         assert hub.manage("app", "list")[0]["spent"] == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_hosted_provider_that_fails_at_the_start_is_logged_and_offered_once_well(
     tmp_path, server
 ):

@@ -251,6 +251,7 @@ def test_a_local_session_follows_the_configured_model(ollama, server):
     assert api.run("more", session=session).model == "chatty"
 
 
+@pytest.mark.slow
 def test_a_session_begun_at_a_local_address_is_not_sent_to_a_metered_provider(ollama, server):
     with ModelServer() as local:
         local.play("One.", "Two.")

@@ -52,6 +52,7 @@ def test_commands_share_a_sandbox_that_ends_with_the_session(soba):
     eventually(lambda: has_ended(process))
 
 
+@pytest.mark.slow
 def test_nothing_that_a_command_leaves_reaches_the_next(soba):
     traces = [
         "(setsid env -i sleep 600 >/dev/null 2>&1 &)",

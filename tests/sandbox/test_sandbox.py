@@ -240,6 +240,7 @@ def test_a_command_gets_the_umask_of_now_and_a_temp_folder_that_was_emptied(soba
 
 
 @only_bubblewrap
+@pytest.mark.slow
 def test_many_submodules_need_few_open_files(soba, workspace):
     for number in range(70):
         (module := workspace / f".git/modules/{number}").joinpath("hooks").mkdir(parents=True)

@@ -215,6 +215,7 @@ def test_at_the_turn_limit_one_key_continues(open_screen, server):
     assert said(server) == ["Work", "Go on."]
 
 
+@pytest.mark.slow
 def test_completion_history_and_the_editor(open_screen, server, workspace, home, monkeypatch):
     (workspace / "src").mkdir()
     (workspace / "src/parser.py").touch()

@@ -25,6 +25,7 @@ def tmux():
         run("kill-server")
 
 
+@pytest.mark.slow
 def test_the_live_area_leaves_no_copies(tmux, server):
     def until(wanted):
         deadline = time.monotonic() + 30

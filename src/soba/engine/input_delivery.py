@@ -19,7 +19,7 @@ from soba.engine.tool_pipeline import ToolPipeline
 
 _MAX_RESULT_BYTES = 4000
 _MAX_TRIES = 10
-_IN_FOLDER = "[Soba: the {} with these files, which are in the working folder.]\n{}"
+_IN_FOLDER = "[Soba: the {} with these files, which are in the workspace.]\n{}"
 _NO_LONGER_ATTACHED = (
     "[Soba: the current request came with these files attached, which are no longer shown. "
     "Use `recall` to see their text again.]\n{}"

@@ -60,6 +60,7 @@ def wait_for_end(pid):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_a_file_runs_by_its_path_with_no_key_and_no_network(hub, home, workspace):
     tiny_model.write_gguf(workspace / "tiny.gguf")
     done = cli(*EMBEDDED, *BRIEF, "--model", "./tiny.gguf", "--json", "hi")
@@ -160,6 +161,7 @@ def test_the_process_ends_with_soba(ending, tiny):
     assert not private.exists()
 
 
+@pytest.mark.slow
 def test_cancelling_a_run_ends_its_download(hub, tiny):
     hub.publish("lab/tiny", {"tiny.gguf": tiny.read_bytes()})
     hub.faults.append("hang")

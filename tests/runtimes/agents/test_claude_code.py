@@ -204,6 +204,7 @@ def test_full_asks_nothing_and_its_events_are_normalised(claude, home):
     assert len(claude.server.requests) == 2
 
 
+@pytest.mark.slow
 def test_a_thread_is_steered_bounded_priced_by_the_run_and_survives_its_loss(claude, home):
     def turn(*calls, text=""):
         return Turn(text, list(calls), input_tokens=10_000)

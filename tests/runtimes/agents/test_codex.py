@@ -55,6 +55,7 @@ def probe():
     return asyncio.run(driver.probe(AgentExecutable(need("codex"), dict(os.environ))))
 
 
+@pytest.mark.slow
 def test_auto_works_in_a_sandbox_and_asks_to_leave_it(codex, workspace, home, tmp_path):
     (home / ".ssh").mkdir()
     (home / ".ssh/id").write_text("private words")
@@ -89,6 +90,7 @@ def test_read_only_holds_against_the_owners_settings_and_shows_denials(codex, wo
     assert [event.is_error for event in run.finished] == [True, True]
 
 
+@pytest.mark.slow
 def test_commands_get_a_small_environment_and_only_they_get_the_workspaces_path(
     codex, workspace, home, monkeypatch
 ):

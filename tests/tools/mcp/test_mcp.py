@@ -83,6 +83,7 @@ def test_ask_mode_asks_for_the_others(soba):
     ]
 
 
+@pytest.mark.slow
 def test_a_server_of_only_the_sessionless_protocol(soba, tmp_path):
     """The SDK's server, behind a filter that refuses the handshake."""
     (tmp_path / "new.py").write_text(
