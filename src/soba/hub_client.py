@@ -6,7 +6,9 @@ from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar, Unpack
 
-from soba import api
+from soba.api.callbacks import OnEvent
+from soba.api.opening import SessionKeywords, open_session
+from soba.api.session import Files, Images, Session
 from soba.client.attached_run import AttachedSession, find_run
 from soba.client.hub_requests import decode_answer, fetch, path_segment
 from soba.client.session import hub_connector
@@ -25,6 +27,9 @@ from soba.core.offers import RuntimeMatchResult
 from soba.core.results import Result, RunStatus
 from soba.core.run_inputs import RunInputs
 from soba.engine.app_tools import Tool, adapt_app_tool
+from soba.session.attachments import load_images
+from soba.session.local import LocalSession
+from soba.session.run_keywords import with_run_keywords
 
 T = TypeVar("T")
 
@@ -53,26 +58,26 @@ class Hub:
         """Return the machines that can serve a user, with their offers."""
         return self._fetch(MachineList, f"/v1/users/{path_segment(user, 'user')}/machines").data
 
-    def route(self, **keywords: Unpack[api._SessionKeywords]) -> RuntimeMatchResult:
+    def route(self, **keywords: Unpack[SessionKeywords]) -> RuntimeMatchResult:
         """Explain which runtimes match a run with the keywords of `open_session`. Nothing runs."""
         if keywords.get("session"):
             raise ConfigError("`route` explains the match of a new session. Drop `session`.")
-        request = _wait(api.hub_request(self._with_address(keywords)))
+        request = _wait(_route_request(self._with_address(keywords)))
         return self._fetch(RuntimeMatchResult, "/v1/route", body=request)
 
     def start(
         self,
         prompt: str,
         *,
-        images: api.Images = (),
-        files: api.Files | None = None,
-        **keywords: Unpack[api._SessionKeywords],
+        images: Images = (),
+        files: Files | None = None,
+        **keywords: Unpack[SessionKeywords],
     ) -> RunState:
         """Start a run with the keywords of `soba.run`, and return its state without waiting.
 
         `tools` are only declared here. `attach` answers their calls, and has `on_event`.
         """
-        starting = api.start_on_hub(prompt, images, files, self._with_address(keywords))
+        starting = _start_run(prompt, images, files, self._with_address(keywords))
         return decode_answer(_wait(starting), RunState)
 
     def attach(
@@ -80,7 +85,7 @@ class Hub:
         run_id: str,
         *,
         tools: Iterable[Tool | Callable[..., Any]] = (),
-        on_event: api.OnEvent | None = None,
+        on_event: OnEvent | None = None,
         output: Any = None,
     ) -> Result:
         """Follow a run to its result, from any process. Leaving early does not cancel it.
@@ -100,7 +105,7 @@ class Hub:
         run_id: str,
         *,
         tools: Iterable[Tool | Callable[..., Any]] = (),
-        on_event: api.OnEvent | None = None,
+        on_event: OnEvent | None = None,
         output: Any = None,
     ) -> Result:
         """The asynchronous `attach`. Cancelling it does not cancel the run."""
@@ -109,7 +114,7 @@ class Hub:
             state = await find_run(http, run_id, answers_calls=bool(app_tools))
             attached = AttachedSession(http, self._connect, state, app_tools)
             # Only the hub knows whether the run keeps its files, so `read_file` may always ask.
-            session = api.Session(attached, RunInputs(keep_files=True))
+            session = Session(attached, RunInputs(keep_files=True))
             try:
                 return await session.run("-", on_event=on_event, output=output)
             finally:
@@ -148,7 +153,7 @@ class Hub:
         query = {"user": user, "since": since, "until": until}
         return self._fetch(UsageReport, "/v1/usage", query=query).data
 
-    def _with_address(self, keywords: api._SessionKeywords) -> api._SessionKeywords:
+    def _with_address(self, keywords: SessionKeywords) -> SessionKeywords:
         if "on_event" in keywords:
             raise ConfigError("Nothing waits for the run here. Give `on_event` to `attach`.")
         if "hub" in keywords or "key" in keywords:
@@ -161,6 +166,23 @@ class Hub:
                 return await fetch(http, kind, route, **options)
 
         return _wait(ask())
+
+
+async def _start_run(
+    prompt: str, images: Images, files: Files | None, keywords: SessionKeywords
+) -> bytes:
+    """Create a run for `Hub.start`, and return the hub's answer."""
+    async with open_session(**keywords) as session:
+        assert not isinstance(session._inner, LocalSession)
+        inputs = with_run_keywords(session._defaults, files, None, None)
+        return await session._inner.start(prompt, load_images(images), inputs)
+
+
+async def _route_request(keywords: SessionKeywords) -> object:
+    """The request that a run with these keywords would send, for `Hub.route`."""
+    async with open_session(**keywords) as session:
+        assert not isinstance(session._inner, LocalSession)
+        return session._inner.request("-", None, session._defaults)
 
 
 def _in_event_loop() -> bool:
