@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import inspect
 import re
+import typing
 from pathlib import Path
 
 import msgspec
@@ -17,6 +18,20 @@ from soba.hub.routes import OPERATIONS
 
 HERE = Path(__file__).parent
 DOCS = "\n".join(page.read_text() for page in (HERE.parent / "docs").rglob("*.md"))
+
+NOT_FOR_A_HUB = {
+    "hub",
+    "key",
+    "workspace",
+    "config_path",
+    "overrides",
+    "approve",
+    "hooks",
+    "add_dirs",
+    "save",
+}
+REFUSED = {"python Hub.start": NOT_FOR_A_HUB, "python Hub.route": NOT_FOR_A_HUB | {"session"}}
+"""Keywords that are in a signature, but always raise."""
 
 
 def fields(kind):
@@ -39,18 +54,22 @@ def signature(name, function):
             yield f"{name} argument {place} {one.name}"
         elif one.kind is one.KEYWORD_ONLY:
             yield f"{name} keyword {one.name}"
+        elif one.kind is one.VAR_KEYWORD and typing.get_origin(one.annotation) is typing.Unpack:
+            (keywords,) = typing.get_args(one.annotation)
+            refused = REFUSED.get(name, set())
+            yield from (f"{name} keyword {word}" for word in keywords.__optional_keys__ - refused)
 
 
 def python():
     for name in soba.__all__:
         thing, line = getattr(soba, name), f"python {name}"
         yield line
-        if inspect.isfunction(thing) or thing is soba.Tool:
+        if inspect.isfunction(thing) or thing in (soba.Tool, soba.Hub):
             yield from signature(line, thing)
-        elif thing is soba.Session:
+        if thing in (soba.Session, soba.Hub, soba.Result):
             for method, function in inspect.getmembers(thing, inspect.isfunction):
                 yield from signature(f"{line}.{method}", function) if method[0] != "_" else ()
-        elif inspect.isclass(thing) and issubclass(thing, msgspec.Struct):
+        if inspect.isclass(thing) and issubclass(thing, msgspec.Struct):
             yield from shape(line, thing)
 
 

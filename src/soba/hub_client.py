@@ -150,7 +150,7 @@ class Hub:
 
         The period includes both days, in UTC. It is by default the last 366 days.
         """
-        query = {"user": user, "since": since, "until": until}
+        query = {"user": user, "since": _day(since), "until": _day(until)}
         return self._fetch(UsageReport, "/v1/usage", query=query).data
 
     def _with_address(self, keywords: SessionKeywords) -> SessionKeywords:
@@ -183,6 +183,11 @@ async def _route_request(keywords: SessionKeywords) -> object:
     async with open_session(**keywords) as session:
         assert not isinstance(session._inner, LocalSession)
         return session._inner.request("-", None, session._defaults)
+
+
+def _day(value: datetime.date | str | None) -> datetime.date | str | None:
+    """A `datetime`, which is a `date` too, as its day in UTC. Anything else as it is."""
+    return value.astimezone(datetime.UTC).date() if isinstance(value, datetime.datetime) else value
 
 
 def _in_event_loop() -> bool:

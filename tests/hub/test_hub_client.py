@@ -1,13 +1,14 @@
 """`soba.Hub` against a real hub and worker."""
 
 import asyncio
+import datetime
 import subprocess
 import sys
 
 import pytest
 
 import soba
-from support.hub import until
+from support.hub import Hub, until
 from support.script import Call, Turn, call
 from support.stand_in_worker import FINISHED, StandInWorker
 
@@ -79,7 +80,7 @@ def test_a_run_is_started_here_and_finished_by_whoever_attaches(hub, machine, mo
     assert client.attach(run.id, tools=[find]) == result and asked == [2, 3]
     program = f"import soba; print(soba.Hub().attach({run.id!r}).text)"
     assert subprocess.check_output([sys.executable, "-c", program]) == b"All shipped.\n"
-    (day,) = client.usage("ann")
+    (day,) = client.usage("ann", until=datetime.datetime.now())
     assert (day.requests, day.input_tokens, day.cost) == (4, result.usage.input_tokens, 0)
 
     machine.server.play(Turn("Partly", ending="hang"))
@@ -145,3 +146,26 @@ def test_mistakes_are_refused_before_any_request():
     for user in ("", None):
         with pytest.raises(soba.ConfigError, match="`user`"):
             client.link(user)
+    with pytest.raises(soba.ConfigError, match="`run_id` must be a string, not dict"):
+        client.attach({"id": "run_0"})
+
+
+@pytest.mark.slow
+def test_an_older_hub_serves_a_plain_run_and_is_named_for_what_it_lacks(
+    tmp_path, machine, old_release
+):
+    with Hub(tmp_path / "hub") as hub:
+        hub.variables = machine.variables = old_release
+        app = hub.start().app()
+        machine.pair(app).server.play("Hello.")
+        client = soba.Hub(hub.url, app.key)
+        assert client.attach(client.start("Hi", user="ann").id).text == "Hello."
+        for name, attempt in {
+            "system": lambda: app.run(system="Be brief."),
+            "output": lambda: app.run(output=list[int]),
+            "vision": lambda: app.run(needs=["vision"]),
+            "runs": client.runs,
+            "usage": client.usage,
+        }.items():
+            with pytest.raises(soba.ConfigError, match=f"older Soba, without `{name}`"):
+                attempt()

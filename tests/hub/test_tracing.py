@@ -1,5 +1,6 @@
 """Spans, as a real OTLP collector receives them, and the metrics of usage."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -144,3 +145,47 @@ def test_one_trace_crosses_the_hub_and_the_worker(collector, tmp_path, home, ser
     assert metrics['soba_run_endings_total{code="rejected",cost_class="local"}'] == "1.0"
     assert metrics['soba_tokens_total{cost_class="hosted",direction="output"}'] == "20.0"
     assert float(metrics['soba_cost_dollars_total{cost_class="hosted"}']) > 90e-6
+
+
+STARTER = """
+import soba
+from opentelemetry import trace
+from soba.system import tracing
+
+tracing.start_exporting("shop")
+hub = soba.Hub()
+with trace.get_tracer("shop").start_as_current_span("checkout"):
+    hub.attach(hub.start("Hi", user="ann").id)
+"""
+
+
+def test_a_started_run_joins_the_trace_and_attaching_adds_nothing(collector, tmp_path, machine):
+    with Hub(tmp_path / "hub") as hub:
+        hub.variables = collector.variables | {"OTEL_RESOURCE_ATTRIBUTES": "service.name=eu"}
+        machine.variables = collector.variables
+        app = hub.start().app()
+        machine.pair(app).server.play("Hello.")
+        env = os.environ | collector.variables | {"SOBA_HUB_URL": hub.url, "SOBA_HUB_KEY": app.key}
+        subprocess.run([sys.executable, "-c", STARTER], env=env, check=True)
+        run = "shop: checkout > eu: POST /v1/runs > soba-worker: invoke_agent soba"
+        until(lambda: run in collector.paths())
+    assert len(collector.attributes("invoke_agent soba")) == 1
+
+
+@pytest.mark.parametrize(
+    ("variables", "logged"),
+    [
+        ({"OTEL_TRACES_EXPORTER": "none"}, []),
+        ({"OTEL_BSP_SCHEDULE_DELAY": "-1"}, ["No spans are exported"]),
+        ({"OTEL_EXPORTER_OTLP_TIMEOUT": "2"}, ["Failed to export"]),
+    ],
+)
+def test_a_collector_that_is_off_misconfigured_or_down_costs_a_line_at_most(variables, logged):
+    with Collector() as closed:
+        env = os.environ | closed.variables | variables
+    program = "from soba.system import tracing as t; t.start_exporting('a')"
+    program += "; t.tracer().start_span('b').end()"
+    done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    lines = done.stderr.splitlines()
+    assert done.returncode == 0 and len(lines) == len(logged), done.stderr
+    assert all(map(str.startswith, lines, logged))

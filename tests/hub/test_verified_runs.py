@@ -97,7 +97,7 @@ def test_an_older_hub_refuses_a_check_and_serves_the_rest(tmp_path, machine, old
         hub.variables = old_release
         app = hub.start().app()
         machine.pair(app).server.otherwise = "Done."
-        with pytest.raises(soba.SobaError, match="unknown field `check`"):
+        with pytest.raises(soba.SobaError, match="older Soba, without `check`"):
             app.run(check="true")
         result = app.run()
         assert (result.text, result.verified) == ("Done.", None)

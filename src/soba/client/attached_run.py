@@ -1,6 +1,7 @@
 """Following a run that something else has started, without ever cancelling it."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from soba.client.hub_requests import fetch, path_segment
 from soba.client.posted_run import PostedRun
 from soba.client.session import RemoteSession
 from soba.core.errors import ConfigError, SessionError
-from soba.core.events import ToolRequested
+from soba.core.events import Emit, ToolRequested
 from soba.core.hub_protocol import RunRequest
 from soba.core.hub_responses import RunState
 from soba.core.images import Image
@@ -58,6 +59,12 @@ class AttachedSession(RemoteSession):
         """Stop following. The listener is told of no ending, as the run continues."""
         self._listener = None
         super().cancel()
+
+    def _traced(
+        self, prompt: str, listener: Emit | None
+    ) -> contextlib.AbstractContextManager[Emit | None]:
+        """Make no span, as each attachment would report the run and its tokens once more."""
+        return contextlib.nullcontext(listener)
 
     async def _new_run(
         self, prompt: str, check: str | None, images: Sequence[Image], inputs: RunInputs

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from typing import Any
 
@@ -53,6 +54,10 @@ class Backoff:
             return await self._wait(
                 HubError(code, message), int(retry_after) if retry_after.isdecimal() else None
             )
+        if feature := _unsupported_feature(response, message):
+            raise ConfigError(
+                f"The hub at {self._hub} has an older Soba, without `{feature}`. Update Soba on it."
+            )
         if status == 404 and message == "Not Found.":  # the route itself is unknown
             message = f"There is no hub at {self._hub}. Give its address without /v1."
         if code == "no_runtime":
@@ -66,3 +71,19 @@ class Backoff:
         if time.monotonic() + delay - self._started > self.timeout:
             raise error
         await asyncio.sleep(delay)
+
+
+def _unsupported_feature(response: httpx2.Response, message: str) -> str | None:
+    """The keyword, value or `Hub` method that a hub has refused for being too old, if any.
+
+    The client validates a body first, so a name that the hub does not know is not a typo.
+    """
+    path = response.request.url.path
+    if message.startswith("The body is not what this takes"):
+        found = re.search(r"(?:unknown field|enum value) [`'](\w+)", message)
+        return found[1].removesuffix("_schema") if found else None
+    if message == "Method Not Allowed." and path.endswith("/v1/runs"):
+        return "runs"
+    if message == "Not Found." and re.search(r"(?<!/v1)/v1/usage$", path):
+        return "usage"
+    return None

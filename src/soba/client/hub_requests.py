@@ -8,6 +8,7 @@ import msgspec
 
 from soba.client.backoff import Backoff, HubError
 from soba.config.validation import convert_or_raise
+from soba.core.errors import ConfigError
 from soba.core.hub_protocol import Name
 from soba.core.text import replace_surrogates
 
@@ -18,6 +19,8 @@ _RETRY_SECONDS = 10
 
 def path_segment(value: str, what: str) -> str:
     """Escape an id for a path, in which even `..` would be resolved. Raises ConfigError."""
+    if not isinstance(value, str):
+        raise ConfigError(f"`{what}` must be a string, not {type(value).__name__}.")
     convert_or_raise(value, Name, f"`{what}`")
     return quote(replace_surrogates(value), safe="").replace(".", "%2E")
 

@@ -147,8 +147,7 @@ class RemoteSession:
         await self.cancel_and_wait()
         if self._http.is_closed:
             raise SessionError("The session is closed.")
-        prompt = replace_surrogates(prompt)
-        with traced(prompt, listener, remote=True) as self._listener:
+        with self._traced(prompt, listener) as self._listener:
             self._listener_error, self._cancelled = None, False
             self._cancel_requested, self._abandoned = asyncio.Event(), asyncio.Event()
             self._task = asyncio.create_task(self._run(prompt, check, images, inputs))
@@ -179,6 +178,11 @@ class RemoteSession:
             keep_files=inputs.keep_files,
             metadata=dict(inputs.metadata) or None,
         )
+
+    def _traced(
+        self, prompt: str, listener: Emit | None
+    ) -> contextlib.AbstractContextManager[Emit | None]:
+        return traced(prompt, listener, remote=True)
 
     async def _new_run(
         self, prompt: str, check: str | None, images: Sequence[Image], inputs: RunInputs

@@ -32,8 +32,11 @@ def start_exporting(service: str) -> bool:
 
     Returns False if they do, and the `otel` extra is not installed.
     """
-    if not any(map(os.environ.get, _ENDPOINT_VARIABLES)):
+    is_refused = os.environ.get("OTEL_TRACES_EXPORTER", "").lower() == "none"
+    if is_refused or not any(map(os.environ.get, _ENDPOINT_VARIABLES)):
         return True
+    import logging
+
     try:
         from opentelemetry import trace
         from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -42,10 +45,18 @@ def start_exporting(service: str) -> bool:
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
     except ImportError:
         return False
-    name = os.environ.get("OTEL_SERVICE_NAME") or service
-    provider = TracerProvider(resource=Resource.create({"service.name": name}))
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    trace.set_tracer_provider(provider)
+    resource = Resource.create()
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": service}))
+    # While a collector is down, the exporter warns at each retry. One error a batch is enough.
+    logging.getLogger(OTLPSpanExporter.__module__).setLevel(logging.ERROR)
+    try:
+        provider = TracerProvider(resource=resource)
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    except ValueError as error:
+        logging.getLogger("soba").warning("No spans are exported. Check OTEL_*: %s", error)
+    else:
+        trace.set_tracer_provider(provider)
     return True
 
 
