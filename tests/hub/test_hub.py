@@ -155,6 +155,7 @@ def test_the_openai_client(hub, machine, server, runtime, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_a_run_outlives_the_hub_and_is_never_begun_twice(hub, machine):
     app, model, results = hub.app(), machine.server, []
     machine.pair(app)

@@ -56,6 +56,7 @@ export function events(event: Streamed): string {
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 @pytest.mark.skipif(not (GENERATOR or os.environ.get("CI")), reason="needs openapi-typescript")
 def test_it_compiles_strictly_and_answers_a_tool_call(tmp_path, workspace):
     built = shutil.ignore_patterns("node_modules", "dist", "hub.d.ts")

@@ -25,7 +25,7 @@ def with_converted_output(result: Result, spec: OutputSpec) -> Result:
     if result.status != "completed":
         return result
     if lacks_output(result):
-        message = "The hub gave no `output`. Update Soba on it."
+        message = "The run has no `output`. Give `output` when you start it."
     else:
         try:
             return replace(result, output=convert_output(spec, result.output))
