@@ -167,3 +167,14 @@ def test_erasing_a_user_keeps_the_budget_and_spares_everyone_else(hub, server):
     assert "user has no budget left" in app.start(user=user, accept=["hosted"]).text
     assert usage(app, user=user)["hosted"]["cost"] == 0.01001
     assert [one.state(run)["result"]["text"] for one, run in spared] == ["Kept."] * 2
+
+
+@on_sqlite
+def test_erasing_a_hosted_run_while_it_reads_its_files_is_no_fault(hub, server):
+    app, files = hub.app("Shop", "--monthly-budget", 5), {f"{n}.txt": "YQ==" for n in range(40)}
+    server.otherwise = "Done."
+    for _ in range(3):
+        run = app.start(accept=["hosted"], files=files).json()["id"]
+        assert app.http.delete(f"/v1/runs/{run}").status_code == 204
+    assert app.run(accept=["hosted"]).text == "Done."
+    assert "fault" not in (hub.home / "log").read_text()

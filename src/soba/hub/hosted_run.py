@@ -15,6 +15,7 @@ from soba.core.app_messages import opening_messages
 from soba.core.app_options import lowered_turn_limit
 from soba.core.events import Emit, Event, Notice, RunStarted
 from soba.core.hub_protocol import CancelRun, EventBatch, StartRun, ToolOrApprovalReply
+from soba.core.input_files import InputFilesError
 from soba.core.messages import UserMessage
 from soba.core.protocols import ToolProtocol
 from soba.core.results import Result
@@ -29,6 +30,7 @@ from soba.engine.run_context import RunLimits
 from soba.engine.run_environment import RunEnvironment
 from soba.engine.runner import Runner
 from soba.hub import run_inputs, runs, session_handoff, tables
+from soba.hub.errors import ApiError
 from soba.hub.event_recorder import EventRecorder
 from soba.hub.hosted_budget import HostedBudget
 from soba.hub.hosted_prompt import HostedPrompt
@@ -95,6 +97,10 @@ class HostedRun:
             # The run has ended all the same, and its last events tell the app so.
             await finishes_within(self._store_events, _LAST_STORE_SECONDS)
             raise
+        except (ApiError, InputFilesError):
+            # Erasing a run ends it, and takes away the files that it may still be reading.
+            if not (await hub.db.run_with_retry(runs.find, start.run)).erased:
+                raise
         finally:
             storing.cancel()
 
