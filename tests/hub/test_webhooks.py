@@ -296,3 +296,14 @@ def test_https_goes_through_the_proxy_and_is_verified(hub, hooked, tmp_path):
         until(lambda: "CERTIFICATE_VERIFY_FAILED" in log_of(hub))
         assert [posted.id for posted in receiver.wait("/hook")] == ids
         assert proxy.requested == {("shop.example", 443), ("wrong.example", 443)}
+
+
+def test_erasing_a_run_drops_only_its_waiting_webhooks(hub, hooked, receiver, server):
+    with WebhookReceiver() as closed:
+        app = hooked(closed.url + "/hook")
+    server.otherwise = "Done."
+    erased, kept = hosted_run(app), hosted_run(app)
+    app.http.delete(f"/v1/runs/{erased}")
+    assert app.set()["webhook_pending"] == 1
+    app.set("--webhook", receiver.url + "/hook")
+    assert receiver.wait("/hook")[0].data["run_id"] == kept

@@ -21,7 +21,13 @@ _BATCH_SIZE = 20
 def erase_run(db: sa.Connection, run_id: str, app_id: str) -> list[RunRow]:
     """Erase a run, and return it if it had to be cancelled first. Fails with 404."""
     run = run_store.find(db, run_id, app_id, lock=True)
-    return [] if run.erased else _erase(db, [run])
+    if run.erased:
+        return []
+    waiting = sa.select(*webhook_deliveries.c["id", "body"])
+    rows = db.execute(waiting.filter_by(app_id=app_id, user_id=run.user_id))
+    ids = [row.id for row in rows if run.id.encode() in row.body]
+    db.execute(webhook_deliveries.delete().where(webhook_deliveries.c.id.in_(ids)))
+    return _erase(db, [run])
 
 
 def erase_user_runs(
