@@ -118,3 +118,18 @@ def test_an_older_worker_gets_the_messages_in_its_prompt(app, machine, server, o
     assert first.runtime == "house"
     app.run("ASK2", session=first.session_id, accept=["local"], handoff=True)
     assert said(machine.server) == "ASK0 SAY0 ASK1 SAY1 ASK2"
+
+
+@sqlite_only
+def test_an_older_worker_is_passed_over_only_for_what_it_would_ignore(app, machine, old_release):
+    machine.variables = old_release
+    machine.pair(app).server.play("SAY1")
+    used = {"system": "x", "instructions": "x", "builtin_tools": [], "max_turns": 1}
+    used |= {"messages": EARLIER, "files": {"a": ""}, "output_schema": {}, "keep_files": True}
+    for name, value in used.items():
+        refused = app.start(accept=["local"], **{name: value})
+        assert refused.is_error and f"cannot take `{name}`" in refused.text
+    empty = {"instructions": "", "messages": [], "files": {}, "images": [], "keep_files": False}
+    assert app.http.post("/v1/route", json={"user": "ann", **empty}).json()["choices"]
+    run = app.start(accept=["local"], metadata={"a": "b"}, **empty).json()["id"]
+    assert app.ended(run)["result"]["text"] == "SAY1"

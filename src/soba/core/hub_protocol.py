@@ -106,7 +106,7 @@ class RouteRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
         needs = self.needs
         if self.check and "shell" not in needs:
             needs = (*needs, "shell")
-        used = tuple(name for name in RUN_FEATURES if getattr(self, name) not in (None, False))
+        used = tuple(name for name in RUN_FEATURES if self._uses(name))
         if "vision" in needs and "images" not in used:  # an older worker would drop the start
             used = (*used, "images")
         return RuntimeRequirements(
@@ -120,6 +120,12 @@ class RouteRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
             max_cost=self.max_cost or 0,
             features=(CHECK_FEATURE, *used) if self.check else used,
         )
+
+    def _uses(self, field: str) -> bool:
+        """Whether a worker that ignored `field` would run something other than was asked."""
+        value = getattr(self, field)
+        # An empty list of tools takes them all away, and an empty schema still asks for JSON.
+        return value is not None if field in ("builtin_tools", "output_schema") else bool(value)
 
 
 class RunRequest(RouteRequest, frozen=True, kw_only=True):
