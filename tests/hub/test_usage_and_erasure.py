@@ -178,3 +178,11 @@ def test_erasing_a_hosted_run_while_it_reads_its_files_is_no_fault(hub, server):
         assert app.http.delete(f"/v1/runs/{run}").status_code == 204
     assert app.run(accept=["hosted"]).text == "Done."
     assert "fault" not in (hub.home / "log").read_text()
+
+
+@on_sqlite
+def test_a_machine_reports_spending_of_less_than_a_cent(hub, machine):
+    machine.pair(app := hub.app(), "--runtime", "paid", "--monthly-budget", 5)
+    machine.server.play(reply())
+    app.run(accept=["own-key"], max_cost=1)
+    assert until(lambda: app.machines()[0]["grant"]["spent"]) == 0.001

@@ -69,7 +69,7 @@ class GrantWorker:
         """The message that tells the hub the current offers, the grant's terms and its spending."""
         grant = self.state.grant
         summary = hub_protocol.GrantSummary(
-            grant.access, grant.runtimes, grant.monthly_budget, round(self.state.ledger.spent, 2)
+            grant.access, grant.runtimes, grant.monthly_budget, round(self.state.ledger.spent, 9)
         )
         return WorkerStatus(
             hub_protocol.VERSION,
