@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import random
 import re
+import sqlite3
 
 import pytest
 
 from soba.hub import retention, tables
-from soba.hub.database import Database
+from soba.hub.database import Database, DatabaseUnavailable
 
 
 @pytest.mark.slow
@@ -36,3 +37,22 @@ def test_rows_that_shared_pages_with_others_leave_nothing(tmp_path):
         assert leftovers()
         asyncio.run(database.overwrite_deleted())
         assert not leftovers()
+
+
+@pytest.mark.slow
+def test_a_reader_in_the_way_is_reported_and_erasing_can_be_repeated(tmp_path):
+    async def erase(database, reader):
+        reader.execute("BEGIN")
+        reader.execute("SELECT * FROM runs").fetchall()
+        with pytest.raises(DatabaseUnavailable):
+            await database.overwrite_deleted()
+        reader.rollback()
+        await asyncio.gather(database.overwrite_deleted(), database.overwrite_deleted())
+        return await database.run(lambda db: db.exec_driver_sql("PRAGMA busy_timeout").scalar())
+
+    with (
+        contextlib.closing(Database(str(path := tmp_path / "hub.db"))) as database,
+        contextlib.closing(sqlite3.connect(path)) as reader,
+    ):
+        assert asyncio.run(erase(database, reader)) == 30_000
+        assert (tmp_path / "hub.db-wal").stat().st_size == 0

@@ -55,7 +55,8 @@ class Database:
         )
         self._healthy_since: float | None = time.monotonic()
         self._last_success = time.monotonic()
-        self._last_overwrite = 0.0
+        self._overwriting = asyncio.Lock()
+        self._last_overwrite = self._next_overwrite = 0.0
         self._autocommit_engine = (
             self.engine.execution_options(isolation_level="AUTOCOMMIT")
             if self.supports_replicas
@@ -130,16 +131,23 @@ class Database:
 
     async def overwrite_deleted(self) -> None:
         """Remove what was deleted so far from SQLite's file and from its write-ahead log."""
-        if not self.supports_replicas:
-            loop = asyncio.get_running_loop()
-            await loop.run_in_executor(self._threads, self._overwrite, time.monotonic())
+        if self.supports_replicas:
+            return
+        asked = time.monotonic()
+        async with self._overwriting:
+            if self._last_overwrite > asked:  # one pass serves all who were waiting for it
+                return
+            await asyncio.sleep(max(0, self._next_overwrite - time.monotonic()))
+            await asyncio.get_running_loop().run_in_executor(self._threads, self._overwrite)
 
-    def _overwrite(self, submitted: float) -> None:
-        if self._last_overwrite <= submitted:  # one pass serves all who were waiting for it
-            started = time.monotonic()
-            if not sqlite_erasure.overwrite_deleted(self.engine):
-                raise DatabaseUnavailable
-            self._last_overwrite = started
+    def _overwrite(self) -> None:
+        started = time.monotonic()
+        succeeded = sqlite_erasure.overwrite_deleted(self.engine)
+        # A pass holds up every transaction, so passes get at most a quarter of the time.
+        self._next_overwrite = started + 4 * (time.monotonic() - started)
+        if not succeeded:
+            raise DatabaseUnavailable
+        self._last_overwrite = started
 
     def close(self) -> None:
         """Cancel queued work, wait for running transactions, and close the connections."""

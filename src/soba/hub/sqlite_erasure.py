@@ -9,8 +9,10 @@ import sqlite3
 
 import sqlalchemy as sa
 
-_MAX_VACUUM_BYTES = 32 << 20
+_MAX_VACUUM_BYTES = 8 << 20
 """Only VACUUM removes the stale copies. It rewrites all the data, and the hub waits meanwhile."""
+_BUSY_MILLISECONDS = 500
+"""The hub also waits while this does, and a backup may read for minutes."""
 _USED_BYTES = (
     "SELECT (page_count - freelist_count) * page_size "
     "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
@@ -22,7 +24,10 @@ def overwrite_deleted(engine: sa.Engine) -> bool:
     # The driver's own connection, as neither statement can run in a transaction.
     with contextlib.closing(engine.raw_connection()) as connection:
         cursor = connection.cursor()
+        cursor.execute("PRAGMA busy_timeout")
+        usual_timeout = cursor.fetchall()[0][0]
         try:
+            cursor.execute(f"PRAGMA busy_timeout={_BUSY_MILLISECONDS}")
             cursor.execute(_USED_BYTES)
             if cursor.fetchall()[0][0] <= _MAX_VACUUM_BYTES:
                 cursor.execute("PRAGMA temp_store=MEMORY")
@@ -31,3 +36,5 @@ def overwrite_deleted(engine: sa.Engine) -> bool:
             return not cursor.fetchall()[0][0]
         except sqlite3.OperationalError:
             return False
+        finally:
+            cursor.execute(f"PRAGMA busy_timeout={usual_timeout}")
