@@ -18,7 +18,7 @@ from soba.hub.webhook_queue import Delivery, Failure
 _POLL_SECONDS = 1
 """How often to look for retries, and for deliveries that another replica has left."""
 _LOG_SECONDS = 60
-_MAX_LOOKUP_THREADS = 512
+_MAX_LOOKUP_THREADS = 64
 _log = logging.getLogger("soba.hub")
 
 
@@ -32,7 +32,7 @@ class WebhookSender:
         self._in_flight: dict[asyncio.Task[None], Delivery] = {}
         self._quiet_until: dict[str, float] = {}
         # Host names are looked up in this pool. The default one is so small that a single app's
-        # dead name server could fill it. A thread starts only when it is needed.
+        # dead name server could fill it. It also bounds how many images are resized at once.
         self._loop.set_default_executor(ThreadPoolExecutor(_MAX_LOOKUP_THREADS))
         sa.event.listen(db.engine, "checkin", self._after_transaction)
 
