@@ -281,8 +281,9 @@ def test_a_sqlite_hub_moves_whole(tmp_path, cluster, machine):
         assert "There is no hub" in refusal("move", "--to", address)
         app, events = hub.start().app(), []
         machine.pair(app).server.play("First.", "Second.")
-        first = app.run(on_event=events.append)
+        first = app.run(on_event=events.append, files={"a.txt": b"text"}, keep_files=True)
         before = app.events(events[0].run_id)
+        usage = app.http.get("/v1/usage").json()["data"]
         assert "Stop the hub first" in refusal("move", "--to", address)
         hub.kill()
         assert hub.manage("move", "--to", address)["events"] == len(before)
@@ -298,6 +299,8 @@ def test_a_sqlite_hub_moves_whole(tmp_path, cluster, machine):
         )
         hub.start()
         assert app.events(events[0].run_id) == before
+        assert first.read_file("a.txt") == b"text"
+        assert usage and app.http.get("/v1/usage").json()["data"] == usage
         until(lambda: app.machines()[0]["online"])  # its pauses grew while the hub was down
         assert app.run(session=first.session_id).text == "Second."
         assert query(address, "SELECT count(*) FROM runs") == [(2,)]
