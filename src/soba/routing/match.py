@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from soba.config.provider_traits import traits_of
 from soba.config.runtime_registry import RUNTIMES
 from soba.core.offers import (
+    CHECK_FEATURE,
     METERED,
     WRITE_FEATURE,
     MachineOffers,
@@ -81,7 +82,8 @@ def _evaluate_offer(
     features = offer.features or ()
     if missing_features := [one for one in requirements.features if one not in features]:
         fields = " or ".join(f"`{one}`" for one in missing_features)
-        return f"It cannot take {fields}: its machine has an older Soba, or no sandbox."
+        other_cause = ", or no sandbox" if CHECK_FEATURE in missing_features else ""
+        return f"It cannot take {fields}: its machine has an older Soba{other_cause}."
     if reason := _why_inputs_fail(offer, model, requirements):
         return reason
     if (tool_needs or requirements.app_tools) and not model.tools:
