@@ -1,6 +1,7 @@
 """Gives every test a scratch home, a scratch workspace and a clean environment."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -22,6 +23,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# A shell's background job inherits an ignored SIGINT, and the tests of Ctrl-C need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 NOBODY = "http://127.0.0.1:9"
 FIRST_RELEASE = "4e33222c9e77443d5f878a176db158a2c59a9387"
