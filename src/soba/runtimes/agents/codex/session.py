@@ -265,6 +265,8 @@ class CodexSession:
             case "item/commandExecution/outputDelta":
                 self._translator.command_output(params["itemId"], params["delta"])
             case "item/started":
+                if params["item"]["type"] != "userMessage":
+                    self._steering.note_model_activity()
                 self._translator.item_started(params["item"])
             case "item/completed":
                 await self._translator.item_completed(params["item"])
@@ -279,6 +281,7 @@ class CodexSession:
                 message = error_message(params["error"])
                 emit(events.RetryNotice(message=message))
             case "thread/tokenUsage/updated":  # it comes once a request's calls are done
+                self._steering.note_model_activity()
                 await self._translator.finish_unreported()
                 answered = self._translator.flush_message(last=True)
                 is_new_turn = self._record_usage(params) and not answered

@@ -25,6 +25,7 @@ class CodexSteering:
         self._steer = steer
         self._unread: list[str] = []
         self._unsent: list[str] = []
+        self._unanswered: list[str] = []
         self._is_in_script = False
 
     async def send(self, *, turn_follows: bool) -> None:
@@ -53,9 +54,18 @@ class CodexSteering:
         for part in item.get("content") or ():
             if part.get("text") in self._unread:
                 self._unread.remove(part["text"])
+                self._unanswered.append(part["text"])
+
+    def note_model_activity(self) -> None:
+        """Handle a sign that Codex has asked its model, which has then had what was read."""
+        self._unanswered = []
 
     async def take_unsent(self) -> list[str]:
-        """Take what has missed the turn that has just ended, for the prompt of another."""
-        unsent, self._unsent, self._unread = self._unsent, [], []
+        """Take what has missed the turn that has just ended, for the prompt of another.
+
+        A message that arrives as a turn ends joins Codex's history, but no request follows it.
+        """
+        unsent = self._unanswered + self._unsent
+        self._unanswered, self._unsent, self._unread = [], [], []
         self._is_in_script = False
         return unsent + await self._bridge.steering(turn_follows=False)
