@@ -1,6 +1,7 @@
 """A whole Claude Code and Codex set-up: before an import, after one, and what Soba says of it."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -120,7 +121,7 @@ def test_the_interface_and_doctor_list_each_file_with_its_size(setup, soba, work
     write(".claude/rules/binary.md", b"\0\1")
     summary = f"{LOADED} Left out: 1 file (soba doctor). {NOT_IMPORTED}"
     with Screen(*soba.flags, size=(50, 250)) as ui:
-        assert summary in ui.idle().text
+        ui.until(re.escape(summary)).idle()
         ui.enter("/context").until(rf"\nCLAUDE\.md +{size} B\n").until(r"sql\.md +\d+ B, waits for")
     report = cli("doctor").stdout
     assert f"\n  CLAUDE.md: {size} B\n" in report and NOT_IMPORTED in report

@@ -118,7 +118,8 @@ def test_a_shared_command_reaches_the_model_and_a_private_one_does_not(ui, serve
     # What is left in the background holds the pipe, and neither blocks nor dies of it.
     left = "(until test -e go; do sleep 0.02; done; echo LATE$((1+1)); touch lived) &"
     ui.idle().enter(f"!!{left}").until("exit 0 · ").idle()
-    ui.enter("!touch go; until test -e lived; do sleep 0.02; done; exit 7").until("exit 7").idle()
+    ui.enter("!touch go; until test -e lived; do sleep 0.02; done; exit 7")
+    ui.until(r"(?m)^exit 7").idle()  # not the echo of the command
     assert not server.requests
     ui.paste("!!touch pasted").press("\r").until("Seen.").idle()
     first, second, third, task = said(server)
