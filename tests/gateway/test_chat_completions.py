@@ -2,6 +2,7 @@
 
 import asyncio
 
+import openai
 import pytest
 
 from soba.config.loader import load
@@ -29,14 +30,14 @@ def ask(app, model, content="Hi", **fields):
 def test_translation(tmp_path, monkeypatch):
     with (
         ModelServer(messages) as claude,
-        ModelServer(responses) as openai,
+        ModelServer(responses) as gpt,
         ModelServer(ollama_chat) as llama,
         Hub(tmp_path / "hub") as hub,
     ):
-        claude.otherwise = openai.otherwise = llama.otherwise = "Served."
-        openai.routes["/v1/models"] = {"data": [{"id": "gpt-6-astra"}, {"id": "gpt-4.1"}]}
-        openai.routes["/v1/chat/completions"] = whole(Turn("By chat.", input_tokens=1))
-        monkeypatch.setenv("OPENAI_BASE_URL", openai.url)
+        claude.otherwise = gpt.otherwise = llama.otherwise = "Served."
+        gpt.routes["/v1/models"] = {"data": [{"id": "gpt-6-astra"}, {"id": "gpt-4.1"}]}
+        gpt.routes["/v1/chat/completions"] = whole(Turn("By chat.", input_tokens=1))
+        monkeypatch.setenv("OPENAI_BASE_URL", gpt.url)
         monkeypatch.setenv("OPENAI_API_KEY", "dummy-key")
         levels = {"control": "effort", "supportedEfforts": ["low"]}
         own = [claude.provider("claude", pricing=PRICE, reasoning=levels), llama.provider("llama")]
@@ -56,9 +57,9 @@ def test_translation(tmp_path, monkeypatch):
         assert llama.last["options"]["seed"] == 0
 
         assert "By chat." in ask(app, "openai", response_format=SCHEMA, max_tokens=50).text
-        assert openai.received[-1].body["max_completion_tokens"] == 50
+        assert gpt.received[-1].body["max_completion_tokens"] == 50
         assert "Served." in ask(app, "openai").text
-        openai.play(Fail(404, "404 page not found"))
+        gpt.play(Fail(404, "404 page not found"))
         assert all("By chat." in ask(app, "openai").text for _ in range(2))
 
         content, end = messages.stream(Turn("No", input_tokens=10**6))
@@ -93,3 +94,20 @@ def test_an_offer_outlasts_a_busy_provider_but_not_a_refused_key(server):
     for status, kept in ((503, (offer,)), (401, ())):
         server.routes["/v1/models"] = Fail(status)
         assert offers(offer) == kept
+
+
+@pytest.mark.slow
+def test_only_the_first_chunk_has_the_role_on_every_wire(endpoint):
+    client = openai.OpenAI(
+        base_url=f"{endpoint.hub.url}/v1",
+        api_key=endpoint.app.key,
+        default_headers={"Soba-Accept": "local, hosted"},
+        http_client=endpoint.app.http,
+    )
+    for wire in ("responses", "messages", "ollama"):
+        endpoint.servers[wire].otherwise = "An answer in several pieces."
+        for model in (f"own-{wire}", f"hosted-{wire}"):
+            history = [{"role": "user", "content": "Hi"}]
+            with client.chat.completions.stream(model=model, messages=history) as stream:
+                message = stream.get_final_completion().choices[0].message
+            assert (message.role, message.content) == ("assistant", "An answer in several pieces.")

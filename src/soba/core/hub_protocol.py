@@ -50,6 +50,7 @@ DETECT_FEATURE = "detect"
 """The feature of a worker that answers `DetectOffers`."""
 
 Priority = Literal["interactive", "batch"]
+ApiFormatName = Literal["chat", "responses", "messages", "embeddings"]
 
 QUEUE_FEATURE = "queue"
 """The feature of a worker that asks for each run with `TakeRuns`, when it has a slot for it."""
@@ -295,12 +296,14 @@ class SetDefaultModel(Struct, frozen=True, tag="set_default"):
     model: str | None
 
 
-class StartCompletion(Struct, frozen=True, tag="complete"):
-    """Asks a worker to serve one Chat Completions request, which is `body`."""
+class StartCompletion(Struct, frozen=True, tag="complete", omit_defaults=True):
+    """Asks a worker to serve one request to a model, which is `body`."""
 
     id: Id
     choice: RuntimeChoice
     body: dict[str, Any]
+    format: ApiFormatName = "chat"
+    """Any other is sent only for an offer that has the format's entry of `FORMAT_FEATURES`."""
 
 
 class CancelCompletion(Struct, frozen=True, tag="drop"):

@@ -23,6 +23,12 @@ RUN_FEATURES = (
     *("images", "files", "output_schema", "keep_files"),
 )
 """The fields of a run request that the first release's worker would ignore. Each is a feature."""
+FORMAT_FEATURES = {
+    "responses": "/v1/responses",
+    "messages": "/v1/messages",
+    "embeddings": "/v1/embeddings",
+}
+"""The feature of each API format that the first release's worker would take for chat."""
 
 Access = Literal["none", "read", "write"]
 """How much of its folder a grant gives to an app."""
@@ -44,6 +50,15 @@ class OfferedModel(Struct, frozen=True, omit_defaults=True):
     pricing: Pricing | None = None
     vision: bool | None = None
     """Whether the model takes images, if that is known."""
+
+
+class OfferedEmbeddingModel(Struct, frozen=True, omit_defaults=True):
+    """A model that an offered runtime can make embeddings with."""
+
+    id: str
+    cost_class: CostClass | None = None
+    """Set only if it differs from the offer's."""
+    pricing: Pricing | None = None
 
 
 class RuntimeOffer(Struct, frozen=True, kw_only=True):
@@ -71,6 +86,8 @@ class RuntimeOffer(Struct, frozen=True, kw_only=True):
 
     An older worker ignores the fields that it does not know, so it must not get a run that has one.
     """
+    embedding_models: tuple[OfferedEmbeddingModel, ...] = ()
+    """The models that make embeddings. They cannot serve a run, so none is among `models`."""
 
 
 class UnavailableRuntime(Struct, frozen=True):
@@ -105,6 +122,8 @@ class RuntimeRequirements(Struct, frozen=True, kw_only=True):
     has_images: bool = False
     """Unlike the need `vision`, this admits a model of which it is unknown whether it sees them."""
     files: dict[str, StoredFile] = {}
+    embeddings: bool = False
+    """Whether `model` must be one of an offer's `embedding_models`."""
 
 
 class RuntimeChoice(Struct, frozen=True, omit_defaults=True):

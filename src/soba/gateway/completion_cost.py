@@ -1,21 +1,17 @@
-"""What a Chat Completions request may cost before it is sent, and what it did cost."""
+"""What a request may cost before it is sent, and what it did cost."""
 
-from collections.abc import Iterator
-from typing import Any
-
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from soba.core.accounting import estimate_tokens
-from soba.core.budget import IMAGE_TOKENS, Budget, RequestSize, Reservation
+from soba.core.budget import Budget, RequestSize, Reservation
 from soba.core.errors import ModelError
 from soba.core.models import FREE
 from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
+from soba.gateway.inbound_request import InboundRequest
 from soba.models.wires.stream_parser import ModelStreamParser
 from soba.runtimes.model_runtime import ModelRuntime
 
-_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens")
 _MIN_DEFAULT_LIMIT = 1024
 
 
@@ -57,50 +53,35 @@ class CompletionUsage(Struct):
 
 
 async def reserve_completion(
-    budget: Budget, runtime: ModelRuntime, body: dict[str, Any]
-) -> tuple[dict[str, Any], Reservation]:
-    """Reserve a completion's greatest cost, and return the body whose output limit keeps to it.
+    budget: Budget, runtime: ModelRuntime, request: InboundRequest
+) -> tuple[InboundRequest, Reservation]:
+    """Reserve a completion's greatest cost, and return it with an output limit that keeps to it.
 
     Settle with `CompletionUsage.dollars`. Raises BudgetSpent, or ModelError with the code
     `rejected` if the request's own limit is invalid.
     """
-    pricing, input_tokens = runtime.info.pricing or FREE, estimate_input_tokens(body)
-    limits = {key: body[key] for key in _LIMIT_FIELDS if body.get(key) is not None}
+    pricing, body, input_tokens = runtime.info.pricing or FREE, request.body, request.input_tokens
+    limits = {key: body[key] for key in request.limit_fields if body.get(key) is not None}
     if pricing == FREE:  # it needs no limit
-        return body, await budget.reserve(RequestSize(pricing, input_tokens, 1))
+        return request, await budget.reserve(RequestSize(pricing, input_tokens, 1))
     if not all(map(_is_limit, limits.values())):
         message = "An output limit must be a whole number from 1 to 2,147,483,647."
         raise ModelError("rejected", message)
     if not limits:
         # Some servers refuse a request whose input and limit together exceed the window.
         room = max(runtime.context_window - input_tokens, _MIN_DEFAULT_LIMIT)
-        limits = {"max_tokens": min(runtime.request_settings.max_output, room)}
+        limits = {request.limit_fields[0]: min(runtime.request_settings.max_output, room)}
     # Given both fields, a provider may obey either.
     reservation = await budget.reserve(RequestSize(pricing, input_tokens, max(limits.values())))
     lowered = {key: min(limit, reservation.max_output) for key, limit in limits.items()}
-    return body | lowered, reservation
+    return replace(request, body=body | lowered), reservation
 
 
-def output_limit(body: dict[str, Any]) -> int | None:
+def output_limit(request: InboundRequest) -> int | None:
     """Return the higher of a request's valid output limits, if it has any."""
-    return max((body[key] for key in _LIMIT_FIELDS if _is_limit(body.get(key))), default=None)
-
-
-def estimate_input_tokens(body: dict[str, Any]) -> int:
-    """Count a token for every three bytes of a request, and a fixed number for each image."""
-    urls = [len(url) for url in _image_urls(body)]
-    return estimate_tokens(len(msgspec.json.encode(body)) - sum(urls)) + IMAGE_TOKENS * len(urls)
+    limits = (request.body.get(key, 0) for key in request.limit_fields)
+    return max(filter(_is_limit, limits), default=None)
 
 
 def _is_limit(value: object) -> bool:
     return type(value) is int and 0 < value < 2**31
-
-
-def _image_urls(body: dict[str, Any]) -> Iterator[str]:
-    messages = body.get("messages")
-    for message in messages if isinstance(messages, list) else ():
-        content = message.get("content") if isinstance(message, dict) else None
-        for part in content if isinstance(content, list) else ():
-            match part:
-                case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
-                    yield url

@@ -1,10 +1,10 @@
-"""One attempt at a chat completion, on a machine or on the hub's own providers, and its bill."""
+"""One attempt at a completion, on a machine or on the hub's own providers, and its bill."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 import sqlalchemy as sa
@@ -15,8 +15,10 @@ from soba.core.errors import ModelError, SobaError
 from soba.core.hub_protocol import CompletionChunk, StartCompletion
 from soba.core.offers import RuntimeChoice
 from soba.core.request_usage import RequestUsage
-from soba.gateway.chat_completions import budget_chunk, complete, error_chunk
+from soba.gateway.completion import complete
 from soba.gateway.completion_cost import CompletionUsage, reserve_completion
+from soba.gateway.error_chunks import budget_chunk, error_chunk
+from soba.gateway.inbound_request import InboundRequest
 from soba.hub import accounts, billing, completion_relay, machine_leases
 from soba.hub.hosted_budget import HostedBudget, HostedReservation
 from soba.hub.machines import HOSTED
@@ -39,7 +41,7 @@ class CompletionAttempt:
         caller: accounts.ApiCaller,
         user: str,
         choice: RuntimeChoice,
-        body: dict[str, Any],
+        request: InboundRequest,
     ) -> None:
         self.choice = choice
         self.refusal: Refusal | None = None
@@ -48,7 +50,7 @@ class CompletionAttempt:
         self._hub = hub
         self._caller = caller
         self._user = user
-        self._body = body
+        self._request = request
         self._connection: str | None = None
 
     async def chunks(self) -> _Chunks:
@@ -93,7 +95,7 @@ class CompletionAttempt:
                 )
                 return
             try:
-                body, reservation = await reserve_completion(budget, runtime, self._body)
+                request, reservation = await reserve_completion(budget, runtime, self._request)
             except BudgetSpent as error:
                 self.refusal = "budget"
                 yield budget_chunk(self._id, error)
@@ -102,7 +104,9 @@ class CompletionAttempt:
                 yield error_chunk(self._id, str(error), error.code, 400)
                 return
             try:
-                async with contextlib.aclosing(complete(self._id, runtime, body, usage)) as chunks:
+                async with contextlib.aclosing(
+                    complete(self._id, runtime, request, usage)
+                ) as chunks:
                     async for chunk in chunks:
                         if chunk.ends:
                             break
@@ -123,7 +127,8 @@ class CompletionAttempt:
         if not self._connection:
             yield completion_relay.machine_lost_chunk(self._id)
             return
-        start = StartCompletion(self._id, replace(choice, machine=""), self._body)
+        request = self._request
+        start = StartCompletion(self._id, replace(choice, machine=""), request.body, request.format)
         source = completion_relay.request_completion(hub.bus, self._connection, start)
         last = CompletionChunk(self._id)
         try:

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core.hub_protocol import CancelCompletion, CompletionChunk, StartCompletion
-from soba.gateway.chat_completions import busy_chunk, error_chunk
+from soba.gateway.error_chunks import busy_chunk, error_chunk
 from soba.hub.bus import BusQueueOverflow, MessageBus
 
 _SILENCE_TIMEOUT_SECONDS = 10

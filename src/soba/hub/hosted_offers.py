@@ -9,7 +9,14 @@ from soba.config.endpoint import configured_provider_id
 from soba.config.presets import PRESET_IDS
 from soba.config.providers import AUTOMATIC_VENDORS, all_providers
 from soba.core.models import FREE
-from soba.core.offers import METERED, RUN_FEATURES, MachineOffers, RuntimeOffer, UnavailableRuntime
+from soba.core.offers import (
+    FORMAT_FEATURES,
+    METERED,
+    RUN_FEATURES,
+    MachineOffers,
+    RuntimeOffer,
+    UnavailableRuntime,
+)
 from soba.hub.state import Hub
 from soba.routing.preset_selection import unnamed_ids
 from soba.runtimes.detection import detect
@@ -77,6 +84,6 @@ def _as_hosted_offer(offer: RuntimeOffer) -> RuntimeOffer:
         models=models,
         cost_class="hosted",
         capabilities=(),
-        features=RUN_FEATURES,
+        features=(*RUN_FEATURES, *FORMAT_FEATURES.values()),
         pricing=pricing,
     )

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from soba.core.hub_protocol import MAX_BODY_BYTES
 from soba.core.json_values import MAX_JSON_VALUES, JsonValueCounter
-from soba.gateway.chat_completions import error_body
+from soba.gateway.error_chunks import error_body
 from soba.hub import accounts
 from soba.hub.errors import ApiError
 from soba.hub.state import Hub

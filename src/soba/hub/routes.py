@@ -11,7 +11,8 @@ from soba.core.hub_protocol import AppToolResult, Count, Name, RouteRequest
 from soba.core.hub_responses import MachineList, PairingLink, RunList, RunState, UsageReport
 from soba.core.offers import RuntimeMatchResult
 from soba.core.stored_files import StoredFile
-from soba.hub import account_api, api, kept_files, openai_api, uploads
+from soba.gateway.chat.checking import ChatCompletionRequest
+from soba.hub import account_api, api, kept_files, model_api, model_list, uploads
 from soba.hub.event_pages import EventPage
 from soba.hub.machines import PairMachineResponse
 
@@ -116,7 +117,7 @@ OPERATIONS = (
         "list_models",
         "GET",
         "/v1/models",
-        openai_api.list_models,
+        model_list.list_models,
         gives=_JSON_OBJECT,
         headers=_USER_HEADERS,
     ),
@@ -124,9 +125,9 @@ OPERATIONS = (
         "chat_completions",
         "POST",
         "/v1/chat/completions",
-        openai_api.chat_completions,
+        model_api.chat_completions,
         200,
-        openai_api.ChatCompletionRequest,
+        ChatCompletionRequest,
         _JSON_OBJECT,
         _USER_HEADERS,
         streams=True,

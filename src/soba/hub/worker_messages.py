@@ -16,7 +16,7 @@ from soba.core.hub_protocol import (
     WorkerStatus,
 )
 from soba.core.json_values import MAX_JSON_VALUES, has_too_many_values
-from soba.gateway.chat_completions import error_chunk
+from soba.gateway.error_chunks import error_chunk
 from soba.hub import event_batches, runs
 from soba.hub.state import Hub
 

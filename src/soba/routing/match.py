@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from soba.config.provider_traits import traits_of
 from soba.config.runtime_registry import RUNTIMES
 from soba.core.offers import (
@@ -65,6 +67,12 @@ def _evaluate_offer(
         return "It is not among the runtimes asked for."
     if requirements.family not in (None, offer.family):
         return f"It is not a {requirements.family} runtime."
+    if requirements.embeddings:
+        models = tuple(
+            OfferedModel(one.id, cost_class=one.cost_class, pricing=one.pricing)
+            for one in offer.embedding_models
+        )
+        offer = replace(offer, models=models, default_model=None)
     name = requirements.model or offer.default_model
     model = _find_model(offer, name)
     if not model and (requirements.model or offer.family == "model"):

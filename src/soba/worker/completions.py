@@ -1,4 +1,4 @@
-"""Serving one Chat Completions request within a grant."""
+"""Serving one request to a model within a grant."""
 
 import contextlib
 from collections.abc import Awaitable, Callable
@@ -12,8 +12,10 @@ from soba.core.hub_protocol import (
     WorkerMessage,
 )
 from soba.core.offers import METERED, RuntimeRequirements
-from soba.gateway.chat_completions import budget_chunk, complete, error_chunk
+from soba.gateway.api_format import load_format
+from soba.gateway.completion import complete
 from soba.gateway.completion_cost import CompletionUsage, reserve_completion
+from soba.gateway.error_chunks import budget_chunk, error_chunk
 from soba.worker import grant_policy
 from soba.worker.grant_state import GrantState
 
@@ -23,15 +25,20 @@ Send = Callable[[WorkerMessage], Awaitable[None]]
 async def serve_completion(state: GrantState, message: StartCompletion, send: Send) -> None:
     """Answer a completion, which has its slot already. An error becomes the last chunk."""
     try:
-        requirements = RuntimeRequirements(accept=(message.choice.cost_class,), family="model")
+        request = load_format(message.format).check_request(message.body)
+        requirements = RuntimeRequirements(
+            accept=(message.choice.cost_class,),
+            family="model",
+            embeddings=request.format == "embeddings",
+        )
         choice = grant_policy.confirm_choice(message.choice, requirements, state.offers())
         async with state.pool.borrow(state.owner_config, choice.runtime, choice.model) as runtime:
-            body, usage, reservation = message.body, CompletionUsage(), None
+            usage, reservation = CompletionUsage(), None
             if choice.cost_class in METERED:
-                body, reservation = await reserve_completion(state.budget, runtime, body)
+                request, reservation = await reserve_completion(state.budget, runtime, request)
             try:
                 async with contextlib.aclosing(
-                    complete(message.id, runtime, body, usage)
+                    complete(message.id, runtime, request, usage)
                 ) as chunks:
                     async for chunk in chunks:
                         await send(
@@ -43,7 +50,8 @@ async def serve_completion(state: GrantState, message: StartCompletion, send: Se
     except BudgetSpent as error:
         await send(budget_chunk(message.id, error))
     except SobaError as error:
-        code, status = ("rejected", 400) if error.code == "rejected" else ("unavailable", 503)
+        is_invalid = error.code in ("rejected", "invalid_request")
+        code, status = (error.code, 400) if is_invalid else ("unavailable", 503)
         await send(error_chunk(message.id, state.secrets.scrub(str(error)), code, status))
     except Exception as error:
         state.log(f"A completion met a fault: {error!r}")

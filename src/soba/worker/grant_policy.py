@@ -20,6 +20,7 @@ from soba.core.errors import ConfigError, StorageError
 from soba.core.models import CostClass
 from soba.core.offers import (
     CHECK_FEATURE,
+    FORMAT_FEATURES,
     METERED,
     RUN_FEATURES,
     WRITE_FEATURE,
@@ -209,9 +210,9 @@ async def detect_offers(
         # A check runs in Soba's sandbox under every runtime.
         features = (CHECK_FEATURE,) if has_shell and "shell" in capabilities else ()
         writes = (WRITE_FEATURE,) if grant.access == "write" else ()
-        offers.append(
-            replace(offer, capabilities=capabilities, features=(*features, *writes, *RUN_FEATURES))
-        )
+        formats = FORMAT_FEATURES.values() if offer.family == "model" else ()
+        all_features = (*features, *writes, *RUN_FEATURES, *formats)
+        offers.append(replace(offer, capabilities=capabilities, features=all_features))
     return MachineOffers(tuple(offers), (*found.withheld, *withheld))
 
 

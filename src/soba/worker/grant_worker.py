@@ -21,7 +21,7 @@ from soba.core.hub_protocol import (
     WorkerStatus,
 )
 from soba.core.missed_runs import HISTORY_FEATURE
-from soba.gateway.chat_completions import busy_chunk
+from soba.gateway.error_chunks import busy_chunk
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.system import tracing
 from soba.worker import grant_policy

@@ -1,0 +1,61 @@
+"""Checking a Chat Completions request, and finding what it needs of a model."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from soba.core.hub_protocol import Name
+from soba.gateway.inbound_request import (
+    InboundRequest,
+    InvalidRequest,
+    check_item_counts,
+    estimate_input_tokens,
+    parse_body,
+)
+
+_MAX_ITEMS = {"messages": 100_000, "tools": 2048, "stop": 2048, "logit_bias": 2048}
+# Rejected, because dropping them silently would change the answer.
+_UNSUPPORTED_FIELDS = ("functions", "function_call", "audio", "prediction", "web_search_options")
+
+
+class ChatCompletionRequest(Struct):
+    """The fields of a chat completion that the hub reads. OpenAI's others go to the model."""
+
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)]
+    model: Name = "auto"
+    user: Name | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    tools: list[dict[str, Any]] | None = None
+    n: Annotated[int, Meta(ge=1, le=1)] | None = None
+
+
+def check_request(body: dict[str, Any]) -> InboundRequest:
+    """Describe a request, or raise InvalidRequest."""
+    check_item_counts(body, _MAX_ITEMS)
+    fields = parse_body(body, ChatCompletionRequest)
+    if field := next((key for key in _UNSUPPORTED_FIELDS if body.get(key)), None):
+        raise InvalidRequest(f"`{field}` is not served here.")
+    images = list(_image_urls(fields.messages))
+    return InboundRequest(
+        format="chat",
+        body=body,
+        model=fields.model,
+        user=fields.user,
+        stream=bool(fields.stream),
+        input_tokens=estimate_input_tokens(body, images),
+        limit_fields=("max_tokens", "max_completion_tokens"),
+        image_count=len(images),
+        has_tools=bool(fields.tools),
+        forces_tool_call=body.get("tool_choice") not in (None, "auto", "none"),
+    )
+
+
+def _image_urls(messages: list[dict[str, Any]]) -> Iterator[str]:
+    for message in messages:
+        content = message.get("content")
+        for part in content if isinstance(content, list) else ():
+            match part:
+                case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+                    yield url
