@@ -18,7 +18,7 @@ _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
 
 def _stream(turn):
-    """As the Responses wire does, with the fields that Codex insists on and its freeform calls."""
+    """As the Responses wire does, with Codex's freeform calls."""
     content, end = responses.stream(turn)
     items = {item["id"]: item for item in end[0]["response"]["output"]}
     for item in items.values():
@@ -28,11 +28,6 @@ def _stream(turn):
         if event["type"] == "response.output_item.added":
             item = items[event["item"]["id"]]
             event["item"] = item | {key: [] for key in ("content", "summary") if key in item}
-        elif event["type"] == "response.reasoning_summary_text.delta":
-            event["summary_index"] = 0
-    response = end[0]["response"]
-    response["id"] = "resp_1"
-    response["usage"]["total_tokens"] = turn.input_tokens + turn.output_tokens
     return content, end
 
 

@@ -18,7 +18,7 @@ _ids = itertools.count(1)
 
 def validate(body):
     check(body["store"] is False, "this server stores nothing")
-    check(body["max_output_tokens"] >= 16, "max_output_tokens is below its minimum")
+    check(body.get("max_output_tokens", 16) >= 16, "max_output_tokens is below its minimum")
     for rule in body.get("context_management", []):
         check(rule["compact_threshold"] >= 1000, "compact_threshold: integer_below_min_value")
     waiting, thought = set(), None
@@ -59,7 +59,7 @@ def tool_results(body):
 
 
 def output_limit(body):
-    return body["max_output_tokens"]
+    return body.get("max_output_tokens", 0)
 
 
 def _output(turn):
@@ -93,6 +93,13 @@ def _output(turn):
 def whole(turn):
     cut = turn.ending == "length"
     return {
+        "id": f"resp_{next(_ids)}",
+        "object": "response",
+        "created_at": 1,
+        "model": "scripted",
+        "tools": [],
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
         "status": "incomplete" if cut else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
         "error": None,
@@ -100,23 +107,40 @@ def whole(turn):
         "usage": {
             "input_tokens": turn.input_tokens,
             "output_tokens": turn.output_tokens,
-            "input_tokens_details": {"cached_tokens": turn.cached_tokens},
+            "total_tokens": (turn.input_tokens or 0) + turn.output_tokens,
+            "input_tokens_details": {"cached_tokens": turn.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": 0},
         },
     }
 
 
+def _item_events(item, index):
+    at = {"item_id": item["id"], "output_index": index}
+    empty, opening, kind, text = {}, [], "function_call_arguments", item.get("arguments", "")
+    if item["type"] == "reasoning":
+        (part,), empty, kind = item["summary"], {"summary": []}, "reasoning_summary_text"
+        at, text = at | {"summary_index": 0}, part["text"]
+        opening = [{"type": "response.reasoning_summary_part.added", "part": part | {"text": ""}}]
+    elif item["type"] == "message":
+        (part,), empty, kind = item["content"], {"content": []}, "output_text"
+        at, text = at | {"content_index": 0, "logprobs": []}, part["text"]
+        opening = [{"type": "response.content_part.added", "part": part | {"text": ""}}]
+    elif item["type"] == "function_call":
+        empty = {"arguments": ""}
+    deltas = [{"type": f"response.{kind}.delta", "delta": piece} for piece in pieces(text)]
+    return [
+        {"type": "response.output_item.added", "output_index": index, "item": item | empty},
+        *(event | at for event in opening + deltas),
+        {"type": "response.output_item.done", "output_index": index, "item": item},
+    ]
+
+
 def stream(turn):
     response = whole(turn)
-    content = [{"type": "response.created", "response": {"status": "in_progress"}}]
-    for item in response["output"]:
-        partial = {"type": item["type"], "id": item["id"]}
-        content.append({"type": "response.output_item.added", "item": partial})
-        kind, text = {
-            "reasoning": ("reasoning_summary_text", turn.reasoning),
-            "message": ("output_text", turn.text),
-        }.get(item["type"], ("function_call_arguments", item.get("arguments", "")))
-        content += [{"type": f"response.{kind}.delta", "delta": piece} for piece in pieces(text)]
-        content.append({"type": "response.output_item.done", "item": item})
+    begun = response | {"status": "in_progress", "output": [], "usage": None}
+    content = [{"type": "response.created", "response": begun}]
+    for index, item in enumerate(response["output"]):
+        content += _item_events(item, index)
     return content, [{"type": f"response.{response['status']}", "response": response}]
 
 
