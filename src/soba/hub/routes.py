@@ -12,6 +12,7 @@ from soba.core.hub_responses import MachineList, PairingLink, RunList, RunState,
 from soba.core.offers import RuntimeMatchResult
 from soba.core.stored_files import StoredFile
 from soba.gateway.chat.checking import ChatCompletionRequest
+from soba.gateway.responses.checking import ResponsesRequest
 from soba.hub import account_api, api, kept_files, model_api, model_list, uploads
 from soba.hub.event_pages import EventPage
 from soba.hub.machines import PairMachineResponse
@@ -128,6 +129,17 @@ OPERATIONS = (
         model_api.chat_completions,
         200,
         ChatCompletionRequest,
+        _JSON_OBJECT,
+        _USER_HEADERS,
+        streams=True,
+    ),
+    ApiOperation(
+        "create_response",
+        "POST",
+        "/v1/responses",
+        model_api.create_response,
+        200,
+        ResponsesRequest,
         _JSON_OBJECT,
         _USER_HEADERS,
         streams=True,
