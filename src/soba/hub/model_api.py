@@ -11,6 +11,7 @@ from starlette.responses import Response
 from soba.core.hub_protocol import ApiFormatName
 from soba.gateway.api_format import load_format
 from soba.gateway.inbound_request import InvalidRequest
+from soba.gateway.responses.item_references import adapt_to_client
 from soba.hub.completion_attempt import CompletionAttempt
 from soba.hub.completion_response import serve_by_first_able
 from soba.hub.completion_routing import find_choices, user_and_cost_classes
@@ -43,6 +44,8 @@ async def _serve(request: Request, format_name: ApiFormatName) -> Response:
     if hub.refusing_work:
         raise ApiError(503, "draining", "This replica is stopping.", retry_after=1)
     body = await read_json(request, dict[str, Any])
+    if format_name == "responses":
+        body = adapt_to_client(body, request.headers.get("user-agent", ""))
     try:
         inbound = load_format(format_name).check_request(body)
     except InvalidRequest as error:
