@@ -128,9 +128,11 @@ def _item_events(item, index):
     elif item["type"] == "function_call":
         empty = {"arguments": ""}
     deltas = [{"type": f"response.{kind}.delta", "delta": piece} for piece in pieces(text)]
+    field = "arguments" if item["type"] == "function_call" else "text"
+    closing = [{"type": f"response.{kind}.done", field: text}] if text else []
     return [
         {"type": "response.output_item.added", "output_index": index, "item": item | empty},
-        *(event | at for event in opening + deltas),
+        *(event | at for event in opening + deltas + closing),
         {"type": "response.output_item.done", "output_index": index, "item": item},
     ]
 
