@@ -48,12 +48,14 @@ class RequestSize(Struct, frozen=True):
     max_output: int
     min_output: int = MIN_OUTPUT_TOKENS
     """The lowest output limit with which the request can be sent."""
+    tries: int = 1
+    """How many times it may be sent, and billed."""
 
     def cost(self, max_output: int) -> float:
         """The most that the request can cost with this output limit."""
         plain = Usage(self.input_tokens, max_output)
         cached = Usage(self.input_tokens, max_output, cache_write_tokens=self.input_tokens)
-        return max(self.pricing.cost(plain), self.pricing.cost(cached))
+        return self.tries * max(self.pricing.cost(plain), self.pricing.cost(cached))
 
     def affordable_output(self, dollars: float) -> int | None:
         """The highest output limit, up to `max_output`, that `dollars` pays for, if any does."""

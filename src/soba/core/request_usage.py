@@ -12,3 +12,7 @@ class RequestUsage(Struct, frozen=True):
     """All zero if the tokens are not known."""
     cost: float | None = None
     estimated: bool = False
+
+    def __add__(self, other: "RequestUsage") -> "RequestUsage":
+        cost = None if self.cost is None or other.cost is None else self.cost + other.cost
+        return RequestUsage(self.usage + other.usage, cost, self.estimated or other.estimated)

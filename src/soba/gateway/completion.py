@@ -22,7 +22,9 @@ _HTTP_STATUSES = {
     "invalid_request": 400,
     "overflow": 400,
     "rejected": 400,
+    "refused": 400,
     "not_found": 404,
+    "no_tool_call": 422,  # not a 5xx, which the hub and the app's client would both pay to retry
     "rate_limit": 429,
     "timeout": 504,
 }

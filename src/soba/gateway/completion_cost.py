@@ -3,11 +3,12 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.budget import Budget, RequestSize, Reservation
+from soba.core.budget import MIN_OUTPUT_TOKENS, Budget, RequestSize, Reservation
 from soba.core.errors import ModelError
 from soba.core.models import FREE
 from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
+from soba.gateway.forced_calls import MAX_TRIES, REMINDER_TOKENS
 from soba.gateway.inbound_request import InboundRequest
 from soba.models.wires.stream_parser import ModelStreamParser
 from soba.runtimes.model_runtime import ModelRuntime
@@ -26,6 +27,16 @@ class CompletionUsage(Struct):
     """What has been read of the reply. Its settings have the request's output limit."""
     awaiting_whole_reply: bool = False
     """The reply is not streamed and has not come, so the provider may have written all of it."""
+    earlier: RequestUsage | None = None
+    """What the tries before this one used, if the model had to be asked again."""
+
+    def has_begun(self) -> bool:
+        """Whether the provider has begun this try's reply, and so may bill it."""
+        return bool(self.reader and (self.reader.usage or self.reader.output_bytes()))
+
+    def end_try(self, runtime: ModelRuntime) -> None:
+        """Keep the bill for a reply that is thrown away."""
+        self.earlier, self.reader = self.report(runtime), None
 
     def dollars(self, runtime: ModelRuntime) -> float:
         """Return what a budget is charged, which is 0 if the cost is unknown."""
@@ -33,6 +44,10 @@ class CompletionUsage(Struct):
 
     def report(self, runtime: ModelRuntime) -> RequestUsage:
         """Return the reported cost, else the price of the reported usage, else an estimate."""
+        latest = self._report_try(runtime)
+        return self.earlier + latest if self.earlier else latest
+
+    def _report_try(self, runtime: ModelRuntime) -> RequestUsage:
         if not (reader := self.reader):
             return RequestUsage(cost=0.0)
         pricing = runtime.info.pricing
@@ -72,7 +87,12 @@ async def reserve_completion(
         room = max(runtime.context_window - input_tokens, _MIN_DEFAULT_LIMIT)
         limits = {request.limit_fields[0]: min(runtime.request_settings.max_output, room)}
     # Given both fields, a provider may obey either.
-    reservation = await budget.reserve(RequestSize(pricing, input_tokens, max(limits.values())))
+    size = RequestSize(pricing, input_tokens, max(limits.values()))
+    if runtime.request_settings.wire == "openai-responses":  # a translation raises a lower limit
+        size = replace(size, max_output=max(size.max_output, MIN_OUTPUT_TOKENS))
+    if request.forces_tool_call:
+        size = replace(size, input_tokens=input_tokens + REMINDER_TOKENS, tries=MAX_TRIES)
+    reservation = await budget.reserve(size)
     lowered = {key: min(limit, reservation.max_output) for key, limit in limits.items()}
     return replace(request, body=body | lowered), reservation
 
