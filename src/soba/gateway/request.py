@@ -37,6 +37,8 @@ class GatewayRequest(Struct, frozen=True, kw_only=True):
     system: str = ""
     messages: list[Message]
     tools: list[ToolSpec] = []
+    strict_tools: frozenset[str] = frozenset()
+    """The names of the tools whose arguments the provider is to hold to their schemas."""
     tool_choice: ToolChoice = ToolChoice()
     output: JsonOutput | None = None
     stream: bool = False

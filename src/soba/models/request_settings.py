@@ -127,6 +127,8 @@ class RequestSettings(Struct, frozen=True, kw_only=True):
     vision: bool = True
     extra: dict[str, Any] = {}
     """Wire-specific body fields that an app has asked for."""
+    strict_tools: frozenset[str] = frozenset()
+    """The names of the tools that an app has marked as `strict`."""
     short_call_ids: bool = False
     """Call ids are sent as nine letters and digits, as the endpoint has rejected another form."""
     rejected_tools: frozenset[str] = frozenset()

@@ -59,6 +59,7 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
     if request.tools:
         fields["tools"] = [
             {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+            | ({"strict": True} if tool.name in settings.strict_tools else {})
             for tool in request.tools
         ]
     if request.output_schema:

@@ -48,7 +48,7 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
         fields |= CACHE_CONTROL  # OpenRouter places the marker itself, but only for Claude
     elif "cache_markers" in settings.compatibility:
         add_cache_markers(messages, settings.dialect.marks_tool_messages)
-    return fields | {"messages": messages}
+    return fields | settings.extra | {"messages": messages}
 
 
 def _reasoning_fields(settings: RequestSettings) -> dict[str, Any]:
@@ -83,6 +83,8 @@ def _tool(tool: ToolSpec, settings: RequestSettings) -> dict[str, Any]:
         else tool.parameters
     )
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
+    if tool.name in settings.strict_tools:
+        function["strict"] = True
     return {"type": "function", "function": function}
 
 

@@ -52,7 +52,8 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
         fields["context_management"] = [rule]
     if request.tools:
         fields["tools"] = [
-            {"type": "function", **msgspec.structs.asdict(tool), "strict": False}
+            {"type": "function", **msgspec.structs.asdict(tool)}
+            | {"strict": tool.name in settings.strict_tools}
             for tool in request.tools
         ]
     if request.output_schema:
@@ -60,7 +61,7 @@ def request_body(request: ModelRequest, settings: RequestSettings) -> dict[str, 
 
         fields["text"] = {"format": {"type": "json_schema", **openai_format(request.output_schema)}}
     items = [item for message in request.messages for item in _items(message, settings)]
-    return fields | {"input": _since_compaction(items)}
+    return fields | settings.extra | {"input": _since_compaction(items)}
 
 
 def _since_compaction(items: list[_Item]) -> list[_Item]:
