@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from soba.core.hub_protocol import Name
+from soba.gateway.chat.tools import own_tools, parse_tool_choice, provider_tool_types
 from soba.gateway.inbound_request import (
     InboundRequest,
     InvalidRequest,
@@ -37,6 +38,11 @@ def check_request(body: dict[str, Any]) -> InboundRequest:
     fields = parse_body(body, ChatCompletionRequest)
     if field := next((key for key in _UNSUPPORTED_FIELDS if body.get(key)), None):
         raise InvalidRequest(f"`{field}` is not served here.")
+    if (ignored := provider_tool_types(body)) and not own_tools(body):
+        raise InvalidRequest(
+            f"A tool that the provider runs, such as `{ignored[0]}`, is not served here. "
+            "Send a `function` tool, and run it in the app."
+        )
     images = list(_image_urls(fields.messages))
     return InboundRequest(
         format="chat",
@@ -48,14 +54,20 @@ def check_request(body: dict[str, Any]) -> InboundRequest:
         limit_fields=("max_tokens", "max_completion_tokens"),
         image_count=len(images),
         has_tools=bool(fields.tools),
-        forces_tool_call=body.get("tool_choice") not in (None, "auto", "none"),
+        forces_tool_call=parse_tool_choice(body).required,
+        ignored_tools=ignored,
     )
 
 
 def _image_urls(messages: list[dict[str, Any]]) -> Iterator[str]:
+    """Yield each image's URL. Raises InvalidRequest for a reference to what a provider stores."""
     for message in messages:
+        if message.get("audio"):
+            raise InvalidRequest("A message's `audio` is not served here. Send its transcript.")
         content = message.get("content")
         for part in content if isinstance(content, list) else ():
             match part:
                 case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
                     yield url
+                case {"file": {"file_id": file_id}} | {"file_id": file_id} if file_id:
+                    raise InvalidRequest("A `file_id` is not served here. Send `file_data`.")

@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from soba.core.images import Image
@@ -9,58 +10,86 @@ from soba.core.json_values import MAX_JSON_VALUES, arguments_have_too_many_value
 from soba.core.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from soba.core.models import DefaultReasoning, Effort, ReasoningEffort
 from soba.core.protocols import ToolSpec
+from soba.gateway.chat.tools import own_tools, parse_tool_choice
 from soba.gateway.inbound_request import InvalidRequest, parse_body
-from soba.gateway.request import GatewayRequest, JsonOutput, ToolChoice, image_from_url
+from soba.gateway.provider_state import decode_state
+from soba.gateway.request import GatewayRequest, JsonOutput, image_from_url
 
-_SAMPLING_FIELDS = (
-    *("top_p", "stop", "seed", "frequency_penalty", "presence_penalty"),
-    *("logit_bias", "logprobs"),
-)
+
+class _ImageUrl(Struct):
+    url: str
 
 
 class _Part(Struct):
-    type: Literal["text", "image_url"]
+    type: Literal["text", "refusal", "image_url"]
     text: str = ""
-    image_url: dict[str, str] = {}
+    refusal: str = ""
+    image_url: _ImageUrl | str = ""
 
 
 class _Function(Struct):
     name: str
-    arguments: str = "{}"
+    arguments: str | None = None
+    strict: bool | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-class _Call(Struct):
+class _Call(Struct, kw_only=True):
+    type: Literal["function"] | None = None
     function: _Function
-    id: str = ""
+    id: str | None = None
 
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
     tool_calls: list[_Call] | None = None
-    tool_call_id: str = ""
+    tool_call_id: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: Any = None
+    reasoning_details: Any = None
 
     @property
     def text(self) -> str:
         if isinstance(self.content, list):
-            return "\n".join(part.text for part in self.content if part.type == "text")
-        return self.content or ""
+            return "\n".join(p.text or p.refusal for p in self.content if p.type != "image_url")
+        return self.content or self.refusal or ""
 
     @property
     def images(self) -> tuple[Image, ...]:
         parts = self.content if isinstance(self.content, list) else ()
-        return tuple(
-            image_from_url(part.image_url.get("url", "")) for part in parts if part.type != "text"
+        urls = (part.image_url for part in parts if part.type == "image_url")
+        return tuple(image_from_url(url if isinstance(url, str) else url.url) for url in urls)
+
+    def as_reply(self) -> AssistantMessage:
+        calls = tuple(
+            ToolCall(call.id or "", call.function.name, call.function.arguments or "{}")
+            for call in self.tool_calls or ()
         )
+        reasoning = self.reasoning if isinstance(self.reasoning, str) else ""
+        match self.reasoning_details:
+            case [{"data": data}]:
+                echo = decode_state(data)
+            case _:
+                echo = None
+        return AssistantMessage(self.text, self.reasoning_content or reasoning, calls, echo)
+
+
+class _Sampling(Struct, omit_defaults=True):
+    top_p: float | None = None
+    stop: str | list[str] | None = None
+    seed: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    logprobs: bool | None = None
 
 
 class _Body(Struct):
     messages: list[_Message]
     tools: list[_Call] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _Call | None = None
-    parallel_tool_calls: bool | None = None
     max_tokens: Annotated[int, Meta(gt=0)] | None = None
     max_completion_tokens: Annotated[int, Meta(gt=0)] | None = None
     temperature: float | None = None
@@ -69,9 +98,9 @@ class _Body(Struct):
 
 def parse_request(body: dict[str, Any]) -> GatewayRequest:
     """Convert a body to Soba's own request, or raise InvalidRequest."""
-    parsed = parse_body(body, _Body)
+    parsed = parse_body(body | {"tools": own_tools(body)}, _Body)
     functions = [tool.function for tool in parsed.tools or ()]
-    sampling = {key: body[key] for key in _SAMPLING_FIELDS if body.get(key) is not None}
+    sampling = msgspec.to_builtins(parse_body(body, _Sampling))
     if isinstance(sampling.get("stop"), str):
         sampling["stop"] = [sampling["stop"]]
     effort = parsed.reasoning_effort
@@ -82,7 +111,8 @@ def parse_request(body: dict[str, Any]) -> GatewayRequest:
             ToolSpec(f.name, f.description or "", f.parameters or {"type": "object"})
             for f in functions
         ],
-        tool_choice=_tool_choice(parsed),
+        strict_tools=frozenset(f.name for f in functions if f.strict),
+        tool_choice=parse_tool_choice(body),
         output=_json_output(body.get("response_format")),
         stream=bool(body.get("stream")),
         max_output=parsed.max_completion_tokens or parsed.max_tokens,
@@ -90,13 +120,6 @@ def parse_request(body: dict[str, Any]) -> GatewayRequest:
         reasoning=ReasoningEffort(effort) if effort else DefaultReasoning(),
         sampling=sampling,
     )
-
-
-def _tool_choice(parsed: _Body) -> ToolChoice:
-    choice, parallel = parsed.tool_choice, parsed.parallel_tool_calls is not False
-    if isinstance(choice, _Call):
-        return ToolChoice((choice.function.name,), True, parallel)
-    return ToolChoice(() if choice == "none" else None, choice == "required", parallel)
 
 
 def _json_output(response_format: Any) -> JsonOutput | None:
@@ -111,22 +134,21 @@ def _json_output(response_format: Any) -> JsonOutput | None:
 
 
 def _messages(parsed: list[_Message]) -> list[Message]:
-    names = {call.id: call.function.name for message in parsed for call in message.tool_calls or ()}
-    texts = [call.function.arguments for message in parsed for call in message.tool_calls or ()]
+    texts = [call.function.arguments or "" for one in parsed for call in one.tool_calls or ()]
     if arguments_have_too_many_values(texts):
         raise InvalidRequest(f"The calls' arguments hold over {MAX_JSON_VALUES:,} JSON values.")
     messages: list[Message] = []
     for message in parsed:
+        images = message.images
         if message.role == "user":
-            messages.append(UserMessage(message.text, images=message.images))
+            messages.append(UserMessage(message.text, images=images))
         elif message.role == "tool":
+            # Its name comes from its call, when the two are paired.
             messages.append(
-                ToolMessage(message.tool_call_id, names.get(message.tool_call_id, ""), message.text)
+                ToolMessage(message.tool_call_id or "", "", message.text, images=images)
             )
-        elif message.role == "assistant" and (message.text.strip() or message.tool_calls):
-            calls = (
-                ToolCall(c.id, c.function.name, c.function.arguments)
-                for c in message.tool_calls or ()
-            )
-            messages.append(AssistantMessage(message.text, calls=tuple(calls)))
+        elif images:
+            raise InvalidRequest(f"An image must be in a user's message, not in `{message.role}`.")
+        elif message.role == "assistant":
+            messages.append(message.as_reply())
     return messages

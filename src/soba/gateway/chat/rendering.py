@@ -6,10 +6,13 @@ import time
 from typing import Any
 
 from soba.core.events import TextDelta
+from soba.core.messages import AssistantMessage
 from soba.core.protocols import ModelReply
+from soba.core.usage import Usage
 from soba.gateway.inbound_request import InboundRequest
 from soba.gateway.model_call import Documents
-from soba.gateway.translation import ReplyParts
+from soba.gateway.provider_state import encode_state
+from soba.gateway.translation import RefusedReply, ReplyParts
 
 
 def wants_usage(request: InboundRequest) -> bool:
@@ -33,40 +36,51 @@ async def render_reply(parts: ReplyParts, request: InboundRequest, model: str) -
         first.clear()
         return envelope | {"choices": [choice]}, False
 
-    async with contextlib.aclosing(parts):
-        async for part in parts:
-            if isinstance(part, ModelReply):
-                reply = part
-            else:
-                field = "content" if isinstance(part, TextDelta) else "reasoning_content"
-                yield chunk({field: part.text})
+    try:
+        async with contextlib.aclosing(parts):
+            async for part in parts:
+                if isinstance(part, ModelReply):
+                    reply = part
+                else:
+                    field = "content" if isinstance(part, TextDelta) else "reasoning_content"
+                    yield chunk({field: part.text})
+        finish = "length" if reply.truncated else "tool_calls" if reply.message.calls else "stop"
+    except RefusedReply as refusal:
+        reply, finish = refusal.reply, "content_filter"
 
-    message = reply.message
-    finish = "length" if reply.truncated else "tool_calls" if message.calls else "stop"
-    calls = [
-        {
-            "index": n,
-            "id": c.id,
-            "type": "function",
-            "function": {"name": c.name, "arguments": c.arguments},
-        }
-        for n, c in enumerate(message.calls)
-    ]
-    fields: dict[str, Any] = {"tool_calls": calls} if calls else {}
+    message, usage = reply.message, reply.usage and usage_fields(reply.usage)
+    fields = _calls_and_state(message, request.stream)
     if request.stream:
         yield chunk(fields, finish)
         if wants_usage(request):
-            yield envelope | {"choices": [], "usage": _usage_fields(reply)}, False
+            yield envelope | {"choices": [], "usage": usage}, False
         return
-    fields |= {"role": "assistant", "content": message.text or None}
+    fields |= {"role": "assistant", "content": message.text or (None if message.calls else "")}
     fields |= {"reasoning_content": message.reasoning} if message.reasoning else {}
     choice = {"index": 0, "message": fields, "finish_reason": finish}
-    yield envelope | {"choices": [choice], "usage": _usage_fields(reply)}, True
+    yield envelope | {"choices": [choice], "usage": usage}, True
 
 
-def _usage_fields(reply: ModelReply) -> dict[str, Any] | None:
-    if not (usage := reply.usage):
-        return None
+def _calls_and_state(message: AssistantMessage, is_delta: bool) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for index, call in enumerate(message.calls):
+        function = {"name": call.name, "arguments": call.arguments}
+        entry = {"id": call.id, "type": "function", "function": function}
+        fields.setdefault("tool_calls", []).append({"index": index, **entry} if is_delta else entry)
+    if message.echo and _has_signed_reasoning(message.echo.data):
+        # This is OpenRouter's field, which clients that keep signed reasoning send back.
+        detail = {"type": "reasoning.encrypted", "data": encode_state(message.echo), "index": 0}
+        fields["reasoning_details"] = [detail]
+    return fields
+
+
+def _has_signed_reasoning(state: Any) -> bool:
+    kinds = ("thinking", "redacted_thinking", "reasoning")
+    return isinstance(state, list) and any(item["type"] in kinds for item in state)
+
+
+def usage_fields(usage: Usage) -> dict[str, Any]:
+    """Write token counts as a completion's `usage`."""
     return {
         "prompt_tokens": usage.input_tokens,
         "completion_tokens": usage.output_tokens,
