@@ -9,10 +9,18 @@ class ApiError(SobaError):
     """A failed request, with its HTTP status and a machine-readable code."""
 
     def __init__(
-        self, status: int, code: str, message: str, *, retry_after: int | None = None, **extra: Any
+        self,
+        status: int,
+        code: str,
+        message: str,
+        *,
+        retry_after: int | None = None,
+        should_retry: bool | None = None,
+        **extra: Any,
     ) -> None:
-        """`retry_after` is the Retry-After header, and `extra` adds fields to the body."""
+        """`retry_after` and `should_retry` become headers, and `extra` adds fields to the body."""
         super().__init__(message)
+        self.should_retry = should_retry
         self.status, self.code, self.retry_after, self.extra = status, code, retry_after, extra
 
 

@@ -112,6 +112,8 @@ async def error_response(request: Request, error: Exception) -> Response:
         error = ApiError(500, "internal", "The hub has a fault. Its log says where.")
     body = error_body(str(error), error.code, error.status)
     body["error"] |= error.extra
+    if error.should_retry is not None:
+        headers["X-Should-Retry"] = str(error.should_retry).lower()
     if error.retry_after is not None:
         headers["Retry-After"] = str(error.retry_after)
     return json_response(body, error.status, headers)
