@@ -53,6 +53,8 @@ class HostedOffers:
             if one not in self._unavailable:
                 _log.warning("%s is not offered. %s Fix: %s", one.id, one.reason, one.fix)
         self._unavailable = found.withheld
+        offered = frozenset(offer.id for offer in found.offers)
+        hub.hosted_runtime_ids = offered | {one.id for one in found.withheld}
         healthy = not found.withheld and all(offer.signed_in for offer in found.offers)
         self._unhealthy_refreshes = 0 if healthy else self._unhealthy_refreshes + 1
         hub.hosted_offers = MachineOffers(tuple(map(_as_hosted_offer, found.offers)))

@@ -51,6 +51,8 @@ class Hub:
         self.previews = PreviewWriter(database, self.bus)
         self.stream_poller = StreamPoller(database)
         self.hosted_offers = MachineOffers()
+        self.hosted_runtime_ids = frozenset[str]()
+        """Every provider that the operator has set up, including those that are unavailable."""
         self.offer_refresher = OfferRefresher(database, self.bus)
         self.pool = ModelRuntimePool()
         self.draining = asyncio.Event()
