@@ -2,6 +2,8 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from soba.config.endpoint import ProviderEndpoint, configured_provider_id, redact_url
 from soba.config.loader import Config
 from soba.config.presets import built_in_id, is_local_server
@@ -58,6 +60,8 @@ async def probe_provider(
         return UnavailableRuntime(name, f"Nothing answers at {redact_url(provider.base_url)}.", fix)
 
     default = offered_default(config, endpoint, models)
+    if window := config.settings.window_override:  # it holds for whichever provider is opened
+        models = [replace(model, context_window=window, assumed=False) for model in models]
     offered = [_offered_model(model, endpoint) for model in models]
     if default and not any(model.id in traits.spellings(default) for model in models):
         if traits.authoritative_listing:
