@@ -15,9 +15,11 @@ from soba.hub.bus import MessageBus
 from soba.hub.completion_relay import connection_subject
 from soba.hub.database import Database, DatabaseUnavailable
 from soba.hub.errors import ApiError
+from soba.hub.model_ranking import ModelRanking
 from soba.hub.tables import machines as machine_table
 
 T = TypeVar("T")
+M = TypeVar("M", RuntimeMatchResult, ModelRanking)
 
 _ANSWER_SECONDS = 4
 _SILENT_SECONDS = 30
@@ -46,15 +48,28 @@ class OfferRefresher:
         self, app_id: str, user: str, requirements: RuntimeRequirements, hosted: MachineOffers
     ) -> RuntimeMatchResult:
         """As `matching.match_runtimes`, after any wait for fresh offers."""
-        arguments = app_id, user, requirements, hosted
-        route = await self._db.run(matching.match_runtimes, *arguments)
+
+        async def look() -> RuntimeMatchResult:
+            return await self._db.run(matching.match_runtimes, app_id, user, requirements, hosted)
+
+        return await self.settle(app_id, user, requirements, await look(), look)
+
+    async def settle(
+        self,
+        app_id: str,
+        user: str,
+        requirements: RuntimeRequirements,
+        route: M,
+        look: Callable[[], Awaitable[M]],
+    ) -> M:
+        """Return `route`, or what `look` finds with fresh offers if those are worth a wait."""
         if _is_settled(route, requirements):
             return route
         connections = await self._db.run(_connections_to_ask, app_id, user)
         waiting = {task for one in connections if (task := self._ask(*one, requirements))}
         while waiting and not _is_settled(route, requirements):
             _, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-            route = await self._db.run(matching.match_runtimes, *arguments)
+            route = await look()
         return route
 
     async def place(
@@ -124,7 +139,9 @@ class OfferRefresher:
         self._rested_at[connection] = time.monotonic() + burst * seconds + _SILENT_SECONDS
 
 
-def _is_settled(route: RuntimeMatchResult, requirements: RuntimeRequirements) -> bool:
+def _is_settled(
+    route: RuntimeMatchResult | ModelRanking, requirements: RuntimeRequirements
+) -> bool:
     """Whether this match is not worth a wait for fresh offers."""
     if not route.choices:
         return requirements.accept == ("hosted",)

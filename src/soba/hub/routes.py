@@ -122,6 +122,14 @@ OPERATIONS = (
         headers=_USER_HEADERS,
     ),
     ApiOperation(
+        "get_model",
+        "GET",
+        "/v1/models/{id:path}",
+        model_list.get_model,
+        gives=_JSON_OBJECT,
+        headers=_USER_HEADERS,
+    ),
+    ApiOperation(
         "chat_completions",
         "POST",
         "/v1/chat/completions",

@@ -25,6 +25,7 @@ from soba.hub.http import error_response, get_hub, json_response
 from soba.hub.openapi_document import build_openapi_document
 from soba.hub.routes import OPERATIONS, ApiOperation
 from soba.hub.state import Hub
+from soba.hub.unknown_routes import ROUTING_ERROR_HANDLERS
 from soba.hub.unread_bodies import DiscardUnreadBodies
 from soba.hub.webhook_sender import WebhookSender
 from soba.hub.websocket_ping import PingableWebSocketProtocol
@@ -106,7 +107,7 @@ def create_app(hub: Hub, connections: WorkerConnections) -> Starlette:
         *pages.ROUTES,
     ]
     handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), error_response)
-    app = Starlette(routes=routes, exception_handlers=handlers)
+    app = Starlette(routes=routes, exception_handlers={**handlers, **ROUTING_ERROR_HANDLERS})
     app.router.redirect_slashes = False
     app.state.hub = hub
     return app

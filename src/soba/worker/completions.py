@@ -7,15 +7,15 @@ from msgspec.structs import replace
 
 from soba.core.budget import BudgetSpent
 from soba.core.errors import SobaError
-from soba.core.hub_protocol import (
-    StartCompletion,
-    WorkerMessage,
-)
-from soba.core.offers import METERED, RuntimeRequirements
+from soba.core.hub_protocol import CompletionChunk, StartCompletion, WorkerMessage
+from soba.core.offers import METERED, OfferedModel, RuntimeRequirements
 from soba.gateway.api_format import load_format
 from soba.gateway.completion import complete
 from soba.gateway.completion_cost import CompletionUsage, reserve_completion
 from soba.gateway.error_chunks import budget_chunk, error_chunk
+from soba.gateway.inbound_request import InboundRequest
+from soba.gateway.request_needs import request_needs
+from soba.runtimes.model_runtime import ModelRuntime
 from soba.worker import grant_policy
 from soba.worker.grant_state import GrantState
 
@@ -33,6 +33,9 @@ async def serve_completion(state: GrantState, message: StartCompletion, send: Se
         )
         choice = grant_policy.confirm_choice(message.choice, requirements, state.offers())
         async with state.pool.borrow(state.owner_config, choice.runtime, choice.model) as runtime:
+            if refusal := _unmet_need(message.id, runtime, request):
+                await send(refusal)
+                return
             usage, reservation = CompletionUsage(), None
             if choice.cost_class in METERED:
                 request, reservation = await reserve_completion(state.budget, runtime, request)
@@ -56,3 +59,21 @@ async def serve_completion(state: GrantState, message: StartCompletion, send: Se
     except Exception as error:
         state.log(f"A completion met a fault: {error!r}")
         await send(error_chunk(message.id, "The worker has a fault.", "internal", 500))
+
+
+def _unmet_need(
+    completion_id: str, runtime: ModelRuntime, request: InboundRequest
+) -> CompletionChunk | None:
+    """Refuse what the opened model cannot take, whatever an older or mistaken hub has matched."""
+    needs, info = request_needs(request), runtime.info
+    model = OfferedModel(
+        info.id,
+        context_window=None if info.assumed else info.context_window,
+        tools=info.tools is not False,
+        vision=runtime.supports_images,
+    )
+    if not (lack := needs.lack(model)):
+        return None
+    # On a 503, a hub of any release tries its next match.
+    code, status = ("context_length_exceeded", 400) if lack == "size" else ("unavailable", 503)
+    return error_chunk(completion_id, needs.explain(lack, model), code, status)
