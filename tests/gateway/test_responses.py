@@ -195,9 +195,9 @@ def test_every_kind_of_tool_and_input_is_translated(endpoint):
         for choice in (only, only | {"mode": "required"}, only["tools"][0], "required"):
             server.play([call("patch", input="A"), call("patch", input="B")])
             fields = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
-            output = ask(endpoint, model, **fields)["output"]
-            assert output[0]["input"] == "A"
-            assert choice == "required" or server.tool_names() == ["patch"]
+            assert [item["input"] for item in ask(endpoint, model, **fields)["output"]] == ["A"]
+            is_named = "patch" in json.dumps(server.last.get("tool_choice"))
+            assert (is_named or server.tool_names() == ["patch"]) == (choice != "required")
 
         server.play(Turn(calls=[Call("patch", '{"input": "PA"}')], ending="length"))
         assert ask(endpoint, model, tools=tools)["output"] == []

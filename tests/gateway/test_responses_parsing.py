@@ -31,7 +31,7 @@ SETTINGS = RequestSettings(
     context_window=1000,
     max_output=100,
 )
-TOOL = {"type": "function", "name": "f", "description": "F.", "parameters": {}}
+TOOL = {"type": "function", "name": "f", "description": "F.", "parameters": {}, "strict": True}
 NAMESPACE = {"type": "namespace", "name": "n", "tools": [TOOL]}
 IMAGE = {"type": "input_image", "image_url": f"data:image/png;base64,{PIXEL}"}
 BODY = {
@@ -95,6 +95,7 @@ def test_a_damaged_request_is_served_or_refused(data):
 def test_the_undamaged_request_is_served():
     request = translated(BODY)
     assert [tool.name for tool in request.tools] == ["f", "n__f", "c"]
+    assert request.strict_tools == {"f", "n__f"}
     assert [call.name for call in request.messages[1].calls] == ["n__f", "tool_search"]
     assert request.messages[1].text == "Hello." and check_request(BODY).image_count == 2
 
@@ -146,6 +147,14 @@ def test_what_needs_a_provider_to_store_or_run_something_is_refused(fields, advi
 def test_what_cannot_be_translated_is_refused(fields, advice):
     with pytest.raises(InvalidRequest, match=advice):
         translated({"input": "Hi"} | fields)
+
+
+def test_plain_reasoning_is_passed_on_without_an_id_that_could_name_a_stored_item():
+    text = [{"type": "reasoning_text", "text": "Hmm."}]
+    reply = [{"type": "reasoning", "id": "rs_stored", "content": text}]
+    reply.append({"role": "assistant", "id": "msg_stored", "content": "Hello."})
+    sent = forwarded_body(check_request({"input": reply}).body, SETTINGS)["input"]
+    assert sent[0]["content"] == text and "stored" not in json.dumps(sent)
 
 
 def test_long_names_in_namespaces_stay_distinct_and_short():

@@ -108,6 +108,8 @@ def _checked_item(item: Item) -> Item:
             f"An item of the type `{str(kind)[:64]}` is not served in `input`. "
             "Send messages, reasoning, and the calls and outputs of your own tools."
         )
+    if kind == "message" and not (item.get("role") and item.get("content") is not None):
+        raise InvalidRequest("A message in `input` needs a `role` and `content`.")
     match item.get("environment"):
         case None | {"type": "local"}:
             pass

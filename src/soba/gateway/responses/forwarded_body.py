@@ -1,5 +1,6 @@
 """What of a request is passed on to a provider that speaks Responses itself."""
 
+import hashlib
 import itertools
 from typing import Any
 
@@ -40,11 +41,20 @@ def _input(items: list[Item], settings: RequestSettings) -> list[Item]:
         while kept and kept[-1]["type"] == "reasoning":  # rejected if nothing follows it
             kept.pop()
         # Given the id of a reply's item, a provider demands the reasoning that went with it.
-        is_signed = is_reply and any(item.get("encrypted_content") for item in kept)
-        for item in kept:
-            keeps_id = is_signed or item["type"] == "reasoning"
-            sent.append({k: v for k, v in item.items() if k != "id" or (v and keeps_id)})
+        is_signed = is_reply and any(map(_is_encrypted_reasoning, kept))
+        sent += (_with_safe_id(item, is_signed) for item in kept)
     return sent
+
+
+def _with_safe_id(item: Item, is_signed: bool) -> Item:
+    if item["type"] == "reasoning" and not _is_encrypted_reasoning(item):
+        # Servers demand an id here, and the app's own could name something that they have stored.
+        return item | {"id": f"rs_{hashlib.sha256(str(item.get('id')).encode()).hexdigest()[:32]}"}
+    return {key: value for key, value in item.items() if key != "id" or (value and is_signed)}
+
+
+def _is_encrypted_reasoning(item: Item) -> bool:
+    return item["type"] == "reasoning" and bool(item.get("encrypted_content"))
 
 
 def _is_from_model(item: Item) -> bool:

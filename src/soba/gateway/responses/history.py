@@ -95,8 +95,6 @@ def _message_to_model(item: _Item, names: dict[str, str]) -> UserMessage | ToolM
         if item.type == "tool_search_output":
             text = f"You can now call: {', '.join(_function_names(item.tools)) or 'no new tool'}."
         return ToolMessage(item.call_id, names[item.call_id], text, images=images)
-    if item.type == "message" and not item.role:
-        raise InvalidRequest("A message in `input` needs a `role`.")
     text, images = _text_and_images(item.content)
     # A later instruction keeps its place, so that the prompt before it stays cached.
     if item.is_instruction:

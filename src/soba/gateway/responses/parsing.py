@@ -51,6 +51,7 @@ def parse_request(body: dict[str, Any], functions: FunctionTable) -> GatewayRequ
         system="\n\n".join(filter(None, [body.get("instructions"), *instructions])),
         messages=messages,
         tools=functions.specs(),
+        strict_tools=functions.strict_names(),
         tool_choice=functions.choice(body.get("tool_choice"), parallel),
         output=_json_output(parsed.text.format if parsed.text else None),
         stream=body["stream"],

@@ -31,6 +31,7 @@ class _Tool(Struct):
     name: str = ""
     description: str | None = None
     parameters: dict[str, Any] | None = None
+    strict: bool | None = None
     format: _Format | None = None
     tools: list["_Tool"] = []
     namespace: str | None = None
@@ -75,6 +76,10 @@ class FunctionTable:
     def specs(self) -> list[ToolSpec]:
         """Return the functions to offer."""
         return [_spec(name, tool) for name, tool in self._tools.items()]
+
+    def strict_names(self) -> frozenset[str]:
+        """Return the functions whose arguments are to be held to their schemas."""
+        return frozenset(name for name, tool in self._tools.items() if tool.strict)
 
     def choice(self, given: str | Item | None, parallel: bool) -> ToolChoice:
         """Convert `tool_choice`, or raise InvalidRequest."""
