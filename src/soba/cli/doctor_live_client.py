@@ -113,7 +113,7 @@ class BudgetedClient(ModelClient):
         self, route: str, body: Any
     ) -> AsyncGenerator[tuple[bytes | str, bool], None]:
         """Post a request, and note whether its response is a stream."""
-        async with aclosing(super().documents(route, body)) as documents:
+        async with aclosing(super().documents(route, body, headers)) as documents:
             async for data, is_whole in documents:
                 self.was_streamed = not is_whole
                 yield data, is_whole

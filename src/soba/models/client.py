@@ -167,9 +167,13 @@ class ModelClient:
             raise
         return replace(reply, cost=self.cost(reply.usage, reply.cost))
 
-    def documents(self, route: str, body: object) -> AsyncGenerator[tuple[bytes | str, bool], None]:
+    def documents(
+        self, route: str, body: object, headers: dict[str, str] | None = None
+    ) -> AsyncGenerator[tuple[bytes | str, bool], None]:
         """Post a raw body, as `ProviderHttpClient.documents` does, with this idle timeout."""
-        return self._connection.documents(route, body, idle_seconds=self._idle_seconds)
+        return self._connection.documents(
+            route, body, idle_seconds=self._idle_seconds, headers=headers
+        )
 
     async def send(
         self, settings: RequestSettings, request: ModelRequest, reader: ModelStreamParser

@@ -15,7 +15,7 @@ from soba.core.errors import ConfigError, ModelError
 from soba.models.authentication import Authenticator, HttpRequest
 from soba.models.errors import provider_error
 from soba.models.http_transfer import HttpTransfer, start_transfer
-from soba.models.request_headers import fixed_headers, merge_headers
+from soba.models.request_headers import extend_headers, fixed_headers, merge_headers
 from soba.models.server_sent_events import sse_events
 from soba.system.http import curl_proxy
 
@@ -95,13 +95,14 @@ class ProviderHttpClient:
             return _json_or_text(await response.read())
 
     async def documents(
-        self, route: str, body: Any, *, idle_seconds: float
+        self, route: str, body: Any, *, idle_seconds: float, headers: dict[str, str] | None = None
     ) -> AsyncGenerator[tuple[bytes | str, bool], None]:
         """POST `body`, and yield each JSON document with whether it is the whole answer.
 
         The content type decides how the answer is split, as some servers ignore `stream`.
+        Each of `headers` is a list with commas, which adds to the endpoint's own of that name.
         """
-        async with self._response(route, body, idle_seconds) as response:
+        async with self._response(route, body, idle_seconds, headers) as response:
             content_type = response.headers.get("content-type", "").lower()
             if "event-stream" in content_type:
                 done = False
@@ -144,9 +145,12 @@ class ProviderHttpClient:
         return options
 
     @contextlib.asynccontextmanager
-    async def _response(self, route: str, body: Any, seconds: float) -> AsyncIterator[HttpTransfer]:
+    async def _response(
+        self, route: str, body: Any, seconds: float, added: dict[str, str] | None = None
+    ) -> AsyncIterator[HttpTransfer]:
         posted = {} if body is None else {"Content-Type": "application/json"}
-        request = HttpRequest(route, self._url(route), merge_headers(posted, self._headers), body)
+        headers = extend_headers(self._headers, added) if added else self._headers
+        request = HttpRequest(route, self._url(route), merge_headers(posted, headers), body)
         authenticator = self._authenticator
         try:
             for may_renew in (True, False):

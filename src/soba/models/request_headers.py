@@ -45,3 +45,12 @@ def merge_headers(earlier: Mapping[str, str], later: Mapping[str, str]) -> dict[
         **{name: text for name, text in earlier.items() if name.lower() not in replaced},
         **later,
     }
+
+
+def extend_headers(headers: Mapping[str, str], added: Mapping[str, str]) -> dict[str, str]:
+    """Add to headers whose values are lists with commas. The names in `added` are in lower case."""
+    present = {name.lower(): text for name, text in headers.items()}
+    joined = {
+        name: f"{present[name]},{text}" if name in present else text for name, text in added.items()
+    }
+    return merge_headers(headers, joined)
