@@ -12,6 +12,7 @@ from soba.hub.errors import ApiError, not_found
 from soba.hub.tables import apps, keys
 
 DEFAULT_RATE_LIMIT = 6000
+KEY_PREFIX = "soba_"
 
 
 class ApiCaller(Struct, frozen=True):
@@ -53,7 +54,7 @@ def find_app(db: sa.Connection, id_or_name: str) -> sa.Row[Any]:
 
 def create_key(db: sa.Connection, app_id: str) -> tuple[str, str]:
     """Create an API key, and return its id and the key. Only the key's hash is stored."""
-    key_id, key = new_id("key"), f"soba_{secrets.token_urlsafe(32)}"
+    key_id, key = new_id("key"), f"{KEY_PREFIX}{secrets.token_urlsafe(32)}"
     db.execute(
         keys.insert().values(id=key_id, app_id=app_id, hash=sha256_hex(key), created=time.time())
     )
