@@ -19,12 +19,17 @@ _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 async def forward(
-    call: ModelCall, settings: RequestSettings, body: dict[str, Any], max_output: int | None
+    call: ModelCall,
+    settings: RequestSettings,
+    body: dict[str, Any],
+    max_output: int | None,
+    headers: dict[str, str] | None = None,
 ) -> Documents:
     """Post `body` on the wire of `settings`, and yield the provider's own documents.
 
-    The caller allows into `body` only what cannot cost more than the request was matched for, or
-    reach what the key's owner has stored with the provider. A provider may ignore `stream`.
+    The caller allows into `body` and `headers` only what cannot cost more than the request was
+    matched for, or reach what the key's owner has stored with the provider. A provider may ignore
+    `stream`.
     """
     wire, used = load_wire(settings.wire), call.used
     settings = replace(settings, max_output=max_output or settings.max_output)
@@ -33,7 +38,7 @@ async def forward(
     used.awaiting_whole_reply = not body.get("stream")
     with limited_replies():
         reply_limit = ReplyLimit(reader)
-    async with contextlib.aclosing(call.client.documents(wire.ROUTE, body)) as documents:
+    async with contextlib.aclosing(call.client.documents(wire.ROUTE, body, headers)) as documents:
         async for data, is_whole in documents:
             used.awaiting_whole_reply = False
             if data != "[DONE]":

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from soba.core.hub_protocol import MAX_BODY_BYTES
 from soba.core.json_values import MAX_JSON_VALUES, JsonValueCounter
-from soba.gateway.error_chunks import error_body
+from soba.gateway.api_format import load_format
 from soba.hub import accounts
 from soba.hub.errors import ApiError
 from soba.hub.state import Hub
@@ -19,6 +19,10 @@ from soba.hub.state import Hub
 T = TypeVar("T")
 
 _BODY_SECONDS = 300
+_MODEL_ROUTES = (
+    *("/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/embeddings"),
+    "/v1/models",
+)
 
 
 def get_hub(request: Request) -> Hub:
@@ -33,10 +37,22 @@ def bearer_token(request: Request) -> str:
     return key.strip() if scheme.lower() == "bearer" else ""
 
 
+def api_key(request: Request) -> str:
+    """Return the bearer token or, on a route to the models, the key in `x-api-key`.
+
+    Anthropic's clients send both if their environment holds another credential, such as a key of
+    Anthropic's own. Then the one that looks like a hub's counts, and the bearer token if both do.
+    """
+    token = bearer_token(request)
+    if token.startswith(accounts.KEY_PREFIX) or not request.scope["path"].startswith(_MODEL_ROUTES):
+        return token
+    return request.headers.get("x-api-key", "").strip() or token
+
+
 async def authenticate_request(request: Request, rate_limited: bool = True) -> accounts.ApiCaller:
     """Check a request's API key and its app's rate limit, and return the caller."""
     return await get_hub(request).db.run_autocommit(
-        lambda db: accounts.authenticate(db, bearer_token(request), rate_limited)
+        lambda db: accounts.authenticate(db, api_key(request), rate_limited)
     )
 
 
@@ -99,7 +115,7 @@ def json_response(
 
 
 async def error_response(request: Request, error: Exception) -> Response:
-    """Convert any exception to a JSON error in OpenAI's format, hiding unexpected ones' text."""
+    """Convert any exception to a JSON error in the client's format. A fault's text is hidden."""
     headers: dict[str, str] = {}
     if isinstance(error, HTTPException):
         headers |= error.headers or {}
@@ -110,8 +126,20 @@ async def error_response(request: Request, error: Exception) -> Response:
         error = ApiError(400, "invalid_request", "The request was cut short.")
     elif not isinstance(error, ApiError):
         error = ApiError(500, "internal", "The hub has a fault. Its log says where.")
-    body = error_body(str(error), error.code, error.status)
+    is_anthropic = _expects_anthropic_errors(request)
+    api = load_format("messages" if is_anthropic else "chat")
+    body = api.error_body(str(error), error.code, error.status)
     body["error"] |= error.extra
     if error.retry_after is not None:
         headers["Retry-After"] = str(error.retry_after)
+    elif is_anthropic and error.status == 409:
+        headers["X-Should-Retry"] = "false"  # or Claude Code retries for minutes before it says why
     return json_response(body, error.status, headers)
+
+
+def _expects_anthropic_errors(request: Request) -> bool:
+    path = request.scope["path"]
+    if path == "/v1/messages" or path.startswith("/v1/messages/"):
+        return True
+    is_openai_route = path.startswith(_MODEL_ROUTES) and not path.startswith("/v1/models")
+    return "anthropic-version" in request.headers and not is_openai_route

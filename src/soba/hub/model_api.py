@@ -11,11 +11,12 @@ from starlette.responses import Response
 from soba.core.hub_protocol import ApiFormatName
 from soba.gateway.api_format import load_format
 from soba.gateway.inbound_request import InvalidRequest
+from soba.gateway.messages import checking as messages
 from soba.hub.completion_attempt import CompletionAttempt
 from soba.hub.completion_response import serve_by_first_able
 from soba.hub.completion_routing import find_choices, user_and_cost_classes
 from soba.hub.errors import ApiError
-from soba.hub.http import authenticate_request, get_hub, read_json
+from soba.hub.http import authenticate_request, get_hub, json_response, read_json
 
 
 async def chat_completions(request: Request) -> Response:
@@ -30,7 +31,23 @@ async def create_response(request: Request) -> Response:
 
 async def create_message(request: Request) -> Response:
     """One message in Anthropic's Messages format."""
-    return await _serve(request, "messages")
+    try:
+        return await _serve(request, "messages")
+    except ApiError as error:
+        if error.code != "no_runtime" or request.headers.get("soba-user"):
+            raise
+        message = f"{str(error).rstrip()} {messages.USER_ADVICE}"
+        raise ApiError(error.status, error.code, message, **error.extra) from error
+
+
+async def count_message_tokens(request: Request) -> Response:
+    """An estimate of a Messages request's input tokens. No model is asked, so it costs nothing."""
+    await authenticate_request(request)
+    body = await read_json(request, dict[str, Any])
+    try:
+        return json_response({"input_tokens": messages.count_tokens(body)})
+    except InvalidRequest as error:
+        raise ApiError(400, error.code, str(error)) from error
 
 
 async def create_embeddings(request: Request) -> Response:
@@ -43,6 +60,8 @@ async def _serve(request: Request, format_name: ApiFormatName) -> Response:
     if hub.refusing_work:
         raise ApiError(503, "draining", "This replica is stopping.", retry_after=1)
     body = await read_json(request, dict[str, Any])
+    if format_name == "messages":
+        body = messages.with_headers(body, request.headers)
     try:
         inbound = load_format(format_name).check_request(body)
     except InvalidRequest as error:

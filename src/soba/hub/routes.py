@@ -12,6 +12,7 @@ from soba.core.hub_responses import MachineList, PairingLink, RunList, RunState,
 from soba.core.offers import RuntimeMatchResult
 from soba.core.stored_files import StoredFile
 from soba.gateway.chat.checking import ChatCompletionRequest
+from soba.gateway.messages.checking import CountTokensRequest, MessagesRequest
 from soba.hub import account_api, api, kept_files, model_api, model_list, uploads
 from soba.hub.event_pages import EventPage
 from soba.hub.machines import PairMachineResponse
@@ -131,6 +132,25 @@ OPERATIONS = (
         _JSON_OBJECT,
         _USER_HEADERS,
         streams=True,
+    ),
+    ApiOperation(
+        "create_message",
+        "POST",
+        "/v1/messages",
+        model_api.create_message,
+        200,
+        MessagesRequest,
+        _JSON_OBJECT,
+        _USER_HEADERS | {"anthropic-beta": str},
+        streams=True,
+    ),
+    ApiOperation(
+        "count_message_tokens",
+        "POST",
+        "/v1/messages/count_tokens",
+        model_api.count_message_tokens,
+        takes=CountTokensRequest,
+        gives=_JSON_OBJECT,
     ),
     ApiOperation(
         "pair",
