@@ -130,6 +130,8 @@ async def error_response(request: Request, error: Exception) -> Response:
     api = load_format("messages" if is_anthropic else "chat")
     body = api.error_body(str(error), error.code, error.status)
     body["error"] |= error.extra
+    if error.should_retry is not None:
+        headers["X-Should-Retry"] = str(error.should_retry).lower()
     if error.retry_after is not None:
         headers["Retry-After"] = str(error.retry_after)
     elif is_anthropic and error.status == 409:

@@ -13,6 +13,7 @@ from soba.core.offers import RuntimeMatchResult
 from soba.core.stored_files import StoredFile
 from soba.gateway.chat.checking import ChatCompletionRequest
 from soba.gateway.messages.checking import CountTokensRequest, MessagesRequest
+from soba.gateway.responses.checking import ResponsesRequest
 from soba.hub import account_api, api, kept_files, model_api, model_list, uploads
 from soba.hub.event_pages import EventPage
 from soba.hub.machines import PairMachineResponse
@@ -123,6 +124,14 @@ OPERATIONS = (
         headers=_USER_HEADERS,
     ),
     ApiOperation(
+        "get_model",
+        "GET",
+        "/v1/models/{id:path}",
+        model_list.get_model,
+        gives=_JSON_OBJECT,
+        headers=_USER_HEADERS,
+    ),
+    ApiOperation(
         "chat_completions",
         "POST",
         "/v1/chat/completions",
@@ -151,6 +160,17 @@ OPERATIONS = (
         model_api.count_message_tokens,
         takes=CountTokensRequest,
         gives=_JSON_OBJECT,
+    ),
+    ApiOperation(
+        "create_response",
+        "POST",
+        "/v1/responses",
+        model_api.create_response,
+        200,
+        ResponsesRequest,
+        _JSON_OBJECT,
+        _USER_HEADERS,
+        streams=True,
     ),
     ApiOperation(
         "pair",
