@@ -89,6 +89,11 @@ class RuntimeOffer(Struct, frozen=True, kw_only=True):
     embedding_models: tuple[OfferedEmbeddingModel, ...] = ()
     """The models that make embeddings. They cannot serve a run, so none is among `models`."""
 
+    @property
+    def only_embeds(self) -> bool:
+        """Whether all of its models make embeddings, so that it can serve no run and no chat."""
+        return bool(self.embedding_models) and not self.models
+
 
 class UnavailableRuntime(Struct, frozen=True):
     """A runtime that a machine cannot offer now, with the reason and how to fix it."""
