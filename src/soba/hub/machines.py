@@ -127,5 +127,6 @@ def _filter_offers(reported: MachineOffers, shared: bool) -> MachineOffers:
             withheld.append(UnavailableRuntime(offer.id, reason, "pair it as one user's own"))
         else:
             models = tuple(model for model in offer.models if model.cost_class not in barred)
-            offers.append(replace(offer, models=models))
+            embedders = tuple(m for m in offer.embedding_models if m.cost_class not in barred)
+            offers.append(replace(offer, models=models, embedding_models=embedders))
     return MachineOffers(tuple(offers), tuple(withheld))
