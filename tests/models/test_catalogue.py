@@ -225,7 +225,9 @@ def test_the_real_entries():
     table = convert(TABLE)
     found = table.profiles
     assert not table.skipped and list(found["azure"]) == ["gpt-5-mini"]
-    assert "text-embedding-3-small" not in found["openai"]
+    embedder = found["openai"]["text-embedding-3-small"]
+    assert (embedder.embedding.max_input, embedder.embedding.price) == (8191, 0.02)
+    assert not (embedder.context_window or embedder.pricing)
     astra = found["openai"]["gpt-6.3-astra"]
     assert astra.reasoning.supported_efforts == ("low", "medium", "high", "xhigh", "max")
     assert astra.pricing.cost(api.Usage(1_000_000, 0)) == 16

@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 
-from support import chat, messages, ollama_chat, responses
+from support import chat, embeddings, messages, ollama_chat, responses
 from support.hub import App, Hub, Party, until
 from support.server import ModelServer
 
 WIRES = {"chat": chat, "responses": responses, "messages": messages, "ollama": ollama_chat}
+EMBEDDING_WIRES = ("chat", "ollama")
 PRICE = {"input": 1, "output": 1}
 
 
@@ -28,19 +29,32 @@ class Endpoint:
         return self.hub.manage("app", "list")[0]["spent"]
 
 
+def _embedder(wire, **fields):
+    return {"embeddingModels": [{"id": "embedder", **fields}]} if wire in EMBEDDING_WIRES else {}
+
+
 @contextlib.contextmanager
 def running_endpoint(folder, budget=100, **model):
-    """The machine is the default user's. `model` adds to the definition of every model."""
+    """The machine is the default user's. `model` adds to the definition of every model.
+
+    The `*-chat` and `*-ollama` runtimes also have the embedding model `embedder`.
+    """
     with contextlib.ExitStack() as stack:
         servers = {name: stack.enter_context(ModelServer(wire)) for name, wire in WIRES.items()}
         hub = stack.enter_context(Hub(folder / "hub"))
         machine = stack.enter_context(Party(folder / "machine"))
+        for name in EMBEDDING_WIRES:
+            embeddings.serve(servers[name])
         hosted = [
             server.provider(f"hosted-{name}", pricing=PRICE, **model)
+            | _embedder(name, pricing={"input": PRICE["input"]})
             for name, server in servers.items()
         ]
         hub.configure(registry={"customProviders": hosted})
-        own = [server.provider(f"own-{name}", **model) for name, server in servers.items()]
+        own = [
+            server.provider(f"own-{name}", **model) | _embedder(name)
+            for name, server in servers.items()
+        ]
         machine.configure(registry={"customProviders": own})
         app = hub.start().app("Shop", "--monthly-budget", budget)
         machine.command("soba-worker", "pair", hub.url, app.link("default")["code"])

@@ -30,6 +30,7 @@ def show_status(as_json: bool) -> None:
 
 def _row(offer: RuntimeOffer) -> tuple[str, ...]:
     names = [model.id for model in offer.models]
+    names += [f"{model.id} (embeddings)" for model in offer.embedding_models]
     more = f" (+{len(names) - _MAX_MODELS_SHOWN})" if len(names) > _MAX_MODELS_SHOWN else ""
     price = f" (${offer.pricing.input:g}, ${offer.pricing.output:g} /M)" if offer.pricing else ""
     return (

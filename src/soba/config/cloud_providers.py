@@ -8,6 +8,9 @@ from soba.config.settings import Cloud, ProviderDefinition
 REGION = "{region}"
 RESOURCE = "{resource}"
 
+CLOUDS_WITHOUT_EMBEDDINGS = ("bedrock", "vertex")
+"""They make embeddings only through APIs of their own, which Soba does not speak."""
+
 CREDENTIAL_PATH_VARIABLES: dict[Cloud, tuple[str, ...]] = {
     "azure": (
         *("AZURE_CONFIG_DIR", "AZD_CONFIG_DIR"),

@@ -51,10 +51,14 @@ def with_additions(
             for name, value in (provider.headers | addition.headers).items()
         }
         models = {model.id: model for model in (*provider.models, *addition.models)}
+        embedders = {
+            one.id: one for one in (*provider.embedding_models, *addition.embedding_models)
+        }
         joined = {
             "adapter": provider.adapter,
             "headers": dict(headers.values()),
             "models": tuple(models.values()),
+            "embedding_models": tuple(embedders.values()),
             "compatibility": (*provider.compatibility, *addition.compatibility),
         }
         provider = replace(provider, **given | joined)

@@ -30,18 +30,26 @@ class ProviderTraits(Struct, frozen=True, kw_only=True):
     """The suffix that a model's name may leave out."""
     authoritative_listing: bool = False
     """It serves only the models that it lists, and refuses tools that one cannot use."""
+    embedding_listing: str | None = None
+    """The route that lists its embedding models, if its usual list leaves them out."""
+    refuses_long_embedding_input: bool = False
+    """It is known to refuse an input that is too long to embed, where others cut it short."""
 
     def spellings(self, model: str) -> tuple[str, str]:
         """The two ids under which the provider may list `model`."""
         return model, self.renamed_models.get(model, model + self.implied_tag)
 
 
-_OLLAMA_SERVER = ProviderTraits(implied_tag=":latest", authoritative_listing=True)
+_OLLAMA_SERVER = ProviderTraits(
+    implied_tag=":latest", authoritative_listing=True, refuses_long_embedding_input=True
+)
 _OPEN_MODEL_HOST = ProviderTraits(maker_prefixed_ids=True, whole_ids=("openai/gpt-oss-",))
 _BY_ID = {
     "deepseek": ProviderTraits(renamed_models={"deepseek-v4-flash": "deepseek-flash"}),
     "openai": ProviderTraits(default_effort="medium"),
-    "openrouter": ProviderTraits(maker_prefixed_ids=True, public_listing=True),
+    "openrouter": ProviderTraits(
+        maker_prefixed_ids=True, public_listing=True, embedding_listing="/embeddings/models"
+    ),
     "ollama": replace(
         _OLLAMA_SERVER, start_command="ollama serve", pull_command="ollama pull MODEL"
     ),
@@ -49,8 +57,14 @@ _BY_ID = {
     "together": _OPEN_MODEL_HOST,
     "vertex": ProviderTraits(maker_prefixed_ids=True),
     "lmstudio": replace(_OPEN_MODEL_HOST, start_command="lms server start"),
-    "llamacpp": replace(_OPEN_MODEL_HOST, start_command="llama-server -m MODEL.gguf"),
-    "vllm": replace(_OPEN_MODEL_HOST, start_command="vllm serve MODEL"),
+    "llamacpp": replace(
+        _OPEN_MODEL_HOST,
+        start_command="llama-server -m MODEL.gguf",
+        refuses_long_embedding_input=True,
+    ),
+    "vllm": replace(
+        _OPEN_MODEL_HOST, start_command="vllm serve MODEL", refuses_long_embedding_input=True
+    ),
 }
 
 
@@ -62,6 +76,8 @@ def traits_of(provider_id: str | None, wire: WireName | None = None) -> Provider
     traits = other if is_namesake else _BY_ID.get(provider_id or "", other)
     # A user's definition can give the id `ollama` to another wire, which has none of its rules.
     if wire and wire != "ollama":
+        if provider_id == "ollama":
+            traits = replace(traits, refuses_long_embedding_input=False)
         return replace(traits, implied_tag="", authoritative_listing=False)
     return traits
 

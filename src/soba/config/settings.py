@@ -20,7 +20,7 @@ from soba.config.setting_types import (
     Url,
     Variable,
 )
-from soba.core.models import CostClass, EditToolName, Pricing, Reasoning, ReasoningSupport
+from soba.core.models import CostClass, EditToolName, Price, Pricing, Reasoning, ReasoningSupport
 
 Mode = Literal["read-only", "ask", "auto", "full"]
 WireName = Literal["openai", "openai-responses", "anthropic", "ollama"]
@@ -72,6 +72,22 @@ class ModelDefinition(SettingsSection, frozen=True, omit_defaults=True):
     compatibility: tuple[Compatibility, ...] = ()
 
 
+class EmbeddingPricing(SettingsSection, frozen=True):
+    """An embedding model's price, in US dollars per million tokens."""
+
+    input: Price
+
+
+class EmbeddingModelDefinition(SettingsSection, frozen=True, omit_defaults=True):
+    """A model that makes embeddings for a hub's apps. Omitted fields come from the next source."""
+
+    id: Name
+    context_window: Positive | None = None
+    pricing: EmbeddingPricing | None = None
+    batch_size: Positive | None = None
+    accepts_token_ids: bool | None = None
+
+
 class ProviderDefinition(SettingsSection, frozen=True, omit_defaults=True):
     """An endpoint that serves models. With no `baseUrl`, it adds to the built-in one of its id."""
 
@@ -88,6 +104,7 @@ class ProviderDefinition(SettingsSection, frozen=True, omit_defaults=True):
     headers: dict[str, str] = {}
     api_key_command: Command | None = None
     cloud: Cloud | None = None
+    embedding_models: tuple[EmbeddingModelDefinition, ...] = ()
 
     def __hash__(self) -> int:
         return hash((self.id, self.base_url))  # the generated one fails on `headers`

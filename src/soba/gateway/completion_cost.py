@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from soba.core.budget import Budget, RequestSize, Reservation
 from soba.core.errors import ModelError
-from soba.core.models import FREE
+from soba.core.models import FREE, Pricing
 from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
 from soba.gateway.inbound_request import InboundRequest
@@ -13,6 +13,14 @@ from soba.models.wires.stream_parser import ModelStreamParser
 from soba.runtimes.model_runtime import ModelRuntime
 
 _MIN_DEFAULT_LIMIT = 1024
+
+
+class EmbeddedTokens(Struct):
+    """The tokens of the inputs whose vectors have arrived."""
+
+    reported: int = 0
+    estimated: int = 0
+    """For the inputs of which the provider reported none."""
 
 
 class CompletionUsage(Struct):
@@ -26,6 +34,8 @@ class CompletionUsage(Struct):
     """What has been read of the reply. Its settings have the request's output limit."""
     awaiting_whole_reply: bool = False
     """The reply is not streamed and has not come, so the provider may have written all of it."""
+    embedded: EmbeddedTokens | None = None
+    """Set for embeddings. `input_tokens` then covers only the inputs that await their vectors."""
 
     def dollars(self, runtime: ModelRuntime) -> float:
         """Return what a budget is charged, which is 0 if the cost is unknown."""
@@ -33,6 +43,8 @@ class CompletionUsage(Struct):
 
     def report(self, runtime: ModelRuntime) -> RequestUsage:
         """Return the reported cost, else the price of the reported usage, else an estimate."""
+        if self.embedded:
+            return self._report_embeddings(self.embedded, runtime.info.pricing)
         if not (reader := self.reader):
             return RequestUsage(cost=0.0)
         pricing = runtime.info.pricing
@@ -51,6 +63,14 @@ class CompletionUsage(Struct):
             return RequestUsage(cost=0.0)
         return RequestUsage(usage, cost, estimated=not is_reported)
 
+    def _report_embeddings(self, embedded: EmbeddedTokens, pricing: Pricing | None) -> RequestUsage:
+        estimate = embedded.estimated + self.input_tokens
+        usage = Usage(embedded.reported + estimate, 0)
+        if pricing and (cost := pricing.cost(usage)):
+            return RequestUsage(usage, cost, estimated=bool(estimate))
+        is_free = pricing or not usage.input_tokens
+        return RequestUsage(Usage(embedded.reported, 0), 0.0 if is_free else None)
+
 
 async def reserve_completion(
     budget: Budget, runtime: ModelRuntime, request: InboundRequest
@@ -58,9 +78,16 @@ async def reserve_completion(
     """Reserve a completion's greatest cost, and return it with an output limit that keeps to it.
 
     Settle with `CompletionUsage.dollars`. Raises BudgetSpent, or ModelError with the code
-    `rejected` if the request's own limit is invalid.
+    `rejected` if the request's own limit is invalid, or if an embedding model has no known price.
     """
     pricing, body, input_tokens = runtime.info.pricing or FREE, request.body, request.input_tokens
+    if request.format == "embeddings":
+        if not runtime.info.pricing:
+            message = f"The price of {runtime.model} is unknown, so no budget can pay for it."
+            raise ModelError("rejected", message)
+        return request, await budget.reserve(
+            RequestSize(replace(pricing, output=0), input_tokens, 1)
+        )
     limits = {key: body[key] for key in request.limit_fields if body.get(key) is not None}
     if pricing == FREE:  # it needs no limit
         return request, await budget.reserve(RequestSize(pricing, input_tokens, 1))

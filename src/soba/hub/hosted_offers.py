@@ -2,24 +2,29 @@
 
 import asyncio
 import logging
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from soba.config.endpoint import configured_provider_id
 from soba.config.presets import PRESET_IDS
 from soba.config.providers import AUTOMATIC_VENDORS, all_providers
-from soba.core.models import FREE
+from soba.core.models import FREE, Pricing
 from soba.core.offers import (
     FORMAT_FEATURES,
     METERED,
     RUN_FEATURES,
     MachineOffers,
+    OfferedEmbeddingModel,
+    OfferedModel,
     RuntimeOffer,
     UnavailableRuntime,
 )
 from soba.hub.state import Hub
 from soba.routing.preset_selection import unnamed_ids
 from soba.runtimes.detection import detect
+
+_Model = TypeVar("_Model", OfferedModel, OfferedEmbeddingModel)
 
 _MIN_REFRESH_SECONDS = 1
 _REFRESH_SECONDS = 300
@@ -71,19 +76,21 @@ class HostedOffers:
 def _as_hosted_offer(offer: RuntimeOffer) -> RuntimeOffer:
     """Relabel an offer as `hosted`, dropping models with no price, which a budget needs."""
     default_pricing = None if offer.cost_class in METERED else FREE
-    priced = (
-        replace(
-            m, cost_class=None, pricing=m.pricing or (None if m.cost_class else default_pricing)
-        )
-        for m in offer.models
-    )
-    models = tuple(model for model in priced if model.pricing)
     pricing = offer.pricing or default_pricing
     return replace(
         offer,
-        models=models,
+        models=_priced(offer.models, default_pricing),
+        embedding_models=_priced(offer.embedding_models, default_pricing),
         cost_class="hosted",
         capabilities=(),
         features=(*RUN_FEATURES, *FORMAT_FEATURES.values()),
         pricing=pricing,
     )
+
+
+def _priced(models: tuple[_Model, ...], default: Pricing | None) -> tuple[_Model, ...]:
+    relabelled = (
+        replace(m, cost_class=None, pricing=m.pricing or (None if m.cost_class else default))
+        for m in models
+    )
+    return tuple(model for model in relabelled if model.pricing)

@@ -12,6 +12,7 @@ from soba.core.hub_responses import MachineList, PairingLink, RunList, RunState,
 from soba.core.offers import RuntimeMatchResult
 from soba.core.stored_files import StoredFile
 from soba.gateway.chat.checking import ChatCompletionRequest
+from soba.gateway.embeddings.checking import EmbeddingsRequest
 from soba.hub import account_api, api, kept_files, model_api, model_list, uploads
 from soba.hub.event_pages import EventPage
 from soba.hub.machines import PairMachineResponse
@@ -131,6 +132,16 @@ OPERATIONS = (
         _JSON_OBJECT,
         _USER_HEADERS,
         streams=True,
+    ),
+    ApiOperation(
+        "create_embeddings",
+        "POST",
+        "/v1/embeddings",
+        model_api.create_embeddings,
+        200,
+        EmbeddingsRequest,
+        _JSON_OBJECT,
+        _USER_HEADERS,
     ),
     ApiOperation(
         "pair",

@@ -8,6 +8,7 @@ from typing import Any
 
 from soba.config.endpoint import ProviderEndpoint
 from soba.config.presets import HOSTED_PRESETS, built_in_id
+from soba.config.provider_traits import traits_for
 from soba.config.providers import VENDORS
 from soba.config.settings import ProviderDefinition
 from soba.core.errors import ConfigError, ModelError
@@ -22,6 +23,8 @@ from soba.models.listing import (
     ollama_reasoning,
     parse_listing,
 )
+from soba.models.model_info import find_embedding_definition
+from soba.models.profiles import find_profile
 
 _TIMEOUT_SECONDS = 5
 
@@ -33,6 +36,27 @@ _cache: dict[tuple[ProviderDefinition, str | None], list[ListedModel]] = {}
 
 
 async def discover_models(
+    connection: ProviderHttpClient, *, refresh: bool = False, expected: Collection[str] = ()
+) -> list[ListedModel]:
+    """As `discover_all_models`, without the models that make embeddings."""
+    listing = await discover_all_models(connection, refresh=refresh, expected=expected)
+    return chat_models(connection.endpoint, listing)
+
+
+def chat_models(endpoint: ProviderEndpoint, listing: list[ListedModel]) -> list[ListedModel]:
+    """Leave out the models that the listing or the user's definition says make embeddings."""
+    return [m for m in listing if not (m.embeds or find_embedding_definition(endpoint, m.id))]
+
+
+async def discover_embedding_listing(connection: ProviderHttpClient) -> list[ListedModel]:
+    """List the embedding models of a provider that has a route for them. It never raises."""
+    route = traits_for(connection.endpoint.provider).embedding_listing
+    entries = get_list(await _fetch_or_none(connection, route), "data") if route else []
+    models = (parse_listing(entry) for entry in entries if isinstance(get_path(entry, "id"), str))
+    return [model for model in models if model.embeds]
+
+
+async def discover_all_models(
     connection: ProviderHttpClient, *, refresh: bool = False, expected: Collection[str] = ()
 ) -> list[ListedModel]:
     """List the endpoint's models, cached for the life of the process. Raises ModelError.
@@ -68,9 +92,15 @@ async def _list_models(connection: ProviderHttpClient) -> list[ListedModel]:
     if not isinstance(entries, list):
         raise ModelError("bad_response", "its answer is not a list of models")
     name = built_in_id(provider)
-    if name in HOSTED_PRESETS:
-        entries = [entry for entry in entries if _can_chat(entry)]
-    models = [parse_listing(entry) for entry in entries if isinstance(get_path(entry, "id"), str)]
+    models = []
+    for entry in entries:
+        if isinstance(get_path(entry, "id"), str):
+            model = parse_listing(entry)
+            if name in HOSTED_PRESETS and not (model.embeds or _can_chat(entry)):
+                if not ((profile := find_profile(name, model.id)) and profile.embeds):
+                    continue
+                model.embeds = True
+            models.append(model)
     if provider.id == "gemini":
         for model in models:
             model.id = model.id.removeprefix("models/")
@@ -141,7 +171,7 @@ def _fill_from_lm_studio(model: ListedModel, entry: dict[str, Any]) -> None:
 async def _lm_studio_models(
     connection: ProviderHttpClient, models: list[ListedModel]
 ) -> list[ListedModel]:
-    """Keep LM Studio's language models: first those in memory, then those trained for tools."""
+    """Describe LM Studio's models: first those in memory, then those trained for tools."""
     native = await _fetch_or_none(connection, "^/api/v1/models")
     # Versions before 0.4 have only the older route.
     has_native = get_list(native, "models")
@@ -160,9 +190,9 @@ async def _lm_studio_models(
             model.context_window = window or model.context_window
             loaded = get_path(entry, "state") == "loaded"
             for_tools = "tool_use" in get_list(entry, "capabilities")
-        if get_path(entry, "type") not in ("embedding", "embeddings"):
-            ranks[model.id] = (not loaded, not for_tools)
-    return sorted((model for model in models if model.id in ranks), key=lambda one: ranks[one.id])
+        model.embeds = get_path(entry, "type") in ("embedding", "embeddings")
+        ranks[model.id] = (not loaded, not for_tools)
+    return sorted(models, key=lambda one: ranks[one.id])
 
 
 async def _list_ollama_models(connection: ProviderHttpClient) -> list[ListedModel]:
@@ -180,7 +210,6 @@ async def _list_ollama_models(connection: ProviderHttpClient) -> list[ListedMode
     models = [
         _ollama_model(entry, details, _find_entry(running, "name", entry["name"]))
         for entry, details in zip(pulled, all_details, strict=True)
-        if get_list(details, "capabilities") != ["embedding"]
     ]
     return sorted(models, key=lambda model: not _find_entry(running, "name", model.id))
 
@@ -204,6 +233,7 @@ def _ollama_model(entry: dict[str, Any], details: Any, loaded: Any) -> ListedMod
         tools="tools" in capabilities if capabilities else None,
         vision="vision" in capabilities if capabilities else None,
         remote=remote,
+        embeds="embedding" in capabilities and "completion" not in capabilities,
     )
 
 

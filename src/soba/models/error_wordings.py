@@ -28,6 +28,10 @@ OVERFLOW = _any(
     # One message, or the list of them, is over a limit of its own.
     r"'(messages|input)(\[\d+\]\.(content|output|arguments))?': (string|array) too long",
 )
+EMBEDDING_OVERFLOW = _any(
+    r"is too large to process|input is larger than the max context",  # llama.cpp, as a 500
+    r"maximum input length is|must have less than \d+ (tokens|characters)|exceeding max \d+ tok",
+)
 WINDOW_SIZE = (
     r'(?:maximum (?:context|prompt) length is|"n_ctx":|tokens >|token limit:|while limit is'
     r"|input length should be \[1,|(?:context|allowed input|model) length (?:of(?: only)?|\()"

@@ -45,6 +45,8 @@ class ListedModel(Struct, kw_only=True, rename="camel"):
     """The server did not report the window, so it is that server's usual default."""
     remote: bool = False
     """A local server relays this model to a paid service."""
+    embeds: bool = False
+    """The model makes embeddings, and so cannot chat."""
 
 
 def get_path(value: Any, path: str) -> Any:
@@ -91,6 +93,8 @@ def parse_listing(entry: dict[str, Any]) -> ListedModel:
         vision="image" in inputs
         if inputs
         else next((s for s in vision_flags if type(s) is bool), None),
+        embeds=entry.get("type") in ("embedding", "embeddings")
+        or get_list(entry, "architecture.output_modalities") == ["embeddings"],
     )
 
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 from soba.config.endpoint import ProviderEndpoint
 from soba.config.presets import built_in_id
 from soba.config.provider_traits import traits_of
-from soba.config.settings import Compatibility, ModelDefinition
+from soba.config.settings import Compatibility, EmbeddingModelDefinition, ModelDefinition
 from soba.core.formatting import tokens
 from soba.core.models import (
     FREE,
@@ -50,6 +50,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     vision: bool | None = None
     edit_tool: EditToolName = "edit"
     remote: bool = False
+    embeds: bool = False
+    """The model makes embeddings, and so cannot chat."""
 
     def default_max_output(self, reasoning: Reasoning) -> int:
         """The output limit to request when the user sets none, with room for the effort.
@@ -82,7 +84,22 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
 
 def find_definition(endpoint: ProviderEndpoint, model: str) -> ModelDefinition | None:
     """Return the model's entry in the provider's definition, if it has one."""
+    if embedder := find_embedding_definition(endpoint, model):
+        pricing = Pricing(embedder.pricing.input, 0) if embedder.pricing else None
+        return ModelDefinition(id=model, context_window=embedder.context_window, pricing=pricing)
     return next((entry for entry in endpoint.provider.models if entry.id == model), None)
+
+
+def find_embedding_definition(
+    endpoint: ProviderEndpoint, model: str
+) -> EmbeddingModelDefinition | None:
+    """Return the model's entry in `embeddingModels`. On Ollama, either may leave out `:latest`."""
+    provider = endpoint.provider
+    for entry in provider.embedding_models:
+        spellings = traits_of(provider.id, provider.adapter).spellings
+        if model in spellings(entry.id) or entry.id in spellings(model):
+            return entry
+    return None
 
 
 def find_listing(
@@ -132,4 +149,8 @@ def resolve_model_info(
         vision=first("vision"),
         edit_tool=first("edit_tool") or "edit",
         remote=bool(first("remote")),
+        # What the user has put in `models` is meant for runs, whatever else is known of it.
+        embeds=bool(find_embedding_definition(endpoint, model))
+        if definition
+        else any(source and source.embeds for source in (listed, profile)),
     )

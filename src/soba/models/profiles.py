@@ -33,6 +33,20 @@ _MIN_PRICE, _MAX_PRICE = 0.0001, 10_000
 _MIN_WINDOW, _MIN_OUTPUT, _MAX_TOKENS = 2048, 256, 20_000_000
 
 
+class EmbeddingProfile(Struct, frozen=True, omit_defaults=True, rename="camel"):
+    """What a catalogue says about an embedding model."""
+
+    max_input: int
+    price: float | None = None
+    """In US dollars per million tokens."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.max_input <= _MAX_TOKENS:
+            raise ValueError(f"{self.max_input} tokens is not a plausible limit")
+        if self.price is not None and not _MIN_PRICE <= self.price <= _MAX_PRICE:
+            raise ValueError(f"${self.price:g} for a million tokens is not a plausible price")
+
+
 class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="camel"):
     """Everything that a catalogue can say about a model. Decoding checks that it is plausible."""
 
@@ -46,6 +60,8 @@ class Profile(Struct, frozen=True, kw_only=True, omit_defaults=True, rename="cam
     compatibility: tuple[Literal["cache_markers"], ...] = ()
     vendor_only: bool = False
     """The model is retired or resold, so the profile selects no provider and fits no other."""
+    embedding: EmbeddingProfile | None = None
+    """Set for an embedding model, in place of the limits and prices above."""
 
     def __post_init__(self) -> None:
         for count, least in ((self.context_window, _MIN_WINDOW), (self.max_output, _MIN_OUTPUT)):
@@ -149,6 +165,14 @@ def find_profile(provider: str | None, model: str) -> ListedModel | None:
     if not (general or anywhere):
         return None
     own, general, anywhere = (found or Profile() for found in (own, general, anywhere))
+    if general.embedding:
+        price = own.embedding.price if own.embedding else None
+        return ListedModel(
+            id=model,
+            context_window=general.embedding.max_input,
+            pricing=Pricing(price, 0) if price else None,
+            embeds=True,
+        )
     return ListedModel(
         id=model,
         context_window=general.context_window,

@@ -34,7 +34,8 @@ async def detect(
     wanted = [name for name in ids if (name not in unnamed if only is None else name in only)]
     found = await asyncio.gather(*(probe(name, config, last.get(name)) for name in wanted))
     if only is None:
-        has_other = any(isinstance(one, RuntimeOffer) for one in found) or in_use in wanted
+        can_run = (isinstance(one, RuntimeOffer) and not one.only_embeds for one in found)
+        has_other = any(can_run) or in_use in wanted
         is_bare = not (has_other or _is_set_up(config))
         if is_bare or search:
             offers = await _preset_offers(config, unnamed)

@@ -9,9 +9,9 @@ from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit, Notice
 from soba.core.models import DefaultReasoning
 from soba.models.connection import ProviderHttpClient
-from soba.models.discovery import discover_models
+from soba.models.discovery import chat_models, discover_all_models, discover_embedding_listing
 from soba.models.listing import ListedModel
-from soba.models.model_info import ModelInfo, find_definition, resolve_model_info
+from soba.models.model_info import ModelInfo, find_definition, find_listing, resolve_model_info
 from soba.models.profiles import refreshed_file_problem
 from soba.routing.resolve import defined_default, embedded_model, listed_default, shipped_default
 
@@ -65,7 +65,9 @@ async def describe_served_model(
         may_be_new = traits.authoritative_listing or is_local_server(provider)
         try:
             expected = traits.spellings(model) if model and may_be_new else ()
-            listing = await discover_models(connection, expected=expected)
+            listing = await discover_all_models(connection, expected=expected)
+            if model and not find_listing(endpoint, model, listing):
+                listing = [*listing, *await discover_embedding_listing(connection)]
         except ModelError as error:
             problem = f"Cannot list the models of {connection.address}: {error}."
             if not (model or shipped_default(provider)):
@@ -76,9 +78,10 @@ async def describe_served_model(
             if error.code not in ("connection", "auth"):
                 notify(Notice(code="discovery", message=problem))
 
-    info = resolve_model_info(
-        endpoint, model or _default_model(connection, listing), listing, settings.window_override
-    )
+    model = model or _default_model(connection, chat_models(endpoint, listing))
+    info = resolve_model_info(endpoint, model, listing, settings.window_override)
+    if info.embeds:  # the user's window and cost limit are meant for runs
+        return resolve_model_info(endpoint, model, listing)
     if settings.max_cost and not info.pricing:
         raise ConfigError(
             f"`maxCost` cannot be kept, as the price of {info.id} is unknown. "
@@ -123,7 +126,7 @@ def _needs_listing(config: Config, connection: ProviderHttpClient, model: str) -
         or not window_is_certain
         or is_local_server(endpoint.provider)
         or traits_of(endpoint.provider.id, endpoint.provider.adapter).authoritative_listing
-        or (settings.max_cost and not known.pricing)
+        or ((settings.max_cost or known.embeds) and not known.pricing)
         or (settings.reasoning not in (None, DefaultReasoning()) and not known.reasoning)
     )
 

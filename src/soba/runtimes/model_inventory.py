@@ -13,9 +13,9 @@ from soba.config.presets import is_local_server
 from soba.config.providers import EMBEDDED, all_providers
 from soba.core.errors import ConfigError, ModelError
 from soba.models.connection import ProviderHttpClient
-from soba.models.discovery import discover_models
+from soba.models.discovery import discover_all_models, discover_embedding_listing
 from soba.models.listing import ListedModel
-from soba.models.model_info import ModelInfo, resolve_model_info
+from soba.models.model_info import ModelInfo, find_listing, resolve_model_info
 from soba.routing.preset_selection import available_presets, located, unnamed_ids
 
 
@@ -26,6 +26,8 @@ class ProviderModelList(Struct, frozen=True):
     models: list[ModelInfo]
     problem: ConfigError | ModelError | None = None
     """Why the endpoint listed nothing. `models` still has those that the user defined."""
+    embedding_models: list[ModelInfo] = []
+    """The models that make embeddings, none of which is among `models`."""
 
 
 def ready_endpoints(config: Config, *, search: bool = False) -> list[ProviderEndpoint]:
@@ -63,11 +65,12 @@ async def list_all_models(config: Config, *, refresh: bool = False) -> list[Prov
 
 
 async def list_provider_models(
-    config: Config, endpoint: ProviderEndpoint, *, refresh: bool = False
+    config: Config, endpoint: ProviderEndpoint, *, refresh: bool = False, embeddings: bool = False
 ) -> ProviderModelList:
     """List one provider's models, bypassing the cache if `refresh`.
 
-    A failure to list them is returned as `problem`, not raised.
+    A failure to list them is returned as `problem`, not raised. Embedding models that take a
+    request of their own to list are left out unless `embeddings` is set.
     """
     provider = endpoint.provider
     configured = provider.id == configured_provider_id(config)
@@ -84,10 +87,16 @@ async def list_provider_models(
             endpoint.require_key()
             endpoint = await located(config, endpoint, named=configured)
             async with contextlib.aclosing(ProviderHttpClient(endpoint)) as connection:
-                listing = await discover_models(connection, refresh=refresh)
+                listing = await discover_all_models(connection, refresh=refresh)
+                if embeddings:
+                    listing = [*listing, *await discover_embedding_listing(connection)]
         except (ConfigError, ModelError) as error:
             problem = error
     ids = [*(model.id for model in provider.models), *(entry.id for entry in listing)]
     ids = ids or list(filter(None, [provider.default_model]))
-    models = [resolve_model_info(endpoint, model, listing, window) for model in dict.fromkeys(ids)]
-    return ProviderModelList(endpoint, models, problem)
+    ids += [
+        one.id for one in provider.embedding_models if not find_listing(endpoint, one.id, listing)
+    ]
+    found = [resolve_model_info(endpoint, model, listing, window) for model in dict.fromkeys(ids)]
+    models = [model for model in found if not model.embeds]
+    return ProviderModelList(endpoint, models, problem, [one for one in found if one.embeds])

@@ -170,6 +170,9 @@ class ModelRuntime:
 
     async def run(self, context: RunContext) -> RunOutcome:
         """Do the task in Soba's loop, compacting the conversation as needed."""
+        if self.info.embeds:
+            message = f"{self.model} makes embeddings, and cannot do a task. Name another model."
+            return stopped("failed", "config", message)
         context = self._adapt_context(context)
         # An agent's history calls tools that this model lacks, so a capsule replaces it.
         if context.conversation.thread:

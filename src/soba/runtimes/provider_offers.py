@@ -2,17 +2,24 @@
 
 import asyncio
 
+from soba.config.cloud_providers import CLOUDS_WITHOUT_EMBEDDINGS
 from soba.config.endpoint import ProviderEndpoint, configured_provider_id, redact_url
 from soba.config.loader import Config
 from soba.config.presets import built_in_id, is_local_server
 from soba.config.provider_traits import traits_for
 from soba.config.providers import EMBEDDED, VENDORS
 from soba.core.errors import ConfigError, ModelError
-from soba.core.offers import METERED, OfferedModel, RuntimeOffer, UnavailableRuntime
+from soba.core.offers import (
+    METERED,
+    OfferedEmbeddingModel,
+    OfferedModel,
+    RuntimeOffer,
+    UnavailableRuntime,
+)
 from soba.models.discovery import server_version
 from soba.models.model_info import ModelInfo
-from soba.routing.resolve import offered_default
-from soba.runtimes.model_inventory import list_provider_models
+from soba.routing.resolve import offered_default, shipped_default
+from soba.runtimes.model_inventory import ProviderModelList, list_provider_models
 
 
 async def probe_provider(
@@ -31,7 +38,8 @@ async def probe_provider(
             None if not_set_up else UnavailableRuntime(name, "It has no key.", f"soba login {name}")
         )
     found, version = await asyncio.gather(
-        list_provider_models(config, endpoint, refresh=True), server_version(endpoint)
+        list_provider_models(config, endpoint, refresh=True, embeddings=True),
+        server_version(endpoint),
     )
     models, problem = found.models, found.problem
     if earlier and isinstance(problem, ModelError) and (problem.retry or problem.code == "timeout"):
@@ -57,17 +65,17 @@ async def probe_provider(
         fix = traits.start_command or f"soba provider show {name}"
         return UnavailableRuntime(name, f"Nothing answers at {redact_url(provider.base_url)}.", fix)
 
-    default = offered_default(config, endpoint, models)
+    default, embedders = _chat_default(config, endpoint, found), _offered_embedders(found)
     offered = [_offered_model(model, endpoint) for model in models]
     if default and not any(model.id in traits.spellings(default) for model in models):
         if traits.authoritative_listing:
             default = None
         else:  # many gateways serve more than they list
             offered.insert(0, OfferedModel(default))
-    if not offered and problem and problem.code == "key_command":
+    if not (offered or embedders) and problem and problem.code == "key_command":
         reason = "Its `apiKeyCommand` is not run just to list its models."
         return UnavailableRuntime(name, reason, "give it `models` or a `defaultModel`")
-    if not offered:
+    if not (offered or embedders):
         fix = traits.pull_command or f"soba models --provider {name}"
         return UnavailableRuntime(name, "It lists no model.", fix)
     proves_nothing = provider.cloud or (endpoint.has_key and traits.public_listing)
@@ -81,7 +89,30 @@ async def probe_provider(
         cost_class=endpoint.cost_class,
         pricing=next((model.pricing for model in offered if model.id == default), None),
         signed_in=None if problem or proves_nothing else True,
+        embedding_models=embedders,
     )
+
+
+def _chat_default(
+    config: Config, endpoint: ProviderEndpoint, found: ProviderModelList
+) -> str | None:
+    """The offer's default model, which is never one that makes embeddings."""
+    if not (default := offered_default(config, endpoint, found.models)):
+        return None
+    names = traits_for(endpoint.provider).spellings(default)
+    if any(model.id in names for model in found.embedding_models):
+        return None
+    lists_only_embedders = found.embedding_models and not (found.models or found.problem)
+    is_assumed = default == shipped_default(endpoint.provider)
+    return None if lists_only_embedders and is_assumed else default
+
+
+def _offered_embedders(found: ProviderModelList) -> tuple[OfferedEmbeddingModel, ...]:
+    provider = found.endpoint.provider
+    if provider.adapter == "anthropic" or provider.cloud in CLOUDS_WITHOUT_EMBEDDINGS:
+        return ()
+    offered = (_offered_model(model, found.endpoint) for model in found.embedding_models)
+    return tuple(OfferedEmbeddingModel(one.id, one.cost_class, one.pricing) for one in offered)
 
 
 def _offered_model(model: ModelInfo, endpoint: ProviderEndpoint) -> OfferedModel:

@@ -30,7 +30,10 @@ async def _after_failure(
     elif code in ("connection", "unavailable") or failure.status == 404:
         await state.recheck(choice.runtime)
         ids = traits_of(choice.runtime).spellings(choice.model or "")
-        offers = (one for one in state.offers().offers if one.id == choice.runtime)
-        if failure.status == 404 and not any(m.id in ids for one in offers for m in one.models):
+        offers = [one for one in state.offers().offers if one.id == choice.runtime]
+        listed = {m.id for one in offers for m in one.models} | {
+            m.id for one in offers for m in one.embedding_models
+        }
+        if failure.status == 404 and listed.isdisjoint(ids):
             return replace(failure, status=503)  # so that the hub tries the next match
     return failure

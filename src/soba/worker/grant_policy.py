@@ -26,6 +26,8 @@ from soba.core.offers import (
     WRITE_FEATURE,
     MachineOffers,
     Need,
+    OfferedEmbeddingModel,
+    OfferedModel,
     RuntimeChoice,
     RuntimeOffer,
     RuntimeRequirements,
@@ -222,7 +224,8 @@ def filter_by_cost(available: MachineOffers, grant: Grant, budget_left: float) -
     offers, withheld = [], list(available.withheld)
     for offer in available.offers:
         if offer.cost_class in allowed:
-            if (kept := _with_allowed_models(offer, allowed)).models or not offer.models:
+            kept = _with_allowed_models(offer, allowed)
+            if kept.models or kept.embedding_models or kept == offer:
                 offers.append(kept)
             else:
                 reason = "Its models are metered, with no known price or no budget."
@@ -253,9 +256,16 @@ def _with_allowed_models(offer: RuntimeOffer, allowed: tuple[CostClass, ...]) ->
     """
     if offer.family == "agent":
         return offer
-    models = [m for m in offer.models if (m.cost_class or offer.cost_class) in allowed]
-    priced = (m for m in models if m.pricing or (m.cost_class or offer.cost_class) not in METERED)
-    return replace(offer, models=tuple(priced))
+
+    def is_allowed(model: OfferedModel | OfferedEmbeddingModel) -> bool:
+        cost_class = model.cost_class or offer.cost_class
+        return cost_class in allowed and bool(model.pricing or cost_class not in METERED)
+
+    return replace(
+        offer,
+        models=tuple(filter(is_allowed, offer.models)),
+        embedding_models=tuple(filter(is_allowed, offer.embedding_models)),
+    )
 
 
 def confirm_choice(

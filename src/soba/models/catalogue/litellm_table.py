@@ -8,6 +8,7 @@ from typing import Any, get_args
 import msgspec
 from msgspec import Struct
 
+from soba.config.cloud_providers import CLOUDS_WITHOUT_EMBEDDINGS
 from soba.core.models import Effort, ReasoningSupport
 from soba.models.catalogue import CatalogueError, supplements
 from soba.models.listing import known_efforts
@@ -66,7 +67,10 @@ class ConvertedTable(Struct, frozen=True):
 
 
 def convert_table(content: bytes, today: date) -> ConvertedTable:
-    """Make profiles of the chat models that call tools. Raises CatalogueError if there are none."""
+    """Make profiles of the chat models that call tools, and of the embedding models.
+
+    Raises CatalogueError if there are none.
+    """
     try:
         table = json.loads(content)  # unlike msgspec, it reads NaN, which spoils only its own entry
     except (ValueError, RecursionError) as error:
@@ -109,11 +113,11 @@ def _candidates(table: dict[str, Any]) -> list[tuple[str, str, str]]:
         if not (isinstance(origin, str) and (provider := _PROVIDERS.get(origin))):
             continue
         model = key.removeprefix(f"{origin.partition('-')[0]}/")
-        usable = (
-            entry.get("mode") in ("chat", "responses")
-            and entry.get("supports_function_calling")
-            and entry.get("max_input_tokens") is not None
+        chats = entry.get("mode") in ("chat", "responses") and entry.get(
+            "supports_function_calling"
         )
+        embeds = entry.get("mode") == "embedding" and provider not in CLOUDS_WITHOUT_EMBEDDINGS
+        usable = (chats or embeds) and entry.get("max_input_tokens") is not None
         callable_id = provider not in _CLOUD_IDS or _CLOUD_IDS[provider].fullmatch(model)
         if usable and callable_id and not _NOT_FOR_AGENTS.search(model):
             found.append(((list(_PROVIDERS).index(origin), model == key), (provider, model, key)))
@@ -152,6 +156,9 @@ def _profile(provider: str, model: str, entry: Entry, today: date) -> Profile:
     """Convert one entry. Raises ValueError for a value that is mistyped or implausible."""
     if not _MODEL_ID.fullmatch(model):
         raise ValueError("its id is not 1 to 200 visible ASCII characters")
+    if entry["mode"] == "embedding":
+        limit, price = _count(entry, "max_input_tokens"), _prices(entry).get("input")
+        return msgspec.convert({"embedding": {"maxInput": limit, "price": price or None}}, Profile)
     _flag(entry, "supports_function_calling")
     # A retired id often lives on as an alias, so it keeps a profile.
     is_retired = (_field(entry, "deprecation_date", str) or "9") < today.isoformat()

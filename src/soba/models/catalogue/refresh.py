@@ -13,6 +13,7 @@ from soba.models.catalogue.litellm_table import ConvertedTable, convert_table
 from soba.models.catalogue.updates import CatalogueChanges, apply_update, compare, encode_profiles
 from soba.models.profiles import (
     MAX_FILE_BYTES,
+    Profile,
     Profiles,
     all_profiles,
     refreshed_file,
@@ -62,12 +63,17 @@ def _skip_collapsed_prices(table: ConvertedTable) -> None:
     for provider, shipped in shipped_profiles().items():
         models = table.profiles.get(provider, {})
         for model in sorted(shipped.keys() & models.keys()):
-            old, new = shipped[model].pricing, models[model].pricing
-            if old and new and max(old.input / new.input, old.output / new.output) > _MAX_PRICE_CUT:
+            pairs = zip(_base_prices(shipped[model]), _base_prices(models[model]), strict=True)
+            if any(old and new and old / new > _MAX_PRICE_CUT for old, new in pairs):
                 del models[model]
                 table.skipped[f"{provider}/{model}"] = (
                     f"its price is over {_MAX_PRICE_CUT} times lower than the shipped one"
                 )
+
+
+def _base_prices(profile: Profile) -> tuple[float | None, ...]:
+    chat = (profile.pricing.input, profile.pricing.output) if profile.pricing else (None, None)
+    return *chat, profile.embedding.price if profile.embedding else None
 
 
 def _unlike_shipped(profiles: Profiles) -> Profiles:

@@ -40,6 +40,8 @@ def apply_update(older: Profiles, newer: Profiles) -> Profiles:
 
 
 def _updated(old: Profile, new: Profile) -> Profile:
+    if old.embedding and new.embedding and not new.embedding.price:
+        new = replace(new, embedding=replace(new.embedding, price=old.embedding.price))
     return replace(
         old,
         **{name: value for name, value in asdict(new).items() if value is not None}
@@ -56,8 +58,8 @@ def compare(before: Profiles, after: Profiles, skipped: dict[str, str]) -> Catal
     added, changed = [], {}
     for provider, models in after.items():
         for model, profile in sorted(models.items()):
-            if not profile.context_window:  # another id of a model, which only gives it a feature
-                continue
+            if not (profile.context_window or profile.embedding):
+                continue  # another id of a model, which only gives it a feature
             if not (old := before.get(provider, {}).get(model)):
                 added.append(f"{provider}/{model}")
             elif difference := _difference(old, profile):
@@ -73,8 +75,10 @@ def _difference(old: Profile, new: Profile) -> str:
 def _facts(profile: Profile) -> dict[str, str]:
     pricing, answers = profile.pricing, {True: "yes", False: "no", None: "unknown"}
     tiers = pricing.tiers if pricing else ()
+    embedding = profile.embedding
     return {
-        "window": str(profile.context_window or "unknown"),
+        "window": str(embedding.max_input if embedding else profile.context_window or "unknown"),
+        "embedding price": f"${embedding.price:g}" if embedding and embedding.price else "unknown",
         "output": str(profile.max_output or "unknown"),
         "price": _rates(pricing) if pricing else "unknown",
         "price tiers": ", ".join(f"{_rates(tier)} above {tier.above}" for tier in tiers) or "none",

@@ -110,7 +110,7 @@ class AzureAuthenticator(CloudAuthenticator):
             api, key_headers = "/anthropic", ["x-api-key", "api-key"]
         elif not self._api.is_dated:
             api = "/openai/v1"
-        elif request.route == "/chat/completions":
+        elif request.route in ("/chat/completions", "/embeddings"):
             api = f"/openai/deployments/{quote(body_fields(request)['model'], safe='')}"
         else:
             api = "/openai"

@@ -25,6 +25,7 @@ async def _runtime(controller: SessionController, name: str) -> None:
                 [offer.cost_class, offer.default_model or "Auto", offer.version or ""],
             )
             for offer in report.offers
+            if not offer.only_embeds
         ]
         heading = (_("Runtime"), _("Cost"), _("Model"), _("Version"))
         name = await ui.ask(
