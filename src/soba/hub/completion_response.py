@@ -15,6 +15,7 @@ from soba.gateway.api_format import StreamEncoder, load_format
 from soba.gateway.error_chunks import read_error
 from soba.gateway.inbound_request import InboundRequest
 from soba.hub.completion_attempt import CompletionAttempt
+from soba.hub.embeddings_response import EmbeddingsCollector
 from soba.hub.errors import ApiError
 
 _MAX_RUNTIMES_TRIED = 3
@@ -35,7 +36,8 @@ async def serve_by_first_able(
         # Waiting for a slot never leads to a bill.
         if choice.cost_class in METERED and (busy or choice.machine in short_of_money):
             continue
-        chunks = attempt.chunks()
+        vectors = EmbeddingsCollector(inbound) if inbound.format == "embeddings" else None
+        chunks = vectors.collect(attempt.chunks()) if vectors else attempt.chunks()
         first = await _first_chunk(request, chunks)
         headers = _response_headers(inbound, attempt, first)
         if first.status is None:
@@ -43,6 +45,8 @@ async def serve_by_first_able(
             events = _to_sse(api.StreamEncoder(inbound), first, chunks)
             return StreamingResponse(events, 200, headers, "text/event-stream")
         await chunks.aclose()
+        if vectors and first.status < 400:
+            return vectors.response(headers)
         if first.status < 400:
             return Response(b"".join(first.data), first.status, headers, "application/json")
         error = msgspec.json.encode(api.error_body(*read_error(first), first.status))
