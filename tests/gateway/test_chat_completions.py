@@ -56,16 +56,17 @@ def test_translation(tmp_path, monkeypatch):
         ask(app, "llama", seed=0)
         assert llama.last["options"]["seed"] == 0
 
-        assert "By chat." in ask(app, "openai", response_format=SCHEMA, max_tokens=50).text
+        assert "By chat." in ask(app, "openai", logprobs=True, max_tokens=50).text
         assert gpt.received[-1].body["max_completion_tokens"] == 50
-        assert "Served." in ask(app, "openai").text
+        assert "Served." in ask(app, "openai", response_format=SCHEMA).text
         gpt.play(Fail(404, "404 page not found"))
         assert all("By chat." in ask(app, "openai").text for _ in range(2))
 
         content, end = messages.stream(Turn("No", input_tokens=10**6))
         end[0]["delta"]["stop_reason"] = "refusal"
         claude.play(Raw(content + end))
-        assert ask(app, "claude").json()["error"]["code"] == "refused"
+        (choice,) = ask(app, "claude").json()["choices"]
+        assert (choice["message"]["content"], choice["finish_reason"]) == ("No", "content_filter")
         assert hub.manage("app", "list")[0]["spent"] == pytest.approx(1, abs=0.01)
 
 

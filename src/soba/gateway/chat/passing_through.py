@@ -84,6 +84,8 @@ class _Forwarder:
                         has_role = _keep_one_role(document, has_role)
                         if is_whole or document.get("choices") or wants_usage(request):
                             document["model"] = call.model_name
+                            if request.stream:  # OpenAI's client skips a chunk that lacks it
+                                document.setdefault("object", "chat.completion.chunk")
                             self._quirks.confirm()
                             yield document, is_whole and not request.stream
                 return
