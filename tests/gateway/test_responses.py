@@ -150,6 +150,13 @@ def test_the_clients_helpers_and_failures(endpoint):
                 list(client.responses.create(model=model, input="Hi", stream=stream))
             assert raised.value.code == "context_length_exceeded"
 
+    # The hub itself refuses what no model has room for.
+    body = {"model": "own-chat", "input": "a " * 300_000, "stream": True}
+    created, *_, failed = events_of(endpoint.post("/v1/responses", body))
+    assert failed["response"]["id"] == created["response"]["id"]
+    assert failed["response"]["error"]["code"] == "context_length_exceeded"
+    assert endpoint.post("/v1/responses", body | {"stream": False}).status_code == 400
+
 
 def test_every_kind_of_tool_and_input_is_translated(endpoint):
     grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "PATCH"'}

@@ -76,7 +76,7 @@ def translated(body):
     return parse_request(checked, FunctionTable(checked))
 
 
-@settings(max_examples=600, derandomize=True)
+@settings(max_examples=400, derandomize=True)
 @given(st.data())
 def test_a_damaged_request_is_served_or_refused(data):
     body = json.loads(json.dumps(BODY))

@@ -13,6 +13,7 @@ from soba.gateway.api_format import load_format
 from soba.gateway.inbound_request import InvalidRequest
 from soba.gateway.messages import checking as messages
 from soba.gateway.responses.item_references import adapt_to_client
+from soba.gateway.responses.stream_encoder import failed_stream
 from soba.hub.completion_attempt import CompletionAttempt
 from soba.hub.completion_response import serve_by_first_able
 from soba.hub.completion_routing import find_choices, user_and_cost_classes
@@ -70,6 +71,17 @@ async def _serve(request: Request, format_name: ApiFormatName) -> Response:
     except InvalidRequest as error:
         raise ApiError(400, error.code, str(error)) from error
     user, accept = user_and_cost_classes(request, inbound.user)
-    choices = await find_choices(hub, caller.app_id, user, accept, inbound)
+    try:
+        choices = await find_choices(hub, caller.app_id, user, accept, inbound)
+    except ApiError as error:
+        # Codex recognises an overflow only inside a stream.
+        if (
+            format_name == "responses"
+            and inbound.stream
+            and error.code == "context_length_exceeded"
+        ):
+            events = failed_stream(inbound, str(error), error.code, error.status)
+            return Response(events, media_type="text/event-stream")
+        raise
     attempts = [CompletionAttempt(hub, caller, user, choice, inbound) for choice in choices]
     return await serve_by_first_able(request, inbound, attempts)

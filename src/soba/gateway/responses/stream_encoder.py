@@ -7,6 +7,8 @@ import msgspec
 
 from soba.gateway.error_chunks import error_body
 from soba.gateway.inbound_request import InboundRequest
+from soba.gateway.responses.events import opening_events
+from soba.gateway.responses.rendering import new_response
 
 _EVENT_NAME = re.compile(r"[\w.]{1,100}", re.ASCII)
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -53,3 +55,13 @@ class StreamEncoder:
         event = {"type": name} | fields | {"sequence_number": self._count}
         self._count += 1
         return b"event: %s\ndata: %s\n\n" % (name.encode(), msgspec.json.encode(event))
+
+
+def failed_stream(request: InboundRequest, message: str, code: str, status: int) -> bytes:
+    """Return the whole stream of a response that fails as soon as it has begun."""
+    encoder, events = (
+        StreamEncoder(request),
+        opening_events(new_response(request.body, request.model)),
+    )
+    opening = b"".join(encoder.encode(msgspec.json.encode(event)) for event in events)
+    return opening + encoder.encode_error(message, code, status)
