@@ -110,7 +110,7 @@ class BudgetedClient(ModelClient):
         return reply
 
     async def documents(
-        self, route: str, body: Any
+        self, route: str, body: Any, headers: dict[str, str] | None = None
     ) -> AsyncGenerator[tuple[bytes | str, bool], None]:
         """Post a request, and note whether its response is a stream."""
         async with aclosing(super().documents(route, body, headers)) as documents:
