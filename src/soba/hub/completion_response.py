@@ -6,8 +6,10 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from urllib.parse import quote
 
 import msgspec
+from msgspec import Struct
+from starlette.background import BackgroundTask
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
 from soba.core.hub_protocol import CompletionChunk
 from soba.core.offers import METERED
@@ -17,85 +19,146 @@ from soba.gateway.inbound_request import InboundRequest
 from soba.hub.completion_attempt import CompletionAttempt
 from soba.hub.embeddings_response import EmbeddingsCollector
 from soba.hub.errors import ApiError
+from soba.hub.event_stream_response import EventStreamResponse
+
+FIRST_CHUNK_SECONDS = 45.0
+"""How long a stream's status waits for its first chunk. Proxies commonly give up after 60 s."""
 
 _MAX_RUNTIMES_TRIED = 3
+
+
+class _Answer(Struct, frozen=True):
+    """How an attempt began. `rest` is closed, unless `first` begins a stream."""
+
+    attempt: CompletionAttempt
+    first: CompletionChunk
+    rest: AsyncGenerator[CompletionChunk, None]
+    vectors: EmbeddingsCollector | None
+
+
+class _FallbackSearch:
+    """A task that finds the first runtime that serves, or else the most useful error."""
+
+    def __init__(self, inbound: InboundRequest, attempts: Sequence[CompletionAttempt]) -> None:
+        self.current = attempts[0]
+        self.has_sent_headers = False
+        """If so, they name a cost class, and only a runtime of that class may answer."""
+        self._inbound = inbound
+        self.task = asyncio.create_task(self._run(attempts))
+
+    async def aclose(self) -> None:
+        """Cancel the completion, if it has not ended."""
+        if not self.task.cancel() and not self.task.cancelled() and not self.task.exception():
+            await self.task.result().rest.aclose()
+
+    async def _run(self, attempts: Sequence[CompletionAttempt]) -> _Answer:
+        tries, unable_machines = 0, set[str]()
+        short_of_money = set[str]()
+        busy: _Answer | None = None
+        for attempt in attempts:
+            choice = attempt.choice
+            if choice.machine in unable_machines:
+                continue
+            # Waiting for a slot never leads to a bill.
+            if choice.cost_class in METERED and (busy or choice.machine in short_of_money):
+                continue
+            if self.has_sent_headers and choice.cost_class != self.current.choice.cost_class:
+                continue
+            answer = await self._begin(attempt)
+            if (status := answer.first.status) is None or status < 400:
+                return answer
+            if attempt.refusal == "budget":
+                short_of_money.add(choice.machine)
+            elif attempt.refusal:  # it holds for all of the machine's runtimes, and uses up no try
+                unable_machines.add(choice.machine)
+                busy = answer if attempt.refusal == "busy" else busy
+            elif status < 500:  # try the next runtime only if this one was at fault
+                return answer
+            elif (tries := tries + 1) == _MAX_RUNTIMES_TRIED:
+                break
+        return busy or answer
+
+    async def _begin(self, attempt: CompletionAttempt) -> _Answer:
+        self.current, inbound = attempt, self._inbound
+        vectors = EmbeddingsCollector(inbound) if inbound.format == "embeddings" else None
+        chunks = vectors.collect(attempt.chunks()) if vectors else attempt.chunks()
+        first = await anext(chunks)
+        if first.status is not None:
+            await chunks.aclose()
+        return _Answer(attempt, first, chunks, vectors)
 
 
 async def serve_by_first_able(
     request: Request, inbound: InboundRequest, attempts: Sequence[CompletionAttempt]
 ) -> Response:
-    """Answer with the first runtime that serves, or else with the most useful error."""
-    api = load_format(inbound.format)
-    tries, unable_machines = 0, set[str]()
-    short_of_money = set[str]()
-    busy: Response | None = None
-    for attempt in attempts:
-        choice = attempt.choice
-        if choice.machine in unable_machines:
-            continue
-        # Waiting for a slot never leads to a bill.
-        if choice.cost_class in METERED and (busy or choice.machine in short_of_money):
-            continue
-        vectors = EmbeddingsCollector(inbound) if inbound.format == "embeddings" else None
-        chunks = vectors.collect(attempt.chunks()) if vectors else attempt.chunks()
-        first = await _first_chunk(request, chunks)
-        headers = _response_headers(inbound, attempt, first)
-        if first.status is None:
-            headers["X-Accel-Buffering"] = "no"
-            events = _to_sse(api.StreamEncoder(inbound), first, chunks)
-            return StreamingResponse(events, 200, headers, "text/event-stream")
-        await chunks.aclose()
-        if vectors and first.status < 400:
-            return vectors.response(headers)
-        if first.status < 400:
-            return Response(b"".join(first.data), first.status, headers, "application/json")
-        error = msgspec.json.encode(api.error_body(*read_error(first), first.status))
-        response = Response(error, first.status, headers, "application/json")
-        if attempt.refusal == "budget":
-            short_of_money.add(choice.machine)
-        elif attempt.refusal:  # it holds for all of the machine's runtimes, and uses up no try
-            unable_machines.add(choice.machine)
-            busy = response if attempt.refusal == "busy" else busy
-        elif first.status < 500:  # try the next runtime only if this one was at fault
-            return response
-        elif (tries := tries + 1) == _MAX_RUNTIMES_TRIED:
-            break
-    return busy or response
+    """Answer with the first runtime that serves, or else with the most useful error.
+
+    The completion is cancelled if the app disconnects. A stream that is slow to begin is opened
+    without its first chunk, so that keep-alives can hold it, and any error is then an event.
+    """
+    search = _FallbackSearch(inbound, attempts)
+    disconnect = asyncio.ensure_future(request.receive())
+    try:
+        done, _ = await asyncio.wait(
+            [search.task, disconnect],
+            timeout=FIRST_CHUNK_SECONDS if inbound.stream else None,
+            return_when=asyncio.FIRST_COMPLETED,
+        )
+        if search.task.done():
+            return _response(inbound, search.task.result())
+        if done:
+            raise ApiError(400, "invalid_request", "The request was cut short.")
+    except BaseException:
+        search.task.cancel()
+        raise
+    finally:
+        disconnect.cancel()
+    search.has_sent_headers = True
+    events = _late_events(load_format(inbound.format).StreamEncoder(inbound), search)
+    response = EventStreamResponse(events, _headers(inbound, search.current), inbound.format)
+    response.background = BackgroundTask(search.aclose)  # the app may leave before any is read
+    return response
 
 
-def _response_headers(
-    inbound: InboundRequest, attempt: CompletionAttempt, first: CompletionChunk
-) -> dict[str, str]:
+def _response(inbound: InboundRequest, answer: _Answer) -> Response:
+    api, first = load_format(inbound.format), answer.first
+    headers = _headers(inbound, answer.attempt)
+    if first.status is None:
+        events = _events(api.StreamEncoder(inbound), answer)
+        return EventStreamResponse(events, headers, inbound.format)
+    if first.status < 400:
+        if answer.vectors:
+            return answer.vectors.response(headers)
+        return Response(b"".join(first.data), first.status, headers, "application/json")
+    if first.retry_after is not None:
+        headers["Retry-After"] = str(first.retry_after)
+    elif answer.attempt.refusal == "budget":
+        headers["X-Should-Retry"] = "false"  # the vendors' clients otherwise retry every 429
+    error = msgspec.json.encode(api.error_body(*read_error(first), first.status))
+    return Response(error, first.status, headers, "application/json")
+
+
+def _headers(inbound: InboundRequest, attempt: CompletionAttempt) -> dict[str, str]:
     headers = {"Soba-Cost-Class": attempt.choice.cost_class, "Cache-Control": "no-store"}
     if inbound.ignored_tools:
         headers["Soba-Ignored-Tools"] = ", ".join(map(quote, inbound.ignored_tools))
-    if first.retry_after is not None:
-        headers["Retry-After"] = str(first.retry_after)
-    elif attempt.refusal == "budget":
-        headers["X-Should-Retry"] = "false"  # OpenAI's clients otherwise retry every 429
     return headers
 
 
-async def _first_chunk(
-    request: Request, chunks: AsyncGenerator[CompletionChunk, None]
-) -> CompletionChunk:
-    """Wait for the first chunk, cancelling the completion if the app disconnects first."""
-    first = asyncio.ensure_future(anext(chunks))
-    disconnect = asyncio.ensure_future(request.receive())
+async def _late_events(encoder: StreamEncoder, search: _FallbackSearch) -> AsyncIterator[bytes]:
     try:
-        await asyncio.wait([first, disconnect], return_when=asyncio.FIRST_COMPLETED)
-        if first.done():
-            return first.result()
-        raise ApiError(400, "invalid_request", "The request was cut short.")
-    finally:
-        disconnect.cancel()
-        first.cancel()
+        answer = await search.task
+    except ApiError as error:
+        yield encoder.encode_error(str(error), error.code, error.status)
+        return
+    async with contextlib.aclosing(_events(encoder, answer)) as events:
+        async for event in events:
+            yield event
 
 
-async def _to_sse(
-    encoder: StreamEncoder, chunk: CompletionChunk, chunks: AsyncGenerator[CompletionChunk, None]
-) -> AsyncIterator[bytes]:
-    async with contextlib.aclosing(chunks):
+async def _events(encoder: StreamEncoder, answer: _Answer) -> AsyncGenerator[bytes, None]:
+    chunk = answer.first
+    async with contextlib.aclosing(answer.rest) as chunks:
         while True:
             if chunk.status and chunk.status >= 400:
                 yield encoder.encode_error(*read_error(chunk), chunk.status)
