@@ -10,8 +10,11 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 
 from support import chat, messages
-from support.endpoint import WIRES
+from support.clouds import Cloud
+from support.endpoint import PRICE, WIRES, Endpoint
+from support.hub import Hub
 from support.script import PIXEL, Call, Fail, Raw, Turn, call
+from support.server import ModelServer
 
 pytestmark = pytest.mark.slow
 
@@ -245,3 +248,30 @@ def test_keys_users_errors_and_counting(endpoint):
     prefilled = [user("Count."), {"role": "assistant", "content": "1, 2,"}]
     refused = endpoint.post("/v1/messages", body("own-chat", messages=prefilled))
     assert failure(refused)[0] == 400 and "prefill" in refused.text
+
+
+def test_bedrock_vertex_and_a_providers_own_betas(tmp_path):
+    with Cloud(messages) as cloud, ModelServer(messages) as server, Hub(tmp_path / "hub") as hub:
+        server.otherwise = "Done."
+        hub.variables["LAB_KEY"] = "dummy-key"
+        lab = server.provider(pricing=PRICE) | {"apiKeyEnv": "LAB_KEY"}
+        project = f"{cloud.origin}/v1/projects/shop/locations/global"
+        providers = [
+            lab | {"headers": {"Anthropic-Beta": "context-1m-2025-08-07"}},
+            lab | {"id": "aws", "cloud": "bedrock", "baseUrl": cloud.origin},
+            lab | {"id": "google", "cloud": "vertex", "baseUrl": project},
+        ]
+        hub.configure(registry={"customProviders": providers})
+        claude = client(Endpoint(hub, hub.start().app("Shop", "--monthly-budget", 5), None, {}))
+        betas = ["claude-code-20250219", "advanced-tool-use-2025-11-20", "effort-2025-11-24"]
+        for runtime in ("lab", "aws", "google"):
+            fields = body(runtime, betas=betas, cache_control={"type": "ephemeral"})
+            assert claude.beta.messages.create(**fields).content[0].text == "Done."
+            with claude.beta.messages.stream(**fields) as stream:
+                assert stream.get_final_text() == "Done."
+        sent = server.completions[-1].headers["anthropic-beta"]
+        assert sent.split(",") == ["context-1m-2025-08-07", *betas]
+        known = ["tool-search-tool-2025-10-19", "effort-2025-11-24"]
+        assert cloud.requests[0].body["anthropic_beta"] == known
+        assert cloud.header("anthropic-beta") == [None, None, *[",".join(known)] * 2]
+        assert cloud.requests[0].body["messages"][0]["content"][0]["cache_control"]

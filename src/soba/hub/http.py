@@ -126,16 +126,13 @@ async def error_response(request: Request, error: Exception) -> Response:
         error = ApiError(400, "invalid_request", "The request was cut short.")
     elif not isinstance(error, ApiError):
         error = ApiError(500, "internal", "The hub has a fault. Its log says where.")
-    is_anthropic = _expects_anthropic_errors(request)
-    api = load_format("messages" if is_anthropic else "chat")
+    api = load_format("messages" if _expects_anthropic_errors(request) else "chat")
     body = api.error_body(str(error), error.code, error.status)
     body["error"] |= error.extra
     if error.should_retry is not None:
         headers["X-Should-Retry"] = str(error.should_retry).lower()
     if error.retry_after is not None:
         headers["Retry-After"] = str(error.retry_after)
-    elif is_anthropic and error.status == 409:
-        headers["X-Should-Retry"] = "false"  # or Claude Code retries for minutes before it says why
     return json_response(body, error.status, headers)
 
 

@@ -32,13 +32,7 @@ async def create_response(request: Request) -> Response:
 
 async def create_message(request: Request) -> Response:
     """One message in Anthropic's Messages format."""
-    try:
-        return await _serve(request, "messages")
-    except ApiError as error:
-        if error.code != "no_runtime" or request.headers.get("soba-user"):
-            raise
-        message = f"{str(error).rstrip()} {messages.USER_ADVICE}"
-        raise ApiError(error.status, error.code, message, **error.extra) from error
+    return await _serve(request, "messages")
 
 
 async def count_message_tokens(request: Request) -> Response:
@@ -63,7 +57,7 @@ async def _serve(request: Request, format_name: ApiFormatName) -> Response:
     body = await read_json(request, dict[str, Any])
     if format_name == "messages":
         body = messages.with_headers(body, request.headers)
-    if format_name == "responses":
+    elif format_name == "responses":
         body = adapt_to_client(body, request.headers.get("user-agent", ""))
     try:
         inbound = load_format(format_name).check_request(body)

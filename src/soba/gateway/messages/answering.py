@@ -2,8 +2,6 @@
 
 import contextlib
 
-from msgspec.structs import replace
-
 from soba.gateway.inbound_request import InboundRequest
 from soba.gateway.messages.parsing import parse_request
 from soba.gateway.messages.pass_through import pass_through
@@ -12,21 +10,14 @@ from soba.gateway.model_call import Documents, ModelCall
 from soba.gateway.translation import translate
 from soba.models.errors import ProviderError
 
-_MIN_ROOM = 4096
-
 
 async def answer(call: ModelCall, request: InboundRequest) -> Documents:
     """Yield the model's answer as a message, or as its events. Raises ModelError."""
-    wire, info = call.client.request_settings.wire, call.runtime.info
-    # The format requires a limit, so clients send one that suits Claude whatever the model.
-    limit = min(request.body["max_tokens"], info.max_output or request.body["max_tokens"])
+    wire = call.client.request_settings.wire
     if wire == "anthropic":
-        documents = pass_through(call, request, limit)
+        documents = pass_through(call, request)
     else:
-        if not info.assumed:  # some servers refuse an input and a limit that exceed the window
-            limit = min(limit, max(info.context_window - request.input_tokens, _MIN_ROOM))
-        parsed = parse_request(request.body, takes_prefill=wire == "ollama")
-        parts = translate(call, replace(parsed, max_output=limit))
+        parts = translate(call, parse_request(request.body, takes_prefill=wire == "ollama"))
         documents = render_reply(parts, request, call)
     try:
         async with contextlib.aclosing(documents):

@@ -22,11 +22,6 @@ from soba.gateway.messages.content_blocks import ContentChecker, shorten_cache_m
 from soba.gateway.messages.pdf_pages import count_pages
 from soba.gateway.messages.tool_kinds import split_tools
 
-USER_ADVICE = (
-    "To name the user, send the Soba-User header. In Claude Code, set "
-    "ANTHROPIC_CUSTOM_HEADERS='Soba-User: NAME'."
-)
-
 _MAX_ITEMS = {"messages": 100_000, "tools": 2048, "stop_sequences": 2048, BETAS_FIELD: 256}
 # Only these go further. Other fields could make a provider spend more than the request was matched
 # for, or route it elsewhere.
@@ -182,5 +177,7 @@ def _user(metadata: MessageMetadata | None) -> str | None:
     try:
         return str(msgspec.convert(metadata.user_id, Name))
     except ValueError as error:
-        message = f"`metadata.user_id` is not a valid user: {error}. {USER_ADVICE}"
-        raise InvalidRequest(message) from error
+        raise InvalidRequest(
+            f"`metadata.user_id` is not a valid user: {error}. To name the user, send the "
+            "Soba-User header, which takes its place."
+        ) from error

@@ -41,14 +41,12 @@ def convert_turns(turns: Sequence[Turn]) -> list[Message]:
     only at the start, and moving it there would change the prefix that a server has cached.
     """
     messages: list[Message] = []
-    names: dict[str, str] = {}
     shown = _without_cleared(turns)
     for is_reply, group in itertools.groupby(shown, lambda turn: isinstance(turn, AssistantTurn)):
         blocks = [block for turn in group for block in _shown_blocks(turn)]
         if not is_reply:
-            messages += _results_and_user_message(blocks, names)
+            messages += _results_and_user_message(blocks)
         elif (reply := _reply(blocks)).text.strip() or reply.calls:
-            names |= {call.id: call.name for call in reply.calls}
             messages.append(reply)
     return messages
 
@@ -92,11 +90,11 @@ def _reply(blocks: list[Any]) -> AssistantMessage:
     return AssistantMessage("".join(text), "".join(reasoning), tuple(calls), echo)
 
 
-def _results_and_user_message(blocks: list[Any], names: dict[str, str]) -> Iterator[Message]:
+def _results_and_user_message(blocks: list[Any]) -> Iterator[Message]:
     others = []
     for block in blocks:
         if isinstance(block, ToolResultBlock):
-            yield _tool_result(block, names)
+            yield _tool_result(block)
         else:
             others.append(block)
     text, images = _text_and_images(others)
@@ -104,11 +102,8 @@ def _results_and_user_message(blocks: list[Any], names: dict[str, str]) -> Itera
         yield UserMessage(text, images=images)
 
 
-def _tool_result(result: ToolResultBlock, names: dict[str, str]) -> ToolMessage:
-    if result.tool_use_id not in names:
-        raise InvalidRequest(
-            f"The `tool_result` for `{result.tool_use_id:.64}` follows no `tool_use` with that id."
-        )
+def _tool_result(result: ToolResultBlock) -> ToolMessage:
+    """Convert a result. It has no name until translation pairs it with its call."""
     # An agent sends a result again with every request, so refusing its PDF would end the session.
     blocks = [
         TextBlock(f"[{_NO_PDF}]") if _is_pdf(block) else block
@@ -118,7 +113,7 @@ def _tool_result(result: ToolResultBlock, names: dict[str, str]) -> ToolMessage:
     is_error = bool(result.is_error) or result.status == "failed"
     if is_error:  # no other wire has a field for it
         text = f"[The call failed.]\n{text}"
-    return ToolMessage(result.tool_use_id, names[result.tool_use_id], text, is_error, None, images)
+    return ToolMessage(result.tool_use_id, "", text, is_error, images=images)
 
 
 def _is_pdf(block: Any) -> bool:

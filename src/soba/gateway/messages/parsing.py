@@ -54,7 +54,8 @@ def parse_request(body: dict[str, Any], *, takes_prefill: bool) -> GatewayReques
     return GatewayRequest(
         system=joined_text(block for content in system for block in as_blocks(content)),
         messages=messages,
-        tools=tools,
+        tools=list(map(_tool_spec, tools)),
+        strict_tools=frozenset(tool.name for tool in tools if tool.strict),
         tool_choice=_tool_choice(parsed.tool_choice, tools),
         output=JsonOutput(output.schema) if output else None,
         stream=parsed.stream,
@@ -65,7 +66,7 @@ def parse_request(body: dict[str, Any], *, takes_prefill: bool) -> GatewayReques
     )
 
 
-def _offered_tools(parsed: MessagesBody) -> list[ToolSpec]:
+def _offered_tools(parsed: MessagesBody) -> list[MessagesTool]:
     """The tools on offer at the conversation's end. A deferred one is, once a block names it."""
     defined = {tool.name: tool for tool in parsed.tools}
     forced = parsed.tool_choice.name if parsed.tool_choice else None
@@ -78,7 +79,7 @@ def _offered_tools(parsed: MessagesBody) -> list[ToolSpec]:
                 defined[tool.name], offered[tool.name] = tool, True
             case ToolAdditionBlock() | ToolRemovalBlock():
                 offered[block.tool.name] = isinstance(block, ToolAdditionBlock)
-    return [_tool_spec(tool) for name, tool in defined.items() if offered[name]]
+    return [tool for name, tool in defined.items() if offered[name]]
 
 
 def _tool_spec(tool: MessagesTool) -> ToolSpec:
@@ -95,7 +96,7 @@ def _tool_spec(tool: MessagesTool) -> ToolSpec:
     return ToolSpec(tool.name, description.strip(), tool.input_schema or {"type": "object"})
 
 
-def _tool_choice(choice: MessagesToolChoice | None, tools: list[ToolSpec]) -> ToolChoice:
+def _tool_choice(choice: MessagesToolChoice | None, tools: list[MessagesTool]) -> ToolChoice:
     if not choice:
         return ToolChoice()
     parallel = not choice.disable_parallel_tool_use

@@ -17,13 +17,19 @@ _MIN_THINKING_BUDGET = 1024
 _VALID_CALL_ID = re.compile(r"[A-Za-z0-9_-]+")
 
 
-async def pass_through(call: ModelCall, request: InboundRequest, max_output: int) -> Documents:
+async def pass_through(call: ModelCall, request: InboundRequest) -> Documents:
     """Yield the provider's own answer, under the name that the app knows the model by."""
-    settings = call.client.request_settings
+    settings, requested = call.client.request_settings, request.body["max_tokens"]
+    # The format requires a limit, so clients send one that suits Claude whatever the model.
+    max_output = min(requested, call.runtime.info.max_output or requested)
     messages = list(filter(None, map(_for_provider, request.body["messages"])))
-    body = dict(request.body, model=settings.model, max_tokens=max_output, messages=messages)
+    body = dict(request.body)
+    body |= {"model": settings.model, "max_tokens": max_output, "messages": messages}
     _fit_thinking_budget(body)
-    betas = allowed_betas(body.pop(BETAS_FIELD, ()), call.runtime.endpoint.provider)
+    provider = call.runtime.endpoint.provider
+    if provider.cloud and "cache_control" in body:  # Bedrock rejects a marker at the top
+        body["messages"] = _with_last_block_marked(messages, body.pop("cache_control"))
+    betas = allowed_betas(body.pop(BETAS_FIELD, ()), provider)
     headers = {"anthropic-beta": ",".join(betas)} if betas else None
     async with contextlib.aclosing(forward(call, settings, body, max_output, headers)) as answer:
         async for document, is_whole in answer:
@@ -54,6 +60,17 @@ def _fit_thinking_budget(body: dict[str, Any]) -> None:
         case {"budget_tokens": int(budget), **thinking} if budget >= limit > _MIN_THINKING_BUDGET:
             lowered = max(limit - _MIN_THINKING_BUDGET, _MIN_THINKING_BUDGET)
             body["thinking"] = thinking | {"budget_tokens": lowered}
+
+
+def _with_last_block_marked(messages: list[dict[str, Any]], marker: Any) -> list[dict[str, Any]]:
+    match messages:
+        case [*earlier, {"content": str(text)} as last]:
+            blocks = [{"type": "text", "text": text, "cache_control": marker}]
+        case [*earlier, {"content": [*blocks, block]} as last]:
+            blocks.append(block | {"cache_control": marker})
+        case _:
+            return messages
+    return [*earlier, last | {"content": blocks}]
 
 
 def _for_provider(message: dict[str, Any]) -> dict[str, Any] | None:

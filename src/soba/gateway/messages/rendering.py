@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterator
 
 from soba.core.accounting import TYPICAL_BYTES_PER_TOKEN
-from soba.core.errors import ModelError
 from soba.core.events import ReasoningDelta, TextDelta
 from soba.core.messages import AssistantMessage, ToolCall
 from soba.core.protocols import ModelReply
@@ -16,8 +15,7 @@ from soba.gateway.messages.events import Json
 from soba.gateway.messages.signatures import sign
 from soba.gateway.model_call import Documents, ModelCall
 from soba.gateway.provider_state import encode_state
-from soba.gateway.translation import ReplyParts
-from soba.models.errors import ProviderError
+from soba.gateway.translation import RefusedReply, ReplyParts
 from soba.models.wires.conversions import parse_arguments
 
 
@@ -103,10 +101,8 @@ async def render_reply(parts: ReplyParts, request: InboundRequest, call: ModelCa
                 start = []
         reason = "tool_use" if reply.message.calls else "end_turn"
         reason = "max_tokens" if reply.truncated else reason
-    except ModelError as error:
-        if error.code != "refused" or isinstance(error, ProviderError):
-            raise
-        reply, reason = ModelReply(AssistantMessage()), "refusal"
+    except RefusedReply as refusal:
+        reply, reason = refusal.reply, "refusal"
     usage = reply.usage or _unreported_usage(request, call)
     message = message | {"stop_reason": reason, "usage": _usage_fields(usage)}
     if not request.stream:
@@ -126,8 +122,6 @@ def _tool_use(call: ToolCall) -> Json:
 def _unreported_usage(request: InboundRequest, call: ModelCall) -> Usage:
     """Estimate the usage, as the format has no way to say that it is unknown."""
     reader = call.used.reader
-    if reader and (usage := reader.partial_usage()):
-        return usage
     output = reader.estimated_output_tokens(TYPICAL_BYTES_PER_TOKEN) if reader else 0
     return Usage(count_tokens(request.body), output)
 

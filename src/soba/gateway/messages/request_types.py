@@ -98,6 +98,7 @@ class MessagesTool(Struct):
     input_schema: dict[str, Any] | None = None
     input_examples: list[Any] | None = None
     defer_loading: bool | None = None
+    strict: bool | None = None
 
 
 class ChangedTool(Struct):
