@@ -144,10 +144,11 @@ def test_budgets_and_cancellation(tmp_path):
             connection.close()
         # The first batch as reported, and an estimate for the one that was under way.
         until(lambda: endpoint.spent() == pytest.approx((100 + 64 + 128) / 1e6))
+        assert embed(endpoint, "own-chat", "next").is_success  # so the worker has the cancellation
         released.set()
         assert vectors(embed(endpoint, "own-chat", "next")) == [vector("next")]
         assert [body["input"][0] for body in embeddings.requests(server)] == [
-            *("first", "second", "next")
+            *("first", "second", "next", "next")
         ]
 
 

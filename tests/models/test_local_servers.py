@@ -3,76 +3,39 @@
 Both programs must be on PATH. The model, SmolLM2-135M-Instruct, is downloaded once.
 """
 
-import contextlib
 import json
 import os
-import socket
 import subprocess
-import sys
-import time
 
-import httpx2
 import pytest
 
 from support.command import cli, events_of
 from support.programs import need
+from support.real_ollama import download, free_port, running_ollama, serving
 
 pytestmark = [pytest.mark.real_models, pytest.mark.timeout(900)]
 
-# The download alone needs the user's network settings and cache.
-DOWNLOADER = dict(os.environ)
-DOWNLOAD = """
-from huggingface_hub import snapshot_download
-wanted = ["*.json", "model.safetensors"]
-print(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))
-"""
 TEMPLATE = """{{- range .Messages }}<|im_start|>{{ .Role }}
 {{ .Content }}{{ range .ToolCalls }}<tool_call>{{ .Function.Name }}{{ end }}<|im_end|>
 {{ end }}{{ if .Tools }}{{ end }}<|im_start|>assistant
 """
 
 
-@contextlib.contextmanager
-def serving(command, ready, env):
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=env, **quiet) as process:
-        try:
-            while process.poll() is None:
-                with contextlib.suppress(httpx2.HTTPError):
-                    if httpx2.get(ready, trust_env=False).is_success:
-                        break
-                time.sleep(0.2)
-            assert process.poll() is None
-            yield
-        finally:
-            process.terminate()
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
     """Ollama's address, and the GGUF file that it made of the model."""
     program, home = need("ollama"), tmp_path_factory.mktemp("ollama")
-    source = subprocess.check_output([sys.executable, "-c", DOWNLOAD], env=DOWNLOADER, text=True)
-    subprocess.run(["cp", "-rL", source.strip(), home / "source"], check=True)
+    source = download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    subprocess.run(["cp", "-rL", source, home / "source"], check=True)
     (home / "Modelfile").write_text(f'FROM ./source\nTEMPLATE """{TEMPLATE}"""\n')
-    host = f"127.0.0.1:{free_port()}"
-    env = {
-        "PATH": os.environ["PATH"],
-        "HOME": str(home),
-        "OLLAMA_HOST": host,
-        "OLLAMA_NO_CLOUD": "1",
-    }
-    with serving([program, "serve"], f"http://{host}/api/version", env):
+    with running_ollama(home) as env:
         subprocess.run(
             [program, "create", "tiny"], cwd=home, env=env, check=True, capture_output=True
         )
-        yield host, max((home / ".ollama/models/blobs").iterdir(), key=lambda f: f.stat().st_size)
+        yield (
+            env["OLLAMA_HOST"],
+            max((home / ".ollama/models/blobs").iterdir(), key=lambda f: f.stat().st_size),
+        )
 
 
 def check_answer_and_overflow(*flags):
