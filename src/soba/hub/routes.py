@@ -13,6 +13,8 @@ from soba.core.offers import RuntimeMatchResult
 from soba.core.stored_files import StoredFile
 from soba.gateway.chat.checking import ChatCompletionRequest
 from soba.gateway.embeddings.checking import EmbeddingsRequest
+from soba.gateway.messages.checking import CountTokensRequest, MessagesRequest
+from soba.gateway.responses.checking import ResponsesRequest
 from soba.hub import account_api, api, kept_files, model_api, model_list, uploads
 from soba.hub.event_pages import EventPage
 from soba.hub.machines import PairMachineResponse
@@ -137,6 +139,36 @@ OPERATIONS = (
         model_api.chat_completions,
         200,
         ChatCompletionRequest,
+        _JSON_OBJECT,
+        _USER_HEADERS,
+        streams=True,
+    ),
+    ApiOperation(
+        "create_message",
+        "POST",
+        "/v1/messages",
+        model_api.create_message,
+        200,
+        MessagesRequest,
+        _JSON_OBJECT,
+        _USER_HEADERS | {"anthropic-beta": str},
+        streams=True,
+    ),
+    ApiOperation(
+        "count_message_tokens",
+        "POST",
+        "/v1/messages/count_tokens",
+        model_api.count_message_tokens,
+        takes=CountTokensRequest,
+        gives=_JSON_OBJECT,
+    ),
+    ApiOperation(
+        "create_response",
+        "POST",
+        "/v1/responses",
+        model_api.create_response,
+        200,
+        ResponsesRequest,
         _JSON_OBJECT,
         _USER_HEADERS,
         streams=True,
