@@ -9,6 +9,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from soba.hub.errors import ApiError, not_found
+from soba.hub.prepared_statement import PreparedStatement
 from soba.hub.tables import apps, keys
 
 DEFAULT_RATE_LIMIT = 6000
@@ -69,12 +70,14 @@ def revoke_key(db: sa.Connection, key_id: str) -> str:
     return str(app_id)
 
 
-_KEY_BY_HASH = sa.select(keys.c.app_id, keys.c.id).where(
-    keys.c.hash == sa.bindparam("hash"), keys.c.revoked.is_(None)
+_KEY_BY_HASH = PreparedStatement(
+    sa.select(keys.c.app_id, keys.c.id).where(
+        keys.c.hash == sa.bindparam("hash"), keys.c.revoked.is_(None)
+    )
 )
 # A replica whose clock is a moment behind counts towards the minute that another has begun.
 _SAME_MINUTE = (apps.c.rate_minute - sa.bindparam("minute")).between(0, 1)
-_COUNT_REQUEST = (
+_COUNT = (
     apps.update()
     .where(apps.c.id == sa.bindparam("app"))
     .values(
@@ -83,21 +86,22 @@ _COUNT_REQUEST = (
     )
     .returning(apps.c.rate_count, apps.c.rate_limit)
 )
+_COUNT_REQUEST = PreparedStatement(_COUNT)
 # All of an app's requests queue for its row's lock, so the count does not wait for a disk flush.
-_COUNT_REQUEST_ASYNC_COMMIT = _COUNT_REQUEST.returning(
-    sa.func.set_config("synchronous_commit", "off", True)
+_COUNT_REQUEST_ASYNC_COMMIT = PreparedStatement(
+    _COUNT.returning(sa.func.set_config("synchronous_commit", "off", True))
 )
 
 
 def authenticate(db: sa.Connection, key: str, rate_limited: bool = True) -> ApiCaller:
     """Check an API key and, if `rate_limited`, count the request against the app's limit."""
-    if not (found := db.execute(_KEY_BY_HASH, {"hash": sha256_hex(key)}).first()):
+    if not (found := _KEY_BY_HASH.first(db, hash=sha256_hex(key))):
         raise ApiError(401, "invalid_api_key", "The key is missing, wrong or revoked.")
     if not rate_limited:
         return ApiCaller(*found)
     minute, second = divmod(int(time.time()), 60)
     statement = _COUNT_REQUEST_ASYNC_COMMIT if db.dialect.name == "postgresql" else _COUNT_REQUEST
-    app = db.execute(statement, {"app": found.app_id, "minute": minute}).one()
+    app = statement.first(db, app=found.app_id, minute=minute)
     if app.rate_count > app.rate_limit:
         message = f"This app may make {app.rate_limit} requests a minute."
         raise ApiError(429, "rate_limit_exceeded", message, retry_after=60 - second)

@@ -13,6 +13,7 @@ from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
 from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
 from soba.hub import usage
+from soba.hub.prepared_statement import PreparedStatement
 from soba.hub.runs import RunRow
 from soba.hub.tables import apps, reservations, spending, user_spending
 from soba.hub.usage import UsageKey
@@ -63,22 +64,28 @@ def current_month() -> str:
     return current_day()[:7]
 
 
-_ADD_SPENDING = sa.text(
-    "INSERT INTO spending (app_id, month, cost_class, dollars, requests) "
-    "VALUES (:app, :month, :cost_class, :dollars, :requests) "
-    "ON CONFLICT (app_id, month, cost_class) DO UPDATE "
-    "SET dollars = spending.dollars + excluded.dollars, "
-    "requests = spending.requests + excluded.requests"
+_ADD_SPENDING = PreparedStatement(
+    sa.text(
+        "INSERT INTO spending (app_id, month, cost_class, dollars, requests) "
+        "VALUES (:app, :month, :cost_class, :dollars, :requests) "
+        "ON CONFLICT (app_id, month, cost_class) DO UPDATE "
+        "SET dollars = spending.dollars + excluded.dollars, "
+        "requests = spending.requests + excluded.requests"
+    )
 )
-_ADD_USER_SPENDING = sa.text(
-    "INSERT INTO user_spending (app_id, month, user_id, dollars) "
-    "VALUES (:app, :month, :user, :dollars) "
-    "ON CONFLICT (app_id, month, user_id) DO UPDATE "
-    "SET dollars = user_spending.dollars + excluded.dollars"
+_ADD_USER_SPENDING = PreparedStatement(
+    sa.text(
+        "INSERT INTO user_spending (app_id, month, user_id, dollars) "
+        "VALUES (:app, :month, :user, :dollars) "
+        "ON CONFLICT (app_id, month, user_id) DO UPDATE "
+        "SET dollars = user_spending.dollars + excluded.dollars"
+    )
 )
-_MARK_COUNTED = sa.text(
-    "INSERT INTO counted_completions (id, created) VALUES (:id, :now) ON CONFLICT DO NOTHING "
-    "RETURNING id"
+_MARK_COUNTED = PreparedStatement(
+    sa.text(
+        "INSERT INTO counted_completions (id, created) VALUES (:id, :now) ON CONFLICT DO NOTHING "
+        "RETURNING id"
+    )
 )
 
 
@@ -89,12 +96,14 @@ def _total(table: sa.Table, **where: object) -> sa.ScalarSelect[float]:
 
 
 # One statement, so that a request that is being settled is seen as either reserved or spent.
-_BALANCES = sa.select(
-    apps.c.monthly_budget - _total(spending, cost_class="hosted"),
-    _total(reservations, charged=False),
-    apps.c.user_budget - _total(user_spending, user_id=sa.bindparam("user")),
-    _total(reservations, charged=False, user_id=sa.bindparam("user")),
-).where(apps.c.id == sa.bindparam("app"))
+_BALANCES = PreparedStatement(
+    sa.select(
+        apps.c.monthly_budget - _total(spending, cost_class="hosted"),
+        _total(reservations, charged=False),
+        apps.c.user_budget - _total(user_spending, user_id=sa.bindparam("user")),
+        _total(reservations, charged=False, user_id=sa.bindparam("user")),
+    ).where(apps.c.id == sa.bindparam("app"))
+)
 
 
 def record_request(db: sa.Connection, key: UsageKey, used: RequestUsage, count: int = 1) -> None:
@@ -102,9 +111,9 @@ def record_request(db: sa.Connection, key: UsageKey, used: RequestUsage, count: 
     if used.cost is not None:
         used = replace(used, cost=max(0, min(used.cost, _MAX_COST)))
     added = {"app": key.app_id, "month": key.day[:7], "dollars": (used.cost or 0.0) * count}
-    db.execute(_ADD_SPENDING, added | {"cost_class": key.cost_class, "requests": count})
+    _ADD_SPENDING.execute(db, **added, cost_class=key.cost_class, requests=count)
     if key.cost_class == "hosted":
-        db.execute(_ADD_USER_SPENDING, added | {"user": key.user_id})
+        _ADD_USER_SPENDING.execute(db, **added, user=key.user_id)
     usage.add(db, key, used, count)
 
 
@@ -127,13 +136,13 @@ def record_completion(
     db: sa.Connection, completion_id: str, key: UsageKey, used: RequestUsage
 ) -> None:
     """Count a completion on a machine, once however often this is committed."""
-    if db.scalar(_MARK_COUNTED, {"id": completion_id, "now": time.time()}):
+    if _MARK_COUNTED.first(db, id=completion_id, now=time.time()):
         record_request(db, key, used)
 
 
 def balances(db: sa.Connection, app_id: str, user: str, month: str) -> list[Balance]:
     """Return the app's balance and, if the app has a budget for each user, this user's."""
-    row = db.execute(_BALANCES, {"app": app_id, "user": user, "month": month}).one()
+    row = _BALANCES.first(db, app=app_id, user=user, month=month)
     return [
         Balance(owner, round(left, _DECIMALS), reserved)
         for owner, left, reserved in ((None, *row[:2]), (user, *row[2:]))

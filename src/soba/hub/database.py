@@ -27,6 +27,9 @@ _RETRY_SECONDS = 0.5
 _STALL_SECONDS = 3
 _UNREACHABLE_SECONDS = 10
 _DEADLOCK_SQLSTATE = "40P01"
+_ADVISORY_LOCK = sa.select(
+    sa.func.pg_advisory_xact_lock(sa.bindparam("number", type_=sa.BigInteger))
+)
 _log = logging.getLogger("soba.hub")
 
 
@@ -195,7 +198,7 @@ def advisory_lock(db: sa.Connection, name: str) -> None:
     """Wait for the lock called `name`, and hold it until this transaction ends."""
     if db.dialect.name == "postgresql":  # on SQLite, every transaction has the whole file
         number = int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], signed=True)
-        db.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.literal(number, sa.BigInteger))))
+        db.execute(_ADVISORY_LOCK, {"number": number})
 
 
 def relax_timeouts(db: sa.Connection) -> None:

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from soba.config.extras import require_extra
 from soba.core.errors import ConfigError
+from soba.hub.prepared_statement import execute_on_sqlite
 from soba.system.files import make_private_dir, resolve_path
 
 POOL_SIZE = 8
@@ -79,6 +80,6 @@ def _open_sqlite(path: Path) -> sa.Engine:
     @sa.event.listens_for(engine, "begin")
     def begin(connection: sa.Connection) -> None:
         # A transaction that read first could not become a writer while a command also writes.
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        execute_on_sqlite(connection, "BEGIN IMMEDIATE", {})
 
     return engine

@@ -6,6 +6,7 @@ import msgspec
 import sqlalchemy as sa
 
 from soba.core.hub_protocol import WorkerStatus
+from soba.hub.prepared_statement import PreparedStatement
 from soba.hub.tables import machines
 
 LEASE_SECONDS = 30
@@ -105,8 +106,14 @@ def renew(db: sa.Connection, held: list[tuple[str, str, float]]) -> list[str]:
     return replaced
 
 
+_LIVE_CONNECTION = PreparedStatement(
+    sa.select(machines.c.connection).where(
+        machines.c.id == sa.bindparam("id"), machines.c.online_until > sa.bindparam("now")
+    )
+)
+
+
 def live_connection(db: sa.Connection, machine_id: str) -> str | None:
     """Return the id of a machine's connection, or None if it is offline or has none."""
-    live = sa.select(machines.c.connection).filter_by(id=machine_id)
-    found: str | None = db.scalar(live.where(machines.c.online_until > time.time()))
-    return found
+    found = _LIVE_CONNECTION.first(db, id=machine_id, now=time.time())
+    return found.connection if found else None

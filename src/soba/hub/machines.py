@@ -14,6 +14,7 @@ from soba.core.hub_responses import MachineInfo
 from soba.core.offers import MachineOffers, UnavailableRuntime
 from soba.hub import accounts, tickets
 from soba.hub.errors import ApiError, not_found
+from soba.hub.prepared_statement import PreparedStatement
 from soba.hub.tables import machines
 
 HOSTED = ""
@@ -98,9 +99,11 @@ _RECENTLY_ONLINE = (
     .order_by(machines.c.user_id.desc(), machines.c.online_until.desc())
     .limit(_MAX_CANDIDATES)
 )
-_OWN_AND_SHARED = sa.union_all(
-    _RECENTLY_ONLINE.where(machines.c.user_id == sa.bindparam("user")).subquery().select(),
-    _RECENTLY_ONLINE.where(machines.c.user_id.is_(None)).subquery().select(),
+_OWN_AND_SHARED = PreparedStatement(
+    sa.union_all(
+        _RECENTLY_ONLINE.where(machines.c.user_id == sa.bindparam("user")).subquery().select(),
+        _RECENTLY_ONLINE.where(machines.c.user_id.is_(None)).subquery().select(),
+    )
 )
 
 
@@ -109,7 +112,7 @@ def list_for_user(db: sa.Connection, app_id: str, user: str) -> list[MachineInfo
 
     Each group is limited to the machines that were most recently online.
     """
-    rows = db.execute(_OWN_AND_SHARED, {"app": app_id, "user": user})
+    rows = _OWN_AND_SHARED.execute(db, app=app_id, user=user)
     return [describe(row) for row in sorted(rows, key=lambda r: (not r.user_id, -r.online_until))]
 
 

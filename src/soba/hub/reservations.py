@@ -17,10 +17,15 @@ from soba.core.budget import BudgetSpent, RequestSize
 from soba.core.request_usage import RequestUsage
 from soba.hub import billing, usage
 from soba.hub.database import advisory_lock
+from soba.hub.prepared_statement import PreparedStatement
 from soba.hub.tables import reservations
 
 LEASE_SECONDS = 10
 _BATCH_SIZE = 200
+_INSERT = PreparedStatement(reservations.insert())
+_REMOVE = PreparedStatement(
+    reservations.delete().filter_by(id=sa.bindparam("id")).returning(reservations)
+)
 
 
 class ReservationRequest(Struct, frozen=True):
@@ -56,26 +61,24 @@ def reserve(
     busiest = min(budgets, key=lambda budget: budget.available)
     if (limit := size.output_to_grant(wanted, busiest.available, last_try)) is None:
         return busiest
-    db.execute(
-        reservations.insert().values(
-            id=request.id,
-            app_id=request.app_id,
-            user_id=request.user,
-            month=month,
-            day=day,
-            model=usage.model_name(request.model),
-            dollars=size.cost(limit),
-            lease=time.time() + LEASE_SECONDS,
-            charged=False,
-        )
+    _INSERT.execute(
+        db,
+        id=request.id,
+        app_id=request.app_id,
+        user_id=request.user,
+        month=month,
+        day=day,
+        model=usage.model_name(request.model),
+        dollars=size.cost(limit),
+        lease=time.time() + LEASE_SECONDS,
+        charged=False,
     )
     return limit
 
 
 def settle(db: sa.Connection, reservation_id: str, used: RequestUsage | None) -> None:
     """Replace a reservation with its request's cost. None is a request that was never sent."""
-    removal = reservations.delete().filter_by(id=reservation_id).returning(reservations)
-    if not (row := db.execute(removal).first()):
+    if not (row := _REMOVE.first(db, id=reservation_id)):
         return
     if row.charged:
         _charge_in_full(db, row, -1)

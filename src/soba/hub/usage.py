@@ -12,6 +12,7 @@ from soba.core.hub_responses import DailyUsage, UsageReport
 from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
 from soba.hub.errors import ApiError
+from soba.hub.prepared_statement import PreparedStatement
 from soba.hub.tables import daily_usage
 
 _MAX_DAYS = 366
@@ -21,11 +22,13 @@ _DECIMALS = 12
 
 _TOKENS = Usage.__struct_fields__
 _SUMS = [column.name for column in daily_usage.c if not column.primary_key]
-_ADD = sa.text(
-    f"INSERT INTO daily_usage ({', '.join(daily_usage.c.keys())}) "
-    f"VALUES ({', '.join(f':{column.name}' for column in daily_usage.c)}) "
-    "ON CONFLICT (app_id, user_id, day, cost_class, model) DO UPDATE SET "
-    + ", ".join(f"{name} = daily_usage.{name} + excluded.{name}" for name in _SUMS)
+_ADD = PreparedStatement(
+    sa.text(
+        f"INSERT INTO daily_usage ({', '.join(daily_usage.c.keys())}) "
+        f"VALUES ({', '.join(f':{column.name}' for column in daily_usage.c)}) "
+        "ON CONFLICT (app_id, user_id, day, cost_class, model) DO UPDATE SET "
+        + ", ".join(f"{name} = daily_usage.{name} + excluded.{name}" for name in _SUMS)
+    )
 )
 
 
@@ -55,7 +58,7 @@ def add(db: sa.Connection, key: UsageKey, used: RequestUsage, count: int) -> Non
         "estimated": int(used.estimated),
     }
     signed = {name: amount * count for name, amount in amounts.items()}
-    db.execute(_ADD, key._asdict() | {"model": model_name(key.model)} | signed)
+    _ADD.execute(db, **key._asdict() | {"model": model_name(key.model)} | signed)
 
 
 def report(
