@@ -58,6 +58,8 @@ class RequestSize(Struct, frozen=True):
     def affordable_output(self, dollars: float) -> int | None:
         """The highest output limit, up to `max_output`, that `dollars` pays for, if any does."""
         low, high = min(self.min_output, self.max_output), self.max_output
+        if self.cost(high) <= dollars:
+            return high
         if self.cost(low) > dollars:
             return None
         while low < high:
