@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator
 
-from soba.config.endpoint import find_endpoint
+from soba.config.credentials import saved_keys
+from soba.config.endpoint import ProviderEndpoint, find_endpoint
 from soba.config.loader import Config
 from soba.runtimes.model_runtime import ModelRuntime
 
@@ -16,7 +18,12 @@ class _PoolEntry:
         self.runtime: ModelRuntime | None = None
         self.open_lock = asyncio.Lock()
         self.borrowers = 0
+        self.last_returned = 0.0
         self.expiry_task: asyncio.Task[None] | None = None
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self.borrowers else time.monotonic() - self.last_returned
 
 
 class ModelRuntimePool:
@@ -24,18 +31,18 @@ class ModelRuntimePool:
 
     def __init__(self) -> None:
         self._entries: dict[tuple[object, ...], _PoolEntry] = {}
+        self._endpoints: dict[str, tuple[Config, dict[str, str], ProviderEndpoint]] = {}
 
     @contextlib.asynccontextmanager
     async def borrow(
         self, config: Config, provider: str, model: str | None
     ) -> AsyncIterator[ModelRuntime]:
         """Yield the runtime for a model, first opening it and starting its client if needed."""
-        endpoint = find_endpoint(config, provider, in_use=True)
+        endpoint = self._find_endpoint(config, provider)
         key = (endpoint.provider, endpoint.key, model)
-        entry = self._entries.setdefault(key, _PoolEntry())
+        if not (entry := self._entries.get(key)):
+            entry = self._entries[key] = _PoolEntry()
         entry.borrowers += 1
-        if entry.expiry_task:
-            entry.expiry_task.cancel()
         try:
             async with entry.open_lock:
                 entry.runtime = entry.runtime or await ModelRuntime.open(
@@ -45,7 +52,8 @@ class ModelRuntimePool:
             yield entry.runtime
         finally:
             entry.borrowers -= 1
-            if not entry.borrowers:
+            entry.last_returned = time.monotonic()
+            if not entry.expiry_task:
                 entry.expiry_task = asyncio.create_task(self._close_when_idle(key))
 
     async def aclose(self) -> None:
@@ -56,7 +64,17 @@ class ModelRuntimePool:
             if entry.runtime:
                 await entry.runtime.aclose()
 
+    def _find_endpoint(self, config: Config, provider: str) -> ProviderEndpoint:
+        """Resolve a provider, again only if the configuration or the saved keys have changed."""
+        keys, known = saved_keys(config.home), self._endpoints.get(provider)
+        if not known or known[0] is not config or known[1] != keys:
+            known = config, keys, find_endpoint(config, provider, in_use=True)
+            self._endpoints[provider] = known
+        return known[2]
+
     async def _close_when_idle(self, key: tuple[object, ...]) -> None:
-        await asyncio.sleep(_IDLE_SECONDS)
+        entry = self._entries[key]
+        while (idle := entry.idle_seconds) < _IDLE_SECONDS:
+            await asyncio.sleep(_IDLE_SECONDS - idle)
         if runtime := self._entries.pop(key).runtime:
             await runtime.aclose()
