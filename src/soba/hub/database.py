@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -66,6 +66,8 @@ class Database:
             else self.engine
         )
         self._background_tasks: set[asyncio.Task[Any]] = set()
+        self._sqlite_connection: sa.Connection | None = None
+        self._flag_listeners: dict[str, Callable[[], None]] = {}
 
     @property
     def healthy_seconds(self) -> float:
@@ -132,6 +134,13 @@ class Database:
         if self._background_tasks:
             await asyncio.wait(self._background_tasks, timeout=timeout)
 
+    def on_commit(self, flag: str, listener: Callable[[], None]) -> None:
+        """Call `listener` after each transaction that has set `flag` in its connection's `info`.
+
+        It is called in the database's thread, once the transaction's rows can be seen.
+        """
+        self._flag_listeners = self._flag_listeners | {flag: listener}
+
     async def overwrite_deleted(self) -> None:
         """Remove what was deleted so far from SQLite's file and from its write-ahead log."""
         if self.supports_replicas:
@@ -155,6 +164,8 @@ class Database:
     def close(self) -> None:
         """Cancel queued work, wait for running transactions, and close the connections."""
         self._threads.shutdown(cancel_futures=True)
+        if self._sqlite_connection:
+            self._sqlite_connection.close()
         self.engine.dispose()
 
     async def _submit(self, engine: sa.Engine, work: Callable[[sa.Connection], T]) -> T:
@@ -168,9 +179,13 @@ class Database:
         for tries_left in reversed(range(_MAX_TRIES)):
             committing = False
             try:
-                with engine.begin() as connection:
-                    result = work(connection)
-                    committing = True
+                with self._connect(engine) as connection:
+                    with connection.begin():
+                        result = work(connection)
+                        committing = True
+                    for flag, listener in self._flag_listeners.items():
+                        if connection.info.pop(flag, False):
+                            listener()
             except sa.exc.DBAPIError as error:
                 broken = error.connection_invalidated
                 if not (broken or isinstance(error, sa.exc.OperationalError)):
@@ -187,6 +202,18 @@ class Database:
         if not self._healthy_since or now - submitted > _STALL_SECONDS:
             self._healthy_since = now
         return result
+
+    @contextlib.contextmanager
+    def _connect(self, engine: sa.Engine) -> Iterator[sa.Connection]:
+        """Lend a connection. SQLite's only thread keeps its own until a transaction fails."""
+        connection, self._sqlite_connection = self._sqlite_connection or engine.connect(), None
+        try:
+            yield connection
+            if not self.supports_replicas:
+                self._sqlite_connection = connection
+        finally:
+            if not self._sqlite_connection:
+                connection.close()
 
 
 def driver_message(error: Exception) -> str:

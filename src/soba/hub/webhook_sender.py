@@ -7,8 +7,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import sqlalchemy as sa
-
 from soba.core.formatting import plural
 from soba.hub import webhook_queue
 from soba.hub.database import Database
@@ -34,7 +32,7 @@ class WebhookSender:
         # Host names are looked up in this pool. The default one is so small that a single app's
         # dead name server could fill it. It also bounds how many images are resized at once.
         self._loop.set_default_executor(ThreadPoolExecutor(_MAX_LOOKUP_THREADS))
-        sa.event.listen(db.engine, "checkin", self._after_transaction)
+        db.on_commit(QUEUED_FLAG, self._wake_from_thread)
 
     async def send_due(self) -> None:
         """Start the deliveries that are due, then wait until there may be more."""
@@ -63,11 +61,9 @@ class WebhookSender:
         for task in self._in_flight:
             task.cancel()
 
-    def _after_transaction(self, _: object, connection: sa.pool.ConnectionPoolEntry) -> None:
-        """Called in the database's thread, once the transaction's rows can be seen."""
-        if connection.info.pop(QUEUED_FLAG, False):
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._may_have_work.set)
+    def _wake_from_thread(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._may_have_work.set)
 
     def _on_done(self, task: "asyncio.Task[None]") -> None:
         del self._in_flight[task]
