@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core.budget import MIN_OUTPUT_TOKENS
+from soba.core.models import FREE
 from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
 from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
@@ -160,8 +161,7 @@ def affordable_offers(
     budgets = balances(db, app_id, user, current_month())
     offers, withheld = [], list(hosted.withheld)
     for offer in hosted.offers:
-        least = _least_cost(offer)
-        if spent := next((one for one in budgets if one.left <= 0 or one.left < least), None):
+        if spent := next((one for one in budgets if not _pays_for(one.left, offer)), None):
             reason = f"The {spent.owner} has no budget left."
             flag = "--monthly-budget" if spent.user is None else "--user-budget"
             fix = f"ask the hub's operator to raise the app's {flag}"
@@ -171,7 +171,8 @@ def affordable_offers(
     return MachineOffers(tuple(offers), tuple(withheld))
 
 
-def _least_cost(offer: RuntimeOffer) -> float:
-    """What the smallest request to an offer's cheapest model reserves."""
+def _pays_for(dollars: float, offer: RuntimeOffer) -> bool:
+    """Whether `dollars` covers the smallest request to any of an offer's priced models."""
     smallest = Usage(MIN_OUTPUT_TOKENS, MIN_OUTPUT_TOKENS)
-    return min((model.pricing.cost(smallest) for model in offer.models if model.pricing), default=0)
+    prices = [model.pricing for model in offer.models if model.pricing] or [FREE]
+    return dollars > 0 and any(price.cost(smallest) <= dollars for price in prices)

@@ -1,5 +1,6 @@
 """Paired machines: pairing, look-up, and the runtimes that each may offer."""
 
+import functools
 import secrets
 import time
 from typing import Any
@@ -9,7 +10,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import replace
 
-from soba.core.hub_protocol import WorkerStatus
+from soba.core.hub_protocol import DETECT_FEATURE, WorkerStatus
 from soba.core.hub_responses import MachineInfo
 from soba.core.offers import MachineOffers, UnavailableRuntime
 from soba.hub import accounts, tickets
@@ -21,6 +22,8 @@ HOSTED = ""
 """The machine id that means the hub itself, for runs on its own providers."""
 
 _MAX_CANDIDATES = 25
+_MAX_CACHED_STATUSES = 128
+_MAX_CACHED_STATUS_BYTES = 128 << 10
 _decode_status = msgspec.json.Decoder(WorkerStatus).decode
 
 
@@ -80,10 +83,8 @@ def find_owned(
 def describe(row: sa.Row[Any]) -> MachineInfo:
     """Convert a machine's row to the form that the API and the pages show."""
     shared = row.user_id is None
-    status = _decode_status(row.status) if row.status else None
-    reported, grant = (
-        (_filter_offers(status.report, shared), status.grant) if status else (MachineOffers(), None)
-    )
+    status = _status_of(row)
+    reported, grant = (status.report, status.grant) if status else (MachineOffers(), None)
     online = row.online_until > time.time()
     # The first release did not record it, but ended the lease when the connection closed.
     last_seen = int(row.last_seen or min(row.online_until, time.time())) or None
@@ -92,8 +93,26 @@ def describe(row: sa.Row[Any]) -> MachineInfo:
     )
 
 
+def _status_of(row: sa.Row[Any]) -> WorkerStatus | None:
+    """Return a machine's last status, less the offers that it may not make."""
+    if not (stored := row.status):
+        return None
+    read = _read_status_cached if len(stored) <= _MAX_CACHED_STATUS_BYTES else _read_status
+    return read(stored, row.user_id is None)
+
+
+def _read_status(stored: bytes, shared: bool) -> WorkerStatus:
+    status = _decode_status(stored)
+    return replace(status, report=_filter_offers(status.report, shared))
+
+
+# The key is the stored status itself, so an entry is never out of date.
+_read_status_cached = functools.lru_cache(_MAX_CACHED_STATUSES)(_read_status)
+
 _RECENTLY_ONLINE = (
-    sa.select(*machines.c["id", "name", "user_id", "status", "online_until", "last_seen"])
+    sa.select(
+        *machines.c["id", "name", "user_id", "status", "connection", "online_until", "last_seen"]
+    )
     .where(machines.c.app_id == sa.bindparam("app"))
     # In the index's whole order, or PostgreSQL sorts all of an app's shared machines each time.
     .order_by(machines.c.user_id.desc(), machines.c.online_until.desc())
@@ -108,12 +127,29 @@ _OWN_AND_SHARED = PreparedStatement(
 
 
 def list_for_user(db: sa.Connection, app_id: str, user: str) -> list[MachineInfo]:
-    """List a user's own machines and then the app's shared ones.
+    """List a user's own machines and then the app's shared ones."""
+    return [describe(row) for row in rows_for_user(db, app_id, user)]
+
+
+def rows_for_user(db: sa.Connection, app_id: str, user: str) -> list[sa.Row[Any]]:
+    """Read the rows of a user's own machines and then of the app's shared ones.
 
     Each group is limited to the machines that were most recently online.
     """
     rows = _OWN_AND_SHARED.execute(db, app=app_id, user=user)
-    return [describe(row) for row in sorted(rows, key=lambda r: (not r.user_id, -r.online_until))]
+    return sorted(rows, key=lambda row: (not row.user_id, -row.online_until))
+
+
+def connections_to_ask(rows: list[sa.Row[Any]]) -> list[tuple[str, str]]:
+    """Return the id and the connection of each online machine that can detect offers on request."""
+    return [
+        (row.id, row.connection)
+        for row in rows
+        if row.connection
+        and row.online_until > time.time()
+        and (status := _status_of(row))
+        and DETECT_FEATURE in status.features
+    ]
 
 
 def _filter_offers(reported: MachineOffers, shared: bool) -> MachineOffers:
