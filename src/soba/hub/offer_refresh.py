@@ -8,7 +8,7 @@ from typing import TypeVar
 import msgspec
 import sqlalchemy as sa
 
-from soba.core.hub_protocol import DETECT_FEATURE, DetectOffers, RouteRequest, WorkerStatus
+from soba.core.hub_protocol import DetectOffers, RouteRequest, WorkerStatus
 from soba.core.offers import METERED, MachineOffers, RuntimeMatchResult, RuntimeRequirements
 from soba.hub import accounts, machines, matching
 from soba.hub.bus import MessageBus
@@ -65,7 +65,10 @@ class OfferRefresher:
         """Return `route`, or what `look` finds with fresh offers if those are worth a wait."""
         if _is_settled(route, requirements):
             return route
-        connections = await self._db.run(_connections_to_ask, app_id, user)
+        if isinstance(route, ModelRanking):
+            connections = route.offers.connections_to_ask
+        else:
+            connections = await self._db.run(_connections_to_ask, app_id, user)
         waiting = {task for one in connections if (task := self._ask(*one, requirements))}
         while waiting and not _is_settled(route, requirements):
             _, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
@@ -151,14 +154,7 @@ def _is_settled(
 
 
 def _connections_to_ask(db: sa.Connection, app_id: str, user: str) -> list[tuple[str, str]]:
-    """The id and the connection of each of a user's online machines that would answer."""
-    online = [one.id for one in machines.list_for_user(db, app_id, user) if one.online]
-    query = sa.select(*machine_table.c["id", "connection", "status"])
-    return [
-        (row.id, row.connection)
-        for row in db.execute(query.where(machine_table.c.id.in_(online)))
-        if row.connection and DETECT_FEATURE in _decode_status(row.status).features
-    ]
+    return machines.connections_to_ask(machines.rows_for_user(db, app_id, user))
 
 
 def _is_answered(db: sa.Connection, machine_id: str, connection: str, question_id: str) -> bool:

@@ -20,6 +20,8 @@ class UserOffers(Struct, frozen=True):
     """The hub's offers, of which those that a budget cannot pay for are withheld."""
     all_hosted: tuple[RuntimeOffer, ...]
     """The hub's offers, whatever is left of the budgets."""
+    connections_to_ask: list[tuple[str, str]] = []
+    """The id and the connection of each machine that can be asked for fresh offers."""
 
     def runtime_ids(self) -> set[str]:
         """Return the id of every runtime that is set up, whether or not it can serve now."""
@@ -37,4 +39,6 @@ def read_user_offers(
 ) -> UserOffers:
     """Read a user's machines, and which of the `hosted` offers the budgets can pay for."""
     affordable = billing.affordable_offers(db, app_id, user, hosted) if hosted.offers else hosted
-    return UserOffers(user, machines.list_for_user(db, app_id, user), affordable, hosted.offers)
+    rows = machines.rows_for_user(db, app_id, user)
+    described = [machines.describe(row) for row in rows]
+    return UserOffers(user, described, affordable, hosted.offers, machines.connections_to_ask(rows))
