@@ -8,7 +8,7 @@ import pytest
 from support.programs import need
 from support.script import Fail, Turn, call
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
 
 @pytest.fixture

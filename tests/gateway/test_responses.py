@@ -14,7 +14,7 @@ from support.hub import Hub
 from support.script import PIXEL, Call, Fail, Raw, Turn, call
 from support.server import ModelServer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
 TRANSLATED = ("chat", "messages", "ollama")
 MODELS = [
