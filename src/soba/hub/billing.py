@@ -9,10 +9,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core.budget import MIN_OUTPUT_TOKENS
+from soba.core.models import FREE
 from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
 from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
 from soba.hub import usage
+from soba.hub.prepared_statement import PreparedStatement
 from soba.hub.runs import RunRow
 from soba.hub.tables import apps, reservations, spending, user_spending
 from soba.hub.usage import UsageKey
@@ -63,22 +65,28 @@ def current_month() -> str:
     return current_day()[:7]
 
 
-_ADD_SPENDING = sa.text(
-    "INSERT INTO spending (app_id, month, cost_class, dollars, requests) "
-    "VALUES (:app, :month, :cost_class, :dollars, :requests) "
-    "ON CONFLICT (app_id, month, cost_class) DO UPDATE "
-    "SET dollars = spending.dollars + excluded.dollars, "
-    "requests = spending.requests + excluded.requests"
+_ADD_SPENDING = PreparedStatement(
+    sa.text(
+        "INSERT INTO spending (app_id, month, cost_class, dollars, requests) "
+        "VALUES (:app, :month, :cost_class, :dollars, :requests) "
+        "ON CONFLICT (app_id, month, cost_class) DO UPDATE "
+        "SET dollars = spending.dollars + excluded.dollars, "
+        "requests = spending.requests + excluded.requests"
+    )
 )
-_ADD_USER_SPENDING = sa.text(
-    "INSERT INTO user_spending (app_id, month, user_id, dollars) "
-    "VALUES (:app, :month, :user, :dollars) "
-    "ON CONFLICT (app_id, month, user_id) DO UPDATE "
-    "SET dollars = user_spending.dollars + excluded.dollars"
+_ADD_USER_SPENDING = PreparedStatement(
+    sa.text(
+        "INSERT INTO user_spending (app_id, month, user_id, dollars) "
+        "VALUES (:app, :month, :user, :dollars) "
+        "ON CONFLICT (app_id, month, user_id) DO UPDATE "
+        "SET dollars = user_spending.dollars + excluded.dollars"
+    )
 )
-_MARK_COUNTED = sa.text(
-    "INSERT INTO counted_completions (id, created) VALUES (:id, :now) ON CONFLICT DO NOTHING "
-    "RETURNING id"
+_MARK_COUNTED = PreparedStatement(
+    sa.text(
+        "INSERT INTO counted_completions (id, created) VALUES (:id, :now) ON CONFLICT DO NOTHING "
+        "RETURNING id"
+    )
 )
 
 
@@ -89,12 +97,14 @@ def _total(table: sa.Table, **where: object) -> sa.ScalarSelect[float]:
 
 
 # One statement, so that a request that is being settled is seen as either reserved or spent.
-_BALANCES = sa.select(
-    apps.c.monthly_budget - _total(spending, cost_class="hosted"),
-    _total(reservations, charged=False),
-    apps.c.user_budget - _total(user_spending, user_id=sa.bindparam("user")),
-    _total(reservations, charged=False, user_id=sa.bindparam("user")),
-).where(apps.c.id == sa.bindparam("app"))
+_BALANCES = PreparedStatement(
+    sa.select(
+        apps.c.monthly_budget - _total(spending, cost_class="hosted"),
+        _total(reservations, charged=False),
+        apps.c.user_budget - _total(user_spending, user_id=sa.bindparam("user")),
+        _total(reservations, charged=False, user_id=sa.bindparam("user")),
+    ).where(apps.c.id == sa.bindparam("app"))
+)
 
 
 def record_request(db: sa.Connection, key: UsageKey, used: RequestUsage, count: int = 1) -> None:
@@ -102,9 +112,9 @@ def record_request(db: sa.Connection, key: UsageKey, used: RequestUsage, count: 
     if used.cost is not None:
         used = replace(used, cost=max(0, min(used.cost, _MAX_COST)))
     added = {"app": key.app_id, "month": key.day[:7], "dollars": (used.cost or 0.0) * count}
-    db.execute(_ADD_SPENDING, added | {"cost_class": key.cost_class, "requests": count})
+    _ADD_SPENDING.execute(db, **added, cost_class=key.cost_class, requests=count)
     if key.cost_class == "hosted":
-        db.execute(_ADD_USER_SPENDING, added | {"user": key.user_id})
+        _ADD_USER_SPENDING.execute(db, **added, user=key.user_id)
     usage.add(db, key, used, count)
 
 
@@ -127,13 +137,13 @@ def record_completion(
     db: sa.Connection, completion_id: str, key: UsageKey, used: RequestUsage
 ) -> None:
     """Count a completion on a machine, once however often this is committed."""
-    if db.scalar(_MARK_COUNTED, {"id": completion_id, "now": time.time()}):
+    if _MARK_COUNTED.first(db, id=completion_id, now=time.time()):
         record_request(db, key, used)
 
 
 def balances(db: sa.Connection, app_id: str, user: str, month: str) -> list[Balance]:
     """Return the app's balance and, if the app has a budget for each user, this user's."""
-    row = db.execute(_BALANCES, {"app": app_id, "user": user, "month": month}).one()
+    row = _BALANCES.first(db, app=app_id, user=user, month=month)
     return [
         Balance(owner, round(left, _DECIMALS), reserved)
         for owner, left, reserved in ((None, *row[:2]), (user, *row[2:]))
@@ -151,8 +161,7 @@ def affordable_offers(
     budgets = balances(db, app_id, user, current_month())
     offers, withheld = [], list(hosted.withheld)
     for offer in hosted.offers:
-        least = _least_cost(offer)
-        if spent := next((one for one in budgets if one.left <= 0 or one.left < least), None):
+        if spent := next((one for one in budgets if not _pays_for(one.left, offer)), None):
             reason = f"The {spent.owner} has no budget left."
             flag = "--monthly-budget" if spent.user is None else "--user-budget"
             fix = f"ask the hub's operator to raise the app's {flag}"
@@ -162,7 +171,8 @@ def affordable_offers(
     return MachineOffers(tuple(offers), tuple(withheld))
 
 
-def _least_cost(offer: RuntimeOffer) -> float:
-    """What the smallest request to an offer's cheapest model reserves."""
+def _pays_for(dollars: float, offer: RuntimeOffer) -> bool:
+    """Whether `dollars` covers the smallest request to any of an offer's priced models."""
     smallest = Usage(MIN_OUTPUT_TOKENS, MIN_OUTPUT_TOKENS)
-    return min((model.pricing.cost(smallest) for model in offer.models if model.pricing), default=0)
+    prices = [model.pricing for model in offer.models if model.pricing] or [FREE]
+    return dollars > 0 and any(price.cost(smallest) <= dollars for price in prices)

@@ -12,6 +12,9 @@ from soba.core.hub_responses import MachineList, PairingLink, RunList, RunState,
 from soba.core.offers import RuntimeMatchResult
 from soba.core.stored_files import StoredFile
 from soba.gateway.chat.checking import ChatCompletionRequest
+from soba.gateway.embeddings.checking import EmbeddingsRequest
+from soba.gateway.messages.checking import CountTokensRequest, MessagesRequest
+from soba.gateway.responses.checking import ResponsesRequest
 from soba.hub import account_api, api, kept_files, model_api, model_list, uploads
 from soba.hub.event_pages import EventPage
 from soba.hub.machines import PairMachineResponse
@@ -122,6 +125,14 @@ OPERATIONS = (
         headers=_USER_HEADERS,
     ),
     ApiOperation(
+        "get_model",
+        "GET",
+        "/v1/models/{id:path}",
+        model_list.get_model,
+        gives=_JSON_OBJECT,
+        headers=_USER_HEADERS,
+    ),
+    ApiOperation(
         "chat_completions",
         "POST",
         "/v1/chat/completions",
@@ -131,6 +142,46 @@ OPERATIONS = (
         _JSON_OBJECT,
         _USER_HEADERS,
         streams=True,
+    ),
+    ApiOperation(
+        "create_message",
+        "POST",
+        "/v1/messages",
+        model_api.create_message,
+        200,
+        MessagesRequest,
+        _JSON_OBJECT,
+        _USER_HEADERS | {"anthropic-beta": str},
+        streams=True,
+    ),
+    ApiOperation(
+        "count_message_tokens",
+        "POST",
+        "/v1/messages/count_tokens",
+        model_api.count_message_tokens,
+        takes=CountTokensRequest,
+        gives=_JSON_OBJECT,
+    ),
+    ApiOperation(
+        "create_response",
+        "POST",
+        "/v1/responses",
+        model_api.create_response,
+        200,
+        ResponsesRequest,
+        _JSON_OBJECT,
+        _USER_HEADERS,
+        streams=True,
+    ),
+    ApiOperation(
+        "create_embeddings",
+        "POST",
+        "/v1/embeddings",
+        model_api.create_embeddings,
+        200,
+        EmbeddingsRequest,
+        _JSON_OBJECT,
+        _USER_HEADERS,
     ),
     ApiOperation(
         "pair",

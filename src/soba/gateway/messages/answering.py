@@ -1,0 +1,29 @@
+"""Answering a Messages request, by forwarding it or by translating it."""
+
+import contextlib
+
+from soba.gateway.inbound_request import InboundRequest
+from soba.gateway.messages.parsing import parse_request
+from soba.gateway.messages.pass_through import pass_through
+from soba.gateway.messages.rendering import render_reply
+from soba.gateway.model_call import Documents, ModelCall
+from soba.gateway.translation import translate
+from soba.models.errors import ProviderError
+
+
+async def answer(call: ModelCall, request: InboundRequest) -> Documents:
+    """Yield the model's answer as a message, or as its events. Raises ModelError."""
+    wire = call.client.request_settings.wire
+    if wire == "anthropic":
+        documents = pass_through(call, request)
+    else:
+        parts = translate(call, parse_request(request.body, takes_prefill=wire == "ollama"))
+        documents = render_reply(parts, request, call)
+    try:
+        async with contextlib.aclosing(documents):
+            async for document in documents:
+                yield document
+    except ProviderError as error:
+        if error.code == "overflow":  # servers also send it as a 403, a 413 or a 500
+            error.status = 400
+        raise
