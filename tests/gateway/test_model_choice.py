@@ -1,22 +1,24 @@
 """Which model answers, through a real hub and worker."""
 
 import contextlib
+import re
+import subprocess
 import types
 
 import anthropic
+import httpx2
 import openai
 import pytest
 
 from support import ollama_chat
 from support.hub import Hub, Party, until
+from support.programs import need
 from support.script import Fail
 from support.server import ModelServer
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
-PIXEL = (
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
-)
+PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 PICTURE = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PIXEL}"}}]
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 OLLAMA_MODELS = {
@@ -88,7 +90,9 @@ def test_names_and_needs(tmp_path):
         refusal(ask("codex/gpt-5.5"), 400, "agent_runtime")
         message = refusal(ask("ollama/only", accept=both), 409, "no_runtime")
         assert "send `house/ollama/only`" in message
-        assert "broken: It is not offered" in refusal(ask("broken/x", accept=both), 409, "no_runtime")
+        assert "broken: It is not offered" in refusal(
+            ask("broken/x", accept=both), 409, "no_runtime"
+        )
 
         for name in ("auto", "ollama"):
             assert served(ask(name, PICTURE, both)) == "ollama/llava:latest"
@@ -120,6 +124,45 @@ def test_names_and_needs(tmp_path):
         assert "X-Should-Retry" not in response.headers
 
 
+def test_every_format_is_matched_on_its_needs(tmp_path):
+    with running_site(tmp_path) as site:
+        http = site.app.http
+        source = {"type": "base64", "media_type": "image/png", "data": PIXEL}
+        input_image = {"type": "input_image", "image_url": PICTURE[0]["image_url"]["url"]}
+
+        def message(model, content):
+            turns = [{"role": "user", "content": content}]
+            body = {"model": model, "max_tokens": 32_000, "messages": turns}
+            return http.post("/v1/messages", json=body)
+
+        def response(model, content):
+            body = {"model": model, "input": [{"role": "user", "content": content}]}
+            return http.post("/v1/responses", json=body)
+
+        for ask, image in ((message, {"type": "image", "source": source}), (response, input_image)):
+            assert served(ask("qwen3", "Hi")) == "ollama/qwen3:latest"
+            assert served(ask("auto", [image])) == "ollama/llava:latest"
+            assert site.ollama.last["messages"][0]["images"] == [PIXEL]
+            assert served(ask("auto", "word " * 1500)) == "ollama/hf.co/a/long:latest"
+            blind = ask("qwen3", [image])
+            assert (blind.status_code, blind.headers["X-Should-Retry"]) == (409, "false")
+        refusal(response("auto", "word " * 9000), 400, "context_length_exceeded")
+        too_long = message("auto", "word " * 9000).json()["error"]["message"]
+        assert re.search(r"prompt is too long\D*9000 tokens > 8000", too_long)
+
+        def embed(model):
+            return http.post("/v1/embeddings", json={"model": model, "input": "Hi"})
+
+        site.ollama.routes["/api/embed"] = lambda body: {
+            "embeddings": [[0.6, 0.8] for _ in body["input"]],
+            "prompt_eval_count": 1,
+        }
+        assert served(embed("nomic")) == "ollama/nomic:latest"
+        assert "is a chat model" in refusal(embed("qwen3"), 400, "wrong_model_type")
+        assert "is an embedding model" in refusal(site.ask("nomic"), 400, "wrong_model_type")
+        assert "ollama/nomic:latest" in refusal(embed("ollama"), 400, "invalid_request")
+
+
 def test_the_owners_window_is_the_one_that_is_matched(tmp_path):
     with running_site(tmp_path, contextWindow=20_000) as site:
         assert served(site.ask("auto", "word " * 9000)) == "ollama/qwen3:latest"
@@ -132,6 +175,13 @@ def test_a_worker_of_the_first_release(tmp_path, old_release):
         assert "soba update" in refusal(site.ask("auto", PICTURE), 409, "no_runtime")
         assert served(site.ask("llava", PICTURE)) == "ollama/llava:latest"
         assert site.ollama.last["messages"][0]["images"] == [PIXEL]
+        for path, body in (
+            ("responses", {"input": "Hi"}),
+            ("messages", {"max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}),
+            ("embeddings", {"model": "ollama/nomic", "input": "Hi"}),
+        ):
+            response = site.app.http.post(f"/v1/{path}", json=body)
+            assert response.status_code == 409 and "soba update" in response.text
 
 
 def test_the_worker_refuses_what_a_hub_of_the_first_release_matches(tmp_path, old_release):
@@ -142,19 +192,27 @@ def test_the_worker_refuses_what_a_hub_of_the_first_release_matches(tmp_path, ol
 
 
 def test_describing_models_and_routes(tmp_path):
-    with running_site(tmp_path) as site:
+    with running_site(tmp_path) as site, httpx2.Client(trust_env=False) as plain:
         http, url = site.app.http, site.hub.url
         options = {"api_key": site.app.key, "default_headers": {"Soba-Accept": "local, hosted"}}
         options["_strict_response_validation"] = True
         for client, not_found in (
-            (openai.OpenAI(base_url=f"{url}/v1", http_client=http, **options), openai.NotFoundError),
-            (anthropic.Anthropic(base_url=url, http_client=http, **options), anthropic.NotFoundError),
+            (
+                openai.OpenAI(base_url=f"{url}/v1", http_client=plain, **options),
+                openai.NotFoundError,
+            ),
+            (
+                anthropic.Anthropic(base_url=url, http_client=plain, **options),
+                anthropic.NotFoundError,
+            ),
         ):
             listed = {model.id: model for model in client.models.list()}
             assert {"auto", "house/meta-llama/Llama-3", "ollama/llava:latest"} < listed.keys()
             for name, model in listed.items():
                 assert client.models.retrieve(name).to_dict().items() >= model.to_dict().items()
             assert listed["ollama/llava:latest"].vision is True
+            embedding = [name for name, one in listed.items() if one.model_type == "embedding"]
+            assert embedding == [client.models.retrieve("nomic").resolves_to]
             assert listed["ollama/qwen3:latest"].max_input_tokens == 2000
             for name in ("auto", "ollama", "qwen3"):
                 model = client.models.retrieve(name)
@@ -163,9 +221,15 @@ def test_describing_models_and_routes(tmp_path):
                 client.models.retrieve("absent")
         for path in ("ollama/hf.co/a/long:latest", "ollama%2Fhf.co%2Fa%2Flong%3Alatest"):
             assert http.get(f"/v1/models/{path}").json()["id"] == "ollama/hf.co/a/long:latest"
-        assert http.get("/v1/models/auto", headers={"Soba-User": "zoe"}).json()["resolves_to"] is None
-        assert "Soba-Accept: hosted" in refusal(http.get("/v1/models/house"), 404, "model_not_found")
-        assert http.get("/v1/models/auto", headers={"Authorization": "Bearer no"}).status_code == 401
+        assert (
+            http.get("/v1/models/auto", headers={"Soba-User": "zoe"}).json()["resolves_to"] is None
+        )
+        assert "Soba-Accept: hosted" in refusal(
+            http.get("/v1/models/house"), 404, "model_not_found"
+        )
+        assert (
+            http.get("/v1/models/auto", headers={"Authorization": "Bearer no"}).status_code == 401
+        )
         assert http.get("/v1/models?client_version=0.155.1").json()["models"] == []
 
         for method, path, advice in (
@@ -188,3 +252,19 @@ def test_describing_models_and_routes(tmp_path):
             assert response.headers["Allow"].startswith(allowed.replace(" or", ","))
         assert "There is no such page" in http.get("/models", headers={"Accept": "text/html"}).text
         assert refusal(http.get("/static/absent.css"), 404, "not_found") == "Not Found."
+
+
+def test_codex_reads_the_list_of_models(endpoint, home, monkeypatch):
+    """Codex asks for it only if a command gives it the key."""
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    (home / ".codex").mkdir()
+    (home / ".codex/config.toml").write_text(
+        'model_provider = "soba"\n[model_providers.soba]\nname = "Soba"\n'
+        f'base_url = "{endpoint.hub.url}/v1"\n'
+        f'auth = {{ command = "echo", args = ["{endpoint.app.key}"] }}\n'
+    )
+    endpoint.servers["chat"].otherwise = "Served."
+    words = [need("codex"), "exec", "--skip-git-repo-check", "--model", "scripted", "Go"]
+    done = subprocess.run(words, input="", capture_output=True, text=True, timeout=120)
+    assert done.stdout == "Served.\n" and "failed to refresh" not in done.stderr, done.stderr
+    assert '"/v1/models"' in endpoint.app.http.get("/metrics").text

@@ -14,7 +14,8 @@ from soba.hub.http import validate
 from soba.hub.model_ranking import ModelRanking, rank_models
 from soba.hub.state import Hub
 from soba.hub.user_offers import read_user_offers
-from soba.routing.model_match import ModelQuery, embedding_models, find_model, split_model_name
+from soba.routing.match import embedding_models
+from soba.routing.model_match import ModelQuery, find_model, split_model_name
 
 
 def user_and_cost_classes(request: Request, user: str | None) -> tuple[str, tuple[CostClass, ...]]:

@@ -18,7 +18,8 @@ from soba.hub.http import authenticate_request, get_hub, json_response, validate
 from soba.hub.machines import HOSTED
 from soba.hub.model_ranking import ModelRanking, model_offers, rank_models
 from soba.hub.user_offers import read_user_offers
-from soba.routing.model_match import Candidate, ModelQuery, embedding_models
+from soba.routing.match import embedding_models
+from soba.routing.model_match import Candidate, ModelQuery
 from soba.routing.model_needs import ModelNeeds
 
 

@@ -8,7 +8,8 @@ from soba.core.offers import MachineOffers, RejectedRuntime
 from soba.hub.errors import ApiError
 from soba.hub.machines import HOSTED
 from soba.hub.model_ranking import ModelRanking, Verdict, model_offers
-from soba.routing.model_match import Candidate, Mismatch, embedding_models, find_model
+from soba.routing.match import embedding_models
+from soba.routing.model_match import Candidate, Mismatch, find_model
 
 _MAX_LISTED = 8
 _HOW_TO_PAIR = (
@@ -105,7 +106,7 @@ def _advice(name: str, ranking: ModelRanking) -> Iterator[str]:
                     f"For the model that {offer.id} lists, send `{offer.id}/{model.id}`."
                 )
     elif query.model and all(_lacks_model(one) for one in ranking.verdicts):
-        yield "No runtime lists that model, and none has that name. GET /v1/models lists them."
+        yield "No runtime lists that model or has that name. GET /v1/models lists the models."
 
 
 def _lacks_model(verdict: Verdict) -> bool:
@@ -116,6 +117,7 @@ def _passed_over(ranking: ModelRanking) -> Iterator[tuple[RejectedRuntime, bool]
     """Yield every runtime's reason, and whether that runtime could have served the request."""
     offers, query = ranking.offers, ranking.query
     outcomes = {(one.machine_id, one.offer.id): one.outcome for one in ranking.verdicts}
+    is_listed = not query.runtime and query.model and not all(map(_lacks_model, ranking.verdicts))
     reports: dict[str, MachineInfo | MachineOffers] = {
         one.id: one for one in offers.machines if one.online
     }
@@ -130,7 +132,8 @@ def _passed_over(ranking: ModelRanking) -> Iterator[tuple[RejectedRuntime, bool]
                     reason = "It is not among the runtimes asked for."
                 yield RejectedRuntime(offer.id, reason, machine), False
         for one in report.withheld:
-            is_relevant = query.runtime in (None, one.id) and one.id not in RUNTIMES
+            may_have_it = machine == HOSTED or not is_listed
+            is_relevant = may_have_it and query.runtime in (None, one.id) and one.id not in RUNTIMES
             yield RejectedRuntime(one.id, f"{one.reason} Fix: {one.fix}", machine), is_relevant
     if query.runtime and query.runtime not in offers.runtime_ids():
         yield RejectedRuntime(query.runtime, "It is not offered. The hub's log says why."), True

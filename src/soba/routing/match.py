@@ -1,6 +1,6 @@
 """Matching a run's requirements against the runtimes that machines offer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -59,6 +59,20 @@ def match(
     return RuntimeMatchResult(tuple(sorted(choices, key=rank)), tuple(rejected))
 
 
+def embedding_models(offer: RuntimeOffer) -> tuple[OfferedModel, ...]:
+    """Return an offer's embedding models in the form of its other models."""
+    return tuple(
+        OfferedModel(one.id, tools=False, cost_class=one.cost_class, pricing=one.pricing)
+        for one in offer.embedding_models
+    )
+
+
+def list_ids(models: Sequence[OfferedModel]) -> str:
+    """List the first few models, for a message."""
+    listed = ", ".join(one.id for one in models[:_MAX_LISTED_MODELS])
+    return f"{listed}, ..." if len(models) > _MAX_LISTED_MODELS else listed or "none"
+
+
 def _evaluate_offer(
     offer: RuntimeOffer, requirements: RuntimeRequirements, machine: str
 ) -> RuntimeChoice | str:
@@ -68,18 +82,12 @@ def _evaluate_offer(
     if requirements.family not in (None, offer.family):
         return f"It is not a {requirements.family} runtime."
     if requirements.embeddings:
-        models = tuple(
-            OfferedModel(one.id, cost_class=one.cost_class, pricing=one.pricing)
-            for one in offer.embedding_models
-        )
-        offer = replace(offer, models=models, default_model=None)
+        offer = replace(offer, models=embedding_models(offer), default_model=None)
     name = requirements.model or offer.default_model
     model = _find_model(offer, name)
     if not model and (requirements.model or offer.family == "model"):
-        listed = ", ".join(one.id for one in offer.models[:_MAX_LISTED_MODELS])
-        more = ", ..." if len(offer.models) > _MAX_LISTED_MODELS else ""
         problem = f"It does not serve `{name}`" if name else "It has no default model"
-        return f"{problem}. It has: {listed or 'none'}{more}."
+        return f"{problem}. It has: {list_ids(offer.models)}."
     model = model or OfferedModel("", pricing=offer.pricing)
     cost_class = model.cost_class or offer.cost_class
     if cost_class not in requirements.accept:

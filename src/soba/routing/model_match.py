@@ -12,9 +12,9 @@ from soba.core.models import CostClass
 from soba.core.offers import METERED, OfferedModel, RuntimeOffer
 from soba.core.results import Usage
 from soba.models.profiles import find_profile
+from soba.routing.match import embedding_models, list_ids
 from soba.routing.model_needs import NO_DOUBTS, Lack, ModelNeeds
 
-_MAX_LISTED_MODELS = 8
 _OLLAMA = traits_of("ollama")
 
 Cause = Lack | Literal["absent", "kind", "no_default", "old_worker", "cost_class"]
@@ -60,14 +60,6 @@ def split_model_name(name: str, runtimes: Collection[str]) -> tuple[str | None, 
         return None, None
     runtime, _, model = name.partition("/")
     return (runtime, model or None) if runtime in runtimes else (None, name)
-
-
-def embedding_models(offer: RuntimeOffer) -> list[OfferedModel]:
-    """Return an offer's embedding models in the form of its other models."""
-    return [
-        OfferedModel(one.id, tools=False, cost_class=one.cost_class, pricing=one.pricing)
-        for one in offer.embedding_models
-    ]
 
 
 def find_model(
@@ -193,7 +185,7 @@ def _without_default(
             return Mismatch("size", needs.explain("size", best), best)
     reason = (
         f"It has no default model. Name one, as in `{offer.id}/{models[0].id}`, or have its owner "
-        f"set `defaultModels`. It has: {_listing(models)}."
+        f"set `defaultModels`. It has: {list_ids(models)}."
     )
     if offer.cost_class not in query.accept:
         reason += f" Its cost class, {offer.cost_class}, is not accepted."
@@ -207,11 +199,11 @@ def _not_listed(
         return _too_old("to make embeddings")
     if needs.embeddings and find_model(offer, offer.models, name):
         reason = f"`{name}` is a chat model, and makes no embeddings."
-        return Mismatch("kind", f"{reason} The embedding models are: {_listing(models)}.")
+        return Mismatch("kind", f"{reason} The embedding models are: {list_ids(models)}.")
     if not needs.embeddings and find_model(offer, embedding_models(offer), name):
         reason = f"`{name}` is an embedding model, and serves only /v1/embeddings."
-        return Mismatch("kind", f"{reason} The chat models are: {_listing(models)}.")
-    return Mismatch("absent", f"It does not serve `{name}`. It has: {_listing(models)}.")
+        return Mismatch("kind", f"{reason} The chat models are: {list_ids(models)}.")
+    return Mismatch("absent", f"It does not serve `{name}`. It has: {list_ids(models)}.")
 
 
 def _too_old(purpose: str, other_fix: str = "") -> Mismatch:
@@ -220,8 +212,3 @@ def _too_old(purpose: str, other_fix: str = "") -> Mismatch:
         f"Its machine's Soba is too old {purpose}. "
         f"Fix: run `soba update` there and restart `soba-worker`{other_fix}.",
     )
-
-
-def _listing(models: Sequence[OfferedModel]) -> str:
-    listed = ", ".join(one.id for one in models[:_MAX_LISTED_MODELS])
-    return f"{listed}, ..." if len(models) > _MAX_LISTED_MODELS else listed or "none"
