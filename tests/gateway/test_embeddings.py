@@ -186,6 +186,10 @@ def test_a_machine_with_only_embedding_models(tmp_path):
 
         assert vectors(post("ollama/mini")) == vectors(post("mini:latest")) == [vector("x")]
         assert "mini:latest (embeddings)" in machine.command("soba-worker", "--status").stdout
+        owner = httpx2.Client(base_url=hub.url, trust_env=False, follow_redirects=True)
+        assert "Embeddings only" in owner.get(httpx2.URL(app.link("default")["url"]).path).text
+        page = owner.get(f"/machines/{app.machines('default')[0]['id']}/runtimes/ollama").text
+        assert "<dd>mini:latest</dd>" in page and "Change the default model" not in page
         chat = {"messages": [{"role": "user", "content": "Hi"}]}
         assert app.http.post("/v1/chat/completions", json=chat).status_code == 409
         assert app.start(user="default").status_code == 409

@@ -310,3 +310,11 @@ def test_a_price_in_the_wrong_unit_is_skipped(price, expected, mirror):
     changes = refresh(mirror, {"xai/grok-4.6": entry | {"output_cost_per_token": 6e-6}})
     assert ("xai/grok-4.6" in changes.skipped) == (expected == 2)
     assert find_profile("xai", "grok-4.6").pricing.input == expected
+
+
+@pytest.mark.parametrize(("price", "expected"), [(3e-8, 0.03), (0, 0.13), (2e-10, 0.13), (1, 0.13)])
+def test_an_embedding_models_price_is_refreshed_if_plausible(price, expected, mirror):
+    entry = {"litellm_provider": "openai", "mode": "embedding", "max_input_tokens": 8191}
+    refresh(mirror, {"text-embedding-3-large": entry | {"input_cost_per_token": price}})
+    profile = find_profile("openai", "text-embedding-3-large")
+    assert (profile.embeds, profile.pricing.input) == (True, expected)

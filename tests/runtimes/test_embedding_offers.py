@@ -9,10 +9,12 @@ import soba
 from soba.config.endpoint import find_endpoint
 from soba.config.loader import load
 from soba.core.models import Pricing
-from soba.models.connection import ProviderHttpClient
+from soba.gateway.completion import complete
+from soba.gateway.completion_cost import CompletionUsage
+from soba.gateway.embeddings import check_request
 from soba.runtimes.detection import detect
 from soba.runtimes.model_runtime import ModelRuntime
-from support import ollama_chat
+from support import embeddings, ollama_chat
 from support.command import configure
 from support.local_servers import pose_as
 from support.server import ModelServer
@@ -31,6 +33,13 @@ async def charged_price(name, model):
     endpoint = find_endpoint(config := load(), name)
     async with aclosing(await ModelRuntime.open(config, endpoint, print, model=model)) as runtime:
         return runtime.pricing
+
+
+async def embed_token_ids(name, model):
+    endpoint, request = find_endpoint(config := load(), name), {"model": model, "input": [1, 2]}
+    async with aclosing(await ModelRuntime.open(config, endpoint, print, model=model)) as runtime:
+        chunks = complete("id", runtime, check_request(request), CompletionUsage())
+        return [chunk async for chunk in chunks][-1]
 
 
 def listing(*entries):
@@ -107,14 +116,18 @@ def test_a_model_that_the_user_defined_for_runs_stays_one(server):
     ],
 )
 def test_an_azure_deployment(address, path, server, monkeypatch):
-    async def post():
-        async with aclosing(ProviderHttpClient(find_endpoint(load(), "azure"))) as connection:
-            return await connection.fetch("/embeddings", {"model": model}, seconds=30)
-
     model = "text-embedding-3-large"
     monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", server.origin + address)
     monkeypatch.setenv("AZURE_OPENAI_API_KEY", "a-key")
     configure(registry={"customProviders": [{"id": "azure", "embeddingModels": [{"id": model}]}]})
     assert offered("azure") == (None, [], {model: Pricing(0.143, 0)})
-    server.routes[path] = {"data": []}
-    assert asyncio.run(post()) == {"data": []}
+    server.routes[path] = embeddings.openai_answer
+    last = asyncio.run(embed_token_ids("azure", model))
+    assert (last.status, last.cost) == (None, pytest.approx(2 * 0.143e-6))
+
+
+def test_openais_name_for_a_model_elsewhere_gets_no_token_ids(server):
+    configure(provider="openai", baseUrl=server.url, apiKey="a-key")
+    embeddings.serve(server)
+    assert asyncio.run(embed_token_ids("openai", "text-embedding-3-small")).status == 400
+    assert not embeddings.requests(server)
