@@ -144,9 +144,13 @@ def record_completion(
 def balances(db: sa.Connection, app_id: str, user: str, month: str) -> list[Balance]:
     """Return the app's balance and, if the app has a budget for each user, this user's."""
     row = _BALANCES.first(db, app=app_id, user=user, month=month)
+    app_left, app_reserved, user_left, user_reserved = row
     return [
         Balance(owner, round(left, _DECIMALS), reserved)
-        for owner, left, reserved in ((None, *row[:2]), (user, *row[2:]))
+        for owner, left, reserved in (
+            (None, app_left, app_reserved),
+            (user, user_left, user_reserved),
+        )
         if left is not None
     ]
 

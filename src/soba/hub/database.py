@@ -137,7 +137,8 @@ class Database:
     def on_commit(self, flag: str, listener: Callable[[], None]) -> None:
         """Call `listener` after each transaction that has set `flag` in its connection's `info`.
 
-        It is called in the database's thread, once the transaction's rows can be seen.
+        It is called in the database's thread, once the transaction's rows can be seen. A
+        transaction that is rolled back leaves its flag to the connection's next one.
         """
         self._flag_listeners = self._flag_listeners | {flag: listener}
 

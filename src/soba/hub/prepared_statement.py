@@ -20,9 +20,7 @@ class PreparedStatement:
     A row has its columns by position and by name. On SQLite, a boolean in it is 0 or 1.
     """
 
-    def __init__(
-        self, statement: sa.Select[Any] | sa.CompoundSelect[Any] | sa.UpdateBase | sa.TextClause
-    ) -> None:
+    def __init__(self, statement: sa.SelectBase | sa.UpdateBase | sa.TextClause) -> None:
         self._statement = statement
         self._row_type: Any = None
 
