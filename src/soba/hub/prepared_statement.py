@@ -18,9 +18,10 @@ class PreparedStatement:
     """A statement whose values are named with `sa.bindparam`, and are each a number, text or bytes.
 
     A row has its columns by position and by name. On SQLite, a boolean in it is 0 or 1.
+    It cannot hold a list for `IN`, whose SQL depends on its length.
     """
 
-    def __init__(self, statement: sa.SelectBase | sa.UpdateBase | sa.TextClause) -> None:
+    def __init__(self, statement: Any) -> None:
         self._statement = statement
         self._row_type: Any = None
 
