@@ -124,6 +124,7 @@ def test_status(ollama, server):
         "pricing": None,
         "app_tools": True,
         "signed_in": True,
+        "embedding_models": [],
     }
     assert offers["paid"]["pricing"] == {"input": 1, "output": 2}
     assert {"id": "locked", "reason": "It has no key.", "fix": "soba login locked"} in report[
