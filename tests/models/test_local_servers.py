@@ -14,8 +14,12 @@ import time
 import httpx2
 import pytest
 
+from soba.core.errors import ModelError
+from soba.core.models import ReasoningEffort
+from soba.gateway.request import JsonOutput, ToolChoice
 from support.command import cli, events_of
 from support.programs import need
+from support.translated import TOOLS, translated_model
 
 pytestmark = [pytest.mark.real_models, pytest.mark.timeout(900)]
 
@@ -101,3 +105,19 @@ def test_llama_server(ollama):
         (model,) = json.loads(cli("models", *flags, "--json").stdout)
         assert (model["context_window"], model["assumed"]) == (4096, False)
         check_answer_and_overflow(*flags)
+
+
+def test_ollama_takes_what_other_vendors_clients_send(ollama, monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", ollama[0])
+    with translated_model(None, "ollama") as model:
+        stop = {"stop": [" "], "top_k": 1}
+        reply = model.ask(reasoning=ReasoningEffort("high"), max_output=32_000, sampling=stop)
+        assert reply.message.text and " " not in reply.message.text
+
+        schema = {"type": "object", "properties": {"ok": {"enum": [1]}}, "required": ["ok"]}
+        reply = model.ask(tools=TOOLS, output=JsonOutput(schema), max_output=40, temperature=0)
+        assert json.loads(reply.message.text) == {"ok": 1}
+
+        # This model never calls a tool.
+        with pytest.raises(ModelError, match="no permitted tool in 3 tries"):
+            model.ask(tools=TOOLS, tool_choice=ToolChoice(required=True), max_output=8)
