@@ -8,16 +8,18 @@ from typing import TypeVar
 import msgspec
 import sqlalchemy as sa
 
-from soba.core.hub_protocol import DETECT_FEATURE, DetectOffers, RouteRequest, WorkerStatus
+from soba.core.hub_protocol import DetectOffers, RouteRequest, WorkerStatus
 from soba.core.offers import METERED, MachineOffers, RuntimeMatchResult, RuntimeRequirements
 from soba.hub import accounts, machines, matching
 from soba.hub.bus import MessageBus
 from soba.hub.completion_relay import connection_subject
 from soba.hub.database import Database, DatabaseUnavailable
 from soba.hub.errors import ApiError
+from soba.hub.model_ranking import ModelRanking
 from soba.hub.tables import machines as machine_table
 
 T = TypeVar("T")
+M = TypeVar("M", RuntimeMatchResult, ModelRanking)
 
 _ANSWER_SECONDS = 4
 _SILENT_SECONDS = 30
@@ -46,15 +48,31 @@ class OfferRefresher:
         self, app_id: str, user: str, requirements: RuntimeRequirements, hosted: MachineOffers
     ) -> RuntimeMatchResult:
         """As `matching.match_runtimes`, after any wait for fresh offers."""
-        arguments = app_id, user, requirements, hosted
-        route = await self._db.run(matching.match_runtimes, *arguments)
+
+        async def look() -> RuntimeMatchResult:
+            return await self._db.run(matching.match_runtimes, app_id, user, requirements, hosted)
+
+        return await self.settle(app_id, user, requirements, await look(), look)
+
+    async def settle(
+        self,
+        app_id: str,
+        user: str,
+        requirements: RuntimeRequirements,
+        route: M,
+        look: Callable[[], Awaitable[M]],
+    ) -> M:
+        """Return `route`, or what `look` finds with fresh offers if those are worth a wait."""
         if _is_settled(route, requirements):
             return route
-        connections = await self._db.run(_connections_to_ask, app_id, user)
+        if isinstance(route, ModelRanking):
+            connections = route.offers.connections_to_ask
+        else:
+            connections = await self._db.run(_connections_to_ask, app_id, user)
         waiting = {task for one in connections if (task := self._ask(*one, requirements))}
         while waiting and not _is_settled(route, requirements):
             _, waiting = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
-            route = await self._db.run(matching.match_runtimes, *arguments)
+            route = await look()
         return route
 
     async def place(
@@ -124,7 +142,9 @@ class OfferRefresher:
         self._rested_at[connection] = time.monotonic() + burst * seconds + _SILENT_SECONDS
 
 
-def _is_settled(route: RuntimeMatchResult, requirements: RuntimeRequirements) -> bool:
+def _is_settled(
+    route: RuntimeMatchResult | ModelRanking, requirements: RuntimeRequirements
+) -> bool:
     """Whether this match is not worth a wait for fresh offers."""
     if not route.choices:
         return requirements.accept == ("hosted",)
@@ -134,14 +154,7 @@ def _is_settled(route: RuntimeMatchResult, requirements: RuntimeRequirements) ->
 
 
 def _connections_to_ask(db: sa.Connection, app_id: str, user: str) -> list[tuple[str, str]]:
-    """The id and the connection of each of a user's online machines that would answer."""
-    online = [one.id for one in machines.list_for_user(db, app_id, user) if one.online]
-    query = sa.select(*machine_table.c["id", "connection", "status"])
-    return [
-        (row.id, row.connection)
-        for row in db.execute(query.where(machine_table.c.id.in_(online)))
-        if row.connection and DETECT_FEATURE in _decode_status(row.status).features
-    ]
+    return machines.connections_to_ask(machines.rows_for_user(db, app_id, user))
 
 
 def _is_answered(db: sa.Connection, machine_id: str, connection: str, question_id: str) -> bool:
