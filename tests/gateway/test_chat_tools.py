@@ -64,6 +64,7 @@ def check_two_turns(client, server, model):
 
     server.play('{"name": "Oslo"}')
     parsed = client.parse(model=model, messages=HELLO, response_format=City)
+    assert parsed.id and parsed.object == "chat.completion"
     assert parsed.choices[0].message.parsed == City(name="Oslo")
 
 

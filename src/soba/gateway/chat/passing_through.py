@@ -15,7 +15,7 @@ from soba.gateway.chat.forwarded_body import (
     with_reminder,
     without_fields,
 )
-from soba.gateway.chat.rendering import usage_fields, wants_usage
+from soba.gateway.chat.rendering import new_envelope, usage_fields, wants_usage
 from soba.gateway.chat.tools import parse_tool_choice
 from soba.gateway.completion_cost import output_limit
 from soba.gateway.endpoint_quirks import QuirkLearner, refuses_field
@@ -72,6 +72,7 @@ class _Forwarder:
     async def send(self, reminder: str) -> Documents:
         """Make one billed try, and yield its documents as the app is to get them."""
         request, call = self._request, self._call
+        envelope = new_envelope(request, call.model_name)
         while True:
             sent, has_begun, has_role = self._body(reminder), False, False
             answer = forward(call, self._quirks.settings, sent, output_limit(request))
@@ -83,9 +84,7 @@ class _Forwarder:
                             document = _as_chunk(document)
                         has_role = _keep_one_role(document, has_role)
                         if is_whole or document.get("choices") or wants_usage(request):
-                            document["model"] = call.model_name
-                            if request.stream:  # OpenAI's client skips a chunk that lacks it
-                                document.setdefault("object", "chat.completion.chunk")
+                            document = envelope | document | {"model": call.model_name}
                             self._quirks.confirm()
                             yield document, is_whole and not request.stream
                 return

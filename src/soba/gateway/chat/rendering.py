@@ -20,14 +20,19 @@ def wants_usage(request: InboundRequest) -> bool:
     return bool((request.body.get("stream_options") or {}).get("include_usage"))
 
 
-async def render_reply(parts: ReplyParts, request: InboundRequest, model: str) -> Documents:
-    """Yield a reply as chunks, or as one completion if the request is not streamed."""
-    envelope = {
+def new_envelope(request: InboundRequest, model: str) -> dict[str, Any]:
+    """Return the fields that every document of one answer has. Clients insist on them."""
+    return {
         "id": f"chatcmpl-{os.urandom(12).hex()}",
         "object": "chat.completion.chunk" if request.stream else "chat.completion",
         "created": int(time.time()),
         "model": model,
     }
+
+
+async def render_reply(parts: ReplyParts, request: InboundRequest, model: str) -> Documents:
+    """Yield a reply as chunks, or as one completion if the request is not streamed."""
+    envelope = new_envelope(request, model)
     # Clients join the strings of all the deltas, so only the first has the role.
     first = {"role": "assistant"}
 
