@@ -14,7 +14,9 @@ from support.server import ModelServer
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
-PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+PIXEL = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
+)
 PICTURE = [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PIXEL}"}}]
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 OLLAMA_MODELS = {
@@ -86,9 +88,7 @@ def test_names_and_needs(tmp_path):
         refusal(ask("codex/gpt-5.5"), 400, "agent_runtime")
         message = refusal(ask("ollama/only", accept=both), 409, "no_runtime")
         assert "send `house/ollama/only`" in message
-        assert "broken: It is not offered" in refusal(
-            ask("broken/x", accept=both), 409, "no_runtime"
-        )
+        assert "broken: It is not offered" in refusal(ask("broken/x", accept=both), 409, "no_runtime")
 
         for name in ("auto", "ollama"):
             assert served(ask(name, PICTURE, both)) == "ollama/llava:latest"
@@ -147,14 +147,8 @@ def test_describing_models_and_routes(tmp_path):
         options = {"api_key": site.app.key, "default_headers": {"Soba-Accept": "local, hosted"}}
         options["_strict_response_validation"] = True
         for client, not_found in (
-            (
-                openai.OpenAI(base_url=f"{url}/v1", http_client=http, **options),
-                openai.NotFoundError,
-            ),
-            (
-                anthropic.Anthropic(base_url=url, http_client=http, **options),
-                anthropic.NotFoundError,
-            ),
+            (openai.OpenAI(base_url=f"{url}/v1", http_client=http, **options), openai.NotFoundError),
+            (anthropic.Anthropic(base_url=url, http_client=http, **options), anthropic.NotFoundError),
         ):
             listed = {model.id: model for model in client.models.list()}
             assert {"auto", "house/meta-llama/Llama-3", "ollama/llava:latest"} < listed.keys()
@@ -169,15 +163,9 @@ def test_describing_models_and_routes(tmp_path):
                 client.models.retrieve("absent")
         for path in ("ollama/hf.co/a/long:latest", "ollama%2Fhf.co%2Fa%2Flong%3Alatest"):
             assert http.get(f"/v1/models/{path}").json()["id"] == "ollama/hf.co/a/long:latest"
-        assert (
-            http.get("/v1/models/auto", headers={"Soba-User": "zoe"}).json()["resolves_to"] is None
-        )
-        assert "Soba-Accept: hosted" in refusal(
-            http.get("/v1/models/house"), 404, "model_not_found"
-        )
-        assert (
-            http.get("/v1/models/auto", headers={"Authorization": "Bearer no"}).status_code == 401
-        )
+        assert http.get("/v1/models/auto", headers={"Soba-User": "zoe"}).json()["resolves_to"] is None
+        assert "Soba-Accept: hosted" in refusal(http.get("/v1/models/house"), 404, "model_not_found")
+        assert http.get("/v1/models/auto", headers={"Authorization": "Bearer no"}).status_code == 401
         assert http.get("/v1/models?client_version=0.155.1").json()["models"] == []
 
         for method, path, advice in (

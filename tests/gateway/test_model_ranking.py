@@ -71,11 +71,7 @@ def test_an_agents_models_never_match():
 
 
 def test_unknown_vision():
-    unknown, blind, sees = (
-        model("unknown"),
-        model("blind", vision=False),
-        model("sees", vision=True),
-    )
+    unknown, blind, sees = model("unknown"), model("blind", vision=False), model("sees", vision=True)
 
     def pick(name, *models):
         house = hosted("house", model("sure", (1, 1), vision=True))
