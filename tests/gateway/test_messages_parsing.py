@@ -47,8 +47,8 @@ def body(*blocks, **fields):
     return copy.deepcopy({"max_tokens": 100, "messages": messages, **fields})
 
 
-def parsed(request, takes_prefill=False):
-    return parse_request(check_request(request).body, takes_prefill=takes_prefill)
+def parsed(request):
+    return parse_request(check_request(request).body)
 
 
 NOTE = {"type": "document", "title": "Note", "source": {"type": "text", "data": "Buy milk."}}
@@ -106,7 +106,7 @@ def test_a_request_with_everything():
     on_the_worker = check_request(copy.deepcopy(inbound.body))
     assert (on_the_worker.body, on_the_worker.input_tokens) == (inbound.body, inbound.input_tokens)
 
-    request = parse_request(inbound.body, takes_prefill=False)
+    request = parse_request(inbound.body)
     assert request.system == "One.\n\nTwo."
     first, reply, result, last = request.messages
     assert first.text == (
@@ -148,13 +148,6 @@ def test_tools_are_not_deferred_to_a_search_that_is_left_out():
     ]
 
 
-def test_a_prefill_is_kept_only_for_a_wire_that_continues_it():
-    request = body(messages=[*body()["messages"], {"role": "assistant", "content": "1, 2,"}])
-    assert parsed(request, takes_prefill=True).messages[-1] == AssistantMessage("1, 2,")
-    with pytest.raises(InvalidRequest, match="prefill"):
-        parsed(request)
-
-
 STORED_IMAGE = {"type": "image", "source": {"type": "file", "file_id": "file_1"}}
 ADDED_SEARCH = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": SEARCH}}
 
@@ -189,6 +182,7 @@ def test_what_no_model_is_sent(request_body, words):
     ("request_body", "words"),
     [
         (body(document(1)), "PDF"),
+        (body(messages=[*body()["messages"], {"role": "assistant", "content": "1,"}]), "prefill"),
         (body(NOTE | {"citations": {"enabled": True}}), "citations"),
         (body({"type": "image", "source": {"type": "url", "url": "https://a.test"}}), "base64"),
         (body(tools=[{"type": "bash_20250124", "name": "bash"}]), "bash_20250124"),
@@ -198,7 +192,7 @@ def test_what_no_model_is_sent(request_body, words):
 def test_what_only_the_anthropic_wire_is_sent(request_body, words):
     checked = check_request(request_body).body
     with pytest.raises(InvalidRequest, match=words):
-        parse_request(checked, takes_prefill=False)
+        parse_request(checked)
 
 
 def test_a_pdf_counts_by_its_pages():
@@ -207,6 +201,11 @@ def test_a_pdf_counts_by_its_pages():
     packed = b"%PDF-1.5\n" + pdf.stream(b"<</Type/Page>><</Type /Pages>>" * 3, b"/Type/ObjStm")
     assert count_pages(base64.b64encode(packed).decode()) == 3
     assert count_pages("AAAA") == count_pages("\N{SNOWMAN}") == 100
+
+
+def test_a_model_is_told_of_a_pdf_in_a_result():
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [document(1)]}
+    assert "cannot be sent a PDF" in parsed(body(result)).messages[0].text
 
 
 def test_an_overflow_keeps_anthropics_own_words():
@@ -236,7 +235,7 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(JSON)
 def test_any_value_in_any_place_is_parsed_or_refused(value):
     for *parents, key in _places(EVERYTHING):

@@ -13,12 +13,10 @@ from soba.models.errors import ProviderError
 
 async def answer(call: ModelCall, request: InboundRequest) -> Documents:
     """Yield the model's answer as a message, or as its events. Raises ModelError."""
-    wire = call.client.request_settings.wire
-    if wire == "anthropic":
+    if call.client.request_settings.wire == "anthropic":
         documents = pass_through(call, request)
     else:
-        parts = translate(call, parse_request(request.body, takes_prefill=wire == "ollama"))
-        documents = render_reply(parts, request, call)
+        documents = render_reply(translate(call, parse_request(request.body)), request, call)
     try:
         async with contextlib.aclosing(documents):
             async for document in documents:

@@ -30,11 +30,8 @@ from soba.gateway.messages.request_types import (
 from soba.gateway.request import GatewayRequest, JsonOutput, ToolChoice
 
 
-def parse_request(body: dict[str, Any], *, takes_prefill: bool) -> GatewayRequest:
-    """Convert a checked body to Soba's own request, or raise InvalidRequest.
-
-    `takes_prefill` is whether the model's wire continues a last message of the assistant's.
-    """
+def parse_request(body: dict[str, Any]) -> GatewayRequest:
+    """Convert a checked body to Soba's own request, or raise InvalidRequest."""
     parsed = parse_body(body, MessagesBody)
     opening = list(
         itertools.takewhile(lambda t: isinstance(t, SystemTurn) and not t.clear_at, parsed.messages)
@@ -43,7 +40,8 @@ def parse_request(body: dict[str, Any], *, takes_prefill: bool) -> GatewayReques
     messages = convert_turns(parsed.messages[len(opening) :])
     if not messages:
         raise InvalidRequest("`messages` needs a message from the user that is not empty.")
-    if isinstance(messages[-1], AssistantMessage) and not takes_prefill:
+    # On other wires a chat template decides whether to continue it or to begin another reply.
+    if isinstance(messages[-1], AssistantMessage):
         raise InvalidRequest(
             "This model does not support assistant message prefill. End `messages` with the "
             "user's, and say there how the answer must begin, or send `output_config.format`."

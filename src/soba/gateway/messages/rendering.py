@@ -25,7 +25,8 @@ class _Blocks:
     def __init__(self, thinking: Json | None) -> None:
         # An app that has not asked for thinking takes the first block for the answer.
         self._has_thinking = thinking is not None and thinking["type"] != "disabled"
-        self._shows_thinking = self._has_thinking and (thinking or {}).get("display") != "omitted"
+        display = (thinking or {}).get("display")
+        self._shows_thinking = self._has_thinking and display in (None, "summarized")
         self._open: str | None = None
         self._index = -1
 
