@@ -133,6 +133,13 @@ def test_the_events_and_the_endings(endpoint):
         assert response.json()["error"]["message"].startswith("prompt is too long: ")
         server.window = None
 
+    endpoint.servers["responses"].otherwise = "<block>no</block> and so on"
+    fields = body("own-responses", stop_sequences=["so on", "</block>"])
+    with claude.messages.stream(**fields) as stream:
+        for reply in (stream.get_final_message(), claude.messages.create(**fields)):
+            assert [block.text for block in reply.content] == ["<block>no"]
+            assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", "</block>")
+
     server = endpoint.servers["chat"]
     server.play(Fail(413, chat.error("Too large")))
     assert endpoint.post("/v1/messages", body("own-chat")).status_code == 400

@@ -1,5 +1,6 @@
 """What a Messages request is checked for, and what it becomes for a model on another wire."""
 
+import asyncio
 import base64
 import contextlib
 import copy
@@ -9,13 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from soba.core.budget import IMAGE_TOKENS
+from soba.core.events import TextDelta
 from soba.core.messages import AssistantMessage, ToolCall, UserMessage
 from soba.core.models import DefaultReasoning, ReasoningBudget, ReasoningEffort, ReasoningToggle
+from soba.core.protocols import ModelReply
 from soba.gateway.inbound_request import InvalidRequest
 from soba.gateway.messages import StreamEncoder, check_request, error_body
 from soba.gateway.messages.checking import count_tokens
 from soba.gateway.messages.parsing import parse_request
 from soba.gateway.messages.pdf_pages import count_pages
+from soba.gateway.messages.stop_sequences import StopSequenceFilter
 from soba.gateway.request import ToolChoice
 from support import pdf
 from support.script import PIXEL
@@ -218,6 +222,28 @@ def test_an_overflow_keeps_anthropics_own_words():
 def test_a_malformed_document_from_a_machine_is_one_error_event(sent):
     event = StreamEncoder(check_request(body())).encode(sent)
     assert event.startswith(b"event: error\n") and event.count(b"\n") == 3
+
+
+PIECES = st.lists(st.text("abc", min_size=1, max_size=4), max_size=6)
+
+
+@given(PIECES, PIECES)
+def test_a_stop_sequence_is_found_however_the_text_is_split(pieces, sequences):
+    whole, stops = "".join(pieces), StopSequenceFilter(sequences)
+
+    async def parts():
+        for piece in pieces:
+            yield TextDelta(text=piece)
+        yield ModelReply(AssistantMessage(whole))
+
+    async def read():
+        return [part async for part in stops.apply(parts())]
+
+    *deltas, reply = asyncio.run(read())
+    prefixes = (whole[:end] for end in range(len(whole) + 1))
+    written = next((one for one in prefixes if one.endswith(tuple(sequences))), whole)
+    assert "".join(delta.text for delta in deltas) == reply.message.text
+    assert reply.message.text + (stops.found or "") == written
 
 
 def _places(value, path=()):

@@ -13,6 +13,7 @@ from soba.gateway.messages import events
 from soba.gateway.messages.checking import count_tokens
 from soba.gateway.messages.events import Json
 from soba.gateway.messages.signatures import sign
+from soba.gateway.messages.stop_sequences import StopSequenceFilter
 from soba.gateway.model_call import Documents, ModelCall
 from soba.gateway.provider_state import encode_state
 from soba.gateway.translation import RefusedReply, ReplyParts
@@ -87,13 +88,15 @@ class _Blocks:
         return blocks
 
 
-async def render_reply(parts: ReplyParts, request: InboundRequest, call: ModelCall) -> Documents:
+async def render_reply(
+    parts: ReplyParts, stops: StopSequenceFilter, request: InboundRequest, call: ModelCall
+) -> Documents:
     """Yield a reply as events, or as one message if the request is not streamed."""
     message, blocks = events.new_message(call.model_name), _Blocks(request.body.get("thinking"))
     start = [{"type": "message_start", "message": message}]
     try:
-        async with contextlib.aclosing(parts):
-            async for part in parts:
+        async with contextlib.aclosing(stops.apply(parts)) as kept:
+            async for part in kept:
                 if isinstance(part, ModelReply):
                     reply = part
                     continue
@@ -106,6 +109,8 @@ async def render_reply(parts: ReplyParts, request: InboundRequest, call: ModelCa
         reply, reason = refusal.reply, "refusal"
     usage = reply.usage or _unreported_usage(request, call)
     message = message | {"stop_reason": reason, "usage": _usage_fields(usage)}
+    if stops.found:
+        message |= {"stop_reason": "stop_sequence", "stop_sequence": stops.found}
     if not request.stream:
         yield message | {"content": blocks.whole(reply)}, True
         return
