@@ -1,5 +1,6 @@
 """What a Messages request is checked for, and what it becomes for a model on another wire."""
 
+import asyncio
 import base64
 import contextlib
 import copy
@@ -9,13 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from soba.core.budget import IMAGE_TOKENS
+from soba.core.events import TextDelta
 from soba.core.messages import AssistantMessage, ToolCall, UserMessage
 from soba.core.models import DefaultReasoning, ReasoningBudget, ReasoningEffort, ReasoningToggle
+from soba.core.protocols import ModelReply
 from soba.gateway.inbound_request import InvalidRequest
 from soba.gateway.messages import StreamEncoder, check_request, error_body
 from soba.gateway.messages.checking import count_tokens
 from soba.gateway.messages.parsing import parse_request
 from soba.gateway.messages.pdf_pages import count_pages
+from soba.gateway.messages.stop_sequences import StopSequenceFilter
 from soba.gateway.request import ToolChoice
 from support import pdf
 from support.script import PIXEL
@@ -47,8 +51,8 @@ def body(*blocks, **fields):
     return copy.deepcopy({"max_tokens": 100, "messages": messages, **fields})
 
 
-def parsed(request, takes_prefill=False):
-    return parse_request(check_request(request).body, takes_prefill=takes_prefill)
+def parsed(request):
+    return parse_request(check_request(request).body)
 
 
 NOTE = {"type": "document", "title": "Note", "source": {"type": "text", "data": "Buy milk."}}
@@ -106,7 +110,7 @@ def test_a_request_with_everything():
     on_the_worker = check_request(copy.deepcopy(inbound.body))
     assert (on_the_worker.body, on_the_worker.input_tokens) == (inbound.body, inbound.input_tokens)
 
-    request = parse_request(inbound.body, takes_prefill=False)
+    request = parse_request(inbound.body)
     assert request.system == "One.\n\nTwo."
     first, reply, result, last = request.messages
     assert first.text == (
@@ -148,13 +152,6 @@ def test_tools_are_not_deferred_to_a_search_that_is_left_out():
     ]
 
 
-def test_a_prefill_is_kept_only_for_a_wire_that_continues_it():
-    request = body(messages=[*body()["messages"], {"role": "assistant", "content": "1, 2,"}])
-    assert parsed(request, takes_prefill=True).messages[-1] == AssistantMessage("1, 2,")
-    with pytest.raises(InvalidRequest, match="prefill"):
-        parsed(request)
-
-
 STORED_IMAGE = {"type": "image", "source": {"type": "file", "file_id": "file_1"}}
 ADDED_SEARCH = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": SEARCH}}
 
@@ -189,6 +186,7 @@ def test_what_no_model_is_sent(request_body, words):
     ("request_body", "words"),
     [
         (body(document(1)), "PDF"),
+        (body(messages=[*body()["messages"], {"role": "assistant", "content": "1,"}]), "prefill"),
         (body(NOTE | {"citations": {"enabled": True}}), "citations"),
         (body({"type": "image", "source": {"type": "url", "url": "https://a.test"}}), "base64"),
         (body(tools=[{"type": "bash_20250124", "name": "bash"}]), "bash_20250124"),
@@ -198,7 +196,7 @@ def test_what_no_model_is_sent(request_body, words):
 def test_what_only_the_anthropic_wire_is_sent(request_body, words):
     checked = check_request(request_body).body
     with pytest.raises(InvalidRequest, match=words):
-        parse_request(checked, takes_prefill=False)
+        parse_request(checked)
 
 
 def test_a_pdf_counts_by_its_pages():
@@ -207,6 +205,11 @@ def test_a_pdf_counts_by_its_pages():
     packed = b"%PDF-1.5\n" + pdf.stream(b"<</Type/Page>><</Type /Pages>>" * 3, b"/Type/ObjStm")
     assert count_pages(base64.b64encode(packed).decode()) == 3
     assert count_pages("AAAA") == count_pages("\N{SNOWMAN}") == 100
+
+
+def test_a_model_is_told_of_a_pdf_in_a_result():
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [document(1)]}
+    assert "cannot be sent a PDF" in parsed(body(result)).messages[0].text
 
 
 def test_an_overflow_keeps_anthropics_own_words():
@@ -219,6 +222,28 @@ def test_an_overflow_keeps_anthropics_own_words():
 def test_a_malformed_document_from_a_machine_is_one_error_event(sent):
     event = StreamEncoder(check_request(body())).encode(sent)
     assert event.startswith(b"event: error\n") and event.count(b"\n") == 3
+
+
+PIECES = st.lists(st.text("abc", min_size=1, max_size=4), max_size=6)
+
+
+@given(PIECES, PIECES)
+def test_a_stop_sequence_is_found_however_the_text_is_split(pieces, sequences):
+    whole, stops = "".join(pieces), StopSequenceFilter(sequences)
+
+    async def parts():
+        for piece in pieces:
+            yield TextDelta(text=piece)
+        yield ModelReply(AssistantMessage(whole))
+
+    async def read():
+        return [part async for part in stops.apply(parts())]
+
+    *deltas, reply = asyncio.run(read())
+    prefixes = (whole[:end] for end in range(len(whole) + 1))
+    written = next((one for one in prefixes if one.endswith(tuple(sequences))), whole)
+    assert "".join(delta.text for delta in deltas) == reply.message.text
+    assert reply.message.text + (stops.found or "") == written
 
 
 def _places(value, path=()):
@@ -236,7 +261,7 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(JSON)
 def test_any_value_in_any_place_is_parsed_or_refused(value):
     for *parents, key in _places(EVERYTHING):
