@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from support.embeddings import vector
 from support.endpoint import WIRES
 from support.programs import lacking, need
 from support.script import Turn, call
@@ -24,7 +25,12 @@ PROGRAMS = Path(__file__).parent / "clients"
 PYTHON = Path(sys.prefix, "clients/bin/python")
 NODE_MODULES = Path(sys.prefix, "node/node_modules")
 FORECAST = {"city": "Oslo", "degrees": 21}
-EXPECTED = {"text": "Ask a forecaster.", "tool": "It is sunny in Oslo.", "typed": FORECAST}
+EXPECTED = {
+    "text": "Ask a forecaster.",
+    "tool": "It is sunny in Oslo.",
+    "typed": FORECAST,
+    "embed": [vector("one"), vector("three")],
+}
 PLACES = ("own", "hosted")
 MODELS = [f"{place}-{wire}" for place in PLACES for wire in WIRES]
 EMBEDDERS = [f"{place}-{wire}/embedder" for place in PLACES for wire in ("chat", "ollama")]
@@ -59,14 +65,10 @@ def check_client(endpoint, command, anthropic_path=""):
     for scenario, by_model in results.items():
         assert list(by_model) == (EMBEDDERS if scenario == "embed" else MODELS)
         for model, result in by_model.items():
-            if result != expected(endpoint, scenario, model):
+            if result != EXPECTED[scenario.partition("_")[0]]:
                 wrong.append(f"{scenario} with {model}: {result}")
     assert not wrong, "\n".join(wrong) + done.stderr
     assert [one for server in endpoint.servers.values() for one in server.rejections] == []
-
-
-def expected(endpoint, scenario, model):
-    return EXPECTED.get(scenario.partition("_")[0])
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,10 @@ def tool_responses_stream(model):
         history += response.output
         for call in response.output:
             if call.type == "function_call":
-                output = {"call_id": call.call_id, "output": get_weather(**json.loads(call.arguments))}
+                output = {
+                    "call_id": call.call_id,
+                    "output": get_weather(**json.loads(call.arguments)),
+                }
                 history.append({"type": "function_call_output", **output})
     return response.output_text
 
