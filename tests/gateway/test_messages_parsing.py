@@ -6,7 +6,7 @@ import contextlib
 import copy
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from soba.core.budget import IMAGE_TOKENS
@@ -263,6 +263,7 @@ JSON = st.recursive(
 
 @settings(max_examples=25)
 @given(JSON)
+@example("null")  # lenient conversion reads it as None
 def test_any_value_in_any_place_is_parsed_or_refused(value):
     for *parents, key in _places(EVERYTHING):
         holder = request = copy.deepcopy(EVERYTHING)

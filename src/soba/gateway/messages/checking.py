@@ -138,8 +138,8 @@ def _check_input(
     if BETAS_FIELD in kept:
         parse_body(kept[BETAS_FIELD], list[str])
     ignored_tools: tuple[str, ...] = ()
-    if fields.tools:
-        kept["tools"], ignored_tools = split_tools(kept["tools"], fields.tool_choice)
+    if "tools" in kept:
+        kept["tools"], ignored_tools = split_tools(fields.tools or [], fields.tool_choice)
     if system := _without_billing_line(kept.pop("system", "")):
         kept["system"] = system
     for holder in (kept, *kept.get("tools", ())):

@@ -3,15 +3,18 @@
 import contextlib
 from collections.abc import Iterator
 
+from msgspec import Struct
+
 from soba.core.accounting import TYPICAL_BYTES_PER_TOKEN
 from soba.core.events import ReasoningDelta, TextDelta
 from soba.core.messages import AssistantMessage, ToolCall
 from soba.core.protocols import ModelReply
 from soba.core.usage import Usage
-from soba.gateway.inbound_request import InboundRequest
+from soba.gateway.inbound_request import InboundRequest, parse_body
 from soba.gateway.messages import events
 from soba.gateway.messages.checking import count_tokens
 from soba.gateway.messages.events import Json
+from soba.gateway.messages.request_types import ThinkingConfig
 from soba.gateway.messages.signatures import sign
 from soba.gateway.messages.stop_sequences import StopSequenceFilter
 from soba.gateway.model_call import Documents, ModelCall
@@ -20,13 +23,17 @@ from soba.gateway.translation import RefusedReply, ReplyParts
 from soba.models.wires.conversions import parse_arguments
 
 
+class _Display(Struct):
+    thinking: ThinkingConfig | None = None
+
+
 class _Blocks:
     """Turns one reply into content blocks, or into their events as its deltas arrive."""
 
-    def __init__(self, thinking: Json | None) -> None:
+    def __init__(self, thinking: ThinkingConfig | None) -> None:
         # An app that has not asked for thinking takes the first block for the answer.
-        self._has_thinking = thinking is not None and thinking["type"] != "disabled"
-        display = (thinking or {}).get("display")
+        self._has_thinking = thinking is not None and thinking.type != "disabled"
+        display = thinking.display if thinking else None
         self._shows_thinking = self._has_thinking and display in (None, "summarized")
         self._open: str | None = None
         self._index = -1
@@ -92,7 +99,8 @@ async def render_reply(
     parts: ReplyParts, stops: StopSequenceFilter, request: InboundRequest, call: ModelCall
 ) -> Documents:
     """Yield a reply as events, or as one message if the request is not streamed."""
-    message, blocks = events.new_message(call.model_name), _Blocks(request.body.get("thinking"))
+    message = events.new_message(call.model_name)
+    blocks = _Blocks(parse_body(request.body, _Display).thinking)
     start = [{"type": "message_start", "message": message}]
     try:
         async with contextlib.aclosing(stops.apply(parts)) as kept:

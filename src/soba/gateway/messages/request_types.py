@@ -166,6 +166,7 @@ class ThinkingConfig(Struct):
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[int, Meta(gt=0)] | None = None
+    display: str | None = None
 
 
 class MessagesToolChoice(Struct):
