@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from support import claude_code
 from support.embeddings import vector
 from support.endpoint import WIRES
 from support.programs import lacking, need
@@ -51,6 +52,7 @@ def reply(wire, body):
 
 
 def check_client(endpoint, command, anthropic_path=""):
+    endpoint.servers["messages"].wire = claude_code.WIRE  # it also takes content as a string
     for server in endpoint.servers.values():
         server.otherwise = functools.partial(reply, server.wire)
     url, key = endpoint.hub.url, endpoint.app.key

@@ -95,7 +95,7 @@ def test_schemathesis_finds_no_500(tmp_path, storage, server):
         done = subprocess.run(
             command, env=hub.env | {"NO_PROXY": "127.0.0.1"}, capture_output=True, text=True
         )
-    assert done.returncode == 0 and re.search(r"Tested: 21", done.stdout), done.stdout[-3000:]
+    assert done.returncode == 0 and re.search(r"Tested: 26", done.stdout), done.stdout[-3000:]
 
 
 @pytest.mark.parametrize("module", [claude_code, codex], ids=["claude-code", "codex"])

@@ -82,6 +82,7 @@ def _usage(turn):
     return {
         "prompt_tokens": turn.input_tokens,
         "completion_tokens": turn.output_tokens,
+        "total_tokens": (turn.input_tokens or 0) + turn.output_tokens,
         "prompt_tokens_details": {"cached_tokens": turn.cached_tokens},
     }
 

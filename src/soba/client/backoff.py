@@ -58,7 +58,8 @@ class Backoff:
             raise ConfigError(
                 f"The hub at {self._hub} has an older Soba, without `{feature}`. Update Soba on it."
             )
-        if status == 404 and message == "Not Found.":  # the route itself is unknown
+        # The route itself is unknown, in the words of an older hub or of this one.
+        if status == 404 and message.startswith(("Not Found.", "There is no route ")):
             message = f"There is no hub at {self._hub}. Give its address without /v1."
         if code == "no_runtime":
             raise NoRuntime(

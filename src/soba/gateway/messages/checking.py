@@ -19,6 +19,7 @@ from soba.gateway.inbound_request import (
 )
 from soba.gateway.messages.betas import BETAS_FIELD
 from soba.gateway.messages.content_blocks import ContentChecker, shorten_cache_marker
+from soba.gateway.messages.errors import ThreadUnsupported
 from soba.gateway.messages.pdf_pages import count_pages
 from soba.gateway.messages.tool_kinds import split_tools
 
@@ -131,7 +132,8 @@ def _check_input(
     """Return the body to pass on, the types of the tools that it lacks, and what it holds."""
     for field, advice in _UNSUPPORTED_FIELDS.items():
         if body.get(field) and body[field] != _DEFAULT_VALUES.get(field):
-            raise InvalidRequest(f"`{field}` is not served here. {advice}")
+            kind = ThreadUnsupported if field == "thread" else InvalidRequest
+            raise kind(f"`{field}` is not served here. {advice}")
     kept = {key: body[key] for key in _KEPT_FIELDS if body.get(key) is not None}
     if "context_management" in kept:
         _check_context_edits(kept["context_management"])

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from soba.gateway.inbound_request import InvalidRequest
+
 _TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -21,12 +23,21 @@ _TOO_LONG = "prompt is too long"
 _LIMIT_TOO_HIGH = "input length and `max_tokens` exceed context limit"
 
 
+class ThreadUnsupported(InvalidRequest):
+    """Refuses to keep a conversation. At this code, Anthropic's tool runner sends all of it."""
+
+    code = "thread_unsupported_request"
+
+
 def error_body(message: str, code: str, status: int) -> dict[str, Any]:
     """Build an error response body. Its `code` is the one that the hub's other routes give."""
     if code == "context_length_exceeded":
         message = _overflow_message(message)
     kind = _TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message, "code": code}}
+    error: dict[str, Any] = {"type": kind, "message": message, "code": code}
+    if code == ThreadUnsupported.code:
+        error["details"] = {"error_code": code}
+    return {"type": "error", "error": error}
 
 
 def _overflow_message(message: str) -> str:

@@ -35,7 +35,7 @@ def forwarded_body(body: dict[str, Any], settings: RequestSettings) -> dict[str,
 
 def _input(items: list[Item], settings: RequestSettings) -> list[Item]:
     """Return the items without any reasoning or id that the provider would have to look up."""
-    sent = []
+    sent: list[Item] = []
     for is_reply, group in itertools.groupby(items, _is_from_model):
         kept = [item for item in group if item["type"] != "reasoning" or _is_whole(item, settings)]
         while kept and kept[-1]["type"] == "reasoning":  # rejected if nothing follows it

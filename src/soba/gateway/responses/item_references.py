@@ -28,7 +28,7 @@ def adapt_to_client(body: dict[str, Any], user_agent: str) -> dict[str, Any]:
     Other clients send whole items back, and are spared the long ids and the extra item.
     """
     include = body.get("include") or []
-    if "ai-sdk/" in user_agent and body.get("store") is not False and isinstance(include, list):
+    if "ai-sdk" in user_agent and body.get("store") is not False and isinstance(include, list):
         return body | {"include": [*include, INCLUDE_ITEMS_IN_IDS]}
     return body
 
