@@ -20,8 +20,8 @@ from soba.gateway.inbound_request import (
 from soba.gateway.messages.betas import BETAS_FIELD
 from soba.gateway.messages.content_blocks import ContentChecker, shorten_cache_marker
 from soba.gateway.messages.errors import ThreadUnsupported
-from soba.gateway.messages.pdf_pages import count_pages
 from soba.gateway.messages.tool_kinds import split_tools
+from soba.gateway.pdf_pages import count_pages
 
 _MAX_ITEMS = {"messages": 100_000, "tools": 2048, "stop_sequences": 2048, BETAS_FIELD: 256}
 # Only these go further. Other fields could make a provider spend more than the request was matched

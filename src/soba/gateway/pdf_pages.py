@@ -4,12 +4,20 @@ import base64
 import re
 import zlib
 
+from soba.core.budget import IMAGE_TOKENS
+
 _PAGE = re.compile(rb"/Type\s{0,16}/Page\b")
 _OBJECT_STREAM = re.compile(rb"/ObjStm\b.{0,256}?stream\r?\n", re.DOTALL)
 _MAX_OBJECT_STREAMS = 1000
 _MAX_INFLATED_BYTES = 4 << 20
 _MAX_INFLATION = 20
 _PAGES_IF_UNKNOWN = 100
+
+
+def page_tokens(file_data: object) -> int:
+    """Return what to reserve for the pages of a file in OpenAI's formats, if it is a PDF."""
+    encoded = file_data.rpartition(",")[2] if isinstance(file_data, str) else ""
+    return IMAGE_TOKENS * count_pages(encoded) if encoded.startswith("JVBER") else 0  # %PDF
 
 
 def count_pages(encoded: str) -> int:
