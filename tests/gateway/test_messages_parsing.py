@@ -18,8 +18,8 @@ from soba.gateway.inbound_request import InvalidRequest
 from soba.gateway.messages import StreamEncoder, check_request, error_body
 from soba.gateway.messages.checking import count_tokens
 from soba.gateway.messages.parsing import parse_request
-from soba.gateway.messages.pdf_pages import count_pages
 from soba.gateway.messages.stop_sequences import StopSequenceFilter
+from soba.gateway.pdf_pages import count_pages
 from soba.gateway.request import ToolChoice
 from support import pdf
 from support.script import PIXEL

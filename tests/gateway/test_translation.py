@@ -295,8 +295,6 @@ def test_tools_that_a_provider_would_refuse(server):
         assert [one.name for one in reply.message.calls] == names
         for name in server.tool_names():
             assert name.isidentifier() and len(name) <= 64
-        with pytest.raises(InvalidRequest, match="Two of the `tools`"):
-            model.ask(tools=tools * 2)
         with pytest.raises(InvalidRequest, match="not in `tools`"):
             model.ask(tools=tools, tool_choice=FIND)
 

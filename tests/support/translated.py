@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import json
 
 from soba.config.loader import load
 from soba.core.messages import UserMessage
 from soba.core.protocols import ToolSpec
+from soba.gateway.api_format import load_format
+from soba.gateway.completion import complete
 from soba.gateway.completion_cost import CompletionUsage
 from soba.gateway.model_call import ModelCall
 from soba.gateway.request import GatewayRequest
@@ -33,6 +36,16 @@ class TranslatedModel:
 
     def ask(self, messages=(HELLO,), **fields):
         return self.parts(messages, **fields)[-1]
+
+    def documents(self, format_name, **body):
+        """Each document of the answer to an app's own request. An error is the last."""
+
+        async def collect():
+            self.used, request = CompletionUsage(), load_format(format_name).check_request(body)
+            chunks = complete("id", self.runtime, request, self.used)
+            return [json.loads(bytes(data)) async for chunk in chunks for data in chunk.data]
+
+        return self._runner.run(collect())
 
 
 @contextlib.contextmanager

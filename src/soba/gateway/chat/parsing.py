@@ -12,7 +12,7 @@ from soba.core.models import DefaultReasoning, Effort, ReasoningEffort
 from soba.core.protocols import ToolSpec
 from soba.gateway.chat.tools import own_tools, parse_tool_choice
 from soba.gateway.inbound_request import InvalidRequest, parse_body
-from soba.gateway.provider_state import decode_state
+from soba.gateway.provider_state import check_state_sizes, decode_state
 from soba.gateway.request import GatewayRequest, JsonOutput, image_from_url
 
 
@@ -63,17 +63,20 @@ class _Message(Struct):
         urls = (part.image_url for part in parts if part.type == "image_url")
         return tuple(image_from_url(url if isinstance(url, str) else url.url) for url in urls)
 
+    @property
+    def encoded_state(self) -> object:
+        match self.reasoning_details:
+            case [{"data": data}]:
+                return data
+        return None
+
     def as_reply(self) -> AssistantMessage:
         calls = tuple(
             ToolCall(call.id or "", call.function.name, call.function.arguments or "{}")
             for call in self.tool_calls or ()
         )
         reasoning = self.reasoning if isinstance(self.reasoning, str) else ""
-        match self.reasoning_details:
-            case [{"data": data}]:
-                echo = decode_state(data)
-            case _:
-                echo = None
+        echo = decode_state(self.encoded_state)
         return AssistantMessage(self.text, self.reasoning_content or reasoning, calls, echo)
 
 
@@ -100,9 +103,6 @@ def parse_request(body: dict[str, Any]) -> GatewayRequest:
     """Convert a body to Soba's own request, or raise InvalidRequest."""
     parsed = parse_body(body | {"tools": own_tools(body)}, _Body)
     functions = [tool.function for tool in parsed.tools or ()]
-    sampling = msgspec.to_builtins(parse_body(body, _Sampling))
-    if isinstance(sampling.get("stop"), str):
-        sampling["stop"] = [sampling["stop"]]
     effort = parsed.reasoning_effort
     return GatewayRequest(
         system="\n\n".join(m.text for m in parsed.messages if m.role in ("system", "developer")),
@@ -113,13 +113,22 @@ def parse_request(body: dict[str, Any]) -> GatewayRequest:
         ],
         strict_tools=frozenset(f.name for f in functions if f.strict),
         tool_choice=parse_tool_choice(body),
-        output=_json_output(body.get("response_format")),
+        output=_json_output(body.get("response_format") or None),
         stream=bool(body.get("stream")),
         max_output=parsed.max_completion_tokens or parsed.max_tokens,
         temperature=parsed.temperature,
         reasoning=ReasoningEffort(effort) if effort else DefaultReasoning(),
-        sampling=sampling,
+        sampling=_sampling(body),
     )
+
+
+def _sampling(body: dict[str, Any]) -> dict[str, Any]:
+    """Clients write a field that is not set in many ways, such as `""` or `[]`."""
+    given = {key: value for key, value in body.items() if value not in ("", [], {})}
+    sampling: dict[str, Any] = msgspec.to_builtins(parse_body(given, _Sampling))
+    if stop := sampling.get("stop"):
+        sampling["stop"] = list(filter(None, [stop] if isinstance(stop, str) else stop))
+    return sampling
 
 
 def _json_output(response_format: Any) -> JsonOutput | None:
@@ -137,6 +146,7 @@ def _messages(parsed: list[_Message]) -> list[Message]:
     texts = [call.function.arguments or "" for one in parsed for call in one.tool_calls or ()]
     if arguments_have_too_many_values(texts):
         raise InvalidRequest(f"The calls' arguments hold over {MAX_JSON_VALUES:,} JSON values.")
+    check_state_sizes(message.encoded_state for message in parsed)
     messages: list[Message] = []
     for message in parsed:
         images = message.images

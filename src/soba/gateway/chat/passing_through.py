@@ -31,7 +31,7 @@ _MAX_HELD_CHUNKS = 200_000
 
 
 async def pass_through(call: ModelCall, request: InboundRequest) -> Documents:
-    """Yield the provider's own documents. If a call is required, none is yielded before one."""
+    """Yield the provider's own documents. A required call, or a refusal, must come first."""
     if request.image_count and not call.client.request_settings.vision:
         raise UntranslatableRequest("images", "Leave them out")
     forwarder, used = _Forwarder(call, request), call.used
@@ -53,7 +53,9 @@ async def pass_through(call: ModelCall, request: InboundRequest) -> Documents:
         if calls.kept or not forwarder.choice.required:
             return
         if any(_finish_reason(document) == "content_filter" for document, _ in held):
-            raise ModelError("refused", "The provider's content filter stopped the answer.")
+            for ready in held:
+                yield ready
+            return
         truncated = bool(used.reader and used.reader.truncated)
         used.end_try(call.runtime)
     raise NoToolCall(truncated=truncated)
@@ -89,7 +91,7 @@ class _Forwarder:
                             yield document, is_whole and not request.stream
                 return
             except ProviderError as error:
-                if has_begun or not self._correct(error, sent, reminder):
+                if has_begun or call.used.has_begun() or not self._correct(error, sent, reminder):
                     raise
 
     def _body(self, reminder: str) -> dict[str, Any]:

@@ -40,14 +40,17 @@ async def answer(call: ModelCall, request: InboundRequest) -> Documents:
 
 
 async def _forward_or_translate(call: ModelCall, request: InboundRequest) -> Documents:
-    client, settings = call.client, call.client.request_settings
+    client, settings, has_begun = call.client, call.client.request_settings, False
     while settings.wire == "openai-responses":
         try:
             async with contextlib.aclosing(_forward(call, request, settings)) as documents:
                 async for document in documents:
+                    has_begun = True
                     yield document
             return
         except ProviderError as error:
+            if has_begun or call.used.has_begun():
+                raise
             if lacks_responses_route(settings, error):
                 client.request_settings = settings = replace(
                     client.request_settings, wire="openai", may_lack_responses=False

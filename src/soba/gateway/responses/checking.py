@@ -13,11 +13,13 @@ from soba.gateway.inbound_request import (
     estimate_input_tokens,
     parse_body,
 )
+from soba.gateway.pdf_pages import page_tokens
 from soba.gateway.responses.events import Item
 from soba.gateway.responses.item_references import resolve_references
 from soba.gateway.responses.provider_tools import TOOL_LIST_ITEMS, ProviderToolFilter
 
 _MAX_ITEMS = {"input": 100_000, "tools": 2048, "include": 64}
+_REWRITTEN_TOOL_TOKENS = 72
 _WHOLE_CONVERSATION = "Send the whole conversation in `input`, with each earlier `output`."
 _NEEDS_STORAGE = {
     "previous_response_id": _WHOLE_CONVERSATION,
@@ -64,13 +66,15 @@ def check_request(body: dict[str, Any]) -> InboundRequest:
     tool_filter = ProviderToolFilter()
     body = tool_filter.apply(body | {"input": items, "stream": bool(fields.stream)})
     images = [url for item in items for url in _image_urls(item)]
+    pages = sum(page_tokens(part.get("file_data")) for item in items for part in _parts(item))
+    rewriting = tool_filter.rewritten * _REWRITTEN_TOOL_TOKENS
     return InboundRequest(
         format="responses",
         body=body,
         model=fields.model,
         user=fields.user,
         stream=bool(fields.stream),
-        input_tokens=estimate_input_tokens(body, images),
+        input_tokens=estimate_input_tokens(body, images) + pages + rewriting,
         limit_fields=("max_output_tokens",),
         image_count=len(images),
         has_tools=tool_filter.kept > 0,

@@ -10,7 +10,7 @@ from soba.core.images import Image
 from soba.core.json_values import MAX_JSON_VALUES, arguments_have_too_many_values
 from soba.core.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from soba.gateway.inbound_request import InvalidRequest, parse_body
-from soba.gateway.provider_state import decode_state
+from soba.gateway.provider_state import check_state_sizes, decode_state
 from soba.gateway.request import image_from_url
 from soba.gateway.responses.events import Item
 from soba.gateway.responses.tools import TOOL_SEARCH, custom_arguments, function_name
@@ -63,6 +63,7 @@ def parse_history(given: list[Item]) -> tuple[list[str], list[Message]]:
                 "Send messages, and the calls and outputs of `function` or `custom` tools."
             )
     items = [item for item in parse_body(given, list[_Item]) if item.type != "additional_tools"]
+    check_state_sizes(item.encrypted_content for item in items)
     opening = list(itertools.takewhile(lambda item: item.is_instruction, items))
     if len(opening) == len(items):  # most wires need a message to answer
         opening = opening[:-1]
@@ -70,9 +71,7 @@ def parse_history(given: list[Item]) -> tuple[list[str], list[Message]]:
     names: dict[str, str] = {}
     for is_reply, group in itertools.groupby(items[len(opening) :], lambda one: one.is_from_model):
         if not is_reply:
-            # Every wire wants the results of calls before whatever else was said meanwhile.
-            ordered = sorted(group, key=lambda item: item.type not in _OUTPUTS)
-            messages += (_message_to_model(item, names) for item in ordered)
+            messages += (_message_to_model(item, names) for item in group)
         elif (reply := _reply(list(group))).calls or reply.text.strip():
             names |= {call.id: call.name for call in reply.calls}
             messages.append(reply)

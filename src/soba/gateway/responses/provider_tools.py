@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from soba.gateway.inbound_request import InvalidRequest, parse_body
+from soba.gateway.inbound_request import InvalidRequest, check_item_counts, parse_body
 from soba.gateway.responses.events import Item
 
 TOOL_LIST_ITEMS = ("additional_tools", "tool_search_output")
 """The types of the input items that offer more tools."""
 
 _MAX_TOOLS = 2048
+_MAX_NAMESPACE_LENGTH = 256
 _MAX_IGNORED_TYPES = 16
 _APP_TOOLS = (
     *("function", "custom", "apply_patch", "local_shell"),
@@ -21,6 +22,8 @@ class ProviderToolFilter:
 
     def __init__(self) -> None:
         self.kept = 0
+        self.rewritten = 0
+        """How many times a translation lengthens a tool: for being custom, and for a namespace."""
         self.ignored: list[str] = []
         """The types of the tools that were removed."""
         self._kept_types: list[str] = []
@@ -51,12 +54,17 @@ class ProviderToolFilter:
             if kind == "namespace":
                 if in_namespace:
                     raise InvalidRequest("In `tools`, a namespace cannot hold another.")
+                if len(str(tool.get("name"))) > _MAX_NAMESPACE_LENGTH:
+                    raise InvalidRequest(
+                        f"A namespace's `name` may have {_MAX_NAMESPACE_LENGTH} characters at most."
+                    )
                 if members := self._filter(tool.get("tools"), in_namespace=True):
                     kept.append(tool | {"tools": members})
             elif _is_run_by_app(tool):
                 kept.append(tool)
                 self._kept_types.append(kind)
                 self.kept += 1
+                self.rewritten += (kind == "custom") + in_namespace
             elif kind not in self.ignored:
                 self.ignored.append(kind)
             if self.kept > _MAX_TOOLS or len(self.ignored) > _MAX_IGNORED_TYPES:
@@ -69,6 +77,7 @@ class ProviderToolFilter:
             if choice.get("type") not in served:
                 raise _not_served(choice.get("type"))
             return choice
+        check_item_counts(choice, {"tools": _MAX_TOOLS})
         listed = parse_body(choice.get("tools") or [], list[Item])
         allowed = [tool for tool in listed if tool.get("type") in served]
         if listed and not allowed:

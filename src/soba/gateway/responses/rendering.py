@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from soba.core.events import TextDelta
 from soba.core.protocols import ModelReply
 from soba.gateway.model_call import Documents
@@ -18,8 +20,9 @@ from soba.gateway.responses.events import (
     whole_item_events,
 )
 from soba.gateway.responses.tools import FunctionTable
-from soba.gateway.translation import ReplyParts
+from soba.gateway.translation import RefusedReply, ReplyParts
 
+_OUTPUT_LIMIT, _FILTERED = "max_output_tokens", "content_filter"
 _REPEATED_FIELDS = (
     *("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text"),
     *("tools", "top_p", "user"),
@@ -43,30 +46,38 @@ def new_response(body: dict[str, Any], model: str) -> Item:
 
 async def render_whole(parts: ReplyParts, response: Item, functions: FunctionTable) -> Documents:
     """Yield a reply as one response."""
-    async with contextlib.aclosing(parts):
-        (reply,) = [part async for part in parts if isinstance(part, ModelReply)]
+    try:
+        async with contextlib.aclosing(parts):
+            (reply,) = [part async for part in parts if isinstance(part, ModelReply)]
+        reason = _OUTPUT_LIMIT
+    except RefusedReply as refusal:
+        reply, reason = replace(refusal.reply, truncated=True), _FILTERED
     message, calls, output = reply.message, _call_items(reply, functions), []
     if (state := _state_field(reply)) or message.reasoning:
         output.append(_reasoning_item(message.reasoning) | state)
     if message.text or not (calls or reply.truncated):
         output.append(_message_item(message.text) | {"status": _status(reply)})
-    yield _finished(response, reply, output + calls), True
+    yield _finished(response, reply, output + calls, reason), True
 
 
 async def render_stream(parts: ReplyParts, response: Item, functions: FunctionTable) -> Documents:
     """Yield a reply as events, in which each item ends before the next begins."""
     stream, opening = _OutputStream(), opening_events(response)
-    async with contextlib.aclosing(parts):
-        async for part in parts:
-            if isinstance(part, ModelReply):
-                events = [*stream.finish(part, _call_items(part, functions))]
-                events.append(final_event(_finished(response, part, stream.output)))
-            else:
+    try:
+        async with contextlib.aclosing(parts):
+            async for part in parts:
+                if isinstance(part, ModelReply):
+                    reply, reason = part, _OUTPUT_LIMIT
+                    continue
                 kind = "message" if isinstance(part, TextDelta) else "reasoning"
-                events = [*stream.add_text(kind, part.text)]
-            for event in opening + events:
-                yield event, False
-            opening = []
+                for event in [*opening, *stream.add_text(kind, part.text)]:
+                    yield event, False
+                opening = []
+    except RefusedReply as refusal:
+        reply, reason = replace(refusal.reply, truncated=True), _FILTERED
+    for event in [*opening, *stream.finish(reply, _call_items(reply, functions))]:
+        yield event, False
+    yield final_event(_finished(response, reply, stream.output, reason)), False
 
 
 class _OutputStream:
@@ -150,10 +161,11 @@ def _status(reply: ModelReply) -> str:
     return "incomplete" if reply.truncated else "completed"
 
 
-def _finished(response: Item, reply: ModelReply, output: list[Item]) -> Item:
+def _finished(response: Item, reply: ModelReply, output: list[Item], reason: str) -> Item:
+    """`reason` is given only if the reply is incomplete."""
     return response | {
         "status": _status(reply),
-        "incomplete_details": {"reason": "max_output_tokens"} if reply.truncated else None,
+        "incomplete_details": {"reason": reason} if reply.truncated else None,
         "output": output,
         "usage": _usage_fields(reply),
     }

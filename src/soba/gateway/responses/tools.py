@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import defaultdict
 from typing import Any
 
 import msgspec
@@ -68,9 +69,11 @@ class FunctionTable:
             for tool in parse_body(listed, list[_Tool]):
                 if tool.type != "namespace":
                     self._add(tool, None)
-                for member in tool.tools if tool.type == "namespace" else ():
-                    about = "\n\n".join(filter(None, (member.description, tool.description)))
-                    member.description = about
+                    continue
+                if tool.description:  # only once, or the request would outgrow its reservation
+                    first, about = tool.tools[0], f"About the `{tool.name}` tools: "
+                    first.description = f"{first.description or ''}\n\n{about}{tool.description}"
+                for member in tool.tools:
                     self._add(member, tool.name)
 
     def specs(self) -> list[ToolSpec]:
@@ -86,9 +89,10 @@ class FunctionTable:
         if isinstance(given, dict):
             choice = parse_body(given, _Choice)
             is_list = choice.type == "allowed_tools"
-            named = choice.tools if is_list else [choice]
-            allowed = tuple(name for tool in named for name in self._names_of(tool))
-            result = ToolChoice(allowed, not is_list or choice.mode == "required", parallel)
+            named: list[_Tool] = choice.tools if is_list else [choice]
+            result = ToolChoice(
+                self._names_of(named), not is_list or choice.mode == "required", parallel
+            )
         elif given in (None, "auto", "none", "required"):
             result = ToolChoice(() if given == "none" else None, given == "required", parallel)
         else:
@@ -128,19 +132,26 @@ class FunctionTable:
             raise InvalidRequest(f"Two of `tools` would both be called `{name}`. Rename one.")
         self._tools[name] = tool
 
-    def _names_of(self, chosen: _Tool) -> list[str]:
-        """Return the functions that an entry of `tool_choice` means."""
-        wanted = chosen.name or chosen.type
-        if chosen.type == "namespace":
-            names = [name for name, tool in self._tools.items() if tool.namespace == wanted]
-        elif (name := function_name(wanted, chosen.namespace)) in self._tools:
-            names = [name]
-        else:
-            dotted = {name: f"{tool.namespace}.{tool.name}" for name, tool in self._tools.items()}
-            names = [n for n, tool in self._tools.items() if wanted in (tool.name, dotted[n])]
-        if not names:
-            raise InvalidRequest(f"`tool_choice` names `{wanted[:64]}`, which is not in `tools`.")
-        return names
+    def _names_of(self, entries: list[_Tool]) -> tuple[str, ...]:
+        """Return the functions that the entries of `tool_choice` mean."""
+        meanings: defaultdict[tuple[bool, str | None], list[str]] = defaultdict(list)
+        for name, tool in self._tools.items():
+            meanings[True, tool.namespace].append(name)
+            meanings[False, tool.name].append(name)
+            meanings[False, f"{tool.namespace}.{tool.name}"].append(name)
+        chosen: dict[str, None] = {}
+        for entry in entries:
+            wanted, is_namespace = entry.name or entry.type, entry.type == "namespace"
+            if not is_namespace and (name := function_name(wanted, entry.namespace)) in self._tools:
+                chosen[name] = None
+            elif (key := (is_namespace, wanted)) in meanings:
+                chosen |= dict.fromkeys(meanings[key])
+                meanings[key] = []  # so that an entry that is repeated takes no time
+            else:
+                raise InvalidRequest(
+                    f"`tool_choice` names `{wanted[:64]}`, which is not in `tools`."
+                )
+        return tuple(chosen)
 
 
 def _spec(name: str, tool: _Tool) -> ToolSpec:

@@ -21,7 +21,7 @@ def first_limit(call: ModelCall, requested: int | None) -> int:
     limit, window = min(requested, info.max_output or requested), settings.context_window
     if info.assumed:
         return limit
-    if settings.wire == "ollama":  # it stops at the end of the window by itself
+    if settings.wire != "openai":  # most stop at the window's end, and `limit_after` fits the rest
         return min(limit, window)
     # The input's size is an overestimate, so it alone may not take the limit very low.
     return min(limit, max(window - call.used.input_tokens, window // 8, _USEFUL_LIMIT))
@@ -34,7 +34,8 @@ def least_limit(settings: RequestSettings) -> int:
 
 def limit_after(error: ProviderError, sent: RequestSettings, input_tokens: int) -> int | None:
     """Return a lower limit if `error` says that the one sent is too high, or else None."""
-    if error.code == "overflow" and error.says(_COUNTS_OUTPUT):
+    was_not_fitted = sent.wire in ("anthropic", "openai-responses")
+    if error.code == "overflow" and (was_not_fitted or error.says(_COUNTS_OUTPUT)):
         limit = max((error.window or sent.context_window) - input_tokens, _USEFUL_LIMIT)
     elif error.code == "rejected" and error.says(wordings.OUTPUT_LIMIT):
         numbers = map(int, re.findall(r"(?<![\w.-])\d{4,7}(?![\w-])", error.body_text))

@@ -36,6 +36,8 @@ ReplyPart = TextDelta | ReasoningDelta | ModelReply
 
 _MAX_CORRECTIONS = 8
 _OPENING = UserMessage("[The conversation begins.]", "soba")
+# Responses refuses `json_object` unless its input has that word. The system prompt does not count.
+_JSON_DEMAND = UserMessage("[Reply in JSON.]", "soba")
 _BLAMES_STRICT = r"strict|invalid schema for function|tools\W{1,3}\d|too complex|grammar"
 
 
@@ -100,6 +102,9 @@ class RequestSender:
         messages = [with_checked_state(message, settings) for message in request.messages]
         if not messages or (settings.wire == "anthropic" and type(messages[0]) is not UserMessage):
             messages.insert(0, _OPENING)
+        if settings.wire == "openai-responses" and request.output and request.output.schema is None:
+            # After the first message if it can be, as the provider's cache is keyed by that.
+            messages.insert(1 if type(messages[0]) is UserMessage else 0, _JSON_DEMAND)
         if reminder:
             messages.append(UserMessage(reminder, "soba"))
         sent = repair_request(ModelRequest(request.system, messages, request.tools), settings)

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections import Counter
 
 from msgspec.structs import replace
 
@@ -18,9 +17,6 @@ _PORTABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 def check_tools(tools: list[ToolSpec], settings: RequestSettings) -> None:
     """Raise InvalidRequest for definitions that cannot be sent."""
-    for name, count in Counter(tool.name for tool in tools).items():
-        if count > 1:
-            raise InvalidRequest(f"Two of the `tools` are named {name!r:.80}. Rename one.")
     # Elsewhere a schema that is past repair is sent as it is, for the provider to judge.
     for tool in tools if settings.dialect.requires_property_types else ():
         try:

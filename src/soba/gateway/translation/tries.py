@@ -30,48 +30,59 @@ async def translate(call: ModelCall, request: GatewayRequest) -> ReplyParts:
     The reply's usage is that of all its tries. Raises InvalidRequest or ModelError.
     """
     check_tool_choice(request)
+    try:
+        async with contextlib.aclosing(_last_try(call, request)) as parts:
+            async for part in parts:
+                if isinstance(part, ModelReply):
+                    yield _with_earlier_usage(call, part)
+                elif request.stream:
+                    yield part
+    except RefusedReply as error:
+        error.reply = _with_earlier_usage(call, error.reply)
+        raise
+
+
+async def _last_try(call: ModelCall, request: GatewayRequest) -> ReplyParts:
+    """Make the tries that the request needs, and yield the parts of the one that serves it."""
     sender, held = RequestSender(call, request), None
     if request.tool_choice.required:
         held = await _forced_call(call, sender)
     elif _output_format_blocks_calls(call, request):
-        held = await _whole_reply(call, sender, "")
+        held = await _whole_reply(sender, "")
         if not held.message.calls:
             held = None
             call.used.end_try(call.runtime)
     if held:
-        if request.stream and held.message.reasoning:
+        if held.message.reasoning:
             yield ReasoningDelta(text=held.message.reasoning)
-        if request.stream and held.message.text:
+        if held.message.text:
             yield TextDelta(text=held.message.text)
         yield held
         return
     async with contextlib.aclosing(sender.send(with_output=True)) as parts:
         async for part in parts:
-            if isinstance(part, ModelReply):
-                yield _with_earlier_usage(call, part)
-            elif request.stream:
-                yield part
+            yield part
 
 
 async def _forced_call(call: ModelCall, sender: RequestSender) -> ModelReply:
     for reminder in REMINDERS:
-        reply = await _whole_reply(call, sender, reminder)
+        reply = await _whole_reply(sender, reminder)
         if reply.message.calls:
             return reply
         call.used.end_try(call.runtime)
     raise NoToolCall(truncated=reply.truncated)
 
 
-async def _whole_reply(call: ModelCall, sender: RequestSender, reminder: str) -> ModelReply:
+async def _whole_reply(sender: RequestSender, reminder: str) -> ModelReply:
     """Make a try at a tool call, of which the app sees nothing until it has succeeded."""
     try:
         async with contextlib.aclosing(sender.send(reminder, with_output=False)) as parts:
             (reply,) = [part async for part in parts if isinstance(part, ModelReply)]
     except RefusedReply as error:
         silent = replace(error.reply.message, text="", reasoning="")
-        error.reply = _with_earlier_usage(call, replace(error.reply, message=silent))
+        error.reply = replace(error.reply, message=silent)
         raise
-    return _with_earlier_usage(call, reply)
+    return reply
 
 
 def _with_earlier_usage(call: ModelCall, reply: ModelReply) -> ModelReply:
