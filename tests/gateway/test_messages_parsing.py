@@ -203,8 +203,25 @@ def test_a_pdf_counts_by_its_pages():
     assert check_request(body(document(30))).input_tokens // IMAGE_TOKENS == 30
     assert count_tokens(body(document(30))) // 3000 == 30
     packed = b"%PDF-1.5\n" + pdf.stream(b"<</Type/Page>><</Type /Pages>>" * 3, b"/Type/ObjStm")
-    assert count_pages(base64.b64encode(packed).decode()) == 3
-    assert count_pages("AAAA") == count_pages("\N{SNOWMAN}") == 100
+    assert count_pages([base64.b64encode(packed).decode()] * 2) == 6
+    assert count_pages(["AAAA"]) == count_pages(["\N{SNOWMAN}"]) == 100
+
+
+def test_the_reading_of_a_requests_pdfs_has_one_limit():
+    def pages(content, copies):
+        return count_pages([base64.b64encode(content).decode()] * copies)
+
+    large = pdf.stream(b"<</Type/Page>>".ljust(3 << 20), b"/Type/ObjStm")
+    assert (pages(large, 2), pages(large, 4)) == (2, 202)
+    many = b"/Type/Page " + pdf.stream(b"", b"/Type/ObjStm") * 900
+    assert (pages(many, 2), pages(many, 3)) == (2, 102)
+    assert pages(b"/Type/Page " + b"/ObjStm " * 1000, 1) == 100
+    assert pages(b"/Type/Page " * 600, 2) == 1000
+
+
+def test_a_cache_marker_keeps_no_lifetime():
+    marked = check_request(body(text("Hi") | {"cache_control": {"ttl": "1h"}}))
+    assert marked.body["messages"][0]["content"][0]["cache_control"] == {"type": "ephemeral"}
 
 
 def test_a_model_is_told_of_a_pdf_in_a_result():

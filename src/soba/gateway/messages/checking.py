@@ -96,7 +96,8 @@ def check_request(body: dict[str, Any]) -> InboundRequest:
     fields = parse_body(body, MessagesRequest)
     kept, ignored_tools, content = _check_input(body, fields)
     kept |= {"max_tokens": fields.max_tokens, "stream": bool(fields.stream)}
-    more_pages = sum(count_pages(pdf) - 1 for pdf in content.pdfs)
+    # A page is reserved for as an image is, and each PDF already counts as one.
+    more_pages = max(count_pages(content.pdfs) - len(content.pdfs), 0)
     tokens = estimate_input_tokens(kept, content.images + content.pdfs) + more_pages * IMAGE_TOKENS
     return InboundRequest(
         format="messages",
@@ -122,7 +123,7 @@ def count_tokens(body: dict[str, Any]) -> int:
     return (
         estimate_tokens(len(msgspec.json.encode(inputs)) - unread, TYPICAL_BYTES_PER_TOKEN)
         + len(content.images) * _TYPICAL_IMAGE_TOKENS
-        + sum(map(count_pages, content.pdfs)) * _TYPICAL_PAGE_TOKENS
+        + count_pages(content.pdfs) * _TYPICAL_PAGE_TOKENS
     )
 
 

@@ -75,5 +75,5 @@ class ContentChecker:
 
 def shorten_cache_marker(holder: dict[str, Any]) -> None:
     """Give a `cache_control` the default lifetime in place, as a longer one has a higher price."""
-    if isinstance(marker := holder.get("cache_control"), dict) and len(marker) > 1:
+    if isinstance(holder.get("cache_control"), dict):
         holder["cache_control"] = {"type": "ephemeral"}

@@ -1,32 +1,64 @@
-"""Estimating the number of a PDF's pages, by which it is billed, without parsing it."""
+"""Estimating the pages of a request's PDFs, by which they are billed, without parsing them.
+
+This runs on the hub's event loop, so the work has one limit for the whole request.
+"""
 
 import base64
+import itertools
 import re
 import zlib
+from collections.abc import Iterable
 
-_PAGE = re.compile(rb"/Type\s{0,16}/Page\b")
-_OBJECT_STREAM = re.compile(rb"/ObjStm\b.{0,256}?stream\r?\n", re.DOTALL)
-_MAX_OBJECT_STREAMS = 1000
-_MAX_INFLATED_BYTES = 4 << 20
-_MAX_INFLATION = 20
+MAX_PAGES = 1000
+"""Counting stops here. Their tokens are more than any model's window."""
+
+_PAGE = re.compile(rb"/Type\s{0,16}+/Page\b")
+_STREAM_START = re.compile(rb"stream\r?\n")
+_MAX_DICTIONARY_BYTES = 256
+_MAX_OBJECT_STREAMS = 2000
+_MAX_INFLATED_BYTES = 8 << 20
 _PAGES_IF_UNKNOWN = 100
 
 
-def count_pages(encoded: str) -> int:
-    """Count the page objects in a PDF in base64. It is a cautious guess if none can be found."""
-    try:
-        data = base64.b64decode(encoded)
-        pages, end = len(_PAGE.findall(data)), 0
-        room = min(_MAX_INFLATED_BYTES, _MAX_INFLATION * len(data))
-        for _ in range(_MAX_OBJECT_STREAMS):
-            if not (stream := _OBJECT_STREAM.search(data, end)):
-                return pages or _PAGES_IF_UNKNOWN
-            if (end := data.find(b"endstream", stream.end())) < 0:
-                break
-            objects = zlib.decompressobj().decompress(data[stream.end() : end], room)
-            pages += len(_PAGE.findall(objects))
-            if (room := room - len(objects)) <= 0:
-                break
-    except (ValueError, zlib.error):
-        return _PAGES_IF_UNKNOWN
-    return max(pages, _PAGES_IF_UNKNOWN)
+def count_pages(pdfs: Iterable[str]) -> int:
+    """Count the page objects in PDFs in base64. One that cannot be read gets a cautious guess."""
+    counter, pages = _PageCounter(), 0
+    for encoded in pdfs:
+        if (pages := pages + counter.count(encoded)) >= MAX_PAGES:
+            return MAX_PAGES
+    return pages
+
+
+class _PageCounter:
+    def __init__(self) -> None:
+        self._streams_left = _MAX_OBJECT_STREAMS
+        self._bytes_left = _MAX_INFLATED_BYTES
+
+    def count(self, encoded: str) -> int:
+        pages = end = 0
+        try:
+            data = base64.b64decode(encoded)
+            pages = _page_objects(data)
+            while (start := data.find(b"/ObjStm", end)) >= 0:
+                objects, end = self._inflate(data, start)
+                pages += _page_objects(objects)
+        except (ValueError, zlib.error):
+            return max(pages, _PAGES_IF_UNKNOWN)
+        return pages or _PAGES_IF_UNKNOWN
+
+    def _inflate(self, data: bytes, start: int) -> tuple[bytes, int]:
+        """Return the content of the object stream at `start`, and its end. Raises ValueError."""
+        self._streams_left -= 1
+        found = _STREAM_START.search(data, start, start + _MAX_DICTIONARY_BYTES)
+        if not found or self._streams_left < 0 or not self._bytes_left:
+            raise ValueError("the stream is malformed, or too much has been read")
+        end, inflater = data.index(b"endstream", found.end()), zlib.decompressobj()
+        objects = inflater.decompress(data[found.end() : end], self._bytes_left)
+        self._bytes_left -= len(objects)
+        if not inflater.eof:
+            raise ValueError("the stream is cut short")
+        return objects, end
+
+
+def _page_objects(data: bytes) -> int:
+    return sum(1 for _ in itertools.islice(_PAGE.finditer(data), MAX_PAGES))
