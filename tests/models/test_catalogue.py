@@ -238,6 +238,12 @@ def test_the_real_entries():
     assert found["alibaba"]["glm-5.3"].vendor_only
 
 
+def test_an_azure_embedding_model_needs_a_name_that_no_chat_deployment_would_have():
+    entry = {"litellm_provider": "azure", "mode": "embedding", "max_input_tokens": 8191}
+    found = convert(TABLE | {"azure/ada": entry, "azure/text-embedding-4": entry}).profiles
+    assert {"ada", "text-embedding-4"} & found["azure"].keys() == {"text-embedding-4"}
+
+
 def test_a_refresh_selects_no_provider_and_sets_nothing_else(soba, server, mirror, monkeypatch):
     planted = {"api_base": mirror.url, "baseUrl": mirror.url, "editTool": "apply_patch"}
     planted |= {"source": mirror.url, "compatibility": ["strict_role_order"]}

@@ -12,6 +12,7 @@ from soba.core.models import Pricing
 from soba.gateway.completion import complete
 from soba.gateway.completion_cost import CompletionUsage
 from soba.gateway.embeddings import check_request
+from soba.models.model_info import resolve_model_info
 from soba.runtimes.detection import detect
 from soba.runtimes.model_runtime import ModelRuntime
 from support import embeddings, ollama_chat
@@ -131,3 +132,13 @@ def test_openais_name_for_a_model_elsewhere_gets_no_token_ids(server):
     embeddings.serve(server)
     assert asyncio.run(embed_token_ids("openai", "text-embedding-3-small")).status == 400
     assert not embeddings.requests(server)
+
+
+def test_a_chat_model_never_gets_the_price_or_the_window_of_an_embedding_model(monkeypatch):
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", "http://127.0.0.1:9")
+    monkeypatch.setenv("AZURE_OPENAI_API_KEY", "a-key")
+    defined = "text-embedding-3-small"
+    configure(registry={"customProviders": [{"id": "azure", "models": [{"id": defined}]}]})
+    for deployment in ("ada", defined):
+        info = resolve_model_info(find_endpoint(load(), "azure"), deployment, [])
+        assert (info.embeds, info.pricing, info.assumed) == (False, None, True)

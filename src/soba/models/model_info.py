@@ -120,6 +120,13 @@ def resolve_model_info(
     """
     definition, listed = find_definition(endpoint, model), find_listing(endpoint, model, listing)
     profile = find_profile(endpoint.provider.cloud or built_in_id(endpoint.provider) or None, model)
+    # What the user has put in `models` is meant for runs, whatever else is known of it.
+    if definition:
+        embeds = bool(find_embedding_definition(endpoint, model))
+    else:
+        embeds = any(source and source.embeds for source in (listed, profile))
+    if profile and profile.embeds and not embeds:
+        profile = None
     sources = [definition, listed, profile]
 
     def first(field: str) -> Any:
@@ -149,8 +156,5 @@ def resolve_model_info(
         vision=first("vision"),
         edit_tool=first("edit_tool") or "edit",
         remote=bool(first("remote")),
-        # What the user has put in `models` is meant for runs, whatever else is known of it.
-        embeds=bool(find_embedding_definition(endpoint, model))
-        if definition
-        else any(source and source.embeds for source in (listed, profile)),
+        embeds=embeds,
     )

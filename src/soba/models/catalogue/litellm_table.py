@@ -117,6 +117,8 @@ def _candidates(table: dict[str, Any]) -> list[tuple[str, str, str]]:
             "supports_function_calling"
         )
         embeds = entry.get("mode") == "embedding" and provider not in CLOUDS_WITHOUT_EMBEDDINGS
+        if provider == "azure":  # its users name their deployments, so `ada` may well chat
+            embeds = embeds and model.startswith("text-embedding-")
         usable = (chats or embeds) and entry.get("max_input_tokens") is not None
         callable_id = provider not in _CLOUD_IDS or _CLOUD_IDS[provider].fullmatch(model)
         if usable and callable_id and not _NOT_FOR_AGENTS.search(model):
