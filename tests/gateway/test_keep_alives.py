@@ -9,7 +9,10 @@ import httpx2
 import openai
 import pytest
 
-from soba.gateway.error_chunks import error_chunk
+from soba.core.hub_protocol import CompletionChunk
+from soba.gateway import chat as chat_format
+from soba.gateway import responses
+from soba.gateway.error_chunks import busy_chunk, error_chunk
 from soba.gateway.messages import check_request
 from soba.hub import completion_response
 from support import chat
@@ -60,9 +63,10 @@ def test_keep_alives(endpoint):
 
     server = endpoint.servers["chat"]
     for path, (_, keep_alive) in REQUESTS.items():
-        assert "Late." in answered_after_a_keep_alive(path, "own-chat", "Late.")
-        failed = answered_after_a_keep_alive(path, "hosted-chat", Fail(400, chat.error("Bad ask")))
-        assert "Bad ask" in failed
+        if path != "/v1/chat/completions":
+            assert "Late." in answered_after_a_keep_alive(path, "own-chat", "Late.")
+            refusal = Fail(400, chat.error("Bad ask"))
+            assert "Bad ask" in answered_after_a_keep_alive(path, "hosted-chat", refusal)
 
         server.play(Turn("Begun", ending="hang"))
         with open_stream(path, "hosted-chat") as response:
@@ -123,3 +127,51 @@ def test_an_open_stream_never_moves_to_another_cost_class(monkeypatch):
     tried, (event,) = asyncio.run(serve())
     assert tried == ["laptop", "desktop"]
     assert event.startswith(b"event: error\n") and b"desktop is broken." in event
+
+
+@pytest.mark.parametrize(
+    ("refusal", "chunk", "expected"),
+    [
+        ("busy", busy_chunk("id", "No slot."), (429, "local", "1")),
+        ("unreachable", error_chunk("id", "Gone.", "machine_lost", 502), (200, "hosted", None)),
+    ],
+)
+def test_a_chat_stream_keeps_its_status_and_its_fallbacks_however_long_it_waits(
+    refusal, chunk, expected, monkeypatch
+):
+    monkeypatch.setattr(completion_response, "FIRST_CHUNK_SECONDS", 0)
+
+    def attempt(cost_class, refusal, chunk):
+        async def chunks():
+            await asyncio.sleep(0.01)
+            yield chunk
+
+        choice = SimpleNamespace(machine=cost_class, cost_class=cost_class)
+        return SimpleNamespace(choice=choice, refusal=refusal, chunks=chunks)
+
+    response = asyncio.run(
+        completion_response.serve_by_first_able(
+            SimpleNamespace(receive=asyncio.Event().wait),
+            chat_format.check_request({"messages": HI, "stream": True}),
+            [attempt("local", refusal, chunk), attempt("hosted", None, CompletionChunk("id"))],
+        )
+    )
+    headers = map(response.headers.get, ("Soba-Cost-Class", "Retry-After"))
+    assert (response.status_code, *headers) == expected
+
+
+@pytest.mark.parametrize(("stream", "status"), [(True, 200), (False, 400)])
+def test_a_machines_refusal_of_a_long_responses_stream_is_an_event(stream, status):
+    async def chunks():
+        yield error_chunk("id", "Too long.", "context_length_exceeded", 400)
+
+    choice = SimpleNamespace(machine="laptop", cost_class="local")
+    response = asyncio.run(
+        completion_response.serve_by_first_able(
+            SimpleNamespace(receive=asyncio.Event().wait),
+            responses.check_request({"input": "Hi", "stream": stream}),
+            [SimpleNamespace(choice=choice, refusal=None, chunks=chunks)],
+        )
+    )
+    assert (response.status_code, b"event: response.failed" in response.body) == (status, stream)
+    assert b"context_length_exceeded" in response.body

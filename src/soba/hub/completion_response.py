@@ -93,15 +93,16 @@ async def serve_by_first_able(
 ) -> Response:
     """Answer with the first runtime that serves, or else with the most useful error.
 
-    The completion is cancelled if the app disconnects. A stream that is slow to begin is opened
-    without its first chunk, so that keep-alives can hold it, and any error is then an event.
+    The completion is cancelled if the app disconnects. Where the format allows, a stream that is
+    slow to begin is opened without its first chunk, so that keep-alives can hold it.
     """
+    api = load_format(inbound.format)
     search = _FallbackSearch(inbound, attempts)
     disconnect = asyncio.ensure_future(request.receive())
     try:
         done, _ = await asyncio.wait(
             [search.task, disconnect],
-            timeout=FIRST_CHUNK_SECONDS if inbound.stream else None,
+            timeout=FIRST_CHUNK_SECONDS if inbound.stream and api.opens_slow_streams else None,
             return_when=asyncio.FIRST_COMPLETED,
         )
         if search.task.done():
@@ -114,28 +115,45 @@ async def serve_by_first_able(
     finally:
         disconnect.cancel()
     search.has_sent_headers = True
-    events = _late_events(load_format(inbound.format).StreamEncoder(inbound), search)
-    response = EventStreamResponse(events, _headers(inbound, search.current), inbound.format)
+    events = _late_events(_encoder(inbound), search)
+    response = EventStreamResponse(events, _headers(inbound, search.current), api.keep_alive)
     response.background = BackgroundTask(search.aclose)  # the app may leave before any is read
     return response
+
+
+def overflow_as_stream(inbound: InboundRequest, message: str, code: str) -> Response | None:
+    """Return an error as a stream, if it is an overflow and the format reports those so."""
+    build = load_format(inbound.format).overflow_stream
+    if not (build and inbound.stream and code == "context_length_exceeded"):
+        return None
+    return Response(build(inbound, message, code, 400), media_type="text/event-stream")
 
 
 def _response(inbound: InboundRequest, answer: _Answer) -> Response:
     api, first = load_format(inbound.format), answer.first
     headers = _headers(inbound, answer.attempt)
     if first.status is None:
-        events = _events(api.StreamEncoder(inbound), answer)
-        return EventStreamResponse(events, headers, inbound.format)
+        return EventStreamResponse(_events(_encoder(inbound), answer), headers, api.keep_alive)
     if first.status < 400:
         if answer.vectors:
             return answer.vectors.response(headers)
         return Response(b"".join(first.data), first.status, headers, "application/json")
+    message, code = read_error(first)
+    if response := overflow_as_stream(inbound, message, code):
+        response.headers.update(headers)
+        return response
     if first.retry_after is not None:
         headers["Retry-After"] = str(first.retry_after)
     elif answer.attempt.refusal == "budget":
         headers["X-Should-Retry"] = "false"  # the vendors' clients otherwise retry every 429
-    error = msgspec.json.encode(api.error_body(*read_error(first), first.status))
+    error = msgspec.json.encode(api.error_body(message, code, first.status))
     return Response(error, first.status, headers, "application/json")
+
+
+def _encoder(inbound: InboundRequest) -> StreamEncoder:
+    create = load_format(inbound.format).stream_encoder
+    assert create  # an answer in a format with no streams is collected whole
+    return create(inbound)
 
 
 def _headers(inbound: InboundRequest, attempt: CompletionAttempt) -> dict[str, str]:

@@ -6,23 +6,18 @@ from collections.abc import AsyncIterator
 from starlette.responses import StreamingResponse
 from starlette.types import Send
 
-from soba.core.hub_protocol import ApiFormatName
-
 KEEP_ALIVE_SECONDS = 15.0
-
-_COMMENT = b": keep-alive\n\n"
-_PING = b'event: ping\ndata: {"type":"ping"}\n\n'
 
 
 class EventStreamResponse(StreamingResponse):
     """Server-sent events, with keep-alives between them that the format's clients skip."""
 
     def __init__(
-        self, events: AsyncIterator[bytes], headers: dict[str, str], format_name: ApiFormatName
+        self, events: AsyncIterator[bytes], headers: dict[str, str], keep_alive: bytes
     ) -> None:
         """Each of `events` must be whole, as a keep-alive may follow any of them."""
         super().__init__(events, 200, headers | {"X-Accel-Buffering": "no"}, "text/event-stream")
-        self._keep_alive = _PING if format_name == "messages" else _COMMENT
+        self._keep_alive = keep_alive
 
     async def stream_response(self, send: Send) -> None:
         """Send the events. Keep-alives go by the clock alone, so they cost an event nothing."""

@@ -11,11 +11,9 @@ from starlette.responses import Response
 from soba.core.hub_protocol import ApiFormatName
 from soba.gateway.api_format import load_format
 from soba.gateway.inbound_request import InvalidRequest
-from soba.gateway.messages import checking as messages
-from soba.gateway.responses.item_references import adapt_to_client
-from soba.gateway.responses.stream_encoder import failed_stream
+from soba.gateway.messages.checking import count_tokens
 from soba.hub.completion_attempt import CompletionAttempt
-from soba.hub.completion_response import serve_by_first_able
+from soba.hub.completion_response import overflow_as_stream, serve_by_first_able
 from soba.hub.completion_routing import find_choices, user_and_cost_classes
 from soba.hub.errors import ApiError
 from soba.hub.http import authenticate_request, get_hub, json_response, read_json
@@ -41,7 +39,7 @@ async def count_message_tokens(request: Request) -> Response:
     await authenticate_request(request)
     body = await read_json(request, dict[str, Any])
     try:
-        return json_response({"input_tokens": messages.count_tokens(body)})
+        return json_response({"input_tokens": count_tokens(body)})
     except InvalidRequest as error:
         raise ApiError(400, error.code, str(error)) from error
 
@@ -55,27 +53,19 @@ async def _serve(request: Request, format_name: ApiFormatName) -> Response:
     hub, caller = get_hub(request), await authenticate_request(request)
     if hub.refusing_work:
         raise ApiError(503, "draining", "This replica is stopping.", retry_after=1)
-    body = await read_json(request, dict[str, Any])
-    if format_name == "messages":
-        body = messages.with_headers(body, request.headers)
-    elif format_name == "responses":
-        body = adapt_to_client(body, request.headers.get("user-agent", ""))
+    api, body = load_format(format_name), await read_json(request, dict[str, Any])
+    if api.with_headers:
+        body = api.with_headers(body, request.headers)
     try:
-        inbound = load_format(format_name).check_request(body)
+        inbound = api.check_request(body)
     except InvalidRequest as error:
         raise ApiError(400, error.code, str(error)) from error
     user, accept = user_and_cost_classes(request, inbound.user)
     try:
         choices = await find_choices(hub, caller.app_id, user, accept, inbound)
     except ApiError as error:
-        # Codex recognises an overflow only inside a stream.
-        if (
-            format_name == "responses"
-            and inbound.stream
-            and error.code == "context_length_exceeded"
-        ):
-            events = failed_stream(inbound, str(error), error.code, error.status)
-            return Response(events, media_type="text/event-stream")
+        if response := overflow_as_stream(inbound, str(error), error.code):
+            return response
         raise
     attempts = [CompletionAttempt(hub, caller, user, choice, inbound) for choice in choices]
     return await serve_by_first_able(request, inbound, attempts)
