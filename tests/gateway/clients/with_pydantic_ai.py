@@ -7,7 +7,7 @@ def agent(provider, model, **fields):
 
 
 def text_two_turns(model):
-    assistant = agent("openai", model)
+    assistant = agent("openai", f"{model}/scripted")
     history = assistant.run_sync(QUESTION).all_messages()
     return assistant.run_sync("And tomorrow?", message_history=history).output
 
