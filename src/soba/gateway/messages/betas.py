@@ -8,7 +8,7 @@ from soba.config.settings import ProviderDefinition
 BETAS_FIELD = "anthropic_beta"
 """The field of the body in which the header's names travel to a worker, as they do to Bedrock."""
 
-_DATED_NAME = re.compile(r"([a-z0-9-]+?)-\d{4}-?\d\d-?\d\d", re.ASCII)
+_DATED_NAME = re.compile(r"([a-z0-9-]{1,64}?)-\d{4}-?\d\d-?\d\d", re.ASCII)
 # Bedrock and Vertex AI reject a request with a name that they do not know.
 _ON_CLOUDS = {
     *("computer-use", "context-management", "effort", "interleaved-thinking"),
