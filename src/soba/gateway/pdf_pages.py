@@ -9,7 +9,9 @@ import re
 import zlib
 from collections.abc import Iterable
 
-MAX_PAGES = 1000
+from soba.core.budget import IMAGE_TOKENS
+
+_MAX_PAGES = 1000
 """Counting stops here. Their tokens are more than any model's window."""
 
 _PAGE = re.compile(rb"/Type\s{0,16}+/Page\b")
@@ -20,12 +22,18 @@ _MAX_INFLATED_BYTES = 8 << 20
 _PAGES_IF_UNKNOWN = 100
 
 
+def page_tokens(files: Iterable[object]) -> int:
+    """Return what to reserve for the PDFs among a request's `file_data`, in OpenAI's formats."""
+    encoded = (one.rpartition(",")[2] for one in files if isinstance(one, str))
+    return IMAGE_TOKENS * count_pages(one for one in encoded if one.startswith("JVBER"))  # %PDF
+
+
 def count_pages(pdfs: Iterable[str]) -> int:
     """Count the page objects in PDFs in base64. One that cannot be read gets a cautious guess."""
     counter, pages = _PageCounter(), 0
     for encoded in pdfs:
-        if (pages := pages + counter.count(encoded)) >= MAX_PAGES:
-            return MAX_PAGES
+        if (pages := pages + counter.count(encoded)) >= _MAX_PAGES:
+            return _MAX_PAGES
     return pages
 
 
@@ -61,4 +69,4 @@ class _PageCounter:
 
 
 def _page_objects(data: bytes) -> int:
-    return sum(1 for _ in itertools.islice(_PAGE.finditer(data), MAX_PAGES))
+    return sum(1 for _ in itertools.islice(_PAGE.finditer(data), _MAX_PAGES))
