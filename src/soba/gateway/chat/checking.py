@@ -72,7 +72,7 @@ def _images_and_page_tokens(messages: list[dict[str, Any]]) -> tuple[list[str], 
 
     Raises InvalidRequest for a reference to what a provider stores.
     """
-    images, pages = [], 0
+    images, files = [], []
     for message in messages:
         if message.get("audio"):
             raise InvalidRequest("A message's `audio` is not served here. Send its transcript.")
@@ -84,5 +84,5 @@ def _images_and_page_tokens(messages: list[dict[str, Any]]) -> tuple[list[str], 
                 case {"file": {"file_id": file_id}} | {"file_id": file_id} if file_id:
                     raise InvalidRequest("A `file_id` is not served here. Send `file_data`.")
                 case {"file": {"file_data": data}}:
-                    pages += page_tokens(data)
-    return images, pages
+                    files.append(data)
+    return images, page_tokens(files)

@@ -66,7 +66,7 @@ def check_request(body: dict[str, Any]) -> InboundRequest:
     tool_filter = ProviderToolFilter()
     body = tool_filter.apply(body | {"input": items, "stream": bool(fields.stream)})
     images = [url for item in items for url in _image_urls(item)]
-    pages = sum(page_tokens(part.get("file_data")) for item in items for part in _parts(item))
+    pages = page_tokens(part.get("file_data") for item in items for part in _parts(item))
     rewriting = tool_filter.rewritten * _REWRITTEN_TOOL_TOKENS
     return InboundRequest(
         format="responses",
