@@ -31,7 +31,7 @@ OLLAMA_MODELS = {
 
 
 @contextlib.contextmanager
-def running_site(folder, worker_release=None, hub_release=None, **settings):
+def running_site(folder, worker_release=None, hub_release=None, with_lab=False, **settings):
     """A machine with Ollama, and a hub with `house` and with `broken`, whose key is refused."""
     with (
         ModelServer(ollama_chat) as ollama,
@@ -51,7 +51,8 @@ def running_site(folder, worker_release=None, hub_release=None, **settings):
         hosted = [house.provider("house") | {"models": models}, broken.provider("broken")]
         hub.configure(registry={"customProviders": hosted})
         own = {"id": "ollama", "baseUrl": ollama.url, "adapter": "ollama"}
-        machine.configure(registry={"customProviders": [own]}, **settings)
+        providers = [own, house.provider("lab", contextWindow=100_000)] if with_lab else [own]
+        machine.configure(registry={"customProviders": providers}, **settings)
         hub.variables, machine.variables = hub_release or {}, worker_release or {}
         app = hub.start().app("Shop", "--monthly-budget", 5, "--rate-limit", 10_000)
         machine.command("soba-worker", "pair", hub.url, app.link("default")["code"])
@@ -148,6 +149,8 @@ def test_every_format_is_matched_on_its_needs(tmp_path):
             blind = ask("qwen3", [image])
             assert (blind.status_code, blind.headers["X-Should-Retry"]) == (409, "false")
         refusal(response("auto", "word " * 9000), 400, "context_length_exceeded")
+        shortened = {"model": "qwen3", "input": "word " * 9000, "truncation": "auto"}
+        assert served(http.post("/v1/responses", json=shortened)) == "ollama/qwen3:latest"
         too_long = message("auto", "word " * 9000).json()["error"]["message"]
         assert re.search(r"prompt is too long\D*9000 tokens > 8000", too_long)
 
@@ -164,16 +167,17 @@ def test_every_format_is_matched_on_its_needs(tmp_path):
         assert "ollama/nomic:latest" in refusal(embed("ollama"), 400, "invalid_request")
 
 
-def test_the_owners_window_is_the_one_that_is_matched(tmp_path):
-    with running_site(tmp_path, contextWindow=20_000) as site:
-        assert served(site.ask("auto", "word " * 9000)) == "ollama/qwen3:latest"
+def test_the_owners_window_limits_only_a_server_that_is_asked_for_it(tmp_path):
+    with running_site(tmp_path, with_lab=True, contextWindow=20_000) as site:
+        assert served(site.ask("ollama", "word " * 9000)) == "ollama/qwen3:latest"
         assert site.ollama.last["options"]["num_ctx"] == 20_000
+        refusal(site.ask("ollama", "word " * 30_000), 400, "context_length_exceeded")
+        assert served(site.ask("lab", "word " * 30_000)) == "lab/scripted"
 
 
 def test_a_worker_of_the_first_release(tmp_path, old_release):
     with running_site(tmp_path, worker_release=old_release) as site:
         assert served(site.ask("qwen3")) == served(site.ask("auto")) == "ollama/qwen3:latest"
-        assert "soba update" in refusal(site.ask("auto", PICTURE), 409, "no_runtime")
         assert served(site.ask("llava", PICTURE)) == "ollama/llava:latest"
         assert site.ollama.last["messages"][0]["images"] == [PIXEL]
         for path, body in (
@@ -185,11 +189,23 @@ def test_a_worker_of_the_first_release(tmp_path, old_release):
             assert response.status_code == 409 and "soba update" in response.text
 
 
+def test_a_worker_of_the_first_release_gets_what_it_does_not_say_it_can_take(tmp_path, old_release):
+    settings = {"defaultModels": {"ollama": "llava"}, "contextWindow": 20_000}
+    with running_site(tmp_path, worker_release=old_release, **settings) as site:
+        assert served(site.ask("ollama/qwen3", "word " * 9000)) == "ollama/qwen3"
+        assert site.ollama.last["options"]["num_ctx"] == 20_000
+        for name in ("auto", "ollama"):
+            assert served(site.ask(name, PICTURE, "local, hosted")) == "ollama/llava"
+            assert site.ollama.last["messages"][0]["images"] == [PIXEL]
+
+
 def test_the_worker_refuses_what_a_hub_of_the_first_release_matches(tmp_path, old_release):
     with running_site(tmp_path, hub_release=old_release) as site:
         assert "has no vision" in refusal(site.ask("auto", PICTURE), 503, "unavailable")
-        refusal(site.ask("auto", "word " * 9000), 400, "context_length_exceeded")
         assert not site.ollama.requests
+        assert served(site.ask("auto")) == "ollama/qwen3:latest"
+        assert served(site.ask("ollama/llava", PICTURE)) == "ollama/llava"
+        assert site.ollama.last["messages"][0]["images"] == [PIXEL]
 
 
 def test_describing_models_and_routes(tmp_path):

@@ -3,11 +3,18 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from soba.core.hub_responses import MachineInfo
 from soba.core.models import Pricing
-from soba.core.offers import MachineOffers, OfferedEmbeddingModel, OfferedModel, RuntimeOffer
+from soba.core.offers import (
+    FORMAT_FEATURES,
+    MachineOffers,
+    OfferedEmbeddingModel,
+    OfferedModel,
+    RuntimeOffer,
+)
 from soba.gateway.request_needs import fewest_input_tokens
 from soba.hub.completion_routing import choices_of
 from soba.hub.errors import ApiError
@@ -17,6 +24,7 @@ from soba.routing.model_match import ModelQuery, split_model_name
 from soba.routing.model_needs import ModelNeeds
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+FEATURES = tuple(FORMAT_FEATURES.values())
 
 
 def model(name, price=None, window=100_000, **facts):
@@ -26,7 +34,7 @@ def model(name, price=None, window=100_000, **facts):
 
 def offer(name, *models, embeds=(), **fields):
     """Its default is its first model."""
-    usual = {"cost_class": "local", "features": (), "default_model": models and models[0].id}
+    usual = {"cost_class": "local", "features": FEATURES, "default_model": models and models[0].id}
     embedding = tuple(map(OfferedEmbeddingModel, embeds))
     fields = usual | {"models": models, "embedding_models": embedding} | fields
     return RuntimeOffer(id=name, name=name, **{"family": "model"} | fields)
@@ -62,6 +70,19 @@ def test_a_built_in_providers_name_begins_a_bare_name_unless_the_user_has_it():
     assert chosen("openai/gpt-oss-20b", [studio]) == "lmstudio/openai/gpt-oss-20b"
     asleep = machine("b", offer("openai", model("gpt")), online=False)
     assert chosen("openai/gpt-oss-20b", [studio, asleep]).startswith("no_runtime")
+
+
+def test_a_model_that_has_a_runtimes_name_is_pointed_to():
+    local = machine("a", offer("ollama", model("mistral:latest")))
+    asleep = machine("b", offer("mistral", model("large")), online=False)
+    assert "send `ollama/mistral:latest`" in chosen("mistral", [local, asleep])
+
+
+def test_an_older_workers_model_comes_after_one_that_is_known_to_do():
+    old = machine("a", offer("ollama", model("old", window=100), features=UNSET))
+    new = machine("b", offer("lab", model("new", vision=True)))
+    for needs in ({"images": True}, {"tokens": 1000}):
+        assert [one.model for one in choices("auto", [old, new], **needs)] == ["new", "old"]
 
 
 def test_an_agents_models_never_match():
@@ -158,3 +179,20 @@ def test_embeddings_have_one_model_wherever_they_are_made():
 )
 def test_the_low_estimate_counts_only_text_that_reaches_the_model(part, tokens):
     assert fewest_input_tokens({"messages": [{"role": "user", "content": [part]}]}) == tokens
+
+
+@pytest.mark.parametrize(
+    ("fields", "tokens"),
+    [
+        ({"truncation": "auto"}, 0),
+        ({"truncation": "disabled"}, 3),
+        ({"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, 0),
+        ({"context_management": {"edits": [{"type": "clear_thinking_20251015"}, None]}}, 3),
+    ],
+)
+def test_an_input_that_the_provider_may_shorten_is_never_too_long(fields, tokens):
+    assert fewest_input_tokens({"input": "a b c", **fields}) == tokens
+
+
+def test_a_huge_input_is_not_counted_to_its_end():
+    assert 1_050_000 < fewest_input_tokens({"input": "a " * 10_000_000}) < 1_200_000

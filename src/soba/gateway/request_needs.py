@@ -1,6 +1,7 @@
 """Finding what a request needs of a model, whatever its format."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from soba.gateway.inbound_request import InboundRequest
@@ -11,6 +12,8 @@ _PROMPT_FIELDS = ("system", "instructions", "messages", "input")
 _TEXT_FIELDS = ("content", "text", "output", "arguments")
 _SLICE_CHARACTERS = 65_536
 _MAX_CHARACTERS_PER_TOKEN = 16
+_MAX_COUNTED_TOKENS = 1_100_000
+"""Counting holds up the hub's event loop. A model with a larger window decides for itself."""
 
 
 def request_needs(request: InboundRequest) -> ModelNeeds:
@@ -30,22 +33,36 @@ def fewest_input_tokens(body: dict[str, Any]) -> int:
 
     Tools, images, files and earlier reasoning are left out, as providers count them differently.
     """
-    total, pending = 0, [body.get(field) for field in _PROMPT_FIELDS]
+    if _lets_provider_shorten(body):
+        return 0
+    total = 0
+    for text in _text_slices(body):
+        words = text.split()
+        total += max(len(words), sum(map(len, words)) // _MAX_CHARACTERS_PER_TOKEN)
+        if total > _MAX_COUNTED_TOKENS:
+            break
+    return total
+
+
+def _lets_provider_shorten(body: dict[str, Any]) -> bool:
+    match body:
+        case {"truncation": "auto"}:
+            return True
+        case {"context_management": {"edits": list(edits)}}:
+            kinds = (edit.get("type") for edit in edits if isinstance(edit, dict))
+            return any(str(kind).startswith("clear_tool_uses") for kind in kinds)
+    return False
+
+
+def _text_slices(body: dict[str, Any]) -> Iterator[str]:
+    """Yield the text in slices, as the words of a large text would take many times its memory."""
+    pending = [body.get(field) for field in _PROMPT_FIELDS]
     while pending:
         value = pending.pop()
         if isinstance(value, str):
-            total += _fewest_tokens(value)
+            for start in range(0, len(value), _SLICE_CHARACTERS):
+                yield value[start : start + _SLICE_CHARACTERS]
         elif isinstance(value, list):
             pending += value
         elif isinstance(value, dict) and value.get("type") != "reasoning":
             pending += [value[field] for field in _TEXT_FIELDS if field in value]
-    return total
-
-
-def _fewest_tokens(text: str) -> int:
-    total = 0
-    # In slices, as the words of a large text would take many times its memory.
-    for start in range(0, len(text), _SLICE_CHARACTERS):
-        words = text[start : start + _SLICE_CHARACTERS].split()
-        total += max(len(words), sum(map(len, words)) // _MAX_CHARACTERS_PER_TOKEN)
-    return total

@@ -97,7 +97,7 @@ def _advice(name: str, ranking: ModelRanking) -> Iterator[str]:
                 f"`{verdict.offer.id}/{outcome.model.id}` matches, but is {needed}: "
                 f"to use it, send the header `Soba-Accept: {needed}`."
             )
-    if query.runtime and query.model:
+    if query.runtime:
         for _, offer in model_offers(ranking.offers.machines, ranking.offers.hosted):
             models = embedding_models(offer) if query.needs.embeddings else offer.models
             if model := find_model(offer, models, name):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from soba.config.provider_traits import traits_of
 from soba.core.models import CostClass
-from soba.core.offers import METERED, OfferedModel, RuntimeOffer
+from soba.core.offers import FORMAT_FEATURES, METERED, OfferedModel, RuntimeOffer
 from soba.core.results import Usage
 from soba.models.profiles import find_profile
 from soba.routing.match import embedding_models, list_ids
@@ -84,6 +84,9 @@ def price_of(model: OfferedModel, needs: ModelNeeds) -> float:
 
 def choose_model(offer: RuntimeOffer, query: ModelQuery) -> Candidate | Mismatch:
     """Return the model with which a model runtime would answer, or why it cannot."""
+    if FORMAT_FEATURES["messages"] not in (offer.features or ()):
+        # An older worker's offer may lack the larger window that its owner has set.
+        query = replace(query, needs=replace(query.needs, fewest_tokens=lambda: 0))
     needs = query.needs
     models = embedding_models(offer) if needs.embeddings else offer.models
     name = query.model or (None if needs.embeddings else offer.default_model)
@@ -96,12 +99,10 @@ def choose_model(offer: RuntimeOffer, query: ModelQuery) -> Candidate | Mismatch
         return _without_default(offer, models, query)
     cost_class = model.cost_class or offer.cost_class
     if needs.images and offer.features is UNSET:
-        # The first release's worker reports no vision, and drops what it knows a model cannot see.
+        # The first release's worker reports no vision, so only a profile can rule a model out.
         profile = find_profile(offer.id, model.id)
         if profile and profile.vision is False:
             model = replace(model, vision=False)
-        elif not query.model and (offer.id == "ollama" or offer.version):  # only Ollama has one
-            return _too_old("to say which models see images", ", or name a model that does")
     lack = needs.lack(model)
     if cost_class not in query.accept:
         if lack:  # accepting the class would not help, and it is no match that is too small
@@ -206,9 +207,9 @@ def _not_listed(
     return Mismatch("absent", f"It does not serve `{name}`. It has: {list_ids(models)}.")
 
 
-def _too_old(purpose: str, other_fix: str = "") -> Mismatch:
+def _too_old(purpose: str) -> Mismatch:
     return Mismatch(
         "old_worker",
         f"Its machine's Soba is too old {purpose}. "
-        f"Fix: run `soba update` there and restart `soba-worker`{other_fix}.",
+        "Fix: run `soba update` there and restart `soba-worker`.",
     )

@@ -21,7 +21,7 @@ class ModelNeeds(Struct, frozen=True, kw_only=True):
     most_tokens: int = 0
     """A high estimate of the input. A window of this size surely holds it."""
     fewest_tokens: Callable[[], int] = lambda: 0
-    """Counts a low estimate, which a smaller window surely cannot hold. It reads all the text."""
+    """Counts a low estimate, which a smaller window surely cannot hold. It reads the text."""
 
     def lack(self, model: OfferedModel) -> Lack | None:
         """Return a need that the model surely cannot meet. It is `size` only if that is all."""

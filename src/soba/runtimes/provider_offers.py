@@ -68,7 +68,8 @@ async def probe_provider(
         return UnavailableRuntime(name, f"Nothing answers at {redact_url(provider.base_url)}.", fix)
 
     default, embedders = _chat_default(config, endpoint, found), _offered_embedders(found)
-    if window := config.settings.window_override:  # it holds for whichever provider is opened
+    takes_window = provider.adapter == "ollama" or name == EMBEDDED
+    if takes_window and (window := config.settings.window_override):  # even if not `configured`
         models = [replace(model, context_window=window, assumed=False) for model in models]
     offered = [_offered_model(model, endpoint) for model in models]
     if default and not any(model.id in traits.spellings(default) for model in models):

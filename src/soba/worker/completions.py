@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from soba.core.budget import BudgetSpent
-from soba.core.errors import SobaError
-from soba.core.hub_protocol import CompletionChunk, StartCompletion, WorkerMessage
+from soba.core.errors import ConfigError, SobaError
+from soba.core.hub_protocol import StartCompletion, WorkerMessage
 from soba.core.offers import METERED, OfferedModel, RuntimeRequirements
 from soba.gateway.api_format import load_format
 from soba.gateway.completion import complete
@@ -33,9 +33,7 @@ async def serve_completion(state: GrantState, message: StartCompletion, send: Se
         )
         choice = grant_policy.confirm_choice(message.choice, requirements, state.offers())
         async with state.pool.borrow(state.owner_config, choice.runtime, choice.model) as runtime:
-            if refusal := _unmet_need(message.id, runtime, request):
-                await send(refusal)
-                return
+            _check_abilities(runtime, request)
             usage, reservation = CompletionUsage(), None
             if choice.cost_class in METERED:
                 request, reservation = await reserve_completion(state.budget, runtime, request)
@@ -61,19 +59,12 @@ async def serve_completion(state: GrantState, message: StartCompletion, send: Se
         await send(error_chunk(message.id, "The worker has a fault.", "internal", 500))
 
 
-def _unmet_need(
-    completion_id: str, runtime: ModelRuntime, request: InboundRequest
-) -> CompletionChunk | None:
-    """Refuse what the opened model cannot take, whatever an older or mistaken hub has matched."""
+def _check_abilities(runtime: ModelRuntime, request: InboundRequest) -> None:
+    """Raise ConfigError if the model cannot take the request's images or tools.
+
+    An older hub does not match on images. On the resulting 503, any hub tries its next match.
+    """
     needs, info = request_needs(request), runtime.info
-    model = OfferedModel(
-        info.id,
-        context_window=None if info.assumed else info.context_window,
-        tools=info.tools is not False,
-        vision=runtime.supports_images,
-    )
-    if not (lack := needs.lack(model)):
-        return None
-    # On a 503, a hub of any release tries its next match.
-    code, status = ("context_length_exceeded", 400) if lack == "size" else ("unavailable", 503)
-    return error_chunk(completion_id, needs.explain(lack, model), code, status)
+    model = OfferedModel(info.id, tools=info.tools is not False, vision=runtime.supports_images)
+    if lack := needs.lack(model):
+        raise ConfigError(needs.explain(lack, model))
