@@ -78,8 +78,9 @@ def test_the_app_the_worker_and_the_owner_each_on_a_replica(replicas, machine):
 
     # Each is several NATS messages, and the last has many pieces.
     model.play("é" * 1_500_000, Turn("word " * 2000))
-    assert ask(app, "x" * 5_000_000).json()["choices"][0]["message"]["content"] == "é" * 1_500_000
-    assert model.last["messages"][0]["content"] == "x" * 5_000_000
+    padded = "x" + " " * 5_000_000  # as many letters would exceed the window
+    assert ask(app, padded).json()["choices"][0]["message"]["content"] == "é" * 1_500_000
+    assert model.last["messages"][0]["content"] == padded
     *lines, done = ask(app, stream=True).text.removeprefix("data: ").split("\n\ndata: ")
     deltas = [json.loads(line)["choices"][0]["delta"] for line in lines]
     assert ("".join(d.get("content") or "" for d in deltas), done) == ("word " * 2000, "[DONE]\n\n")
