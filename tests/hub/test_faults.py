@@ -33,6 +33,9 @@ def test_fifty_faults(tmp_path, storage):
         """Take a note."""
         noted.append(mark)
 
+    def connections():
+        return (machine.home / "log").read_text().count("Connected")
+
     chance, noted, endings = random.Random(8), [], []
     with (
         Hub(tmp_path / "hub", **storage) as hub,
@@ -52,6 +55,7 @@ def test_fifty_faults(tmp_path, storage):
             fault = chance.choice([hub, machine, None])
             if fault:
                 fault.kill()
+                connected = connections()
                 fault.start()
             else:
                 cable.cut()
@@ -65,15 +69,7 @@ def test_fifty_faults(tmp_path, storage):
             )
             endings.append(result.status)
             if fault is machine:  # until the hub has seen the old connection end, it seems online
-                until(
-                    lambda: (
-                        (machine.home / "log")
-                        .read_text()
-                        .rstrip()
-                        .rpartition("\n")[2]
-                        .count("Connected")
-                    )
-                )
+                until(lambda before=connected: connections() > before)
         marks = [*(machine.folder / "ledger").read_text().split(), *noted]
     assert len(marks) == len(set(marks)) >= 4 * endings.count("completed") > 100
 
