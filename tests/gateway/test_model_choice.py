@@ -11,6 +11,7 @@ import openai
 import pytest
 
 from support import ollama_chat
+from support.endpoint import running_endpoint
 from support.hub import Hub, Party, until
 from support.programs import need
 from support.script import Fail
@@ -285,3 +286,12 @@ def test_codex_reads_the_list_of_models(endpoint, home, monkeypatch):
     done = subprocess.run(words, input="", capture_output=True, text=True, timeout=120)
     assert done.stdout == "Served.\n" and "failed to refresh" not in done.stderr, done.stderr
     assert '"/v1/models"' in endpoint.app.http.get("/metrics").text
+
+
+@pytest.mark.slow
+def test_a_refusal_blames_the_hubs_budget_only_if_hosted_is_accepted(tmp_path):
+    body = {"model": "absent", "messages": [{"role": "user", "content": "Hi"}]}
+    with running_endpoint(tmp_path, budget=0) as endpoint:
+        for accept, blamed in (("local", False), ("local, hosted", True)):
+            answer = endpoint.post("/v1/chat/completions", body, accept)
+            assert ("--monthly-budget" in refusal(answer, 409, "no_runtime")) == blamed

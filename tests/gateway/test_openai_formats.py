@@ -163,10 +163,12 @@ def test_the_values_in_all_returned_states_are_limited_together():
     state = encode_state(OpaqueProviderState("other", [[]] * 100_000))
     reply = {"role": "assistant", "content": "A.", "reasoning_details": [{"data": state}]}
     items = [{"type": "reasoning", "encrypted_content": state}, *HELLO]
+    thought = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": state}]}
     with serving("ollama") as (_, model):
         for name, body in (
             ("chat", {"messages": [reply] * 3}),
             ("responses", {"input": items * 3}),
+            ("messages", {"messages": [*HELLO, thought] * 3 + HELLO, "max_tokens": 100}),
         ):
             (answer,) = model.documents(name, **body)
             assert "JSON values" in answer["error"]["message"]

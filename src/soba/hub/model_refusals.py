@@ -118,6 +118,7 @@ def _passed_over(ranking: ModelRanking) -> Iterator[tuple[RejectedRuntime, bool]
     offers, query = ranking.offers, ranking.query
     outcomes = {(one.machine_id, one.offer.id): one.outcome for one in ranking.verdicts}
     is_listed = not query.runtime and query.model and not all(map(_lacks_model, ranking.verdicts))
+    hosted_matters = "hosted" in query.accept or bool(query.runtime)
     reports: dict[str, MachineInfo | MachineOffers] = {
         one.id: one for one in offers.machines if one.online
     }
@@ -132,7 +133,7 @@ def _passed_over(ranking: ModelRanking) -> Iterator[tuple[RejectedRuntime, bool]
                     reason = "It is not among the runtimes asked for."
                 yield RejectedRuntime(offer.id, reason, machine), False
         for one in report.withheld:
-            may_have_it = machine == HOSTED or not is_listed
+            may_have_it = hosted_matters if machine == HOSTED else not is_listed
             is_relevant = may_have_it and query.runtime in (None, one.id) and one.id not in RUNTIMES
             yield RejectedRuntime(one.id, f"{one.reason} Fix: {one.fix}", machine), is_relevant
     if query.runtime and query.runtime not in offers.runtime_ids():

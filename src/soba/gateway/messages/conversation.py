@@ -24,6 +24,7 @@ from soba.gateway.messages.request_types import (
     Turn,
 )
 from soba.gateway.messages.signatures import read_signature
+from soba.gateway.provider_state import check_state_sizes
 from soba.gateway.request import image_from_base64, image_from_url
 
 _NO_PDF = "This model cannot be sent a PDF. Send its text, or its pages as images."
@@ -40,6 +41,7 @@ def convert_turns(turns: Sequence[Turn]) -> list[Message]:
     A system turn stays in its place as the user's text. Most chat templates take a system message
     only at the start, and moving it there would change the prefix that a server has cached.
     """
+    check_state_sizes(_signatures(turns))
     messages: list[Message] = []
     shown = _without_cleared(turns)
     for is_reply, group in itertools.groupby(shown, lambda turn: isinstance(turn, AssistantTurn)):
@@ -49,6 +51,14 @@ def convert_turns(turns: Sequence[Turn]) -> list[Message]:
         elif (reply := _reply(blocks)).text.strip() or reply.calls:
             messages.append(reply)
     return messages
+
+
+def _signatures(turns: Sequence[Turn]) -> Iterator[str]:
+    for turn in turns:
+        for block in as_blocks(turn.content):
+            match block:
+                case ThinkingBlock(signature=signature) | RedactedThinkingBlock(data=signature):
+                    yield signature
 
 
 def _without_cleared(turns: Sequence[Turn]) -> Iterator[Turn]:
