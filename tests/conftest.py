@@ -117,3 +117,17 @@ def old_release(tmp_path_factory):
         pytest.skip("The clone lacks the release's commit.")
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return {"PYTHONPATH": str(folder / "src")}
+
+
+@pytest.fixture
+def new_page():
+    """Opens a page of Chromium, each in a profile of its own."""
+    from support.browser import chromium
+
+    with chromium() as opener:
+        yield opener
+
+
+@pytest.fixture
+def page(new_page):
+    return new_page()

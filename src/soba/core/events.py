@@ -144,6 +144,8 @@ class ToolFinished(Event, tag="tool_finished", omit_defaults=True, dict=True):
     """The lines that a read returned, or how much a search found."""
     changed: tuple[str, ...] = ()
     """The files that the call changed."""
+    denied: bool = False
+    """True if the call was not run, because the user, the policy or a hook refused it."""
 
     def uncut_text(self) -> str:
         """The result with whatever was cut from `text` for the model, as far as that was kept.

@@ -185,6 +185,11 @@ class WorkerStatus(Struct, frozen=True, tag="status"):
     """The later additions to the protocol that the worker understands."""
     detected: tuple[str, ...] = ()
     """The ids of the latest `DetectOffers` that `report` answers."""
+    chosen_models: dict[str, str] | None = None
+    """The default model that the owner has chosen, for each offer that has such a choice.
+
+    It may be one that the runtime no longer lists. An older worker does not say, which is None.
+    """
 
 
 class EventBatch(Struct, frozen=True, tag="events"):

@@ -41,6 +41,8 @@ def list_keys(db: sa.Connection, app_id: str) -> list[dict[str, Any]]:
             "id": key.id,
             "created_at": int(key.created),
             "revoked_at": key.revoked and int(key.revoked),
+            "prefix": key.prefix,
+            "last_used_at": key.last_used and int(key.last_used),
         }
         for key in found
     ]

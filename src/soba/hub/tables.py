@@ -39,6 +39,8 @@ keys = Table(
     Column("hash", Text, nullable=False, unique=True),
     Column("created", Double, nullable=False),
     Column("revoked", Double),
+    Column("prefix", Text),
+    Column("last_used", Double),
 )
 
 # Pairing codes, sign-in links and browsers' cookies. With no app, one is the operator's; a pairing
@@ -131,6 +133,8 @@ runs = Table(
     # The app's labels, as JSON. They are not in `request`, which is sent to the machine.
     Column("metadata", LargeBinary),
     Column("erased", Boolean),
+    # The start of the prompt, for lists and searches. It is content, and goes with `request`.
+    Column("title", Text),
     Index("runs_by_key", "app_id", "idempotency_key", unique=True),
     Index("runs_by_machine", "machine_id", "finished"),
     Index("runs_by_session", "session_id", "created"),
