@@ -8,8 +8,8 @@ from soba.hub.billing import current_month
 from soba.hub.tables import apps, keys, reservations, spending
 
 
-def list_apps(db: sa.Connection) -> list[dict[str, Any]]:
-    """List every app, oldest first, with its limits and its hosted spending this month."""
+def list_apps(db: sa.Connection, only_id: str | None = None) -> list[dict[str, Any]]:
+    """List the apps, oldest first, with their limits and their hosted spending this month."""
     this_month = (
         (spending.c.app_id == apps.c.id)
         & (spending.c.month == current_month())
@@ -24,7 +24,7 @@ def list_apps(db: sa.Connection) -> list[dict[str, Any]]:
     query = sa.select(
         *(apps.c.id, apps.c.name, apps.c.monthly_budget, spent, apps.c.rate_limit),
         *(apps.c.user_budget, reserved.label("reserved")),
-    )
+    ).where(sa.true() if only_id is None else apps.c.id == only_id)
     return [
         dict(row)
         for row in db.execute(

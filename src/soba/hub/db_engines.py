@@ -76,6 +76,8 @@ def _open_sqlite(path: Path) -> sa.Engine:
         connection.isolation_level = None
         for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "secure_delete=ON"):
             connection.execute(f"PRAGMA {pragma}")
+        # SQLite's own knows only ASCII, and searches ignore case in every script.
+        connection.create_function("lower", 1, str.lower, deterministic=True)
 
     @sa.event.listens_for(engine, "begin")
     def begin(connection: sa.Connection) -> None:

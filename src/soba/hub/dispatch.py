@@ -105,8 +105,11 @@ def store_reply(
     ok: bool,
     text: str,
     images: tuple[bytes, ...] = (),
-) -> None:
-    """Store the answer to a tool call (by id) or a question (by `seq`). The first one counts."""
+) -> bool:
+    """Store the answer to a tool call (by id) or a question (by `seq`).
+
+    Only the first one counts. Returns whether this is it.
+    """
     selector = (
         {"seq": call_id_or_seq} if isinstance(call_id_or_seq, int) else {"call_id": call_id_or_seq}
     )
@@ -120,9 +123,8 @@ def store_reply(
         raise ApiError(400, "invalid_request", f"`images` is not valid: {error}.") from error
     text = text_to_send(text, images)
     answer = msgspec.json.encode(ToolOrApprovalReply(run.id, wait.call_id, kind, ok, text, images))
-    db.execute(
-        waits.update().filter_by(run_id=run.id, seq=wait.seq, reply=None).values(reply=answer)
-    )
+    unanswered = waits.update().filter_by(run_id=run.id, seq=wait.seq, reply=None)
+    return db.execute(unanswered.values(reply=answer)).rowcount > 0
 
 
 def cancel_run(

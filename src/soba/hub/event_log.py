@@ -152,7 +152,18 @@ def has_type(types: Iterable[str]) -> sa.ColumnElement[bool]:
 def read_events(
     db: sa.Connection, run_id: str, after: int = 0, *, previews: bool = True
 ) -> Iterator[tuple[int, bytes]]:
-    """Yield the `seq` and the JSON of each of a run's stored events after `after`, in order.
+    """Yield the `seq` and the JSON of each of a run's stored events after `after`, in order."""
+    for seq, data, parts in read_rows(db, run_id, after, previews=previews):
+        if parts:
+            yield from (event for event in _unpack(seq, data, parts) if event[0] > after)
+        else:
+            yield seq, data
+
+
+def read_rows(
+    db: sa.Connection, run_id: str, after: int = 0, *, previews: bool = True
+) -> Iterator[sa.Row[int, bytes, bytes | None]]:
+    """Yield the `seq`, `data` and `parts` of each of a run's rows after `after`, in order.
 
     About 1 MiB is loaded at a time, and only as the caller asks for more.
     """
@@ -167,10 +178,5 @@ def read_events(
             if (size := size + length) > _MAX_PAGE_BYTES:
                 break
             until = seq
-        where = {"run": run_id, "after": after, "until": until}
-        for seq, data, parts in db.execute(rows, where).all():
-            if parts:
-                yield from (event for event in _unpack(seq, data, parts) if event[0] > after)
-            else:
-                yield seq, data
+        yield from db.execute(rows, {"run": run_id, "after": after, "until": until}).all()
         after = until

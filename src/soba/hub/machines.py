@@ -83,7 +83,7 @@ def find_owned(
 def describe(row: sa.Row[Any]) -> MachineInfo:
     """Convert a machine's row to the form that the API and the pages show."""
     shared = row.user_id is None
-    status = _status_of(row)
+    status = status_of(row)
     reported, grant = (status.report, status.grant) if status else (MachineOffers(), None)
     online = row.online_until > time.time()
     # The first release did not record it, but ended the lease when the connection closed.
@@ -93,7 +93,7 @@ def describe(row: sa.Row[Any]) -> MachineInfo:
     )
 
 
-def _status_of(row: sa.Row[Any]) -> WorkerStatus | None:
+def status_of(row: sa.Row[Any]) -> WorkerStatus | None:
     """Return a machine's last status, less the offers that it may not make."""
     if not (stored := row.status):
         return None
@@ -147,7 +147,7 @@ def connections_to_ask(rows: list[sa.Row[Any]]) -> list[tuple[str, str]]:
         for row in rows
         if row.connection
         and row.online_until > time.time()
-        and (status := _status_of(row))
+        and (status := status_of(row))
         and DETECT_FEATURE in status.features
     ]
 

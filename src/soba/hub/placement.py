@@ -18,7 +18,7 @@ from soba.hub.errors import ApiError, not_found
 from soba.hub.event_log import append_events
 from soba.hub.machines import HOSTED
 from soba.hub.run_endings import finish
-from soba.hub.runs import SELECT_RUNS, RunRow, find, load_request
+from soba.hub.runs import SELECT_RUNS, RunRow, find, load_request, make_title
 from soba.hub.tables import runs, sessions
 from soba.routing.failover import (
     failover_notice,
@@ -84,6 +84,7 @@ def create(
             request_hash=fingerprint,
             request=msgspec.json.encode(replace(request, metadata=None)),
             metadata=msgspec.json.encode(request.metadata) if request.metadata else None,
+            title=make_title(request.prompt),
             attempt=1,
             tried="",
             acted=False,

@@ -57,6 +57,6 @@ def delete_content(db: sa.Connection, run_ids: Sequence[str]) -> None:
     """Delete the requests, results, metadata, events and files of runs that have ended."""
     # First, as this locks the rows against whoever is adding to them.
     change = runs.update().where(runs.c.id.in_(run_ids))
-    db.execute(change.values(request=None, result=None, metadata=None))
+    db.execute(change.values(request=None, title=None, result=None, metadata=None))
     db.execute(events.delete().where(events.c.run_id.in_(run_ids)))
     file_store.delete(db, files.c.run_id.in_(run_ids))

@@ -9,11 +9,14 @@ import msgspec
 import sqlalchemy as sa
 
 from soba.core.hub_protocol import RunRequest
+from soba.core.text import strip_control_characters
 from soba.hub.errors import not_found
 from soba.hub.tables import runs
 
 RunRow = sa.Row[*tuple[Any, ...]]
 """A row of `SELECT_RUNS`."""
+
+_TITLE_CHARACTERS = 300
 
 # Without the request, which can be large. `has_content` says whether the content is still stored.
 SELECT_RUNS = sa.select(
@@ -47,6 +50,12 @@ def load_request(db: sa.Connection, run: RunRow) -> RunRequest | None:
     """Return the request that started a run, or None if its content has been deleted."""
     stored = db.scalar(sa.select(runs.c.request).filter_by(id=run.id))
     return msgspec.json.decode(stored, type=RunRequest) if stored else None
+
+
+def make_title(prompt: str) -> str:
+    """Return the start of a prompt on one line, as the `title` column holds it."""
+    line = " ".join(strip_control_characters(prompt[: 10 * _TITLE_CHARACTERS]).split())
+    return line if len(line) <= _TITLE_CHARACTERS else f"{line[: _TITLE_CHARACTERS - 1]}…"
 
 
 def find_and_lock(db: sa.Connection, run_id: str) -> RunRow | None:

@@ -17,12 +17,13 @@ from starlette.responses import Response
 from starlette.routing import Route, WebSocketRoute
 
 from soba.core.hub_protocol import MAX_MESSAGE_BYTES
-from soba.hub import dispatch, hosted_worker, kept_files, pages, queue_deadlines, retention
+from soba.hub import dispatch, hosted_worker, kept_files, queue_deadlines, retention
 from soba.hub.database import Database, DatabaseUnavailable
 from soba.hub.errors import ApiError
 from soba.hub.hosted_offers import HostedOffers
 from soba.hub.http import error_response, get_hub, json_response
 from soba.hub.openapi_document import build_openapi_document
+from soba.hub.pages.routes import ROUTES as PAGE_ROUTES
 from soba.hub.routes import OPERATIONS, ApiOperation
 from soba.hub.state import Hub
 from soba.hub.unknown_routes import ROUTING_ERROR_HANDLERS
@@ -104,7 +105,7 @@ def create_app(hub: Hub, connections: WorkerConnections) -> Starlette:
         Route("/healthz", _health),
         Route("/metrics", _metrics),
         Route("/openapi.json", _openapi),
-        *pages.ROUTES,
+        *PAGE_ROUTES,
     ]
     handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect, Exception), error_response)
     app = Starlette(routes=routes, exception_handlers={**handlers, **ROUTING_ERROR_HANDLERS})

@@ -47,13 +47,16 @@ def issue(db: sa.Connection, kind: TicketKind, owner: TicketOwner) -> str:
 
 
 def find_owner(
-    db: sa.Connection, kind: TicketKind, secret: str, *, consume: bool
+    db: sa.Connection, kind: TicketKind, secret: str, *, consume: bool, seconds_left: float = 0
 ) -> TicketOwner | None:
-    """Return the owner of a valid ticket, or None. With `consume`, also delete the ticket."""
+    """Return the owner of a ticket that is valid for `seconds_left` more, or None.
+
+    With `consume`, also delete the ticket.
+    """
     valid = (
         tickets.c.hash == _hash(kind, secret),
         tickets.c.kind == kind,
-        tickets.c.expires > time.time(),
+        tickets.c.expires > time.time() + seconds_left,
         ~sa.exists().where(keys.c.id == tickets.c.key_id, keys.c.revoked.is_not(None)),
     )
     owner_columns = (tickets.c.app_id, tickets.c.user_id, tickets.c.key_id)

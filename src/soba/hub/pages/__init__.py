@@ -1,0 +1,1 @@
+"""The web pages of machine owners and of the hub's operator, rendered on the server."""
