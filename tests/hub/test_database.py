@@ -7,7 +7,7 @@ import sqlite3
 import pytest
 import sqlalchemy as sa
 
-from soba.hub import accounts
+from soba.hub import admin
 from soba.hub.database import Database, DatabaseUnavailable
 from soba.hub.prepared_statement import PreparedStatement
 from soba.hub.tables import apps
@@ -31,7 +31,7 @@ def test_a_prepared_statement_gives_what_sqlalchemy_would(tmp_path, storage):
     with opened(tmp_path, storage) as database, database.engine.begin() as db:
         assert prepared.first(db, other="b") is None
         for limit, name in enumerate(("a", "b", "c'; --", "d", "e"), 1):
-            accounts.create_app(db, name, 1.5, limit)
+            admin.create_app(db, name, 1.5, rate_limit=limit)
         rows = prepared.execute(db, other="b")
         assert rows == db.execute(query, {"other": "b"}).all()
         assert rows == [("c'; --", 3.0, None), ("d", 3.0, None)] and rows[1].name == "d"
@@ -49,7 +49,7 @@ def test_a_failed_transaction_is_undone_and_wakes_no_listener(tmp_path, storage)
 
     async def scenario(database):
         database.on_commit("renamed", lambda: heard.append(True))
-        await database.run(accounts.create_app, "Shop", 1, 1)
+        await database.run(admin.create_app, "Shop")
         await database.run(rename, "Store")
         assert await database.run(NAMES.execute) == [("Store",)] and heard == [True]
         with pytest.raises(sa.exc.IntegrityError) as raised:
@@ -63,7 +63,7 @@ def test_a_failed_transaction_is_undone_and_wakes_no_listener(tmp_path, storage)
 
 def test_a_locked_sqlite_file_is_unavailable_until_it_is_free(tmp_path):
     async def scenario(database, other):
-        await database.run(accounts.create_app, "Shop", 1, 1)
+        await database.run(admin.create_app, "Shop")
         await database.run(lambda db: db.exec_driver_sql("PRAGMA busy_timeout=0").close())
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(DatabaseUnavailable):

@@ -12,7 +12,7 @@ from soba.core.budget import RequestSize
 from soba.core.models import Pricing
 from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
-from soba.hub import accounts, billing, reservations, tables, usage
+from soba.hub import admin, billing, reservations, tables, usage
 from soba.hub.database import Database
 
 
@@ -50,7 +50,7 @@ def test_a_completion_on_a_machine_counts_once_if_it_commits_twice(db):
 
 
 def test_each_step_may_commit_twice_and_belongs_to_the_month_of_its_start(db, monkeypatch):
-    app_id, _ = accounts.create_app(db, "Shop", 1, 1)
+    app_id = admin.create_app(db, "Shop", 1).id
     monkeypatch.setattr(billing, "current_day", lambda: "2030-01-31")
     monkeypatch.setattr(reservations, "LEASE_SECONDS", -1)
     for _ in range(2):
@@ -70,7 +70,7 @@ def test_each_step_may_commit_twice_and_belongs_to_the_month_of_its_start(db, mo
 
 
 def test_reserved_dollars_lower_a_limit_only_to_what_is_useful(db):
-    app_id, _ = accounts.create_app(db, "Shop", 1, 1)
+    app_id = admin.create_app(db, "Shop", 1).id
 
     def reserve(name, max_output, last_try=False):
         return reservations.reserve(db, request(app_id, name, max_output), last_try)

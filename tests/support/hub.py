@@ -126,8 +126,8 @@ class Hub(Party):
 
 
 class App:
-    def __init__(self, hub, id, key):
-        self.hub, self.id, self.key = hub, id, key
+    def __init__(self, hub, id, key, key_id=None):
+        self.hub, self.id, self.key, self.key_id = hub, id, key, key_id
         headers = {"Authorization": f"Bearer {key}"}
         self.http = httpx2.Client(
             base_url=hub.url, headers=headers, trust_env=False, verify=False, timeout=60

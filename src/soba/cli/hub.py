@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import shlex
+import sys
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -148,12 +150,14 @@ def _parser() -> CommandParser:
     add_command(keys, "create", "give an app another key", "APP")
     add_command(keys, "rotate", "revoke a key, and print the one that replaces it", "KEY_ID")
     add_command(keys, "revoke", "revoke a key", "KEY_ID")
-    add_command(
+    pair = add_command(
         commands, "pair", "print a code for a machine that serves all of an app's users", "APP"
     )
-    add_command(commands, "link", "print a sign-in link for the operator").add_argument(
-        "--url", help="the hub's address; by default where its SQLite file was last served"
-    )
+    link = add_command(commands, "link", "print a sign-in link for the operator")
+    for command in (pair, link):
+        command.add_argument(
+            "--url", help="the hub's address; by default where its SQLite file was last served"
+        )
     add_command(commands, "move", "copy a stopped hub's file into an empty database").add_argument(
         "--to", metavar="URL", help="postgresql://…; by default SOBA_HUB_DATABASE"
     )
@@ -185,9 +189,8 @@ def main(arguments: list[str]) -> int:
     if file and not (creates_database or file.is_file()):
         raise ConfigError(f"There is no hub at {file}. Start one: soba hub serve")
     url_file = file and file.with_name(f"{file.name}.url")
-    if parsed.command == "link" and not parsed.url:
-        saved_url = url_file and url_file.is_file() and url_file.read_text().strip()
-        parsed.url = saved_url or f"http://127.0.0.1:{DEFAULT_PORT}"
+    if parsed.command in ("link", "pair") and not parsed.url and url_file and url_file.is_file():
+        parsed.url = url_file.read_text().strip()
     with contextlib.closing(Database(address)) as database:
         if parsed.command == "serve":
             from soba.cli.hub_serve import serve
@@ -218,12 +221,7 @@ def _run_admin_command(
         app_id = app.id if app else ""
         match parsed.command, getattr(parsed, "action", None):
             case "app", "create":
-                if not (parsed.name.strip() and parsed.name.isprintable()) or parsed.name[200:]:
-                    raise ConfigError("An app's name is 1 to 200 characters that can be printed.")
-                rate = parsed.rate_limit or accounts.DEFAULT_RATE_LIMIT
-                app_id, key = accounts.create_app(db, parsed.name, parsed.monthly_budget or 0, rate)
-                admin.set_user_budget(db, app_id, getattr(parsed, "user_budget", None))
-                return {"id": app_id, "key": key} | _change_webhook(db, app_id, parsed)
+                return _create_app(db, parsed)
             case "app", "set":
                 admin.set_limits(db, app_id, parsed.monthly_budget, parsed.rate_limit)
                 if "user_budget" in parsed:
@@ -240,9 +238,35 @@ def _run_admin_command(
                 app_id = app_id or accounts.revoke_key(db, parsed.key_id)
                 return dict(zip(("id", "key"), accounts.create_key(db, app_id), strict=True))
             case "pair", _:
-                return {"code": tickets.issue(db, "pairing", tickets.TicketOwner(app_id))}
+                return _issue_pairing_code(db, app_id, parsed.url)
         token = tickets.issue(db, "link", tickets.TicketOwner())
-        return {"url": f"{parsed.url.rstrip('/')}/sign-in/{token}"}
+        url = parsed.url or f"http://127.0.0.1:{DEFAULT_PORT}"
+        return {"url": f"{url.rstrip('/')}/sign-in/{token}"}
+
+
+def _create_app(db: "sa.Connection", parsed: argparse.Namespace) -> dict[str, str]:
+    from soba.hub import admin
+
+    budgets = parsed.monthly_budget or 0, getattr(parsed, "user_budget", None)
+    app = admin.create_app(db, parsed.name, *budgets, parsed.rate_limit)
+    secret = _change_webhook(db, app.id, parsed)
+    if app.name_is_taken:
+        print(
+            f"Warning: another app is also named {parsed.name}. "
+            f"In commands, name this one by its id, {app.id}.",
+            file=sys.stderr,
+        )
+    return {"id": app.id, "key": app.key, "key_id": app.key_id} | secret
+
+
+def _issue_pairing_code(db: "sa.Connection", app_id: str, url: str | None) -> dict[str, str]:
+    """Return a shared machine's code and, if the hub's address is known, the command to run."""
+    from soba.hub import tickets
+
+    code = tickets.issue(db, "pairing", tickets.TicketOwner(app_id))
+    if not url:
+        return {"code": code}
+    return {"code": code, "command": shlex.join(["soba-worker", "connect", url.rstrip("/"), code])}
 
 
 def _list_apps(db: "sa.Connection") -> list[dict[str, Any]]:

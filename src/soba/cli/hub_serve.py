@@ -15,7 +15,7 @@ from soba.config.extras import require_extra
 from soba.config.loader import Config, load
 from soba.config.providers import env_value
 from soba.core.errors import ConfigError
-from soba.hub import accounts, machine_leases, machines, server, tables, tickets
+from soba.hub import accounts, admin, machine_leases, machines, server, tables, tickets
 from soba.hub.database import Database
 from soba.hub.state import Hub, HubOptions
 from soba.system import tracing
@@ -151,7 +151,8 @@ async def _pair_this_machine(hub: Hub, address: str) -> str:
         if app_id := db.scalar(sa.select(tables.apps.c.id).filter_by(name=_LOCAL_APP_NAME)):
             key = accounts.create_key(db, app_id)[1]
         else:
-            app_id, key = accounts.create_app(db, _LOCAL_APP_NAME, 0, accounts.DEFAULT_RATE_LIMIT)
+            app = admin.create_app(db, _LOCAL_APP_NAME)
+            app_id, key = app.id, app.key
         return key, tickets.issue(db, "pairing", tickets.TicketOwner(app_id))
 
     key, code = await hub.db.run(prepare)

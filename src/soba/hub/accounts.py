@@ -1,4 +1,4 @@
-"""Apps and their API keys: creation, revocation, authentication and rate limits."""
+"""Apps' API keys: creation, revocation, authentication and rate limits."""
 
 import hashlib
 import secrets
@@ -14,6 +14,9 @@ from soba.hub.tables import apps, keys
 
 DEFAULT_RATE_LIMIT = 6000
 KEY_PREFIX = "soba_"
+_SHOWN_CHARACTERS = len(KEY_PREFIX) + 4
+_LAST_USED_SECONDS = 30
+"""How stale a key's `last_used` may become before a request writes it again."""
 
 
 class ApiCaller(Struct, frozen=True):
@@ -33,14 +36,6 @@ def sha256_hex(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
-def create_app(db: sa.Connection, name: str, budget: float, rate_limit: int) -> tuple[str, str]:
-    """Create an app, and return its id and its first API key."""
-    app_id = new_id("app")
-    fields = {"monthly_budget": budget, "rate_limit": rate_limit, "rate_minute": 0, "rate_count": 0}
-    db.execute(apps.insert().values(id=app_id, name=name, created=time.time(), **fields))
-    return app_id, create_key(db, app_id)[1]
-
-
 def find_app(db: sa.Connection, id_or_name: str) -> sa.Row[Any]:
     """Look up an app by its id, or by a name that no other app has."""
     found = db.execute(
@@ -54,11 +49,10 @@ def find_app(db: sa.Connection, id_or_name: str) -> sa.Row[Any]:
 
 
 def create_key(db: sa.Connection, app_id: str) -> tuple[str, str]:
-    """Create an API key, and return its id and the key. Only the key's hash is stored."""
+    """Create an API key, and return its id and the key. Only its hash and prefix are stored."""
     key_id, key = new_id("key"), f"{KEY_PREFIX}{secrets.token_urlsafe(32)}"
-    db.execute(
-        keys.insert().values(id=key_id, app_id=app_id, hash=sha256_hex(key), created=time.time())
-    )
+    stored = {"hash": sha256_hex(key), "prefix": key[:_SHOWN_CHARACTERS]}
+    db.execute(keys.insert().values(id=key_id, app_id=app_id, created=time.time(), **stored))
     return key_id, key
 
 
@@ -72,7 +66,7 @@ def revoke_key(db: sa.Connection, key_id: str) -> str:
 
 
 _KEY_BY_HASH = PreparedStatement(
-    sa.select(keys.c.app_id, keys.c.id).where(
+    sa.select(keys.c.app_id, keys.c.id, keys.c.last_used).where(
         keys.c.hash == sa.bindparam("hash"), keys.c.revoked.is_(None)
     )
 )
@@ -98,15 +92,22 @@ def authenticate(db: sa.Connection, key: str, rate_limited: bool = True) -> ApiC
     """Check an API key and, if `rate_limited`, count the request against the app's limit."""
     if not (found := _KEY_BY_HASH.first(db, hash=sha256_hex(key))):
         raise ApiError(401, "invalid_api_key", "The key is missing, wrong or revoked.")
+    caller, now = ApiCaller(found.app_id, found.id), time.time()
+    if is_stale := abs(now - (found.last_used or 0)) > _LAST_USED_SECONDS:
+        # A key from an earlier release gets its prefix here, the only place that sees it again.
+        change = keys.update().filter_by(id=found.id, last_used=found.last_used)
+        db.execute(change.values(last_used=now, prefix=key[:_SHOWN_CHARACTERS]))
     if not rate_limited:
-        return ApiCaller(*found)
-    minute, second = divmod(int(time.time()), 60)
+        return caller
+    minute, second = divmod(int(now), 60)
     statement = _COUNT_REQUEST_ASYNC_COMMIT if db.dialect.name == "postgresql" else _COUNT_REQUEST
     app = statement.first(db, app=found.app_id, minute=minute)
     if app.rate_count > app.rate_limit:
+        if is_stale:
+            db.commit()  # or the error would roll the key's use back
         message = f"This app may make {app.rate_limit} requests a minute."
         raise ApiError(429, "rate_limit_exceeded", message, retry_after=60 - second)
-    return ApiCaller(*found)
+    return caller
 
 
 def is_key_active(db: sa.Connection, caller: ApiCaller) -> bool:

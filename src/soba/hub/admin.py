@@ -1,11 +1,56 @@
 """The operator's queries and updates, shared by the command line and the web pages."""
 
+import time
 from typing import Any
 
 import sqlalchemy as sa
+from msgspec import Struct
 
+from soba.hub import accounts
 from soba.hub.billing import current_month
+from soba.hub.errors import ApiError
 from soba.hub.tables import apps, keys, reservations, spending
+
+_MAX_NAME_CHARACTERS = 200
+
+
+class NewApp(Struct, frozen=True):
+    """An app that has just been created, with its first key."""
+
+    id: str
+    key: str
+    key_id: str
+    name_is_taken: bool
+    """Whether another app has the same name, so that commands need this one's id."""
+
+
+def create_app(
+    db: sa.Connection,
+    name: str,
+    monthly_budget: float = 0,
+    user_budget: float | None = None,
+    rate_limit: int | None = None,
+) -> NewApp:
+    """Create an app and its first key. Raises ApiError if the name is not valid."""
+    if not (name.strip() and name.isprintable()) or len(name) > _MAX_NAME_CHARACTERS:
+        message = f"An app's name is 1 to {_MAX_NAME_CHARACTERS} characters that can be printed."
+        raise ApiError(400, "invalid_request", message)
+    name_is_taken = db.scalar(sa.select(apps.c.id).filter_by(name=name).limit(1)) is not None
+    app_id = accounts.new_id("app")
+    db.execute(
+        apps.insert().values(
+            id=app_id,
+            name=name,
+            monthly_budget=monthly_budget,
+            user_budget=user_budget,
+            rate_limit=rate_limit or accounts.DEFAULT_RATE_LIMIT,
+            rate_minute=0,
+            rate_count=0,
+            created=time.time(),
+        )
+    )
+    key_id, key = accounts.create_key(db, app_id)
+    return NewApp(app_id, key, key_id, name_is_taken)
 
 
 def list_apps(db: sa.Connection) -> list[dict[str, Any]]:
@@ -34,7 +79,7 @@ def list_apps(db: sa.Connection) -> list[dict[str, Any]]:
 
 
 def list_keys(db: sa.Connection, app_id: str) -> list[dict[str, Any]]:
-    """List the ids and dates of an app's keys, including revoked ones."""
+    """List the ids, prefixes and dates of an app's keys, including revoked ones."""
     found = db.execute(keys.select().filter_by(app_id=app_id).order_by(keys.c.created))
     return [
         {
