@@ -93,7 +93,7 @@ def test_names_and_needs(tmp_path):
         refusal(ask("codex/gpt-5.5"), 400, "agent_runtime")
         message = refusal(ask("ollama/only", accept=both), 409, "no_runtime")
         assert "send `house/ollama/only`" in message
-        assert "broken: It is not offered" in refusal(
+        assert "broken: The hub's provider is unavailable" in refusal(
             ask("broken/x", accept=both), 409, "no_runtime"
         )
 

@@ -10,30 +10,34 @@ from soba.hub.errors import ApiError
 from soba.hub.tables import keys
 
 
-async def test_a_keys_use_is_written_at_first_and_then_seldom(tmp_path, storage):
-    with contextlib.closing(Database(storage.get("database", str(tmp_path / "hub.db")))) as db:
+def test_a_keys_use_is_written_at_first_and_then_seldom(tmp_path, storage):
+    address = storage.get("database", str(tmp_path / "hub.db"))
+    with contextlib.closing(Database(address)) as database:
 
-        async def use():
-            await db.run_autocommit(lambda one: accounts.authenticate(one, app.key))
+        def transact(work, *arguments, **keywords):
+            with database.engine.begin() as db:
+                return work(db, *arguments, **keywords)
 
-        async def stored():
-            return await db.run(lambda one: one.execute(keys.select()).one())
+        def use():
+            transact(accounts.authenticate, app.key)
+            return stored()
 
-        async def change(**values):
-            await db.run(lambda one: one.execute(keys.update().values(**values)))
+        def stored():
+            return transact(lambda db: db.execute(keys.select()).one())
 
-        app = await db.run(admin.create_app, "Shop")
-        await change(prefix=None)  # as an earlier release left it
-        assert (await stored()).last_used is None
-        await use()
-        first = await stored()
+        def change(**values):
+            transact(lambda db: db.execute(keys.update().values(**values)))
+
+        app = transact(admin.create_app, "Shop")
+        change(prefix=None)  # as an earlier release left it
+        assert stored().last_used is None
+        first = use()
         assert first.prefix == app.key[:9] and first.last_used >= first.created
-        await change(last_used=first.last_used + 10)
-        await use()
-        assert (await stored()).last_used == first.last_used + 10
+        change(last_used=first.last_used + 10)
+        assert use().last_used == first.last_used + 10
 
-        await change(last_used=first.last_used - 60)
-        await db.run(admin.set_limits, app.id, None, 0)
+        change(last_used=first.last_used - 60)
+        transact(admin.set_limits, app.id, None, 0)
         with pytest.raises(ApiError, match="requests a minute"):
-            await use()
-        assert (await stored()).last_used >= first.last_used
+            use()
+        assert stored().last_used >= first.last_used

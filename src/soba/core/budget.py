@@ -91,7 +91,8 @@ class Reservation(Protocol):
         """Replace the amount with the request's real cost. Call it exactly once.
 
         It neither blocks nor raises, so that a cancelled task can call it. `used` has the same
-        cost, or None for an unknown one, and the tokens for a hub's daily usage.
+        cost, or None for an unknown one, and the tokens for a hub's daily usage. It is left
+        out for a request that got no answer and was free, which a hub does not count.
         """
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from msgspec import Struct
 
+from soba.hub.ending_causes import Ending
 from soba.hub.errors import ApiError, not_found
 from soba.hub.prepared_statement import PreparedStatement
 from soba.hub.tables import apps, keys
@@ -15,6 +16,7 @@ from soba.hub.tables import apps, keys
 DEFAULT_RATE_LIMIT = 6000
 KEY_PREFIX = "soba_"
 _SHOWN_CHARACTERS = len(KEY_PREFIX) + 4
+_BAD_KEY = 401, "invalid_api_key", "The key is missing, wrong or revoked."
 _LAST_USED_SECONDS = 30
 """How stale a key's `last_used` may become before a request writes it again."""
 
@@ -24,6 +26,16 @@ class ApiCaller(Struct, frozen=True):
 
     app_id: str
     key_id: str
+
+
+class CallerRefused(ApiError):
+    """The refusal of a known app's request, for its revoked key or its rate limit."""
+
+    def __init__(
+        self, app_id: str, cause: str, status: int, code: str, message: str, wait: int | None = None
+    ) -> None:
+        super().__init__(status, code, message, retry_after=wait, ending=Ending(cause))
+        self.app_id = app_id
 
 
 def new_id(prefix: str) -> str:
@@ -66,9 +78,7 @@ def revoke_key(db: sa.Connection, key_id: str) -> str:
 
 
 _KEY_BY_HASH = PreparedStatement(
-    sa.select(keys.c.app_id, keys.c.id, keys.c.last_used).where(
-        keys.c.hash == sa.bindparam("hash"), keys.c.revoked.is_(None)
-    )
+    sa.select(*keys.c["app_id", "id", "last_used", "revoked"]).filter_by(hash=sa.bindparam("hash"))
 )
 # A replica whose clock is a moment behind counts towards the minute that another has begun.
 _SAME_MINUTE = (apps.c.rate_minute - sa.bindparam("minute")).between(0, 1)
@@ -91,7 +101,9 @@ _COUNT_REQUEST_ASYNC_COMMIT = PreparedStatement(
 def authenticate(db: sa.Connection, key: str, rate_limited: bool = True) -> ApiCaller:
     """Check an API key and, if `rate_limited`, count the request against the app's limit."""
     if not (found := _KEY_BY_HASH.first(db, hash=sha256_hex(key))):
-        raise ApiError(401, "invalid_api_key", "The key is missing, wrong or revoked.")
+        raise ApiError(*_BAD_KEY)
+    if found.revoked is not None:
+        raise CallerRefused(found.app_id, "revoked_key", *_BAD_KEY)
     caller, now = ApiCaller(found.app_id, found.id), time.time()
     if is_stale := abs(now - (found.last_used or 0)) > _LAST_USED_SECONDS:
         # A key from an earlier release gets its prefix here, the only place that sees it again.
@@ -106,7 +118,8 @@ def authenticate(db: sa.Connection, key: str, rate_limited: bool = True) -> ApiC
         if is_stale:
             db.commit()  # or the error would roll the key's use back
         message = f"This app may make {app.rate_limit} requests a minute."
-        raise ApiError(429, "rate_limit_exceeded", message, retry_after=60 - second)
+        code = "rate_limit_exceeded"
+        raise CallerRefused(found.app_id, code, 429, code, message, 60 - second)
     return caller
 
 

@@ -14,6 +14,7 @@ from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
 from soba.core.request_usage import RequestUsage
 from soba.core.results import Usage
 from soba.hub import usage
+from soba.hub.ending_causes import Ending
 from soba.hub.prepared_statement import PreparedStatement
 from soba.hub.runs import RunRow
 from soba.hub.tables import apps, reservations, spending, user_spending
@@ -43,6 +44,17 @@ class Balance(Struct, frozen=True):
     def owner(self) -> str:
         """Whose budget it is, for a message."""
         return "app" if self.user is None else "user"
+
+    @property
+    def spent_cause(self) -> str:
+        """The cause of an ending for which this budget has too little left."""
+        return "app_budget" if self.user is None else "user_budget"
+
+
+class WithheldProvider(UnavailableRuntime, frozen=True):
+    """A hosted provider that cannot serve. Its `reason` and `fix` are fit to show to an app."""
+
+    ending: Ending
 
 
 def month_of(seconds: float) -> str:
@@ -107,6 +119,11 @@ _BALANCES = PreparedStatement(
 )
 
 
+def is_counted(used: RequestUsage, *, answered: bool) -> bool:
+    """Whether a request counts: the model answered it, at least in part, or it may be billed."""
+    return answered or used != RequestUsage(cost=0.0)
+
+
 def record_request(db: sa.Connection, key: UsageKey, used: RequestUsage, count: int = 1) -> None:
     """Add one model request to its app's and its user's totals. A `count` of -1 takes it back."""
     if used.cost is not None:
@@ -169,7 +186,7 @@ def affordable_offers(
             reason = f"The {spent.owner} has no budget left."
             flag = "--monthly-budget" if spent.user is None else "--user-budget"
             fix = f"ask the hub's operator to raise the app's {flag}"
-            withheld.append(UnavailableRuntime(offer.id, reason, fix))
+            withheld.append(WithheldProvider(offer.id, reason, fix, Ending(spent.spent_cause)))
         else:
             offers.append(offer)
     return MachineOffers(tuple(offers), tuple(withheld))

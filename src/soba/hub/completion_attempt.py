@@ -20,6 +20,8 @@ from soba.gateway.completion_cost import CompletionUsage, reserve_completion
 from soba.gateway.error_chunks import budget_chunk, error_chunk
 from soba.gateway.inbound_request import InboundRequest
 from soba.hub import accounts, billing, completion_relay, machine_leases
+from soba.hub.ending_causes import Ending
+from soba.hub.ending_classification import ending_of_completion
 from soba.hub.hosted_budget import HostedBudget, HostedReservation
 from soba.hub.machines import HOSTED
 from soba.hub.state import Hub
@@ -52,6 +54,18 @@ class CompletionAttempt:
         self._user = user
         self._request = request
         self._connection: str | None = None
+        self._is_answered = False
+        self._is_ending_counted = False
+
+    def count_ending(self, last: CompletionChunk | None) -> None:
+        """Count this attempt, once, as how the app's request ended. None is an app that left."""
+        if not self._is_ending_counted:
+            self._is_ending_counted = True
+            ending = self._ending(last) if last else Ending("cancelled")
+            self._hub.health.count_ending(self._caller.app_id, ending, self._user)
+
+    def _ending(self, last: CompletionChunk) -> Ending:
+        return ending_of_completion(self.choice, last, self.refusal == "budget")
 
     async def chunks(self) -> _Chunks:
         """Yield the completion's chunks, of which the last always has `ends` set.
@@ -66,6 +80,9 @@ class CompletionAttempt:
         try:
             async with contextlib.aclosing(source):
                 async for chunk in source:
+                    self._note_answer(chunk)
+                    if chunk.ends and self.choice.machine == HOSTED:
+                        hub.health.note_request(self.choice.runtime, self._ending(chunk).cause)
                     if abort_check and abort_check.done() and not chunk.ends:
                         chunk = abort_check.result() or chunk
                         abort_check, last_check = None, time.monotonic()
@@ -80,6 +97,10 @@ class CompletionAttempt:
             hub.active_completions -= 1
             if abort_check:
                 abort_check.cancel()
+
+    def _note_answer(self, chunk: CompletionChunk) -> None:
+        if (chunk.data or chunk.ends) and (chunk.status or 200) < 400:
+            self._is_answered = True
 
     async def _from_hub(self) -> _Chunks:
         hub, choice, usage = self._hub, self.choice, CompletionUsage()
@@ -109,11 +130,13 @@ class CompletionAttempt:
                 ) as chunks:
                     async for chunk in chunks:
                         if chunk.ends:
+                            self._note_answer(chunk)
                             break
                         yield chunk
             finally:
-                if usage.sent:
-                    reservation.settle(usage.dollars(runtime), used := usage.report(runtime))
+                used = usage.report(runtime)
+                if usage.sent and billing.is_counted(used, answered=self._is_answered):
+                    reservation.settle(usage.dollars(runtime), used)
                     hub.usage_metrics.count_usage("hosted", used.usage, used.cost)
                 else:
                     assert isinstance(reservation, HostedReservation)
@@ -136,10 +159,10 @@ class CompletionAttempt:
                 async for last in source:
                     yield last
         finally:
-            if not self.refusal:
+            used = last.used or _unreported_usage(last, choice.cost_class)
+            if not self.refusal and billing.is_counted(used, answered=self._is_answered):
                 owner = self._caller.app_id, self._user
                 key = UsageKey(*owner, billing.current_day(), choice.cost_class, choice.model)
-                used = last.used or _unreported_usage(last, choice.cost_class)
                 hub.db.run_in_background(billing.record_completion, self._id, key, used)
                 hub.usage_metrics.count_usage(choice.cost_class, used.usage, used.cost)
 

@@ -18,6 +18,7 @@ from soba.gateway.error_chunks import read_error
 from soba.gateway.inbound_request import InboundRequest
 from soba.hub.completion_attempt import CompletionAttempt
 from soba.hub.embeddings_response import EmbeddingsCollector
+from soba.hub.ending_causes import Ending
 from soba.hub.errors import ApiError
 from soba.hub.event_stream_response import EventStreamResponse
 
@@ -48,6 +49,7 @@ class _FallbackSearch:
 
     async def aclose(self) -> None:
         """Cancel the completion, if it has not ended."""
+        self.current.count_ending(None)
         if not self.task.cancel() and not self.task.cancelled() and not self.task.exception():
             await self.task.result().rest.aclose()
 
@@ -76,7 +78,9 @@ class _FallbackSearch:
                 return answer
             elif (tries := tries + 1) == _MAX_RUNTIMES_TRIED:
                 break
-        return busy or answer
+        answer = busy or answer
+        self.current = answer.attempt
+        return answer
 
     async def _begin(self, attempt: CompletionAttempt) -> _Answer:
         self.current, inbound = attempt, self._inbound
@@ -108,7 +112,8 @@ async def serve_by_first_able(
         if search.task.done():
             return _response(inbound, search.task.result())
         if done:
-            raise ApiError(400, "invalid_request", "The request was cut short.")
+            message = "The request was cut short."
+            raise ApiError(400, "invalid_request", message, ending=Ending("cancelled"))
     except BaseException:
         search.task.cancel()
         raise
@@ -134,6 +139,7 @@ def _response(inbound: InboundRequest, answer: _Answer) -> Response:
     headers = _headers(inbound, answer.attempt)
     if first.status is None:
         return EventStreamResponse(_events(_encoder(inbound), answer), headers, api.keep_alive)
+    answer.attempt.count_ending(first)
     if first.status < 400:
         if answer.vectors:
             return answer.vectors.response(headers)
@@ -175,9 +181,13 @@ async def _late_events(encoder: StreamEncoder, search: _FallbackSearch) -> Async
 
 
 async def _events(encoder: StreamEncoder, answer: _Answer) -> AsyncGenerator[bytes, None]:
-    chunk = answer.first
-    async with contextlib.aclosing(answer.rest) as chunks:
+    chunk, chunks = answer.first, answer.rest
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(chunks.aclose)
+        stack.callback(answer.attempt.count_ending, None)
         while True:
+            if chunk.ends:
+                answer.attempt.count_ending(chunk)
             if chunk.status and chunk.status >= 400:
                 yield encoder.encode_error(*read_error(chunk), chunk.status)
                 return

@@ -53,7 +53,7 @@ async def match_name(
 
     async def look() -> ModelRanking:
         offers = await hub.db.run(read_user_offers, app_id, user, hub.hosted_offers)
-        runtime, model = split_model_name(name, offers.runtime_ids() | hub.hosted_runtime_ids)
+        runtime, model = split_model_name(name, offers.runtime_ids())
         return rank_models(offers, replace(query, runtime=runtime, model=model))
 
     ranking = await look()

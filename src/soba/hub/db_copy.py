@@ -6,7 +6,7 @@ import sqlalchemy as sa
 
 from soba.core.errors import ConfigError
 from soba.hub.database import Database, advisory_lock, driver_message, relax_timeouts
-from soba.hub.tables import metadata
+from soba.hub.tables import metadata, providers
 
 _BATCH_ROWS = 500
 _BATCH_BYTES = 8 << 20
@@ -21,10 +21,12 @@ def copy_to_postgresql(source: Database, address: str) -> dict[str, int]:
                 relax_timeouts(new)
                 advisory_lock(new, "move")
                 tables = metadata.sorted_tables
-                # A replica that has been started on the new database has left only a sign-in link.
-                filled = (table for table in tables if table.name != "tickets")
+                # A replica that has been started on the new database has left rows only in these.
+                filled = (table for table in tables if table.name not in ("tickets", "providers"))
                 if any(new.execute(table.select().limit(1)).first() for table in filled):
                     raise ConfigError("That PostgreSQL database holds a hub already.")
+                advisory_lock(new, "providers")
+                new.execute(providers.delete())
                 return {table.name: _copy_table(table, old, new) for table in tables}
         except sa.exc.DBAPIError as error:
             raise ConfigError(f"Nothing was moved: {driver_message(error)}.") from error

@@ -3,6 +3,7 @@
 from typing import Any
 
 from soba.core.errors import SobaError
+from soba.hub.ending_causes import Ending
 
 
 class ApiError(SobaError):
@@ -16,10 +17,15 @@ class ApiError(SobaError):
         *,
         retry_after: int | None = None,
         should_retry: bool | None = None,
+        ending: Ending | None = None,
         **extra: Any,
     ) -> None:
-        """`retry_after` and `should_retry` become headers, and `extra` adds fields to the body."""
+        """`retry_after` and `should_retry` become headers, and `extra` adds fields to the body.
+
+        `ending` is the cause to show the operator, where `code` is too broad. It is not sent.
+        """
         super().__init__(message)
+        self.ending = ending
         self.should_retry = should_retry
         self.status, self.code, self.retry_after, self.extra = status, code, retry_after, extra
 

@@ -53,7 +53,7 @@ class HostedBudgets:
     def settle(
         self, request: ReservationRequest, used: RequestUsage | None
     ) -> "asyncio.Task[None]":
-        """Start storing a request's cost. None is a request that was never sent."""
+        """Start storing a request's cost. None is a request that does not count."""
 
         def settled(task: object) -> None:
             self._unsettled.discard(request.id)
@@ -137,11 +137,13 @@ class HostedReservation:
         self.max_output = max_output
 
     def settle(self, dollars: float, used: RequestUsage | None = None) -> None:
-        """Replace the amount with the request's cost."""
-        self._budget.settle(self._request, used or RequestUsage(cost=dollars))
+        """Replace the amount with the request's cost. With no cost and no `used`, none counts."""
+        if dollars and not used:
+            used = RequestUsage(cost=dollars)
+        self._budget.settle(self._request, used)
 
     def release(self) -> None:
-        """Give the amount back, because the request was never sent."""
+        """Give the amount back, because the request does not count."""
         self._budget.settle(self._request, None)
 
 

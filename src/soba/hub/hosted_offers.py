@@ -1,7 +1,10 @@
 """Detects which runtimes and models the hub's own providers can offer."""
 
 import asyncio
+import contextlib
 import logging
+import shlex
+import time
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -18,8 +21,10 @@ from soba.core.offers import (
     OfferedEmbeddingModel,
     OfferedModel,
     RuntimeOffer,
-    UnavailableRuntime,
 )
+from soba.hub.billing import WithheldProvider
+from soba.hub.ending_causes import Ending, wording_of
+from soba.hub.provider_records import Probe, ProbeRound
 from soba.hub.state import Hub
 from soba.routing.preset_selection import unnamed_ids
 from soba.runtimes.detection import detect
@@ -28,18 +33,24 @@ _Model = TypeVar("_Model", OfferedModel, OfferedEmbeddingModel)
 
 _MIN_REFRESH_SECONDS = 1
 _REFRESH_SECONDS = 300
+_FAILURE_PROBE_SECONDS = 5
+"""The least time between two refreshes that failed requests bring on."""
+_ASK_OPERATOR = "ask the hub's operator"
+_UNPRICED = "None of its models has a known price, which a budget needs."
 _log = logging.getLogger("soba.hub")
 
 
 class HostedOffers:
     """Keeps `Hub.hosted_offers` up to date with the providers that the operator configured.
 
-    The reason that a provider is unavailable goes to the log, and is not shown to apps.
+    The reason that a provider is unavailable goes to the log and to the operator's page. It may
+    name an address, so apps are told only that the provider is unavailable.
     """
 
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
-        self._unavailable: tuple[UnavailableRuntime, ...] = ()
+        self._probes: dict[str, Probe] = {}
+        self._next_failure_probe = 0.0
         self._unhealthy_refreshes = 0
         """How many refreshes in a row found a provider unavailable or not known to be signed in."""
 
@@ -53,26 +64,69 @@ class HostedOffers:
         )
         vendors = [*AUTOMATIC_VENDORS, *presets]
         wanted = list(filter(None, [*custom, *vendors, configured_provider_id(config)]))
-        found = await detect(config, wanted, hub.hosted_offers.offers)
-        for one in found.withheld:
-            if one not in self._unavailable:
-                _log.warning("%s is not offered. %s Fix: %s", one.id, one.reason, one.fix)
-        self._unavailable = found.withheld
-        offered = frozenset(offer.id for offer in found.offers)
-        hub.hosted_runtime_ids = offered | {one.id for one in found.withheld}
-        healthy = not found.withheld and all(offer.signed_in for offer in found.offers)
-        self._unhealthy_refreshes = 0 if healthy else self._unhealthy_refreshes + 1
-        hub.hosted_offers = MachineOffers(tuple(map(_as_hosted_offer, found.offers)))
+        started, earlier = time.time(), hub.hosted_offers.offers
+        found = await detect(config, wanted, earlier)
+        offers, withheld = [], []
+        probes = {
+            one.id: Probe("withheld", one.reason, _as_sentence(one.fix)) for one in found.withheld
+        }
+        for name in probes:
+            reason = "The hub's provider is unavailable."
+            ending = Ending("provider_withheld", name)
+            withheld.append(WithheldProvider(name, reason, _ASK_OPERATOR, ending))
+        for one in found.offers:
+            offer = _as_hosted_offer(one)
+            if offer.models or offer.embedding_models:
+                offers.append(offer)
+                # `detect` gives the earlier offer itself for a provider that did not answer.
+                probes[one.id] = _probe_of(offer, is_silent=any(one is old for old in earlier))
+            else:
+                ending = Ending("no_priced_model", one.id)
+                probes[one.id] = Probe("withheld", _UNPRICED, wording_of(ending).fix)
+                withheld.append(WithheldProvider(one.id, _UNPRICED, _ASK_OPERATOR, ending))
+        hub.hosted_offers = MachineOffers(tuple(offers), tuple(withheld))
+        self._report(probes, started)
 
     async def refresh_when_due(self) -> None:
-        """Sleep and then refresh: sooner, with exponential backoff, if a provider is unhealthy."""
+        """Wait and then refresh: sooner if a provider is unhealthy, or a request to one fails."""
         delay = (
             _MIN_REFRESH_SECONDS * 2 ** (self._unhealthy_refreshes - 1)
             if self._unhealthy_refreshes
             else _REFRESH_SECONDS
         )
-        await asyncio.sleep(min(delay, _REFRESH_SECONDS))
+        failed = self._hub.health.provider_failed
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(delay, _REFRESH_SECONDS)):
+                await failed.wait()
+                await asyncio.sleep(self._next_failure_probe - time.monotonic())
+                self._next_failure_probe = time.monotonic() + _FAILURE_PROBE_SECONDS
+        failed.clear()
         await self.refresh()
+
+    def _report(self, probes: dict[str, Probe], started: float) -> None:
+        for name, probe in probes.items():
+            if probe.outcome == "withheld" and probe != self._probes.get(name):
+                _log.warning("%s is not offered. %s Fix: %s", name, probe.reason, probe.fix)
+        self._probes = probes
+        healthy = all(probe.outcome == "good" for probe in probes.values())
+        self._unhealthy_refreshes = 0 if healthy else self._unhealthy_refreshes + 1
+        self._hub.health.note_probes(ProbeRound(probes, started))
+
+
+def _probe_of(offer: RuntimeOffer, *, is_silent: bool) -> Probe:
+    if is_silent:
+        fix = wording_of(Ending("connection", offer.id)).fix.format(provider=shlex.quote(offer.id))
+        return Probe("silent", "The provider is unreachable or busy.", fix)
+    if offer.signed_in:
+        return Probe("good")
+    return Probe("unconfirmed", "Only a request can show whether it accepts the hub's key.")
+
+
+def _as_sentence(fix: str) -> str:
+    """Word a probe's fix, which is a command, or advice with its own backticks, or empty."""
+    if "`" in fix:
+        return f"{fix[0].upper()}{fix[1:].rstrip('.')}."
+    return f"Run `{fix}`." if fix else "Check the provider, and the hub's configuration."
 
 
 def _as_hosted_offer(offer: RuntimeOffer) -> RuntimeOffer:

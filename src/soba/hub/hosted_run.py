@@ -13,7 +13,15 @@ from soba.config.credentials import known_secrets
 from soba.config.endpoint import find_endpoint
 from soba.core.app_messages import opening_messages
 from soba.core.app_options import lowered_turn_limit
-from soba.core.events import Emit, Event, Notice, RunStarted
+from soba.core.events import (
+    Emit,
+    Event,
+    MessageFinished,
+    Notice,
+    RetryNotice,
+    RunFinished,
+    RunStarted,
+)
 from soba.core.hub_protocol import CancelRun, EventBatch, StartRun, ToolOrApprovalReply
 from soba.core.input_files import InputFilesError
 from soba.core.messages import UserMessage
@@ -30,10 +38,12 @@ from soba.engine.run_context import RunLimits
 from soba.engine.run_environment import RunEnvironment
 from soba.engine.runner import Runner
 from soba.hub import run_inputs, runs, session_handoff, tables
+from soba.hub.ending_classification import cause_of_result
 from soba.hub.errors import ApiError
 from soba.hub.event_recorder import EventRecorder
 from soba.hub.hosted_budget import HostedBudget
 from soba.hub.hosted_prompt import HostedPrompt
+from soba.hub.provider_records import RETRIED
 from soba.hub.session_opening import load_first_run
 from soba.hub.state import Hub
 from soba.hub.tables import sessions
@@ -109,7 +119,18 @@ class HostedRun:
             if self._stop_outcome:
                 self.stop(self._stop_outcome)
             return
+        self._note_provider(event)
         self._guard.add(event)
+
+    def _note_provider(self, event: Event) -> None:
+        """Record what an event shows of the provider, even if the run then moves elsewhere."""
+        health, provider = self._hub.health, self.start.choice.runtime
+        if isinstance(event, MessageFinished):
+            health.note_request(provider, "completed")
+        elif isinstance(event, RetryNotice):
+            health.note_request(provider, RETRIED)
+        elif isinstance(event, RunFinished):
+            health.note_request(provider, cause_of_result(event.result))
 
     async def _keep_storing_events(self) -> None:
         while not self._over:

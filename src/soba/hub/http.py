@@ -13,6 +13,8 @@ from soba.core.hub_protocol import MAX_BODY_BYTES
 from soba.core.json_values import MAX_JSON_VALUES, JsonValueCounter
 from soba.gateway.api_format import load_format
 from soba.hub import accounts
+from soba.hub.ending_causes import Ending
+from soba.hub.ending_classification import ending_of_refusal
 from soba.hub.errors import ApiError
 from soba.hub.state import Hub
 
@@ -51,9 +53,26 @@ def api_key(request: Request) -> str:
 
 async def authenticate_request(request: Request, rate_limited: bool = True) -> accounts.ApiCaller:
     """Check a request's API key and its app's rate limit, and return the caller."""
-    return await get_hub(request).db.run_autocommit(
-        lambda db: accounts.authenticate(db, api_key(request), rate_limited)
-    )
+    hub = get_hub(request)
+    try:
+        caller = await hub.db.run_autocommit(
+            lambda db: accounts.authenticate(db, api_key(request), rate_limited)
+        )
+    except accounts.CallerRefused as error:
+        hub.health.count_ending(error.app_id, ending_of_refusal(error))
+        raise
+    request.state.app_id = caller.app_id
+    return caller
+
+
+def count_refusal(request: Request, error: Exception) -> None:
+    """Count a run or a completion that `error` ended before it began, if its app is known."""
+    if app_id := getattr(request.state, "app_id", None):
+        if isinstance(error, ApiError):
+            ending = ending_of_refusal(error)
+        else:
+            ending = Ending("cancelled" if isinstance(error, ClientDisconnect) else "internal")
+        get_hub(request).health.count_ending(app_id, ending)
 
 
 async def read_body(

@@ -13,8 +13,11 @@ from soba.core.offers import (
 )
 from soba.hub import billing
 from soba.hub.machines import HOSTED, describe, list_for_user
+from soba.hub.no_match_causes import NO_MACHINE, NO_PROVIDER, lacks_provider, wants_machine
 from soba.hub.tables import machines
 from soba.routing.match import match
+
+_UNPAIRED = RejectedRuntime("*", "The session's machine was unpaired, or paired anew.")
 
 
 def match_runtimes(
@@ -47,19 +50,22 @@ def match_runtimes(
         for one in sorted(candidates, key=lambda machine: not machine.online)
         if one.online or include_offline
     }
-    rejected = [
-        RejectedRuntime("*", f"{one.name} is offline.", one.id)
-        for one in candidates
-        if not one.online
-    ]
-    if not candidates and session_machine != HOSTED:
-        unpaired = "The session's machine was unpaired, or paired anew."
-        rejected.append(
-            RejectedRuntime(
-                "*", unpaired if session_machine else "No machine is paired for this user."
-            )
+    rejected = []
+    if session_machine in (None, HOSTED):
+        if lacks_provider(requirements.accept, hosted):
+            rejected.append(NO_PROVIDER)
+        if "hosted" not in requirements.accept and requirements.runtimes is None:
+            hosted = MachineOffers(hosted.offers)  # a provider's outage is not this run's concern
+        offers[HOSTED] = (
+            billing.affordable_offers(db, app_id, user, hosted) if hosted.offers else hosted
         )
-    if hosted.offers and session_machine in (None, HOSTED):
-        offers[HOSTED] = billing.affordable_offers(db, app_id, user, hosted)
+    if session_machine or wants_machine(requirements.accept, requirements.runtimes, hosted):
+        rejected += [
+            RejectedRuntime("*", f"{one.name} is offline.", one.id)
+            for one in candidates
+            if not one.online
+        ]
+        if not candidates and session_machine != HOSTED:
+            rejected.append(_UNPAIRED if session_machine else NO_MACHINE)
     found = match(offers, requirements)
     return replace(found, passed_over=(*found.passed_over, *rejected))

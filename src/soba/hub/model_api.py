@@ -16,7 +16,7 @@ from soba.hub.completion_attempt import CompletionAttempt
 from soba.hub.completion_response import overflow_as_stream, serve_by_first_able
 from soba.hub.completion_routing import find_choices, user_and_cost_classes
 from soba.hub.errors import ApiError
-from soba.hub.http import authenticate_request, get_hub, json_response, read_json
+from soba.hub.http import authenticate_request, count_refusal, get_hub, json_response, read_json
 
 
 async def chat_completions(request: Request) -> Response:
@@ -65,6 +65,7 @@ async def _serve(request: Request, format_name: ApiFormatName) -> Response:
         choices = await find_choices(hub, caller.app_id, user, accept, inbound)
     except ApiError as error:
         if response := overflow_as_stream(inbound, str(error), error.code):
+            count_refusal(request, error)
             return response
         raise
     attempts = [CompletionAttempt(hub, caller, user, choice, inbound) for choice in choices]

@@ -27,7 +27,7 @@ async def list_models(request: Request) -> Response:
     """`auto`, and each `runtime/model` that could serve this user within Soba-Accept.
 
     `model_type` is `chat` or `embedding`. `passed_over` lists the hosted runtimes that are left
-    out because a budget is spent.
+    out because they are unavailable or a budget is spent.
     """
     hub, caller = get_hub(request), await authenticate_request(request)
     user, accept = user_and_cost_classes(request, None)

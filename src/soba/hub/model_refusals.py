@@ -8,13 +8,19 @@ from soba.core.offers import MachineOffers, RejectedRuntime
 from soba.hub.errors import ApiError
 from soba.hub.machines import HOSTED
 from soba.hub.model_ranking import ModelRanking, Verdict, model_offers
+from soba.hub.no_match_causes import (
+    NO_MACHINE,
+    NO_PROVIDER,
+    cause_of_no_match,
+    lacks_provider,
+)
 from soba.routing.match import embedding_models
 from soba.routing.model_match import Candidate, Mismatch, find_model
 
 _MAX_LISTED = 8
 _HOW_TO_PAIR = (
-    "To pair one, get a code from POST /v1/users/{user}/link, and run `soba-worker pair` and then "
-    "`soba-worker` on it. To ask for another user, send the Soba-User header."
+    "To pair one, get a code from POST /v1/users/{user}/link, and run "
+    "`soba-worker connect URL CODE` on it. To ask for another user, send the Soba-User header."
 )
 
 
@@ -62,7 +68,7 @@ def no_match(name: str, ranking: ModelRanking) -> ApiError:
     rejected = list(_passed_over(ranking))
     # The reasons that bear on the request. `passed_over` also has those of unrelated runtimes.
     reasons = dict.fromkeys(
-        f"{one.runtime}: {one.reason.rstrip('.')}." if one.runtime != "*" else one.reason
+        (f"{one.runtime}: " if one.runtime != "*" else "") + f"{one.reason.rstrip('.')}."
         for one, is_relevant in rejected
         if is_relevant
     )
@@ -71,14 +77,19 @@ def no_match(name: str, ranking: ModelRanking) -> ApiError:
         f"No runtime matches `{name}` for the user `{user}` within the cost classes {accept}.",
         *dict.fromkeys(_advice(name, ranking)),
         *reasons,
-        "" if ranking.offers.machines else _HOW_TO_PAIR,
+        _HOW_TO_PAIR if (NO_MACHINE, True) in rejected else "",
     ]
+    runtimes = [ranking.query.runtime] if ranking.query.runtime else None
+    ending = cause_of_no_match(
+        ranking.offers, ranking.query.accept, runtimes, matches_offline=is_waiting
+    )
     return ApiError(
         409,
         "no_runtime",
         " ".join(filter(None, sentences)),
         # A client's retries can help only if a machine is about to reconnect.
         should_retry=None if is_waiting else False,
+        ending=ending,
         passed_over=tuple(one for one, _ in rejected),
     )
 
@@ -136,10 +147,13 @@ def _passed_over(ranking: ModelRanking) -> Iterator[tuple[RejectedRuntime, bool]
             may_have_it = hosted_matters if machine == HOSTED else not is_listed
             is_relevant = may_have_it and query.runtime in (None, one.id) and one.id not in RUNTIMES
             yield RejectedRuntime(one.id, f"{one.reason} Fix: {one.fix}", machine), is_relevant
-    if query.runtime and query.runtime not in offers.runtime_ids():
-        yield RejectedRuntime(query.runtime, "It is not offered. The hub's log says why."), True
+    if lacks_provider(query.accept, offers.hosted):
+        yield NO_PROVIDER, True
+    if set(query.accept) == {"hosted"}:
+        return
     for offline in offers.machines:
         if not offline.online:
             yield RejectedRuntime("*", f"{offline.name} is offline.", offline.id), True
-    if not offers.machines:
-        yield RejectedRuntime("*", "No machine is paired for this user."), True
+    # With no machine, a runtime that the request names is one of the hub's providers.
+    if not (offers.machines or query.runtime):
+        yield NO_MACHINE, True

@@ -1,5 +1,6 @@
 """Creates runs, and assigns each to a runtime, at first and whenever it must move."""
 
+import contextlib
 import time
 from typing import Any
 
@@ -17,9 +18,11 @@ from soba.hub.database import advisory_lock
 from soba.hub.errors import ApiError, not_found
 from soba.hub.event_log import append_events
 from soba.hub.machines import HOSTED
+from soba.hub.no_match_causes import cause_of_no_match
 from soba.hub.run_endings import finish
 from soba.hub.runs import SELECT_RUNS, RunRow, find, load_request
 from soba.hub.tables import runs, sessions
+from soba.hub.user_offers import read_user_offers
 from soba.routing.failover import (
     failover_notice,
     may_fail_over,
@@ -61,7 +64,7 @@ def create(
             db, app_id, request, hosted, include_offline=bool(request.wait_seconds)
         )[0]
     except NoRuntime as error:
-        raise ApiError(409, "no_runtime", error.headline, passed_over=error.passed_over) from None
+        raise _refusal(db, app_id, request, hosted, error) from None
     if choice.machine != HOSTED:
         run_queue.require_room(db, app_id, request.user)
     location = {"machine_id": choice.machine, "runtime": choice.runtime}
@@ -101,6 +104,20 @@ def create(
     started = RunStarted(session_id=session_id, runtime=choice.runtime, model=model, workspace="")
     append_events(db, find(db, run_id), [started, _routed_event(choice)])
     return find(db, run_id)
+
+
+def _refusal(
+    db: sa.Connection, app_id: str, request: RunRequest, hosted: MachineOffers, error: NoRuntime
+) -> ApiError:
+    offers, matches_offline = read_user_offers(db, app_id, request.user, hosted), False
+    if not all(machine.online for machine in offers.machines):
+        with contextlib.suppress(NoRuntime):
+            session_matching.choices_for(db, app_id, request, hosted, include_offline=True)
+            matches_offline = True
+    ending = cause_of_no_match(
+        offers, request.accept, request.requirements.runtimes, matches_offline=matches_offline
+    )
+    return ApiError(409, "no_runtime", error.headline, ending=ending, passed_over=error.passed_over)
 
 
 def _lock_idle_session(db: sa.Connection, app_id: str, request: RunRequest) -> None:

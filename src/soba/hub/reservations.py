@@ -77,7 +77,7 @@ def reserve(
 
 
 def settle(db: sa.Connection, reservation_id: str, used: RequestUsage | None) -> None:
-    """Replace a reservation with its request's cost. None is a request that was never sent."""
+    """Replace a reservation with its request's cost. None is a request that does not count."""
     if not (row := _REMOVE.first(db, id=reservation_id)):
         return
     if row.charged:

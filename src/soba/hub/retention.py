@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import sqlalchemy as sa
 
-from soba.hub import billing, file_store
+from soba.hub import billing, ending_counts, file_store
 from soba.hub.database import advisory_lock
 from soba.hub.tables import (
     counted_completions,
@@ -44,6 +44,7 @@ def purge_expired(db: sa.Connection, retention_seconds: float) -> int:
         )
     )
     db.execute(tickets.delete().where(tickets.c.expires < now))
+    ending_counts.purge(db)
     long_ago = billing.month_of(now - _BILLING_SECONDS)
     db.execute(user_spending.delete().where(user_spending.c.month < long_ago))
     db.execute(reservations.delete().where(reservations.c.charged, reservations.c.month < long_ago))

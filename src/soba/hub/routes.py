@@ -42,6 +42,8 @@ class ApiOperation(Struct, frozen=True):
     """The type of each query parameter."""
     required_query: tuple[str, ...] = ()
     """The names in `query` that cannot be left out."""
+    starts_work: bool = False
+    """Whether it starts a run or a completion, so that its errors count in the app's health."""
 
 
 _USER_HEADERS = {"Soba-User": Name, "Soba-Accept": str}
@@ -75,6 +77,7 @@ OPERATIONS = (
         api.CreateRunRequest,
         RunState,
         {"Idempotency-Key": Name},
+        starts_work=True,
     ),
     ApiOperation(
         "list_runs",
@@ -142,6 +145,7 @@ OPERATIONS = (
         _JSON_OBJECT,
         _USER_HEADERS,
         streams=True,
+        starts_work=True,
     ),
     ApiOperation(
         "create_message",
@@ -153,6 +157,7 @@ OPERATIONS = (
         _JSON_OBJECT,
         _USER_HEADERS | {"anthropic-beta": str},
         streams=True,
+        starts_work=True,
     ),
     ApiOperation(
         "count_message_tokens",
@@ -172,6 +177,7 @@ OPERATIONS = (
         _JSON_OBJECT,
         _USER_HEADERS,
         streams=True,
+        starts_work=True,
     ),
     ApiOperation(
         "create_embeddings",
@@ -182,6 +188,7 @@ OPERATIONS = (
         EmbeddingsRequest,
         _JSON_OBJECT,
         _USER_HEADERS,
+        starts_work=True,
     ),
     ApiOperation(
         "pair",

@@ -21,7 +21,7 @@ from soba.hub import dispatch, hosted_worker, kept_files, pages, queue_deadlines
 from soba.hub.database import Database, DatabaseUnavailable
 from soba.hub.errors import ApiError
 from soba.hub.hosted_offers import HostedOffers
-from soba.hub.http import error_response, get_hub, json_response
+from soba.hub.http import count_refusal, error_response, get_hub, json_response
 from soba.hub.openapi_document import build_openapi_document
 from soba.hub.routes import OPERATIONS, ApiOperation
 from soba.hub.state import Hub
@@ -48,7 +48,11 @@ def _route_with_metrics(operation: ApiOperation) -> Route:
         with tracing.server_span(name, request.headers.get("traceparent")) as span:
             try:
                 response = await operation.handler(request)
-            except ApiError as error:
+            except Exception as error:
+                if operation.starts_work:
+                    count_refusal(request, error)
+                if not isinstance(error, ApiError):
+                    raise
                 response = await error_response(request, error)
             if span:
                 span.set_attribute("http.request.method", operation.method)
@@ -197,6 +201,7 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
         asyncio.create_task(_repeat(sweep, 1)),
         asyncio.create_task(_repeat(sweep_queue, 1)),
         asyncio.create_task(_repeat(hub.budgets.maintain_leases, 1)),
+        asyncio.create_task(_repeat(hub.health.flush, 1)),
         asyncio.create_task(_repeat(purge, min(60, hub.options.retention_seconds))),
         asyncio.create_task(_repeat(offers.refresh_when_due, 0)),
     ]
@@ -212,6 +217,7 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
             task.cancel()
         await asyncio.gather(serving, *periodic_tasks, return_exceptions=True)
         webhooks.close()
+        hub.health.start_flush()
         await hub.db.wait_for_background(_FINAL_WRITES_SECONDS)
         await hub.pool.aclose()
 

@@ -11,6 +11,8 @@ from soba.core.hub_protocol import DEFAULT_GRACE_SECONDS
 from soba.core.offers import MachineOffers
 from soba.hub.bus import MessageBus, machine_subject, run_subject
 from soba.hub.database import Database
+from soba.hub.ending_classification import ending_of_run
+from soba.hub.health_recorder import HealthRecorder
 from soba.hub.hosted_budget import HostedBudgets
 from soba.hub.offer_refresh import OfferRefresher
 from soba.hub.previews import PreviewWriter
@@ -48,11 +50,10 @@ class Hub:
         self.options = options
         self.bus = MessageBus()
         self.budgets = HostedBudgets(database, self.bus)
+        self.health = HealthRecorder(database)
         self.previews = PreviewWriter(database, self.bus)
         self.stream_poller = StreamPoller(database)
         self.hosted_offers = MachineOffers()
-        self.hosted_runtime_ids = frozenset[str]()
-        """Every provider that the operator has set up, including those that are unavailable."""
         self.offer_refresher = OfferRefresher(database, self.bus)
         self.pool = ModelRuntimePool()
         self.draining = asyncio.Event()
@@ -93,7 +94,8 @@ class Hub:
                 self.bus.notify(machine_subject(run.machine_id))
 
     def count_finished(self, changed: Iterable[RunRow]) -> None:
-        """Add those of these runs that have ended to the metrics."""
+        """Add those of these runs that have ended to the metrics and to their apps' health."""
         for run in changed:
             if run.finished is not None:
                 self.usage_metrics.count_run(run)
+                self.health.count_ending(run.app_id, ending_of_run(run), run.user_id)

@@ -298,3 +298,28 @@ reservations = Table(
     Column("day", Text),
     Column("model", Text),
 )
+
+# How many of an app's runs and requests ended for each cause, by the hour. See ending_causes.py.
+endings = Table(
+    "endings",
+    metadata,
+    Column("app_id", Text, primary_key=True),
+    Column("hour", Integer, primary_key=True),
+    Column("cause", Text, primary_key=True),
+    Column("provider", Text, primary_key=True),
+    Column("total", BigInteger, nullable=False),
+    Column("last_at", Double, nullable=False),
+)
+
+# The hub's own providers, as any replica last saw them. See provider_records.py.
+providers = Table(
+    "providers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("probe", Text, nullable=False),
+    Column("reason", Text, nullable=False),
+    Column("fix", Text, nullable=False),
+    Column("request", Text, nullable=False),
+    Column("request_at", Double, nullable=False),
+    Column("since", Double, nullable=False),
+)

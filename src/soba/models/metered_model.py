@@ -63,7 +63,8 @@ class MeteredModel:
     ) -> ModelReply:
         if self._before_attempt:
             await self._before_attempt()
-        reservation, sent, used = None, settings, RequestUsage(cost=0.0)
+        reservation, sent = None, settings
+        used: RequestUsage | None = None
         if self._budget:
             size = RequestSize(
                 self._client.pricing or FREE,
@@ -100,7 +101,7 @@ class MeteredModel:
             return replace(reply, cost=cost, budget_limit=sent.max_output if is_lowered else None)
         finally:
             if reservation:
-                reservation.settle(used.cost or 0, used)
+                reservation.settle((used.cost or 0) if used else 0, used)
 
     def _report_failure(
         self, error: BaseException, request: ModelRequest, reader: ModelStreamParser
