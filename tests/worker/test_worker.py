@@ -165,6 +165,35 @@ def test_a_hub_cannot_spend_past_the_budget(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_status_names_the_chosen_model_together_with_the_offer(tmp_path):
+    def next_choice():
+        status = hub.receive("status")
+        return status["chosen_models"], status["report"]["offers"][0]["default_model"]
+
+    with Machine(tmp_path / "machine") as machine, Misbehaving(machine) as hub:
+        assert next_choice() == ({}, "scripted")
+        hub.send(type="set_default", runtime="lab", model="other")
+        assert next_choice() == ({"lab": "other"}, "other")
+        hub.send(type="set_default", runtime="lab", model=None)
+        assert next_choice() == ({}, "scripted")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [{"defaultModels": {"ollama": "gone", "paid": "x"}}, {"provider": "ollama", "model": "gone"}],
+)
+def test_the_status_names_a_chosen_model_that_was_removed(tmp_path, settings):
+    with Machine(tmp_path / "machine", **settings) as machine:
+        machine.variables = {"OLLAMA_HOST": machine.server.url.removesuffix("/v1")}
+        machine.server.routes["/api/tags"] = {"models": [{"name": "coder:latest"}]}
+        with Misbehaving(machine, runtimes=["ollama"]) as hub:
+            status = hub.receive("status")
+    assert status["chosen_models"] == {"ollama": "gone"}
+    assert [offer["default_model"] for offer in status["report"]["offers"]] == [None]
+
+
+@pytest.mark.slow
 def test_commands(home, monkeypatch):
     owner = Party(home)
     for words, message in [

@@ -176,13 +176,13 @@ def _wanted_runtimes(grant: Grant, endpoints: list[ProviderEndpoint]) -> Sequenc
 
 
 async def detect_offers(
-    grant: Grant, has_shell: bool, only: Collection[str] | None = None
+    grant: Grant, has_shell: bool, only: Collection[str] | None = None, config: Config | None = None
 ) -> MachineOffers:
     """Detect the runtimes that the grant covers, or `only` those of them.
 
     The runtimes that it does not cover are withheld, and never contacted.
     """
-    config = load_owner_config()
+    config = config or load_owner_config()
     endpoints = _named_endpoints(config)
     wanted = _wanted_runtimes(grant, endpoints)
     found = await detect(config, [name for name in wanted if only is None or name in only])

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
-from soba.config.user_file import editing_settings, set_setting
 from soba.core import hub_protocol
 from soba.core.errors import SobaError, StorageError
 from soba.core.hub_protocol import (
@@ -24,10 +23,10 @@ from soba.core.missed_runs import HISTORY_FEATURE
 from soba.gateway.error_chunks import busy_chunk
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.system import tracing
-from soba.worker import grant_policy
 from soba.worker.completion_failures import updating_offers
 from soba.worker.completions import serve_completion
 from soba.worker.concurrency import ConcurrencyLimiter, RunSlot, Slot, SlotPriority
+from soba.worker.default_models import save_default_model
 from soba.worker.grant_state import GrantState
 from soba.worker.grants import Grant, worker_folder
 from soba.worker.hub_socket import HubSocket
@@ -67,16 +66,17 @@ class GrantWorker:
 
     def status(self) -> WorkerStatus:
         """The message that tells the hub the current offers, the grant's terms and its spending."""
-        grant = self.state.grant
+        grant, report = self.state.grant, self.state.offers()
         summary = hub_protocol.GrantSummary(
             grant.access, grant.runtimes, grant.monthly_budget, round(self.state.ledger.spent, 9)
         )
         return WorkerStatus(
             hub_protocol.VERSION,
-            self.state.offers(),
+            report,
             summary,
             _FEATURES,
             self.state.tracker.answered,
+            self.state.tracker.chosen_models(report.offers),
         )
 
     def handle_message(self, message: HubMessage, socket: HubSocket) -> None:
@@ -193,14 +193,10 @@ class GrantWorker:
         offer = next((one for one in self.state.offers().offers if one.id == message.runtime), None)
         if offer and message.model in (None, *(m.id for m in offer.models if not m.cost_class)):
             try:
-                with editing_settings(grant_policy.load_owner_config().home) as content:
-                    chosen = {**content.get("defaultModels", {}), offer.id: message.model}
-                    set_setting(
-                        content, "defaultModels", {k: v for k, v in chosen.items() if v}, "The hub"
-                    )
+                save_default_model(self.state.owner_config.home, offer.id, message.model)
             except SobaError as error:
                 self.state.log(str(error))
-            self.state.offers_stale.set()
+            self.state.tracker.start_detecting(offer.id)
 
     async def _serve_completion(self, message: StartCompletion, socket: HubSocket) -> None:
         limiter, slot = self.state.limiter, Slot(self.state.grant.id, SlotPriority.COMPLETION)

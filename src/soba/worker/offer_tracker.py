@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Iterable
 
 from soba.config.runtime_registry import RUNTIMES
 from soba.core.errors import SobaError
@@ -11,6 +11,7 @@ from soba.core.hub_protocol import DetectOffers
 from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
 from soba.runtimes.sign_in_state import sign_in_command, sign_in_state
 from soba.worker import grant_policy
+from soba.worker.default_models import chosen_model
 from soba.worker.grants import Grant
 
 _REFUSED_SECONDS = 30
@@ -36,6 +37,8 @@ class OfferTracker:
         """The ids of the hub's latest `DetectOffers` that `current` takes account of."""
         self._grant, self._has_shell, self._log, self._on_change = grant, has_shell, log, on_change
         self._found: dict[str, RuntimeOffer | UnavailableRuntime] = {}
+        self._chosen: dict[str, str | None] = {}
+        """The owner's choice of default model, from the settings that each offer was made with."""
         self._clock = itertools.count(1)
         self._known_at: dict[str, int] = {}
         """When the finding on each runtime was begun. A slower, earlier one cannot replace it."""
@@ -53,6 +56,10 @@ class OfferTracker:
             tuple(one for one in self._found.values() if isinstance(one, UnavailableRuntime)),
         )
 
+    def chosen_models(self, offers: Iterable[RuntimeOffer]) -> dict[str, str]:
+        """The default model that the owner has chosen, for each of `offers` that has one."""
+        return {offer.id: model for offer in offers if (model := self._chosen.get(offer.id))}
+
     def is_offered(self, runtime_id: str) -> bool:
         """Whether a runtime can serve now, as far as is known."""
         return isinstance(self._found.get(runtime_id), RuntimeOffer)
@@ -61,7 +68,9 @@ class OfferTracker:
         """Probe the grant's runtimes, or `only` those. On an error, offer nothing."""
         begun = next(self._clock)
         try:
-            report = await grant_policy.detect_offers(self._grant, self._has_shell, only)
+            config = grant_policy.load_owner_config()
+            report = await grant_policy.detect_offers(self._grant, self._has_shell, only, config)
+            chosen = {offer.id: chosen_model(config, offer.id) for offer in report.offers}
             order = grant_policy.granted_runtimes(self._grant)
         except SobaError as error:
             if only is None or self._found:
@@ -73,10 +82,15 @@ class OfferTracker:
             for name in [*found, *self._found.keys() - found] if only is None else only:
                 if begun > self._known_at.get(name, 0):
                     self._known_at[name] = begun
+                    self._chosen[name] = chosen.get(name)
                     self._store(name, self._unless_refused(found.get(name)))
             # Among equals, the hub chooses the first.
             self._found = {n: self._found[n] for n in [*order, *self._found] if n in self._found}
         self._on_change()
+
+    def start_detecting(self, runtime_id: str) -> None:
+        """Begin to probe one runtime, so that its news does not wait for slower ones."""
+        self._start(self.detect([runtime_id]))
 
     def answer(self, question: DetectOffers) -> None:
         """Begin to detect what a hub asks about. Its id then joins `answered`."""
