@@ -76,13 +76,17 @@ def list_machines(
         # In this form, each half is read from the index.
         matching = [(in_app & (machines.c.user_id == owner.user)) | (in_app & is_shared)]
         order.insert(0, is_shared.asc())
-    text = machines.c.name + " " + machines.c.id + " " + sa.func.coalesce(machines.c.user_id, "shared")
+    text = (
+        machines.c.name + " " + machines.c.id + " " + sa.func.coalesce(machines.c.user_id, "shared")
+    )
     matching += [text.icontains(word, autoescape=True) for word in search.split()]
     counts = count_machines(db, *matching)
     offset = offset_of(number, counts.total)
     # The ids first, so that no machine's status is sorted.
     ids = sa.select(machines.c.id).where(*matching).order_by(*order).offset(offset).limit(size)
-    rows = db.execute(machines.select().where(machines.c.id.in_(db.scalars(ids).all())).order_by(*order))
+    rows = db.execute(
+        machines.select().where(machines.c.id.in_(db.scalars(ids).all())).order_by(*order)
+    )
     return MachineList(Paged(list(map(describe, rows)), counts.total, offset), counts)
 
 

@@ -109,7 +109,9 @@ async def set_default_model(page: PageRequest) -> Response:
             problem = "The machine has not confirmed the change. The worker's log may say why."
             raise ApiError(409, "unconfirmed", problem)
         await asyncio.sleep(0.2)
-    return page.done(f"Saved. The default model is {escape_control_characters(model or 'Auto')}.", path)
+    return page.done(
+        f"Saved. The default model is {escape_control_characters(model or 'Auto')}.", path
+    )
 
 
 async def _find_machine(page: PageRequest) -> ListedMachine:

@@ -1,7 +1,6 @@
 """Lists and searches an owner's runs, at a cost that does not grow with their history."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 import sqlalchemy as sa
@@ -9,7 +8,7 @@ from msgspec import Struct
 
 from soba.core.hub_protocol import RunRequest
 from soba.hub.pages.paging import PAGE_SIZE, Paged, page_of
-from soba.hub.runs import make_title
+from soba.hub.runs import RunRow, make_title
 from soba.hub.tables import machines, runs, waits
 from soba.hub.tickets import TicketOwner
 
@@ -95,22 +94,24 @@ def _own(owner: TicketOwner) -> tuple[sa.ColumnElement[bool], ...]:
     return runs.c.app_id == owner.app_id, runs.c.user_id == owner.user
 
 
-def _state(row: sa.Row[Any]) -> str:
+def _state(row: RunRow) -> str:
     if row.status:
         return str(row.status)
     return "asking" if row.asks else "running" if row.received else "queued"
 
 
-def _matches(row: sa.Row[Any], search: str) -> bool:
+def _matches(row: RunRow, search: str) -> bool:
     if not search:
         return True
     text = " ".join(filter(None, (row.id, row.title, row.runtime, row.model, _state(row))))
     return all(word in text.casefold() for word in search.casefold().split())
 
 
-def _describe(db: sa.Connection, rows: Sequence[sa.Row[Any]]) -> list[ListedRun]:
+def _describe(db: sa.Connection, rows: Sequence[RunRow]) -> list[ListedRun]:
     used = machines.c.id.in_({row.machine_id for row in rows})
-    names = {one.id: one.name for one in db.execute(sa.select(*machines.c["id", "name"]).where(used))}
+    names = {
+        one.id: one.name for one in db.execute(sa.select(*machines.c["id", "name"]).where(used))
+    }
     return [
         ListedRun(
             row.id,

@@ -63,7 +63,8 @@ async def show_run(page: PageRequest) -> Response:
             "run_id": run.id,
             "run": run_state(db, run),
             "title": run_list.title_of(db, run.id, run.title),
-            "prompt": request and run_steps.start_of(request.prompt, run_steps.MAX_OUTPUT_CHARACTERS),
+            "prompt": request
+            and run_steps.start_of(request.prompt, run_steps.MAX_OUTPUT_CHARACTERS),
             "machine": machine and machines.describe(machine),
             "cancelling": run.cancelling,
             "awaits_receipt": bool(run.awaits_receipt),
