@@ -93,7 +93,11 @@ def without_advice(denial: str) -> str:
     return denial.removesuffix(NO_OTHER_WAY).removesuffix(DO_WITHOUT).rstrip()
 
 
-class ActionDenied(ToolError):
+class ToolRefused(ToolError):
+    """The user, the policy or a hook refused a call, which is reported as denied and not failed."""
+
+
+class ActionDenied(ToolRefused):
     """The policy or the user did not allow what a tool call was about to do."""
 
     def __init__(self, reason: str = "") -> None:

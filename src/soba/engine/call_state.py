@@ -30,6 +30,8 @@ class CallState(Struct):
     """Whether the user has approved the whole call, at a hook's request."""
     blocked: bool = False
     """A hook, the policy or the user stopped it, so the after-hooks do not see it."""
+    denied: bool = False
+    """It was refused. A call that was skipped, or cancelled at its question, is only `blocked`."""
     may_have_acted: bool = False
     changes_files: list[Action] = []
     """Its allowed actions that may change the workspace. The first took a snapshot."""

@@ -81,6 +81,7 @@ class ToolExecutor:
         # A listener may have cancelled the run on seeing the call, which must then not begin.
         await asyncio.sleep(0)
         if not (tool := self._tools.get(call.name)):
+            self._pipeline.note_missing_tool(call.id, call.name)
             return ToolResult(
                 f"There is no tool `{call.name}`. The tools are: {self._listed}.", True
             )

@@ -15,7 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from soba.core.actions import Action, NetworkAction, ShellCommandAction
-from soba.core.errors import ActionDenied, ToolError
+from soba.core.errors import ActionDenied, ToolError, ToolRefused
 from soba.core.events import ToolFinished, ToolStarted
 from soba.core.messages import AssistantMessage, ToolCall, ToolEffect, ToolMessage
 from soba.core.protocols import (
@@ -50,6 +50,8 @@ if TYPE_CHECKING:
 BeforeHook = Callable[[str, dict[str, Any]], Awaitable[None]]
 """Gets a tool's name and arguments. Raising anything blocks the call."""
 
+_NOT_IN_READ_ONLY = ("write", "edit", "apply_patch", "web_fetch")
+
 
 class ToolHooks(Struct, frozen=True):
     """Functions that run, in order, before and after every tool call."""
@@ -66,12 +68,17 @@ def normalize_arguments(tool: ToolProtocol, arguments: dict[str, Any]) -> dict[s
 
 
 async def call_tool(
-    tool: ToolProtocol, arguments: dict[str, Any], context: ToolContext
+    tool: ToolProtocol,
+    arguments: dict[str, Any],
+    context: ToolContext,
+    on_error: Callable[[ToolError], None] | None = None,
 ) -> ToolResult:
     """Run a tool once. However it fails, the failure becomes a result for the model."""
     try:
         return await tool.run(arguments, context)
     except ToolError as error:
+        if on_error:
+            on_error(error)
         return ToolResult(str(error), True)
     except msgspec.ValidationError as error:
         fields = list_fields(tool.spec.parameters)
@@ -172,8 +179,10 @@ class ToolPipeline:
         for hook in self._hooks.before:
             try:
                 await hook(name, arguments)
-            except ToolError:
+            except ToolRefused:
                 raise
+            except ToolError as error:
+                raise ToolRefused(str(error)) from error
             except Exception as error:
                 raise ActionDenied(f"A hook failed: {error!r}.") from error
         self._skipper.check(call_id, state)
@@ -204,6 +213,16 @@ class ToolPipeline:
         # The question and the snapshot can both take long.
         self._skipper.check(call_id, state, is_starting_command=starts)
 
+    def note_error(self, call_id: str, error: Exception) -> None:
+        """Note the error that has stopped an unfinished call, which tells whether it was denied."""
+        if isinstance(error, ToolRefused) and (state := self._calls.get(call_id)):
+            state.denied = True
+
+    def note_missing_tool(self, call_id: str, name: str) -> None:
+        """Note a call of a tool that the run lacks. It is denied if the mode withholds that."""
+        if name in _NOT_IN_READ_ONLY and self._permissions:
+            self._state(call_id).denied = not self._permissions.chosen_level.can_write
+
     async def execute(
         self, call_id: str, tool: ToolProtocol, arguments: dict[str, Any], max_bytes: int
     ) -> ToolResult:
@@ -212,6 +231,7 @@ class ToolPipeline:
         try:
             arguments = await self.run_before_hooks(call_id, name, arguments, tool)
         except ToolError as error:
+            self.note_error(call_id, error)
             state.executed = ToolResult(str(error), is_error=True)
             return state.executed
         authorize = functools.partial(self.authorize, call_id)
@@ -226,7 +246,8 @@ class ToolPipeline:
             self._steering.is_unread,
         )
         state.may_have_acted = True
-        result = await call_tool(tool, arguments, context)
+        note_error = functools.partial(self.note_error, call_id)
+        result = await call_tool(tool, arguments, context, note_error)
         state.executed = await self._after.follow_own_call(state, name, arguments, result)
         await self._measure_if_idle(call_id)
         return state.executed
@@ -319,6 +340,7 @@ class ToolPipeline:
         self._conversation.add(message)
         if effect:
             self._run.record_effect(effect)
+        skipped = bool(effect and effect.skipped)
         event = ToolFinished(
             call_id=call_id,
             name=name,
@@ -327,7 +349,8 @@ class ToolPipeline:
             diff=result.diff,
             exit_code=effect.exit_code if effect else None,
             interrupted=bool(effect and effect.was_cut_short),
-            skipped=bool(effect and effect.skipped),
+            skipped=skipped,
+            denied=state.denied and not skipped,
             extent=result.extent,
             changed=effect.changed if effect else (),
         )

@@ -18,7 +18,7 @@ from soba.core.actions import (
     ShellCommandAction,
 )
 from soba.core.approvals import Decision
-from soba.core.errors import ConfigError, StorageError, ToolError
+from soba.core.errors import ConfigError, StorageError, ToolRefused
 from soba.core.events import Emit, Notice
 from soba.policy.command_rules import CommandRules, program_names
 from soba.policy.decide import READ_ONLY_FILES, decide
@@ -186,6 +186,6 @@ class Permissions:
     def require_writable(self, target: Path, path: str) -> Path:
         """Check, as `writable` does, a `path` that has been resolved to `target`."""
         if not self.level.can_write:
-            raise ToolError(self.level.explain(READ_ONLY_FILES))
+            raise ToolRefused(self.level.explain(READ_ONLY_FILES))
         self.workspace.refuse_private(target, path)
         return self.workspace.require_writable(target, path) if self.level.restricted else target

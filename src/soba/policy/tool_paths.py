@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from soba.core.errors import ToolError
+from soba.core.errors import ToolError, ToolRefused
 from soba.policy.modes import PermissionLevel
 from soba.policy.system_folders import SystemFolders
 from soba.sandbox.command_view import CommandView
@@ -70,12 +70,12 @@ class ToolPathResolver:
             return ""
         self._workspace.refuse_private(Path(real), shown)
         if level.restricted and self._workspace.is_hidden(Path(real)):
-            raise ToolError(hidden_path_message(shown))
+            raise ToolRefused(hidden_path_message(shown))
         return link
 
     def _refuse_system_folder(self, step: str, shown: str) -> None:
         if folder := self._system.holding(step):
-            raise ToolError(f"{shown} leads into {folder}, which the file tools never open.")
+            raise ToolRefused(f"{shown} leads into {folder}, which the file tools never open.")
 
     def _host_path(self, step: str, level: PermissionLevel) -> str:
         if self._view and level.restricted:

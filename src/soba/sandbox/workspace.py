@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from soba.config.cloud_providers import CREDENTIAL_PATH_VARIABLES
-from soba.core.errors import ToolError
+from soba.core.errors import ToolError, ToolRefused
 from soba.sandbox.case_folding import fold_case
 from soba.sandbox.installation_protection import installation_paths_in
 from soba.sandbox.placeholders import Placeholder
@@ -236,7 +236,7 @@ class Workspace(Struct, dict=True):
     def refuse_private(self, target: Path, path: str) -> Path:
         """Return `target`, to which `path` was resolved, or raise ToolError if it is private."""
         if self.is_private(target):
-            raise ToolError(
+            raise ToolRefused(
                 f"{path} is private: the user's denyPaths closes it to tools. {PRIVATE_FILE_ADVICE}"
             )
         return target
@@ -259,9 +259,9 @@ class Workspace(Struct, dict=True):
             )
             if path.startswith("/tmp/"):
                 message += " For scratch files, use $TMPDIR in place of /tmp."
-            raise ToolError(message)
+            raise ToolRefused(message)
         if self.is_hidden(target):
-            raise ToolError(hidden_path_message(path))
+            raise ToolRefused(hidden_path_message(path))
         return target
 
     def require_writable(self, target: Path, path: str) -> Path:
@@ -269,15 +269,15 @@ class Workspace(Struct, dict=True):
         self.require_readable(target, path)
         [folded] = _prefixes([target])
         if folded.startswith(_prefixes(self.installed)):
-            raise ToolError(f"{path} is read-only: Soba itself runs from there.")
+            raise ToolRefused(f"{path} is read-only: Soba itself runs from there.")
         if folded in self._pinned_prefixes:
-            raise ToolError(f"{path} is read-only: the user's settings or keys go there.")
+            raise ToolRefused(f"{path} is read-only: the user's settings or keys go there.")
         if (
             folded.startswith(_prefixes(self.extra_readable))
             or _is_closed(target, self._read_only_prefixes, self.folders)
             or self._is_protected(target)
         ):
-            raise ToolError(
+            raise ToolRefused(
                 f"{path} is read-only: what is written there could run outside the sandbox."
             )
         return target

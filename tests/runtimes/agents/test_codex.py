@@ -85,9 +85,11 @@ def test_read_only_holds_against_the_owners_settings_and_shows_denials(codex, wo
     steps = codex.shell("touch a"), codex.shell("touch b", **LEAVE)
     run = Run(codex, *steps, codex.patch("*** Add File: c", "+x"), mode="read-only", allow=True)
     assert not run.asked and not os.listdir(workspace)
-    started = of_type(run.events, "tool_started")
-    assert [event.arguments["command"] for event in started] == ["touch a", "touch b"]
-    assert [event.is_error for event in run.finished] == [True, True]
+    *commands, patch = of_type(run.events, "tool_started")
+    assert [event.arguments["command"] for event in commands] == ["touch a", "touch b"]
+    assert [event.is_error for event in run.finished] == [True, True, True]
+    (denial,) = (event for event in run.finished if event.denied)
+    assert denial.call_id == patch.call_id and "read-only" in denial.text
 
 
 @pytest.mark.slow

@@ -128,6 +128,10 @@ class AgentBridge:
         """Apply the policy to a call that the agent is holding. Raises ActionDenied."""
         await self._pipeline.authorize(call_id, action)
 
+    def call_stopped(self, call_id: str, error: Exception) -> None:
+        """Report the error for which the agent does not run a call. Its end is still to come."""
+        self._pipeline.note_error(call_id, error)
+
     async def call_soba_tool(
         self, call_id: str, name: str, arguments: dict[str, Any]
     ) -> ToolResult:

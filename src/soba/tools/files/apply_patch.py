@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from soba.core.errors import ToolError
+from soba.core.errors import ToolError, ToolRefused
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 from soba.core.secrets import Secrets
 from soba.tools.files.notebook_editing import NotebookSources
@@ -55,13 +55,16 @@ class ApplyPatchTool:
             try:
                 done.append(plan.add(file))
             except ToolError as error:
-                failures.append(str(error))
+                failures.append(error)
             if len(failures) == _MAX_REPORTED_FAILURES:
                 break
             await asyncio.sleep(0)
         if failures:
             heading = "Nothing was changed. Correct what follows, and send the whole patch again."
-            raise ToolError("\n".join([heading, *failures]))
+            message = "\n".join([heading, *map(str, failures)])
+            if any(isinstance(failure, ToolRefused) for failure in failures):
+                raise ToolRefused(message)
+            raise ToolError(message)
         updates = list(plan.updates.values())
         return await self._writer.apply(self.spec.name, updates, "\n".join(done), context)
 

@@ -5,6 +5,7 @@ import re
 import msgspec
 
 from soba.core import events
+from soba.core.errors import ToolError, ToolRefused
 from soba.core.formatting import one_line
 from soba.core.messages import PlanStep, ToolEffect
 from soba.core.protocols import ToolResult
@@ -38,6 +39,7 @@ class ClaudeEventTranslator:
         self._reasoning: list[str] = []
         self._streamed = False
         self._open_calls: dict[str, tuple[str, Json]] = {}
+        self._is_read_only = not bridge.permissions.chosen_level.can_write
 
     async def translate(self, message: Json) -> None:
         """Report one message from Claude Code, ignoring the types that have no event."""
@@ -138,6 +140,8 @@ class ClaudeEventTranslator:
                     [_plan_step(todo) for todo in tool_use_result.get("newTodos", ())]
                 )
             return
+        if failed and not name.startswith(APP_TOOL_PREFIX):
+            self._report_own_refusal(call_id, name, path_argument(arguments))
         effect, diff = None, ""
         if name == "Bash":
             effect = _command_effect(arguments, text, tool_use_result, failed)
@@ -159,6 +163,20 @@ class ClaudeEventTranslator:
             saved_output=result_details.saved_output(name, tool_use_result),
         )
         await self._bridge.tool_finished(call_id, result, may_change=may_change)
+
+    def _report_own_refusal(self, call_id: str, name: str, path: str) -> None:
+        """Report a failed call as refused if Claude Code had Soba's rule for it, and did not ask.
+
+        It gets no tool that changes files in read-only mode, and has rules for the private files.
+        """
+        workspace = self._bridge.workspace
+        if name in MUTATING_TOOLS and self._is_read_only:
+            self._bridge.call_stopped(call_id, ToolRefused(f"{name} is not offered."))
+        elif path and workspace.private_files:
+            try:
+                workspace.refuse_private(workspace.locate(path), path)
+            except ToolError as error:
+                self._bridge.call_stopped(call_id, error)
 
 
 def _command_effect(

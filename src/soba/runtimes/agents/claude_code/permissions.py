@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from soba.core.actions import Action, FileEditAction, ShellCommandAction, UnsandboxedToolAction
-from soba.core.errors import ActionDenied, ToolError
+from soba.core.errors import ActionDenied, ToolError, ToolRefused
 from soba.policy.permissions import Permissions
 from soba.policy.verdicts import Ask
 from soba.runtimes.agents.agent_bridge import AgentBridge
@@ -57,6 +57,7 @@ async def handle_permission_request(
         if tool in SEARCH_TOOLS and bridge.workspace.private_files:
             await asyncio.to_thread(private.require_searchable, _search_start(tool, arguments))
     except (ToolError, OSError) as error:
+        bridge.call_stopped(call_id, error)
         return {"behavior": "deny", "message": str(error)}
     return {"behavior": "allow", "updatedInput": arguments}
 
@@ -128,5 +129,5 @@ def _searchable_folder(permissions: Permissions, path: str) -> Path:
             try:
                 permissions.readable(str(hidden))
             except ToolError as error:
-                raise ToolError(f"{error} Search a folder that does not hold it.") from None
+                raise ToolRefused(f"{error} Search a folder that does not hold it.") from None
     return folder

@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from soba.core.errors import ToolError
+from soba.core.errors import ToolError, ToolRefused
 from soba.sandbox.workspace import Workspace
 
 # Other characters mean something in a rule, or in the glob that Claude Code makes of it.
@@ -36,7 +36,7 @@ class PrivateFileRules:
         """Raise ToolError if `folder` holds a private file that has no rule."""
         for path in map(Path, self._find()):
             if str(path) not in self._denied and folder in path.parents:
-                raise ToolError(
+                raise ToolRefused(
                     f"{self._workspace.display(path)} is private, and this search would include "
                     "it. Search a folder that does not hold it."
                 )

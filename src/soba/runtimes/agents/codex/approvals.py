@@ -85,7 +85,7 @@ class CodexApprovalHandler:
         try:
             updated = await self._bridge.before_call(call_id, name, arguments)
             if name == "apply_patch":
-                if permissions.read_only_for:  # Codex would refuse it too, but not say why
+                if not permissions.level.can_write:  # Codex would refuse it too, but silently
                     raise ActionDenied(permissions.level.explain(READ_ONLY_FILES))
                 patch = updated.get("command") or ""
                 refuse_unselected_patch(self._bridge.tool_selection, patch)
@@ -182,11 +182,13 @@ class CodexApprovalHandler:
 
     async def _refuse(self, call_id: str, error: ToolError) -> Json:
         """The hook's answer for a blocked call, of which Codex will report nothing more."""
+        self._bridge.call_stopped(call_id, error)
         await self._translator.finish_call(call_id, ToolResult(str(error), True), may_change=False)
         return {"refusal": str(error)}
 
     async def _decline(self, call_id: str, error: ToolError) -> Json:
         """Decline a request for approval. The reply cannot hold a reason, so that is steered in."""
+        self._bridge.call_stopped(call_id, error)
         denial = error if isinstance(error, ActionDenied) else ActionDenied(str(error))
         self._translator.result_overrides[call_id] = ToolResult(str(denial), is_error=True)
         if denial.reason:

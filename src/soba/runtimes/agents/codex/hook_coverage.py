@@ -2,7 +2,7 @@
 
 import re
 
-from soba.core.errors import ToolError
+from soba.core.errors import ToolRefused
 from soba.core.events import Notice
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.codex.rpc import Json
@@ -33,6 +33,6 @@ def refuse_patch_in_command(bridge: AgentBridge, command: str) -> None:
         return
     for tool in ("Edit", "Write"):
         if hooks.has("PreToolUse", tool) or hooks.has("PostToolUse", tool):
-            raise ToolError(
+            raise ToolRefused(
                 "Not run: the user's hooks must see each edit. Use the apply_patch tool."
             )

@@ -3,7 +3,7 @@
 import re
 
 from soba.core.builtin_tools import ToolSelection
-from soba.core.errors import ToolError
+from soba.core.errors import ToolRefused
 from soba.runtimes.agents.codex.rpc import Json
 
 _SWITCHES = {
@@ -49,6 +49,6 @@ def refuse_unselected_patch(selection: ToolSelection, patch: str) -> None:
     if "edit" in selection:
         return
     if "write" not in selection:
-        raise ToolError("Not run: this session has no tool that changes files.")
+        raise ToolRefused("Not run: this session has no tool that changes files.")
     if _REMOVES_FILE.search(patch):
-        raise ToolError("Not run: this session may write files, but not delete or move them.")
+        raise ToolRefused("Not run: this session may write files, but not delete or move them.")
