@@ -214,3 +214,29 @@ def test_commands(home, monkeypatch):
     job = plistlib.loads((home / "Library/LaunchAgents/soba-worker.plist").read_bytes())
     assert '"soba.cli.worker"' in unit and job["ProgramArguments"][-1] == "soba.cli.worker"
     assert "a-key" not in unit + str(job)
+
+
+@pytest.mark.slow
+def test_the_service_keeps_the_proxy_and_the_certificates(home, workspace):
+    owner, proxy = Party(home), 'http://ann:p%40$s"w\\d<&@127.0.0.1:9'
+    (workspace / "ca.pem").touch()
+    kept = dict.fromkeys(["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "http_proxy"], proxy)
+    kept |= {"no_proxy": "a, b", "NO_PROXY": "c", "SSL_CERT_DIR": "/a:/b"}
+    files = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "AWS_CA_BUNDLE"]
+    owner.variables = kept | dict.fromkeys(files, "ca.pem")
+    kept |= dict.fromkeys(files, str(workspace / "ca.pem"))
+    unit = home / ".config/systemd/user/soba-worker.service"
+    job = home / "Library/LaunchAgents/soba-worker.plist"
+    for system, path in (("systemd", unit), ("launchd", job)):
+        write_json(path, "an earlier file").chmod(0o644)
+        assert (
+            "p%40" not in owner.command("soba-worker", "install-service", "--system", system).stdout
+        )
+        assert path.stat().st_mode & 0o777 == 0o600
+    assert plistlib.loads(job.read_bytes())["EnvironmentVariables"].items() >= kept.items()
+    assert all(f'Environment="{name}=' in unit.read_text() for name in kept)
+    assert r'Environment="ALL_PROXY=http://ann:p%%40$s\"w\\d<&@127.0.0.1:9"' in unit.read_text()
+
+    owner.variables = {"https_proxy": f"{proxy}\r"}
+    refusal = owner.command("soba-worker", "install-service", check=False).stderr
+    assert "https_proxy holds" in refusal and "p%40" not in refusal

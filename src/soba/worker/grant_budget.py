@@ -57,6 +57,11 @@ class GrantBudget:
             self._ledger.hold(dollars := request.cost(limit))
         return GrantReservation(limit, functools.partial(self._settle, dollars))
 
+    def set_monthly_budget(self, dollars: float) -> None:
+        """Change the budget, and have a request that waits for money look again."""
+        self._ledger.set_budget(dollars)
+        self._settled.set()
+
     async def _wait_for_output_limit(self, request: RequestSize, arrived: float) -> int:
         """Wait while requests in flight hold money that this one needs, and keep ending."""
         with contextlib.suppress(TimeoutError):

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shlex
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -37,6 +36,7 @@ from soba.policy.modes import mode_for_grant
 from soba.routing.match import match
 from soba.routing.preset_selection import unnamed_ids
 from soba.runtimes.detection import detect, runtime_ids
+from soba.worker import grant_advice
 from soba.worker.grants import Grant, worker_folder
 from soba.worker.workspace_restrictions import entries_for, restrict, session_folders
 
@@ -145,21 +145,34 @@ def _inherit_settings(config: Config) -> tuple[Settings, dict[str, SettingSource
     return settings, sources
 
 
-def allowed_cost_classes(grant: Grant, budget_left: float) -> tuple[CostClass, ...]:
-    """The cost classes that the grant allows, with `budget_left` dollars left this month."""
+def allowed_cost_classes(
+    grant: Grant, runtime_id: str, budget_left: float
+) -> tuple[CostClass, ...]:
+    """The cost classes that the grant allows a runtime, with `budget_left` dollars this month."""
     allowed: list[CostClass] = ["local"]
-    if grant.runtimes and not grant.shared:
+    if runtime_id in grant.runtimes and not grant.shared:
         allowed.append("subscription")
-    if grant.runtimes and budget_left > 0:
+    if runtime_id in grant.runtimes and budget_left > 0:
         allowed.append("own-key")
     return tuple(allowed)
 
 
-def granted_runtimes(grant: Grant) -> list[str]:
+def granted_runtimes(grant: Grant, config: Config | None = None) -> list[str]:
     """The ids of the runtimes that the grant covers, in the order in which they are offered."""
-    config = load_owner_config()
+    config = config or load_owner_config()
     wanted = _wanted_runtimes(grant, _named_endpoints(config))
     return [name for name in runtime_ids(config) if name in wanted]
+
+
+def takes_files_away(before: Grant, after: Grant) -> bool:
+    """Whether a run that began under `before` has files that `after` would not give it."""
+    if before.access == after.access == "none":
+        return False
+    levels = list(_CAPABILITIES_BY_ACCESS)
+    # With write access, a shared grant narrows each user to a subfolder.
+    is_narrowed = after.shared and (before.access, after.access) == ("read", "write")
+    is_lowered = levels.index(after.access) < levels.index(before.access)
+    return is_lowered or is_narrowed or after.folder != before.folder
 
 
 def _named_endpoints(config: Config) -> list[ProviderEndpoint]:
@@ -172,7 +185,8 @@ def _named_endpoints(config: Config) -> list[ProviderEndpoint]:
 
 
 def _wanted_runtimes(grant: Grant, endpoints: list[ProviderEndpoint]) -> Sequence[str]:
-    return grant.runtimes or [one.provider.id for one in endpoints if one.cost_class == "local"]
+    local = [one.provider.id for one in endpoints if one.cost_class == "local"]
+    return [*grant.runtimes, *local] if grant.all_local else grant.runtimes
 
 
 async def detect_offers(
@@ -183,25 +197,33 @@ async def detect_offers(
     The runtimes that it does not cover are withheld, and never contacted.
     """
     config = config or load_owner_config()
+    wanted = [name for name in granted_runtimes(grant, config) if only is None or name in only]
+    return apply_grant(config, grant, has_shell, await detect(config, wanted))
+
+
+def apply_grant(
+    config: Config, grant: Grant, has_shell: bool, found: MachineOffers
+) -> MachineOffers:
+    """Narrow what was `found` on this machine to what the grant covers, apart from its cost."""
     endpoints = _named_endpoints(config)
     wanted = _wanted_runtimes(grant, endpoints)
-    found = await detect(config, [name for name in wanted if only is None or name in only])
-    present = [*RUNTIMES, *(one.provider.id for one in endpoints if not one.lacks_key)]
-    metered = {one.provider.id for one in endpoints if one.cost_class in METERED}
-    withheld = []
-    for name in present:
-        if name not in wanted:
-            budget = "USD" if name in metered and not grant.monthly_budget else ""
-            fix = _pair_command(grant, runtimes=[*wanted, name], budget=budget)
-            withheld.append(UnavailableRuntime(name, "It is not granted to this app.", fix))
+    present: dict[str, CostClass | None] = dict.fromkeys(RUNTIMES)
+    present |= {one.provider.id: one.cost_class for one in endpoints if not one.lacks_key}
+    withheld = [one for one in found.withheld if one.id in wanted]
+    withheld += [
+        _not_granted(grant, name, cost) for name, cost in present.items() if name not in wanted
+    ]
     offers = []
-    for offer in found.offers:
+    for offer in (one for one in found.offers if one.id in wanted):
+        if grant.shared and offer.cost_class == "subscription":
+            withheld.append(_cannot_serve(offer.id, offer.cost_class))
+            continue
         if not Path(grant.folder).is_dir():
-            fix = f"{_pair_command(grant)} --dir DIR"
+            fix = grant_advice.replace_folder(grant)
             withheld.append(UnavailableRuntime(offer.id, "Its folder is gone.", fix))
             continue
         if offer.family == "agent" and grant.access == "none":
-            fix = _pair_command(replace(grant, access="read"))
+            fix = grant_advice.set_command(grant, "--access", "read")
             withheld.append(UnavailableRuntime(offer.id, "It needs a folder.", fix))
             continue
         # A routed run's commands must stay in a sandbox: the runtime's own, or else Soba's.
@@ -215,38 +237,57 @@ async def detect_offers(
         formats = FORMAT_FEATURES.values() if offer.family == "model" else ()
         all_features = (*features, *writes, *RUN_FEATURES, *formats)
         offers.append(replace(offer, capabilities=capabilities, features=all_features))
-    return MachineOffers(tuple(offers), (*found.withheld, *withheld))
+    return MachineOffers(tuple(offers), tuple(withheld))
+
+
+def _not_granted(grant: Grant, name: str, cost_class: CostClass | None) -> UnavailableRuntime:
+    """`cost_class` is None for an agent: only running it would tell who pays."""
+    reason = "It is not granted to this app."
+    if grant.shared and cost_class in (None, "subscription"):
+        return UnavailableRuntime(name, f"{reason} A shared machine serves no subscription.", "")
+    if cost_class == "hosted":
+        return _cannot_serve(name, cost_class)
+    fix = grant_advice.add_runtime(grant, name, is_metered=cost_class in METERED)
+    return UnavailableRuntime(name, reason, fix)
+
+
+def _cannot_serve(name: str, cost_class: CostClass) -> UnavailableRuntime:
+    """No change to the grant would help, so there is no fix."""
+    reason = f"A `{cost_class}` runtime cannot serve on this grant."
+    if cost_class == "subscription":
+        reason += " It serves only a machine that is paired as one user's own."
+    return UnavailableRuntime(name, reason, "")
 
 
 def filter_by_cost(available: MachineOffers, grant: Grant, budget_left: float) -> MachineOffers:
     """Withhold the offers that would be paid for in a way that the grant does not allow."""
-    allowed = allowed_cost_classes(grant, budget_left)
     offers, withheld = [], list(available.withheld)
     for offer in available.offers:
-        if offer.cost_class in allowed:
-            kept = _with_allowed_models(offer, allowed)
-            if kept.models or kept.embedding_models or kept == offer:
-                offers.append(kept)
-            else:
-                reason = "Its models are metered, with no known price or no budget."
-                withheld.append(
-                    UnavailableRuntime(offer.id, reason, "give them `pricing`, and a budget")
-                )
-        elif offer.cost_class == "own-key":
-            reason = (
-                "This month's budget is spent."
-                if grant.monthly_budget
-                else "It is metered, and the grant has no budget."
-            )
-            withheld.append(
-                UnavailableRuntime(offer.id, reason, _pair_command(grant, budget="USD"))
-            )
+        allowed = allowed_cost_classes(grant, offer.id, budget_left)
+        kept = _with_allowed_models(offer, allowed)
+        if offer.cost_class in allowed and (kept.models or kept.embedding_models or kept == offer):
+            offers.append(kept)
         else:
-            reason = f"A `{offer.cost_class}` runtime cannot serve on this grant."
-            withheld.append(
-                UnavailableRuntime(offer.id, reason, "pair this machine as one user's own")
-            )
+            withheld.append(_withheld_for_cost(offer, grant, budget_left))
     return MachineOffers(tuple(offers), tuple(withheld))
+
+
+def _withheld_for_cost(offer: RuntimeOffer, grant: Grant, budget_left: float) -> UnavailableRuntime:
+    if offer.cost_class not in ("local", "own-key"):
+        return _cannot_serve(offer.id, offer.cost_class)
+    priced = _with_allowed_models(offer, ("local", "own-key"))
+    if not (priced.models or priced.embedding_models or priced == offer):
+        reason = "Its models are metered, with no known price."
+        return UnavailableRuntime(offer.id, reason, "give them `pricing`, and a budget")
+    if offer.id not in grant.runtimes:
+        fix = grant_advice.add_runtime(grant, offer.id, is_metered=True)
+        return UnavailableRuntime(offer.id, "Its models are metered, and it is not named.", fix)
+    reason = (
+        "This month's budget is spent."
+        if grant.monthly_budget
+        else "It is metered, and the grant has no budget."
+    )
+    return UnavailableRuntime(offer.id, reason, grant_advice.raise_budget(grant, budget_left))
 
 
 def _with_allowed_models(offer: RuntimeOffer, allowed: tuple[CostClass, ...]) -> RuntimeOffer:
@@ -283,17 +324,3 @@ def confirm_choice(
         reason = next(one.reason for one in route.passed_over if one.runtime == choice.runtime)
         raise ConfigError(f"This machine does not serve that with {choice.runtime}. {reason}")
     return route.choices[0]
-
-
-def _pair_command(grant: Grant, runtimes: Sequence[str] = (), budget: str = "") -> str:
-    """The command that pairs again, with other runtimes or another budget if they are given.
-
-    Pairing replaces a grant, so the command restates all of it except the folder, which is never
-    sent to a hub.
-    """
-    words = ["soba-worker", "pair", "HUB_URL", "CODE", "--access", grant.access]
-    for name in runtimes or grant.runtimes:
-        words += ["--runtime", name]
-    if budget or grant.monthly_budget:
-        words += ["--monthly-budget", budget or f"{grant.monthly_budget:.12g}"]
-    return shlex.join(words)

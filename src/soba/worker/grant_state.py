@@ -10,6 +10,7 @@ from soba.config.credentials import known_secrets
 from soba.config.loader import Config
 from soba.config.providers import EMBEDDED
 from soba.core.errors import SobaError, StorageError
+from soba.core.models import CostClass
 from soba.core.offers import MachineOffers, RuntimeChoice, UnavailableRuntime
 from soba.core.results import CHECK_FAILED, Result
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
@@ -82,6 +83,20 @@ class GrantState:
                 ),
             ),
         )
+
+    def change_grant(self, grant: Grant) -> None:
+        """Take the grant's new terms, which hold for all work that has yet to begin."""
+        self.grant = grant
+        self.budget.set_monthly_budget(grant.monthly_budget)
+        self.tracker.change_grant(grant)
+
+    def takes_away(self, before: Grant, runtime_id: str, cost_class: CostClass) -> bool:
+        """Whether the change from `before` has ended the grant of a runtime that is at work."""
+        grant, left = self.grant, self.ledger.remaining
+        if grant.monthly_budget < before.monthly_budget and self.ledger.held > left:
+            left = 0  # the requests in flight could cost more than the new budget
+        allowed = grant_policy.allowed_cost_classes(grant, runtime_id, left)
+        return runtime_id not in self.tracker.granted or cost_class not in allowed
 
     def spend(self, dollars: float) -> None:
         """Charge the grant's budget. A failure to save the ledger is logged, not raised."""

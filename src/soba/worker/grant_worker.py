@@ -20,7 +20,8 @@ from soba.core.hub_protocol import (
     WorkerStatus,
 )
 from soba.core.missed_runs import HISTORY_FEATURE
-from soba.gateway.error_chunks import busy_chunk
+from soba.core.offers import RuntimeChoice
+from soba.gateway.error_chunks import busy_chunk, error_chunk
 from soba.runtimes.model_runtime_pool import ModelRuntimePool
 from soba.system import tracing
 from soba.worker.completion_failures import updating_offers
@@ -31,7 +32,7 @@ from soba.worker.grant_state import GrantState
 from soba.worker.grants import Grant, worker_folder
 from soba.worker.hub_socket import HubSocket
 from soba.worker.run_attempt import RunAttempt
-from soba.worker.run_execution import RunExecution
+from soba.worker.run_execution import GRANT_CHANGED, RunExecution
 from soba.worker.run_fetcher import RunFetcher
 
 _FEATURES = (hub_protocol.QUEUE_FEATURE, hub_protocol.DETECT_FEATURE, HISTORY_FEATURE)
@@ -61,14 +62,18 @@ class GrantWorker:
         self._max_open = limiter.max_slots + _MAX_WAITING
         self._journal_folder = worker_folder(self.state.owner_config.home) / grant.id / "runs"
         self._completions: dict[str, asyncio.Task[None]] = {}
+        self._executions: set[RunExecution] = set()
+        self._being_served: dict[str, RuntimeChoice] = {}
+        """The completions that have reached their runtime, and are still granted."""
         for path in self._journal_folder.glob("*.jsonl"):
             self._register(RunAttempt.recover(path))
 
     def status(self) -> WorkerStatus:
         """The message that tells the hub the current offers, the grant's terms and its spending."""
         grant, report = self.state.grant, self.state.offers()
+        runtimes = self.state.tracker.granted if grant.plus_local else grant.runtimes
         summary = hub_protocol.GrantSummary(
-            grant.access, grant.runtimes, grant.monthly_budget, round(self.state.ledger.spent, 9)
+            grant.access, runtimes, grant.monthly_budget, round(self.state.ledger.spent, 9)
         )
         return WorkerStatus(
             hub_protocol.VERSION,
@@ -108,6 +113,18 @@ class GrantWorker:
             case CancelCompletion() if message.id in self._completions:
                 self._completions[message.id].cancel()
         self.state.send_pending.set()
+
+    def change_grant(self, grant: Grant) -> None:
+        """Apply the grant's new terms, and end the work that uses something they take away."""
+        before = self.state.grant
+        self.state.change_grant(grant)
+        self.state.log("The grant was changed.")
+        for execution in self._executions:
+            execution.stop_if_not_granted(before)
+        for completion_id, choice in list(self._being_served.items()):
+            if self.state.takes_away(before, choice.runtime, choice.cost_class):
+                del self._being_served[completion_id]
+                self._completions[completion_id].cancel()
 
     def on_disconnect(self) -> None:
         """Cancel the completions, and mark unacknowledged events to be sent again."""
@@ -160,10 +177,10 @@ class GrantWorker:
             self.state.log(f"Run {start.run} on {start.choice.runtime}")
             priority = start.request.priority
             slot = RunSlot(self.state.limiter, self.fetcher.slot_for(priority), priority)
+            self._executions.add(execution := RunExecution(attempt, self.state, start, slot))
             with tracing.continuing(start.traceparent):
-                attempt.task = asyncio.create_task(
-                    RunExecution(attempt, self.state, start, slot).execute()
-                )
+                attempt.task = asyncio.create_task(execution.execute())
+            attempt.task.add_done_callback(lambda _: self._executions.discard(execution))
             attempt.task.add_done_callback(lambda _: slot.close())
             attempt.task.add_done_callback(
                 lambda _: attempt.fail("cancelled", "The run was cancelled.", "cancelled")
@@ -211,7 +228,20 @@ class GrantWorker:
                 await socket.send(busy_chunk(message.id, reason))
             # A hub that gave up on the connection during a sleep has had it served elsewhere.
             elif await socket.confirm_open():
-                send = updating_offers(self.state, message.choice, socket.send)
-                await serve_completion(self.state, message, send)
+                await self._serve_while_granted(message, socket)
         finally:
             limiter.release(slot)
+
+    async def _serve_while_granted(self, message: StartCompletion, socket: HubSocket) -> None:
+        self._being_served[message.id] = message.choice
+        try:
+            send = updating_offers(self.state, message.choice, socket.send)
+            await serve_completion(self.state, message, send)
+        except asyncio.CancelledError:
+            if message.id not in self._being_served:  # the hub is still waiting for it
+                await socket.send(
+                    error_chunk(message.id, GRANT_CHANGED.message, "unavailable", 503)
+                )
+            raise
+        finally:
+            self._being_served.pop(message.id, None)

@@ -36,6 +36,13 @@ class Grant(Struct, frozen=True, kw_only=True):
     """Whether the grant serves all of the app's users, and not only the machine's owner."""
     holder: str = ""
     """The hub's identifier for the app and user. Pairing them again replaces this grant."""
+    plus_local: bool = False
+    """Whether the app may use every `local` model runtime as well as `runtimes`."""
+
+    @property
+    def all_local(self) -> bool:
+        """Whether the app may use every `local` model runtime, even one that is added later."""
+        return self.plus_local or not self.runtimes
 
 
 class _GrantsFile(Struct):
@@ -67,6 +74,15 @@ def save_grant(home: HomePaths, grant_id: str, grant: Grant | None) -> None:
         content |= msgspec.to_builtins(_GrantsFile(grants=[*others, grant] if grant else others))
 
 
+def update_grant(home: HomePaths, before: Grant, after: Grant) -> None:
+    """Save new terms for a grant. Raises ConfigError if it is no longer as it was `before`."""
+    with edit_json_file(_grants_file(home)) as content:
+        if before not in (saved := load_grants(home)):
+            raise ConfigError("The grant was changed or ended meanwhile. See: soba-worker grants")
+        updated = [after if one == before else one for one in saved]
+        content |= msgspec.to_builtins(_GrantsFile(grants=updated))
+
+
 class SpendingLedger:
     """A record on disk of the dollars that one grant has spent on the owner's keys, by month.
 
@@ -95,6 +111,12 @@ class SpendingLedger:
     def remaining(self) -> float:
         """The dollars of this month's budget that are not spent, negative after an overrun."""
         return 0 if self._closed_month == _current_month() else self._budget - self.spent
+
+    def set_budget(self, dollars: float) -> None:
+        """Change the monthly budget. What is spent and held stays, and a higher one reopens it."""
+        if dollars > self._budget:
+            self._closed_month = ""
+        self._budget = dollars
 
     def add(self, dollars: float) -> None:
         """Add to this month's spending, and save the ledger if it has changed.

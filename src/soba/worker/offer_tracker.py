@@ -35,6 +35,8 @@ class OfferTracker:
         """`on_change` is called after each detection, and whenever `current` may differ."""
         self.answered: tuple[str, ...] = ()
         """The ids of the hub's latest `DetectOffers` that `current` takes account of."""
+        self.granted: tuple[str, ...] = grant.runtimes
+        """The ids of the runtimes that the grant covered when it was last looked at."""
         self._grant, self._has_shell, self._log, self._on_change = grant, has_shell, log, on_change
         self._found: dict[str, RuntimeOffer | UnavailableRuntime] = {}
         self._chosen: dict[str, str | None] = {}
@@ -66,19 +68,21 @@ class OfferTracker:
 
     async def detect(self, only: Collection[str] | None = None) -> None:
         """Probe the grant's runtimes, or `only` those. On an error, offer nothing."""
-        begun = next(self._clock)
+        begun, grant = next(self._clock), self._grant
         try:
             config = grant_policy.load_owner_config()
-            report = await grant_policy.detect_offers(self._grant, self._has_shell, only, config)
+            report = await grant_policy.detect_offers(grant, self._has_shell, only, config)
             chosen = {offer.id: chosen_model(config, offer.id) for offer in report.offers}
-            order = grant_policy.granted_runtimes(self._grant)
+            order = grant_policy.granted_runtimes(grant, config)
         except SobaError as error:
             if only is None or self._found:
                 self._log(f"Nothing is offered: {error}")
             self._found = {}
         else:
-            found: dict[str, RuntimeOffer | UnavailableRuntime] = {o.id: o for o in report.offers}
-            found |= {one.id: one for one in report.withheld}
+            if grant is not self._grant:  # the report is of terms that no longer hold
+                await self.detect(only)
+                return
+            found, self.granted = _by_id(report), tuple(order)
             for name in [*found, *self._found.keys() - found] if only is None else only:
                 if begun > self._known_at.get(name, 0):
                     self._known_at[name] = begun
@@ -86,6 +90,24 @@ class OfferTracker:
                     self._store(name, self._unless_refused(found.get(name)))
             # Among equals, the hub chooses the first.
             self._found = {n: self._found[n] for n in [*order, *self._found] if n in self._found}
+        self._on_change()
+
+    def change_grant(self, grant: Grant) -> None:
+        """Narrow the offers to a grant's new terms at once, and begin to detect what it adds."""
+        self._grant, current = grant, self.current()
+        # What was withheld only for not being granted has yet to be looked at.
+        probed = tuple(one for one in current.withheld if one.id in self.granted)
+        try:
+            config = grant_policy.load_owner_config()
+            self.granted = tuple(grant_policy.granted_runtimes(grant, config))
+            found = MachineOffers(current.offers, probed)
+            self._found = _by_id(grant_policy.apply_grant(config, grant, self._has_shell, found))
+        except SobaError as error:
+            self._log(f"Nothing is offered: {error}")
+            self._found, self.granted = {}, ()
+        for name in self.granted:
+            if not self.is_offered(name):
+                self.start_detecting(name)
         self._on_change()
 
     def start_detecting(self, runtime_id: str) -> None:
@@ -138,7 +160,8 @@ class OfferTracker:
         is_lost = isinstance(earlier, RuntimeOffer)
         is_expected = name in self._watched or name in self._grant.runtimes
         if is_lost or (is_expected and finding != earlier):
-            self._log(f"{name} is not offered. {finding.reason} Fix: {finding.fix}")
+            fix = f" Fix: {finding.fix}" if finding.fix else ""
+            self._log(f"{name} is not offered. {finding.reason}{fix}")
         if is_lost and name not in self._watched:
             self._watched.add(name)
             self._start(self._watch(name))
@@ -202,6 +225,10 @@ class OfferTracker:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+def _by_id(report: MachineOffers) -> dict[str, RuntimeOffer | UnavailableRuntime]:
+    return {one.id: one for one in report.offers} | {one.id: one for one in report.withheld}
 
 
 def _refusal(name: str) -> UnavailableRuntime:

@@ -44,54 +44,96 @@ def pair(
 
     Returns the grant, and whether it replaced an earlier one.
     """
+    grant = redeem_code(home, requested, code, name)
+    earlier = earlier_grant(home, grant)
+    grant = replace(grant, access=access or (earlier or requested).access)
+    return save_pairing(home, grant, earlier), earlier is not None
+
+
+def check_hub(address: str) -> None:
+    """Raise ConfigError unless a hub answers at `address`. No code is spent."""
+    response = _post(address, "/v1/unpair")  # with no token, every release refuses it alike
+    if response.status_code != 401 or not _error_message(response):
+        raise _refusal(address, response)
+
+
+def redeem_code(home: HomePaths, requested: Grant, code: str, name: str | None) -> Grant:
+    """Spend a pairing code, and return `requested` with the hub's fields. Nothing is saved."""
     response = _post(
         requested.hub, "/v1/pair", json={"code": code, "name": name or socket.gethostname()}
     )
     try:
         paired = msgspec.json.decode(response.content, type=_PairResponse)
     except ValueError:
-        message = f"HTTP {response.status_code}, and not as a hub does."
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            message = str(response.json()["error"]["message"])
-        raise ConfigError(
-            f"{requested.hub} answered: {strip_control_characters(message)[:300]}"
-        ) from None
+        raise _refusal(requested.hub, response) from None
     # The id names this grant's folders, which must not become another hub's.
     if any(grant.id == paired.machine for grant in grants.load_grants(home)):
         raise ConfigError("The hub gave an id that another grant has.")
-    app = strip_control_characters(paired.app)
-    slug = re.sub(r"[^a-z0-9]+", "-", app.lower()).strip("-")[:30] or "app"
-    identity = (requested.hub, paired.holder or None)
-    earlier = next(
+    return replace(
+        requested,
+        id=paired.machine,
+        token=paired.token,
+        app=strip_control_characters(paired.app),
+        shared=paired.shared,
+        holder=paired.holder,
+    )
+
+
+def earlier_grant(home: HomePaths, grant: Grant) -> Grant | None:
+    """The saved grant for the same hub, app and user as a new one, if there is one."""
+    identity = (grant.hub, grant.holder or None)
+    return next(
         (one for one in grants.load_grants(home) if (one.hub, one.holder) == identity), None
     )
+
+
+def save_pairing(home: HomePaths, grant: Grant, earlier: Grant | None) -> Grant:
+    """Give a new grant its folder and save it, in place of `earlier`, whose spending it takes."""
+    slug = re.sub(r"[^a-z0-9]+", "-", grant.app.lower()).strip("-")[:30] or "app"
     new_folder = Path.home() / "soba-apps" / f"{slug}-{secrets.token_hex(3)}"
-    folder = Path(requested.folder or (earlier.folder if earlier else new_folder))
-    try:
-        make_private_dir(folder)
-    except OSError as error:
-        raise StorageError(f"Cannot create {folder}: {error.strerror}.") from error
-    from_hub = {"id": paired.machine, "token": paired.token, "app": app, "shared": paired.shared}
-    access = access or (earlier or requested).access
-    grant = replace(
-        requested, folder=str(folder.resolve()), access=access, holder=paired.holder, **from_hub
-    )
+    folder = Path(grant.folder or (earlier.folder if earlier else new_folder))
+    grant = replace(grant, folder=create_folder(folder))
     if earlier:
         grants.SpendingLedger(home, grant).add(grants.SpendingLedger(home, earlier).spent)
         unpair(home, earlier)
     grants.save_grant(home, grant.id, grant)
-    return grant, earlier is not None
+    return grant
+
+
+def create_folder(folder: Path) -> str:
+    """Create a grant's folder if it is missing, and return its real path. Raises StorageError."""
+    try:
+        make_private_dir(folder)
+    except OSError as error:
+        raise StorageError(f"Cannot create {folder}: {error.strerror}.") from error
+    return str(folder.resolve())
 
 
 def unpair(home: HomePaths, grant: Grant) -> bool:
     """Remove a grant, and return whether the hub was notified. It is removed either way."""
     grants.save_grant(home, grant.id, None)
+    return notify_unpaired(grant)
+
+
+def notify_unpaired(grant: Grant) -> bool:
+    """Have the hub forget a grant's machine, and return whether it could be told."""
     with contextlib.suppress(ConfigError):
         response = _post(
             grant.hub, "/v1/unpair", headers={"Authorization": f"Bearer {grant.token}"}
         )
         return response.status_code in (204, 401)
     return False
+
+
+def _error_message(response: httpx2.Response) -> str | None:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        return str(response.json()["error"]["message"])
+    return None
+
+
+def _refusal(hub: str, response: httpx2.Response) -> ConfigError:
+    message = _error_message(response) or f"HTTP {response.status_code}, and not as a hub does."
+    return ConfigError(f"{hub} answered: {strip_control_characters(message)[:300]}")
 
 
 def _post(hub: str, route: str, **keywords: Any) -> httpx2.Response:

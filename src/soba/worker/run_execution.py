@@ -19,9 +19,12 @@ from soba.session.options import SessionOptions
 from soba.worker import grant_policy
 from soba.worker.concurrency import RunSlot
 from soba.worker.grant_state import GrantState
+from soba.worker.grants import Grant
 from soba.worker.run_attempt import RunAttempt
 from soba.worker.run_files import fetch_attachments
 from soba.worker.run_spending import RunSpending
+
+GRANT_CHANGED = RunError("grant_changed", "The machine's owner has taken away what this was using.")
 
 
 class RunExecution:
@@ -37,6 +40,22 @@ class RunExecution:
         attempt.replies.while_waiting = slot.released
         self._spending = RunSpending(state)
         self._guard = EventSizeGuard(attempt.events.add, lambda _: self._cancel_session())
+        self._began_under: Grant | None = None
+        self._is_withdrawn = False
+
+    def stop_if_not_granted(self, before: Grant) -> None:
+        """End the run if the change from `before` takes away its files, runtime or money."""
+        state, attempt, choice = self._state, self._attempt, self._start.choice
+        # A run that has not begun will get the new terms.
+        if not (self._began_under and attempt.task) or attempt.ended or attempt.task.cancelling():
+            return
+        if session := attempt.session:  # it may have moved to another runtime
+            choice = replace(choice, runtime=session.runtime_id, cost_class=session.cost_class)
+        if grant_policy.takes_files_away(self._began_under, state.grant) or state.takes_away(
+            before, choice.runtime, choice.cost_class
+        ):
+            self._is_withdrawn = True
+            attempt.task.cancel()
 
     async def execute(self) -> None:
         """Wait for a slot and run the prompt. An error or a cancellation becomes the result."""
@@ -48,6 +67,8 @@ class RunExecution:
                 with limited_replies():
                     await self._run_session()
         except asyncio.CancelledError:
+            if self._is_withdrawn:
+                self._attempt.fail(GRANT_CHANGED.code, GRANT_CHANGED.message, "limit")
             self._attempt.fail("cancelled", "The run was cancelled.", "cancelled")
         except SobaError as error:
             await state.recheck(self._start.choice.runtime)
@@ -59,6 +80,7 @@ class RunExecution:
     async def _run_session(self) -> None:
         state, start = self._state, self._start
         grant, request = state.grant, start.request
+        self._began_under = grant
         choice = grant_policy.confirm_choice(start.choice, request.requirements, state.offers())
         self._slot.family = "agent" if choice.runtime in RUNTIMES else "model"
         max_cost = self._spending.max_cost(choice, request.max_cost)
@@ -102,7 +124,9 @@ class RunExecution:
             session.catch_up(start.missed)
             # Check the cost class again: only the opened runtime knows it for certain.
             allowed = set(request.accept) & set(
-                grant_policy.allowed_cost_classes(grant, state.ledger.remaining)
+                grant_policy.allowed_cost_classes(
+                    state.grant, session.runtime_id, state.ledger.remaining
+                )
             )
             if session.cost_class not in allowed:
                 raise SobaError(f"{choice.runtime} is now paid for in a way that is not allowed.")
@@ -119,7 +143,11 @@ class RunExecution:
             self._attempt.ended = True
             self._attempt.take_files(event.result)
             state.update_offers_after(event.result)
-            if state.closing and event.result.status == "cancelled":
+            if self._is_withdrawn and event.result.status == "cancelled":
+                event = events.RunFinished(
+                    result=replace(event.result, status="limit", error=GRANT_CHANGED)
+                )
+            elif state.closing and event.result.status == "cancelled":
                 error = RunError("machine_lost", "The worker was shut down.")
                 event = events.RunFinished(
                     result=replace(event.result, status="failed", error=error)

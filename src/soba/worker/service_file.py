@@ -2,12 +2,19 @@
 
 import os
 import plistlib
+import re
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from soba.config.presets import ADDRESS_VARIABLES
+from soba.core.errors import ConfigError
 from soba.system.files import replace_file, resolve_path
+from soba.tools.mcp.company_network import certificate_variables, proxy_variables
 
+WORKER_COMMAND = (sys.executable, "-P", "-m", "soba.cli.worker")
+
+_OTHER_CERTIFICATE_VARIABLES = ("AWS_CA_BUNDLE", "CODEX_CA_CERTIFICATE")
 # The variables that the service inherits. None holds a key: it reads the credentials file.
 _INHERITED_VARIABLES = (
     "PATH",
@@ -17,6 +24,7 @@ _INHERITED_VARIABLES = (
     "OLLAMA_HOST",
     *ADDRESS_VARIABLES.values(),
     "LANG",
+    *_OTHER_CERTIFICATE_VARIABLES,
 )
 _SERVICE_NAME = "soba-worker"
 
@@ -24,10 +32,15 @@ _SERVICE_NAME = "soba-worker"
 def install_service(system: str) -> tuple[Path, str]:
     """Write the service file for `system`, which is `systemd` or `launchd`.
 
-    Returns the file's path and the command that starts the service.
+    Returns the file's path and the command that starts the service. Only its owner can read the
+    file, as a proxy's URL may hold a password.
     """
-    command = [sys.executable, "-P", "-m", "soba.cli.worker"]
-    variables = {name: os.environ[name] for name in _INHERITED_VARIABLES if name in os.environ}
+    command, environment = list(WORKER_COMMAND), with_absolute_paths(os.environ)
+    names = (*_INHERITED_VARIABLES, *proxy_variables(), *certificate_variables())
+    variables = {name: environment[name] for name in names if name in environment}
+    for name, value in variables.items():
+        if re.search(r"[\x00-\x08\x0b-\x1f\x7f\ud800-\udfff]", value):
+            raise ConfigError(f"{name} holds a character that a service file cannot. Correct it.")
     if system == "launchd":
         path = resolve_path(f"~/Library/LaunchAgents/{_SERVICE_NAME}.plist")
         job = {
@@ -57,6 +70,17 @@ def install_service(system: str) -> tuple[Path, str]:
     path.parent.mkdir(parents=True, exist_ok=True)
     replace_file(path, text)
     return path, start
+
+
+def with_absolute_paths(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return `environment` for a worker that starts in another folder than this process."""
+    found = dict(environment)
+    if home := found.get("SOBA_HOME"):
+        found["SOBA_HOME"] = str(resolve_path(home))
+    for name in (*certificate_variables(), *_OTHER_CERTIFICATE_VARIABLES):
+        if os.path.exists(found.get(name, "")):  # some hold a switch or a list, and not a path
+            found[name] = os.path.abspath(found[name])
+    return found
 
 
 def _systemd_quote(word: str) -> str:
