@@ -42,7 +42,7 @@ def test_a_providers_failures_show_by_cause_and_without_content(hub, app, server
     }
     for status, reason in failures.values():
         error = {"error": {"message": "A secret reply", "code": "secret_code"}}
-        server.otherwise = Fail(status, error, NO_WAIT)
+        server.otherwise = Fail(status, error, {} if status == 402 else NO_WAIT)
         assert complete(app).is_error and complete(app, stream=True).is_error
         assert app.run(accept=["hosted"]).status == "failed"
         assert provider_when(hub, "failing", reason).fix
