@@ -74,6 +74,11 @@ def append_events(app, run, events):
         db.execute(tables.runs.update().filter_by(id=run).values(last_seq=last + len(rows)))
 
 
+def run_to_end(app, prompt="Do the task", **fields):
+    """Return the run's state. `soba.run` cannot be used beside Playwright's event loop."""
+    return app.ended(app.start(prompt, **fields).json()["id"])
+
+
 def open_run(page, app, run, user="ann"):
     page.goto(app.link(user)["url"])
     page.goto(f"{app.hub.url}/runs/{run}")
@@ -84,7 +89,7 @@ def open_as_operator(page, hub):
 
 
 def await_updates(page, count=2):
-    """Return once the page has fetched itself so many times, and so has applied all but the last."""
+    """Wait until the page has fetched itself so many times, and has applied all but the last."""
     for _ in range(count):
         with page.expect_response(lambda response: response.request.resource_type == "fetch"):
             pass

@@ -16,9 +16,10 @@ class TlsProxy:
         authority.issue_cert("127.0.0.1").configure_cert(tls)
         authority.cert_pem.write_to_path(authority_file)
         loop = asyncio.new_event_loop()
-        server = loop.run_until_complete(asyncio.start_server(self._join, "127.0.0.1", 0, ssl=tls))
-        self.url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         threading.Thread(target=loop.run_forever, daemon=True).start()
+        starting = asyncio.start_server(self._join, "127.0.0.1", 0, ssl=tls)
+        server = asyncio.run_coroutine_threadsafe(starting, loop).result()
+        self.url = f"https://127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
     async def _join(self, reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError):

@@ -8,7 +8,14 @@ from soba.hub import tables
 from soba.hub.pages import questions, run_list
 from soba.hub.tickets import TicketOwner
 from support.browser import MARKUP, check_page
-from support.pages import add_machines, await_updates, copy_run, database_of, open_as_operator
+from support.pages import (
+    add_machines,
+    await_updates,
+    copy_run,
+    database_of,
+    open_as_operator,
+    run_to_end,
+)
 from support.script import Turn
 
 pytestmark = pytest.mark.slow
@@ -27,7 +34,7 @@ def test_runs_are_paged_searched_and_counted_with_the_active_on_top(page, hub, a
     app.start("Still going")
     page.goto(app.link()["url"])
     expect(page.locator("#active .badge")).to_have_text("running")
-    ended = app.run(f"Ёлка 100% {MARKUP}").run_id
+    ended = run_to_end(app, f"Ёлка 100% {MARKUP}")["id"]
     copy_run(hub, ended, 2100, "Newer run {}", shift=0.001)
     expect(page.locator("#ended-runs h2")).to_contain_text("more than 1,000")
     expect(page.locator("#active a")).to_have_text("Still going")
@@ -55,7 +62,7 @@ def test_runs_are_paged_searched_and_counted_with_the_active_on_top(page, hub, a
 
 def test_a_run_stored_without_a_title_is_listed_by_its_prompt(page, hub, app, machine):
     machine.pair(app).server.play("Done.")
-    app.run("From an\nearlier release")
+    run_to_end(app, "From an\nearlier release")
     with database_of(hub) as db:
         db.execute(tables.runs.update().values(title=None))
     page.goto(app.link()["url"])
@@ -76,7 +83,7 @@ def test_the_cost_of_an_owners_lists_does_not_grow_with_history(hub, app, machin
         return len(steps)
 
     machine.pair(app).server.play("Done.")
-    run, owner = app.run().run_id, TicketOwner(app.id, "ann")
+    run, owner = run_to_end(app)["id"], TicketOwner(app.id, "ann")
     copy_run(hub, run, 5000)
     with_few = steps_of_sqlite()
     copy_run(hub, run, 45_000, shift=-2)

@@ -11,7 +11,7 @@ from soba.hub import tables
 from support import ollama_chat
 from support.browser import MARKUP, check_page
 from support.hub import until
-from support.pages import await_updates, database_of, open_as_operator
+from support.pages import await_updates, database_of, open_as_operator, run_to_end
 from support.server import ModelServer
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,7 @@ def test_a_newcomer_connects_with_what_the_empty_page_says(new_page, hub, app, m
         expect(page.locator(".machine .badge").first).to_have_text("online")
         expect(page.locator("#connect")).to_have_count(0)
         machine.server.play("Hello.")
-        assert app.run().text == "Hello."
+        assert run_to_end(app)["result"]["text"] == "Hello."
     finally:
         machine.command("soba-worker", "stop")
     expect(page.locator(".machine")).to_contain_text("last seen just now")
@@ -58,7 +58,7 @@ def test_a_newcomer_connects_with_what_the_empty_page_says(new_page, hub, app, m
 
 def test_the_advice_for_a_withheld_runtime_works_as_it_is(page, app, machine):
     machine.pair(app, "--access", "none").server.play("One.", "Two.")
-    session = app.run().session_id
+    session = run_to_end(app)["session_id"]
     page.goto(app.link()["url"])
     words = advice_for(page, "paid")
     assert words[:4] == ["soba-worker", "grants", "set", machine.id]
@@ -66,7 +66,7 @@ def test_the_advice_for_a_withheld_runtime_works_as_it_is(page, app, machine):
     machine.command(*words)
     expect(page.locator(".machine > ul a")).to_have_text(["lab", "paid"])
     expect(page.locator(".machine")).to_contain_text("no files and no shell")
-    assert app.run(session=session).text == "Two."
+    assert run_to_end(app, session=session)["result"]["text"] == "Two."
 
 
 def test_an_older_workers_advice_has_a_code_and_says_so(page, app, machine, old_release):
@@ -109,7 +109,9 @@ def test_only_the_operator_gets_advice_for_a_shared_machine(new_page, hub, app, 
 
 def test_the_default_model_is_confirmed_and_true(page, app, machine):
     with ModelServer(ollama_chat) as ollama:
-        ollama.routes = ollama_chat.routes(small=["completion", "tools"], big=["completion", "tools"])
+        ollama.routes = ollama_chat.routes(
+            small=["completion", "tools"], big=["completion", "tools"]
+        )
         machine.variables["OLLAMA_HOST"] = ollama.origin
         machine.pair(app, "--runtime", "ollama")
         page.goto(app.link()["url"])
@@ -126,7 +128,9 @@ def test_the_default_model_is_confirmed_and_true(page, app, machine):
         expect(choice).to_have_value("big:latest")
 
         ollama.routes = ollama_chat.routes(small=["completion", "tools"])
-        until(lambda: app.start(model="absent") and len(app.machines()[0]["offers"][0]["models"]) < 2)
+        until(
+            lambda: app.start(model="absent") and len(app.machines()[0]["offers"][0]["models"]) < 2
+        )
         assert app.start().status_code == 409
         expect(shown).to_have_text("big:latest is gone, so runs that name no model are refused")
         check_page(page, "runtime")

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from soba.hub import billing, tables
 from support.browser import MARKUP, check_page
 from support.hub import App
-from support.pages import await_updates, database_of, open_as_operator
+from support.pages import await_updates, database_of, open_as_operator, run_to_end
 from support.script import Fail, Turn
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def test_an_apps_health_shows_each_cause_with_its_fix(page, hub, server, machine
     assert ask(app).status_code == 409
     expect(endings.locator("li").first).to_contain_text("--monthly-budget")
     machine.pair(app).server.play("A secret answer")
-    app.run("A secret task")
+    run_to_end(app, "A secret task")
     expect(page.locator("#machine-health")).to_contain_text("1 of 1 online")
     expect(page.locator("#machine-health")).to_contain_text("paid is withheld: It is not granted")
     expect(page.locator("#this-month")).to_contain_text("1 hosted request, 1 local request.")

@@ -4,14 +4,12 @@ import os
 import re
 
 import pytest
-import trustme
 from playwright.sync_api import expect
 
 from support import claude_code
 from support.browser import MARKUP, PHONE, check_page
-from support.cable import Cable
 from support.hub import Hub, Machine, until
-from support.pages import Dictation, await_updates, open_run
+from support.pages import Dictation, await_updates, open_run, run_to_end
 from support.script import Turn, bash
 from support.servers import free_port
 from support.tls_proxy import TlsProxy
@@ -119,7 +117,7 @@ def test_answering_by_keyboard_while_text_streams(page, app, asking_machine):
 def test_an_unanswered_question_is_denied(page, app, asking_machine):
     asking_machine.variables["SOBA_QUESTION_SECONDS"] = "1"
     asking_machine.pair(app).server.play(bash("touch x"), "Left alone.")
-    open_run(page, app, app.run().run_id)
+    open_run(page, app, run_to_end(app)["id"])
     expect(page.locator(".call")).to_contain_text("denied")
     expect(page.locator(".output")).to_contain_text("did not answer in time")
 
@@ -143,7 +141,10 @@ def test_a_real_claude_codes_question(page, app, tmp_path, monkeypatch):
 
 
 def test_two_replicas_on_postgresql_behind_tls(new_page, tmp_path, cluster, asking_machine):
-    proxy, shared = TlsProxy(trusted := tmp_path / "ca.pem"), (cluster[0].database(), cluster[1].url)
+    proxy, shared = (
+        TlsProxy(trusted := tmp_path / "ca.pem"),
+        (cluster[0].database(), cluster[1].url),
+    )
     with Hub(tmp_path / "one", *shared) as one, Hub(tmp_path / "two", *shared) as two:
         for hub in (one, two):
             hub.port = hub_port = free_port()

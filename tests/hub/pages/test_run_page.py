@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from support.browser import MARKUP, PHONE, check_page
 from support.hub import Machine, until
-from support.pages import Dictation, append_events, await_updates, open_run
+from support.pages import Dictation, append_events, await_updates, open_run, run_to_end
 from support.script import Turn, bash, call
 from support.stand_in_worker import FINISHED, StandInWorker, deltas
 
@@ -91,10 +91,10 @@ def test_markdown_and_diffs_are_rendered_safely(page, app, tmp_path):
 [docs](https://example.com/a) [bad](javascript:alert(1)) [file](/sign-out) ![pic](https://example.com/p.png)
 \n```diff\n-was\n+is\n```\nright\u202eleft"""
     with Machine(tmp_path / "machine", denyCommands=["rm"]) as machine:
-        (machine.pair(app).folder / "cart.py").write_text(f"old\n{MARKUP}\n")
+        (machine.pair(app).folder / "cart.py").write_text(f"stale\n{MARKUP}\n")
         machine.server.play(
             call("read", path="cart.py"),
-            call("edit", path="cart.py", old="old", new="new"),
+            call("edit", path="cart.py", old="stale", new="new"),
             [bash("rm cart.py"), bash("exit 3")],
             answer,
         )
@@ -122,7 +122,10 @@ def test_markdown_and_diffs_are_rendered_safely(page, app, tmp_path):
 
 def test_whatever_is_cut_is_marked_and_can_be_opened_whole(page, app, machine):
     command = "true " + "x" * 300 + " end-of-command"
-    content, answer = "a line of text\n" * 2000 + "end-of-file\n", "word " * 11_000 + "end-of-answer"
+    content, answer = (
+        "a line of text\n" * 2000 + "end-of-file\n",
+        "word " * 11_000 + "end-of-answer",
+    )
     machine.pair(app).server.play(bash(command), call("write", path="a", content=content), answer)
     open_run(page, app, app.start("long " * 5000 + "end-of-prompt").json()["id"])
     expect(page.locator("#state")).to_have_text("completed")
@@ -163,7 +166,7 @@ def test_a_lost_machine_is_named_and_its_receipt_is_incomplete(page, hub, app, m
 @pytest.mark.parametrize("storage", ["sqlite", "postgresql"], indirect=True)
 def test_a_long_run_loads_in_parts_and_an_erased_one_leaves_the_page(page, app, machine):
     machine.pair(app).server.play("The start.")
-    run = app.run("A secret task").run_id
+    run = run_to_end(app, "A secret task")["id"]
     messages = [{"type": "message", "text": f"Step {n}."} for n in range(350)]
     append_events(app, run, [*messages, *deltas(*["filler "] * 2500)])
     open_run(page, app, run)

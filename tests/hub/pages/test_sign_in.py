@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from support.browser import check_page
-from support.pages import add_machines, await_updates, open_as_operator
+from support.pages import add_machines, await_updates, open_as_operator, run_to_end
 
 OPERATORS_STEP, OWNERS_STEP = "soba hub link", "Go back to the app"
 
@@ -37,7 +37,10 @@ def test_sign_ins_in_one_browser_are_kept_apart(page, hub, app):
         expect(tab.locator("h1")).to_have_text(f"Machines in {name}")
         expect(tab.locator(".machine h3 bdi")).to_have_text([f"For the {name.lower()}"])
 
-    for tab, step, wrong in ((second, OWNERS_STEP, OPERATORS_STEP), (third, OPERATORS_STEP, OWNERS_STEP)):
+    for tab, step, wrong in (
+        (second, OWNERS_STEP, OPERATORS_STEP),
+        (third, OPERATORS_STEP, OWNERS_STEP),
+    ):
         tab.get_by_role("button", name="Sign out").click()
         expect(tab.locator("main")).to_contain_text(step)
         expect(tab.locator("main")).not_to_contain_text(wrong)
@@ -50,7 +53,8 @@ def test_sign_ins_in_one_browser_are_kept_apart(page, hub, app):
 @pytest.mark.slow
 def test_a_used_link_gives_everyone_their_next_step(new_page, hub, app):
     (page := new_page()).goto(link := app.link()["url"])
-    assert (stranger := new_page()).goto(link).status == 403
+    stranger = new_page()
+    assert stranger.goto(link).status == 403
     for step in (OWNERS_STEP, OPERATORS_STEP):
         expect(stranger.locator("main")).to_contain_text(step)
     check_page(stranger, "used-link")
@@ -67,7 +71,7 @@ def test_a_used_link_gives_everyone_their_next_step(new_page, hub, app):
 
 def test_nobody_reaches_what_is_not_theirs(hub, app, machine):
     machine.pair(app).server.play("A secret answer")
-    run, key = app.run("A secret task").run_id, hub.manage("key", "list", app.id)[0]["id"]
+    run, key = run_to_end(app, "A secret task")["id"], hub.manage("key", "list", app.id)[0]["id"]
     ann, bob = (signed_in(hub, app.link(user)["url"]) for user in ("ann", "bob"))
     namesake = signed_in(hub, hub.app("Other").link("ann")["url"])
     operator = signed_in(hub, re.search(r"http\S+/sign-in/\S+", hub.said)[0])

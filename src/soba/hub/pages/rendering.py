@@ -72,6 +72,7 @@ _templates.filters.update(
     as_on_terminal=apply_carriage_returns,
     counted=_counted,
     diff=markup.render_diff,
+    diff_body=formatting.diff_body,
     dollars=formatting.dollars,
     escape_controls=escape_control_characters,
     inline_code=markup.render_inline_code,
