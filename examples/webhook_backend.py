@@ -5,14 +5,17 @@ process may stop between any two requests, and several copies of it may run at o
 
     soba hub app set APP --webhook http://127.0.0.1:8000/webhook
     SOBA_HUB_URL=... SOBA_HUB_KEY=... SOBA_WEBHOOK_SECRET=... python webhook_backend.py [PORT]
-    curl -X PUT -d "Refund order 7, please" http://127.0.0.1:8000/tickets/t1
-    curl http://127.0.0.1:8000/tickets/t1
+    curl -X POST http://127.0.0.1:8000/customers    # a TOKEN, an order, and a command to run
+    curl --oauth2-bearer TOKEN -X PUT -d "Refund order 1, please" http://127.0.0.1:8000/tickets/t1
+    curl --oauth2-bearer TOKEN http://127.0.0.1:8000/tickets/t1
 """
 
 import contextlib
 import hashlib
 import json
 import os
+import secrets
+import shlex
 import sqlite3
 import sys
 
@@ -25,8 +28,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+HUB_URL = os.environ["SOBA_HUB_URL"]
 HUB = httpx2.Client(
-    base_url=os.environ["SOBA_HUB_URL"],
+    base_url=HUB_URL,
     headers={"Authorization": f"Bearer {os.environ['SOBA_HUB_KEY']}"},
     timeout=10,
 )
@@ -34,14 +38,11 @@ WEBHOOK = Webhook(os.environ["SOBA_WEBHOOK_SECRET"])
 DATABASE = os.environ.get("SHOP_DATABASE", "shop.db")
 MAX_BODY_BYTES = 64_000
 
-# A real app takes this from its own sign-in. Whoever can name a user can use that user's machine.
-USER = "demo"
-
 SCHEMA = """
-CREATE TABLE IF NOT EXISTS orders (number PRIMARY KEY, user, refunded);
+CREATE TABLE IF NOT EXISTS customers (token_hash PRIMARY KEY, user);
+CREATE TABLE IF NOT EXISTS orders (number INTEGER PRIMARY KEY, user, refunded);
 CREATE TABLE IF NOT EXISTS calls (run, call, text, is_error, PRIMARY KEY (run, call));
 CREATE TABLE IF NOT EXISTS tickets (user, id, state, answer, PRIMARY KEY (user, id));
-INSERT OR IGNORE INTO orders VALUES (7, 'demo', FALSE), (8, 'someone else', FALSE);
 """
 
 REFUND_ORDER = {
@@ -147,16 +148,40 @@ async def webhook(request):
     return Response(status_code=204)
 
 
+def sign_up(request):
+    """Create a customer with one order, and say how to connect their machine."""
+    user, token = f"customer_{secrets.token_hex(8)}", secrets.token_urlsafe(32)
+    code = HUB.post(f"/v1/users/{user}/link").raise_for_status().json()["code"]
+    with transaction() as db:
+        token_hash = hashlib.sha256(token.encode()).hexdigest()
+        db.execute("INSERT INTO customers VALUES (?, ?)", (token_hash, user))
+        order = db.execute("INSERT INTO orders VALUES (NULL, ?, FALSE)", (user,)).lastrowid
+    command = shlex.join(["soba-worker", "connect", HUB_URL, code, "--access", "none"])
+    return JSONResponse({"token": token, "order": order, "command": command}, 201)
+
+
+def current_user(request):
+    # A real app's sign-in goes here. Whoever can name a user can use that user's machine.
+    token = request.headers.get("Authorization", "").removeprefix("Bearer ")
+    with transaction() as db:
+        query = "SELECT user FROM customers WHERE token_hash = ?"
+        if not (row := db.execute(query, (hashlib.sha256(token.encode()).hexdigest(),)).fetchone()):
+            raise HTTPException(401, headers={"WWW-Authenticate": "Bearer"})
+    return row[0]
+
+
 async def put_ticket(request):
+    user = await run_in_threadpool(current_user, request)
     question = (await read_body(request)).decode(errors="replace")
-    await run_in_threadpool(start_ticket, USER, request.path_params["id"], question)
+    await run_in_threadpool(start_ticket, user, request.path_params["id"], question)
     return Response(status_code=202)
 
 
 def get_ticket(request):
+    user = current_user(request)
     with transaction() as db:
         query = "SELECT state, answer FROM tickets WHERE user = ? AND id = ?"
-        if not (row := db.execute(query, (USER, request.path_params["id"])).fetchone()):
+        if not (row := db.execute(query, (user, request.path_params["id"])).fetchone()):
             raise HTTPException(404)
     return JSONResponse({"state": row[0], "answer": row[1]})
 
@@ -172,6 +197,7 @@ with contextlib.closing(sqlite3.connect(DATABASE)) as setup:
 app = Starlette(
     routes=[
         Route("/webhook", webhook, methods=["POST"]),
+        Route("/customers", sign_up, methods=["POST"]),
         Route("/tickets/{id}", put_ticket, methods=["PUT"]),
         Route("/tickets/{id}", get_ticket),
     ],

@@ -94,8 +94,9 @@ async function ask(user: string, prompt: string): Promise<void> {
   if (error) throw new HubError(error);
   for await (const event of follow(run.id)) {
     switch (event.type) {
-      case "text_delta":
-        process.stdout.write(event.text);
+      // Not `text_delta`: a retry or a change of runtime voids those, and printed text stays.
+      case "message":
+        if (event.text) console.log(event.text);
         break;
       case "tool_requested":
         await answer(event);
@@ -103,7 +104,7 @@ async function ask(user: string, prompt: string): Promise<void> {
       case "run_finished": {
         const { status, error, usage } = event.result;
         if (error) throw new Error(`${error.code}: ${error.message}`);
-        console.log(`\n${status}, in ${usage.input_tokens + usage.output_tokens} tokens`);
+        console.log(`${status}, in ${usage.input_tokens + usage.output_tokens} tokens`);
         return;
       }
     }

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.hub import Hub, Machine
-from support.script import call
+from support.script import Turn, call
 
 EXAMPLE = Path(__file__).parents[2] / "examples/typescript"
 GENERATOR = shutil.which("openapi-typescript")
@@ -82,7 +82,8 @@ def test_it_compiles_strictly_and_answers_a_tool_call(tmp_path, workspace):
 
         machine.pair(app)
         wrong, right = call("lookup_order", number="seven"), call("lookup_order", number=7)
-        machine.server.play(wrong, right, "It has shipped: 已发货.")
+        retried = Turn("It is lost", ending="error")
+        machine.server.play(wrong, right, retried, "It has shipped: 已发货.")
         done = run("start", "ann", "Where is order 7?")
         assert done.returncode == 0, done.stderr
         assert re.fullmatch(r"It has shipped: 已发货\.\ncompleted, in \d+ tokens\n", done.stdout)

@@ -1,6 +1,7 @@
 """examples/webhook_backend.py, through a real hub and worker."""
 
 import json
+import shlex
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -49,16 +50,23 @@ def test_tickets_are_answered_with_no_open_connection(hub, machine, tmp_path):
         shop.variables = {"SOBA_HUB_URL": hub.url, "SOBA_HUB_KEY": app.key}
         shop.variables |= {"SOBA_WEBHOOK_SECRET": secret, "NO_PROXY": "127.0.0.1"}
         start_shop()
+        assert http.put("/tickets/t0", content="Not signed in").status_code == 401
+        ann, bob = (http.post("/customers").json() for _ in range(2))
+        assert (ann["order"], bob["order"]) == (1, 2)
+        http.headers["Authorization"] = f"Bearer {ann['token']}"
         assert http.put("/tickets/t0", content="No machine yet").status_code == 409
-        machine.pair(app, "--access", "none", user="demo")
+        machine.command(*shlex.split(ann["command"].replace(" connect ", " pair ")))
+        machine.start()
+        ((user,),) = sql(hub, "SELECT user_id FROM machines")
+        until(lambda: app.machines(user)[0]["online"])
 
         # The back end is not running when the tool is called, nor does it keep anything in memory.
         machine.server.play(
-            [call("refund_order", number=8), call("refund_order", number="7 OR 1")], "Not yours."
+            [call("refund_order", number=2), call("refund_order", number="1 OR 2")], "Not yours."
         )
         with machine.asleep():
             for _ in range(2):
-                assert http.put("/tickets/t1", content="Refund order 8").status_code == 202
+                assert http.put("/tickets/t1", content="Refund order 2").status_code == 202
             assert http.get("/tickets/t1").json() == {"state": "open", "answer": None}
             shop.kill()
         until(lambda: sql(hub, "SELECT id FROM webhook_deliveries WHERE failures > 0"))
@@ -66,14 +74,19 @@ def test_tickets_are_answered_with_no_open_connection(hub, machine, tmp_path):
         sql(hub, "UPDATE webhook_deliveries SET due = 0 WHERE claim IS NULL")
         assert ticket("t1") == {"state": "completed", "answer": "Not yours."}
         refused, invalid = machine.server.tool_results()
-        assert "no order 8" in refused and "must be an order's number" in invalid
+        assert "no order 2" in refused and "must be an order's number" in invalid
+
+        # Another customer gets neither her ticket nor her machine.
+        as_bob = {"Authorization": f"Bearer {bob['token']}"}
+        assert http.get("/tickets/t1", headers=as_bob).status_code == 404
+        assert http.put("/tickets/t1", content="Hello", headers=as_bob).status_code == 409
         assert len(sql(hub, "SELECT id FROM runs")) == 1
 
         # Copies of one webhook arrive together, and again after the run. The refund happens once.
         wait_until_delivered(hub)
         sql(hub, "UPDATE webhooks SET paused_until = 1e12")
-        machine.server.play(call("refund_order", number=7), "Refunded, café.")
-        http.put("/tickets/t2", content="Refund order 7")
+        machine.server.play(call("refund_order", number=1), "Refunded, café.")
+        http.put("/tickets/t2", content="Refund order 1")
         ((run,),) = sql(hub, "SELECT id FROM runs WHERE finished IS NULL")
         until(lambda: app.state(run)["pending_calls"])
         assert deliver(run, key=b"another secret") == deliver(run, age=600) == 401
@@ -84,7 +97,7 @@ def test_tickets_are_answered_with_no_open_connection(hub, machine, tmp_path):
             assert set(pool.map(deliver, [run] * 5)) == {204}
         sql(hub, "UPDATE webhooks SET paused_until = 0")
         assert ticket("t2") == {"state": "completed", "answer": "Refunded, café."}
-        assert machine.server.tool_results() == ["Order 7 is refunded."]
+        assert machine.server.tool_results() == ["Order 1 is refunded."]
         assert deliver(run) == deliver("run_erased") == 204
 
         machine.server.play(Fail(400, {"error": {"message": "Broken model"}}))
