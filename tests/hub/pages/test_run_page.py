@@ -61,7 +61,7 @@ def test_cancelling_by_keyboard_keeps_the_text_and_the_output(page, app, machine
         open_run(page, app, app.start().json()["id"])
         expected = "Half of an ans" if kept == ".markdown" else "90% working"
         expect(page.locator(kept)).to_have_text(expected)
-        expect(page.locator("#machine")).to_have_text("online Ann's laptop")
+        expect(page.locator("#machine")).to_have_text("on Ann's laptop online")
         check_page(page, f"running{kept}")
         page.get_by_role("button", name="Cancel").focus()
         await_updates(page)
@@ -112,6 +112,7 @@ def test_markdown_and_diffs_are_rendered_safely(page, app, tmp_path):
     expect(shown.get_by_role("link")).to_have_text(["docs", "pic"])
     expect(shown).to_contain_text(MARKUP)
     expect(shown).to_contain_text("rightleft")
+    expect(shown.locator("pre")).to_have_text("-was +is")
     expect(page.locator(".added")).to_have_text(["+new", "+is"])
     colour = "(element) => getComputedStyle(element).backgroundColor"
     lines = (page.locator(f".call .{kind}").first for kind in ("added", "removed", "context"))
@@ -157,7 +158,7 @@ def test_a_lost_machine_is_named_and_its_receipt_is_incomplete(page, hub, app, m
     check_page(page, "lost")
 
     app.http.delete(f"/v1/machines/{machine.id}")
-    expect(page.locator("#machine")).to_have_text("On a machine that was revoked")
+    expect(page.locator("#machine")).to_have_text("on a revoked machine")
     hub.kill()
     expect(page.locator("#stale")).to_contain_text("The hub does not answer")
     check_page(page, "stale")

@@ -60,7 +60,7 @@ def test_a_used_link_gives_everyone_their_next_step(new_page, hub, app):
     check_page(stranger, "used-link")
     page.goto(link)
     page.get_by_role("link", name="Continue as ann in Shop").click()
-    expect(page.locator("h1")).to_have_text("Your machines in Shop")
+    expect(page.locator("h1")).to_have_text("Your machines and runs in Shop")
 
     for path in ("runs/run_1", "nope"):
         assert page.goto(f"{hub.url}/{path}").status == 404

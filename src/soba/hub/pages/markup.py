@@ -51,7 +51,8 @@ def _fit_to_page(state: StateCore) -> None:
 
 
 def _highlight(code: str, language: str, attributes: str) -> str:
-    return render_diff(code) if language == "diff" else ""
+    # A plain string, or the tags that the renderer joins to it would be escaped.
+    return str(render_diff(code)) if language == "diff" else ""
 
 
 _markdown = _Markdown("commonmark", {"html": False, "breaks": True, "highlight": _highlight})
