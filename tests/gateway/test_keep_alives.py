@@ -101,6 +101,12 @@ def test_keep_alives(endpoint):
     assert "Traceback" not in (endpoint.hub.home / "log").read_text()
 
 
+def scripted_attempt(choice, refusal, chunks):
+    return SimpleNamespace(
+        choice=choice, refusal=refusal, chunks=chunks, count_ending=lambda last: None
+    )
+
+
 def test_an_open_stream_never_moves_to_another_cost_class(monkeypatch):
     monkeypatch.setattr(completion_response, "FIRST_CHUNK_SECONDS", 0)
 
@@ -114,7 +120,7 @@ def test_an_open_stream_never_moves_to_another_cost_class(monkeypatch):
                 yield error_chunk("id", f"{name} is broken.", "server", 500)
 
             choice = SimpleNamespace(machine=name, cost_class=cost_class)
-            return SimpleNamespace(choice=choice, refusal=None, chunks=chunks)
+            return scripted_attempt(choice, None, chunks)
 
         response = await completion_response.serve_by_first_able(
             SimpleNamespace(receive=asyncio.Event().wait),
@@ -147,7 +153,7 @@ def test_a_chat_stream_keeps_its_status_and_its_fallbacks_however_long_it_waits(
             yield chunk
 
         choice = SimpleNamespace(machine=cost_class, cost_class=cost_class)
-        return SimpleNamespace(choice=choice, refusal=refusal, chunks=chunks)
+        return scripted_attempt(choice, refusal, chunks)
 
     response = asyncio.run(
         completion_response.serve_by_first_able(
@@ -170,7 +176,7 @@ def test_a_machines_refusal_of_a_long_responses_stream_is_an_event(stream, statu
         completion_response.serve_by_first_able(
             SimpleNamespace(receive=asyncio.Event().wait),
             responses.check_request({"input": "Hi", "stream": stream}),
-            [SimpleNamespace(choice=choice, refusal=None, chunks=chunks)],
+            [scripted_attempt(choice, None, chunks)],
         )
     )
     assert (response.status_code, b"event: response.failed" in response.body) == (status, stream)

@@ -48,7 +48,7 @@ def refusing_machine(app, status, code, message):
         ((429, "busy", "No slot came free."), 429, "a", {}),
         ((503, "unavailable", "The machine has too many completions waiting."), 503, "a", {}),
         ((502, "machine_lost", "The machine went away."), 200, "a", {"hosted": 1}),
-        ((502, "connection", "The provider is down."), 502, "abc", {"local": 3}),
+        ((502, "connection", "The provider is down."), 502, "abc", {}),
     ],
 )
 def test_a_refusal_holds_for_the_whole_machine(tmp_path, server, refusal, status, tried, counted):
