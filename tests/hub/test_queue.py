@@ -8,6 +8,7 @@ import pytest
 
 import soba
 from support.hub import Machine, until
+from support.hub_health import endings
 from support.script import call
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
@@ -323,6 +324,7 @@ def test_one_user_cannot_fill_the_queue(app, machine, tmp_path):
         refused = app.start(wait_seconds=3600)
         assert (refused.status_code, refused.json()["error"]["code"]) == (429, "queue_full")
         assert "1,000" in refused.text and refused.headers["Retry-After"]
+        assert endings(app, 1) == {"queue_full": 1}
         assert app.run(user="bob").status == "completed"
         app.http.post(f"/v1/runs/{runs[0]}/cancel")
         assert app.start(wait_seconds=3600).status_code == 201
