@@ -44,7 +44,7 @@ def copy_run(hub, run, count, title="Old run {}", shift=-1):
     with database_of(hub) as db:
         row = db.execute(tables.runs.select().filter_by(id=run)).mappings().one()
         copies = [
-            {**row, "id": f"run_{shift}_{n}", "title": title.format(n)}
+            {**row, "id": f"run_{count}_{n}", "title": title.format(n)}
             | {"created": row["created"] + n * shift}
             for n in range(1, count + 1)
         ]

@@ -37,6 +37,8 @@ _READINESS_TIMEOUT_SECONDS = 3
 _LOAD_BALANCER_SECONDS = 5
 _FINAL_WRITES_SECONDS = 3
 _FROZEN_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than clients and proxies keep an idle connection, or a request could cross its closing."""
 _log = logging.getLogger("soba.hub")
 
 
@@ -164,6 +166,7 @@ async def serve(hub: Hub, listener: socket.socket, on_ready: Callable[[], Awaita
             ws_ping_interval=10,
             ws_ping_timeout=20,
             ws_per_message_deflate=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=3,
         )
     )

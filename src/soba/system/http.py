@@ -48,7 +48,7 @@ def httpx_proxy_options(url: str) -> dict[str, Any]:
     """
     if proxy := httpx_proxy(url):
         return {"proxy": proxy}
-    if is_loopback(url):
+    if is_loopback(url) and not url.lower().startswith("https:"):
         return {"trust_env": False}
     if not _proxies():
         return {}

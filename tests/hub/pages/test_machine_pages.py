@@ -75,6 +75,7 @@ def test_an_older_workers_advice_has_a_code_and_says_so(page, app, machine, old_
     page.goto(app.link()["url"])
     words = advice_for(page, "paid")
     expect(page.locator("details")).to_contain_text("pairs again with a new code")
+    page.mouse.move(0, 0)
     machine.command(*(word.replace("USD", "5") for word in words))
     expect(page.locator(".machine > ul a")).to_have_text(["lab", "paid"])
     (now,) = app.machines()

@@ -31,7 +31,7 @@ def test_an_apps_health_shows_each_cause_with_its_fix(page, hub, server, machine
     server.play(Fail(401, {"error": {"message": "A secret reply"}}))
     assert not ask(app).is_success
     expect(provider.locator(".badge")).to_have_text("failing")
-    expect(endings).to_contain_text("soba login house")
+    expect(endings.locator("code")).to_have_text("soba login house")
     check_page(page, "app-failing")
     server.play(Turn("A secret answer", input_tokens=1_000_000))
     assert ask(app).is_success

@@ -103,15 +103,25 @@ async def set_default_model(page: PageRequest) -> Response:
     path = f"/machines/{machine.info.id}/runtimes/{quote(offer.id, safe='')}"
     if machine.chosen_models is None and not model:  # an older worker reports no such change
         return page.done("Asked the machine to use Auto.", path)
+    saved = await _await_choice(page, offer.id, model, _chosen_model(machine, offer.id))
+    return page.done(f"Saved. The default model is {escape_control_characters(saved)}.", path)
+
+
+async def _await_choice(
+    page: PageRequest, runtime_id: str, model: str | None, earlier: str | None
+) -> str:
+    """Wait until a machine reports a change to `model`, and name what it then uses.
+
+    With no `model`, that may be one that the owner's other settings name.
+    """
     deadline = time.monotonic() + _CONFIRMATION_SECONDS
-    while _chosen_model(await _find_machine(page), offer.id) != model:
-        if time.monotonic() > deadline:
-            problem = "The machine has not confirmed the change. The worker's log may say why."
-            raise ApiError(409, "unconfirmed", problem)
+    while time.monotonic() < deadline:
+        chosen = _chosen_model(await _find_machine(page), runtime_id)
+        if chosen == model or (not model and chosen != earlier):
+            return chosen or "Auto"
         await asyncio.sleep(0.2)
-    return page.done(
-        f"Saved. The default model is {escape_control_characters(model or 'Auto')}.", path
-    )
+    hint = "The worker's log may say why." if model else "Its other settings may name that model."
+    raise ApiError(409, "unconfirmed", f"The machine has not confirmed the change. {hint}")
 
 
 async def _find_machine(page: PageRequest) -> ListedMachine:

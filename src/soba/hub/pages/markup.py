@@ -20,7 +20,8 @@ def render_markdown(text: str) -> Markup:
 
 def render_inline_code(text: str) -> Markup:
     """Render a sentence in which only backticks have a meaning."""
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(strip_control_characters(text))))
+    escaped = str(escape(strip_control_characters(text)))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escaped))
 
 
 def render_diff(diff: str) -> Markup:

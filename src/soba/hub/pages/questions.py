@@ -9,7 +9,7 @@ from msgspec import Struct
 from soba.core.approvals import ApprovalRequest
 from soba.core.events import ApprovalRequested
 from soba.engine.remote.tools import REPLY_TIMEOUT_SECONDS
-from soba.hub.pages.run_list import title_of
+from soba.hub.pages.run_list import title_of, unfinished
 from soba.hub.tables import events, machines, runs, waits
 from soba.hub.tickets import TicketOwner
 
@@ -41,7 +41,7 @@ def load(db: sa.Connection, owner: TicketOwner, run_id: str | None, shown: str) 
         sa.select(runs.c.id, runs.c.title, waits.c.seq, machines.c.name)
         .join_from(runs, waits, waits.c.run_id == runs.c.id)
         .join(machines, machines.c.id == runs.c.machine_id)
-        .where(runs.c.app_id == owner.app_id, runs.c.user_id == owner.user, runs.c.status.is_(None))
+        .where(*unfinished(owner))
         .where(waits.c.kind == "question", waits.c.reply.is_(None))
         # On a shared machine, the run's user is not the one whose answer counts.
         .where(machines.c.user_id == owner.user)

@@ -52,7 +52,7 @@ def list_active(
 ) -> Paged[ListedRun]:
     """List a page of the unfinished runs: those that ask, those that run, and then the queue."""
     # The queue's limit bounds these. An ORDER BY would have the planner seek them among all runs.
-    query = sa.select(*_COLUMNS, _ASKS.label("asks")).where(*_own(owner), runs.c.status.is_(None))
+    query = sa.select(*_COLUMNS, _ASKS.label("asks")).where(*unfinished(owner))
     rows = [row for row in db.execute(query) if _matches(row, search)]
     rows.sort(key=lambda row: (not row.asks, not row.received, -row.created))
     page = page_of(rows, number)
@@ -88,6 +88,14 @@ def title_of(db: sa.Connection, run_id: str, stored: str | None) -> str:
             return "(content deleted)"
         stored = make_title(msgspec.json.decode(request, type=RunRequest).prompt)
     return stored or "(no text)"
+
+
+def unfinished(owner: TicketOwner) -> tuple[sa.ColumnElement[bool], ...]:
+    """Return the conditions for an owner's unfinished runs.
+
+    They say it twice, as each way has an index, and a planner's statistics can rule out either.
+    """
+    return *_own(owner), runs.c.status.is_(None), runs.c.finished.is_(None)
 
 
 def _own(owner: TicketOwner) -> tuple[sa.ColumnElement[bool], ...]:
