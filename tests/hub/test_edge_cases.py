@@ -1,7 +1,10 @@
 """What a hub refuses, and how it handles stuck apps, stale attempts and silent connections."""
 
+import contextlib
+import http.client
 import json
 import shutil
+import time
 
 import httpx2
 import pytest
@@ -18,6 +21,15 @@ pytestmark = pytest.mark.slow
 
 def grants_of(machine):
     return json.loads(machine.command("soba-worker", "grants", "--json").stdout)
+
+
+@pytest.mark.parametrize("storage", ["sqlite"], indirect=True)
+def test_an_idle_connection_outlasts_the_five_seconds_that_clients_keep_it(hub):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", hub.port)) as connection:
+        for pause in (0, 6):
+            time.sleep(pause)
+            connection.request("GET", "/healthz")
+            assert json.load(connection.getresponse()) == {"status": "ok"}
 
 
 def test_a_stuck_app_leaves_room_for_another(hub, machine):

@@ -76,6 +76,7 @@ _ON_MACHINES = {
         "The budget that a machine's owner set is spent",
         "The owner can raise it: `soba-worker grants set --monthly-budget USD`.",
     ),
+    "grant_changed": Wording("A machine's owner narrowed its grant during the work"),
     "busy": Wording(
         "The machine had no free slot",
         "The app can send less at once, or you can add a shared machine: `soba hub pair {app}`.",

@@ -91,8 +91,8 @@ def _metadata(event: events.Event) -> dict[str, Any] | None:
                 event.arguments
             )
         case events.ToolFinished():
-            skipped = ("skipped",) if event.skipped else ()
-            fields = _pick(event, "call_id", "is_error", "exit_code", *skipped)
+            flags = [name for name in ("skipped", "denied") if getattr(event, name)]
+            fields = _pick(event, "call_id", "is_error", "exit_code", *flags)
             return fields | {"name": _safe_name(event.name)}
         case events.ApprovalRequested(request=request):
             key = {"edit": "path", "command": "command"}.get(request.kind, "")

@@ -110,7 +110,11 @@ def test_machines_are_paged_searched_and_counted_with_the_online_on_top(page, hu
     assert len(set(seen)) == 62
     check_page(page, "operator-machines")
     # The tests' PostgreSQL has the C locale, which knows the case of no other script.
-    for text, found in (("Ноут" if hub.database else "НОУТ", ["Ноутбук"]), ("bob", ["Bob's"]), ("%", [])):
+    for text, found in (
+        ("Ноут" if hub.database else "НОУТ", ["Ноутбук"]),
+        ("bob", ["Bob's"]),
+        ("%", []),
+    ):
         search(page, text)
         expect(names).to_have_text(found)
 
