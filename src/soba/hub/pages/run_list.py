@@ -93,9 +93,9 @@ def title_of(db: sa.Connection, run_id: str, stored: str | None) -> str:
 def unfinished(owner: TicketOwner) -> tuple[sa.ColumnElement[bool], ...]:
     """Return the conditions for an owner's unfinished runs.
 
-    They say it twice, as each way has an index, and a planner's statistics can rule out either.
+    They name every column of `runs_open_by_app`, so that no planner reads ended runs instead.
     """
-    return *_own(owner), runs.c.status.is_(None), runs.c.finished.is_(None)
+    return *_own(owner), runs.c.finished.is_(None), runs.c.dispatched.in_([False, True])
 
 
 def _own(owner: TicketOwner) -> tuple[sa.ColumnElement[bool], ...]:
