@@ -1,9 +1,15 @@
 """`soba-worker connect` and `stop`, at a terminal and without one, against a real hub."""
 
 import contextlib
+import fcntl
 import json
 import os
+import re
 import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pexpect
 import pytest
@@ -116,7 +122,7 @@ def test_an_agent_is_shared_only_on_a_yes_after_its_warning(hub, machine, monkey
 def test_leaving_a_question_spends_no_code(hub, machine):
     app = hub.app()
     words = connecting(app)
-    converse(machine, words, ("use lab?", "\x03"), status=130)
+    assert "can still be used" in converse(machine, words, ("use lab?", "\x03"), status=130)
     converse(machine, words, *DEFAULTS[:3], ("folder?", "\x04"), status=2)
     assert not grants(machine) and not app.machines() and not (machine.home / "soba-apps").exists()
     assert "Connected" in converse(machine, (*words, "--runtime", "lab", "--access", "none"))
@@ -144,9 +150,7 @@ def test_connecting_again_keeps_the_grant_and_its_sessions(tmp_path, machine, re
         session = app.run("The first task").session_id
 
         assert "running already" in worker(machine, *connecting(app)).stdout
-        converse(machine, connecting(app), ("for Shop again? [Y/n]", ""))
-        shown = converse(machine, connecting(app), ("for Shop again?", "n"), *DEFAULTS)
-        assert "Your answers were not applied" in shown and grants(machine) == before
+        assert "is unchanged" in converse(machine, connecting(app)) and grants(machine) == before
         assert [one["id"] for one in app.machines()] == [before[0]["id"]]
         worker(machine, "grants", "set", "--add", "--runtime", "paid", "--monthly-budget", 1)
         until(lambda: offered(app) == ["lab", "paid"])
@@ -159,14 +163,125 @@ def test_connecting_again_keeps_the_grant_and_its_sessions(tmp_path, machine, re
         assert offered(app) == ["lab", "paid"]
 
 
-def test_a_code_that_is_for_another_app_than_the_owner_said_gets_no_files(hub, machine):
+def test_a_second_app_of_one_hub_gets_its_own_questions(hub, machine):
     worker(machine, *connecting(hub.app()))
-    shown = converse(machine, connecting(hub.app("Other")), ("for Shop again?", "y"))
-    assert "not for that grant" in shown
-    assert [(g["app"], g["access"]) for g in grants(machine)] == [
-        ("Shop", "write"),
-        ("Other", "none"),
+    other = hub.app("Other")
+    shown = converse(machine, connecting(other), ("use lab?", "\x03"), status=130)
+    assert "get a new code" in shown and not other.machines()
+    answers = ("use lab?", "n"), ("use paid?", "y"), ("a month", "1"), ("Files", "1")
+    converse(machine, connecting(other), *answers)
+    assert [(g["app"], g["access"], g["all_local"]) for g in grants(machine)] == [
+        ("Shop", "write", True),
+        ("Other", "none", False),
     ]
+
+
+def test_flags_widen_the_grant_that_the_hub_picks_only_with_the_owners_word(hub, machine):
+    app = hub.app()
+    worker(machine, *connecting(app, "--dir", "~/notes", "--access", "read"))
+    before = grants(machine)
+    done = worker(machine, *connecting(app, "--access", "write"), check=False)
+    assert done.returncode == 2 and "Nothing was changed" in done.stderr
+    shown = converse(machine, connecting(app, "--access", "write"), ("Change it?", ""), status=2)
+    assert f"read and write {machine.home}/notes" in shown
+    assert grants(machine) == before and len(app.machines()) == 1
+    converse(machine, connecting(app, "--access", "write"), ("Change it?", "y"))
+    assert grants(machine) == [before[0] | {"access": "write"}]
+
+
+@pytest.mark.parametrize("command", ["pair", "connect"])
+def test_pairing_a_shared_machine_again_for_reading_keeps_its_users_apart(hub, machine, command):
+    def pair(*flags):
+        code = hub.manage("pair", app.id)["code"]
+        return worker(machine, command, hub.url, code, *flags).stdout
+
+    app = hub.app()
+    pair("--dir", "~/users")
+    (machine.home / "users/ann").mkdir()
+    assert "Nothing was moved" in pair("--access", "read")
+    (grant,) = grants(machine)
+    assert grant["shared"] and grant["access"] == "read" and not os.listdir(grant["folder"])
+
+
+def test_a_hub_cannot_choose_an_id_or_a_holder_that_reaches_other_files(machine):
+    def pair(**fields):
+        reply = {"token": "t", "app": "App", "holder": "h"} | fields
+        with pairing_server(reply) as url:
+            return worker(machine, "pair", url, "CODE", check=False)
+
+    (machine.home / ".soba/worker/mac_0/sessions").mkdir(parents=True)
+    for taken in ("Shop", "lock", "-h", "mac_A", "mac_a\n", "mac_0"):
+        done = pair(machine=taken)
+        assert done.returncode == 2 and "The hub gave an id" in done.stderr
+    assert not grants(machine)
+
+    reply = {"machine": "mac_1", "token": "t", "app": "App", "holder": "h", "shared": True}
+    with pairing_server(reply) as url:
+        worker(machine, "pair", url, "CODE")
+        reply |= {"machine": "mac_2", "shared": False}
+        worker(machine, "pair", url, "CODE")
+    assert len({grant["folder"] for grant in grants(machine)}) == 2
+
+
+@contextlib.contextmanager
+def pairing_server(reply):
+    """Yield the URL of a server that answers every POST with `reply`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(201)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+def test_stop_signals_no_process_that_merely_has_the_workers_id(machine):
+    """As when the worker is in a container that shares the home."""
+    (folder := machine.home / ".soba/worker").mkdir()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other, ThreadPoolExecutor(1) as pool:
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            print(other.pid, end="", file=lock, flush=True)
+            stopping = pool.submit(worker, machine, "stop")
+            until(lambda: list(folder.glob("stop.*")) or other.poll())
+        assert "has stopped" in stopping.result().stdout and other.poll() is None
+    assert not list(folder.glob("stop.*"))
+
+
+def test_the_log_of_a_running_worker_does_not_grow_for_ever(hub, machine):
+    app, log = hub.app(), machine.home / ".soba/worker/worker.log"
+    worker(machine, *connecting(app))
+    with log.open("a") as file:
+        file.write("earlier\n" * 150_000)
+    machine.server.play("Hello.")
+    app.run()
+    assert re.match(r"\d{4}-\d\d-\d\d .* Run ", log.read_text())
+    assert log.stat().st_mode & 0o077 == 0 and "earlier" in log.with_suffix(".log.1").read_text()
+
+
+def test_the_first_releases_worker_is_left_running_and_serves_the_grant(hub, machine, old_release):
+    machine.variables |= old_release
+    try:
+        machine.pair(hub.app("First"))
+        del machine.variables["PYTHONPATH"]
+        app, machine.server.otherwise = hub.app(), "Hello."
+        done = worker(machine, *connecting(app), check=False)
+        assert "running already" in done.stdout and "older Soba" in done.stderr
+        assert offered(app) == ["lab"] and app.run().text == "Hello."
+        assert "older Soba" in worker(machine, "grants", "set", "Shop", "--access", "none").stderr
+        until(lambda: app.machines()[0]["grant"]["access"] == "none")
+        done = worker(machine, "stop", check=False)
+        assert done.returncode == 2 and "older Soba" in done.stderr
+        assert machine.process.poll() is None
+    finally:
+        machine.kill()
 
 
 def test_a_killed_worker_is_replaced(hub, machine):

@@ -1,6 +1,7 @@
 """`soba-worker grants set`, the advice that names it, and what `--status` says of a grant."""
 
 import json
+import os
 import shlex
 import shutil
 import threading
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support import claude_code
 from support.command import write_json
 from support.hub import until
 from support.script import Turn, bash, call
@@ -85,8 +87,10 @@ def test_each_piece_of_advice_has_its_runtime_offered(machine):
     write_json(machine.home / ".soba/worker/-m/spending.json", {"months": {month: 12.5}})
     follow("paid")
     shutil.rmtree(machine.home / "granted")
+    (machine.home / "soba-apps/-m/private").mkdir(parents=True)
     follow("lab")
     (grant,) = grants(machine)
+    assert not os.listdir(grant["folder"])
     assert (grant["runtimes"], grant["monthly_budget"]) == (["paid", "lab"], 18)
 
 
@@ -130,9 +134,10 @@ def test_a_run_survives_the_changes_that_leave_it_what_it_uses(hub, machine):
         return "Done."
 
     app, asked, changed = hub.app(), threading.Event(), threading.Event()
-    machine.pair(app, *BOTH, "--access", "read").server.otherwise = answer
+    machine.pair(app, *BOTH, "--access", "none").server.otherwise = answer
     run = app.start(runtimes=["paid"], accept=["own-key"]).json()["id"]
     asked.wait(60)
+    change(machine, "--access", "read", "--dir", "~/other")
     change(machine, "--monthly-budget", 2, "--access", "write")
     change(machine, "--runtime", "paid", "--monthly-budget", 0.5)
     changed.set()
@@ -175,6 +180,37 @@ def test_a_narrowing_ends_a_command_and_holds_in_a_resumed_session(hub, machine)
     change(machine, "--access", "write", "--dir", "~/other")
     model.play(call("write", path="made", content="x"), "Done.")
     assert app.run(session=session).text == "Done." and (machine.home / "other/made").exists()
+
+
+def test_a_queued_run_begins_under_the_new_terms(hub, machine):
+    app, model = hub.app(), machine.server
+    machine.flags = "--max-runs", "1"
+    machine.pair(app)
+    model.play(bash("touch begun; sleep 600"), call("write", path="made", content="x"), "Done.")
+    app.start()
+    until((machine.folder / "begun").exists)
+    queued = app.start().json()["id"]
+    change(machine, "--access", "read")
+    assert app.ended(queued)["result"]["text"] == "Done." and not (machine.folder / "made").exists()
+
+
+def test_an_agents_resumed_session_loses_its_earlier_folder(hub, machine, monkeypatch):
+    monkeypatch.setenv("HOME", str(machine.home))
+    del machine.variables["PATH"]
+    with claude_code.Harness(monkeypatch) as agent:
+        agent.subscribe()
+        app, asked = hub.app(), {"runtimes": ["claude-code"], "accept": ["subscription"]}
+        machine.pair(app, "--runtime", "claude-code")
+        (notes := machine.folder / "notes").write_text("PRIVATE")
+        agent.play("Noted.")
+        session = app.run("The first task", **asked).session_id
+        change(machine, "--dir", "~/other")
+        made = machine.home / "other/made"
+        agent.play(call("Read", file_path=str(notes)))
+        agent.play(call("Write", file_path=str(made), content="x"), "Done.")
+        assert app.run(session=session, **asked).text == "Done." and made.exists()
+        sent = json.dumps(agent.server.last)
+        assert "The first task" in sent and "PRIVATE" not in sent
 
 
 def test_a_completion_ends_with_its_runtime(hub, machine):

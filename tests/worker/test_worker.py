@@ -223,6 +223,7 @@ def test_the_service_keeps_the_proxy_and_the_certificates(home, workspace):
     kept = dict.fromkeys(["HTTPS_PROXY", "https_proxy", "ALL_PROXY", "http_proxy"], proxy)
     kept |= {"no_proxy": "a, b", "NO_PROXY": "c", "SSL_CERT_DIR": "/a:/b"}
     files = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "AWS_CA_BUNDLE"]
+    files += ["CLAUDE_CONFIG_DIR", "CODEX_HOME"]
     owner.variables = kept | dict.fromkeys(files, "ca.pem")
     kept |= dict.fromkeys(files, str(workspace / "ca.pem"))
     unit = home / ".config/systemd/user/soba-worker.service"

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import os
 import signal
 import sys
@@ -124,11 +125,15 @@ def _install_service(home: HomePaths, system: str) -> None:
 
 def _serve(home: HomePaths, parsed: argparse.Namespace) -> None:
     from soba.worker.daemon import serve
+    from soba.worker.worker_process import rotate_log
+
+    time_format = "%H:%M:%S" if sys.stderr.isatty() else "%Y-%m-%d %H:%M:%S"
 
     def log(text: str) -> None:
-        print(
-            time.strftime("%H:%M:%S"), escape_control_characters(text), file=sys.stderr, flush=True
-        )
+        rotate_log(home)
+        with contextlib.suppress(OSError):  # a worker can serve on a full disk
+            line = f"{time.strftime(time_format)} {escape_control_characters(text)}"
+            print(line, file=sys.stderr, flush=True)
 
     def stop_when_input_ends() -> None:
         os.read(0, 1)

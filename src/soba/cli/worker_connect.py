@@ -2,21 +2,16 @@
 
 import argparse
 import asyncio
+import contextlib
 import sys
 import time
-
-from msgspec.structs import replace
+from collections.abc import Iterator
 
 from soba.cli import worker_terms as terms
 from soba.cli.output import PlainOutput
 from soba.cli.style import AnsiStyle
-from soba.cli.worker_grants import check_users_stay_apart, save_change
-from soba.cli.worker_questions import (
-    NOTHING_PAIRED,
-    SharingChoices,
-    ask_if_paired_already,
-    ask_what_to_share,
-)
+from soba.cli.worker_grants import save_change
+from soba.cli.worker_questions import SharingChoices, ask_what_to_share, confirm_new_terms
 from soba.cli.worker_terms import say, warn
 from soba.config.home import HomePaths
 from soba.config.loader import Config
@@ -25,7 +20,7 @@ from soba.models import embedded
 from soba.worker import grants, pairing, worker_process
 from soba.worker.connection import is_revoked, validate_hub_url
 from soba.worker.grant_advice import set_command
-from soba.worker.grant_policy import load_owner_config
+from soba.worker.grant_policy import has_more_access, load_owner_config
 from soba.worker.grants import Grant
 
 _CONNECT_SECONDS = 60
@@ -40,37 +35,26 @@ def connect(home: HomePaths, parsed: argparse.Namespace) -> int:
     terms.check_runtimes(parsed.runtime)
     folder = terms.checked_folder(home, parsed.dir)
     wanted = terms.with_flags(Grant(id="", hub=hub, app="", token="", folder=""), parsed, folder)
-    paired = [grant for grant in grants.load_grants(home) if grant.hub == hub]
-    is_asking = sys.stdin.isatty()
-    if parsed.monthly_budget and not (parsed.runtime or is_asking):
+    if parsed.monthly_budget and not (parsed.runtime or sys.stdin.isatty()):
         raise ConfigError(terms.BUDGET_NEEDS_RUNTIMES)
     pairing.check_hub(hub)
 
-    try:
-        expected = ask_if_paired_already(paired) if is_asking else None
-        if is_asking and not expected:
-            choices = ask_what_to_share(config, wanted, parsed)
-            print()
-        else:
-            terms.confirm_agents(parsed.runtime, NOTHING_PAIRED)
-            choices = SharingChoices(wanted)
-    except KeyboardInterrupt:
-        print(NOTHING_PAIRED, file=sys.stderr)
-        raise
-
-    # The code is spent before any download, which it might not outlast.
-    new = pairing.redeem_code(home, choices.grant, parsed.code, parsed.name)
+    # Only spending the code tells whether it is for an app that is paired already, which needs no
+    # questions. It is always spent before a download, which it might not outlast.
+    choices = None
+    if all(grant.hub != hub for grant in grants.load_grants(home)):
+        with _before_pairing(None):
+            choices = _choose(config, wanted, parsed)
+    new = pairing.redeem_code(home, choices.grant if choices else wanted, parsed.code, parsed.name)
     if earlier := pairing.earlier_grant(home, new):
-        grant = _pair_again(home, earlier, new, parsed, folder)
-        if is_asking and not expected:
-            say(f"Your answers were not applied. To change it, see: {set_command(grant, '--help')}")
+        with _before_pairing(new):
+            kept = _terms_to_keep(earlier, parsed, folder)
+        choices, grant = SharingChoices(kept), _pair_again(home, earlier, kept, new, parsed)
     else:
-        if expected:  # so the owner was not asked about this app's files
-            new = replace(new, access=parsed.access or "none")
-        grant = pairing.save_pairing(home, new, None)
-        terms.describe_pairing(grant, replaced=False)
-        if expected:
-            say(f"The code was not for that grant. To share more: {set_command(grant, '--help')}")
+        with _before_pairing(new):
+            choices = choices or _choose(config, new, parsed)
+        grant = pairing.save_pairing(home, pairing.with_terms(new, choices.grant), None)
+        terms.describe_pairing(grant, None)
 
     has_failed = choices.downloads_model and not _download_model(config)
     terms.warn_of_withheld(home, grant)
@@ -78,27 +62,73 @@ def connect(home: HomePaths, parsed: argparse.Namespace) -> int:
     return 0 if is_connected and not has_failed else 1
 
 
-def _pair_again(
-    home: HomePaths, earlier: Grant, new: Grant, parsed: argparse.Namespace, folder: str
-) -> Grant:
-    """Keep an app's terms, apart from the flags, and its grant too unless that is revoked."""
-    kept = terms.with_flags(earlier, parsed, folder)
+@contextlib.contextmanager
+def _before_pairing(redeemed: Grant | None) -> Iterator[None]:
+    """If the owner quits in the block, say what became of the code, and leave the hub as it was."""
     try:
-        check_users_stay_apart(earlier, kept, names_folder=bool(folder))
-    except ConfigError as error:
-        warn(f"Its access is unchanged. {error}")
-        kept = replace(kept, access=earlier.access)
+        yield
+    except (ConfigError, KeyboardInterrupt) as error:
+        if redeemed:
+            pairing.notify_unpaired(redeemed)
+        code = "To try again, get a new code." if redeemed else "The code can still be used."
+        if isinstance(error, ConfigError):
+            raise ConfigError(f"{error} {code}") from None
+        print(terms.NOTHING_PAIRED, code, file=sys.stderr)
+        raise
+
+
+def _choose(config: Config, wanted: Grant, parsed: argparse.Namespace) -> SharingChoices:
+    """The terms for a new app: its owner's answers, or with no terminal the flags alone."""
+    if not sys.stdin.isatty():
+        terms.confirm_agents(parsed.runtime, terms.NOTHING_PAIRED)
+        return SharingChoices(wanted)
+    choices = ask_what_to_share(config, wanted, parsed)
+    print()
+    return choices
+
+
+def _terms_to_keep(earlier: Grant, parsed: argparse.Namespace, folder: str) -> Grant:
+    """An app's earlier terms, with the flags applied.
+
+    The hub says which grant a code is for, and the owner may have meant the flags for a new one.
+    """
+    kept = terms.with_flags(earlier, parsed, folder)
+    if not folder:
+        kept = pairing.with_users_apart(earlier, kept)
+    if not kept.runtimes and parsed.monthly_budget:
+        raise ConfigError(terms.BUDGET_NEEDS_RUNTIMES)
+    if sys.stdin.isatty():
+        if kept != earlier:
+            confirm_new_terms(earlier, kept)
+    elif kept.folder == earlier.folder and not folder and has_more_access(kept, earlier):
+        fix = set_command(earlier, "--access", kept.access)
+        raise ConfigError(
+            terms.one_line(
+                f"The code is for {earlier.app}, whose folder is {earlier.folder}. To give it more "
+                f"access there, name that folder with --dir, or run `{fix}`. Nothing was changed."
+            )
+        )
+    added = [name for name in kept.runtimes if name not in earlier.runtimes]
+    terms.confirm_agents(added, "Nothing was changed.")
+    return kept
+
+
+def _pair_again(
+    home: HomePaths, earlier: Grant, kept: Grant, new: Grant, parsed: argparse.Namespace
+) -> Grant:
+    """Save an app's `kept` terms, in its earlier grant unless the hub has revoked that."""
     if asyncio.run(is_revoked(earlier)):
-        renewed = replace(kept, id=new.id, token=new.token, app=new.app)
-        grant = pairing.save_pairing(home, renewed, earlier)
-        print("The hub had revoked this machine, so it is paired anew with the terms that it had.")
-        terms.describe_pairing(grant, replaced=True)
+        grant = pairing.save_pairing(home, pairing.with_terms(new, kept), earlier)
+        print("The hub had revoked this machine, so it is paired anew.")
+        terms.describe_pairing(grant, earlier)
         return grant
     pairing.notify_unpaired(new)
     say(f"This machine is paired with {earlier.app} already.")
     if parsed.name:
         print("It keeps its name, which only `soba-worker pair` can change.")
-    return save_change(home, earlier, kept, names_folder=bool(folder))
+    grant = save_change(home, earlier, kept, names_folder=bool(parsed.dir))
+    say(f"To change it, see: {set_command(grant, '--help')}")
+    return grant
 
 
 def _download_model(config: Config) -> bool:

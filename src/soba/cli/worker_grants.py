@@ -1,7 +1,6 @@
 """The commands of `soba-worker` that create, list, change and end grants."""
 
 import argparse
-import os
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +38,9 @@ def _pair(home: HomePaths, parsed: argparse.Namespace) -> None:
         raise ConfigError(terms.BUDGET_NEEDS_RUNTIMES)
     blank = Grant(id="", hub=validate_hub_url(parsed.hub), app="", token="", folder="")
     wanted = terms.with_flags(blank, parsed, terms.checked_folder(home, parsed.dir))
-    terms.confirm_agents(parsed.runtime, "Nothing was paired.")
-    grant, replaced = pair(home, wanted, parsed.code, parsed.name, parsed.access)
-    terms.describe_pairing(grant, replaced=replaced)
+    terms.confirm_agents(parsed.runtime, terms.NOTHING_PAIRED)
+    grant, earlier = pair(home, wanted, parsed.code, parsed.name, parsed.access)
+    terms.describe_pairing(grant, earlier)
     terms.warn_of_withheld(home, grant)
     if running_worker(home):
         print("A worker is running already, and will serve it.")
@@ -73,6 +72,8 @@ def grant_as_json(grant: Grant, spent: float) -> dict[str, Any]:
 
 
 def _set_grant(home: HomePaths, parsed: argparse.Namespace) -> None:
+    from soba.worker.pairing import exposes_user_folders
+
     before = _find_grant(home, parsed.grant, "to change")
     names_runtimes = parsed.runtime or parsed.all_local
     if parsed.add and not names_runtimes:
@@ -91,28 +92,22 @@ def _set_grant(home: HomePaths, parsed: argparse.Namespace) -> None:
         )
     if parsed.monthly_budget and not after.runtimes:
         raise ConfigError(terms.BUDGET_NEEDS_RUNTIMES)
-    check_users_stay_apart(before, after, names_folder=bool(parsed.dir))
+    if not parsed.dir and exposes_user_folders(before, after):
+        raise ConfigError(
+            f"With read access, every user reads all of {after.folder}, which may hold other "
+            "users' folders. Name the folder that all may read, with --dir."
+        )
     added = [name for name in after.runtimes if name not in before.runtimes]
     terms.confirm_agents(added, "Nothing was changed.")
     after = save_change(home, before, after, names_folder=bool(parsed.dir))
     terms.warn_of_withheld(home, after)
 
 
-def check_users_stay_apart(before: Grant, after: Grant, *, names_folder: bool) -> None:
-    """Raise ConfigError if a change would let a shared grant's users read each other's folders."""
-    opens_folder = after.shared and after.access == "read" and before.access != "read"
-    if opens_folder and not names_folder and any(next(os.walk(after.folder), ("", []))[1]):
-        raise ConfigError(
-            f"With read access, every user reads all of {after.folder}, which may hold other "
-            "users' folders. Name the folder that all may read, with --dir."
-        )
-
-
 def save_change(home: HomePaths, before: Grant, after: Grant, *, names_folder: bool) -> Grant:
     """Save a grant's new terms, say what they are and what they take away, and return them."""
     from soba.worker.pairing import create_folder
 
-    if names_folder:
+    if names_folder or after.folder != before.folder:
         after = replace(after, folder=create_folder(Path(after.folder)))
     grants.update_grant(home, before, after)
     outcome = "is unchanged" if after == before else "is changed, and keeps its sessions"
@@ -120,8 +115,7 @@ def save_change(home: HomePaths, before: Grant, after: Grant, *, names_folder: b
     terms.describe_terms(after)
     if dropped := _dropped_runtimes(before, after):
         say(f"It may no longer use {', '.join(dropped)}.")
-    if after.folder != before.folder:
-        say(f"Nothing was moved from its earlier folder, {before.folder}.")
+    terms.describe_folder_change(before, after)
     if after != before and (worker := running_worker(home)) and not worker.pid:
         terms.warn(
             "The running worker is of an older Soba. Restart it, so that this holds in full."
@@ -141,7 +135,7 @@ def _dropped_runtimes(before: Grant, after: Grant) -> list[str]:
 
 def _find_grant(home: HomePaths, wanted: str | None, purpose: str) -> Grant:
     saved = grants.load_grants(home)
-    # An id comes first, as a hub can give its app any name.
+    # An id comes first: a hub can name its app like an id, but cannot give an id like a name.
     found = [grant for grant in saved if grant.id == wanted]
     found = found or [grant for grant in saved if wanted in (None, grant.app)]
     if not found:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from soba.cli import worker_terms as terms
 from soba.cli.hub import amount
-from soba.cli.worker_terms import ask, ask_yes_or_no, say
+from soba.cli.worker_terms import NOTHING_PAIRED, ask, ask_yes_or_no, say
 from soba.config.loader import Config
 from soba.config.providers import EMBEDDED
 from soba.config.runtime_registry import RUNTIMES
@@ -23,7 +23,6 @@ from soba.runtimes.detection import detect, runtime_ids
 from soba.worker.grant_advice import SUGGESTED_BUDGET
 from soba.worker.grants import Grant
 
-NOTHING_PAIRED = "Nothing was paired, and the code can still be used."
 _MAX_MODELS_SHOWN = 3
 _ACCESS_CHOICES: dict[Access, str] = {
     "none": "No files and no commands",
@@ -39,14 +38,12 @@ class SharingChoices(Struct, frozen=True):
     downloads_model: bool = False
 
 
-def ask_if_paired_already(paired: Sequence[Grant]) -> Grant | None:
-    """Ask which of this hub's grants the code is for. Only spending it would tell."""
-    for grant in paired:
-        say(f"This machine is paired with {grant.app} at this hub already ({grant.id}).")
-        terms.describe_terms(grant)
-        if ask_yes_or_no(f"Is this code for {grant.app} again?", default=True):
-            return grant
-    return None
+def confirm_new_terms(before: Grant, after: Grant) -> None:
+    """Raise ConfigError unless the owner meant the flags for the grant that the hub has picked."""
+    say(f"The code is for {before.app} ({before.id}). With your flags, its grant would change:")
+    terms.describe_terms(after)
+    if not ask_yes_or_no("Change it?", default=False):
+        raise ConfigError("Nothing was changed.")
 
 
 def ask_what_to_share(config: Config, wanted: Grant, parsed: argparse.Namespace) -> SharingChoices:

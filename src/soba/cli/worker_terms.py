@@ -24,6 +24,7 @@ _ACCESS_DESCRIPTIONS = {
     "write": "It may read and write {folder}, with a sandboxed shell.",
 }
 _DETECTION_SECONDS = 20
+NOTHING_PAIRED = "Nothing was paired."
 BUDGET_NEEDS_RUNTIMES = "Name the runtimes that may spend the budget, with --runtime."
 
 
@@ -111,12 +112,20 @@ def runtime_names(grant: Grant, local: str = "your local models") -> str:
     return ", ".join([local, *grant.runtimes] if grant.all_local else grant.runtimes)
 
 
-def describe_pairing(grant: Grant, *, replaced: bool) -> None:
+def describe_pairing(grant: Grant, earlier: Grant | None) -> None:
     """Say with whom the machine is now paired, and on what terms."""
     say(f"Paired with {grant.app}, for {'all of its users' if grant.shared else 'you'}.")
-    if replaced:
+    if earlier:
         print("This replaces its earlier grant, whose sessions cannot be resumed.")
     describe_terms(grant)
+    if earlier:
+        describe_folder_change(earlier, grant)
+
+
+def describe_folder_change(before: Grant, after: Grant) -> None:
+    """Say where an app's files are left, if its folder has changed."""
+    if after.folder != before.folder:
+        say(f"Nothing was moved from its earlier folder, {before.folder}.")
 
 
 def describe_terms(grant: Grant) -> None:

@@ -20,7 +20,12 @@ from soba.worker.concurrency import ConcurrencyLimiter
 from soba.worker.connection import keep_connected
 from soba.worker.grant_worker import GrantWorker
 from soba.worker.grants import Grant
-from soba.worker.worker_process import ConnectionState, save_connections, worker_lock
+from soba.worker.worker_process import (
+    ConnectionState,
+    is_asked_to_stop,
+    save_connections,
+    worker_lock,
+)
 
 _POLL_SECONDS = 0.25
 
@@ -36,7 +41,7 @@ def can_confine_commands() -> bool:
 
 
 async def serve(home: HomePaths, max_runs: int, log: Callable[[str], None]) -> None:
-    """Serve every grant until SIGINT or SIGTERM, then end the runs and notify their hubs.
+    """Serve every grant until SIGINT, SIGTERM or `stop_worker`, then end the runs and tell hubs.
 
     Raises ConfigError if another worker is already running for this home.
     """
@@ -50,7 +55,7 @@ async def serve(home: HomePaths, max_runs: int, log: Callable[[str], None]) -> N
 async def _serve_grants(
     home: HomePaths, max_runs: int, log: Callable[[str], None], stop: asyncio.Event
 ) -> None:
-    """Keep one task running for each grant in the file, until `stop` is set."""
+    """Keep one task running for each grant in the file, until the worker is to stop."""
     limiter, pool, has_shell = (
         ConcurrencyLimiter(max_runs),
         ModelRuntimePool(),
@@ -82,7 +87,7 @@ async def _serve_grants(
 
     try:
         saved = grants.load_grants(home)
-        while not stop.is_set():
+        while not (stop.is_set() or is_asked_to_stop(home)):
             with suppress(ConfigError):  # the owner may be editing the file by hand
                 saved = grants.load_grants(home)
             current = {_identity(grant): grant for grant in saved}

@@ -4,6 +4,7 @@ Each states only what it changes, so it is still right after another has been ru
 to the hub, so none names the grant's folder.
 """
 
+import hashlib
 import math
 import shlex
 
@@ -35,4 +36,6 @@ def raise_budget(grant: Grant, budget_left: float) -> str:
 
 def replace_folder(grant: Grant) -> str:
     """The command that gives the app a new, empty folder."""
-    return set_command(grant, "--dir", f"~/soba-apps/{grant.id}")
+    # The hub chose the id, which must not be the name of a folder that holds other files.
+    digest = hashlib.sha256(grant.id.encode()).hexdigest()[:8]
+    return set_command(grant, "--dir", f"~/soba-apps/{grant.id}-{digest}")

@@ -166,13 +166,17 @@ def granted_runtimes(grant: Grant, config: Config | None = None) -> list[str]:
 
 def takes_files_away(before: Grant, after: Grant) -> bool:
     """Whether a run that began under `before` has files that `after` would not give it."""
-    if before.access == after.access == "none":
+    if before.access == "none":
         return False
-    levels = list(_CAPABILITIES_BY_ACCESS)
     # With write access, a shared grant narrows each user to a subfolder.
     is_narrowed = after.shared and (before.access, after.access) == ("read", "write")
-    is_lowered = levels.index(after.access) < levels.index(before.access)
-    return is_lowered or is_narrowed or after.folder != before.folder
+    return has_more_access(before, after) or is_narrowed or after.folder != before.folder
+
+
+def has_more_access(grant: Grant, other: Grant) -> bool:
+    """Whether `grant` allows more in its folder than `other` does."""
+    levels = list(_CAPABILITIES_BY_ACCESS)
+    return levels.index(grant.access) > levels.index(other.access)
 
 
 def _named_endpoints(config: Config) -> list[ProviderEndpoint]:

@@ -1,6 +1,7 @@
 """Pairing this machine with an app, which creates a grant, and unpairing, which ends it."""
 
 import contextlib
+import os
 import re
 import secrets
 import socket
@@ -24,6 +25,9 @@ from soba.worker.connection import validate_hub_url
 from soba.worker.grants import Grant
 
 _TIMEOUT_SECONDS = 15
+_FIELDS_FROM_HUB = ("id", "token", "app", "shared", "holder")
+_MACHINE_ID = re.compile(r"mac_[a-z0-9_]+")
+"""What every hub's ids look like. One cannot pass for an app's name, a flag or a worker's file."""
 
 
 class _PairResponse(Struct):
@@ -36,18 +40,20 @@ class _PairResponse(Struct):
 
 def pair(
     home: HomePaths, requested: Grant, code: str, name: str | None, access: Access | None = None
-) -> tuple[Grant, bool]:
+) -> tuple[Grant, Grant | None]:
     """Redeem a pairing code at the hub, and save the resulting grant.
 
     `requested` holds the owner's choices; the hub supplies the other fields. With no `access`, an
     earlier grant's is kept, so that pairing again never widens it by default.
 
-    Returns the grant, and whether it replaced an earlier one.
+    Returns the grant, and the earlier one that it replaced, if any.
     """
     grant = redeem_code(home, requested, code, name)
     earlier = earlier_grant(home, grant)
     grant = replace(grant, access=access or (earlier or requested).access)
-    return save_pairing(home, grant, earlier), earlier is not None
+    if earlier and not grant.folder:
+        grant = with_users_apart(earlier, replace(grant, folder=earlier.folder))
+    return save_pairing(home, grant, earlier), earlier
 
 
 def check_hub(address: str) -> None:
@@ -66,9 +72,12 @@ def redeem_code(home: HomePaths, requested: Grant, code: str, name: str | None) 
         paired = msgspec.json.decode(response.content, type=_PairResponse)
     except ValueError:
         raise _refusal(requested.hub, response) from None
-    # The id names this grant's folders, which must not become another hub's.
-    if any(grant.id == paired.machine for grant in grants.load_grants(home)):
-        raise ConfigError("The hub gave an id that another grant has.")
+    if not _MACHINE_ID.fullmatch(paired.machine):
+        raise ConfigError("The hub gave an id that is not a machine's.")
+    # The id names the grant's sessions and spending, which outlast it.
+    is_taken = any(grant.id == paired.machine for grant in grants.load_grants(home))
+    if is_taken or (grants.worker_folder(home) / paired.machine).exists():
+        raise ConfigError("The hub gave an id that another grant has, or had.")
     return replace(
         requested,
         id=paired.machine,
@@ -81,23 +90,43 @@ def redeem_code(home: HomePaths, requested: Grant, code: str, name: str | None) 
 
 def earlier_grant(home: HomePaths, grant: Grant) -> Grant | None:
     """The saved grant for the same hub, app and user as a new one, if there is one."""
-    identity = (grant.hub, grant.holder or None)
-    return next(
-        (one for one in grants.load_grants(home) if (one.hub, one.holder) == identity), None
-    )
+    identity = (grant.hub, grant.holder or None, grant.shared)
+    saved = grants.load_grants(home)
+    return next((one for one in saved if (one.hub, one.holder, one.shared) == identity), None)
+
+
+def with_terms(grant: Grant, terms: Grant) -> Grant:
+    """Return `grant` with all that the owner has chosen in `terms`."""
+    return replace(terms, **{name: getattr(grant, name) for name in _FIELDS_FROM_HUB})
+
+
+def exposes_user_folders(before: Grant, after: Grant) -> bool:
+    """Whether new terms could let a shared grant's users read each other's folders."""
+    opens_folder = after.shared and after.access == "read" and before.access != "read"
+    return opens_folder and any(next(os.walk(after.folder), ("", []))[1])
+
+
+def with_users_apart(before: Grant, after: Grant) -> Grant:
+    """Return `after`, with a new folder if its own would show users each other's files."""
+    if exposes_user_folders(before, after):
+        return replace(after, folder=str(_new_folder(after)))
+    return after
 
 
 def save_pairing(home: HomePaths, grant: Grant, earlier: Grant | None) -> Grant:
     """Give a new grant its folder and save it, in place of `earlier`, whose spending it takes."""
-    slug = re.sub(r"[^a-z0-9]+", "-", grant.app.lower()).strip("-")[:30] or "app"
-    new_folder = Path.home() / "soba-apps" / f"{slug}-{secrets.token_hex(3)}"
-    folder = Path(grant.folder or (earlier.folder if earlier else new_folder))
-    grant = replace(grant, folder=create_folder(folder))
+    grant = replace(grant, folder=create_folder(Path(grant.folder or _new_folder(grant))))
     if earlier:
         grants.SpendingLedger(home, grant).add(grants.SpendingLedger(home, earlier).spent)
-        unpair(home, earlier)
-    grants.save_grant(home, grant.id, grant)
+    grants.save_grant(home, (earlier or grant).id, grant)
+    if earlier:  # last, so that giving up on a slow hub loses neither grant
+        notify_unpaired(earlier)
     return grant
+
+
+def _new_folder(grant: Grant) -> Path:
+    slug = re.sub(r"[^a-z0-9]+", "-", grant.app.lower()).strip("-")[:30] or "app"
+    return Path.home() / "soba-apps" / f"{slug}-{secrets.token_hex(3)}"
 
 
 def create_folder(folder: Path) -> str:

@@ -15,6 +15,7 @@ from soba.tools.mcp.company_network import certificate_variables, proxy_variable
 WORKER_COMMAND = (sys.executable, "-P", "-m", "soba.cli.worker")
 
 _OTHER_CERTIFICATE_VARIABLES = ("AWS_CA_BUNDLE", "CODEX_CA_CERTIFICATE")
+_AGENT_FOLDER_VARIABLES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME")
 # The variables that the service inherits. None holds a key: it reads the credentials file.
 _INHERITED_VARIABLES = (
     "PATH",
@@ -24,6 +25,7 @@ _INHERITED_VARIABLES = (
     "OLLAMA_HOST",
     *ADDRESS_VARIABLES.values(),
     "LANG",
+    *_AGENT_FOLDER_VARIABLES,
     *_OTHER_CERTIFICATE_VARIABLES,
 )
 _SERVICE_NAME = "soba-worker"
@@ -77,7 +79,7 @@ def with_absolute_paths(environment: Mapping[str, str]) -> dict[str, str]:
     found = dict(environment)
     if home := found.get("SOBA_HOME"):
         found["SOBA_HOME"] = str(resolve_path(home))
-    for name in (*certificate_variables(), *_OTHER_CERTIFICATE_VARIABLES):
+    for name in (*certificate_variables(), *_OTHER_CERTIFICATE_VARIABLES, *_AGENT_FOLDER_VARIABLES):
         if os.path.exists(found.get(name, "")):  # some hold a switch or a list, and not a path
             found[name] = os.path.abspath(found[name])
     return found

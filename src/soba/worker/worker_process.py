@@ -3,12 +3,11 @@
 import contextlib
 import fcntl
 import os
-import signal
 import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import BinaryIO, Literal
 
 import msgspec
 from msgspec import Struct
@@ -22,6 +21,7 @@ _POLL_SECONDS = 0.05
 _LOCK_ATTEMPTS = 5
 _STOP_SECONDS = 30
 _MAX_LOG_BYTES = 1 << 20
+_STDOUT, _STDERR = 1, 2
 
 
 class ConnectionState(Struct, frozen=True):
@@ -52,6 +52,10 @@ def _connections_file(home: HomePaths) -> Path:
     return worker_folder(home) / "connections.json"
 
 
+def _stop_file(home: HomePaths, pid: int) -> Path:
+    return worker_folder(home) / f"stop.{pid}"
+
+
 @contextlib.contextmanager
 def worker_lock(home: HomePaths) -> Iterator[None]:
     """Make this process the home's worker. Raises ConfigError if it has one already."""
@@ -66,6 +70,7 @@ def worker_lock(home: HomePaths) -> Iterator[None]:
             raise ConfigError(
                 "A worker is running already, and serves every grant. To end it: soba-worker stop"
             )
+        _stop_file(home, os.getpid()).unlink(missing_ok=True)
         lock.truncate(0)
         with contextlib.suppress(OSError):  # a worker can serve on a full disk
             os.write(lock.fileno(), str(os.getpid()).encode())
@@ -107,10 +112,7 @@ def start_in_background(home: HomePaths, max_runs: int) -> "subprocess.Popen[byt
     from soba.worker.service_file import WORKER_COMMAND, with_absolute_paths
 
     make_private_dir(worker_folder(home))
-    path = log_file(home)
-    if path.exists() and path.stat().st_size > _MAX_LOG_BYTES:
-        path.replace(path.with_suffix(".log.1"))
-    with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as log:
+    with _open_log(home) as log:
         return subprocess.Popen(
             [*WORKER_COMMAND, "--max-runs", str(max_runs)],
             stdin=subprocess.DEVNULL,
@@ -122,20 +124,43 @@ def start_in_background(home: HomePaths, max_runs: int) -> "subprocess.Popen[byt
         )
 
 
+def _open_log(home: HomePaths) -> BinaryIO:
+    return open(log_file(home), "ab", opener=lambda name, flags: os.open(name, flags, 0o600))
+
+
+def rotate_log(home: HomePaths) -> None:
+    """Begin a new `log_file` if this process writes to it and it is full. One older one is kept."""
+    with contextlib.suppress(OSError):
+        path, written = log_file(home), os.fstat(_STDERR)
+        if written.st_size > _MAX_LOG_BYTES and os.path.samestat(written, path.stat()):
+            path.replace(path.with_suffix(".log.1"))
+            with _open_log(home) as log:
+                os.dup2(log.fileno(), _STDOUT)
+                os.dup2(log.fileno(), _STDERR)
+
+
+def is_asked_to_stop(home: HomePaths) -> bool:
+    """Whether `stop_worker` is waiting for this process."""
+    return _stop_file(home, os.getpid()).exists()
+
+
 def stop_worker(home: HomePaths) -> bool:
-    """End the home's worker as Ctrl-C would, and wait for it. Returns whether there was one."""
+    """End the home's worker as Ctrl-C would, and wait for it. Returns whether there was one.
+
+    It asks with a file, and sends no signal: if a container or another host shares the home, the
+    worker's process id may be another program's here.
+    """
     if not (worker := running_worker(home)):
         return False
     if not worker.pid:
         raise ConfigError("The worker is of an older Soba. Stop it where it was started.")
-    try:
-        os.kill(worker.pid, signal.SIGTERM)
-    except OSError as error:
-        message = f"Cannot stop the worker, process {worker.pid}: {error.strerror}."
-        raise SobaError(message) from error
-    deadline = time.monotonic() + _STOP_SECONDS
+    request, deadline = _stop_file(home, worker.pid), time.monotonic() + _STOP_SECONDS
+    request.touch(0o600)
     while (current := running_worker(home)) and current.pid in (worker.pid, None):
         if time.monotonic() > deadline:
-            raise SobaError(f"The worker has not stopped. To force it: kill -9 {worker.pid}")
+            raise SobaError(
+                f"The worker has not stopped yet. To force it, on its machine: kill -9 {worker.pid}"
+            )
         time.sleep(_POLL_SECONDS)
+    request.unlink(missing_ok=True)
     return True
