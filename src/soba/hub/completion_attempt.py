@@ -142,7 +142,7 @@ class CompletionAttempt:
                     assert isinstance(reservation, HostedReservation)
                     reservation.release()
         await budget.wait_for_settlements()  # the app's next request must find its dollars free
-        yield chunk
+        yield hub.address_mask.mask_chunk(chunk)
 
     async def _from_machine(self) -> _Chunks:
         hub, choice = self._hub, self.choice

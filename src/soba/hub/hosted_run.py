@@ -120,7 +120,7 @@ class HostedRun:
                 self.stop(self._stop_outcome)
             return
         self._note_provider(event)
-        self._guard.add(event)
+        self._guard.add(self._hub.address_mask.mask_event(event))
 
     def _note_provider(self, event: Event) -> None:
         """Record what an event shows of the provider, even if the run then moves elsewhere."""

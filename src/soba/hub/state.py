@@ -16,6 +16,7 @@ from soba.hub.health_recorder import HealthRecorder
 from soba.hub.hosted_budget import HostedBudgets
 from soba.hub.offer_refresh import OfferRefresher
 from soba.hub.previews import PreviewWriter
+from soba.hub.provider_addresses import ProviderAddressMask
 from soba.hub.runs import RunRow
 from soba.hub.stream_poller import StreamPoller
 from soba.hub.usage_metrics import UsageMetrics
@@ -54,6 +55,7 @@ class Hub:
         self.previews = PreviewWriter(database, self.bus)
         self.stream_poller = StreamPoller(database)
         self.hosted_offers = MachineOffers()
+        self.address_mask = ProviderAddressMask(config.settings)
         self.offer_refresher = OfferRefresher(database, self.bus)
         self.pool = ModelRuntimePool()
         self.draining = asyncio.Event()
