@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from soba.hub import ending_counts, provider_records
 from soba.hub.ending_causes import Ending, Wording, wording_of
-from soba.hub.provider_records import RETRIED, ProviderRecord
+from soba.hub.provider_records import LAPSED, RETRIED, ProviderRecord
 from soba.hub.tables import endings
 
 RECENT_HOURS = ending_counts.RECENT_HOURS
@@ -81,4 +81,6 @@ def _describe(record: ProviderRecord) -> ProviderState:
         ending = Ending(record.request, record.id)
         summary, fix = _RETRIED_WORDING if record.request == RETRIED else wording_of(ending)
         reason, fix = f"{summary}.", fix.format(app="APP", provider=shlex.quote(record.id))
+    elif record.state == "unconfirmed" and record.request == LAPSED:
+        reason, fix = "It lists its models, but its last request failed some time ago.", ""
     return ProviderState(record.id, record.state, reason, fix, record.since)

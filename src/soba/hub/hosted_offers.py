@@ -52,7 +52,7 @@ class HostedOffers:
         self._probes: dict[str, Probe] = {}
         self._next_failure_probe = 0.0
         self._unhealthy_refreshes = 0
-        """How many refreshes in a row found a provider unavailable or not known to be signed in."""
+        """How many refreshes in a row found the same outcomes, not all of them good."""
 
     async def refresh(self) -> None:
         """Probe the providers, publish their offers, and log any that became unavailable."""
@@ -87,16 +87,18 @@ class HostedOffers:
         hub.hosted_offers = MachineOffers(tuple(offers), tuple(withheld))
         self._report(probes, started)
 
+    @property
+    def refresh_delay(self) -> int:
+        """The seconds until the next refresh: few once a provider is unhealthy, and doubling."""
+        if not (count := self._unhealthy_refreshes):
+            return _REFRESH_SECONDS
+        return min(_MIN_REFRESH_SECONDS << (count - 1), _REFRESH_SECONDS)
+
     async def refresh_when_due(self) -> None:
-        """Wait and then refresh: sooner if a provider is unhealthy, or a request to one fails."""
-        delay = (
-            _MIN_REFRESH_SECONDS * 2 ** (self._unhealthy_refreshes - 1)
-            if self._unhealthy_refreshes
-            else _REFRESH_SECONDS
-        )
+        """Refresh after `refresh_delay`, or sooner if a request to a provider fails."""
         failed = self._hub.health.provider_failed
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(delay, _REFRESH_SECONDS)):
+            async with asyncio.timeout(self.refresh_delay):
                 await failed.wait()
                 await asyncio.sleep(self._next_failure_probe - time.monotonic())
                 self._next_failure_probe = time.monotonic() + _FAILURE_PROBE_SECONDS
@@ -107,10 +109,16 @@ class HostedOffers:
         for name, probe in probes.items():
             if probe.outcome == "withheld" and probe != self._probes.get(name):
                 _log.warning("%s is not offered. %s Fix: %s", name, probe.reason, probe.fix)
+        if _outcomes(probes) != _outcomes(self._probes):
+            self._unhealthy_refreshes = 0  # or one provider's long trouble would delay another's
         self._probes = probes
         healthy = all(probe.outcome == "good" for probe in probes.values())
         self._unhealthy_refreshes = 0 if healthy else self._unhealthy_refreshes + 1
         self._hub.health.note_probes(ProbeRound(probes, started))
+
+
+def _outcomes(probes: dict[str, Probe]) -> dict[str, str]:
+    return {name: probe.outcome for name, probe in probes.items()}
 
 
 def _probe_of(offer: RuntimeOffer, *, is_silent: bool) -> Probe:

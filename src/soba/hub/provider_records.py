@@ -12,9 +12,11 @@ from soba.hub.tables import providers
 
 RETRIED = "retried"
 """The outcome of a run's request that has failed, and whose cause is not known yet."""
+LAPSED = "lapsed"
+"""Replaces a failure that is too old to show the present, until another request ends."""
 
 _FAILURE_SECONDS = 240
-"""How long a failed request outweighs good probes: a provider may list models and serve none."""
+"""The age at which a failure lapses. No good probe ends it: a provider may list and not serve."""
 _BAD_PROBES = ("silent", "withheld")
 
 
@@ -54,16 +56,18 @@ class ProviderRecord(Struct, frozen=True):
     @property
     def request_failed(self) -> bool:
         """Whether the last request failed by the provider's fault."""
-        return self.request not in ("", "completed")
+        return self.request not in ("", "completed", LAPSED)
 
     @property
     def state(self) -> Literal["working", "unconfirmed", "failing", "withheld"]:
         """The state that the probe and the request show together."""
         if self.probe == "withheld":
             return "withheld"
-        if self.request_failed or (self.probe == "silent" and not self.request):
+        if self.request == "completed":
+            return "working"
+        if self.request_failed or self.probe == "silent":
             return "failing"
-        return "working" if self.request or self.probe == "good" else "unconfirmed"
+        return "working" if self.probe == "good" and self.request != LAPSED else "unconfirmed"
 
 
 def read_all(db: sa.Connection) -> list[ProviderRecord]:
@@ -96,16 +100,21 @@ def update(
 
 
 def _after_probe(record: ProviderRecord, probe: Probe, started: float) -> ProviderRecord:
-    """Apply a probe, and forget a request that it shows to be out of date."""
-    if probe.outcome in _BAD_PROBES:
-        is_outdated = not record.request_failed and record.probe != probe.outcome
-    else:
-        is_outdated = record.request_failed and (
-            record.probe in _BAD_PROBES
-            or (record.request, probe.outcome) == ("connection", "good")
-            or started - record.request_at > _FAILURE_SECONDS
-        )
-    request = "" if is_outdated and record.request_at < started else record.request
+    """Apply a probe that began at `started`."""
+    is_later = started > record.request_at
+    request = _request_after(record, probe, started) if is_later else record.request
     return structs.replace(
         record, probe=probe.outcome, reason=probe.reason, fix=probe.fix, request=request
     )
+
+
+def _request_after(record: ProviderRecord, probe: Probe, started: float) -> str:
+    """Return what is left of the last request's outcome after a later probe."""
+    if probe.outcome in _BAD_PROBES:
+        is_news = not record.request_failed and record.probe != probe.outcome
+        return "" if is_news else record.request
+    if not record.request_failed:
+        return record.request
+    if record.probe in _BAD_PROBES or (record.request, probe.outcome) == ("connection", "good"):
+        return ""
+    return LAPSED if started - record.request_at > _FAILURE_SECONDS else record.request
