@@ -19,12 +19,17 @@ from support.hub_health import (
     providers,
     recent_endings,
 )
-from support.script import Fail, Turn
+from support.script import Fail, Turn, call
 from support.server import ModelServer
 
 pytestmark = pytest.mark.slow
 
 ROUTES = ("chat/completions", "responses", "messages", "embeddings")
+
+
+def lookup():
+    """Look it up."""
+    return "Found."
 
 
 @pytest.fixture
@@ -176,6 +181,49 @@ def test_endings_on_machines(hub, app, machine):
         "machine_offline": 2,
     }
     assert [one.cause for one in recent_endings(app) if not one.fix] == ["cancelled"]
+
+
+def test_no_error_or_notice_tells_an_app_a_providers_address(hub, app, server):
+    host = server.origin.removeprefix("http://").partition(":")[0]
+    moved = Fail(307, "", {"Location": "http://127.0.0.1:9/inner"})
+    for failure in (Fail(401, "No"), Fail(500, f"No route to host: {host}", NO_WAIT), moved):
+        server.otherwise = failure
+        run = app.start(accept=["hosted"]).json()["id"]
+        assert app.ended(run)["result"]["error"]["message"].startswith("The hub's provider ")
+        answers = [complete(app, route=route, stream=True) for route in ROUTES[:3]]
+        assert all(answer.is_error for answer in answers)
+        assert host not in json.dumps(app.events(run)) + "".join(one.text for one in answers)
+    assert "it redirects to [address hidden]." in answers[0].text
+
+
+def test_a_grants_budget_and_its_narrowing_are_named(hub, app, machine):
+    machine.pair(app, "--runtime", "paid", "--monthly-budget", 0.001)
+    long = "word " * 2000
+    assert app.run(long, accept=["own-key"]).error.code == "budget"
+    assert complete(app, "own-key", messages=[{"role": "user", "content": long}]).is_error
+    assert endings(app, 2) == {"grant_budget": 2}
+
+    other = hub.app("Other")
+    machine.pair(other).server.otherwise = Turn("Partly", ending="hang")
+    other.start()
+    until(lambda: machine.server.requests)
+    machine.command("soba-worker", "grants", "set", machine.id, "--access", "read")
+    assert endings(other, 1) == {"grant_changed": 1}
+    machine.server.otherwise = call("lookup")
+    other.run(tools=[lookup], max_turns=1)
+    assert endings(other, 2) == {"grant_changed": 1, "limit": 1}
+
+
+def test_a_run_that_its_replica_abandons_is_named(hub, app, server):
+    server.otherwise = Turn("Partly", ending="hang")
+    app.start(accept=["hosted"])
+    until(lambda: server.requests)
+    hub.process.terminate()
+    hub.process.communicate()
+    hub.start()
+    assert endings(app, 1) == {"hub_lost@house": 1}
+    assert "--drain-seconds" in recent_endings(app)[0].fix
+    provider_when(hub, "working")
 
 
 def test_old_endings_are_left_out_and_purged(hub, app):

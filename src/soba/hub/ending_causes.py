@@ -172,7 +172,7 @@ _ANYWHERE = {
     "check_failed": Wording("The run's check did not pass", _APP_HAS_IT),
     "input_files": Wording("The run's files could not be delivered", _APP_HAS_IT),
     "limit": Wording(
-        "The run reached its limit on turns, cost or time",
+        "The run reached its limit on turns, cost, time or output",
         "The app sets `max_turns` and `max_cost`. Other limits are in the `limits` setting of the "
         "machine or the hub that ran it.",
     ),

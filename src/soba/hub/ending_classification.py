@@ -21,9 +21,11 @@ _ALIASES = {
     "model_not_found": "not_found",
     "config": "runtime",
     "unavailable": "runtime",
+    "unconfirmed": "machine_lost",
+    **dict.fromkeys(("max_turns", "max_cost", "max_run_minutes", "output_limit"), "limit"),
 }
 _MODEL_CODES = (*PROVIDER_FAILURES, "overflow", "refused", "no_tool_call", "invalid_request")
-_MACHINE_CODES = (*_MODEL_CODES, "busy", "machine_lost", "overrun", "internal")
+_MACHINE_CODES = (*_MODEL_CODES, "busy", "machine_lost", "overrun", "internal", "grant_changed")
 _BY_STATUS = {402: "quota", 404: "not_found", 408: "timeout", 429: "rate_limit"}
 _HUB_CAUSES = frozenset(
     (
@@ -44,9 +46,7 @@ def cause_of_result(result: Result) -> str:
     if result.status in ("completed", "cancelled", "stalled"):
         return result.status
     code = result.error.code if result.error else "other"
-    if code in _HUB_CAUSES:
-        return "other"
-    return "limit" if result.status == "limit" and code != "budget" else _ALIASES.get(code, code)
+    return "other" if code in _HUB_CAUSES else _ALIASES.get(code, code)
 
 
 def ending_of_run(run: RunRow) -> Ending:
