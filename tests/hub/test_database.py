@@ -61,6 +61,11 @@ def test_a_failed_transaction_is_undone_and_wakes_no_listener(tmp_path, storage)
         asyncio.run(scenario(database))
 
 
+def test_lower_knows_every_script_and_null(tmp_path):
+    with opened(tmp_path, {}) as database, database.engine.begin() as db:
+        assert db.execute(sa.text("SELECT lower('ÉЖ'), lower(NULL)")).one() == ("éж", None)
+
+
 def test_a_locked_sqlite_file_is_unavailable_until_it_is_free(tmp_path):
     async def scenario(database, other):
         await database.run(admin.create_app, "Shop")

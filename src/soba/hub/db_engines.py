@@ -62,6 +62,10 @@ def _open_postgresql(address: str) -> sa.Engine:
     return engine
 
 
+def _lower(text: str | None) -> str | None:
+    return text and text.lower()
+
+
 def _open_sqlite(path: Path) -> sa.Engine:
     make_private_dir(path.parent)
     path.touch(0o600)
@@ -77,7 +81,7 @@ def _open_sqlite(path: Path) -> sa.Engine:
         for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "secure_delete=ON"):
             connection.execute(f"PRAGMA {pragma}")
         # SQLite's own knows only ASCII, and searches ignore case in every script.
-        connection.create_function("lower", 1, str.lower, deterministic=True)
+        connection.create_function("lower", 1, _lower, deterministic=True)
 
     @sa.event.listens_for(engine, "begin")
     def begin(connection: sa.Connection) -> None:
