@@ -9,7 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from soba.hub import db_engines, tables
-from support.hub import Hub, until
+from support.hub import App, Hub, until
 from support.script import call
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
@@ -81,6 +81,21 @@ def test_the_released_database_migrates_whole(old_hub, machine, server):
     assert "On the machine." in str(machine.server.last)
     assert app.run(session=hosted.session_id, accept=["hosted"]).status == "completed"
     assert "On the hub." in str(server.last)
+    (key,) = hub.manage("key", "list", app.id)
+    assert key["prefix"] == app.key[:9] and key["last_used_at"]
+
+
+@pytest.mark.parametrize("storage", ["sqlite"], indirect=True)
+def test_the_released_file_moves_straight_to_postgresql(old_hub, cluster, server, tmp_path):
+    app, server.otherwise = old_hub.app("Shop", "--monthly-budget", 5), "On the hub."
+    run = app.run(accept=["hosted"]).run_id
+    old_hub.process.terminate()
+    old_hub.process.communicate()
+    old_hub.variables, address = {}, cluster[0].database()
+    assert old_hub.manage("move", "--to", address)["runs"] == 1
+    with Hub(tmp_path / "new", address) as hub:
+        assert App(hub.start(), app.id, app.key).state(run)["result"]["text"] == "On the hub."
+        assert hub.manage("key", "list", app.id)[0]["prefix"] == app.key[:9]
 
 
 def rows(engine):

@@ -54,14 +54,20 @@ class Shop(Party):
         program, verb, url, code, *flags = shlex.split(page.locator("#command").inner_text())
         assert [program, verb, url] == ["soba-worker", "connect", self.hub.url]
         assert flags == ["--access", "none"]
-        machine.command(program, "pair", url, code, *flags)
-        machine.start()
+        assert "Connected to Shop" in machine.command(program, verb, url, code, *flags).stdout
         ((user,),) = sql(self.hub, "SELECT user_id FROM machines")
         until(lambda: self.app.machines(user)[0]["online"])
         return user
 
     def runs(self):
         return self.app.http.get("/v1/runs").json()["data"]
+
+
+@pytest.fixture
+def machine(machine):
+    """The machine, whose worker `soba-worker connect` leaves in the background."""
+    yield machine
+    machine.command("soba-worker", "stop")
 
 
 @pytest.fixture
@@ -203,7 +209,7 @@ def test_a_fall_back_voids_the_first_runtimes_text(page, shop, machine):
 
 def test_a_runtime_that_sends_no_deltas(page, shop, machine):
     user = shop.connect(page, machine)
-    machine.kill()
+    machine.command("soba-worker", "stop")
     until(lambda: not shop.app.machines(user)[0]["online"])
     with StandInWorker(shop.app, user) as worker:
         worker.connect(shop.hub)
