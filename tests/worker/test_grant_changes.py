@@ -13,6 +13,7 @@ import pytest
 from support import claude_code
 from support.command import write_json
 from support.hub import until
+from support.hub_health import endings
 from support.script import Turn, bash, call
 
 pytestmark = pytest.mark.slow
@@ -222,6 +223,7 @@ def test_a_completion_ends_with_its_runtime(hub, machine):
         until(lambda: machine.server.requests)
         change(machine, "--runtime", "paid")
         assert response.result().status_code == 503 and "taken away" in response.result().text
+    assert endings(app, 1) == {"grant_changed": 1}
 
 
 def test_the_status_lists_every_model_and_what_a_grant_withholds(machine):

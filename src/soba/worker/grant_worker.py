@@ -240,7 +240,7 @@ class GrantWorker:
         except asyncio.CancelledError:
             if message.id not in self._being_served:  # the hub is still waiting for it
                 await socket.send(
-                    error_chunk(message.id, GRANT_CHANGED.message, "unavailable", 503)
+                    error_chunk(message.id, GRANT_CHANGED.message, GRANT_CHANGED.code, 503)
                 )
             raise
         finally:
