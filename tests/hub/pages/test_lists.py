@@ -143,3 +143,14 @@ def test_a_list_holds_still_under_the_pointer_and_revoking_names_its_target(page
     page.get_by_role("button", name="Revoke this machine").dblclick()
     expect(page.locator("#notice")).to_have_text("Revoked Meant (mac_ann_0_False).")
     expect(names).to_have_text(["Other"])
+
+
+def test_the_last_active_run_stays_under_the_pointer_when_it_ends(page, app, machine):
+    machine.pair(app).server.play(Turn("Going", ending="hang"))
+    run = app.start("Still going").json()["id"]
+    page.goto(app.link()["url"])
+    page.get_by_role("link", name="Still going").hover()
+    app.http.post(f"/v1/runs/{run}/cancel")
+    expect(page.locator("#active li")).to_contain_class("gone")
+    page.mouse.move(0, 0)
+    expect(page.locator("#active-runs")).to_be_hidden()

@@ -1,5 +1,6 @@
 """The operator's pages, in Chromium."""
 
+import json
 import time
 
 import pytest
@@ -10,6 +11,7 @@ from support.browser import MARKUP, check_page
 from support.hub import App
 from support.pages import await_updates, database_of, open_as_operator, run_to_end
 from support.script import Fail, Turn
+from support.stand_in_worker import StandInWorker
 
 pytestmark = pytest.mark.slow
 
@@ -54,6 +56,11 @@ def test_an_apps_health_shows_each_cause_with_its_fix(page, hub, server, machine
         db.execute(tables.daily_usage.insert(), [{**row, "day": day} for row in rows])
     expect(page.locator("figcaption strong")).to_have_text(["Model requests: 4", "Spending: $2.00"])
     expect(page.locator("svg g")).to_have_count(4)
+    with database_of(hub) as db:
+        db.execute(tables.daily_usage.update().values(without_cost=1))
+    expect(page.locator("#usage-table tr").last.locator("td")).to_have_text(
+        [day, "1 for at least $1.00", "1 for an unknown cost"]
+    )
     check_page(page, "app")
     assert "secret" not in page.content()
 
@@ -116,3 +123,19 @@ def test_the_operator_creates_apps_and_keys_and_sets_budgets(page, hub):
     page.get_by_role("button", name="Revoke this key").click()
     expect(keys.last).to_contain_text("revoked")
     assert (app.start().status_code, second.machines()) == (401, [])
+
+
+def test_a_machines_reasons_are_quoted_counted_once_and_bounded(page, hub, app):
+    withheld = [{"id": "lab", "reason": f"Run `this` {MARKUP}", "fix": "soba that"}] * 10_000
+    with StandInWorker(app, "ann") as worker:
+        worker.connect(hub)
+        status = {"type": "status", "version": 1, "report": {"withheld": withheld}}
+        worker.socket.send(json.dumps(status))
+        open_as_operator(page, hub)
+        page.get_by_role("link", name="Shop").click()
+        expect(page.locator("#machine-health q")).to_have_text(f"Run this {MARKUP}")
+        expect(page.locator("#machine-health li")).to_contain_text("on 1 of 1")
+        page.get_by_role("link", name="All machines").click()
+        expect(page.locator(".machine details li")).to_have_count(101)
+        expect(page.locator(".machine .cut")).to_have_text("And 9,900 more.")
+        assert "soba that" not in page.content()

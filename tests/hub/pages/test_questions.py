@@ -12,6 +12,7 @@ from support.hub import Hub, Machine, until
 from support.pages import Dictation, await_updates, open_run, run_to_end
 from support.script import Turn, bash
 from support.servers import free_port
+from support.stand_in_worker import StandInWorker
 from support.tls_proxy import TlsProxy
 
 pytestmark = pytest.mark.slow
@@ -181,3 +182,31 @@ def test_two_replicas_on_postgresql_behind_tls(new_page, tmp_path, cluster, aski
         expect(page.locator(".markdown")).to_have_text("One, two.")
         expect(page.locator("#receipt")).to_contain_text("made")
         expect(page.locator("#stale")).to_be_empty()
+
+
+def ask(worker, call_id, tool, subject):
+    request = {"tool": tool, "kind": "tool", "subject": subject, "reason": "It asks.", "scope": ""}
+    worker.send({"type": "approval_requested", "call_id": call_id, "request": request})
+
+
+def test_a_question_names_its_tool_and_says_how_long_it_is(new_page, hub, app):
+    with StandInWorker(app, "ann") as worker:
+        open_run(page := new_page(viewport=PHONE), app, worker.start_run(hub))
+        ask(worker, "a", "mcp__mail__delete_all", "ls" + "\n" * 40 + "the hidden end")
+        expect(page.locator(".question")).to_contain_text("mcp__mail__delete_all 41 lines")
+        expect(page.locator("#question-alert")).to_contain_text("mcp__mail__delete_all")
+        check_page(page, "long-question")
+
+
+def test_without_the_script_a_new_question_ignores_the_pointer(new_page, hub, app):
+    with StandInWorker(app, "ann") as worker:
+        run = worker.start_run(hub)
+        ask(worker, "a", "bash", "ls")
+        page = new_page(java_script_enabled=False)
+        clock = page.context.new_cdp_session(page)
+        clock.send("Animation.enable")
+        clock.send("Animation.setPlaybackRate", {"playbackRate": 0})
+        open_run(page, app, run)
+        expect(allow_button(page)).to_have_css("pointer-events", "none")
+        clock.send("Animation.setPlaybackRate", {"playbackRate": 1})
+        expect(allow_button(page)).to_have_css("pointer-events", "auto")

@@ -3,6 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from support import claude_code, codex
 from support.browser import MARKUP, PHONE, check_page
 from support.hub import Machine, until
 from support.pages import Dictation, append_events, await_updates, open_run, run_to_end
@@ -70,7 +71,8 @@ def test_cancelling_by_keyboard_keeps_the_text_and_the_output(page, app, machine
         expect(page.locator("#run-bar")).to_be_focused()
         for _ in ("as it was updated", "as it loads"):
             expect(page.locator(kept)).to_contain_text(expected)
-            expect(page.locator("#steps")).to_contain_text("interrupted")
+            expect(page.locator("#steps > li")).to_contain_text(["interrupted"])
+            expect(page.locator("#steps > li")).to_have_count(1)
             expect(page.locator(".badge", has_text="running")).to_have_count(0)
             page.reload()
 
@@ -89,7 +91,7 @@ def test_markdown_and_diffs_are_rendered_safely(page, app, tmp_path):
     answer = f"""# Done\n\nI **fixed** `total`: {MARKUP}\n
 | File | Lines |\n|---|--:|\n| cart.py | 2 |\n
 [docs](https://example.com/a) [bad](javascript:alert(1)) [file](/sign-out) ![pic](https://example.com/p.png)
-\n```diff\n-was\n+is\n```\nright\u202eleft"""
+\n```diff\n-was\n+is\n```\nright\u202e&#x202E;left"""
     with Machine(tmp_path / "machine", denyCommands=["rm"]) as machine:
         (machine.pair(app).folder / "cart.py").write_text(f"stale\n{MARKUP}\n")
         machine.server.play(
@@ -144,13 +146,13 @@ def test_whatever_is_cut_is_marked_and_can_be_opened_whole(page, app, machine):
 
 
 def test_a_lost_machine_is_named_and_its_receipt_is_incomplete(page, hub, app, machine):
-    hub.kill()
-    hub.start("--grace-seconds", "8")
     machine.pair(app, "--name", "Ann's laptop").server.play(bash("echo begun; sleep 15"))
     open_run(page, app, app.start().json()["id"])
     expect(page.locator(".output")).to_have_text("begun")
     machine.kill()
     expect(page.locator("#waiting")).to_contain_text("Ann's laptop is offline")
+    hub.kill()
+    hub.start("--grace-seconds", "1")
     expect(page.locator("#receipt h2")).to_have_text("Receipt incomplete")
     expect(page.locator("#receipt")).to_contain_text("Changedunknown")
     expect(outcomes(page)).to_have_text(["result unknown"])
@@ -176,7 +178,8 @@ def test_a_long_run_loads_in_parts_and_an_erased_one_leaves_the_page(page, app, 
     expect(steps.first).to_have_text("Step 250.")
     with page.expect_response(page.url) as update:
         pass
-    assert "Step 349" not in update.value.text()
+    assert "Step 349" not in update.value.text() and 'class="text"' not in update.value.text()
+    expect(page.locator("#prompt")).to_have_text("A secret task")
 
     page.get_by_role("link", name="Read it from the start").click()
     expect(steps).to_have_count(352)
@@ -218,3 +221,82 @@ def test_events_that_make_no_sense_do_not_break_the_page(page, hub, app):
         until(lambda: app.state(run)["result"])
     expect(page.locator("#state")).to_have_text("completed")
     check_page(page, "odd")
+
+
+def test_what_a_run_writes_makes_only_a_page_of_bounded_size(page, hub, app):
+    padded_table = "|a" * 200 + "\n" + "|-" * 200 + "\n" + "a\n" * 320 + "\n"
+    changed = [f"file{n}" for n in range(5000)]
+    with StandInWorker(app, "ann") as worker:
+        run = worker.start_run(hub)
+        worker.send(*[{"type": "message", "text": padded_table * 30}] * 5)
+        worker.send({**FINISHED, "result": {"status": "completed", "changed": changed}})
+    open_run(page, app, run)
+    assert page.request.get(page.url).text().count('class="markdown"') == 2
+    expect(page.locator(".markdown")).to_have_count(5)
+    expect(page.locator("td")).to_have_count(0)
+    expect(page.locator("#receipt")).to_contain_text("file99, and 4,900 more")
+
+
+def test_parallel_calls_end_in_any_order_and_a_late_receipt_is_shown(page, hub, app):
+    def event(kind, name, **fields):
+        return {"type": f"tool_{kind}", "call_id": name, "name": "bash", **fields}
+
+    with StandInWorker(app, "ann") as worker:
+        open_run(page, app, worker.start_run(hub))
+        worker.send(*(event("started", name, arguments={"command": name}) for name in "abc"))
+        expect(outcomes(page)).to_have_text(["running"] * 3)
+        worker.send(event("finished", "b", text="Of b"), event("output", "a", text="Of a"))
+        expect(outcomes(page)).to_have_text(["running", "done", "running"])
+        worker.send(event("finished", "a", text="All of a", is_error=True))
+        expect(page.locator(".output")).to_have_text(["All of a", "Of b"])
+        hub.kill()
+        hub.start("--grace-seconds", "1")
+        expect(page.locator("#receipt")).to_contain_text("completed if the machine comes back")
+        expect(outcomes(page)).to_have_text(["failed", "done", "result unknown"])
+        worker.connect(hub)
+        worker.send({**FINISHED, "result": {"status": "completed", "changed": ["late.txt"]}})
+        expect(page.locator("#receipt")).to_contain_text("late.txt")
+        expect(page.locator("#receipt h2")).to_have_text("Receipt")
+
+
+def test_a_hosted_run_that_waits_for_an_apps_tool(page, hub, server):
+    app = hub.app("Shop", "--monthly-budget", 1)
+    server.play(Turn("Looking.", [call("stock", item="tea")]), "There are **3**.")
+    tool = {"name": "stock", "description": "Counts.", "parameters": {"type": "object"}}
+    open_run(page, app, run := app.start(accept=["hosted"], tools=[tool]).json()["id"])
+    expect(page.locator("#waiting")).to_have_text("Waiting for one of the app's tools.")
+    expect(page.locator("#machine")).to_have_text("on the hub")
+    result = {"call_id": app.state(run)["pending_calls"][0]["call_id"], "text": "3"}
+    assert app.http.post(f"/v1/runs/{run}/tool-results", json=result).is_success
+    expect(page.locator(".markdown")).to_have_text(["Looking.", "There are 3."])
+    expect(outcomes(page)).to_have_text(["done"])
+
+
+@pytest.mark.parametrize("agent", [claude_code, codex], ids=["claude-code", "codex"])
+def test_a_real_agents_steps(page, app, tmp_path, monkeypatch, agent):
+    with (
+        agent.Harness(monkeypatch) as harness,
+        Machine(tmp_path / "machine", permissions="ask") as machine,
+    ):
+        if agent is codex:
+            harness.config = machine.home / ".codex/config.toml"
+            harness.configure()
+        machine.pair(app, "--runtime", harness.runtime, "--monthly-budget", 5)
+        (notes := machine.folder / "notes.txt").write_text("teh end\n")
+        harness.play(  # a grant allows no command outside Soba's sandbox
+            Turn("First this.", [harness.shell("touch denied")]),
+            harness.edit(notes, "teh end", "the end"),
+            Turn("Then this.", [harness.shell("touch denied")]),
+            harness.edit(notes, "the end", "cancelled"),
+        )
+        open_run(page, app, app.start(accept=["own-key"], runtimes=[harness.runtime]).json()["id"])
+        question = page.locator(".question")
+        expect(question.locator(".added")).to_have_text("+the end")
+        question.get_by_role("button", name="Allow once").click()
+        expect(question.locator(".added")).to_have_text("+cancelled")
+        page.get_by_role("button", name="Cancel").click()
+        expect(page.locator("#state")).to_have_text("cancelled")
+        expect(page.locator(".markdown")).to_have_text(["First this.", "Then this."])
+        expect(page.locator(".call .added")).to_have_text("+the end")
+        expect(outcomes(page).first).to_have_text("denied")
+        expect(question).to_have_count(0)

@@ -1,13 +1,15 @@
 """Signing in to the pages, and what each viewer may reach."""
 
+import hashlib
 import re
 
 import httpx2
 import pytest
 from playwright.sync_api import expect
 
+from soba.hub import tickets
 from support.browser import check_page
-from support.pages import add_machines, await_updates, open_as_operator, run_to_end
+from support.pages import add_machines, await_updates, database_of, open_as_operator, run_to_end
 
 OPERATORS_STEP, OWNERS_STEP = "soba hub link", "Go back to the app"
 
@@ -92,3 +94,18 @@ def test_nobody_reaches_what_is_not_theirs(hub, app, machine):
     assert ann.post(machines[1], data=bob.form).status_code == 403
     assert operator.post(machines[0], data=operator.form).status_code == 409
     assert len(app.machines()) == 1
+
+
+@pytest.mark.slow
+def test_the_first_releases_cookie_and_addresses_still_work(hub, app):
+    add_machines(app, 1, "ann", "Hers")
+    with database_of(hub) as db:
+        cookie = tickets.issue(db, "cookie", tickets.TicketOwner(app.id, "ann"))
+    client = httpx2.Client(
+        base_url=hub.url, trust_env=False, follow_redirects=True, cookies={"soba_session": cookie}
+    )
+    assert "Hers" in client.get("/").text
+    form = {"token": hashlib.sha256(f"form {cookie}".encode()).hexdigest()}
+    assert client.post("/machines/mac_ann_0_False/revoke", data=form).is_success
+    assert app.machines() == []
+    assert client.post("/sign-out", data=form).status_code == client.get("/").status_code == 401

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from msgspec import Meta
 from starlette.responses import Response
 
+from soba.core.text import escape_control_characters
 from soba.hub import accounts, admin, billing, health, tables, webhook_settings
 from soba.hub.errors import ApiError, not_found
 from soba.hub.http import validate
@@ -80,7 +81,8 @@ async def set_limits(page: PageRequest) -> Response:
         return app
 
     app = await page.hub.db.run(save)
-    return page.done(f"Saved the limits of {app['name']}.", f"/apps/{app['id']}")
+    notice = f"Saved the limits of {escape_control_characters(app['name'])}."
+    return page.done(notice, f"/apps/{app['id']}")
 
 
 async def create_key(page: PageRequest) -> Response:

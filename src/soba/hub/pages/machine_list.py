@@ -94,9 +94,9 @@ def withheld_runtimes(db: sa.Connection, app_id: str) -> WithheldRuntimes:
     """Count why runtimes are withheld, on a sample of an app's online machines."""
     online = machines.select().where(machines.c.app_id == app_id, _is_online())
     rows = db.execute(online.limit(_SAMPLED_MACHINES)).all()
-    found = Counter(
-        (one.id, one.reason) for row in rows for one in machine_store.describe(row).withheld
-    )
+    found: Counter[tuple[str, str]] = Counter()
+    for row in rows:
+        found.update({(one.id, one.reason) for one in machine_store.describe(row).withheld})
     commonest = sorted(found.items(), key=lambda item: (-item[1], item[0]))
     return WithheldRuntimes(commonest[:_MAX_REASONS], len(rows))
 

@@ -11,11 +11,15 @@ from soba.core.text import escape_control_characters, strip_control_characters
 
 _LINK_SCHEMES = ("https://", "http://", "mailto:")
 _DIFF_LINE_CLASSES = {"+": "added", "-": "removed", "@": "location"}
+_MAX_TABLE_CELLS = 20_000
 
 
 def render_markdown(text: str) -> Markup:
     """Render Markdown. HTML in it stays text, and an image becomes a link."""
-    return Markup(_markdown.render(strip_control_characters(text)))
+    text = strip_control_characters(text)
+    parser = _markdown if _most_table_cells(text) <= _MAX_TABLE_CELLS else _without_tables
+    # Stripped again, as an entity such as `&#x202E;` has become its character.
+    return Markup(strip_control_characters(parser.render(text)))
 
 
 def render_inline_code(text: str) -> Markup:
@@ -31,6 +35,12 @@ def render_diff(diff: str) -> Markup:
         Markup('<span class="{}">{}</span>').format(name, "".join(alike))
         for name, alike in groupby(lines, lambda line: _DIFF_LINE_CLASSES.get(line[0], "context"))
     )
+
+
+def _most_table_cells(text: str) -> int:
+    """Bound the cells of a text's tables. Short rows are padded, so a text can ask for millions."""
+    blocks = (block.split("\n") for block in text.split("\n\n"))
+    return sum(len(lines) * max(line.count("|") for line in lines) for lines in blocks)
 
 
 class _Markdown(MarkdownIt):
@@ -56,8 +66,14 @@ def _highlight(code: str, language: str, attributes: str) -> str:
     return str(render_diff(code)) if language == "diff" else ""
 
 
-_markdown = _Markdown("commonmark", {"html": False, "breaks": True, "highlight": _highlight})
-_markdown.enable(["table", "strikethrough"])
-# A link's definition can be used any number of times, so a short text could become a huge page.
-_markdown.disable(["image", "reference"])
-_markdown.core.ruler.push("fit_to_page", _fit_to_page)
+def _build_parser(*extensions: str) -> MarkdownIt:
+    parser = _Markdown("commonmark", {"html": False, "breaks": True, "highlight": _highlight})
+    parser.enable(extensions)
+    # A link's definition can be used any number of times, so a short text could become a huge page.
+    parser.disable(["image", "reference"])
+    parser.core.ruler.push("fit_to_page", _fit_to_page)
+    return parser
+
+
+_markdown = _build_parser("strikethrough", "table")
+_without_tables = _build_parser("strikethrough")

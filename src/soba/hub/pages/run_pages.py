@@ -56,7 +56,8 @@ async def show_run(page: PageRequest) -> Response:
 
     def load(db: sa.Connection) -> dict[str, Any]:
         run = _own_run(db, page)
-        request = runs.load_request(db, run)
+        # A request may be many megabytes, and the page that is being updated has its prompt.
+        request = None if page.is_from_script else runs.load_request(db, run)
         after = next((seq for seq in (settled, start) if seq is not None), None)
         machine = db.execute(tables.machines.select().filter_by(id=run.machine_id)).first()
         return {

@@ -19,8 +19,10 @@ _SUBJECT_CHARACTERS = 200
 _MAX_PLAN_STEPS = 100
 _STEPS_AT_ONCE = 100
 _BYTES_AT_ONCE = 1 << 20
+_MARKDOWN_AT_ONCE = 50_000
+"""In characters, as Markdown takes far longer to render than other text."""
 _HARD_LIMIT_FACTOR = 8
-"""How far past those two a reading may go, to reach the end of a call or a message."""
+"""How far past those three a reading may go, to reach the end of a call or a message."""
 
 Outcome = Literal[
     "running", "waiting", "done", "failed", "denied", "skipped", "interrupted", "unknown"
@@ -118,12 +120,18 @@ def latest_start(db: sa.Connection, run: RunRow) -> int:
 
 def read_steps(db: sa.Connection, run: RunRow, after: int) -> Steps:
     """Read a bounded number of a run's steps, from the event after `after`."""
-    builder, settled, size = _StepBuilder(), after, 0
+    builder, settled, size, markdown = _StepBuilder(), after, 0, 0
     for seq, data, _ in event_log.read_rows(db, run.id, after):
         if event := _decode(data):
             builder.add(seq, event)
+        if isinstance(event, events.MessageFinished):
+            markdown += min(len(event.text), MAX_ANSWER_CHARACTERS)
         size += len(data)
-        share = max(len(builder.steps) / _STEPS_AT_ONCE, size / _BYTES_AT_ONCE)
+        share = max(
+            len(builder.steps) / _STEPS_AT_ONCE,
+            size / _BYTES_AT_ONCE,
+            markdown / _MARKDOWN_AT_ONCE,
+        )
         if share > _HARD_LIMIT_FACTOR or (run.finished is not None and seq >= run.last_seq):
             builder.end_open_steps()
         if builder.is_settled:
@@ -209,7 +217,8 @@ class _StepBuilder:
                 before, after = map(formatting.tokens, (event.before, event.after))
                 text = Excerpt(f"Compacted from {before} to {after} tokens.")
                 self.steps.append(NoticeStep(seq, text))
-            case events.Notice() if event.code != "progress":
+            # An interrupted answer has its own mark.
+            case events.Notice() if event.code not in ("progress", "interrupted"):
                 if event.code == "retry" and self._text:  # which voids the deltas so far
                     self.steps.remove(self._text)
                     self._text = None

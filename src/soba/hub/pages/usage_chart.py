@@ -21,7 +21,8 @@ class DayTotals(Struct):
     machine_requests: int = 0
     hosted_dollars: float = 0
     machine_dollars: float = 0
-    without_cost: int = 0
+    hosted_without_cost: int = 0
+    machine_without_cost: int = 0
     """The requests whose cost is not known, and so is not in the dollars."""
 
 
@@ -47,11 +48,12 @@ def _sum_days(db: sa.Connection, app_id: str) -> list[DayTotals]:
     query = query.where(columns.app_id == app_id, columns.day.between(days[0], days[-1]))
     for day, cost_class, requests, dollars, without_cost in db.execute(query.group_by(*groups)):
         total = totals[day]
-        total.without_cost += int(without_cost)
         if cost_class == "hosted":
             total.hosted_requests += int(requests)
             total.hosted_dollars += max(0, dollars)
+            total.hosted_without_cost += int(without_cost)
         else:
             total.machine_requests += int(requests)
             total.machine_dollars += max(0, dollars)
+            total.machine_without_cost += int(without_cost)
     return list(totals.values())
