@@ -299,4 +299,5 @@ def test_a_real_agents_steps(page, app, tmp_path, monkeypatch, agent):
         expect(page.locator(".markdown")).to_have_text(["First this.", "Then this."])
         expect(page.locator(".call .added")).to_have_text("+the end")
         expect(outcomes(page).first).to_have_text("denied")
+        expect(outcomes(page).last).to_have_text("interrupted")
         expect(question).to_have_count(0)

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from soba.core import events, formatting
 from soba.core.messages import PlanStep
+from soba.engine.conversation import INTERRUPTED
 from soba.hub import event_log, tables
 from soba.hub.runs import RunRow
 
@@ -276,7 +277,7 @@ class _StepBuilder:
 def _outcome(event: events.ToolFinished, denied: bool) -> Outcome:
     if event.skipped:
         return "skipped"
-    if event.interrupted:
+    if event.interrupted or event.text == INTERRUPTED:  # only a command has the flag
         return "interrupted"
     if not event.is_error:
         return "done"
