@@ -13,7 +13,7 @@ from support.hub import App, Hub, until
 from support.hub_health import (
     NO_WAIT,
     complete,
-    connect,
+    database_of,
     endings,
     provider_when,
     providers,
@@ -61,7 +61,7 @@ def test_a_providers_failures_show_by_cause_and_without_content(hub, app, server
     assert list(endings(app, 19).items()) == list(expected.items())
     found = {one.cause: one for one in recent_endings(app)}
     assert "`soba login house`" in found["auth"].fix and not found["completed"].fix
-    with connect(hub) as db:
+    with database_of(hub) as db:
         rows = [db.execute(one.select()).all() for one in (tables.endings, tables.providers)]
     assert "secret" not in repr(rows) and "ann" not in repr(rows)
     assert not recent_endings(hub.app("Other"))
@@ -227,14 +227,14 @@ def test_a_run_that_its_replica_abandons_is_named(hub, app, server):
 
 
 def test_old_endings_are_left_out_and_purged(hub, app):
-    with connect(hub) as db:
+    with database_of(hub) as db:
         for hours in (1, 23, 25):
             at = time.time() - hours * 3600
             key = CountKey(app.id, int(at // 3600), "from_a_later_release", "")
             ending_counts.add(db, {key: Tally(hours, at)})
     (found,) = recent_endings(app)
     assert (found.count, found.summary) == (24, "It failed for another reason")
-    with connect(hub) as db:
+    with database_of(hub) as db:
         retention.purge_expired(db, 3600)
         assert db.scalar(sa.select(sa.func.count()).select_from(tables.endings)) == 2
 

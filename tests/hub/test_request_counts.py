@@ -5,7 +5,7 @@ import sqlalchemy as sa
 
 from soba.hub.tables import spending
 from support.hub import until
-from support.hub_health import NO_WAIT, complete, connect
+from support.hub_health import NO_WAIT, complete, database_of
 from support.script import Fail, Raw, Turn
 
 pytestmark = pytest.mark.slow
@@ -25,7 +25,7 @@ def counted(app):
     def look():
         rows = app.http.get("/v1/usage").json()["data"]
         daily = {row["cost_class"]: row["requests"] for row in rows}
-        with connect(app.hub) as db:
+        with database_of(app.hub) as db:
             monthly = dict(db.execute(sa.select(*spending.c["cost_class", "requests"])).all())
         return daily == monthly and [daily]
 

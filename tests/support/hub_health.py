@@ -10,7 +10,7 @@ NO_WAIT = {"Retry-After": "0"}
 
 
 @contextlib.contextmanager
-def connect(hub):
+def database_of(hub):
     engine = db_engines.open_engine(hub.database or str(hub.home / ".soba/hub.db"))
     try:
         with engine.begin() as db:
@@ -20,7 +20,7 @@ def connect(hub):
 
 
 def recent_endings(app):
-    with connect(app.hub) as db:
+    with database_of(app.hub) as db:
         return health.recent_endings(db, app.id)
 
 
@@ -31,7 +31,7 @@ def endings(app, total):
 
 
 def providers(hub):
-    with connect(hub) as db:
+    with database_of(hub) as db:
         return {one.id: one for one in health.provider_states(db)}
 
 

@@ -1,14 +1,14 @@
 """What the tests of the hub's pages share: a reply typed piece by piece, and rows in bulk."""
 
-import contextlib
 import queue
 import time
 
 import msgspec
 import sqlalchemy as sa
 
-from soba.hub import db_engines, tables
+from soba.hub import tables
 from support import chat
+from support.hub_health import database_of
 from support.script import Raw, Turn
 
 
@@ -29,14 +29,6 @@ class Dictation(Raw):
     def break_off(self):
         self._queue.put(chat.stream_error())
         self._queue.put(StopIteration)
-
-
-@contextlib.contextmanager
-def database_of(hub):
-    engine = db_engines.open_engine(hub.database or str(hub.home / ".soba/hub.db"))
-    with engine.begin() as db:
-        yield db
-    engine.dispose()
 
 
 def copy_run(hub, run, count, title="Old run {}", shift=-1):

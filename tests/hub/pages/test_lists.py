@@ -8,11 +8,11 @@ from soba.hub import tables
 from soba.hub.pages import questions, run_list
 from soba.hub.tickets import TicketOwner
 from support.browser import MARKUP, check_page
+from support.hub_health import database_of
 from support.pages import (
     add_machines,
     await_updates,
     copy_run,
-    database_of,
     open_as_operator,
     run_to_end,
 )

@@ -11,7 +11,8 @@ from soba.hub import tables
 from support import ollama_chat
 from support.browser import MARKUP, check_page
 from support.hub import until
-from support.pages import await_updates, database_of, open_as_operator, run_to_end
+from support.hub_health import database_of
+from support.pages import await_updates, open_as_operator, run_to_end
 from support.server import ModelServer
 
 pytestmark = pytest.mark.slow

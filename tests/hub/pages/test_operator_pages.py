@@ -9,7 +9,8 @@ from playwright.sync_api import expect
 from soba.hub import billing, tables
 from support.browser import MARKUP, check_page
 from support.hub import App
-from support.pages import await_updates, database_of, open_as_operator, run_to_end
+from support.hub_health import database_of
+from support.pages import await_updates, open_as_operator, run_to_end
 from support.script import Fail, Turn
 from support.stand_in_worker import StandInWorker
 

@@ -24,7 +24,9 @@ def allow_button(page):
 
 def test_on_a_phone_a_question_is_in_view_and_announced(new_page, app, asking_machine):
     model = asking_machine.pair(app, "--name", "Ann's laptop").server
-    model.play(Turn("A line.\n\n" * 60, [bash(f"touch a # {MARKUP}\u202e")]), "Left alone.")
+    model.play(
+        Turn("A line.\n\n" * 60, [bash(f"touch a # {MARKUP}\u202e\xad\U000e0041")]), "Left alone."
+    )
     run = app.start("Tidy up").json()["id"]
     until(lambda: app.state(run)["waiting_for"] == "approval")
     page = new_page(viewport=PHONE, has_touch=True, is_mobile=True)
@@ -34,7 +36,7 @@ def test_on_a_phone_a_question_is_in_view_and_announced(new_page, app, asking_ma
         expect(allow_button(page)).to_be_in_viewport(ratio=1)
         expect(page.locator("#question").get_by_role("alert")).to_contain_text("A question waits")
         assert page.title().startswith("(1) ")
-    expect(page.locator(".question pre")).to_have_text(f"touch a # {MARKUP}\\u202e")
+    expect(page.locator(".question pre")).to_have_text(f"touch a # {MARKUP}\\u202e\\xad\\U000e0041")
     expect(page.locator(".question")).to_contain_text("On Ann's laptop, for Tidy up")
     check_page(page, "question")
 

@@ -9,7 +9,8 @@ from playwright.sync_api import expect
 
 from soba.hub import tickets
 from support.browser import check_page
-from support.pages import add_machines, await_updates, database_of, open_as_operator, run_to_end
+from support.hub_health import database_of
+from support.pages import add_machines, await_updates, open_as_operator, run_to_end
 
 OPERATORS_STEP, OWNERS_STEP = "soba hub link", "Go back to the app"
 
