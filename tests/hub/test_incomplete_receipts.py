@@ -6,7 +6,6 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx2
 import pytest
 import sqlalchemy as sa
 
@@ -16,6 +15,7 @@ from soba.core.results import ReceiptCheck
 from support import claude_code, codex
 from support.cable import Cable
 from support.hub import Hub, Machine, until
+from support.pages import page_text
 from support.script import Fail, Turn, bash, call
 from support.stand_in_worker import StandInWorker, deltas
 
@@ -97,12 +97,6 @@ def wait_until_idle(machine):
 def go_offline(app, line):
     line.unplug()
     until(lambda: not app.machines()[0]["online"])
-
-
-def page(app, path):
-    with httpx2.Client(trust_env=False, follow_redirects=True) as browser:
-        browser.get(app.link()["url"])
-        return browser.get(f"{app.hub.url}{path}").text
 
 
 def spending(hub):
@@ -251,7 +245,7 @@ def test_a_revoked_machines_receipt_holds_what_the_events_show(hub, machine):
     )
     assert (result["usage"]["input_tokens"], result["cost"]) == (2970, pytest.approx(0.003))
     assert app.events(run)[-1]["result"] == result
-    shown = page(app, f"/runs/{run}")
+    shown = page_text(app, f"/runs/{run}")
     assert "a, b; the rest is unknown" in shown and "at least $0.0030" in shown
 
 
@@ -289,11 +283,12 @@ def test_the_pages_say_what_a_run_waits_for_and_where_a_lost_one_stopped(hub):
         worker.send(*deltas("Half a ", "reply"))
     until(lambda: not app.machines()[0]["online"])
     queued = app.start(wait_seconds=600).json()["id"]
-    assert "Waiting for the machine, which is offline." in page(app, f"/runs/{queued}")
-    assert "offline, last seen just now" in page(app, "/")
+    shown = page_text(app, f"/runs/{queued}")
+    assert "is offline (last seen just now). The run is waiting for it." in shown
+    assert "last seen just now" in page_text(app, "/")
     app.http.post(f"/v1/runs/{run}/cancel")
-    shown = page(app, f"/runs/{run}")
-    assert "Half a reply" in shown and "running" not in shown and "Waiting" not in shown
+    shown = page_text(app, f"/runs/{run}")
+    assert "Half a reply" in shown and "running" not in shown and "waiting" not in shown.lower()
 
 
 def test_nothing_is_claimed_of_a_run_that_reported_nothing(hub, machine):
@@ -305,8 +300,8 @@ def test_nothing_is_claimed_of_a_run_that_reported_nothing(hub, machine):
     result = app.http.post(f"/v1/runs/{run}/cancel").json()["result"]
     held.released.set()
     assert (result["receipt_complete"], result["cost"]) == (False, None)
-    shown = page(app, f"/runs/{run}")
-    assert "nothing" not in shown and shown.count("<dd>unknown</dd>") == 3
+    shown = page_text(app, f"/runs/{run}")
+    assert "nothing" not in shown and "Changed unknown Tokens unknown Cost unknown" in shown
 
 
 def test_a_machine_that_returns_stops_the_run_and_completes_its_receipt(hub, any_machine):
@@ -327,7 +322,7 @@ def test_a_machine_that_returns_stops_the_run_and_completes_its_receipt(hub, any
     result = completed_receipt(app, run)
     assert (result["status"], result["changed"]) == ("cancelled", ["a", "b", "c"])
     assert result["cost"] == pytest.approx(0.003) == spending(hub)
-    assert app.events(run) == told and "unknown" not in page(app, f"/runs/{run}")
+    assert app.events(run) == told and "unknown" not in page_text(app, f"/runs/{run}")
     wait_until_idle(machine)
 
 

@@ -1,10 +1,10 @@
 """Failing stages and interruptions reach an app through a hub."""
 
-import httpx2
 import pytest
 
 from soba.core.results import ReceiptCheck
 from support.hub import Machine, until
+from support.pages import page_text
 from support.script import bash, call
 
 pytestmark = pytest.mark.slow
@@ -19,13 +19,9 @@ def test_an_app_gets_the_true_outcome_of_each_check(hub, tmp_path):
         events = []
         result = app.run(on_event=events.append)
         assert result.checks == (ReceiptCheck(piped, 3), ReceiptCheck(hidden, None, True))
-        with httpx2.Client(trust_env=False, follow_redirects=True) as browser:
-            browser.get(app.link()["url"])
-            page = browser.get(f"{hub.url}/runs/{events[0].run_id}").text
-        assert (
-            "exit 3" in page
-            and "result unknown: a pipe or a later command hid the exit code" in page
-        )
+        page = page_text(app, f"/runs/{events[0].run_id}")
+        assert f"Checked {piped} exit 3" in page
+        assert f"{hidden} result unknown A pipe or a later command hid the exit code." in page
 
         model.play(bash(command := "echo so far; touch printed; sleep 600"))
         run = app.start().json()["id"]

@@ -5,11 +5,11 @@ import os
 import subprocess
 import sys
 
-import httpx2
 import pytest
 
 import soba
 from support.hub import Hub, Machine, Party, until
+from support.pages import page_text
 from support.script import call
 
 CHECK = "grep -q right test_a.py"
@@ -31,11 +31,9 @@ def test_a_check_runs_on_the_machine_within_the_grant(hub, tmp_path):
         result = app.run(check=f"{CHECK} # <b>", on_event=events.append)
         assert (result.text, result.verified) == ("Two.", True)
         assert result.changed_tests == ("test_a.py",)
-        with httpx2.Client(trust_env=False, follow_redirects=True) as browser:
-            browser.get(app.link()["url"])
-            page = browser.get(f"{hub.url}/runs/{events[0].run_id}").text
-        assert "Verified: the check passed." in page and "<b>" not in page
-        assert "Existing tests changed or deleted</dt><dd>test_a.py" in page
+        page = page_text(app, f"/runs/{events[0].run_id}")
+        assert "Verified: the check passed." in page and "# <b> exit 0" in page
+        assert "Existing tests changed or deleted test_a.py" in page
 
         (machine.home / "private").write_text("the owner's secret")
         model.play("One.", "Two.")

@@ -3,8 +3,10 @@
 import queue
 import time
 
+import httpx2
 import msgspec
 import sqlalchemy as sa
+from markupsafe import Markup
 
 from soba.hub import tables
 from support import chat
@@ -69,6 +71,14 @@ def append_events(app, run, events):
 def run_to_end(app, prompt="Do the task", **fields):
     """Return the run's state. `soba.run` cannot be used beside Playwright's event loop."""
     return app.ended(app.start(prompt, **fields).json()["id"])
+
+
+def page_text(app, path):
+    """Return the words of one of the user's pages, fetched with no browser."""
+    with httpx2.Client(trust_env=False, follow_redirects=True) as client:
+        client.get(app.link()["url"])
+        page = client.get(f"{app.hub.url}{path}").raise_for_status().text
+    return Markup(page.replace("<dd>", " ")).striptags()
 
 
 def open_run(page, app, run, user="ann"):
