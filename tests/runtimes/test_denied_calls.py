@@ -99,6 +99,26 @@ def test_a_call_that_is_cancelled_or_skipped_at_its_question(agent, act, outcome
     assert outcomes(events) == [outcome]
 
 
+@pytest.mark.parametrize("tool", ["shell", "write"])
+def test_a_call_whose_question_is_open_at_a_cancel_is_reported_as_not_run(agent, workspace, tool):
+    events = []
+
+    async def main():
+        async def approve(request):
+            session.cancel()
+            await asyncio.Event().wait()
+
+        overrides = {"runtime": agent.runtime, "permissions": "ask"}
+        async with soba.open_session(overrides=overrides, approve=approve) as session:
+            await session.run("Do the task", on_event=events.append)
+
+    agent.play(agent.shell("touch no") if tool == "shell" else write(agent, "no", "text\n"))
+    asyncio.run(main())
+    (finished,) = of_type(events, "tool_finished")
+    assert finished.text == "Not run: the run was interrupted first."
+    assert not (workspace / "no").exists()
+
+
 @pytest.mark.parametrize("agent", [own_loop], indirect=True)
 def test_a_command_that_ran_and_was_refused_a_connection(agent, tmp_path):
     with site(tmp_path) as web:

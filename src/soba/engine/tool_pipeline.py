@@ -35,7 +35,7 @@ from soba.engine.approvals import Approvals
 from soba.engine.call_authorizer import CallAuthorizer
 from soba.engine.call_skipping import CallSkipper
 from soba.engine.call_state import CallState
-from soba.engine.conversation import COMMAND_INTERRUPTED, INTERRUPTED, Conversation
+from soba.engine.conversation import COMMAND_INTERRUPTED, INTERRUPTED, NOT_STARTED, Conversation
 from soba.engine.run import Run, RunOutcome
 from soba.engine.steering import SteeringQueue
 from soba.engine.uncut_result import uncut_text
@@ -283,6 +283,9 @@ class ToolPipeline:
             if not result.effect or result.effect.command is None:
                 return result
             return replace(result, effect=replace(result.effect, interrupted=True))
+        # Codex can ask to leave its sandbox with a command that has already run inside it.
+        if state.blocked and not (state.may_have_acted or state.changes_files):
+            return ToolResult(NOT_STARTED, is_error=True)
         if state.command is None:
             return ToolResult(INTERRUPTED, is_error=True)
         # An after-hook may be there to withhold output, and there is no time left to run it.

@@ -77,6 +77,14 @@ def test_cancelling_by_keyboard_keeps_the_text_and_the_output(page, app, machine
             page.reload()
 
 
+def test_a_cancel_during_one_of_the_apps_tools_shows_it_as_interrupted(page, app, machine):
+    machine.pair(app).server.play(call("lookup"))
+    open_run(page, app, app.start(tools=[{"name": "lookup"}]).json()["id"])
+    expect(page.locator("#waiting")).to_have_text("Waiting for one of the app's tools.")
+    page.get_by_role("button", name="Cancel").click()
+    expect(outcomes(page)).to_have_text(["interrupted"])
+
+
 def test_a_retry_voids_the_text_so_far(page, app, machine):
     machine.pair(app).server.play(first := Dictation(), "The real answer.")
     open_run(page, app, app.start().json()["id"])
@@ -299,5 +307,5 @@ def test_a_real_agents_steps(page, app, tmp_path, monkeypatch, agent):
         expect(page.locator(".markdown")).to_have_text(["First this.", "Then this."])
         expect(page.locator(".call .added")).to_have_text("+the end")
         expect(outcomes(page).first).to_have_text("denied")
-        expect(outcomes(page).last).to_have_text("interrupted")
+        expect(outcomes(page).last).to_have_text("skipped")
         expect(question).to_have_count(0)

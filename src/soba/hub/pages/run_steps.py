@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from soba.core import events, formatting
 from soba.core.messages import PlanStep
-from soba.engine.conversation import INTERRUPTED
+from soba.engine.conversation import INTERRUPTED, NOT_STARTED
 from soba.hub import event_log, tables
 from soba.hub.runs import RunRow
 
@@ -275,7 +275,7 @@ class _StepBuilder:
 
 
 def _outcome(event: events.ToolFinished, denied: bool) -> Outcome:
-    if event.skipped:
+    if event.skipped or (event.is_error and event.text == NOT_STARTED):
         return "skipped"
     if event.interrupted or event.text == INTERRUPTED:  # only a command has the flag
         return "interrupted"
