@@ -35,9 +35,11 @@ REFUSED = {"python Hub.start": NOT_FOR_A_HUB, "python Hub.route": NOT_FOR_A_HUB 
 
 
 def fields(kind):
-    """Dotted, through the structs that it holds."""
+    """Dotted, through the structs that it holds. A `child_event` holds any other event."""
     for field in getattr(kind, "fields", ()):
         yield field.encode_name
+        if (getattr(kind, "tag", None), field.name) == ("child_event", "event"):
+            continue
         yield from (f"{field.encode_name}.{inner}" for inner in fields(field.type))
     for inner in (*getattr(kind, "types", ()), getattr(kind, "item_type", None)):
         yield from fields(inner) if inner else ()

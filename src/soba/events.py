@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from soba.core.events import (
     ApprovalRequested,
     ApprovalResolved,
+    ChildEvent,
     CompactionFinished,
     CompactionStarted,
     HostContacted,
@@ -33,6 +34,7 @@ else:
 __all__ = [
     "ApprovalRequested",
     "ApprovalResolved",
+    "ChildEvent",
     "CompactionFinished",
     "CompactionStarted",
     "Event",

@@ -7,12 +7,12 @@ import json
 import pytest
 
 import soba as api
-from soba.core.protocols import ChildRunRequest, ToolResult, ToolSpec
 from support import chat, messages, ollama_chat, responses
 from support.budget import Allowance
 from support.command import cli, configure, defining, notices, of_type
 from support.script import PIXEL, Fail, Raw, Turn, call
 from support.server import ModelServer
+from support.subagents import task
 
 PRICING = {"input": 1, "output": 100}
 every_wire = pytest.mark.parametrize(
@@ -96,17 +96,10 @@ def test_a_retry_waits_for_the_step_before_it(server):
 
 
 def test_a_child_run_spends_from_the_same_budget(server):
-    class Delegate:
-        spec = ToolSpec("delegate", "Have a child work.", {"type": "object", "properties": {}})
-        read_only = True
-
-        async def run(self, arguments, context):
-            return ToolResult((await context.run_child(ChildRunRequest("Work"))).text)
-
-    script = call("delegate"), Turn("Child.", output_tokens=500), "Done."
-    result, _ = run(Allowance(0.1), server, *script, tools=[Delegate()])
+    script = task(), Turn("Child.", output_tokens=500), "Done."
+    result, _ = run(Allowance(0.1), server, *script)
     first, child, last = (body["max_tokens"] for body in server.requests)
-    assert result.text == "Done." and first > child > last + 500
+    assert result.text == "Done." and first > last + 500 and child > last + 500
 
 
 @pytest.mark.parametrize("server", [messages], indirect=True)

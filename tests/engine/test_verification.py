@@ -8,7 +8,6 @@ import pytest
 import soba as api
 from soba.config.loader import load
 from soba.core.formatting import receipt
-from soba.core.protocols import ChildRunRequest, ToolResult, ToolSpec
 from soba.engine.testfiles import is_test_file
 from soba.session.local import open_local
 from soba.session.options import SessionOptions
@@ -17,6 +16,7 @@ from support.chat import SPENT
 from support.command import cli, configure, defining, notices, of_type, write_json
 from support.script import Turn, bash, call
 from support.server import ModelServer
+from support.subagents import child_events, task
 
 CHECK = "grep -qs right answer || { echo WRONG_$((6 * 7)); exit 4; }"
 SLOW = pytest.mark.slow
@@ -217,24 +217,11 @@ def test_what_the_user_types_during_a_check_is_done_and_checked_too(soba, server
 
 
 def test_a_child_run_has_no_check_of_its_own(soba, server):
-    children, events = [], []
-
-    class Delegate:
-        read_only = False
-        spec = ToolSpec("delegate", "Hand a task over.", {"type": "object", "properties": {}})
-
-        async def run(self, arguments, context):
-            children.append(await context.run_child(ChildRunRequest("Write it")))
-            return ToolResult("Written.")
-
-    async def main():
-        config = load(**soba.options({"checkCommand": CHECK}))
-        async with open_local(config, SessionOptions(tools=[Delegate()])) as session:
-            return await session.run("The task", events.append)
-
-    server.play(call("delegate"), write("right"), "The child's.", "The parent's.")
-    assert asyncio.run(main()).verified is True
-    assert (children[0].verified, children[0].checks, len(checks_started(events))) == (None, (), 1)
+    script = task(), write("right"), "The child's.", "The parent's."
+    events = soba.events(*script, overrides={"checkCommand": CHECK})
+    child = child_events(events, "run_finished")[0].result
+    assert events[-1].result.verified is True
+    assert (child.verified, child.checks, len(checks_started(events))) == (None, (), 1)
 
 
 @SLOW

@@ -8,9 +8,12 @@ import sys
 import pytest
 
 import soba
+from support.command import defining, of_type
 from support.hub import Hub, Machine, Party, until
 from support.pages import page_text
-from support.script import call
+from support.script import bash, call
+from support.server import ModelServer
+from support.subagents import define, task
 
 CHECK = "grep -q right test_a.py"
 
@@ -99,3 +102,28 @@ def test_an_older_hub_refuses_a_check_and_serves_the_rest(tmp_path, machine, old
             app.run(check="true")
         result = app.run()
         assert (result.text, result.verified) == ("Done.", None)
+
+
+@pytest.mark.slow
+def test_a_failed_check_moves_on_the_machine_which_has_only_the_projects_agents(hub, tmp_path):
+    def answer(text):
+        return bash(f"echo {text} > test_a.py")
+
+    app = hub.app()
+    with Machine(tmp_path / "machine") as machine, ModelServer() as strong:
+        providers = machine.server.provider(), strong.provider("strong")
+        machine.configure(**defining(*providers, checkAttempts=1))
+        define("owners", folder=machine.home / ".soba/agents")
+        define("projects", folder=machine.folder / ".soba/agents")
+        machine.pair(app).server.play(answer("wrong"), "MISLEADING")
+        strong.play(task(agent="projects"), answer("right"), "The child's.", "Done.")
+        events = []
+        result = app.run(accept=["local"], handoff=True, check=CHECK, on_event=events.append)
+        page = page_text(app, f"/runs/{result.run_id}")
+    assert (result.runtime, result.verified, result.changed) == ("strong", True, ("test_a.py",))
+    assert [one.error_code for one in result.runtimes] == ["check_failed", ""]
+    assert "MISLEADING" not in str(strong.requests) and "- owners" not in str(strong.requests)
+    inner = [event.event.type for event in of_type(events, "child_event")]
+    assert inner.count("tool_finished") == 1 and "text_delta" not in inner
+    assert "Runtime lab/scripted (local): did not pass the check" in page
+    assert "bash echo right > test_a.py" in page

@@ -15,7 +15,7 @@ from soba import Decision
 from soba.config.loader import load
 from soba.config.settings import Settings
 from soba.core.errors import ToolError
-from soba.core.protocols import ChildRunRequest, ToolResult, ToolSpec
+from soba.core.protocols import ToolSpec
 from soba.policy.permissions import Permissions
 from soba.sandbox.workspace import Workspace
 from soba.session.local import open_local
@@ -23,6 +23,7 @@ from soba.session.options import SessionOptions
 from soba.tools.files.paths import closed_below, resolve_for_writing
 from support.programs import lacking
 from support.script import call
+from support.subagents import define, task
 
 OUTSIDE = "is outside the workspace"
 
@@ -43,15 +44,10 @@ def outside(tmp_path):
 
 
 class AppTool:
-    """Starts a child run with the given tools."""
-
     read_only = False
 
     def __init__(self, name):
         self.spec = ToolSpec(name, "An app's.", {"type": "object", "properties": {}})
-
-    async def run(self, arguments, context):
-        return ToolResult((await context.run_child(ChildRunRequest("Go", arguments["tools"]))).text)
 
 
 def run_session(soba, script, **options):
@@ -117,7 +113,7 @@ def test_an_apps_own_shell_or_a_hub_keeps_a_run_inside(soba, server, outside, op
     assert OUTSIDE in system and (OUTSIDE in beside or "does not exist" in beside)
 
 
-@pytest.mark.parametrize("tools", [["read"], ["read", "bash"], None])
+@pytest.mark.parametrize("tools", ["read", "read, bash", ""])
 def test_a_child_run_needs_a_shell_of_its_own(soba, server, outside, tools):
     seen = []
 
@@ -125,9 +121,9 @@ def test_a_child_run_needs_a_shell_of_its_own(soba, server, outside, tools):
         seen.append(body["messages"][-1]["content"])
         return "Read."
 
-    script = [call("delegate", tools=tools), read(outside), answer, read(outside), "Done."]
-    run_session(soba, script, tools=[AppTool("delegate")])
-    assert OUTSIDE in seen[0] if tools == ["read"] else seen == ["text"]
+    define("child", tools=tools)
+    run_session(soba, [task(agent="child"), read(outside), answer, read(outside), "Done."])
+    assert OUTSIDE in seen[0] if tools == "read" else seen == ["text"]
     assert server.tool_results()[-1] == "text"
 
 

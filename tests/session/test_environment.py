@@ -8,13 +8,14 @@ import types
 
 import pytest
 
-from soba.core.protocols import ChildRunRequest, ToolResult, ToolSpec
+from soba.core.protocols import ToolSpec
 from soba.session import session_prompt
 from support import codex, ollama_chat
 from support.command import cli, defining
 from support.prompts import first_prompt, git, in_session, repository, system_prompt
 from support.script import Fail, call
 from support.server import ModelServer
+from support.subagents import define, task
 
 SANDBOXED = "Commands are sandboxed: no network, and writes only to"
 PROXIED = SANDBOXED.replace(
@@ -27,13 +28,8 @@ LIMITED = "File tools are limited to the workspace."
 class AppTool:
     read_only = True
 
-    def __init__(self, name, child_tools=None):
+    def __init__(self, name):
         self.spec = ToolSpec(name, "The app's.", {"type": "object", "properties": {}})
-        self.child_tools = child_tools
-
-    async def run(self, arguments, context):
-        await context.run_child(ChildRunRequest("Look", self.child_tools))
-        return ToolResult("Done.")
 
 
 def mode_line(prompt):
@@ -115,11 +111,12 @@ def test_an_apps_tool_is_not_said_to_have_a_built_ins_limits(soba):
 
 
 def test_only_tools_that_the_model_has_are_named(soba, server):
-    server.play(call("delegate"))
-    tools = [AppTool("apply_patch"), AppTool("delegate", ["read", "apply_patch"])]
+    define("child", tools="read, write")
+    server.play(task(agent="child"))
+    tools = [AppTool("apply_patch")]
     assert "with edit or apply_patch or write." in first_prompt(soba, tools=tools)
     child = server.requests[1]["messages"]
-    assert "each change with apply_patch." in child[0]["content"] and len(child) == 2
+    assert "each change with write." in child[0]["content"] and len(child) == 2
     assert "Command" not in child[0]["content"]
 
 

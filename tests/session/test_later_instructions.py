@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from soba.config.loader import load
-from soba.core.protocols import ChildRunRequest, ToolResult, ToolSpec
 from soba.session.local import open_local
 from soba.session.options import SessionOptions
 from support.command import configure, defining, notices
 from support.instructions import marks, write
 from support.script import bash, call
+from support.subagents import task
 
 
 @pytest.fixture(autouse=True)
@@ -138,17 +138,9 @@ def test_a_resumed_session_is_told_of_a_changed_or_deleted_file(soba, server):
     assert str(server.last).count(told) == 1
 
 
-def test_a_child_run_gets_them_and_its_parent_gets_the_childs(soba, server):
-    class Delegate:
-        spec, read_only = ToolSpec("delegate", "Delegates.", {"type": "object"}), False
-
-        async def run(self, arguments, context):
-            return ToolResult((await context.run_child(ChildRunRequest("Look"))).text)
-
-    server.play(call("read", **READ), call("delegate"), call("read", path="other"), "Seen.", "End.")
-    in_session(soba, lambda session: session.run("Go"), tools=[Delegate()])
-    more = [*ALL, "other"]
-    assert [marks(request) for request in server.requests] == [[], ALL, ALL, more, more]
+def test_a_child_run_gets_those_of_the_files_that_it_touches(soba, server):
+    soba.run(call("read", **READ), task(), call("read", path="other"), "Seen.", "End.")
+    assert [marks(request) for request in server.requests] == [[], ALL, [], ["other"], ALL]
 
 
 def test_a_run_from_a_hub_gets_only_the_projects_files_in_its_folder(soba, server, workspace):

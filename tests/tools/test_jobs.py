@@ -12,7 +12,6 @@ import pytest
 
 from soba import ToolError, open_session
 from soba.config.loader import load
-from soba.core.protocols import ChildRunRequest, ToolResult, ToolSpec
 from soba.core.secrets import Secrets
 from soba.engine.tool_pipeline import ToolHooks
 from soba.session.local import open_local
@@ -26,6 +25,7 @@ from support.command import events_of, notices, of_type
 from support.long_session import is_summary
 from support.sandbox import eventually
 from support.script import Turn, bash, call
+from support.subagents import define, task
 
 KEY = "sk-test-0123456789abcdef"
 FULL = {"permissions": "full"}
@@ -548,23 +548,18 @@ def test_a_run_from_a_hub_has_jobs_if_it_has_bash(soba, server, access, offered)
 
 
 def test_a_child_run_gets_jobs_with_bash_and_its_parent_hears_of_them(soba, server):
-    class Delegate:
-        read_only = False
-        spec = ToolSpec("delegate", "Hand a task over.", {"type": "object", "properties": {}})
-
-        async def run(self, arguments, context):
-            await context.run_child(ChildRunRequest("Start", arguments["tools"]))
-            offered.append(server.tool_names())
-            heard.append(notes(server))
-            return ToolResult("Done.")
+    def answer(body):
+        offered.append([tool["function"]["name"] for tool in body["tools"]])
+        heard.append(notes(server))
+        return "The child's."
 
     offered, heard = [], []
-    server.play(
-        *(call("delegate", tools=["bash"]), job(GATE), job("sleep 600")),
-        *(after_end(bash("true")), "The child's."),
-        *(call("delegate", tools=["read"]), "The second child's.", "The parent's."),
+    define("shell", tools="bash")
+    define("reader", tools="read")
+    soba.run(
+        *(task(agent="shell"), job(GATE), job("sleep 600"), after_end(bash("true")), answer),
+        *(task(agent="reader"), answer, "The parent's."),
     )
-    in_session(soba, lambda session: session.run("Go"), tools=[Delegate()])
     assert offered == [["bash", "jobs"], ["read"]]
     assert "exited with code 0" in heard[0][0] and heard[1] == []
     [note] = notes(server)

@@ -13,6 +13,7 @@ from soba.acp.tool_calls import ToolCallView
 from soba.acp.update_queue import SessionUpdate
 from soba.core import events, formatting
 from soba.core.approvals import ApprovalRequest
+from soba.core.child_progress import describe_in_full, warning_of
 from soba.core.command_text import as_typed
 from soba.core.markdown import code_span
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
@@ -55,6 +56,11 @@ class View:
                 self._start_call(event.call_id, event.name, event.arguments)
             case events.ToolOutput() if call := self._calls.get(event.call_id):
                 self._send(call.output_received(event.text))
+            case events.ChildEvent() if call := self._calls.get(event.call_id):
+                if warning := warning_of(event):
+                    self._send_notice("warning", warning)
+                elif text := describe_in_full(event.event):
+                    self._send(call.output_received(text))
             case events.ApprovalRequested():
                 self._approval_call_id = event.call_id
             case events.ApprovalResolved(allowed=True) if call := self._calls.get(event.call_id):

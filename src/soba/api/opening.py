@@ -110,8 +110,8 @@ async def open_session(
         model: The model, which is never swapped for another, or a `testing.ScriptedModel`.
         needs: What the runtime must have, of `files`, `shell` and `vision`.
         max_cost: The limit on each run's cost, in US dollars.
-        handoff: Whether the session may move to another accepted runtime: at a plan's limit, or,
-            through a hub, when its machine is off.
+        handoff: Whether the session may move to another accepted runtime: at a plan's limit, when
+            one cannot pass `check`, or, through a hub, when its machine is off.
         check: The command that defines success. Soba runs it when the model answers, sends a
             failure back to the model, and reports the verdict as `Result.verified`.
         system: The system prompt, in place of Soba's own.

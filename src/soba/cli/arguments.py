@@ -41,6 +41,8 @@ _FLAG_COMPLETIONS = {
     "reasoning": REASONING_WORDS,
     "provider": (*AUTOMATIC_VENDORS, OLLAMA, EMBEDDED, *sorted(PRESET_IDS)),
     "runtime": (*RUNTIMES, OLLAMA, *LOCAL_SERVERS),
+    "runtimes": (*RUNTIMES, OLLAMA, *LOCAL_SERVERS),
+    "accept": ("local", "subscription", "own-key"),
     "lang": get_args(Settings.__annotations__["lang"]),
     "theme": get_args(Settings.__annotations__["theme"]),
 }
@@ -53,6 +55,8 @@ _FLAGS_WITH_VALUES = {
         "--allow-host",
         "--image",
         "--check",
+        "--accept",
+        "--runtimes",
         "--system-prompt",
         "--append-system-prompt",
         "--builtin-tools",
@@ -138,7 +142,8 @@ def count_or_all(text: str) -> int:
     return value
 
 
-def _tool_names(text: str) -> list[str]:
+def split_list(text: str) -> list[str]:
+    """Parse a flag's list, whose items are separated by commas or spaces."""
     return text.replace(",", " ").split()
 
 
@@ -227,12 +232,31 @@ def add_run_flags(parser: argparse.ArgumentParser, *, hidden: bool = False) -> N
     add("-i", "--interactive", action="store_true", help="open the interface, even with a task")
     add("--image", metavar="FILE", action="append", default=[], help="attach an image to the task")
     add("--check", metavar="COMMAND", help="verify the work with a command, and retry if it fails")
+    add(
+        "--accept",
+        metavar="CLASSES",
+        type=split_list,
+        action="extend",
+        help="who may pay, best first: of local, subscription, own-key",
+    )
+    add(
+        "--runtimes",
+        metavar="IDS",
+        type=split_list,
+        action="extend",
+        help="the runtimes that may serve, best first",
+    )
+    add(
+        "--handoff",
+        action="store_true",
+        help="move to the next runtime at a plan's limit, or if one cannot pass --check",
+    )
     add("--system-prompt", metavar="TEXT", help="use this in place of the coding prompt")
     add("--append-system-prompt", metavar="TEXT", help="add this to the system prompt")
     add(
         "--builtin-tools",
         metavar="NAMES",
-        type=_tool_names,
+        type=split_list,
         action="extend",
         help="offer only these of Soba's tools, such as read,write; '' for none",
     )

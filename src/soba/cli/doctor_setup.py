@@ -13,6 +13,7 @@ from soba.session.instructions import list_instruction_files
 from soba.session.prompt_commands import skill_and_command_files
 from soba.session.setup_report import SetupReport, report_setup
 from soba.session.skills import user_skill_folders
+from soba.session.subagents.discovery import find_subagents
 from soba.system.files import resolve_path
 
 
@@ -27,6 +28,7 @@ def check_setup(config: Config) -> SetupReport:
         )
         files += list_instruction_files(config, workspace)
         files += skill_and_command_files(config.home, workspace, folders)
+        files += find_subagents(config.home, workspace).files
     return report_setup(config, files)
 
 

@@ -54,6 +54,10 @@ def session_options(config: Config, parsed: argparse.Namespace, stack: ExitStack
         from soba.session.app_options import parse_app_options
 
         app_options = parse_app_options(*flags, None, None)
+    if parsed.accept is not None or parsed.runtimes is not None or parsed.handoff:
+        from soba.cli.matching import matching_options
+
+        app_options |= matching_options(config, parsed)
     latest = parsed.latest and sessions.latest_session_id(config.session_folder, config.workspace)
     if (resume := latest or parsed.session) and parsed.fork:
         from soba.store.forks import deleted_on_failure, fork_session

@@ -15,7 +15,13 @@ from soba.core.text import strip_control_characters
 _MAX_DIFF_LINES = 20
 _MAX_OUTPUT_LINES = 5
 _PLAN_MARKS = {"pending": "[ ]", "active": "[>]", "done": "[x]"}
-_RECEIPT_COLOURS = {"changed": "bold", "passed": "green", "failed": "red", "unchecked": "yellow"}
+_RECEIPT_COLOURS = {
+    "runtime": None,
+    "changed": "bold",
+    "passed": "green",
+    "failed": "red",
+    "unchecked": "yellow",
+}
 
 # JSON may hold these as they are, but a terminal, or a reader that splits lines, acts on them.
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -105,14 +111,28 @@ class PlainOutput:
             case events.Notice(code="progress"):
                 self._show_progress(event)
             case events.Notice(level="warning"):
-                if event.code == CHECK_FAILED and self._unchecked_answer:
+                if event.code in (CHECK_FAILED, "handoff") and self._unchecked_answer:
                     self._print_text(self._unchecked_answer)
                     self._unchecked_answer = ""
                 self._print_text(f"Warning: {event.message}", "yellow")
             case events.Notice():
                 self._print_text(event.message, "dim")
+            case events.ChildEvent():
+                self._show_child_event(event)
             case events.RunFinished():
                 self._print_summary(event.result)
+
+    def _show_child_event(self, child: events.ChildEvent) -> None:
+        """Give a sub-agent's steps the status line. Only its edits and warnings stay."""
+        from soba.core.child_progress import describe_step, warning_of
+
+        if warning := warning_of(child):
+            self._print_text(f"Warning: {warning}", "yellow")
+        elif step := describe_step(child.event):
+            self._redraw_status(f"  {child.agent}: {step}")
+        elif isinstance(child.event, events.ToolFinished) and (changed := child.event.changed):
+            paths = formatting.one_line(", ".join(changed), 200)
+            self._print_text(f"  {child.agent} changed {paths}", "dim")
 
     def _stream_text(self, text: str) -> None:
         self._redraw_status("")

@@ -3,7 +3,7 @@
 import asyncio
 from typing import get_args
 
-from soba.cli.arguments import CommandParser, add_setting_flags, load_config
+from soba.cli.arguments import CommandParser, add_setting_flags, load_config, split_list
 from soba.cli.output import print_json
 from soba.cli.table import print_table
 from soba.core.models import CostClass
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
         "--needs": "of files, shell, vision",
     }
     for flag, summary in lists.items():
-        parser.add_argument(flag, action="extend", type=_split_list, metavar="LIST", help=summary)
+        parser.add_argument(flag, action="extend", type=split_list, metavar="LIST", help=summary)
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_setting_flags(parser, hidden=True)
     parsed = parser.parse_args(arguments)
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
     config = load_config(parsed)
     requirements = parse_requirements(
         accept=parsed.accept,
-        runtimes=parsed.runtimes or (runtime and _split_list(runtime)),
+        runtimes=parsed.runtimes or (runtime and split_list(runtime)),
         needs=parsed.needs,
         model=model,
         max_cost=config.settings.max_cost,
@@ -50,7 +50,3 @@ def main(arguments: list[str]) -> int:
         rows += [("-", one.runtime, one.reason) for one in route.passed_over]
         print_table(("RANK", "RUNTIME", "MODEL, OR WHY NOT"), rows)
     return 0 if route.choices else 1
-
-
-def _split_list(text: str) -> list[str]:
-    return text.replace(",", " ").split()

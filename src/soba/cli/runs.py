@@ -107,10 +107,12 @@ def _show(path: Path, as_json: bool) -> None:
         return
     for entry in entries:
         time, kind = formatting.local_time(entry.pop("time", "")), entry.pop("type", "")
+        if isinstance(inner := entry.get("event"), dict):  # of a sub-agent
+            kind, entry = f"{entry.get('agent')}: {inner.pop('type', '')}", inner
         fields = entry.get("result") or entry.get("request") or entry
         shown = [
             f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
             for key, value in fields.items()
-            if key not in ("seq", "call_id") and value not in (None, "", [])
+            if key not in ("seq", "call_id", "parent_run_id") and value not in (None, "", [])
         ]
         print(escape_control_characters(f"{time}  {kind:<19} {' '.join(shown)}"))

@@ -46,6 +46,11 @@ class HomePaths(Struct, frozen=True):
         return self.config / COMMANDS_FOLDER
 
     @property
+    def agents(self) -> Path:
+        """The folder of the user's own sub-agents."""
+        return self.config / "agents"
+
+    @property
     def runs(self) -> Path:
         """The folder of run records."""
         return self.state / "runs"

@@ -10,7 +10,7 @@ _MODE = "An import never sets the permission mode. See: soba config set permissi
 _PLUGINS = "Soba has no plugins, so their commands, skills, hooks and servers are left out."
 _VARIABLES = "Soba sets no variables. Export them, and name those for commands in `commandEnv`."
 _SANDBOX = "Soba has a sandbox of its own. See `denyPaths` and `network.allow`."
-_AGENTS = "Soba has no custom sub-agents."
+_AGENTS = "Soba loads Markdown sub-agents from agents/ in its home, and from .claude/agents."
 _REASONS = {
     **dict.fromkeys(("model", "effortLevel", "apiKeyHelper", "model_provider"), _MODEL),
     **dict.fromkeys(("model_providers", "model_reasoning_effort"), _MODEL),

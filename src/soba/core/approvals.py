@@ -26,6 +26,8 @@ class ApprovalRequest(Struct, frozen=True, kw_only=True):
     """The start of the command, such as `npm test`, if the answer may allow all that start so."""
     can_save: bool = False
     """Whether the answer may be saved in the user's settings: the prefix, or else the scope."""
+    agent: str = ""
+    """The name of the sub-agent that made the call, if one did. `reason` then starts with it."""
 
 
 class Decision(Struct, frozen=True):
@@ -42,6 +44,11 @@ class Decision(Struct, frozen=True):
     """Allow the request's prefix, if it has one, for the rest of the session."""
     save: bool = False
     """Allow the request's prefix or scope in later sessions too, if the request can be saved."""
+
+
+def from_subagent(agent: str, question: str) -> str:
+    """Put a sub-agent's name before its question."""
+    return f"Sub-agent {agent}: {question}"
 
 
 def user_denial(user_message: str) -> Decision:

@@ -3,8 +3,15 @@
 from collections.abc import Iterable
 
 FILE_TOOLS = ("read", "search", "write", "edit", "apply_patch", "bash")
-BUILTIN_TOOLS = (*FILE_TOOLS, "jobs", "plan", "web_fetch", "web_search", "ask_user", "recall")
-_EDIT_TOOLS = frozenset({"edit", "apply_patch"})
+TASK = "task"
+TASK_DESCRIPTION = (
+    "Hand a self-contained job to a sub-agent. It sees only `prompt`, and you get only its answer. "
+    "Use it sparingly: it costs more than doing the work yourself, and pays only for long jobs, "
+    "such as a wide search. Agents:"
+)
+"""The start of the tool's description, which a list of the sub-agents follows."""
+BUILTIN_TOOLS = (*FILE_TOOLS, "jobs", "plan", "web_fetch", "web_search", "ask_user", "recall", TASK)
+EDIT_TOOLS = frozenset({"edit", "apply_patch"})
 
 
 class ToolSelection:
@@ -14,8 +21,8 @@ class ToolSelection:
         """With None, every tool is selected."""
         self.is_narrowed = names is not None
         self._names = frozenset(BUILTIN_TOOLS if names is None else names)
-        if self._names & _EDIT_TOOLS:  # a model has one of the two, and the app cannot know which
-            self._names |= _EDIT_TOOLS
+        if self._names & EDIT_TOOLS:  # a model has one of the two, and the app cannot know which
+            self._names |= EDIT_TOOLS
 
     def __contains__(self, name: str) -> bool:
         return name in self._names

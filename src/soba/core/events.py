@@ -276,6 +276,16 @@ class RunFinished(Event, tag="run_finished", dict=True):
         return Event.to_dict(replace(self, result=replace(self.result, output=output)))
 
 
+class ChildEvent(Event, tag="child_event"):
+    """An event of a sub-agent's run, which the `task` call `call_id` has started."""
+
+    type: ClassVar[Literal["child_event"]] = "child_event"
+    call_id: str
+    agent: str
+    """The sub-agent's name."""
+    event: "AnyEvent"
+
+
 AnyEvent = (
     RunStarted
     | Routed
@@ -295,8 +305,12 @@ AnyEvent = (
     | UsageReported
     | Notice
     | RunFinished
+    | ChildEvent
 )
 """Every kind of event. To a type checker, this is the public `soba.Event`."""
+
+PREVIEW_EVENTS = (TextDelta, ReasoningDelta, ToolOutput)
+"""The kinds of event whose text a later event has too."""
 
 Emit = Callable[[Event], None]
 """A callback that receives events."""

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import msgspec
 
 from soba.core.result_extent import ResultExtent
-from soba.core.results import CHECK_FAILED, Result
+from soba.core.results import CHECK_FAILED, Result, RuntimeReceipt
 from soba.core.text import escape_control_characters
 
-ReceiptLineKind = Literal["changed", "passed", "failed", "unchecked"]
+ReceiptLineKind = Literal["runtime", "changed", "passed", "failed", "unchecked"]
 
 _MAX_PATHS = 20
 _PATCHED_PATH = r"(?m)^\*\*\* (?:(?:Add|Update|Delete) File|Move to):(.+)"
@@ -45,6 +45,8 @@ def call_subject(tool: str, arguments: dict[str, Any]) -> str:
         return ""
     if tool == "apply_patch" and (paths := re.findall(_PATCHED_PATH, str(arguments.get("patch")))):
         return ", ".join(dict.fromkeys(path.strip() for path in paths))
+    if tool == "task" and arguments.keys() == {"agent", "prompt"}:
+        return f"{arguments['agent']}: {arguments['prompt']}"
     keys = _SUBJECT_ARGUMENTS.get(tool, ())
     if any(key in arguments for key in keys):
         return " ".join(str(arguments[key]) for key in keys if arguments.get(key))
@@ -122,12 +124,15 @@ def receipt(
 ) -> list[tuple[str, ReceiptLineKind]]:
     """List what a run changed and what was checked afterwards, as lines with their kinds.
 
-    The list is empty if the run is known to have changed nothing, and had no check.
+    The list is empty if the run is known to have changed nothing, on one runtime and with no check.
     `translate(message, **values)` puts a message in the user's language and fills it in;
     `bin/translate` finds the messages by that name. `quote` marks up each path and command.
     """
+    lines: list[tuple[str, ReceiptLineKind]] = [
+        (line, "runtime") for line in runtime_lines(result.runtimes, translate)
+    ]
     if not result.changed and result.verified is None and result.receipt_complete:
-        return []
+        return lines
 
     def listed(paths: Sequence[str]) -> str:
         text = ", ".join(quote(one_line(path, 200)) for path in paths[:_MAX_PATHS])
@@ -135,7 +140,6 @@ def receipt(
             return translate("{paths}, and {count} more", paths=text, count=hidden)
         return text
 
-    lines: list[tuple[str, ReceiptLineKind]] = []
     if result.changed:
         lines.append((translate("Changed: {paths}", paths=listed(result.changed)), "changed"))
     if not result.receipt_complete:
@@ -164,6 +168,43 @@ def receipt(
         text = translate("Not checked: no check ran after the last change.")
         lines.append((text, "unchecked"))
     return lines
+
+
+def runtime_lines(
+    parts: Sequence[RuntimeReceipt], translate: Callable[..., str] = str.format
+) -> list[str]:
+    """A line for each runtime of a run. Like runs of one sub-agent share theirs."""
+    groups: dict[tuple[str, str], list[RuntimeReceipt]] = {}
+    for part in parts:
+        name = one_line(f"{part.runtime}/{part.model} ({part.cost_class})", 160)
+        label = translate("Runtime {name}", name=name)
+        if part.agent:
+            agent = one_line(part.agent, 80)
+            label = translate("Sub-agent {agent} on {name}", agent=agent, name=name)
+        groups.setdefault((label, _runtime_outcome(part, translate)), []).append(part)
+    lines = []
+    for (label, outcome), group in groups.items():
+        costs, cost = [part.cost for part in group], translate("cost unknown")
+        if None not in costs:
+            cost = run_cost(sum(filter(None, costs)), any(part.cost_estimated for part in group))
+        times = f" ×{len(group)}" if len(group) > 1 else ""
+        lines.append(f"{label}: {outcome}{times}, {cost}")
+    return lines
+
+
+def _runtime_outcome(part: RuntimeReceipt, translate: Callable[..., str]) -> str:
+    by_code = {
+        CHECK_FAILED: translate("did not pass the check"),
+        "max_turns": translate("reached the turn limit"),
+    }
+    by_status = {
+        "completed": translate("completed"),
+        "cancelled": translate("cancelled"),
+        "stalled": translate("stalled"),
+        "limit": translate("stopped at a limit ({code})", code=one_line(part.error_code, 40)),
+        "failed": translate("failed ({code})", code=one_line(part.error_code, 40)),
+    }
+    return by_code.get(part.error_code) or by_status[part.status]
 
 
 def verdict(result: Result, translate: Callable[..., str] = str.format) -> str:

@@ -47,6 +47,8 @@ class ToolEffect(Struct, frozen=True, omit_defaults=True):
     plan: tuple[PlanStep, ...] | None = None
     user_message: str | None = field(default=None, name="said")
     """The user's own words in denying the call."""
+    by_child: bool = False
+    """Whether `changed` only repeats what a child run's calls have added to the receipt."""
 
     @property
     def was_cut_short(self) -> bool:

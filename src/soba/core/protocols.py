@@ -1,6 +1,6 @@
 """The interfaces that the agent loop depends on: a model, tools and an approver."""
 
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from msgspec import Struct
@@ -94,17 +94,19 @@ class ToolResult(Struct, frozen=True):
 
 
 class ChildRunRequest(Struct, frozen=True):
-    """A task for a child run, which starts with an empty conversation."""
+    """A task for a sub-agent, whose run starts with an empty conversation."""
 
     prompt: str
-    tools: Collection[str] | None = None
-    """The names of the parent's tools that the child gets, or None for all.
+    agent: str
+    """The sub-agent's name."""
 
-    Soba's `jobs` comes with its `bash`.
-    An agent runtime keeps its own tools whatever this says.
-    """
-    listener: Emit | None = None
-    """Gets the child's events, which are not part of the parent's stream."""
+
+class ChildRunResult(Struct, frozen=True):
+    """What a child run returns to the tool that started it."""
+
+    result: Result
+    user_messages: tuple[str, ...]
+    """What the user said to the child in denying its calls and answering its questions."""
 
 
 def result_byte_limit(room: int, calls: int) -> int:
@@ -127,7 +129,7 @@ class ToolContext(Struct, frozen=True):
 
     A tool must call it before changing anything. Raises ActionDenied.
     """
-    run_child: Callable[[ChildRunRequest], Awaitable[Result]]
+    run_child: Callable[[ChildRunRequest], Awaitable[ChildRunResult]]
     """Runs a task under this run's permissions, cost limit and cancellation."""
     keep_output: Callable[[str, SavedOutput | None], None] = lambda text, saved: None
     """Takes the output so far of a call that is being cancelled, to stand in for its result."""
@@ -169,13 +171,11 @@ class NormalizesArguments(Protocol):
         """Return the arguments that hooks, the policy, events and the tool itself are to get."""
 
 
-@runtime_checkable
-class AccompaniesTool(Protocol):
-    """The interface of a tool that a child run gets along with another."""
+class ReadOnlyForSomeCalls(Protocol):
+    """The interface of a tool that is not `read_only`, though some of its calls are."""
 
-    @property
-    def offered_with(self) -> str | None:
-        """The other tool's name, if there is one."""
+    def is_read_only_call(self, arguments: dict[str, Any]) -> bool:
+        """Whether a call with these arguments changes nothing."""
 
 
 Toolset = Callable[[], Sequence[ToolProtocol]]

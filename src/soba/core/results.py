@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from soba.core.models import CostClass
 from soba.core.usage import Usage as Usage
 
 RunStatus = Literal["completed", "limit", "stalled", "cancelled", "failed"]
@@ -31,6 +32,22 @@ class ReceiptCheck(Struct, frozen=True, omit_defaults=True):
     exit_code: int | None
     exit_code_hidden: bool = False
     """Whether a pipe or a later command hid `exit_code`. Otherwise, None means unfinished."""
+
+
+class RuntimeReceipt(Struct, frozen=True, kw_only=True):
+    """One runtime's part in a run that had several: how it ended, and what it cost."""
+
+    runtime: str
+    model: str
+    cost_class: CostClass
+    status: RunStatus
+    error_code: str = ""
+    """Why it did not complete, as in `RunError.code`."""
+    usage: Usage = Usage()
+    cost: float | None = None
+    cost_estimated: bool = False
+    agent: str = ""
+    """The name of the sub-agent that it served, if it did not serve the run itself."""
 
 
 class Result(Struct, frozen=True, kw_only=True, weakref=True):
@@ -59,6 +76,8 @@ class Result(Struct, frozen=True, kw_only=True, weakref=True):
     """The validated answer of a run that was given `output`."""
     run_id: str = ""
     """The run's id. It is empty only for a run that was cancelled before a hub had accepted it."""
+    runtimes: tuple[RuntimeReceipt, ...] = ()
+    """Each runtime's part, in the order in which they ended. It is empty if one did everything."""
 
     def read_file(self, path: str | os.PathLike[str]) -> bytes:
         """Return a file that a run with `keep_files` changed, as it was when the run ended.

@@ -6,9 +6,9 @@ from msgspec import Struct
 
 
 class SetupFile(Struct, frozen=True):
-    """One instruction file, skill or command that Soba has found."""
+    """One instruction file, skill, command or sub-agent that Soba has found."""
 
-    kind: Literal["instructions", "skill", "command"]
+    kind: Literal["instructions", "skill", "command", "agent"]
     path: str
     """As the user is shown it."""
     size: int

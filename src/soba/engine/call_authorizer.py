@@ -100,16 +100,7 @@ class CallAuthorizer:
         self, call_id: str, state: CallState, question: Ask, find_flag: Callable[[], str] = str
     ) -> Decision:
         """Put a question to the user, with secrets masked. Raises ToolError unless they allow."""
-        mask, request = self._run.mask, question.request
-        request = replace(
-            request,
-            subject=mask(request.subject),
-            reason=mask(request.reason),
-            diff=mask(request.diff),
-            scope=mask(request.scope),
-        )
-        if mask(request.prefix) != request.prefix:
-            request = replace(request, prefix="", can_save=False)
+        request = self._run.as_asked(question.request)
         acted, state.may_have_acted = state.may_have_acted, False
         decision = await self._approvals.ask(
             call_id, Ask(request, question.scope), self._run.emit, find_flag

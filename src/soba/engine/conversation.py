@@ -1,7 +1,7 @@
 """The messages that the model sees, in which every tool call has exactly one result."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol
 
 from soba.core.capsule import CompactionCapsule
@@ -62,6 +62,7 @@ class Conversation:
         """The agent's session that holds the history since the last rewrite, if one does."""
         self.notes: list[str] = []
         """What hooks have said, or an agent's call has brought into force, that has yet to go."""
+        self.on_add: Callable[[Message], None] | None = None
 
     @property
     def body(self) -> list[Message]:
@@ -87,6 +88,8 @@ class Conversation:
         """Log a message, and append it."""
         self.log.append(message)
         self.messages.append(message)
+        if self.on_add:
+            self.on_add(message)
 
     def take_notes(self) -> str:
         """Withdraw `notes`, as one text in which none is repeated."""

@@ -3,8 +3,6 @@
 import asyncio
 import shlex
 
-from msgspec.structs import replace
-
 from soba.core.approvals import Decision
 from soba.core.errors import NobodyToAsk
 from soba.engine.approvals import Approvals
@@ -25,13 +23,7 @@ async def ask_about_host(
         run = approvals.latest_run or run
     if not run.is_working:
         raise NobodyToAsk
-    request = replace(
-        question.request,
-        subject=run.mask(question.request.subject),
-        host=run.mask(question.request.host),
-        reason=run.mask(question.request.reason),
-        scope=run.mask(question.request.scope),
-    )
+    request = run.as_asked(question.request)
     flag = f"--allow-host {shlex.quote(run.mask(question.scope.entry))}"
     asking = asyncio.create_task(
         approvals.ask(call_id, Ask(request, question.scope), run.emit, lambda: flag)

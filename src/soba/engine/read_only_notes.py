@@ -34,7 +34,7 @@ _BACK_TO_MODE = "Its read-only limit is lifted, and the user's own permission mo
 
 def read_only_note(purpose: ReadOnlyPurpose | None) -> str:
     """The text that tells a model of `purpose`, or an empty string if there is none."""
-    return f"{_STARTED[purpose]} {_READ_ONLY} {_ADVICE[purpose]}]" if purpose else ""
+    return f"{_STARTED[purpose]} {_READ_ONLY} {_ADVICE[purpose]}]" if purpose in _STARTED else ""
 
 
 def last_told(messages: Sequence[Message]) -> ReadOnlyPurpose | None:

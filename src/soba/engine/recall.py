@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from soba.core.errors import ToolError
-from soba.core.messages import AssistantMessage, Message, ToolMessage
+from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from soba.core.protocols import ToolContext, ToolResult, ToolSpec
 
 Archive = Callable[[], Iterator[tuple[int, Message]]]
@@ -44,6 +44,8 @@ class RecallTool:
 
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
+        self.withheld = range(0)
+        """The numbers among which only the user's own messages can be recalled."""
 
     async def run(self, arguments: dict[str, Any], context: ToolContext) -> ToolResult:
         """Return the message that a `#number` or a call's id names, or else search for words.
@@ -62,6 +64,9 @@ class RecallTool:
         for number, message in self._archive():
             if number % 256 == 0:
                 await asyncio.sleep(0)
+            is_users = isinstance(message, UserMessage) and message.author == "user"
+            if number in self.withheld and not is_users:
+                continue
             if reference and number == int(reference[1]):
                 return _read_page(number, message, int(reference[2] or 0), context.max_bytes)
             if isinstance(message, ToolMessage) and message.call_id == query:

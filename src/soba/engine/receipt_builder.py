@@ -16,7 +16,7 @@ class RunReceiptBuilder:
 
     def add(self, effect: ToolEffect) -> None:
         """Record a tool call's effect, if it changed a file or ran a command."""
-        if effect.changed or effect.command is not None:
+        if (effect.changed and not effect.by_child) or effect.command is not None:
             self._effects.append(effect)
 
     def add_unreported(self, effect: ToolEffect) -> None:

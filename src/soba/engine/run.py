@@ -1,22 +1,24 @@
 """One run in progress: its numbered events, its totals, and the single way in which it ends."""
 
 import asyncio
-import copy
 import logging
 from collections.abc import Coroutine
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from soba.core.accounting import UsageTotals
+from soba.core.approvals import ApprovalRequest, from_subagent
 from soba.core.budget import BudgetSpent
 from soba.core.clock import event_time, new_id
 from soba.core.errors import SobaError
 from soba.core.events import (
+    AnyEvent,
     ApprovalRequested,
     ApprovalResolved,
+    ChildEvent,
     Emit,
     Event,
     HostContacted,
@@ -30,7 +32,7 @@ from soba.core.events import (
     UsageReported,
 )
 from soba.core.messages import AssistantMessage, ToolEffect, UserMessage
-from soba.core.results import Result, RunError, RunStatus
+from soba.core.results import Result, RunError, RunStatus, RuntimeReceipt
 from soba.core.run_inputs import NO_INPUTS, RunInputs
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
@@ -54,8 +56,18 @@ def stopped(status: RunStatus, code: str, message: str) -> RunOutcome:
 
 
 CANCELLED = stopped("cancelled", "cancelled", "The run was cancelled.")
-# Whoever follows the parent pays for a child's requests, and answers its questions.
-_SHARED_WITH_PARENT = (UsageReported, ApprovalRequested, ApprovalResolved)
+# A reader that ignores `child_event` still pays for a child's requests, answers its questions, and
+# learns of the hosts that it contacts.
+_SHARED_WITH_PARENT = (UsageReported, ApprovalRequested, ApprovalResolved, HostContacted)
+
+
+class ParentCall(Struct, frozen=True):
+    """The tool call that has started a child run."""
+
+    run: "Run"
+    call_id: str
+    agent: str
+    """The name of the sub-agent that it asked for."""
 
 
 class FilesNote(Struct, frozen=True):
@@ -80,15 +92,22 @@ class OutputRequest(Struct):
 class Run:
     """The state of one run, from its first event to its last."""
 
-    def __init__(self, listener: Emit | None, secrets: Secrets, parent: "Run | None") -> None:
+    def __init__(self, listener: Emit | None, secrets: Secrets, caller: ParentCall | None) -> None:
         self.id = new_id()
-        self.parent = parent
+        self.parent = parent = caller.run if caller else None
+        self.agent = caller.agent if caller else ""
+        """The name of the sub-agent, if this is a child run."""
+        self._caller = caller
         self.ancestors: tuple[Run, ...] = (parent, *parent.ancestors) if parent else ()
         """The parent first, and the run that a user started last."""
         self.secrets = secrets
         self.inputs: RunInputs = NO_INPUTS
         self.totals = UsageTotals()
         """Its own requests and those of its children."""
+        self.runtime_totals = UsageTotals()
+        """The requests to its current runtime, with those of the children that share it."""
+        self.other_runtimes: list[RuntimeReceipt] = []
+        """The parts of the runtimes that have handed it off, or have served only a child."""
         self.receipt = RunReceiptBuilder()
         self.text = ""
         """The last thing that the model said."""
@@ -99,6 +118,7 @@ class Run:
         self.agent_models: dict[str, str] = {}
         """For each agent runtime that has answered in this run, the model that it last used."""
         self.has_acted = False
+        """Whether its current runtime has said or called anything."""
         self.stopping: RunOutcome | None = None
         self.stopped_by_hook: RunOutcome | None = None
         """The outcome that a hook has asked for. It applies once the turn's calls have results."""
@@ -122,17 +142,13 @@ class Run:
         """Whether the run's work has begun, and has neither ended nor been told to stop."""
         return bool(self._work and not self._work.done() and not self.stopping)
 
-    def emit(self, event: Event) -> None:
-        """Number an event and pass it to the listener.
+    def emit(self, event: Event, *, is_from_child: bool = False) -> None:
+        """Number an event and pass it to the listener, or wrap it for the parent's.
 
         It never raises. A listener that does is dropped, and the run is cancelled.
         """
         if self.finished.is_set():
             return
-        if self.parent:
-            if isinstance(event, _SHARED_WITH_PARENT):
-                self.parent.emit(copy.copy(event))
-            event.parent_run_id = self.parent.id
         # There may be thousands of text deltas a second, so those of one millisecond share a time.
         is_text_delta = type(event) is TextDelta
         if not is_text_delta or monotonic() > self._time_expires:
@@ -144,7 +160,11 @@ class Run:
         if is_text_delta:
             self._partial_reply.append(event.text)  # type: ignore[attr-defined]
         else:
+            if isinstance(event, UsageReported) and not is_from_child:
+                self.runtime_totals.add(event)
             self._observe(event)
+        if self._caller:
+            self._pass_to_parent(event, self._caller)
         try:
             if self._listener:
                 self._listener(event)
@@ -165,6 +185,18 @@ class Run:
         for run in (self, *self.ancestors):
             run.receipt.add(effect)
 
+    def change_runtime(self, leaving: RuntimeReceipt) -> None:
+        """Keep the part of the runtime that has handed the run off, and start the next one's."""
+        if self.has_acted or self.other_runtimes or self.runtime_totals.cost != 0:
+            self.other_runtimes.append(leaving)
+        self.runtime_totals, self.has_acted = UsageTotals(), False
+
+    def handoff_note(self, *texts: str) -> UserMessage:
+        """The message for a runtime that takes over. Of Soba's own, a hand-off keeps the last."""
+        files = self.files_note.reminder if self.files_note else ""
+        output = self.output_request.instruction.text if self.output_request else ""
+        return UserMessage("\n".join(filter(None, [*texts, files, output])), author="soba")
+
     def keep_partial_reply(self, conversation: Conversation) -> None:
         """Save and report the text of a reply that was arriving when the run was stopped.
 
@@ -183,6 +215,17 @@ class Run:
             self.emit(Notice(code="not_steered", message=text, level="warning"))
             if not self._listener:
                 logging.getLogger("soba").warning("The run ended before the model got: %r", text)
+
+    def as_asked(self, request: ApprovalRequest) -> ApprovalRequest:
+        """A question as the user is to get it: with no secret, and with a sub-agent's name."""
+        fields = "subject", "host", "reason", "diff", "scope"
+        request = replace(request, **{name: self.mask(getattr(request, name)) for name in fields})
+        if self.mask(request.prefix) != request.prefix:
+            request = replace(request, prefix="", can_save=False)
+        if self.agent:
+            reason = from_subagent(self.agent, request.reason)
+            request = replace(request, reason=reason, agent=self.agent)
+        return request
 
     def mask(self, text: str) -> str:
         """`text` as it may be shown or stored: with no secret, and valid as Unicode."""
@@ -233,6 +276,15 @@ class Run:
                 await asyncio.wait([task])
             except asyncio.CancelledError:
                 self.stop()
+
+    def _pass_to_parent(self, event: Event, caller: ParentCall) -> None:
+        event.parent_run_id = caller.run.id
+        caller.run.emit(ChildEvent(caller.call_id, caller.agent, cast(AnyEvent, event)))
+        if isinstance(event, _SHARED_WITH_PARENT):
+            shared = replace(event, _parent_run_id=UNSET)
+            if not isinstance(shared, UsageReported):
+                shared.call_id = caller.call_id  # the only call that the parent's reader knows
+            caller.run.emit(shared, is_from_child=True)
 
     def _observe(self, event: Event) -> None:
         self.has_acted |= isinstance(event, MessageFinished | ToolStarted)

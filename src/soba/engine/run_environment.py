@@ -2,21 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from soba.core.budget import Budget
-from soba.core.errors import ConfigError, ModelError
+from soba.core.errors import ConfigError, ModelError, ToolError
 from soba.core.events import Emit
 from soba.core.messages import ToolEffect, UserMessage
-from soba.core.protocols import AccompaniesTool, ChildRunRequest, ToolProtocol
+from soba.core.protocols import ToolProtocol
 from soba.core.results import Result
 from soba.core.secrets import Secrets
 from soba.engine.approvals import Approvals
 from soba.engine.conversation import Conversation
-from soba.engine.in_memory_log import InMemoryConversationLog
 from soba.engine.run import Run, RunOutcome
 from soba.engine.run_context import AgentRuntimeContext, RunLimits
 from soba.engine.runtime import Runtime
@@ -62,6 +61,8 @@ class RunEnvironment(ABC):
         self.budget: Budget | None = None
         """What pays for the run. It is charged exactly the costs in the run's `usage` events."""
         self.before_step: Callable[[], Awaitable[None]] | None = None
+        self.shares_runtime = False
+        """Whether this is a child run's, and `runtime` is its parent's."""
 
     @property
     @abstractmethod
@@ -123,66 +124,19 @@ class RunEnvironment(ABC):
         """Replace the runtime that has failed, and say whether there is a new one."""
         return False
 
+    @property
+    def may_escalate(self) -> bool:
+        """Whether a runtime that cannot pass the run's check may hand the run to another."""
+        return False
+
+    async def escalate(self, why: str) -> bool:
+        """Replace a runtime that cannot pass the check, and say whether there is a new one."""
+        return False
+
+    def open_child(self, agent: str) -> AbstractAsyncContextManager["RunEnvironment"]:
+        """Wait until a sub-agent may run, and open its environment. Raises ToolError."""
+        raise ToolError("This run has no sub-agents.")
+
     async def run_ended(self, run: Run, result: Result) -> None:
         """Store what must be stored before the run's last event goes out."""
         return
-
-
-class ChildRunEnvironment(RunEnvironment):
-    """The environment of a child run: its parent's, with an empty conversation in memory."""
-
-    def __init__(self, parent: RunEnvironment, task: ChildRunRequest) -> None:
-        super().__init__(
-            InMemoryConversationLog().open_conversation(), parent.secrets, parent.limits
-        )
-        self.session_id = parent.session_id
-        self.workspace = parent.workspace
-        self.approvals = parent.approvals
-        self.hooks = parent.hooks
-        self.user_hooks = parent.user_hooks
-        self.permissions = parent.permissions
-        self.tracker = parent.tracker
-        self.budget = parent.budget
-        self.before_step = parent.before_step
-        self._parent = parent
-        self._tool_names = task.tools
-
-    @property
-    def runtime(self) -> Runtime:
-        """The parent's runtime."""
-        return self._parent.runtime
-
-    def system_prompt(self, tools: Collection[str]) -> str:
-        """The parent's system prompt, for the child's tools."""
-        return self._parent.system_prompt(tools)
-
-    async def update_prompt(self, conversation: Conversation, tools: Collection[str]) -> None:
-        """Add a note on what has changed since the parent's prompt was written."""
-        await self._parent.update_prompt(conversation, tools)
-
-    def tools(self) -> Sequence[ToolProtocol]:
-        """The parent's tools that the task names."""
-        return self._narrowed(self._parent.tools())
-
-    def agent_context(self) -> AgentRuntimeContext:
-        """The parent's context, with the tools that the task names."""
-        context = self._parent.agent_context()
-        return replace(context, tools=lambda: self._narrowed(context.tools()))
-
-    async def check_budget(self) -> RunOutcome | None:
-        """Check the parent's budget."""
-        return await self._parent.check_budget()
-
-    def job_outcomes(self) -> Mapping[int, ToolEffect]:
-        """The parent's."""
-        return self._parent.job_outcomes()
-
-    def _narrowed(self, tools: Sequence[ToolProtocol]) -> Sequence[ToolProtocol]:
-        if (names := self._tool_names) is None:
-            return tools
-        return [
-            tool
-            for tool in tools
-            if tool.spec.name in names
-            or (isinstance(tool, AccompaniesTool) and tool.offered_with in {*names})
-        ]

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from soba.core.messages import UserMessage
-from soba.core.protocols import ChildRunRequest, ToolProtocol
-from soba.core.results import Result
+from soba.core.protocols import ChildRunRequest, ChildRunResult, ToolProtocol
 from soba.engine.conversation import Conversation
 from soba.engine.in_memory_log import InMemoryConversationLog
 from soba.engine.recall import RecallTool
@@ -23,8 +22,8 @@ if TYPE_CHECKING:
     from soba.engine.hook_stages import HookStages
     from soba.engine.verification import Verifier
 
-RunChild = Callable[[Run, ChildRunRequest], Awaitable[Result]]
-"""Carries out a task as a child of the given run."""
+RunChild = Callable[[Run, str, ChildRunRequest], Awaitable[ChildRunResult]]
+"""Carries out a task as a child of the given run, for the call with the given id."""
 
 
 class RunParts:
@@ -36,7 +35,7 @@ class RunParts:
         self._environment = environment
         self._steering = steering
         self._run_child = run_child
-        self._recall = RecallTool(environment.conversation.log.archive)
+        self.recall = RecallTool(environment.conversation.log.archive)
 
     def verifier(self, run: Run, check: RunCheck) -> "Verifier":
         """Build what runs `check` once the model has answered."""
@@ -123,7 +122,7 @@ class RunParts:
 
     def _with_recall(self, tools: Sequence[ToolProtocol]) -> Sequence[ToolProtocol]:
         if self._environment.conversation.compacted and not _replaces_recall(tools):
-            return [*tools, self._recall]
+            return [*tools, self.recall]
         return tools
 
 

@@ -72,8 +72,12 @@ class _RunSpans:
         self._with_content = os.environ.get(_CONTENT_VARIABLE, "").lower() == "true"
         self._model: dict[str, str] = {}
         self._tools: dict[str, Span] = {}
+        self._children: dict[str, _RunSpans] = {}
+        self._repeats_childs_usage = False
+        """Whether the next `usage` event is the parent's copy of a child's."""
         self._step_ended = time.time_ns()
-        self._add_content(span, "gen_ai.input.messages", [_message("user", prompt)])
+        if prompt:
+            self._add_content(span, "gen_ai.input.messages", [_message("user", prompt)])
 
     def observe_run(self, event: Event) -> None:
         """Note what an event says about the run as a whole."""
@@ -85,16 +89,16 @@ class _RunSpans:
         elif isinstance(event, events.RunFinished):
             self._record_result(event.result)
         if isinstance(event, events.RunStarted | events.Routed):
-            self._model = {
-                "gen_ai.provider.name": _PROVIDER_NAMES.get(event.runtime, event.runtime),
-                "gen_ai.request.model": event.model,
-                "soba.runtime": event.runtime,
-            }
+            self._model = _model_attributes(event)
             self._span.set_attributes(self._model)
 
     def observe_step(self, event: Event) -> None:
         """Start or end the span of a request or a tool call."""
-        if isinstance(event, events.UsageReported):
+        if isinstance(event, events.ChildEvent):
+            self._observe_child(event)
+        elif isinstance(event, events.UsageReported) and self._repeats_childs_usage:
+            self._repeats_childs_usage = False
+        elif isinstance(event, events.UsageReported):
             span = self._start_request()
             span.set_attributes(_usage_attributes(event.usage, event.cost))
             self._end_step(span)
@@ -123,6 +127,27 @@ class _RunSpans:
         while self._tools:
             self._tools.popitem()[1].end()
 
+    def _observe_child(self, child: events.ChildEvent) -> None:
+        """Give a sub-agent's run a span below that of its call, with spans for its steps."""
+        event = child.event
+        if isinstance(event, events.RunStarted):
+            span = tracing.tracer().start_span(
+                f"invoke_agent {child.agent}",
+                trace.set_span_in_context(self._tools.get(child.call_id, self._span)),
+                attributes={
+                    "gen_ai.operation.name": "invoke_agent",
+                    "gen_ai.agent.name": child.agent,
+                },
+            )
+            self._children[event.run_id] = _RunSpans(span, "")
+        spans = self._children[event.run_id]
+        spans.observe_run(event)
+        spans.observe_step(event)
+        self._repeats_childs_usage = isinstance(event, events.UsageReported)
+        if isinstance(event, events.RunFinished):
+            self._children.pop(event.run_id).end_tools()
+            spans._span.end()
+
     def _start_request(self) -> Span:
         return tracing.tracer().start_span(
             f"chat {self._model.get('gen_ai.request.model')}",
@@ -150,6 +175,14 @@ class _RunSpans:
         if self._with_content:
             text = content if isinstance(content, str) else msgspec.json.encode(content).decode()
             span.set_attribute(name, text)
+
+
+def _model_attributes(event: events.RunStarted | events.Routed) -> dict[str, str]:
+    return {
+        "gen_ai.provider.name": _PROVIDER_NAMES.get(event.runtime, event.runtime),
+        "gen_ai.request.model": event.model,
+        "soba.runtime": event.runtime,
+    }
 
 
 def _message(role: str, text: str) -> dict[str, Any]:

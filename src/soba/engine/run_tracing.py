@@ -11,7 +11,7 @@ def traced(
 ) -> AbstractContextManager[Emit | None]:
     """Return a context for a run, which gives the listener to use in place of `listener`.
 
-    A child run has no spans of its own, as its parent reports its requests.
+    A child run's spans are made from its parent's events.
     """
     if is_child or not tracing.is_on():
         return nullcontext(listener)

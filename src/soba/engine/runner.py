@@ -7,29 +7,29 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from soba.core.accounting import UsageTotals
-from soba.core.errors import ConfigError, ModelError, SessionError, ToolError
+from soba.core.errors import ConfigError, ModelError, SessionError
 from soba.core.events import Emit, RunStarted
-from soba.core.messages import UserMessage
-from soba.core.protocols import ChildRunRequest, ModelRequest
+from soba.core.messages import ToolMessage, UserMessage
+from soba.core.protocols import ChildRunRequest, ChildRunResult, ModelRequest
 from soba.core.results import Result, file_reader, set_file_reader
 from soba.core.run_inputs import NO_INPUTS, RunInputs
-from soba.engine.compaction.handoff import CONTINUE_TASK_MESSAGE
-from soba.engine.run import CANCELLED, Run, RunOutcome
+from soba.engine.compaction.handoff import CONTINUE_TASK
+from soba.engine.run import CANCELLED, ParentCall, Run, RunOutcome, stopped
 from soba.engine.run_context import RunContext
-from soba.engine.run_environment import ChildRunEnvironment, RunCheck, RunEnvironment
+from soba.engine.run_environment import RunCheck, RunEnvironment
 from soba.engine.run_parts import RunParts
-from soba.engine.run_result import build_result, changes_and_checks
+from soba.engine.run_result import build_result, changes_and_checks, runtime_receipt
 from soba.engine.run_tracing import traced
 from soba.engine.runtime import RuntimeStatus
 from soba.engine.steering import SteeringQueue
 from soba.engine.turn_counter import TurnCounter
 
 if TYPE_CHECKING:
+    from soba.engine.escalation import Escalation
     from soba.engine.hook_stages import HookStages
     from soba.engine.output.validator import OutputValidator
     from soba.engine.verification import Verifier
 
-MAX_CHILD_DEPTH = 3
 MAX_FOCUS_CHARACTERS = 1000
 
 
@@ -40,13 +40,14 @@ class Runner:
     exactly once, with `run_finished`, even if its caller is cancelled.
     """
 
-    def __init__(self, environment: RunEnvironment, parent: Run | None = None) -> None:
+    def __init__(self, environment: RunEnvironment, caller: ParentCall | None = None) -> None:
         self.current: Run | None = None
         self.totals = UsageTotals()
         """The tokens and the cost of the runs that have ended."""
         self.steering = SteeringQueue()
         self._environment = environment
-        self._parent = parent
+        self._caller = caller
+        self._editing_children: list[Runner] = []
         self._parts = RunParts(environment, self.steering, self._run_child)
         self._closed = False
 
@@ -58,7 +59,7 @@ class Runner:
         inputs: RunInputs = NO_INPUTS,
     ) -> Result:
         """Work on `task` until there is a result. Raises SessionError if a run is under way."""
-        with traced(task.text, listener, is_child=bool(self._parent)) as listener:
+        with traced(task.text, listener, is_child=bool(self._caller)) as listener:
             return await self._run_exclusive(
                 listener, lambda run: self._run_task(run, task, check, inputs)
             )
@@ -91,7 +92,12 @@ class Runner:
         if not isinstance(text, str) or not text.strip():
             raise ConfigError("The message is empty.")
         run = self.current
-        return bool(run and not run.stopping and self.steering.add(run.mask(text)))
+        if not (run and not run.stopping and self.steering.add(run.mask(text))):
+            return False
+        # The message may be meant to stop the edits, and the run's next turn is far off.
+        for child in self._editing_children[:]:
+            child.steer(text)
+        return True
 
     def share(self, output: UserMessage) -> None:
         """Give the model a command's output with its next request, in this run or a later one."""
@@ -137,9 +143,9 @@ class Runner:
         while self.current and self.current.stopping:
             await self.current.finished.wait()
         self.require_idle()
-        run = self.current = Run(listener, self._environment.secrets, self._parent)
-        caller = asyncio.current_task()
-        cancels = caller.cancelling() if caller else 0
+        run = self.current = Run(listener, self._environment.secrets, self._caller)
+        task = asyncio.current_task()
+        cancels = task.cancelling() if task else 0
         try:
             result = await work(run)
             self.totals.add(result)
@@ -149,7 +155,7 @@ class Runner:
             self.current = None
             run.finished.set()
         # The run absorbed the caller's cancellation in order to end properly. Now it is passed on.
-        if caller and caller.cancelling() > cancels:
+        if task and task.cancelling() > cancels:
             raise asyncio.CancelledError
         if run.listener_error:
             raise run.listener_error
@@ -173,7 +179,14 @@ class Runner:
         )
         if not run.parent:
             environment.approvals.latest_run = run
+        elif environment.shares_runtime:
+            run.runtime_totals = run.parent.runtime_totals
         environment.run_started(run, task)
+        escalation = None
+        if check and environment.may_escalate:
+            from soba.engine.escalation import Escalation
+
+            escalation = Escalation(environment, run, self._parts.recall)
         hooks = None if run.parent else self._parts.hook_stages(run, environment.conversation)
         validator = None
         if inputs.output:
@@ -183,21 +196,31 @@ class Runner:
         if not (hooks or inputs.files):
             self._add_task(run, task)
         # A child's changes are part of its parent's, so that one undo covers both.
-        tracker = None if run.parent else environment.tracker
-        if tracker:
+        tracker = environment.tracker
+        parent_counts_all = bool(run.parent and tracker and tracker.counts_all_changes)
+        if tracker and not run.parent:
             tracker.begin(run.id, environment.session_id)
 
         verifier = self._parts.verifier(run, check) if check else None
         outcome = await run.execute(
-            self._work(run, task, hooks, verifier, validator), environment.limits.minutes
+            self._work(run, task, hooks, verifier, validator, escalation),
+            environment.limits.minutes,
         )
+        if escalation:
+            escalation.close()
         undelivered = self.steering.close()
         run.keep_partial_reply(environment.conversation)
         run.report_undelivered(undelivered)
 
-        if tracker:
+        if tracker and not run.parent:
             await run.wait_uncancellable(unreported := asyncio.create_task(tracker.end()))
             run.receipt.add_unreported(unreported.result())
+        elif tracker and tracker.counts_all_changes:  # an agent need not have reported them all
+            tracker.counts_all_changes = parent_counts_all
+            await run.wait_uncancellable(unreported := asyncio.create_task(tracker.after_step()))
+            run.record_effect(unreported.result())
+        if run.parent and not environment.shares_runtime:
+            run.parent.other_runtimes.append(runtime_receipt(environment, run, outcome))
         result = build_result(self._environment, run, outcome)
         if verifier:
             result = verifier.with_verdict(result)
@@ -225,6 +248,7 @@ class Runner:
         hooks: "HookStages | None",
         verifier: "Verifier | None",
         validator: "OutputValidator | None",
+        escalation: "Escalation | None",
     ) -> RunOutcome:
         if hooks:
             await hooks.submit_prompt(task.text)
@@ -236,6 +260,27 @@ class Runner:
         if run.inputs.files:
             self._add_task(run, await self._parts.deliver_files(run, task))
         turns = TurnCounter(self._environment.conversation)
+        if run.parent and (limit := await self._context(run, turns).limit_before_restart()):
+            return limit
+        if escalation:
+            escalation.keep_task()
+        while True:
+            outcome = await self._work_until_checked(run, turns, hooks, verifier, validator)
+            if not (escalation and verifier):
+                return outcome
+            turns = TurnCounter(self._environment.conversation)  # each runtime has the whole limit
+            if not await escalation.hand_off(outcome, self._context(run, turns), verifier):
+                return outcome
+
+    async def _work_until_checked(
+        self,
+        run: Run,
+        turns: TurnCounter,
+        hooks: "HookStages | None",
+        verifier: "Verifier | None",
+        validator: "OutputValidator | None",
+    ) -> RunOutcome:
+        """Start the runtime again until the validator, the hooks and the check take its answer."""
         while True:
             outcome = await self._run_with_failover(run, turns, verifier, validator)
             if outcome.status != "completed":
@@ -293,25 +338,35 @@ class Runner:
                 if validator and validator.drop_native_schema(error):
                     turns.runtime_ended(answered=False)
                     continue
+                failure = stopped("failed", error.code, str(error))
+                receipt = runtime_receipt(environment, run, failure)
                 if not await environment.fail_over(run, error):
                     raise
             turns.runtime_ended(answered=False)
             # A run that has done something is never started again, only continued.
             if run.has_acted:
-                # Of Soba's own messages, a hand-off keeps only the last.
-                notes = [CONTINUE_TASK_MESSAGE.text, verifier.failure_report if verifier else ""]
-                if run.files_note:
-                    notes.append(run.files_note.reminder)
-                if run.output_request:
-                    notes.append(run.output_request.instruction.text)
-                text = "\n".join(filter(None, notes))
-                environment.conversation.add(replace(CONTINUE_TASK_MESSAGE, text=text))
+                report = verifier.failure_report if verifier else ""
+                environment.conversation.add(run.handoff_note(CONTINUE_TASK, report))
+            run.change_runtime(receipt)
 
-    async def _run_child(self, parent: Run, task: ChildRunRequest) -> Result:
-        if len(parent.ancestors) >= MAX_CHILD_DEPTH:
-            raise ToolError(f"Runs can be nested only {MAX_CHILD_DEPTH} deep.")
-        runner = Runner(ChildRunEnvironment(self._environment, task), parent)
-        return await runner.run(UserMessage(parent.mask(task.prompt)), task.listener)
+    async def _run_child(self, parent: Run, call_id: str, task: ChildRunRequest) -> ChildRunResult:
+        async with self._environment.open_child(task.agent) as environment:
+            runner = Runner(environment, ParentCall(parent, call_id, task.agent))
+            if environment.tracker:
+                self._editing_children.append(runner)
+            try:
+                return await runner._run_as_child(UserMessage(parent.mask(task.prompt)))
+            finally:
+                if environment.tracker:
+                    self._editing_children.remove(runner)
+
+    async def _run_as_child(self, task: UserMessage) -> ChildRunResult:
+        result = await self.run(task)
+        conversation = self._environment.conversation
+        history = [*(message for _, message in conversation.log.archive()), *conversation.messages]
+        effects = (message.effect for message in history if isinstance(message, ToolMessage))
+        said = (effect.user_message for effect in effects if effect and effect.user_message)
+        return ChildRunResult(result, tuple(dict.fromkeys(said)))
 
     def _changed(self, run: Run) -> tuple[str, ...]:
         return changes_and_checks(self._environment, run)[0]

@@ -1,6 +1,7 @@
 """Running the tool calls of one turn of Soba's loop, in order or side by side."""
 
 import asyncio
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any, cast
@@ -8,7 +9,7 @@ from typing import Any, cast
 import msgspec
 
 from soba.core.messages import ToolCall, ToolMessage
-from soba.core.protocols import RoutesCalls, ToolResult, result_byte_limit
+from soba.core.protocols import ReadOnlyForSomeCalls, RoutesCalls, ToolResult, result_byte_limit
 from soba.core.tool_arguments import decode_arguments
 from soba.engine.conversation import NOT_STARTED
 from soba.engine.run_context import RunContext
@@ -68,7 +69,12 @@ class ToolExecutor:
         return call
 
     def _is_read_only(self, call: ToolCall) -> bool:
-        return call.name in self._tools and self._tools[call.name].read_only
+        tool = self._tools.get(call.name)
+        if tool and hasattr(tool, "is_read_only_call"):
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                arguments = normalize_arguments(tool, decode_arguments(call.arguments))
+                return cast(ReadOnlyForSomeCalls, tool).is_read_only_call(arguments)
+        return bool(tool and tool.read_only)
 
     async def _run_concurrently(self, calls: list[ToolCall]) -> None:
         async with asyncio.TaskGroup() as group:

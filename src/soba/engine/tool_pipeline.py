@@ -20,6 +20,7 @@ from soba.core.events import ToolFinished, ToolStarted
 from soba.core.messages import AssistantMessage, ToolCall, ToolEffect, ToolMessage
 from soba.core.protocols import (
     ChildRunRequest,
+    ChildRunResult,
     NormalizesArguments,
     ToolContext,
     ToolProtocol,
@@ -27,7 +28,6 @@ from soba.core.protocols import (
     Toolset,
 )
 from soba.core.result_extent import SavedOutput
-from soba.core.results import Result
 from soba.core.text import head_and_tail
 from soba.core.tool_arguments import fit_to_schema, list_fields
 from soba.engine.after_call import AfterCallStages, AfterHook
@@ -106,14 +106,15 @@ class ToolPipeline:
         permissions: "Permissions | None",
         tracker: "ChangeTracker | None",
         hooks: ToolHooks,
-        run_child: Callable[[ChildRunRequest], Awaitable[Result]],
+        run_child: Callable[[str, ChildRunRequest], Awaitable[ChildRunResult]],
         tools: Toolset = tuple,
         user_hooks: "HookStages | None" = None,
         before_step: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """A run with no workspace has no `permissions` and no `tracker`. `tools` are the run's.
 
-        `before_step` is awaited before each call, and again after its approval and its snapshot.
+        `run_child` takes the id of the call that starts the child. `before_step` is awaited before
+        each call, and again after its approval and its snapshot.
         """
         self.user_hooks = user_hooks
         self._authorizer = CallAuthorizer(run, approvals, permissions, tracker, tools, before_step)
@@ -241,7 +242,7 @@ class ToolPipeline:
             max_bytes,
             self._run.emit,
             authorize,
-            self._run_child,
+            functools.partial(self._run_child, call_id),
             keep_output,
             self._steering.is_unread,
         )

@@ -41,7 +41,7 @@ _COMPONENT_NAMES = {
 
 # A hub passes a worker's events on as they are, and the first release's lack these fields.
 _ABSENT_FROM_OLD_WORKERS = {
-    "ApprovalRequest": {"host", "prefix", "can_save"},
+    "ApprovalRequest": {"host", "prefix", "can_save", "agent"},
     "MessageFinished": {"interrupted"},
     "ToolFinished": {"interrupted"},
     "UsageReported": {"estimated"},

@@ -226,5 +226,5 @@ def _untried_choices(
 
 def _move(db: sa.Connection, run: RunRow, choice: RuntimeChoice, reason: str, tried: str) -> None:
     moved = {"attempt": run.attempt + 1, "tried": tried, **_assignment_columns(choice)}
-    notice = failover_notice(choice, run.runtime, reason)
+    notice = failover_notice(choice, f"{run.runtime} failed: {reason}")
     append_events(db, run, [notice, _routed_event(choice)], **moved)

@@ -41,9 +41,10 @@ def decide(
 ) -> Verdict:
     """Whether `action` is allowed, needs approval or is denied.
 
-    With `read_only_for` nothing may be changed or reach the network, but a plan may read the web.
+    With `read_only_for` nothing may be changed or reach the network. Only a review may not even
+    read the web.
     """
-    if read_only_for == "plan" and _reads_the_web(action):
+    if read_only_for in ("plan", "explore") and _reads_the_web(action):
         read_only_for = None
     level = level_for(mode, read_only_for)
     match action:

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from soba.config.settings import Mode
 
-ReadOnlyPurpose = Literal["plan", "review"]
-"""Work that is read-only whatever the mode."""
+ReadOnlyPurpose = Literal["plan", "review", "explore"]
+"""Work that is read-only whatever the mode. `explore` is that of a read-only sub-agent."""
 
 
 class PermissionLevel(Struct, frozen=True, kw_only=True):
@@ -41,6 +41,7 @@ LEVELS: dict[Mode, PermissionLevel] = {
 _CAUSES: dict[ReadOnlyPurpose, str] = {
     "plan": "You are planning, which is read-only: put this in your plan.",
     "review": "You are reviewing, which is read-only: only report what you find.",
+    "explore": "You are a read-only sub-agent: only report what you find.",
 }
 
 

@@ -53,7 +53,7 @@ def untried_choices(matched: RuntimeMatchResult, tried: Collection[str]) -> list
     return [one for one in matched.choices if runtime_key(one.machine, one.runtime) not in tried]
 
 
-def failover_notice(choice: RuntimeChoice, failed: str, why: str) -> Notice:
-    """The notice that a run is moving from the runtime `failed` to `choice`."""
-    message = f"Going on with {choice.runtime}, as {failed} failed: {why}"
+def failover_notice(choice: RuntimeChoice, why: str) -> Notice:
+    """The notice that a run is moving to `choice`. `why` starts with the runtime that it leaves."""
+    message = f"Going on with {choice.runtime}, as {why}"
     return Notice(code="handoff", message=message, level="warning")

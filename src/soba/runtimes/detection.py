@@ -20,25 +20,28 @@ async def detect(
     *,
     search: bool = False,
     in_use: str | None = None,
+    skipping: Collection[str] = (),
 ) -> MachineOffers:
     """Probe every runtime, or `only` those, all at once. No tokens are spent.
 
     An `earlier` offer stands if its provider fails in a way that may pass. A preset that is
     named neither in `only` nor by the user is offered only if the machine has nothing else. With
     `search`, such a preset is otherwise reported as withheld. `in_use` is the runtime that a
-    session is on, which counts as something else even if it has just stopped.
+    session is on, which counts as something else even if it has just stopped. The runtimes in
+    `skipping` are not contacted, and not reported.
     """
     last = {offer.id: offer for offer in earlier}
     ids = runtime_ids(config)
     unnamed = unnamed_ids(config)
     wanted = [name for name in ids if (name not in unnamed if only is None else name in only)]
-    found = await asyncio.gather(*(probe(name, config, last.get(name)) for name in wanted))
+    probed = [name for name in wanted if name not in skipping]
+    found = await asyncio.gather(*(probe(name, config, last.get(name)) for name in probed))
     if only is None:
         can_run = (isinstance(one, RuntimeOffer) and not one.only_embeds for one in found)
-        has_other = any(can_run) or in_use in wanted
+        has_other = any(can_run) or in_use in wanted or probed != wanted
         is_bare = not (has_other or _is_set_up(config))
         if is_bare or search:
-            offers = await _preset_offers(config, unnamed)
+            offers = await _preset_offers(config, {*unnamed} - {*skipping})
             found += offers if is_bare else [_not_named(offer) for offer in offers]
     return MachineOffers(
         tuple(one for one in found if isinstance(one, RuntimeOffer)),

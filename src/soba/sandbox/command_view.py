@@ -61,6 +61,12 @@ class CommandView:
         localhost = self._backend.localhost if self._backend else "none"
         return localhost == "shared" or (localhost == "private" and not self.no_network_reason)
 
+    def with_own_network(self) -> "CommandView":
+        """A view with the same back end, for commands that must not share this one's network."""
+        other = CommandView(self._workspace)
+        other.is_probed, other._backend = self.is_probed, self._backend
+        return other
+
     def close(self) -> None:
         """Let go of the private network."""
         with self._lock:

@@ -14,6 +14,7 @@ from soba.config.hook_settings import HookSettings
 from soba.config.loader import Config
 from soba.config.runtime_registry import RUNTIMES
 from soba.core.accounting import UsageTotals
+from soba.core.builtin_tools import TASK
 from soba.core.capsule import CompactionCapsule
 from soba.core.errors import ConfigError
 from soba.core.events import Emit, Event, HostContacted, Notice
@@ -45,6 +46,9 @@ from soba.session.session_log import SessionLog
 from soba.session.session_prompt import SessionPrompt
 from soba.session.session_tools import SessionTools
 from soba.session.skills import Skills
+from soba.session.subagents.definitions import BUILT_IN, SubagentCatalogue
+from soba.session.subagents.discovery import find_subagents
+from soba.session.subagents.task_tool import TaskTool
 from soba.session.workspace_controls import WorkspaceControls
 
 if TYPE_CHECKING:
@@ -145,6 +149,7 @@ class LocalSession(
         self._instructions = instructions = Instructions(
             config, session_tools.workspace, skills, log, notify, options
         )
+        self._subagents = self._offer_subagents() if options.has_files else SubagentCatalogue({})
         hooks = options.hooks
         options = replace(options, hooks=replace(hooks, before=(skills.check_call, *hooks.before)))
         if options.access is None and (options.hook_functions or settings.hooks != HookSettings()):
@@ -167,6 +172,7 @@ class LocalSession(
             config, options.requirements, options.fallback, options.offers, options.stream, notify
         )
         selector.given = options.runtime
+        selector.starts_as_configured = options.starts_as_configured
         earlier = inherit_from._selector if inherit_from else None
         await selector.start(log.served_by, earlier, options.handoff, options.choice, chosen)
         stack.push_async_callback(selector.aclose)
@@ -180,6 +186,7 @@ class LocalSession(
             instructions,
             prompt,
             self._pending_notices,
+            self._subagents.agents,
         )
         self._environment.fit_instructions()
         if self._hooks:
@@ -415,10 +422,22 @@ class LocalSession(
         """Say what is in force and what is not imported. See `setup_report.report_setup`."""
         from soba.session.setup_report import report_setup
 
-        files = [*self._instructions.files(), *self._skills.files()]
+        files = [*self._instructions.files(), *self._skills.files(), *self._subagents.files]
         if has_command_folders(self.config.home, self._session_tools.workspace):
             files += self.commands.files()
         return report_setup(self.config, files, only_in_repository=only_in_repository)
+
+    def _offer_subagents(self) -> SubagentCatalogue:
+        """Find the sub-agents and add the `task` tool, unless the app has left that out."""
+        tools = self._session_tools
+        if not tools.is_offered(TASK):
+            return SubagentCatalogue({})
+        found = find_subagents(self.config.home, tools.workspace)
+        tools.task = TaskTool(found.agents, tools.permissions)
+        tools.task_is_wanted |= found.agents != BUILT_IN
+        for warning in found.warnings:
+            self._notify(Notice(code="agent", message=warning, level="warning"))
+        return found
 
     def _run_check(self, given: str | None) -> RunCheck | None:
         """The check of a run: the `given` command, or else the setting's, if there is either."""

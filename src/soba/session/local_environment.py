@@ -1,7 +1,9 @@
 """The surroundings of runs on this machine: a workspace, a session log and run records."""
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
+from contextlib import AbstractAsyncContextManager
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -11,7 +13,6 @@ from soba.core.clock import now
 from soba.core.errors import ModelError
 from soba.core.events import Emit, Event, HostContacted, Notice
 from soba.core.messages import ToolEffect, UserMessage
-from soba.core.protocols import ToolProtocol
 from soba.core.results import Result, set_file_reader
 from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
@@ -19,7 +20,6 @@ from soba.engine.approvals import Approvals
 from soba.engine.conversation import Conversation
 from soba.engine.read_only_notes import add_read_only_note
 from soba.engine.run import Run
-from soba.engine.run_context import AgentRuntimeContext, RunLimits
 from soba.engine.run_environment import RunEnvironment
 from soba.engine.runtime import Runtime
 from soba.routing.failover import may_fail_over
@@ -28,6 +28,8 @@ from soba.session.options import SessionOptions
 from soba.session.session_log import SessionLog
 from soba.session.session_prompt import SessionPrompt
 from soba.session.session_tools import SessionTools
+from soba.session.subagents.definitions import Subagent
+from soba.session.workspace_environment import WorkspaceEnvironment
 from soba.store.log_entries import RunEndLogEntry, RunStartLogEntry
 from soba.store.run_records import RunRecorder
 
@@ -36,9 +38,10 @@ if TYPE_CHECKING:
     from soba.core.planned_input import InputDestination
     from soba.session.job_notes import JobNotes
     from soba.session.runtime_selector import RuntimeSelector
+    from soba.session.subagents.scheduler import SubagentScheduler
 
 
-class LocalRunEnvironment(RunEnvironment):
+class LocalRunEnvironment(WorkspaceEnvironment):
     """The `RunEnvironment` of a session on this machine."""
 
     def __init__(
@@ -52,32 +55,19 @@ class LocalRunEnvironment(RunEnvironment):
         instructions: Instructions,
         prompt: SessionPrompt,
         pending_notices: list[Event],
+        agents: Mapping[str, Subagent],
     ) -> None:
         """Whatever is in `pending_notices` when a run starts is taken out and emitted."""
-        super().__init__(log.conversation, secrets, RunLimits.from_settings(config.settings))
-        if turns := options.max_turns:
-            from soba.core.app_options import lowered_turn_limit
-
-            owners = self.limits.turns if options.access else 0
-            self.limits = replace(self.limits, turns=lowered_turn_limit(owners, turns))
+        super().__init__(config, options, secrets, log, session_tools, instructions, prompt)
         self.session_id = log.id
-        self.workspace = replace_surrogates(str(config.workspace))
         self.approvals = Approvals(options.approve)
-        self.hooks = options.hooks
-        self.permissions = session_tools.permissions
         self.tracker = session_tools.tracker
-        self.budget = options.budget
-        self.before_step = options.before_step
         self.missed_runs: MissedRuns | None = None
         """The runs that took place elsewhere, which the next run adds before its task."""
-        self._config = config
-        self._options = options
-        self._log = log
         self._session_tools = session_tools
         self._selector = selector
-        self._instructions = instructions
         self._pending_notices = pending_notices
-        self._prompt = prompt
+        self._agents = agents
         self._recorder: RunRecorder | None = None
         self._first_run = False
         self._job_notes = self._create_job_notes() if log.conversation.messages else None
@@ -88,44 +78,11 @@ class LocalRunEnvironment(RunEnvironment):
         """The session's current runtime."""
         return self._selector.runtime
 
-    def fit_instructions(self) -> None:
-        """Size the instructions for the window, which a new model or a refusal can change."""
-        self._prompt.fit(self.runtime.context_window)
-
-    def system_prompt(self, tools: Collection[str]) -> str:
-        """Soba's prompt, with the instructions that fit the current window."""
-        self.fit_instructions()
-        return self._prompt.text(tools)
-
     async def update_prompt(self, conversation: Conversation, tools: Collection[str]) -> None:
-        """Fix the prompt at the first request, and from then on add notes on what changes."""
-        self.fit_instructions()
-        # The prompt is the session's, though a child run with fewer tools may be asking.
-        await self._prompt.prepare(self._tool_names())
-        if note := self._prompt.note(conversation.messages, tools):
-            conversation.add(note)
-        self._tell_of_jobs(conversation)
+        """Get the prompt ready, and add notes on what has changed, the jobs included."""
+        await super().update_prompt(conversation, tools)
+        self.tell_of_jobs(conversation, self.runtime.context_window)
         add_read_only_note(conversation, self._session_tools.permissions.read_only_for)
-
-    def tools(self) -> Sequence[ToolProtocol]:
-        """The built-in tools of the current mode, the app's, and those of MCP servers."""
-        runtime = self.runtime
-        return self._session_tools.loop_tools(runtime.context_window, runtime.edit_tool)
-
-    def agent_context(self) -> AgentRuntimeContext:
-        """The session's permissions, instructions and added tools, for an agent runtime."""
-        self.fit_instructions()
-        return AgentRuntimeContext(
-            permissions=self._session_tools.permissions,
-            instructions=self.secrets.scrub(self._instructions.for_agent(self.runtime.id)),
-            command_environment=self._session_tools.shell.command_environment(),
-            system=self._prompt.for_agent(),
-            tool_selection=self._session_tools.selection,
-            tools=lambda: self._session_tools.added_tools(self.runtime.id),
-            note_after_call=self._instructions.note_for_agent,
-            note_after_compaction=self._prompt.note_after_agent_compaction,
-            rewritten_files=self._rewritten_files,
-        )
 
     def input_destination(self) -> "InputDestination | None":
         """The workspace, unless the mode is read-only."""
@@ -140,17 +97,17 @@ class LocalRunEnvironment(RunEnvironment):
 
         if isinstance(self.runtime, ModelRuntime) and not self.runtime.request_settings.tools:
             return False
-        allowed = self._options.builtin_tools
+        allowed = self.options.builtin_tools
         return allowed is None or not {"read", "bash"}.isdisjoint(allowed)
 
     def open_record(self, run: Run, task: UserMessage) -> Emit | None:
         """Start the run's file among the run records, unless the session keeps none."""
-        if not self._options.record:
+        if not self.options.record:
             return None
-        full = self._config.settings.logging == "full"
+        full = self.config.settings.logging == "full"
         labels = {name: run.mask(value) for name, value in run.inputs.metadata.items()}
         self._recorder = RunRecorder(
-            self._config.home.runs, run.id, task.text, full=full, labels=labels
+            self.config.home.runs, run.id, task.text, full=full, labels=labels
         )
         return self._recorder.write
 
@@ -172,10 +129,10 @@ class LocalRunEnvironment(RunEnvironment):
         began = RunStartLogEntry(run.id, now(), runtime.id, runtime.model, runtime.cost_class)
         self._first_run = not self.conversation.messages
         opening = []
-        if self._options.messages and not self._log.has_begun:
+        if self.options.messages and not self._log.has_begun:
             from soba.core.app_messages import opening_messages
 
-            opening = opening_messages(self._options.messages, run.mask)
+            opening = opening_messages(self.options.messages, run.mask)
         self._log.begin_run(task.text, began, opening)
         if not self._first_run:
             for note in self._session_tools.tracker.undo_notes(self.session_id):
@@ -184,7 +141,7 @@ class LocalRunEnvironment(RunEnvironment):
             self._prompt.locate_repository()
             if news := self._prompt.note(self.conversation.messages, self._tool_names()):
                 self.conversation.add(news)
-            self._tell_of_jobs(self.conversation)
+            self.tell_of_jobs(self.conversation, runtime.context_window)
         if missed := self.missed_runs:
             from soba.session.missed_runs import catch_up
 
@@ -194,10 +151,8 @@ class LocalRunEnvironment(RunEnvironment):
         add_read_only_note(self.conversation, purpose, repeat=True)
 
     async def prepare(self) -> None:
-        """Wait for the MCP servers, whose instructions are part of the prompt."""
-        if self._session_tools.mcp:
-            await self._session_tools.mcp.ready()
-            self._prompt.set_servers(self._session_tools.mcp.instructions())
+        """Wait for the MCP servers, and let the runtimes that failed earlier be tried again."""
+        await super().prepare()
         self._selector.forget_failures()
 
     def job_outcomes(self) -> Mapping[int, ToolEffect]:
@@ -207,14 +162,35 @@ class LocalRunEnvironment(RunEnvironment):
     async def fail_over(self, run: Run, error: ModelError) -> bool:
         """Move to the next match, if the run may."""
         # A hub that has chosen the runtime also chooses the next, perhaps on another machine.
-        matched_here = bool(self._selector.requirements) and not self._options.choice
+        is_named = self.options.choice or self.options.starts_as_configured
+        matched_here = bool(self._selector.requirements) and not is_named
         allowed = may_fail_over(
             error.code,
             has_acted=run.has_acted,
             new_session=self._first_run and matched_here,
-            handoff=self._options.handoff,
+            handoff=self.options.handoff,
         )
-        return allowed and await self._selector.fail_over(str(error))
+        why = f"{self.runtime.id} failed: {error}"
+        return allowed and await self._selector.fail_over(why)
+
+    @property
+    def may_escalate(self) -> bool:
+        """Whether the session has `handoff`."""
+        return self.options.handoff
+
+    async def escalate(self, why: str) -> bool:
+        """Move to the next match, if there is one."""
+        return await self._selector.fail_over(f"{why}.")
+
+    def open_child(self, agent: str) -> AbstractAsyncContextManager[RunEnvironment]:
+        """Wait until one of the session's sub-agents may run, and open its environment."""
+        return self._scheduler.open(agent)
+
+    @cached_property
+    def _scheduler(self) -> "SubagentScheduler":
+        from soba.session.subagents.scheduler import SubagentScheduler
+
+        return SubagentScheduler(self._agents, self, self._session_tools, self._selector)
 
     async def run_ended(self, run: Run, result: Result) -> None:
         """Log the result, and warn if the run's record could not be written."""
@@ -226,21 +202,13 @@ class LocalRunEnvironment(RunEnvironment):
         if run.inputs.keep_files:
             from soba.session.kept_files import keep_files
 
-            await keep_files(self._config.home.state, self._session_tools.tracker, run, result)
+            await keep_files(self.config.home.state, self._session_tools.tracker, run, result)
         requested = None if self.runtime.model == result.model else self.runtime.model
         self._log.end_run(RunEndLogEntry(run.id, result, requested))
         if self._recorder and (failure := self._recorder.journal.failure):
-            folder = self._config.home.runs
+            folder = self.config.home.runs
             message = f"Cannot save the run's record in {folder}: {failure.strerror}."
             run.emit(Notice(code="storage", message=message, level="warning"))
-
-    def _rewritten_files(self) -> dict[str, int]:
-        messages = self.conversation.messages
-        if not any(isinstance(message, UserMessage) and message.versions for message in messages):
-            return {}
-        from soba.session.hooks.rewrites import unchanged_since_hooks
-
-        return unchanged_since_hooks(messages, self._session_tools.permissions)
 
     def _create_job_notes(self) -> "JobNotes":
         from soba.session.job_notes import JobNotes
@@ -249,10 +217,10 @@ class LocalRunEnvironment(RunEnvironment):
         show_output = not self.hooks.after
         return JobNotes(self._session_tools.jobs, self.conversation, show_output=show_output)
 
-    def _tell_of_jobs(self, conversation: Conversation) -> None:
+    def tell_of_jobs(self, conversation: Conversation, window: int) -> None:
+        """Add to the session's conversation, or a child's, notes on its jobs and their ports."""
         if not self._job_notes and self._session_tools.jobs.started:
             self._job_notes = self._create_job_notes()
-        window = self.runtime.context_window
         if self._job_notes and (note := self._job_notes.note(conversation, window)):
             conversation.add(replace(note, text=replace_surrogates(self.secrets.scrub(note.text))))
         shell = self._session_tools.shell
@@ -260,7 +228,7 @@ class LocalRunEnvironment(RunEnvironment):
             conversation.add(note)
 
     def _warn_of_exposed_private_files(self, run: Run) -> None:
-        if (settings := self._config.settings).deny_paths:
+        if (settings := self.config.settings).deny_paths:
             from soba.policy.private_file_gaps import session_gaps
 
             level = self._session_tools.permissions.level
@@ -268,6 +236,3 @@ class LocalRunEnvironment(RunEnvironment):
                 if gap not in self._reported_gaps:
                     self._reported_gaps.add(gap)
                     run.emit(Notice(code="private_files", message=gap, level="warning"))
-
-    def _tool_names(self) -> list[str]:
-        return [tool.spec.name for tool in self.tools()]

@@ -56,6 +56,8 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     stream: bool = True
     requirements: RuntimeRequirements | None = None
     """What to match the runtime against. With none, the configuration decides."""
+    starts_as_configured: bool = False
+    """Whether the settings name the first runtime, which must then meet `requirements`."""
     handoff: bool = False
     fallback: RuntimeRequirements = RuntimeRequirements()
     """What a hand-off may move to, if there are no `requirements`."""

@@ -54,47 +54,49 @@ def parse_prompt_file(text: str, codex_settings: str = "") -> PromptFile:
     Raises ToolError if it is turned off, or has a restriction that cannot be read or honoured.
     """
     written, body = split_front_matter(text)
-    fields = {_field_name(key): value for key, value in written.items()}
+    fields = {field_name(key): value for key, value in written.items()}
     if isinstance(metadata := fields.get("metadata"), dict):
-        fields = {_field_name(k): v for k, v in metadata.items() if k in _RESTRICTIONS} | fields
+        fields = {field_name(k): v for k, v in metadata.items() if k in _RESTRICTIONS} | fields
     _require_all_read(text.removesuffix(body) or "\n".join(body.split("\n")[:20]), fields)
-    if not _boolean(fields, "enabled", True) or _boolean(fields, "disabled", False):
+    if not boolean_field(fields, "enabled", True) or boolean_field(fields, "disabled", False):
         raise ToolError("Its front matter turns it off.")
     if _GUARDING_HOOKS.search(text.removesuffix(body)) and fields.get("hooks"):
         raise ToolError("Its `hooks` guard tool calls, and Soba runs only the `hooks` setting.")
-    if not (body := body.strip("\n").rstrip()) and not _text(fields.get("description")):
+    if not (body := body.strip("\n").rstrip()) and not field_text(fields.get("description")):
         raise ToolError("It is empty.")
 
-    with _reading("disallowed-tools"):
+    with reading_field("disallowed-tools"):
         entries = split_list(fields.get("disallowed-tools", ""), ", \n")
         rules = tuple(map(parse_rule, [*entries, *_tools_that_agent_lacks(fields)]))
-    with _reading("paths"):
+    with reading_field("paths"):
         validate_globs(paths := split_list(fields.get("paths", "")))
-    with _reading("arguments"):
+    with reading_field("arguments"):
         # Other tools describe each argument with a mapping.
         given = fields.get("arguments", "")
         given = given if isinstance(given, list) else [given]
         names = split_list(
-            [_text(a.get("name") if isinstance(a, dict) else a) for a in given], ", "
+            [field_text(a.get("name") if isinstance(a, dict) else a) for a in given], ", "
         )
 
-    description = _text(fields.get("description")) or _text(body.strip().partition("\n")[0])
-    description = f"{description.lstrip('# ')} {_text(fields.get('when-to-use'))}".strip()
+    description = field_text(fields.get("description")) or field_text(
+        body.strip().partition("\n")[0]
+    )
+    description = f"{description.lstrip('# ')} {field_text(fields.get('when-to-use'))}".strip()
     codex_allows = _codex_allows_model(codex_settings)
     return PromptFile(
         body=body or description,
         description=description[:_MAX_DESCRIPTION_LENGTH],
-        argument_hint=_text(fields.get("argument-hint")) or " ".join(f"[{n}]" for n in names),
+        argument_hint=field_text(fields.get("argument-hint")) or " ".join(f"[{n}]" for n in names),
         argument_names=tuple(names),
-        for_model=not _boolean(fields, "disable-model-invocation", False) and codex_allows,
-        for_user=_boolean(fields, "user-invocable", True),
+        for_model=not boolean_field(fields, "disable-model-invocation", False) and codex_allows,
+        for_user=boolean_field(fields, "user-invocable", True),
         paths=tuple(paths),
         rules=rules,
         ignored=tuple(name for name in _IGNORED_FIELDS if fields.get(name)),
     )
 
 
-def _field_name(key: str) -> str:
+def field_name(key: str) -> str:
     """Spell `disallowedTools` and `Disallowed_Tools` as `disallowed-tools`."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[_ ]", "-", key).lower()
     return _SYNONYMS.get(name, name)
@@ -102,7 +104,7 @@ def _field_name(key: str) -> str:
 
 def _require_all_read(head: str, fields: dict[str, Any]) -> None:
     """Raise ToolError if the top of a file has a restriction that is not among its `fields`."""
-    keys = list(map(_field_name, _LINE_KEY.findall(head)))
+    keys = list(map(field_name, _LINE_KEY.findall(head)))
     if not fields and re.match(r"\s*---\s*\n[\w-]+:", head):
         raise ToolError("Its front matter has no closing --- line.")
     for key in keys:
@@ -114,22 +116,24 @@ def _require_all_read(head: str, fields: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _reading(field: str) -> Iterator[None]:
+def reading_field(field: str) -> Iterator[None]:
+    """Turn a ValueError, which has the rest of a sentence, into a ToolError about `field`."""
     try:
         yield
     except ValueError as error:
         raise ToolError(f"Its `{field}` {error}.") from None
 
 
-def _boolean(fields: dict[str, Any], name: str, default: bool) -> bool:
+def boolean_field(fields: dict[str, Any], name: str, default: bool) -> bool:
+    """A field that is true or false. Raises ToolError for any other value."""
     if (value := fields.get(name, "")) == "":
         return default
-    if (word := _text(value).lower().rstrip(",;")) not in _BOOLEANS:
+    if (word := field_text(value).lower().rstrip(",;")) not in _BOOLEANS:
         raise ToolError(f"Its `{name}` must be true or false.")
     return _BOOLEANS[word]
 
 
-def _text(value: Any) -> str:
+def field_text(value: Any) -> str:
     """A field as one line of text. A list is joined, and a mapping counts as nothing."""
     parts = value if isinstance(value, list) else [value]
     text = " ".join(part for part in parts if isinstance(part, str))
@@ -138,8 +142,11 @@ def _text(value: Any) -> str:
 
 def _tools_that_agent_lacks(fields: dict[str, Any]) -> tuple[str, ...]:
     """Soba runs a forked skill in the conversation, so its subagent's limits become rules."""
-    agent = _text(fields.get("agent"))
-    if _text(fields.get("context")).lower() != "fork" or agent.lower() in ("", "general-purpose"):
+    agent = field_text(fields.get("agent"))
+    if field_text(fields.get("context")).lower() != "fork" or agent.lower() in (
+        "",
+        "general-purpose",
+    ):
         return ()
     if agent.lower() not in _READ_ONLY_AGENTS:
         raise ToolError(f"It must run as the subagent `{agent}`, whose limits Soba does not know.")
@@ -157,8 +164,8 @@ def _codex_allows_model(settings: str) -> bool:
         raise ToolError(
             f"The `policy` in its agents/openai.yaml must hold only `{implicit}` and `products`."
         )
-    with _reading("products"):
+    with reading_field("products"):
         products = split_list(policy.get("products", ""))
     if products and "codex" not in map(str.lower, products):
         raise ToolError(f"Its agents/openai.yaml limits it to {', '.join(products)}.")
-    return _boolean(policy, implicit, True)
+    return boolean_field(policy, implicit, True)

@@ -81,7 +81,7 @@ def read_source(
     except ToolError as error:
         return replace(left_out(kind, scope, name, path, workspace, str(error)), size=size)
     problem = f"It is {NOT_UTF8}. Save it as UTF-8." if "\ufffd" in text else ""
-    shown = _show_path(path, scope, workspace)
+    shown = show_path(path, scope, workspace)
     return PromptSource(kind, scope, name, path, shown, size, file, problem)
 
 
@@ -90,9 +90,7 @@ def left_out(
 ) -> PromptSource:
     """The entry for a file or a folder that cannot be used. `reason` is a clause or a sentence."""
     problem = _printable(f"{re.sub('^it', 'It', reason).removesuffix('.')}.")
-    return PromptSource(
-        kind, scope, name, path, _show_path(path, scope, workspace), problem=problem
-    )
+    return PromptSource(kind, scope, name, path, show_path(path, scope, workspace), problem=problem)
 
 
 def _read_settings(path: Path, resolve: Resolver) -> str:
@@ -102,7 +100,7 @@ def _read_settings(path: Path, resolve: Resolver) -> str:
         raise ToolError(f"Its agents/openai.yaml cannot be read: {error}.") from None
 
 
-def _show_path(path: Path, scope: Scope, workspace: Workspace) -> str:
+def show_path(path: Path, scope: Scope, workspace: Workspace) -> str:
     """Format a path. The project's are relative, even above the workspace."""
     is_relative = scope == "project"
     return _printable(

@@ -161,27 +161,27 @@ class SessionPrompt:
         return bool(self._survey) and has_shell and self._permissions.chosen_level.restricted
 
     def _current(self, tools: Collection[str]) -> PromptState:
-        survey, earlier = self._survey, self._state
+        survey, earlier, permissions = self._survey, self._state, self._permissions
         sandboxed = survey.sandboxed if survey else None
-        has_proxy = self._permissions.command_view.expects_proxy
+        has_proxy = permissions.command_view.expects_proxy
         if sandboxed is None and earlier:
             sandboxed, has_proxy = earlier.situation.sandboxed, earlier.situation.has_proxy
         described = tuple(name for name in DESCRIBED_TOOLS if name in tools)
         asking = (ASK_USER,) if ASK_USER in tools and ASK_USER not in self._app_tools else ()
         situation = Situation(
-            mode=self._permissions.mode,
+            mode=permissions.mode if permissions.chosen_level.can_write else "read-only",
             date=str(datetime.date.today()),
             sandboxed=sandboxed,
             has_proxy=has_proxy,
             timeouts=self._timeouts,
             head=survey.describe_head() if survey else "",
-            added=tuple(self._clean(str(one)) for one in self._permissions.workspace.added),
+            added=tuple(self._clean(str(one)) for one in permissions.workspace.added),
             tools=(*described, *asking),
             replaced=tuple(name for name in described if name in self._app_tools),
         )
         return PromptState(
             workspace=self._root,
-            confined=self._permissions.workspace.confined,
+            confined=permissions.workspace.confined,
             window=self._window,
             situation=situation,
             overview=earlier.overview if earlier else WorkspaceOverview(),
@@ -198,7 +198,7 @@ class SessionPrompt:
 
 
 def _narrowed(state: PromptState, tools: Collection[str]) -> PromptState:
-    """`state` without the tools that the model lacks, as a child run may."""
+    """`state` without the tools that the model lacks, as one that can call none does."""
     situation = state.situation
     kept = tuple(name for name in situation.tools if name in tools)
     if kept == situation.tools:

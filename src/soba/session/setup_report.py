@@ -10,7 +10,12 @@ from soba.config.loader import Config
 from soba.config_import.locations import find_sources
 from soba.core.setup_files import SetupFile
 
-_NOUNS = {"instructions": "instruction file", "skill": "skill", "command": "command"}
+_NOUNS = {
+    "instructions": "instruction file",
+    "skill": "skill",
+    "command": "command",
+    "agent": "sub-agent",
+}
 
 
 class SetupReport(Struct, frozen=True):
@@ -83,6 +88,7 @@ def _counted(noun: str, count: int, translate: Callable[..., str]) -> str:
         ),
         "skill": (translate("1 skill"), translate("{count} skills", count=count)),
         "command": (translate("1 command"), translate("{count} commands", count=count)),
+        "sub-agent": (translate("1 sub-agent"), translate("{count} sub-agents", count=count)),
         "hook": (translate("1 hook"), translate("{count} hooks", count=count)),
         "rule": (translate("1 rule"), translate("{count} rules", count=count)),
         "MCP server": (translate("1 MCP server"), translate("{count} MCP servers", count=count)),

@@ -22,6 +22,7 @@ _SAME_TOOLS = {
     "multiedit": ("edit",),
     "search": ("grep", "glob"),
     "plan": ("todowrite",),
+    "task": ("agent",),
 }
 _EDITING_TOOLS = ("edit", "write", "notebookedit")
 _RULE = re.compile(r"([\w*.-]+)(?:\((.*)\))?", re.DOTALL)
@@ -81,7 +82,7 @@ def parse_rule(text: str) -> ToolRule:
     if tools[0] in _EDITING_TOOLS:
         validate_globs([specifier])
         return ToolRule(text, _EDITING_TOOLS, specifier)
-    if name in ("agent", "task", "skill"):  # no runtime has these, unless an app adds one
+    if name in ("agent", "task", "skill"):  # the tool is refused whatever its argument
         return ToolRule(text, tools)
     advice = " To keep a file from being read, use denyPaths" if name == "read" else ""
     raise ValueError(f"has `{text}`, which Soba cannot enforce.{advice}".removesuffix("."))

@@ -15,7 +15,6 @@ from soba.store.journal import AppendOnlyJournal
 
 VERSION = 1
 
-_STREAMED_EVENTS = (events.TextDelta, events.ReasoningDelta, events.ToolOutput)
 _PROGRAM = re.compile(r"\s*([\w./+-]{1,60})(?:\s|$)")
 _SAFE_NAME = re.compile(r"[\w.-]{1,80}")
 
@@ -66,7 +65,8 @@ class RunRecorder:
 
     def write(self, event: events.Event) -> None:
         """Add an event to the record, which is closed after `run_finished`."""
-        if isinstance(event, _STREAMED_EVENTS) or getattr(event, "code", "") == "progress":
+        inner = event.event if isinstance(event, events.ChildEvent) else event
+        if isinstance(inner, events.PREVIEW_EVENTS) or getattr(inner, "code", "") == "progress":
             return
         fields = msgspec.to_builtins(event) if self._full else _metadata(event)
         if fields is not None:
@@ -100,6 +100,8 @@ def _metadata(event: events.Event) -> dict[str, Any] | None:
             if request.host:
                 asked["host"] = request.host
             return {"call_id": event.call_id, "request": asked}
+        case events.ChildEvent() if (inner := _metadata(event.event)) is not None:
+            return _pick(event, "call_id", "agent") | {"event": {"type": event.event.type} | inner}
         case events.HostContacted():
             return _pick(event, "call_id", "host", "port")
         case events.ApprovalResolved():
@@ -118,6 +120,7 @@ def _metadata(event: events.Event) -> dict[str, Any] | None:
             ]
             # A provider's message can quote the request.
             error = result.error and {"code": result.error.code}
+            kept |= _pick(result, "runtimes") if result.runtimes else {}
             return {"result": kept | {"error": error, "checks": checks}}
         case (
             events.RunStarted()

@@ -36,6 +36,8 @@ _ALIASES = {
     "id": "job job_id bash_id shell_id task_id session_id process_id",
     "input": "chars text data stdin",
     "eof": "close close_stdin",
+    "prompt": "task message",
+    "agent": "subagent_type agent_type agent_name subagent",
 }
 # What a model says about a call, for people. None of these asks for anything.
 _REMARKS = ("description", "explanation", "instruction", "reason", "thought", "title")

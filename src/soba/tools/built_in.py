@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from soba.core.protocols import AccompaniesTool, ToolContext, ToolProtocol, ToolResult, ToolSpec
+from soba.core.protocols import ToolContext, ToolProtocol, ToolResult, ToolSpec
 from soba.tools.argument_aliases import translate_arguments
 
 
@@ -21,7 +21,6 @@ class OfferedTool:
         self._tool = tool
         self.spec = tool.short_spec if short else tool.spec
         self.read_only = tool.read_only
-        self.offered_with = tool.offered_with if isinstance(tool, AccompaniesTool) else None
 
     def normalize_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments under the tool's own names."""

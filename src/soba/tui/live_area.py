@@ -18,6 +18,7 @@ _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 _MAX_TEXT_ROWS = 4
 _MAX_PLAN_ROWS = 4
 _MAX_CALLS = 4
+_MAX_SUBAGENTS = 10
 _MAX_SHOWN_CHARACTERS = 1500
 
 
@@ -27,6 +28,18 @@ class LiveCall:
 
     header: str
     output: str = ""
+    progress: str = ""
+    """For a sub-agent, what it is doing. It shares the header's row."""
+
+    def header_row(self, width: int) -> Row:
+        """Render the header. A sub-agent's leaves at least half of the row to its progress."""
+        if not self.progress:
+            return [("", clip(self.header, width))]
+        header = clip(self.header, max(width // 2, width - get_cwidth(self.progress) - 2))
+        return [
+            ("", header),
+            ("class:muted", clip(f"  {self.progress}", width - get_cwidth(header))),
+        ]
 
     def last_rows(self, width: int, count: int) -> list[Row]:
         """Render the end of the output, indented, on at most `count` rows."""
@@ -80,9 +93,11 @@ class LiveArea:
     def _work_rows(self, seconds: float, width: int, tall: bool) -> list[Row]:
         """A row with a spinner for each call, above its own output, and one for the activity."""
         calls = list(self.calls.values())
-        limit = _MAX_CALLS if tall else 1
+        subagents = min(_MAX_SUBAGENTS, sum(bool(call.progress) for call in calls))
+        limit = max(_MAX_CALLS, subagents) if tall else 1
         if hidden := max(0, len(calls) - limit):
-            calls.sort(key=lambda call: not call.output)  # those with something to show come first
+            # Those with something to show come first.
+            calls.sort(key=lambda call: not (call.output or call.progress))
         calls = calls[:limit]
         printing = sum(bool(call.output) for call in calls)
         share = max(1, _MAX_TEXT_ROWS // max(1, printing)) if tall else 1
@@ -92,8 +107,8 @@ class LiveArea:
         tail = _(" {seconds} s · Esc cancels", seconds=int(seconds))
         rows: list[Row] = []
         for call in calls:
-            header = clip(call.header, width - get_cwidth(tail) - 2)
-            rows.append([("class:accent", f"{spinner} "), ("", header), ("class:muted", tail)])
+            header = call.header_row(width - get_cwidth(tail) - 2)
+            rows.append([("class:accent", f"{spinner} "), *header, ("class:muted", tail)])
             rows += call.last_rows(width, share)
             tail = ""
         if hidden:

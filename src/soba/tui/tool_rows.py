@@ -1,6 +1,6 @@
 """Showing tool calls: in the live area while they run, and as a row once they have ended."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rich.text import Text
 
@@ -34,6 +34,9 @@ class _Call:
     diff_was_shown: bool = False
     output: Output | None = None
     """What Ctrl-O opens of it while it runs."""
+    child_calls: int = 0
+    child_log: list[str] = field(default_factory=list)
+    """For `task`, an account of the sub-agent's work so far."""
 
     @property
     def title(self) -> str:
@@ -68,6 +71,32 @@ class ToolRows:
             store.running.append(call.output)
         call.output.revision += 1
 
+    def add_child_event(self, child: events.ChildEvent) -> None:
+        """Update a sub-agent's one line, and the account of its work that Ctrl-O opens."""
+        from soba.core.child_progress import describe_in_full, describe_step, warning_of
+
+        if warning := warning_of(child):
+            self._writer.print_warning(warning)
+        if not (call := self._calls.get(child.call_id)):
+            return
+        event, live, store = child.event, self._live.calls[child.call_id], self._writer.outputs
+        if not call.output:
+            call.child_log.append(f"{call.subject}\n\n")
+            call.output = store.add(call.title, lambda: "".join(call.child_log))
+            call.output.opens_at_end = True
+            store.running.append(call.output)
+            live.progress = _("starting")
+        if text := describe_in_full(event):
+            call.child_log.append(text)
+            call.output.revision += 1
+        if step := describe_step(event):
+            call.child_calls += 1
+            live.progress = f"{_count_calls(call.child_calls)} · {step}"
+        elif isinstance(event, events.RunFinished):
+            live.progress = " · ".join([_count_calls(call.child_calls), _("ended")])
+        elif isinstance(event, events.Notice) and event.code == "progress":
+            live.progress = formatting.one_line(event.message, _MAX_SUBJECT_CHARACTERS)
+
     def note_diff_shown(self, call_id: str) -> None:
         """Note that a call's diff has been printed whole, for approval."""
         if call := self._calls.get(call_id):
@@ -87,6 +116,8 @@ class ToolRows:
             self._writer.outputs.running.remove(call.output)
         if result.skipped:
             self._print_header(call, ("○ ", "muted"), Text(f"  {_('skipped')}", "muted"))
+        elif call.child_log:
+            self._print_child_result(call, result)
         elif call.name not in _SHOWN_BY_THEMSELVES or result.is_error:
             self._print_result(call, result)
 
@@ -123,6 +154,19 @@ class ToolRows:
         elif subject_is_cut:
             writer.offer(output)
 
+    def _print_child_result(self, call: _Call, result: events.ToolFinished) -> None:
+        writer, output = self._writer, call.output
+        assert output
+        writer.outputs.update(output, call.title, "".join([*call.child_log, "\n", result.text]))
+        output.opens_at_end, writer.outputs.offered = False, output
+        summary = Text(f"  {_count_calls(call.child_calls)} · Ctrl-O", "muted")
+        self._print_header(call, ("● ", "bad" if result.is_error else "good"), summary, rows=1)
+        if result.is_error:
+            self._print_error(output, result.text, is_cut=False)
+        elif result.changed:
+            paths = formatting.one_line(", ".join(result.changed), _MAX_SUBJECT_CHARACTERS)
+            writer.print_clipped([(_("Changed: {paths}", paths=paths), "muted")])
+
     def _print_error(self, output: Output, text: str, *, is_cut: bool) -> None:
         rows, hidden = last_rows(text, _MAX_ERROR_LINES)
         message = "\n".join(rows)
@@ -130,19 +174,25 @@ class ToolRows:
             self._writer.offer(output, hidden)
         self._writer.print_text(message[-_MAX_ERROR_CHARACTERS:], "bad", "  ")
 
-    def _print_header(self, call: _Call, mark: tuple[str, str], summary: Text) -> bool:
-        """Print a call on at most two rows, and say whether that lost any of its subject."""
+    def _print_header(
+        self, call: _Call, mark: tuple[str, str], summary: Text, rows: int = 2
+    ) -> bool:
+        """Print a call on at most so many `rows`, and say whether that lost any of its subject."""
         terminal = self._writer.terminal
         subject = formatting.one_line(call.subject, _MAX_SUBJECT_CHARACTERS)
         line = Text.assemble(
             mark, plain_text(formatting.one_line(call.name, 80), "bold"), plain_text(f" {subject}")
         )
-        room = max(10, 2 * terminal.width - 2 - summary.cell_len)
+        room = max(10, rows * terminal.width - 2 - summary.cell_len)
         is_cut = line.cell_len > room or len(call.subject) > _MAX_SUBJECT_CHARACTERS
         line.rstrip()
         line.truncate(room, overflow="ellipsis")
         terminal.print(line + summary, wrap=False)
         return is_cut or "\n" in call.subject.strip()
+
+
+def _count_calls(count: int) -> str:
+    return _("1 call") if count == 1 else _("{count} calls", count=count)
 
 
 def last_rows(text: str, count: int) -> tuple[list[str], int]:

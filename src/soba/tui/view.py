@@ -15,7 +15,13 @@ from soba.tui.terminal import Terminal
 from soba.tui.tool_rows import ToolRows
 
 _QUESTION_ROWS = 8
-_RECEIPT_STYLES = {"changed": "accent", "passed": "good", "failed": "bad", "unchecked": "warning"}
+_RECEIPT_STYLES = {
+    "runtime": "muted",
+    "changed": "accent",
+    "passed": "good",
+    "failed": "bad",
+    "unchecked": "warning",
+}
 
 
 class View(ScrollbackWriter):
@@ -67,6 +73,8 @@ class View(ScrollbackWriter):
                 self._reset_activity()
             case events.Notice():
                 self._show_notice(event)
+            case events.ChildEvent():
+                self._tools.add_child_event(event)
             case events.RunStarted():
                 self._reset_activity()
             case events.RunFinished():
@@ -158,6 +166,8 @@ class View(ScrollbackWriter):
             )
             self.print_text(offer, "accent")
         else:
+            if notice.code == "handoff":
+                self._live.plan = ()  # it was the last runtime's
             # A job can end in the middle of a reply, whose Markdown must then go on.
             if notice.code not in ("job_ended", "command_stopped"):
                 self._end_stream()

@@ -126,6 +126,11 @@ def render(capsule: CompactionCapsule, *, can_recall: bool) -> str:
     return "\n\n".join(parts)
 
 
+def labelled_words(text: str) -> str:
+    """The user's words in denying a call or answering a question, with a label that says which."""
+    return text if text.startswith(ANSWER_LABEL) else _DENIAL_LABEL + text
+
+
 def truncate_for_json(text: str, max_bytes: int) -> str:
     """Cut out the middle of `text`, so that it fits in `max_bytes` once escaped for JSON."""
     room = max_bytes
@@ -142,8 +147,7 @@ def _render_entry(entry: Any) -> str:
     match entry:
         case RetainedUserMessage(text, answered, denial):
             tag = "<user answered>" if answered else "<user>"
-            label = _DENIAL_LABEL if denial and not text.startswith(ANSWER_LABEL) else ""
-            return f"{tag}\n{label}{text}\n</user>"
+            return f"{tag}\n{labelled_words(text) if denial else text}\n</user>"
         case ReceiptCheck(command, code):
             outcome = "did not finish" if code is None else f"exit {code}"
             return f"$ {_escape_line(command)}  [{outcome}]"

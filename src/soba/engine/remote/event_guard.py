@@ -6,7 +6,15 @@ import msgspec
 from msgspec.structs import replace
 
 from soba.core.errors import ToolError
-from soba.core.events import Emit, Event, ReasoningDelta, RunFinished, TextDelta
+from soba.core.events import (
+    PREVIEW_EVENTS,
+    ChildEvent,
+    Emit,
+    Event,
+    ReasoningDelta,
+    RunFinished,
+    TextDelta,
+)
 from soba.core.results import RunError
 from soba.core.text import head_and_tail
 from soba.engine.run import RunOutcome
@@ -29,6 +37,8 @@ class EventSizeGuard:
 
     def add(self, event: Event) -> None:
         """Pass an event on. If it must be left out, the run fails as `bad_events`."""
+        if isinstance(event, ChildEvent) and isinstance(event.event, PREVIEW_EVENTS):
+            return  # a hub would store each in a row of its own, and a later event has the text
         if isinstance(event, TextDelta | ReasoningDelta):
             self._preview_bytes += len(msgspec.json.encode(event.text))
             if self._preview_bytes > _ENDLESS_REPLY_BYTES:

@@ -15,7 +15,7 @@ from soba.core.results import Result, Usage
 from soba.engine.receipt_builder import RunReceiptBuilder
 
 _SHELL_TOOLS = ("bash", "Bash", "exec_command")
-_RELEVANT_EVENTS = ("routed", "message", "usage", "tool_started", "tool_finished")
+_RELEVANT_EVENTS = ("routed", "message", "usage", "tool_started", "tool_finished", "child_event")
 
 
 class _EventFields(Struct):
@@ -36,6 +36,7 @@ class _EventFields(Struct):
     runtime: str = ""
     model: str = ""
     cost_class: str = ""
+    event: "_EventFields | None" = None
 
 
 class PartialReceipt:
@@ -50,6 +51,8 @@ class PartialReceipt:
         self._estimated = earlier.cost_estimated
         self._effects: list[ToolEffect] = []
         self._open_commands: dict[str, str] = {}
+        self._child_calls: set[str] = set()
+        """The calls whose sub-agents' own calls have been counted."""
 
     def add(self, event: Event) -> None:
         """Count an event."""
@@ -119,7 +122,10 @@ class PartialReceipt:
             case "tool_started" if event.name in _SHELL_TOOLS:
                 if isinstance(command := event.arguments.get("command"), str):
                     self._open_commands[event.call_id] = command
-            case "tool_finished":
+            case "child_event" if (inner := event.event) and inner.type.startswith("tool_"):
+                self._add(replace(inner, call_id=f"{event.call_id}/{inner.call_id}"))
+                self._child_calls.add(event.call_id)
+            case "tool_finished" if event.call_id not in self._child_calls:
                 self._effects.append(_effect_of(event, self._open_commands.pop(event.call_id, "")))
 
 

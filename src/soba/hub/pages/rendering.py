@@ -77,6 +77,7 @@ _templates.filters.update(
     escape_controls=escape_control_characters,
     inline_code=markup.render_inline_code,
     markdown=markup.render_markdown,
+    runtime_lines=formatting.runtime_lines,
     thousands="{:,}".format,
     time_ago=_time_ago,
     tokens=formatting.tokens,

@@ -8,6 +8,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from soba.core import events, formatting
+from soba.core.child_progress import describe_in_full
 from soba.core.messages import PlanStep
 from soba.engine.conversation import INTERRUPTED, NOT_STARTED
 from soba.hub import event_log, tables
@@ -40,6 +41,7 @@ _ShownEvent = (
     | events.CompactionFinished
     | events.Notice
     | events.Routed
+    | events.ChildEvent
 )
 _decoder: msgspec.json.Decoder[_ShownEvent] = msgspec.json.Decoder(_ShownEvent)
 
@@ -96,6 +98,8 @@ class CallStep(Struct):
     """The exit code, the lines that changed, or how much was read."""
     output: Excerpt = Excerpt()
     is_diff: bool = False
+    has_child: bool = False
+    """Whether `output` is an account of a sub-agent's work."""
 
 
 Step = TextStep | NoticeStep | PlanUpdateStep | CallStep
@@ -202,6 +206,9 @@ class _StepBuilder:
                 self._start_call(seq, event)
             case events.ToolOutput() if call := self._calls.get(event.call_id):
                 call.output = _end_of(call.output.text + event.text, call.output.left_out)
+            case events.ChildEvent() if call := self._calls.get(event.call_id):
+                steps = call.output.text + describe_in_full(event.event)
+                call.output, call.has_child = _end_of(steps, call.output.left_out), True
             case events.ApprovalRequested() if call := self._calls.get(event.call_id):
                 call.outcome = "waiting"
                 if event.request.host:  # its answer is about one connection, and not the call
@@ -266,6 +273,8 @@ class _StepBuilder:
             call.detail = "+{} −{}".format(*formatting.count_changed_lines(event.diff))
             call.output = start_of(formatting.diff_body(event.diff), MAX_OUTPUT_CHARACTERS, seq)
             call.is_diff = True
+        elif call.has_child:
+            call.output = _end_of(f"{call.output.text}\n{event.text}", call.output.left_out)
         elif call.is_command:
             call.detail = f"exit {event.exit_code}" if event.exit_code else ""
             call.output = _end_of(event.text, seq=seq)

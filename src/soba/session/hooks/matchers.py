@@ -21,6 +21,7 @@ _NAMES_FOR_HOOKS = {
     "web_fetch": "WebFetch",
     "web_search": "WebSearch",
     "plan": "TodoWrite",
+    "task": "Agent",
 }
 
 
@@ -34,6 +35,8 @@ class HookMatcher:
         self._pattern = None
         if _LIST_OF_NAMES.fullmatch(text):
             self._names = {name.strip() for name in re.split("[|,]", text)}
+            if "Task" in self._names:  # Claude Code's earlier name for the tool
+                self._names.add("Agent")
             return
         try:
             self._pattern = re.compile("" if text == "*" else text)

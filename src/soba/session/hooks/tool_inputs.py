@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from soba.core.builtin_tools import TASK_DESCRIPTION
 from soba.core.errors import ToolError
 from soba.engine.user_hooks import HookedCall
 from soba.sandbox.workspace import Workspace
@@ -68,6 +69,8 @@ def tool_inputs(call: HookedCall, workspace: Workspace) -> list[ToolInput]:
                 whole = f"{workspace.locate(before + dots)}/{after}"
         return os.path.normpath(whole)
 
+    if call.tool and call.tool.spec.description.startswith(TASK_DESCRIPTION):  # not an app's `task`
+        return [_renamed("Agent", call.arguments, {"agent": "subagent_type"})]
     if call.tool and not is_built_in(call):
         return [ToolInput(call.name, call.arguments, dict)]
     if call.name == "apply_patch":

@@ -15,7 +15,6 @@ class JobsTool:
     """The tool that lists jobs, reads their output, waits for them, sends input and stops them."""
 
     read_only = False
-    offered_with = "bash"
     short_spec = ToolSpec(
         "jobs",
         "Manage background commands.",

@@ -1,7 +1,7 @@
 """The MCP servers of one session."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
@@ -62,11 +62,16 @@ class McpServers:
         """The running servers' tools, or in read-only mode only those that change nothing."""
         return [tool for server in self._servers for tool in self._tools_of(server)]
 
-    def loop_tools(self) -> Sequence[ToolProtocol]:
+    def loop_tools(
+        self, allows: Callable[[ToolProtocol], bool] | None = None
+    ) -> Sequence[ToolProtocol]:
         """What Soba's loop offers: `tools`, or if they are many, two that find and call them.
 
-        Once it is those two, it stays so, whatever the mode and the servers' lists become.
+        Once it is those two, it stays so, whatever the mode and the servers' lists become. A
+        sub-agent gets only the tools that it `allows`.
         """
+        if allows:
+            return self._narrowed_loop_tools(allows)
         if self._search_tools or len(self._all_tools()) <= _MAX_DIRECT_TOOLS:
             return self._search_tools or self.tools()
         from soba.tools.mcp.tool_search import McpCallTool, McpSearchTool
@@ -76,6 +81,18 @@ class McpServers:
         if self._starting.done():
             self._search_tools = pair
         return pair
+
+    def _narrowed_loop_tools(
+        self, allows: Callable[[ToolProtocol], bool]
+    ) -> Sequence[ToolProtocol]:
+        def tools() -> list[McpTool]:
+            return list(filter(allows, self.tools()))
+
+        if len(tools()) <= _MAX_DIRECT_TOOLS:
+            return tools()
+        from soba.tools.mcp.tool_search import McpCallTool, McpSearchTool
+
+        return [McpSearchTool(tools), McpCallTool(tools)]
 
     def instructions(self) -> list[tuple[str, str]]:
         """Each running server's name, with its instructions and resources for the prompt.

@@ -1,5 +1,6 @@
 """The names of Codex's built-in tools, and aliases for app tools that would clash with them."""
 
+from soba.core.builtin_tools import TASK_DESCRIPTION
 from soba.core.questions import ASK_USER_DESCRIPTION
 from soba.runtimes.agents.codex.rpc import Json
 
@@ -26,9 +27,10 @@ def to_codex_name(tool: str) -> str:
 def essential_tools(tools: list[Json]) -> list[Json]:
     """The tools whose change is worth a new thread, as a resumed one keeps its first list.
 
-    Soba's `ask_user` is not: it comes and goes with the terminal.
+    Soba's `ask_user` is not: it comes and goes with the terminal. Nor is its `task`.
     """
-    return [tool for tool in tools if tool["description"] != ASK_USER_DESCRIPTION]
+    optional = (ASK_USER_DESCRIPTION, TASK_DESCRIPTION)
+    return [tool for tool in tools if not tool["description"].startswith(optional)]
 
 
 def from_codex_name(name: str) -> str:

@@ -1,0 +1,1 @@
+"""Sub-agents: their definitions, the `task` tool, and the environment of their runs."""
