@@ -1,4 +1,4 @@
-"""One suite of scenarios for the real Claude Code, the real Codex and Soba's own loop."""
+"""One suite of scenarios for the real Claude Code, Codex and opencode, `soba acp` and the loop."""
 
 import asyncio
 import base64
@@ -11,7 +11,7 @@ import pexpect
 import pytest
 
 import soba
-from support import claude_code, codex, own_loop
+from support import claude_code, codex, opencode, own_loop, soba_acp
 from support.command import cli, of_type, terminal
 from support.screen import F2, Screen
 
@@ -21,7 +21,15 @@ PIXEL = base64.b64decode(
 )
 
 
-@pytest.fixture(params=[claude_code, codex, own_loop], ids=["claude-code", "codex", "own-loop"])
+@pytest.fixture(
+    params=[
+        pytest.param(claude_code, id="claude-code"),
+        pytest.param(codex, id="codex"),
+        pytest.param(own_loop, id="own-loop"),
+        pytest.param(opencode, id="opencode", marks=pytest.mark.slow),
+        pytest.param(soba_acp, id="soba-acp", marks=pytest.mark.slow),
+    ]
+)
 def agent(request, monkeypatch):
     with request.param.Harness(monkeypatch) as harness:
         yield harness
@@ -108,14 +116,14 @@ def test_a_cancel_leaves_no_orphan_and_the_session_continues(agent, workspace):
 def test_a_plans_limit(agent):
     agent.play(agent.plan_limit())
     error = run(agent)[1].error
-    assert error.code == ("quota" if agent.runtime == "lab" else "plan_limit")
+    assert error.code == ("plan_limit" if agent.runtime in ("claude-code", "codex") else "quota")
 
 
 def test_signed_out(agent):
     agent.sign_out()
-    with pytest.raises(soba.ConfigError, match="login"):
+    with pytest.raises(soba.ConfigError, match="login|sign in"):
         run(agent)
-    with pytest.raises(soba.NoRuntime, match="login"):
+    with pytest.raises(soba.NoRuntime, match="login|sign in"):
         soba.run("task", runtimes=[agent.runtime], accept=["subscription", "own-key", "local"])
     assert not agent.server.requests
 

@@ -8,7 +8,7 @@ from acp import schema
 
 from soba.acp.update_queue import SessionUpdate
 from soba.config.endpoint import ProviderEndpoint
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.config.settings import Mode
 from soba.core.errors import ConfigError
 from soba.core.models import Reasoning
@@ -67,7 +67,8 @@ class SessionConfigOptions:
         if self._listings:
             await asyncio.wait(self._listings, timeout=_LISTING_TIMEOUT_SECONDS)
         self._responded = True
-        self._listings += [asyncio.create_task(list_agent_models(name)) for name in RUNTIMES]
+        agents = runtime_entries(config.settings)
+        self._listings += [asyncio.create_task(list_agent_models(name)) for name in agents]
         # Editors that predate configuration options know only `modes`.
         modes = [schema.SessionMode(id=m, name=m, description=text) for m, text in _CHOICES.items()]
         return {

@@ -103,6 +103,8 @@ class ToolCallView:
         shown = self._diff_fields(result.diff)
         if not shown["content"]:
             shown = {"content": [_code_content(result.text)]}
+        if result.exit_code is not None:
+            shown["raw_output"] = {"exit_code": result.exit_code}
         failed = result.is_error or result.exit_code
         return schema.ToolCallProgress(
             tool_call_id=self._id, status="failed" if failed else "completed", **shown

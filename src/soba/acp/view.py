@@ -87,7 +87,9 @@ class View:
                 self._streams.clear()
                 self._progress = ""
                 receipt = formatting.receipt(result, quote=code_span)
-                self.send_message("\n".join(f"- {line}" for line, _kind in receipt))
+                lines = "\n".join(f"- {line}" for line, _kind in receipt)
+                # A Soba that drives this one has a receipt of its own, and leaves this out.
+                self.send_message(lines, meta={"soba": "receipt"})
                 # A stop reason carries no message. A failure's is sent in the request's error.
                 if result.error and result.status in ("limit", "stalled"):
                     self._send_notice("warning", result.error.message)
@@ -146,11 +148,12 @@ class View:
             label = "**Warning:** " if level == "warning" else ""
             self.send_message(f"> {label}{message}")
 
-    def send_message(self, markdown: str) -> None:
+    def send_message(self, markdown: str, meta: dict[str, Any] | None = None) -> None:
         """Send a message from Soba itself, padded for editors that run messages together."""
         if markdown:
             text = schema.TextContentBlock(text=f"\n\n{markdown}\n\n")
-            self._send(schema.AgentMessageChunk(content=text, message_id=uuid.uuid4().hex))
+            key = uuid.uuid4().hex
+            self._send(schema.AgentMessageChunk(content=text, message_id=key, field_meta=meta))
 
 
 def _parse_arguments(text: str) -> dict[str, Any]:

@@ -27,6 +27,8 @@ _ACTIONS = {
     "schema": (),
 }
 
+_NAMED_ENTRIES = ("defaultModels.", "languageServers.", "acpAgents.")
+
 
 def main(arguments: list[str]) -> int:
     """Run `soba config` with its arguments, and return the exit code."""
@@ -148,5 +150,5 @@ def _require_known(key: str) -> None:
             "To change one folder's setting, run there: soba config set --here KEY VALUE"
         )
     known = [*setting_names.DEFAULTS, *setting_names.SECTIONS, *setting_names.ALIASES]
-    if key not in known and not key.startswith(("defaultModels.", "languageServers.")):
+    if key not in known and not key.startswith(_NAMED_ENTRIES):
         raise ConfigError(f"There is no setting `{key}`.{did_you_mean(key, known)}")

@@ -23,7 +23,7 @@ from soba.cli.doctor_live_report import (
 from soba.cli.output import print_json
 from soba.config.credentials import known_secrets
 from soba.config.loader import Config
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.core.errors import SobaError
 from soba.core.events import Event, Notice
 from soba.core.text import strip_control_characters
@@ -57,7 +57,7 @@ class LiveDoctor:
     async def _build_report(self) -> LiveReport:
         resolved = await resolve_runtime(self._config)
         why_missing = "Not tried."
-        if resolved.id in RUNTIMES:
+        if resolved.id in runtime_entries(self._config.settings):
             from soba.cli.doctor_live_agent import try_agent
 
             plan, found, spent = await try_agent(self._config, resolved, self._announce, self._note)

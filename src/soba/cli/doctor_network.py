@@ -3,7 +3,7 @@
 import msgspec
 
 from soba.config.host_entries import parse_entry
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.config.settings import Settings
 from soba.policy.hosts import closed_network_reason
 from soba.policy.modes import LEVELS
@@ -50,7 +50,7 @@ def check_network(
             notes.append("No port is published while the network is closed.")
     if not has_proxy and level.restricted and level.can_write:
         notes.append("web_fetch still follows network.allow.")
-    for runtime in RUNTIMES.values():
+    for runtime in runtime_entries(settings).values():
         if level.restricted and (allow or settings.runtime == runtime.id):
             how = "have no network in its sandbox" if runtime.sandboxes_commands else "ask first"
             notes.append(f"Under {runtime.name}, network.allow is not applied: its commands {how}.")

@@ -45,6 +45,7 @@ def check_private_files(config: Config, backend: str) -> PrivateFilesReport:
     if backend != "none":
         report.gaps += [private_file_gaps.ESCALATION_GAP, private_file_gaps.RUNNING_COMMAND_GAP]
     report.gaps += private_file_gaps.RUNTIME_GAPS.values()
+    report.gaps += map(private_file_gaps.acp_agent_gap, settings.acp_agents)
     report.gaps.append("Git's history still shows the ones that are tracked.")
     return report
 

@@ -12,7 +12,7 @@ from soba.config import provider_editing
 from soba.config.loader import Config
 from soba.config.presets import built_in_id
 from soba.config.providers import EMBEDDED, VENDORS, all_providers
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.config.settings import ProviderDefinition
 from soba.config.user_file import editing_settings, set_setting
 from soba.config.validation import convert_or_raise
@@ -28,9 +28,10 @@ _MAX_ATTEMPTS = 3
 
 def run_setup_wizard(config: Config) -> None:
     """Ask who should serve the model, and for a key if one is needed, and save the answers."""
+    agents = runtime_entries(config.settings)
     choices = {
         offer.id: f"{offer.name}, which is on this machine ({offer.cost_class})"
-        for offer in asyncio.run(detect(config, RUNTIMES)).offers
+        for offer in asyncio.run(detect(config, agents)).offers
     }
     for provider in all_providers(config.settings.registry).values():
         if vendor := VENDORS.get(built_in_id(provider)):
@@ -46,7 +47,7 @@ def run_setup_wizard(config: Config) -> None:
 
     if chosen == _CUSTOM_PROVIDER_ID:
         _set_up_custom_endpoint(config)
-    elif chosen in RUNTIMES:
+    elif chosen in agents:
         with editing_settings(config.home) as content:
             set_setting(content, "runtime", chosen, "The set-up")
     else:

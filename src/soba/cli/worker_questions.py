@@ -12,7 +12,6 @@ from soba.cli.hub import amount
 from soba.cli.worker_terms import NOTHING_PAIRED, ask, ask_yes_or_no, say
 from soba.config.loader import Config
 from soba.config.providers import EMBEDDED
-from soba.config.runtime_registry import RUNTIMES
 from soba.core.errors import ConfigError
 from soba.core.formatting import plural
 from soba.core.offers import Access, RuntimeOffer
@@ -108,7 +107,7 @@ def _ask_to_share(offer: RuntimeOffer) -> bool:
     }.get(offer.cost_class, "is metered: you pay for what the app uses")
     print()
     say(f"{offer.name} ({shown}) {cost}." if shown else f"{offer.name} {cost}.")
-    if offer.id in RUNTIMES:
+    if offer.family == "agent":
         print(terms.agent_warning(offer.id))
     return ask_yes_or_no(f"Let the app use {offer.name}?", default=_is_local_model(offer))
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from soba.config.home import HomePaths
 from soba.config.loader import load
 from soba.config.providers import all_providers
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError
 from soba.core.text import escape_control_characters
@@ -59,7 +59,8 @@ def ask_yes_or_no(question: str, *, default: bool) -> bool:
 
 def check_runtimes(names: Iterable[str]) -> None:
     """Raise ConfigError unless each name is a runtime's."""
-    known = [*RUNTIMES, *all_providers(load("~").settings.registry), "custom"]
+    settings = load("~").settings
+    known = [*runtime_entries(settings), *all_providers(settings.registry), "custom"]
     for name in names:
         if name not in known:
             raise ConfigError(f"There is no runtime `{name}`.{did_you_mean(name, known)}")
@@ -87,12 +88,14 @@ def checked_folder(home: HomePaths, given: str | None) -> str:
 
 def agent_warning(name: str) -> str:
     """What the owner must know before granting an agent."""
-    return f"{RUNTIMES[name].grant_warning} Its vendor's terms restrict use by third parties."
+    entry = runtime_entries(load("~").settings)[name]
+    return f"{entry.grant_warning} Its vendor's terms restrict use by third parties."
 
 
 def confirm_agents(names: Iterable[str], refusal: str) -> None:
     """Warn of each agent among `names`. At a terminal, raise ConfigError unless it is confirmed."""
-    for name in dict.fromkeys(name for name in names if name in RUNTIMES):
+    agents = runtime_entries(load("~").settings)
+    for name in dict.fromkeys(name for name in names if name in agents):
         print(agent_warning(name))
         if sys.stdin.isatty() and not ask_yes_or_no("Grant it?", default=False):
             raise ConfigError(refusal)

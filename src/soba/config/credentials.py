@@ -1,6 +1,7 @@
 """Saved API keys, and the collection of every secret that must be masked in output."""
 
 import re
+from collections.abc import Iterable
 from itertools import pairwise
 
 from msgspec import Struct
@@ -142,13 +143,22 @@ def _secrets_in_settings(settings: Settings) -> list[str | None]:
         *(part for address in filter(None, addresses) for part in _secrets_in_url(address)),
     ]
     for server in settings.mcp_servers.values():
-        words = [part for word in server.args for part in word.split("=", 1)]
-        flags = (pair for pair in pairwise(words) if re.fullmatch(_SECRET_FLAG, pair[0]))
-        for name, value in (*server.env.items(), *server.headers.items(), *flags):
-            if _is_secret_name(name):
-                references = re.findall(r"\$\{(?:env:)?(\w+)", value)
-                found += map(env_value, references) if references else [value.rpartition(" ")[2]]
+        found += _secrets_of_program(server.args, [*server.env.items(), *server.headers.items()])
         found += _secrets_in_url(server.url or "")
+    for agent in settings.acp_agents.values():
+        found += _secrets_of_program(agent.args, agent.env.items())
+    return found
+
+
+def _secrets_of_program(args: Iterable[str], named: Iterable[tuple[str, str]]) -> list[str | None]:
+    """The secrets among a program's arguments, and among its variables or headers."""
+    found: list[str | None] = []
+    words = [part for word in args for part in word.split("=", 1)]
+    flags = (pair for pair in pairwise(words) if re.fullmatch(_SECRET_FLAG, pair[0]))
+    for name, value in (*named, *flags):
+        if _is_secret_name(name):
+            references = re.findall(r"\$\{(?:env:)?(\w+)", value)
+            found += map(env_value, references) if references else [value.rpartition(" ")[2]]
     return found
 
 

@@ -131,6 +131,10 @@ def load(
             f"{local}: `{timeout}` exceeds `bashMaxTimeoutSeconds`, so it is {ceiling}."
         )
     settings, additions = split_additions(msgspec.convert(values, Settings))
+    if settings.acp_agents:
+        from soba.config.acp_agents import require_distinct_ids
+
+        require_distinct_ids(settings)
     return Config(
         settings=settings,
         sources=sources,

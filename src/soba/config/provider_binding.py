@@ -12,7 +12,7 @@ from soba.config.layers import ConfigLayer, merge_layers
 from soba.config.presets import PRESET_IDS, Preset
 from soba.config.provider_traits import may_be_gateway, traits_for
 from soba.config.providers import AD_HOC, all_providers, built_in_providers
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import agent_ids
 from soba.config.settings import ProviderDefinition, ProviderRegistry
 
 
@@ -49,7 +49,8 @@ def allows_preset_prefixes(
 
     If they select no provider and give no key, that is left to the automatic selection.
     """
-    if any(values.get("baseUrl") or values.get("runtime") in RUNTIMES for values in layers):
+    agents = agent_ids(*layers)
+    if any(values.get("baseUrl") or values.get("runtime") in agents for values in layers):
         return False
     named = {name for values in layers if (name := named_provider(values, known))}
     if not named and any(values.get("apiKey") for values in layers):
@@ -65,7 +66,8 @@ def correct_case_of_ids(layers: list[ConfigLayer]) -> None:
     registries = (layer.values.get("registry", {}) for layer in layers)
     custom = [entry["id"] for one in registries for entry in one.get("customProviders", ())]
     taken = PRESET_IDS & {name.lower() for name in custom}
-    known = {*(built_in_providers().keys() - taken), *RUNTIMES, AD_HOC, *custom}
+    agents = agent_ids(*(layer.values for layer in layers))
+    known = {*(built_in_providers().keys() - taken), *agents, AD_HOC, *custom}
     for values, key in uses:
         if len(found := [name for name in known if name.lower() == values[key].lower()]) == 1:
             values[key] = found[0]

@@ -14,7 +14,7 @@ from soba.config.layers import ConfigLayer
 from soba.config.presets import PRESET_IDS
 from soba.config.provider_binding import allows_preset_prefixes, correct_case_of_ids, named_provider
 from soba.config.providers import AD_HOC, EMBEDDED, all_providers, built_in_providers
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import RUNTIMES, agent_ids, how_to_add
 from soba.config.setting_names import ALIASES
 from soba.config.settings import ProviderDefinition, ProviderRegistry
 from soba.config.user_file import editing_settings, remove_setting, set_setting
@@ -33,6 +33,8 @@ def add(home: HomePaths, provider: ProviderDefinition, *, activate: bool) -> lis
     if provider.id in (*_RESERVED_IDS, *RUNTIMES):
         raise ConfigError(f"The id `{provider.id}` is Soba's own. Choose another.")
     with editing_settings(home) as content:
+        if provider.id.lower() in map(str.lower, agent_ids(content) - RUNTIMES.keys()):
+            raise ConfigError(f"The id `{provider.id}` is in your `acpAgents`. Choose another.")
         own = _custom_providers(home, content)
         if any(entry["id"] == provider.id for entry in own):
             raise ConfigError(
@@ -104,9 +106,10 @@ def set_user_setting(home: HomePaths, key: str, value: Any) -> list[str]:
                     notes.append(f"`{other}` is removed, as it named another provider.")
         if ALIASES.get(key, key) in ("provider", "runtime") and isinstance(value, str):
             with contextlib.suppress(ConfigError):  # a broken file must stay open to repair
-                ids = [*_known_providers(home, content), *RUNTIMES, AD_HOC]
+                ids = [*_known_providers(home, content), *agent_ids(content), AD_HOC]
                 if value not in ids:
-                    notes.append(f"There is no {key} `{value}` yet.{did_you_mean(value, ids)}")
+                    hint = how_to_add(value) or did_you_mean(value, ids)
+                    notes.append(f"There is no {key} `{value}` yet.{hint}")
     return notes
 
 
@@ -178,7 +181,7 @@ def _save_outgoing_key(home: HomePaths, successor: str) -> list[str]:
     """
     content = read_json_object(home.config_file) or {}
     active, address = _provider_and_address(home, content)
-    if not active or address or active in (successor, *RUNTIMES):
+    if not active or address or active in (successor, *agent_ids(content)):
         return []
     key = _validated(home, content).get("apiKey")
     if not key or saved_keys(home).get(active) == key:
@@ -192,9 +195,9 @@ def _save_outgoing_key(home: HomePaths, successor: str) -> list[str]:
 def _agent_keys(values: dict[str, Any]) -> list[str]:
     """The file's settings that select an agent runtime, which would outrank any provider."""
     prefix, slash, _ = str(values.get("model", "")).partition("/")
-    keys = ["runtime"] if values.get("runtime") in RUNTIMES else []
+    keys = ["runtime"] if values.get("runtime") in agent_ids(values) else []
     # Beside such a `runtime`, a model with no prefix is that agent's.
-    if prefix in RUNTIMES or (keys and not slash):
+    if prefix in agent_ids(values) or (keys and not slash):
         keys.append("model")
     return keys
 

@@ -134,6 +134,15 @@ class LanguageServerSettings(SettingsSection, frozen=True, kw_only=True, omit_de
             raise ValueError('Give at least one of `extensions`, such as [".py"]')
 
 
+class AcpAgentSettings(SettingsSection, frozen=True, omit_defaults=True):
+    """An agent that speaks the Agent Client Protocol. A preset needs no `command`."""
+
+    command: Name | None = None
+    args: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    cost_class: Literal["local", "subscription", "own-key"] = "own-key"
+
+
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
@@ -185,6 +194,7 @@ class Settings(SettingsSection, frozen=True):
     hooks: HookSettings = HookSettings()
     mcp_servers: dict[str, McpServerSettings] = {}
     language_servers: dict[str, LanguageServerSettings] = {}
+    acp_agents: dict[str, AcpAgentSettings] = {}
     compaction: CompactionSettings = CompactionSettings()
     compact_threshold_tokens: Positive | None = 200000
     session_dir: Text | None = None

@@ -61,6 +61,10 @@ def validate_settings(written: dict[str, Any], place: str) -> tuple[dict[str, An
         settings = convert_or_raise(values, Settings, place)
     if providers := settings.registry.custom_providers:
         validate_providers(providers, values["registry"]["customProviders"], place)
+    if settings.acp_agents:
+        from soba.config.acp_agents import validate_agents
+
+        validate_agents(settings.acp_agents, place)
     if settings.deny_paths:
         from soba.config.path_patterns import validate_patterns
 

@@ -1,5 +1,6 @@
 """Where `denyPaths` is not enforced, in sentences for `soba doctor` and a session's warnings."""
 
+from soba.config.runtime_registry import ACP_PRESETS
 from soba.config.settings import Settings
 from soba.policy.modes import PermissionLevel
 
@@ -33,6 +34,16 @@ BACKEND_GAPS = {
 }
 
 
+def acp_agent_gap(agent_id: str) -> str:
+    """The gap under one of the agents in `acpAgents`."""
+    if name := ACP_PRESETS.get(agent_id):
+        return (
+            f"{name} runs commands with no sandbox, so those that you allow can read and change "
+            "private files. Its file tools refuse them."
+        )
+    return f"{agent_id} can read and change private files in any call that it does not ask about."
+
+
 def session_gaps(settings: Settings, level: PermissionLevel, runtime: str) -> list[str]:
     """List the gaps that come from a run's mode, its runtime and the MCP servers."""
     gaps = []
@@ -40,6 +51,8 @@ def session_gaps(settings: Settings, level: PermissionLevel, runtime: str) -> li
         gaps.append(FULL_MODE_GAP)
     elif runtime in RUNTIME_GAPS:
         gaps.append(RUNTIME_GAPS[runtime])
+    elif runtime in settings.acp_agents:
+        gaps.append(acp_agent_gap(runtime))
     if names := ", ".join(
         name
         for name, entry in settings.mcp_servers.items()

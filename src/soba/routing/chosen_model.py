@@ -2,14 +2,14 @@
 
 from soba.config.endpoint import configured_provider_id, find_endpoint, redact_url
 from soba.config.loader import Config
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.core.errors import ConfigError
 from soba.store.session_choices import ChosenModel
 
 
 def address_of(config: Config, runtime_id: str) -> str:
     """Where a provider is, without any key in its URL. An agent has no address."""
-    if runtime_id in RUNTIMES:
+    if runtime_id in runtime_entries(config.settings):
         return ""
     return redact_url(find_endpoint(config, runtime_id).provider.base_url)
 
@@ -31,7 +31,7 @@ def why_unavailable(config: Config, chosen: ChosenModel) -> str | None:
     The address counts because a flag may have given it: the same provider's usual address would
     then be a place to which the user never sent this conversation.
     """
-    if chosen.runtime in RUNTIMES:
+    if chosen.runtime in runtime_entries(config.settings):
         return None
     try:
         endpoint = find_endpoint(config, chosen.runtime, in_use=True)

@@ -106,9 +106,7 @@ def _evaluate_offer(
         return f"`{name}` cannot call tools."
     if requirements.app_tools and not offer.app_tools:
         return "It cannot call an app's tools."
-    reports_cost = (
-        RUNTIMES[offer.id].reports_cost if offer.id in RUNTIMES else offer.family == "agent"
-    )
+    reports_cost = offer.id in RUNTIMES and RUNTIMES[offer.id].reports_cost
     if requirements.max_cost and cost_class in METERED and not (model.pricing or reports_cost):
         return f"The price of `{name or 'auto'}` is unknown, so `max_cost` cannot be kept."
     return RuntimeChoice(offer.id, name, cost_class, machine)

@@ -24,7 +24,7 @@ from soba.config.providers import (
     VENDORS,
     all_providers,
 )
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import how_to_add, runtime_entries
 from soba.config.settings import ProviderDefinition
 from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError, NothingConfigured
@@ -69,9 +69,10 @@ async def resolve_runtime(config: Config, last: LastUsedRuntime | None = None) -
     """
     if resolved := (last and _resumed_runtime(config, last)) or _registered_runtime(config):
         return resolved
-    known = [*RUNTIMES, *all_providers(config.settings.registry)]
+    known = [*runtime_entries(config.settings), *all_providers(config.settings.registry)]
     if (wanted := config.settings.runtime) and wanted not in known:
-        raise ConfigError(f"There is no runtime `{wanted}`.{did_you_mean(wanted, known)}")
+        hint = how_to_add(wanted) or did_you_mean(wanted, known)
+        raise ConfigError(f"There is no runtime `{wanted}`.{hint}")
     if provider := configured_provider_id(config):
         return ResolvedRuntime(provider)
     return await _first_available(config)
@@ -86,7 +87,7 @@ def implicit_switch_error(
     """
     if last.cost_class != "local" or cost_class == "local" or _names_runtime(config, last):
         return None
-    flag = "--runtime" if runtime_id in RUNTIMES else "--provider"
+    flag = "--runtime" if runtime_id in runtime_entries(config.settings) else "--provider"
     stay = " To keep it local, give its --base-url again." if last.runtime == AD_HOC else ""
     return (
         f"This session was local, on {last.runtime}/{last.model}, and would now go to "
@@ -194,12 +195,12 @@ def _registered_runtime(config: Config) -> ResolvedRuntime | None:
     def rank(key: str) -> int:
         return layers.index(config.sources.get(key, "default"))
 
-    model = _users_model(config)
+    agents, model = runtime_entries(settings), _users_model(config)
     prefix, _, rest = (model or "").partition("/")
     provider_rank = max(rank("provider"), rank("baseUrl"))
-    if prefix in RUNTIMES and rank("model") >= max(provider_rank, rank("runtime")):
+    if prefix in agents and rank("model") >= max(provider_rank, rank("runtime")):
         return ResolvedRuntime(prefix, rest or None)
-    if settings.runtime not in RUNTIMES or rank("runtime") < provider_rank:
+    if not settings.runtime or settings.runtime not in agents or rank("runtime") < provider_rank:
         return None
     meant = rank("model") >= rank("runtime") and not _always_selects(config, prefix)
     return ResolvedRuntime(settings.runtime, model if meant else None)
@@ -261,10 +262,11 @@ def _resumed_runtime(config: Config, last: LastUsedRuntime) -> ResolvedRuntime |
     settings, same = config.settings, ResolvedRuntime(last.runtime, last.model)
     if _names_runtime(config, last):
         return None
-    if last.runtime not in (*RUNTIMES, *all_providers(settings.registry)):
+    agents = runtime_entries(settings)
+    if last.runtime not in (*agents, *all_providers(settings.registry)):
         return None
     names_model, usual = config.is_given_for_this_run("model"), configured_provider_id(config)
-    if last.runtime in RUNTIMES or (settings.runtime in RUNTIMES and not names_model):
+    if last.runtime in agents or (settings.runtime in agents and not names_model):
         return None if names_model else same
     if usual == last.runtime or not _is_local(config, last.runtime):
         return None
@@ -294,7 +296,8 @@ def _model_belongs_elsewhere(config: Config, last: LastUsedRuntime) -> bool:
     usual = configured_provider_id(config)
     # Presets host open models, whose names a local server has too.
     servers = {name for name in servers if name == usual or _always_selects(config, name)}
-    return model.partition("/")[0] in RUNTIMES or (usual in servers if usual else bool(servers))
+    names_agent = model.partition("/")[0] in runtime_entries(config.settings)
+    return names_agent or (usual in servers if usual else bool(servers))
 
 
 def _always_selects(config: Config, prefix: str) -> bool:

@@ -7,7 +7,7 @@ from soba.config.endpoint import configured_provider_id, find_endpoint
 from soba.config.loader import Config
 from soba.config.preset_use import has_own_set_up
 from soba.config.providers import AUTOMATIC_VENDORS, all_providers
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
 from soba.routing.preset_selection import available_presets, unnamed_ids
 from soba.runtimes.factory import factory_for
@@ -49,7 +49,7 @@ async def detect(
 def runtime_ids(config: Config) -> list[str]:
     """The id of every agent and provider, in the order in which `detect` reports them."""
     providers = [configured_provider_id(config), *all_providers(config.settings.registry)]
-    return list(dict.fromkeys(filter(None, [*RUNTIMES, *providers])))
+    return list(dict.fromkeys(filter(None, [*runtime_entries(config.settings), *providers])))
 
 
 def _is_set_up(config: Config) -> bool:
@@ -73,4 +73,4 @@ async def probe(
     runtime_id: str, config: Config, earlier: RuntimeOffer | None = None
 ) -> RuntimeOffer | UnavailableRuntime | None:
     """One runtime's offer, why it has none, or None for a vendor that is not set up."""
-    return await factory_for(runtime_id).probe(runtime_id, config, earlier)
+    return await factory_for(runtime_id, config).probe(runtime_id, config, earlier)

@@ -5,7 +5,7 @@ from typing import Protocol, cast
 
 from soba.config.endpoint import find_endpoint
 from soba.config.loader import Config
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.core.events import Emit, Notice
 from soba.core.offers import RuntimeOffer, UnavailableRuntime
 from soba.engine.runtime import Runtime
@@ -49,9 +49,9 @@ class ProviderFactory:
         return await ModelRuntime.open(config, endpoint, notify, stream, model)
 
 
-def factory_for(runtime_id: str) -> RuntimeFactory:
+def factory_for(runtime_id: str, config: Config) -> RuntimeFactory:
     """The factory of a registered runtime. Any other id is taken for a provider's."""
-    if not (entry := RUNTIMES.get(runtime_id)):
+    if not (entry := runtime_entries(config.settings).get(runtime_id)):
         return ProviderFactory()
     module, _, attribute = entry.factory.partition(":")
     return cast(RuntimeFactory, getattr(importlib.import_module(module), attribute))
@@ -61,7 +61,7 @@ async def open_runtime(
     resolved: ResolvedRuntime, config: Config, notify: Emit, stream: bool = True
 ) -> Runtime:
     """Open a runtime, and tell the user why if Soba picked it. Raises ConfigError."""
-    factory = factory_for(resolved.id)
+    factory = factory_for(resolved.id, config)
     runtime = await factory.open(resolved.id, resolved.model, config, notify, stream)
     if resolved.reason:
         message = f"Using {runtime.id}/{runtime.model}: {resolved.reason}."

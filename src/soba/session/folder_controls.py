@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from soba.config.loader import Config, StrPath, require_folder
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.core.errors import ConfigError, SessionError, ToolError
 from soba.core.messages import UserMessage
 from soba.core.secrets import Secrets
@@ -57,7 +57,8 @@ class FolderControls:
         if any(map(folder.is_relative_to, workspace.folders)) and not workspace.is_hidden(folder):
             return folder
         runtime = self._selector.runtime.id
-        if runtime in RUNTIMES and self._runner.current:
+        is_agent = runtime in runtime_entries(self.config.settings)
+        if is_agent and self._runner.current:
             raise SessionError(
                 f"{runtime} takes its folders as a run starts. Add it after this one."
             )
@@ -74,7 +75,7 @@ class FolderControls:
         workspace.adopt(wider)
         tools.permissions.folders_changed()
         # Soba's loop notes the change itself, and an agent's new thread starts with the folder.
-        if runtime in RUNTIMES and self._log.conversation.messages:
+        if is_agent and self._log.conversation.messages:
             name = quote_path(replace_surrogates(self.secrets.scrub(str(folder))))
             note = UserMessage(f"[Soba: Also open to you: {name}]", author="soba")
             self._log.conversation.add(note)

@@ -3,14 +3,14 @@
 from soba.config.endpoint import configured_provider_id, find_endpoint
 from soba.config.home import HomePaths
 from soba.config.loader import Config
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.config.user_file import editing_settings, set_setting
 from soba.routing.resolve import agent_model, configured_model, shipped_default
 
 
 def chosen_model(config: Config, runtime_id: str) -> str | None:
     """The model that the owner's settings make a runtime's default, whether it is listed or not."""
-    if runtime_id in RUNTIMES:
+    if runtime_id in runtime_entries(config.settings):
         return agent_model(config, runtime_id)
     provider = find_endpoint(config, runtime_id).provider
     chosen = config.settings.default_models.get(runtime_id)

@@ -12,7 +12,7 @@ from soba.config.endpoint import ProviderEndpoint, configured_provider_id, find_
 from soba.config.layers import SettingSource
 from soba.config.loader import Config, load
 from soba.config.providers import all_providers
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.config.settings import Settings
 from soba.config.worktree_records import find_worktree
 from soba.core.errors import ConfigError, StorageError
@@ -47,6 +47,7 @@ INHERITED_SETTINGS = frozenset(
         "provider",
         "registry",
         "runtime",
+        "acp_agents",
         "default_models",
         "base_url",
         "api_key",
@@ -211,7 +212,8 @@ def apply_grant(
     """Narrow what was `found` on this machine to what the grant covers, apart from its cost."""
     endpoints = _named_endpoints(config)
     wanted = _wanted_runtimes(grant, endpoints)
-    present: dict[str, CostClass | None] = dict.fromkeys(RUNTIMES)
+    agents = runtime_entries(config.settings)
+    present: dict[str, CostClass | None] = dict.fromkeys(agents)
     present |= {one.provider.id: one.cost_class for one in endpoints if not one.lacks_key}
     withheld = [one for one in found.withheld if one.id in wanted]
     withheld += [
@@ -230,8 +232,14 @@ def apply_grant(
             fix = grant_advice.set_command(grant, "--access", "read")
             withheld.append(UnavailableRuntime(offer.id, "It needs a folder.", fix))
             continue
+        entry = agents.get(offer.id)
+        if entry and not entry.can_limit_cost and offer.cost_class in METERED:
+            reason = "It is metered, and Soba cannot hold it to a budget."
+            fix = "if it does not charge by use, set its `costClass` in `acpAgents`"
+            withheld.append(UnavailableRuntime(offer.id, reason, fix))
+            continue
         # A routed run's commands must stay in a sandbox: the runtime's own, or else Soba's.
-        shell = RUNTIMES[offer.id].sandboxes_commands if offer.id in RUNTIMES else has_shell
+        shell = entry.sandboxes_commands if entry else has_shell
         capabilities = tuple(
             need for need in _CAPABILITIES_BY_ACCESS[grant.access] if shell or need != "shell"
         )
@@ -239,7 +247,8 @@ def apply_grant(
         features = (CHECK_FEATURE,) if has_shell and "shell" in capabilities else ()
         writes = (WRITE_FEATURE,) if grant.access == "write" else ()
         formats = FORMAT_FEATURES.values() if offer.family == "model" else ()
-        all_features = (*features, *writes, *RUN_FEATURES, *formats)
+        honoured = (one for one in RUN_FEATURES if not (entry and one in entry.missing_features))
+        all_features = (*features, *writes, *honoured, *formats)
         offers.append(replace(offer, capabilities=capabilities, features=all_features))
     return MachineOffers(tuple(offers), tuple(withheld))
 

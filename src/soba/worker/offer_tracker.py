@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Collection, Coroutine, Iterable
 
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.core.errors import SobaError
 from soba.core.hub_protocol import DetectOffers
 from soba.core.offers import MachineOffers, RuntimeOffer, UnavailableRuntime
@@ -148,7 +148,7 @@ class OfferTracker:
     def _store(self, name: str, finding: RuntimeOffer | UnavailableRuntime | None) -> None:
         earlier = self._found.get(name)
         if finding is None and isinstance(earlier, RuntimeOffer):
-            self._log(f"{name} is no longer set up. Fix: {sign_in_command(name)}")
+            self._log(f"{name} is no longer set up. Fix: {_sign_in_command(name)}")
         if finding is None:
             self._found.pop(name, None)
             return
@@ -199,14 +199,16 @@ class OfferTracker:
 
     async def _answer(self, question: DetectOffers) -> None:
         try:
-            names = grant_policy.granted_runtimes(self._grant)
+            config = grant_policy.load_owner_config()
+            names = grant_policy.granted_runtimes(self._grant, config)
+            agents = list(runtime_entries(config.settings))
         except SobaError:
-            names = []
+            names, agents = [], []
         if question.runtimes is not None:
             names = [name for name in names if name in question.runtimes]
         # Probing an agent starts processes, and the models of one that works seldom change.
         skips_agents = question.family == "model"
-        names = [n for n in names if not (n in RUNTIMES and (skips_agents or self.is_offered(n)))]
+        names = [n for n in names if not (n in agents and (skips_agents or self.is_offered(n)))]
         # Each by itself, so that one that hangs does not hold back the others.
         probes = {name: self._start(self._probe_and_note_speed(name)) for name in names}
         if awaited := [task for name, task in probes.items() if name not in self._slow]:
@@ -232,7 +234,14 @@ def _by_id(report: MachineOffers) -> dict[str, RuntimeOffer | UnavailableRuntime
 
 
 def _refusal(name: str) -> UnavailableRuntime:
-    return UnavailableRuntime(name, "Its sign-in or key was refused.", sign_in_command(name))
+    return UnavailableRuntime(name, "Its sign-in or key was refused.", _sign_in_command(name))
+
+
+def _sign_in_command(name: str) -> str:
+    try:
+        return sign_in_command(grant_policy.load_owner_config(), name)
+    except SobaError:
+        return sign_in_command(None, name)
 
 
 def _sign_in_state(name: str) -> object:

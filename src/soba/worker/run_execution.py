@@ -5,7 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from soba.config.providers import env_value
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.core import events
 from soba.core.approvals import ApprovalRequest, Decision
 from soba.core.errors import SobaError
@@ -82,9 +82,10 @@ class RunExecution:
         grant, request = state.grant, start.request
         self._began_under = grant
         choice = grant_policy.confirm_choice(start.choice, request.requirements, state.offers())
-        self._slot.family = "agent" if choice.runtime in RUNTIMES else "model"
         max_cost = self._spending.max_cost(choice, request.max_cost)
         config = grant_policy.config_for(grant, request.user, max_cost)
+        is_agent = choice.runtime in runtime_entries(config.settings)
+        self._slot.family = "agent" if is_agent else "model"
         approval_timeout = float(env_value("SOBA_QUESTION_SECONDS") or REPLY_TIMEOUT_SECONDS)
         has_log = (config.session_folder / f"{start.session}.jsonl").exists()
         is_new_here = start.missed and not start.missed.returning

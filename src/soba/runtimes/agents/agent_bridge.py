@@ -9,6 +9,7 @@ import msgspec
 from soba.core import events
 from soba.core.actions import Action
 from soba.core.budget import BudgetSpent
+from soba.core.errors import ToolRefused
 from soba.core.messages import (
     AgentThread,
     AssistantMessage,
@@ -102,6 +103,14 @@ class AgentBridge:
         Raises ToolError.
         """
         return dict(await self._pipeline.run_before_hooks(call_id, name, arguments))
+
+    async def before_part(self, part_id: str, name: str, arguments: dict[str, Any]) -> None:
+        """Run the before-hooks on a further part of a held call, such as a patch's second file.
+
+        Raises ToolError, also if a hook wants other arguments.
+        """
+        if await self.before_call(part_id, name, arguments) != arguments:
+            raise ToolRefused("A hook rewrote a part of this call, which cannot be changed.")
 
     def rewritten_arguments(self, call_id: str) -> dict[str, Any] | None:
         """The arguments that a hook has given an unfinished call, if one has."""

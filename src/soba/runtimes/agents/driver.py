@@ -53,7 +53,7 @@ class AgentDriver(Struct, frozen=True, kw_only=True):
     program: str
     install_command: str
     vendor: str
-    """The provider whose profiles describe its models."""
+    """The provider whose profiles describe its models, or "" if there is none."""
     key_variables: frozenset[str]
     """The providers' keys that the program itself may need. It gets no others."""
     probe: Callable[[AgentExecutable], Awaitable[RuntimeOffer | UnavailableRuntime]]
@@ -64,10 +64,15 @@ class AgentDriver(Struct, frozen=True, kw_only=True):
     A failure is a ModelError whose code is `auth`, `plan_limit`, `quota`, `rate_limit`,
     `overflow`, `server` or `runtime`; or `no_thread` if the thread to resume is gone.
     """
+    find: Callable[[Config], AgentExecutable | None] | None = None
+    """Finds the program and its environment, where a search of PATH for `program` will not do."""
+    probe_seconds: float = 15
 
 
 def find_program(driver: AgentDriver, config: Config) -> AgentExecutable | None:
     """The agent's installed program, unless only a copy in the workspace can be found."""
+    if driver.find:
+        return driver.find(config)
     if not (path := trusted_program(driver.program, untrusted_folders([config.workspace]))):
         return None
     withheld = key_variables(config) - driver.key_variables

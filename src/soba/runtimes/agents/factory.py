@@ -5,7 +5,7 @@ import asyncio
 from msgspec.structs import replace
 
 from soba.config.loader import Config
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.core.errors import ConfigError, ModelError
 from soba.core.events import Emit
 from soba.core.models import DefaultReasoning
@@ -13,8 +13,6 @@ from soba.core.offers import METERED, RuntimeOffer, UnavailableRuntime
 from soba.routing.resolve import agent_model
 from soba.runtimes.agents.driver import AgentDriver, find_program
 from soba.runtimes.agents.runtime import AgentRuntime
-
-_PROBE_SECONDS = 15
 
 
 class AgentFactory:
@@ -33,10 +31,11 @@ class AgentFactory:
             return UnavailableRuntime(runtime_id, reason, driver.install_command)
         fix = f"{driver.program} --version"
         try:
-            async with asyncio.timeout(_PROBE_SECONDS):
+            async with asyncio.timeout(driver.probe_seconds):
                 found = await driver.probe(program)
         except TimeoutError:
-            return UnavailableRuntime(runtime_id, f"It did not answer in {_PROBE_SECONDS} s.", fix)
+            reason = f"It did not answer in {driver.probe_seconds:g} s."
+            return UnavailableRuntime(runtime_id, reason, fix)
         except ModelError as error:
             return UnavailableRuntime(runtime_id, str(error), fix)
         if isinstance(found, RuntimeOffer) and (default := agent_model(config, runtime_id)):
@@ -47,7 +46,7 @@ class AgentFactory:
         self, runtime_id: str, model: str | None, config: Config, notify: Emit, stream: bool
     ) -> AgentRuntime:
         """Check that the agent can serve within the user's limits. No process stays running."""
-        entry, settings = RUNTIMES[runtime_id], config.settings
+        entry, settings = runtime_entries(config.settings)[runtime_id], config.settings
         offer, program = await self.probe(runtime_id, config), find_program(self._driver, config)
         if isinstance(offer, UnavailableRuntime):
             raise ConfigError(f"{entry.name} cannot be used. {offer.reason} Run: {offer.fix}")
@@ -55,6 +54,8 @@ class AgentFactory:
         model = agent_model(config, runtime_id, model)
         runtime = AgentRuntime(self._driver, program, offer, model, settings, notify)
         priced = runtime.model_info.pricing or entry.reports_cost
+        if settings.max_cost and (reason := runtime.why_cost_is_unlimited):
+            raise ConfigError(reason)
         if settings.max_cost and offer.cost_class in METERED and not priced:
             raise ConfigError(
                 f"`maxCost` cannot be kept, as the price of {runtime.model_info.id} is unknown. "

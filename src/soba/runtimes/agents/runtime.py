@@ -3,6 +3,7 @@
 import itertools
 import weakref
 
+from soba.config.runtime_registry import runtime_entries
 from soba.config.settings import Settings
 from soba.core.accounting import estimate_tokens
 from soba.core.errors import ModelError
@@ -83,6 +84,19 @@ class AgentRuntime:
         """The model's prices, or else those of the agent's offer."""
         return self.model_info.pricing or self._offer.pricing
 
+    @property
+    def why_cost_is_unlimited(self) -> str | None:
+        """Why no limit on cost and no budget can be kept on this runtime, if that is so."""
+        if (
+            self.cost_class not in METERED
+            or runtime_entries(self._settings)[self.id].can_limit_cost
+        ):
+            return None
+        return (
+            f"`maxCost` cannot be kept, as {self._offer.name} does not say what it spends until it "
+            "has finished. Drop the limit, or if it does not charge by use, set its `costClass`."
+        )
+
     def request_reasoning(self, requested: Reasoning) -> None:
         """Set the reasoning for later runs, with a notice if the model does not support it."""
         self._requested_reasoning = requested
@@ -101,16 +115,17 @@ class AgentRuntime:
 
     async def run(self, context: RunContext) -> RunOutcome:
         """Resume the agent's own thread if it has this conversation, or else hand it a capsule."""
+        if (context.limits.cost or context.budget) and (reason := self.why_cost_is_unlimited):
+            return stopped("failed", "config", reason)
         conversation, thread = context.conversation, context.conversation.thread
+        can_recall = context.can_recall and self._offer.app_tools
         if thread and thread.runtime == self.id:
             unanswered = _unanswered_messages(conversation.messages)
             if note := interruption_note(conversation.messages):
                 unanswered.insert(0, note)
             # The agent keeps its own history. Soba's copy serves other runtimes, so it can shrink.
             if is_long(conversation):
-                compact_for_handoff(
-                    conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=context.can_recall
-                )
+                compact_for_handoff(conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=can_recall)
                 conversation.keep_thread(thread)
             try:
                 return await self._run_driver(context, thread, unanswered)
@@ -122,9 +137,7 @@ class AgentRuntime:
             )
             context.emit(Notice(code="handoff", message=message, level="warning"))
         if not (quoted := transcript(conversation)):
-            compact_for_handoff(
-                conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=context.can_recall
-            )
+            compact_for_handoff(conversation, _ASSUMED_CONTEXT_WINDOW, can_recall=can_recall)
         unanswered = _unanswered_messages(conversation.messages)
         return await self._run_driver(
             context, None, [quoted, *unanswered] if quoted else unanswered

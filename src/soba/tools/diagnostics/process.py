@@ -16,9 +16,9 @@ from soba.sandbox.backend import SandboxBackend, SandboxLaunchSpec
 from soba.sandbox.file_identity import FileIdentities, file_identities
 from soba.system.process import finishes_within, send_signal
 from soba.system.programs import is_in_writable_folder
+from soba.system.reaper import OrphanReaper
 from soba.tools.shell.environment import private_caches
 from soba.tools.shell.process_tree import MARKER_VARIABLE
-from soba.tools.shell.reaper import OrphanReaper
 
 _STDERR_BYTES = 400
 _EXIT_SECONDS = 0.5

@@ -18,9 +18,9 @@ from mcp.types import jsonrpc_message_adapter
 
 from soba.core.errors import ToolError
 from soba.system.process import finishes_within, send_signal, stop_process
+from soba.system.reaper import OrphanReaper
 from soba.tools.mcp.message_text import decode_lines
 from soba.tools.mcp.server_config import McpServerCommand
-from soba.tools.shell.reaper import OrphanReaper
 from soba.tools.shell.sandboxed_program import (
     EXIT_SECONDS,
     KILL_SECONDS,

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from soba.system.reaper import OrphanReaper
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.process_tree import ProcessTree
-from soba.tools.shell.reaper import OrphanReaper
 from soba.tools.shell.waiting_shell import WaitingShell
 
 

@@ -13,11 +13,11 @@ from soba.sandbox.file_identity import FileIdentities, file_identities
 from soba.sandbox.placeholders import Placeholders
 from soba.sandbox.protected_paths import ProtectedPathRestorer
 from soba.sandbox.startup import start_in_sandbox
+from soba.system.reaper import OrphanReaper
 from soba.tools.shell.child_command import ChildCommand
 from soba.tools.shell.process import CommandProcess
 from soba.tools.shell.process_tree import MARKER_VARIABLE, ProcessTree
 from soba.tools.shell.program_shell import RELEASE, program_shell
-from soba.tools.shell.reaper import OrphanReaper
 from soba.tools.shell.reusable_sandbox import ReusableSandbox, ReusableSandboxCommand, init_program
 from soba.tools.shell.waiting_shell import WAITING_SHELL, WaitingShell
 

@@ -23,8 +23,8 @@ from soba.sandbox.backend import SET_UP_SECONDS, SandboxLaunchSpec
 from soba.sandbox.file_identity import file_identities
 from soba.system.process import signal_child
 from soba.system.python import isolated_python
+from soba.system.reaper import OrphanReaper
 from soba.tools.shell.process import CommandProcess
-from soba.tools.shell.reaper import OrphanReaper
 
 _REPLY = struct.Struct("=h?")
 """A command's return code, and whether the sandbox is as it was before the command."""

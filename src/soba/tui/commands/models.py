@@ -7,7 +7,7 @@ from soba.config.loader import Config
 from soba.config.presets import Preset
 from soba.config.provider_traits import may_be_gateway, traits_for
 from soba.config.providers import OLLAMA, all_providers
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.config.setting_names import expand_reasoning
 from soba.config.settings import Settings
 from soba.config.validation import convert_or_raise
@@ -40,10 +40,10 @@ async def _model(controller: SessionController, name: str) -> None:
 def _runtime_and_model(config: Config, current: str, name: str) -> tuple[str, str]:
     """Split `name` if its prefix selects a runtime, and otherwise give it whole to `current`."""
     prefix, slash, rest = name.partition("/")
-    providers = all_providers(config.settings.registry)
-    if not slash or prefix not in (*RUNTIMES, *providers):
+    agents, providers = runtime_entries(config.settings), all_providers(config.settings.registry)
+    if not slash or prefix not in (*agents, *providers):
         return current, name
-    here = None if current in RUNTIMES else find_endpoint(config, current).provider
+    here = None if current in agents else find_endpoint(config, current).provider
     if name.startswith(traits_for(here).whole_ids):
         return current, name
     if isinstance(providers.get(prefix), Preset) and may_be_gateway(here):
@@ -63,7 +63,8 @@ async def _pick_model(controller: SessionController) -> tuple[str, str]:
     session = controller.session
     current = (session.runtime_id, session.model)
     endpoints = {one.provider.id: one for one in ready_endpoints(ui.config, search=True)}
-    names = [*endpoints, *RUNTIMES]
+    agents = runtime_entries(ui.config.settings)
+    names = [*endpoints, *agents]
     waiting, failed = set(names), list[str]()
     heading = (_("Model"), _("Window"), _("$/M in, out"), _("Reasoning"))
     picker = PickerDialog(_("Model"), [], heading, current)
@@ -78,7 +79,7 @@ async def _pick_model(controller: SessionController) -> tuple[str, str]:
         ui.terminal.request_repaint()
 
     async def refresh(name: str) -> None:
-        if name in RUNTIMES:
+        if name in agents:
             _cached_models[name] = _agent_choices(await probe(name, ui.config))
         else:
             found = await list_provider_models(ui.config, endpoints[name], refresh=True)

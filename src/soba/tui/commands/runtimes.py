@@ -3,7 +3,7 @@
 import functools
 
 from soba.config.providers import all_providers
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.runtimes.detection import detect
 from soba.tui.commands.base import SlashCommand
 from soba.tui.commands.models import switch_when_idle
@@ -36,7 +36,8 @@ async def _runtime(controller: SessionController, name: str) -> None:
 
 
 def _runtime_names(controller: SessionController) -> list[str]:
-    return [*RUNTIMES, *all_providers(controller.ui.config.settings.registry)]
+    settings = controller.ui.config.settings
+    return [*runtime_entries(settings), *all_providers(settings.registry)]
 
 
 COMMANDS = (

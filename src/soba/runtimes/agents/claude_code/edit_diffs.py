@@ -1,10 +1,10 @@
 """Building unified diffs for Claude Code's file edits, before and after they run."""
 
 import contextlib
-import difflib
 from pathlib import Path
 
 from soba.runtimes.agents.claude_code.control_protocol import Json
+from soba.runtimes.agents.diffs import diff_header, diff_hunks
 
 _MAX_FILE_BYTES = 1_000_000
 
@@ -26,26 +26,16 @@ def proposed_diff(shown_path: str, target: Path, arguments: Json) -> str:
         old = before
     elif before and old and old in before:
         old, new = before, before.replace(old, new, -1 if arguments.get("replace_all") else 1)
-    return _header(shown_path, target.exists()) + _hunks(old, new)
+    return diff_header(shown_path, target.exists()) + diff_hunks(old, new)
 
 
 def applied_diff(shown_path: str, tool_use_result: Json) -> str:
     """Return the diff that a finished edit made, from Claude Code's report of it."""
     if tool_use_result.get("type") == "create":
-        return _header(shown_path, False) + _hunks("", tool_use_result.get("content", ""))
+        return diff_header(shown_path, False) + diff_hunks("", tool_use_result.get("content", ""))
     hunks = "".join(
         "@@ -{oldStart},{oldLines} +{newStart},{newLines} @@\n".format_map(hunk)
         + "".join(f"{line}\n" for line in hunk["lines"])
         for hunk in tool_use_result.get("structuredPatch") or ()
     )
-    return hunks and _header(shown_path, True) + hunks
-
-
-def _header(shown_path: str, exists: bool) -> str:
-    return f"--- {f'a/{shown_path}' if exists else '/dev/null'}\n+++ b/{shown_path}\n"
-
-
-def _hunks(old: str, new: str) -> str:
-    before, after = (text.removesuffix("\n").split("\n") if text else [] for text in (old, new))
-    lines = list(difflib.unified_diff(before, after, lineterm=""))
-    return "".join(f"{line}\n" for line in lines[2:])
+    return hunks and diff_header(shown_path, True) + hunks

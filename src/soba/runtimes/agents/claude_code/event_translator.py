@@ -17,9 +17,9 @@ from soba.runtimes.agents.claude_code.native_tools import (
     EDIT_TOOLS,
     MUTATING_TOOLS,
     PLAN_TOOL,
-    display_path,
     path_argument,
 )
+from soba.runtimes.agents.paths import display_path
 
 _MAX_MODEL_CHARACTERS = 300
 # What Claude Code adds to the output of a command that it killed on its way out.

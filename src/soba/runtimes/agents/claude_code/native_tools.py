@@ -1,13 +1,8 @@
 """The names of Claude Code's built-in tools by kind, and the paths in their arguments."""
 
-import os
-from pathlib import Path
-
 from soba.core.builtin_tools import ToolSelection
-from soba.core.errors import ToolError
 from soba.policy.permissions import Permissions
 from soba.runtimes.agents.claude_code.control_protocol import Json
-from soba.sandbox.workspace import Workspace
 
 APP_TOOL_PREFIX = "mcp__app__"
 """What Claude Code puts before the name of each tool that Soba serves to it."""
@@ -42,11 +37,3 @@ def enabled_tools(permissions: Permissions, selection: ToolSelection) -> list[st
 def path_argument(arguments: Json) -> str:
     """Return the file or notebook that a call names, or an empty string."""
     return str(arguments.get("file_path") or arguments.get("notebook_path") or "")
-
-
-def display_path(workspace: Workspace, path: str | Path) -> str:
-    """Format a path from Claude Code for display: relative if it is in the workspace."""
-    try:
-        return workspace.display(Path(os.path.normpath(workspace.absolute(str(path)))))
-    except ToolError:  # the call is refused later
-        return str(path)

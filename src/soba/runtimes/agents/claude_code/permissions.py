@@ -12,8 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from soba.core.actions import Action, FileEditAction, ShellCommandAction, UnsandboxedToolAction
-from soba.core.errors import ActionDenied, ToolError, ToolRefused
-from soba.policy.permissions import Permissions
+from soba.core.errors import ActionDenied, ToolError
 from soba.policy.verdicts import Ask
 from soba.runtimes.agents.agent_bridge import AgentBridge
 from soba.runtimes.agents.claude_code import edit_diffs
@@ -24,10 +23,10 @@ from soba.runtimes.agents.claude_code.native_tools import (
     PERMISSION_CHECKED_TOOLS,
     SEARCH_TOOLS,
     WEB_TOOLS,
-    display_path,
     path_argument,
 )
 from soba.runtimes.agents.claude_code.private_files import PrivateFileRules
+from soba.runtimes.agents.paths import display_path, searchable_folder
 
 _NO_SANDBOX_REASON = "Claude Code runs commands with no sandbox."
 
@@ -101,8 +100,8 @@ def _check_read(bridge: AgentBridge, tool: str, arguments: Json) -> None:
         permissions.readable(path_argument(arguments))
     else:
         # Claude Code gets the folder that was checked, since it reads `..` and spaces differently.
-        arguments["path"] = str(_searchable_folder(permissions, arguments.get("path") or "."))
-        _searchable_folder(permissions, str(_search_start(tool, arguments)))
+        arguments["path"] = str(searchable_folder(permissions, arguments.get("path") or "."))
+        searchable_folder(permissions, str(_search_start(tool, arguments)))
 
 
 def _search_start(tool: str, arguments: Json) -> Path:
@@ -119,15 +118,3 @@ def _saved_output(bridge: AgentBridge, path: str) -> Path | None:
     real = Path(os.path.realpath(path))
     is_this_threads = real.parent.match(f"projects/*/{bridge.thread.id}/tool-results")
     return real if is_this_threads and os.path.isfile(real) else None
-
-
-def _searchable_folder(permissions: Permissions, path: str) -> Path:
-    """Resolve a folder to search. Raises ToolError if it is or holds an unreadable path."""
-    folder = permissions.readable(path)
-    for name in permissions.workspace.hidden_below(folder):
-        if os.path.exists(hidden := folder / name):
-            try:
-                permissions.readable(str(hidden))
-            except ToolError as error:
-                raise ToolRefused(f"{error} Search a folder that does not hold it.") from None
-    return folder

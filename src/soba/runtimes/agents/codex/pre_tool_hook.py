@@ -10,10 +10,10 @@ import json
 import os
 import shlex
 import sys
-import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from soba.runtimes.agents.codex.rpc import CodexAppServerClient, Json
+from soba.runtimes.agents.socket_folder import socket_folder
 
 CallChecker = Callable[[Json], Awaitable[Json]]
 """Takes the hook's input. Returns {} to continue, a `refusal`, or a call's `updatedInput`."""
@@ -27,7 +27,6 @@ _PRINT_ANSWER = "reply[:1] == '{' and sys.exit(print(reply)); "
 _EXIT = "sys.exit(0 if reply == 'allow' else reply[1:] or 'The run has ended.')"
 # A hook that times out lets the call through, and this one may be waiting for a person.
 _TIMEOUT_SECONDS = 365 * 24 * 3600
-_MAX_TEMP_PATH_BYTES = 75  # a socket's whole path has to fit in 104 bytes
 
 
 class CodexPreToolHook:
@@ -88,8 +87,7 @@ def _encode(verdict: Json) -> bytes:
 @contextlib.asynccontextmanager
 async def serve_pre_tool_hook(*, for_user_hooks: bool) -> AsyncIterator[CodexPreToolHook]:
     """Yield a hook, and listen on its private Unix socket until the block ends."""
-    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH_BYTES else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="soba-", dir=parent) as folder:
+    with socket_folder() as folder:
         socket = os.path.join(folder, "hook")
         hook = CodexPreToolHook(socket, for_user_hooks=for_user_hooks)
         with contextlib.closing(await asyncio.start_unix_server(hook.handle_connection, socket)):

@@ -57,6 +57,11 @@ class OrphanReaper:
         with self._process:
             signal_child(self._process, signal.SIGKILL)
 
+    def kill_all(self) -> None:
+        """Kill all that would be killed if Soba died, and end the helper process. It blocks."""
+        with suppress(BrokenPipeError):
+            self._process.communicate()
+
     def _send_groups(self) -> None:
         assert self._process.stdin
         with suppress(BrokenPipeError, ValueError):  # it was killed, or is closed
