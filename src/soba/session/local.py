@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from soba.config.credentials import known_secrets
 from soba.config.hook_settings import HookSettings
 from soba.config.loader import Config
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.core.accounting import UsageTotals
 from soba.core.capsule import CompactionCapsule
 from soba.core.errors import ConfigError
@@ -159,7 +159,8 @@ class LocalSession(
         stack.push_async_callback(prompt.aclose)
         session_tools.prompt_has_ask_user = prompt.has_ask_user
         # The survey runs while the runtime's modules load and it opens. An agent has no use for it.
-        if (options.choice.runtime if options.choice else settings.runtime) not in RUNTIMES:
+        named = options.choice.runtime if options.choice else settings.runtime
+        if named not in runtime_entries(settings):
             prompt.start_survey()
         from soba.session.runtime_selector import RuntimeSelector
 

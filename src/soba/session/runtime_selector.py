@@ -6,7 +6,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from soba.config.loader import Config
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.core.errors import ConfigError, NoRuntime, NoRuntimeForImages
 from soba.core.events import Emit, Notice, Routed
 from soba.core.models import CostClass, Reasoning
@@ -95,7 +95,8 @@ class RuntimeSelector:
     async def switch(self, runtime_id: str, model: str | None) -> None:
         """Replace the runtime. If the new one cannot be opened, nothing changes."""
         earlier = self.runtime
-        if model is None and runtime_id not in RUNTIMES:  # the configured model is another's
+        is_agent = runtime_id in runtime_entries(self._config.settings)
+        if model is None and not is_agent:  # the configured model is another's
             wanted = RuntimeRequirements(accept=get_args(CostClass), runtimes=(runtime_id,))
             model = choose_runtime(await self._match(wanted), None, handoff=False).model
         self.runtime = await self._open(runtime_id, model)
