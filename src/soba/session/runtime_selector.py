@@ -10,7 +10,7 @@ from soba.config.endpoint import find_endpoint
 from soba.config.loader import Config
 from soba.config.provider_traits import traits_of
 from soba.config.providers import all_providers
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import runtime_entries
 from soba.config.validation import did_you_mean
 from soba.core.errors import ConfigError, NoRuntime, NoRuntimeForImages
 from soba.core.events import Emit, Notice, Routed
@@ -219,7 +219,7 @@ class RuntimeSelector:
 
     async def _default_model(self, runtime_id: str) -> str | None:
         """A provider's own default, as the configured model may be another's."""
-        if runtime_id in RUNTIMES:
+        if runtime_id in runtime_entries(self._config.settings):
             return None
         wanted = RuntimeRequirements(accept=get_args(CostClass), runtimes=(runtime_id,))
         return choose_runtime(await self._match(wanted), None, handoff=False).model
