@@ -11,6 +11,7 @@ from soba.config.home import find_home
 from support.editor import in_a_loop, refused, started
 from support.prompt_commands import command, last_task
 from support.script import bash, call
+from support.subagents import task
 
 pytestmark = pytest.mark.slow
 
@@ -111,3 +112,16 @@ async def test_only_the_users_own_file_takes_a_built_in_name(soba, server, works
         [listed] = editor.of("available_commands_update")
         names = {one["name"] for one in listed["availableCommands"]}
         assert {"plan", "project:plan", "name", "soba:name"} <= names
+
+
+@in_a_loop
+async def test_a_subagent_is_one_call_that_shows_its_steps_and_asks(soba, server, workspace):
+    async with started(*soba.flags, "--permissions", "ask") as editor:
+        server.play(task(), WRITE, "The child's.", "The parent's.")
+        editor.answers = ["allow_once"]
+        assert await editor.ask(await editor.open(workspace), "Go") == "end_turn"
+        (shown,) = editor.of("tool_call")
+        assert editor.questions[0].tool_call_id == shown["toolCallId"]
+        assert "Sub-agent general: Edits ask first" in str(editor.questions[0])
+        assert "write new.txt" in str(editor.of("tool_call_update"))
+        assert "The child's." not in editor.text() and (workspace / "new.txt").exists()

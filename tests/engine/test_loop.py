@@ -38,6 +38,7 @@ def test_the_prompt_and_the_schemas_are_small(soba, server):
         "jobs",
         "plan",
         "web_fetch",
+        "task",
     ]
     assert len(server.completions[0].raw) < 1.25 * 5473  # pi's first request, in the benchmark
 

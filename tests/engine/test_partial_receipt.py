@@ -78,3 +78,13 @@ def test_any_events_give_a_result_that_can_be_stored():
         ]
         result = receipt_of(*events, [], "text")
         assert msgspec.json.decode(msgspec.json.encode(result), type=Result) == result
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_subagents_changes_and_checks_count_once(has_ended):
+    steps = [{"type": "tool_finished", "changed": ["a"]}, *command("pytest", exit_code=0)]
+    steps.append({"type": "message", "text": "The child's."})
+    wrapped = [{"type": "child_event", "call_id": "t", "event": step} for step in steps]
+    ended = [{"type": "tool_finished", "call_id": "t", "changed": ["a"]}] * has_ended
+    result = receipt_of(*wrapped, *ended)
+    assert (result.changed, len(result.checks), result.text) == (("a",), 1, "")

@@ -11,6 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from support.hub import Hub, Party, until
 from support.script import Fail, Turn, call
+from support.subagents import task
 
 pytestmark = pytest.mark.slow
 
@@ -189,3 +190,17 @@ def test_a_collector_that_is_off_misconfigured_or_down_costs_a_line_at_most(vari
     lines = done.stderr.splitlines()
     assert done.returncode == 0 and len(lines) == len(logged), done.stderr
     assert all(map(str.startswith, lines, logged))
+
+
+def test_a_subagents_requests_are_below_its_call_and_counted_once(collector, home, server):
+    Party(home).configure(registry={"customProviders": [server.provider()]}, provider="lab")
+    server.play(task("PRIVATE task"), *script(), "Done.")
+    collector.run_app(home, model="scripted")
+    run = "shop: checkout > shop: invoke_agent soba"
+    child = f"{run} > shop: execute_tool task > shop: invoke_agent general"
+    assert [path for path in collector.paths() if path.endswith(("scripted", "lookup"))] == [
+        *[f"{run} > shop: chat scripted"] * 2,
+        *[f"{child} > shop: chat scripted"] * 2,
+        f"{child} > shop: execute_tool lookup",
+    ]
+    assert b"PRIVATE" not in collector.raw

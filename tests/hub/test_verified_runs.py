@@ -114,8 +114,8 @@ def test_a_failed_check_moves_on_the_machine_which_has_only_the_projects_agents(
         providers = machine.server.provider(), strong.provider("strong")
         machine.configure(**defining(*providers, checkAttempts=1))
         define("owners", folder=machine.home / ".soba/agents")
-        define("projects", folder=machine.folder / ".soba/agents")
         machine.pair(app).server.play(answer("wrong"), "MISLEADING")
+        define("projects", folder=machine.folder / ".soba/agents")
         strong.play(task(agent="projects"), answer("right"), "The child's.", "Done.")
         events = []
         result = app.run(accept=["local"], handoff=True, check=CHECK, on_event=events.append)

@@ -19,6 +19,7 @@ def test_a_small_window_gets_short_schemas_and_can_still_use_every_option(soba, 
     short = fields(server.last)
     soba.run("Done.", overrides={"contextWindow": 32_769})
     full = fields(server.last)
+    assert full.pop("task") == ["prompt", "agent"] and "task" not in short
     assert {name: full[name][len(short[name]) :] for name in full} == {
         "read": ["numbered"],
         "write": [],

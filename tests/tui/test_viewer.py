@@ -10,6 +10,7 @@ from support.command import configure, defining
 from support.full_screen import CTRL_O, LEFT, PAGE_DOWN, PAGE_UP, RIGHT, FullScreen
 from support.screen import ESC, UP
 from support.script import bash, call
+from support.subagents import is_child, prompt_of, task
 
 KEY = "sk-test-0123456789abcdefghij"
 WAIT = "until test -e go; do sleep 0.02; done"
@@ -126,3 +127,23 @@ def test_a_paste_of_one_very_long_line_is_edited_in_place(start, server):
     assert server.last["messages"][-1]["content"] == f"start {text[:-1]}"
     assert "Ctrl-O opens it in full" in ui.text
     ui.idle().view("Your message").press("G").until(r"9 ?\n? ?e\n?n\n")
+
+
+def test_each_subagent_has_one_line_which_opens(start, server, workspace):
+    def reply(body):
+        if not is_child(body):
+            return "All done."
+        steps = [bash(f"echo found-{prompt_of(body)}"), bash(WAIT), "An answer."]
+        return steps[len(server.wire.tool_results(body))]
+
+    server.play([task(f"part{n}", "explore") for n in range(6)])
+    server.otherwise = reply
+    ui = start("-i", "Work")
+    ui.until(lambda: ui.visible.count("2 calls · bash until") == 6)
+    assert "found-" not in ui.text
+    ui.view(r"task explore: (part\d)[\s\S]*● bash echo found-\1\n  │ found-\1")
+    ui.leave()
+    (workspace / "go").touch()
+    ui.until("All done.").idle()
+    assert "● task explore: part5  2 calls · Ctrl-O\n" in ui.text and "An answer." not in ui.text
+    ui.view(r"found-part5[\s\S]*An answer")

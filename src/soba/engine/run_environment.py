@@ -125,11 +125,11 @@ class RunEnvironment(ABC):
         return False
 
     @property
-    def may_escalate(self) -> bool:
+    def may_hand_off(self) -> bool:
         """Whether a runtime that cannot pass the run's check may hand the run to another."""
         return False
 
-    async def escalate(self, why: str) -> bool:
+    async def hand_off(self, why: str) -> bool:
         """Replace a runtime that cannot pass the check, and say whether there is a new one."""
         return False
 

@@ -25,7 +25,7 @@ from soba.engine.steering import SteeringQueue
 from soba.engine.turn_counter import TurnCounter
 
 if TYPE_CHECKING:
-    from soba.engine.escalation import Escalation
+    from soba.engine.check_handoff import CheckHandoff
     from soba.engine.hook_stages import HookStages
     from soba.engine.output.validator import OutputValidator
     from soba.engine.verification import Verifier
@@ -182,11 +182,11 @@ class Runner:
         elif environment.shares_runtime:
             run.runtime_totals = run.parent.runtime_totals
         environment.run_started(run, task)
-        escalation = None
-        if check and environment.may_escalate:
-            from soba.engine.escalation import Escalation
+        handoff = None
+        if check and environment.may_hand_off:
+            from soba.engine.check_handoff import CheckHandoff
 
-            escalation = Escalation(environment, run, self._parts.recall)
+            handoff = CheckHandoff(environment, run, self._parts.recall)
         hooks = None if run.parent else self._parts.hook_stages(run, environment.conversation)
         validator = None
         if inputs.output:
@@ -203,11 +203,11 @@ class Runner:
 
         verifier = self._parts.verifier(run, check) if check else None
         outcome = await run.execute(
-            self._work(run, task, hooks, verifier, validator, escalation),
+            self._work(run, task, hooks, verifier, validator, handoff),
             environment.limits.minutes,
         )
-        if escalation:
-            escalation.close()
+        if handoff:
+            handoff.close()
         undelivered = self.steering.close()
         run.keep_partial_reply(environment.conversation)
         run.report_undelivered(undelivered)
@@ -248,7 +248,7 @@ class Runner:
         hooks: "HookStages | None",
         verifier: "Verifier | None",
         validator: "OutputValidator | None",
-        escalation: "Escalation | None",
+        handoff: "CheckHandoff | None",
     ) -> RunOutcome:
         if hooks:
             await hooks.submit_prompt(task.text)
@@ -262,14 +262,14 @@ class Runner:
         turns = TurnCounter(self._environment.conversation)
         if run.parent and (limit := await self._context(run, turns).limit_before_restart()):
             return limit
-        if escalation:
-            escalation.keep_task()
+        if handoff:
+            handoff.keep_task()
         while True:
             outcome = await self._work_until_checked(run, turns, hooks, verifier, validator)
-            if not (escalation and verifier):
+            if not (handoff and verifier):
                 return outcome
             turns = TurnCounter(self._environment.conversation)  # each runtime has the whole limit
-            if not await escalation.hand_off(outcome, self._context(run, turns), verifier):
+            if not await handoff.move_on(outcome, self._context(run, turns), verifier):
                 return outcome
 
     async def _work_until_checked(

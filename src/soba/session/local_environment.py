@@ -174,11 +174,11 @@ class LocalRunEnvironment(WorkspaceEnvironment):
         return allowed and await self._selector.fail_over(why)
 
     @property
-    def may_escalate(self) -> bool:
+    def may_hand_off(self) -> bool:
         """Whether the session has `handoff`."""
         return self.options.handoff
 
-    async def escalate(self, why: str) -> bool:
+    async def hand_off(self, why: str) -> bool:
         """Move to the next match, if there is one."""
         return await self._selector.fail_over(f"{why}.")
 

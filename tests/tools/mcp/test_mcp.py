@@ -17,6 +17,7 @@ from support import mcp_odd
 from support.command import configure, notices, of_type
 from support.mcp_peers import OddOverHttp, everything, everything_over, free_port, odd, serving
 from support.script import call
+from support.subagents import define, task
 
 KEY = "sk-provider-0123456789abcdef"
 ECHO, ABOUT = call("mcp__e__echo", message="привет"), "mcp__o__about"
@@ -295,3 +296,17 @@ def test_the_reference_server_restarts(soba):
 
         entry = {"url": f"http://127.0.0.1:{port}/mcp"}
         assert soba.use(after_a_restart, **serving(e=entry)) == ["Echo: привет"]
+
+
+@pytest.mark.slow
+def test_a_subagent_gets_only_the_tools_that_it_names_or_that_only_read(soba, server):
+    def answer(body):
+        seen.append({name for name in server.wire.tool_names(body) if name.startswith("mcp__")})
+        return "Seen."
+
+    seen = []
+    define("narrow", tools="mcp__e__echo")
+    script = task(agent="narrow"), answer, task(agent="explore"), answer, "Done."
+    soba.run(*script, **serving(e=everything()))
+    assert seen[0] == {"mcp__e__echo"} and seen[0] < seen[1]
+    assert "mcp__e__toggle-simulated-logging" not in seen[1]

@@ -43,7 +43,7 @@ def compact_for_handoff(conversation: Conversation, window: int, *, can_recall: 
         if message.shared_output:
             start = index
     old, kept = body[:start], body[start:]
-    # An agent takes the user's messages as they are, and an escalation leaves no others.
+    # An agent takes the user's messages as they are, and a `CheckHandoff` leaves no others.
     needs_capsule = conversation.thread or any(not isinstance(m, UserMessage) for m in old)
     if not (old and (needs_capsule or is_long(conversation))):
         return

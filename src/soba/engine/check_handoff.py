@@ -37,7 +37,7 @@ _TAKE_OVER = (
 _CHANGED = "The files are as it left them, and its changes may be wrong. It changed: {paths}."
 
 
-class Escalation:
+class CheckHandoff:
     """Moves one run to the next runtime, and rewrites the conversation for it."""
 
     def __init__(self, environment: RunEnvironment, run: Run, recall: RecallTool) -> None:
@@ -60,7 +60,7 @@ class Escalation:
         self._capsule, self._earlier, self._task = conversation.capsule, body[:start], body[start:]
         conversation.on_add = self._observe
 
-    async def hand_off(self, outcome: RunOutcome, context: RunContext, verifier: Verifier) -> bool:
+    async def move_on(self, outcome: RunOutcome, context: RunContext, verifier: Verifier) -> bool:
         """Move the run on if `outcome` calls for that, and say whether it has moved."""
         run, environment = self._run, self._environment
         code = outcome.error.code if outcome.error else ""
@@ -73,7 +73,7 @@ class Escalation:
         why = f"{leaving.runtime} {_REASONS[code]}"
         if (limit := await context.limit_before_restart()) and limit.error:
             return self._stay(why, limit.error.message)
-        if not await environment.escalate(why):
+        if not await environment.hand_off(why):
             return self._stay(why, "No other runtime matches. `soba route` says why.")
         run.change_runtime(leaving)
         run.text = run.answer = ""
