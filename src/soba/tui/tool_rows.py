@@ -85,7 +85,7 @@ class ToolRows:
             call.output = store.add(call.title, lambda: "".join(call.child_log))
             call.output.opens_at_end = True
             store.running.append(call.output)
-            live.progress = _("starting")
+            live.progress = _count_calls(0)
         if text := describe_in_full(event):
             call.child_log.append(text)
             call.output.revision += 1
