@@ -5,9 +5,9 @@ from collections.abc import Iterable
 FILE_TOOLS = ("read", "search", "write", "edit", "apply_patch", "bash")
 TASK = "task"
 TASK_DESCRIPTION = (
-    "Hand a self-contained job to a sub-agent. It sees only `prompt`, and you get only its answer. "
-    "Use it sparingly: it costs more than doing the work yourself, and pays only for long jobs, "
-    "such as a wide search. Agents:"
+    "Hand a self-contained job to a sub-agent. It sees none of this conversation, and you get only "
+    "its answer. Use it sparingly: it costs more than doing the work yourself, and pays only for "
+    "long jobs such as a wide search, or where an agent's description asks for it. Agents:"
 )
 """The start of the tool's description, which a list of the sub-agents follows."""
 BUILTIN_TOOLS = (*FILE_TOOLS, "jobs", "plan", "web_fetch", "web_search", "ask_user", "recall", TASK)

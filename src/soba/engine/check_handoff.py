@@ -32,9 +32,11 @@ _REASONS = {
 _MAX_PATH_BYTES = 4000
 _TAKE_OVER = (
     "[Soba: Another model worked on this task, and did not finish it. {files} Do the task. "
-    "Do not weaken the user's check or its tests: Soba runs it when you answer.]"
+    "Soba runs a check of the user's when you answer. Do not weaken it or its tests.]"
 )
-_CHANGED = "The files are as it left them, and its changes may be wrong. It changed: {paths}."
+_CHANGED = (
+    "Since the task began it has changed {paths}. They are as it left them, and may be wrong."
+)
 
 
 class CheckHandoff:

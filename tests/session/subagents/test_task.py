@@ -139,7 +139,7 @@ def test_an_explorer_changes_nothing_and_its_parent_still_can(soba, server, work
         *script, bash("touch d"), "Done.", overrides={"permissions": mode}, tools=[deploy]
     )
     names, results = seen
-    assert names == ["read", "search", "bash", "plan", "web_fetch"]
+    assert names == ["read", "search", "bash", "web_fetch"]
     assert "Read-only file system" in results[0] and "read-only sub-agent" in results[1]
     assert "no background commands" in results[4]
     assert os.listdir(workspace) == ["d"] and result.changed == ("d",)

@@ -26,7 +26,9 @@ class Subagent(Struct, frozen=True, kw_only=True):
 
 
 EXPLORE = Subagent(
-    name="explore", description="Searches and reads. Several run at once.", read_only=True
+    name="explore",
+    description="Searches, reads and runs commands. Calls in one turn run at once.",
+    read_only=True,
 )
 GENERAL = Subagent(name="general", description="Can edit and run commands. One at a time.")
 BUILT_IN = {agent.name: agent for agent in (EXPLORE, GENERAL)}

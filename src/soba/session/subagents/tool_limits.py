@@ -21,7 +21,7 @@ _RULE_NAMES = {
     ASK_USER: (ASK_USER, "AskUserQuestion"),
 }
 _CHANGING_TOOLS = ("write", "edit", "apply_patch", "bash", "jobs")
-_NOT_FOR_READERS = ("write", "edit", "apply_patch", "jobs", ASK_USER)
+_NOT_FOR_READERS = ("write", "edit", "apply_patch", "jobs", "plan", ASK_USER)
 """Readers run side by side, so a question of theirs could collide with another's."""
 _HARMLESS_NAMES = (
     *("Read", "NotebookRead", "Grep", "Glob", "LS", "WebFetch", "WebSearch", "TodoWrite"),
