@@ -9,6 +9,7 @@ from support.hub import Machine, until
 from support.pages import Dictation, append_events, await_updates, open_run, run_to_end
 from support.script import Turn, bash, call
 from support.stand_in_worker import FINISHED, StandInWorker, deltas
+from support.subagents import task
 
 pytestmark = pytest.mark.slow
 
@@ -309,3 +310,19 @@ def test_a_real_agents_steps(page, app, tmp_path, monkeypatch, agent):
         expect(outcomes(page).first).to_have_text("denied")
         expect(outcomes(page).last).to_have_text("skipped")
         expect(question).to_have_count(0)
+
+
+def test_a_subagents_steps_and_each_runtime_are_shown_as_text(page, app, machine):
+    machine.pair(app, "--runtime", "lab", "--runtime", "paid", "--monthly-budget", 1)
+    child = bash(f"touch made; echo '{MARKUP}'"), "The child's answer."
+    machine.server.play(*["Done."] * 3, task(MARKUP), *child, "Done.")
+    request = {"accept": ["local", "own-key"], "handoff": True, "check": "test -f made"}
+    open_run(page, app, app.start(**request).json()["id"])
+    expect(page.locator("#state")).to_have_text("completed")
+    expect(page.locator("#receipt")).to_contain_text("(local): did not pass the check, $0.00")
+    expect(page.locator("#receipt")).to_contain_text("Runtime paid/scripted (own-key): completed")
+    delegated = page.locator(".call", has_text=f"general: {MARKUP}")
+    delegated.evaluate("(element) => element.open = true")
+    for text in ("● bash touch made", f"│ {MARKUP}", "The child's answer."):
+        expect(delegated.locator(".output")).to_contain_text(text)
+    check_page(page, "subagent")
