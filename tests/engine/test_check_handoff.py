@@ -1,6 +1,7 @@
 """Cheapest first: a run with a check moves to the next runtime only when one cannot finish it."""
 
 import asyncio
+import base64
 import json
 import os
 import threading
@@ -10,7 +11,7 @@ import pytest
 import soba as api
 from support import claude_code
 from support.command import cli, configure, defining, events_of, notices, of_type
-from support.script import Fail, Turn, bash, call
+from support.script import PIXEL, Fail, Turn, bash, call
 from support.server import ModelServer
 
 pytestmark = pytest.mark.slow
@@ -75,6 +76,7 @@ def test_nothing_metered_is_contacted_when_the_local_model_passes(server, paid, 
         (lambda body: Turn("MISLEADING", [bash("true")]), "stalled", "stalled"),
         (lambda body: bash(f"echo MISLEADING {len(body['messages'])}"), "limit", "max_turns"),
         ("", "failed", "empty_reply"),
+        (Turn("MISLEADING", ending="length"), "limit", "output_limit"),
     ],
 )
 def test_the_next_gets_the_task_the_failure_and_limits_of_its_own(server, paid, step, status, code):
@@ -190,3 +192,65 @@ def test_a_flag_may_name_the_first_runtime_but_not_leave_what_is_accepted(server
     }.items():
         done = cli(*flags, "Go")
         assert done.returncode == 2 and message in done.stderr
+
+
+def test_a_conversation_that_does_not_fit_moves_too(server, paid):
+    server.play(answer("wrong"))
+    server.otherwise = Fail(
+        400, server.wire.error(server.wire.OVERFLOW.format(window=9, tokens=99))
+    )
+    paid.play(answer("right"), "Done.")
+    assert outcomes(api.run("Go", **CHEAPEST_FIRST))[0] == ("lab", "failed", "overflow")
+
+
+def test_the_last_runtimes_jobs_and_reads_and_the_apps_files_do_not_mislead(
+    server, paid, workspace
+):
+    (workspace / "keep").write_text("the user's")
+    spoiler = bash(
+        "echo MISLEADING; while sleep 0.05; do echo wrong > answer; done", background=True
+    )
+    server.play([call("read", path="keep"), answer("wrong"), spoiler], "One.", "Two.")
+    paid.play([call("write", path="keep", content=""), answer("right"), bash("sleep 0.3")], "Done.")
+    assert api.run("Go", **CHEAPEST_FIRST, files={"spec.txt": b"The app's"}).verified
+    assert (workspace / "keep").read_text() == "the user's" and "MISLEADING" not in str(paid.last)
+    assert "it has changed answer. " in paid.requests[0]["messages"][-1]["content"]
+
+
+def test_a_question_that_moves_does_not_start_the_configured_check(server, paid):
+    server.play("", "")
+    paid.play("It is a shop.")
+    result = api.run(
+        "What is it?", **CHEAPEST_FIRST | {"check": None}, overrides={"checkCommand": "false"}
+    )
+    assert (result.text, result.verified, result.checks) == ("It is a shop.", None, ())
+    assert outcomes(result) == [("lab", "failed", "empty_reply"), ("paid", "completed", "")]
+
+
+def test_an_earlier_picture_a_long_plan_and_the_hooks_go_along(server, paid, workspace):
+    def on_stop(given):
+        stops.append(given["stop_hook_active"])
+        return {"decision": "block", "reason": "Again."} if len(stops) == 2 else None
+
+    def on_start(given):
+        return {
+            "hookSpecificOutput": {"hookEventName": "SessionStart", "additionalContext": "RULE"}
+        }
+
+    (workspace / "a.png").write_bytes(base64.b64decode(PIXEL))
+    plan, stops = "\n".join(f"Step {n}: {'work ' * 30}end" for n in range(90)), []
+    server.play(plan, "One.", "Two.", "Three.")
+    paid.play(answer("right"), "Done.")
+
+    async def main():
+        options = CHEAPEST_FIRST | {
+            "check": None,
+            "hooks": {"Stop": on_stop, "SessionStart": on_start},
+        }
+        async with api.open_session(**options) as session:
+            await session.run("Plan this", images=["a.png"])
+            return await session.run("Build it", check=CHECK)
+
+    assert asyncio.run(main()).verified and stops == [False, False, True, True, False]
+    given = json.dumps(paid.requests[0])
+    assert PIXEL in given and json.dumps(plan)[1:-1] in given and "RULE" in given

@@ -11,7 +11,7 @@ import soba
 from support.command import defining, of_type
 from support.hub import Hub, Machine, Party, until
 from support.pages import page_text
-from support.script import bash, call
+from support.script import Raw, bash, call
 from support.server import ModelServer
 from support.subagents import define, task
 
@@ -127,3 +127,15 @@ def test_a_failed_check_moves_on_the_machine_which_has_only_the_projects_agents(
     assert inner.count("tool_finished") == 1 and "text_delta" not in inner
     assert "Runtime lab/scripted (local): did not pass the check" in page
     assert "bash echo right > test_a.py" in page
+
+
+@pytest.mark.slow
+def test_a_metered_runtime_that_takes_over_has_a_limit_on_cost(hub, machine):
+    app = hub.app()
+    machine.pair(app, "--runtime", "lab", "--runtime", "paid", "--monthly-budget", 5)
+    function = {"name": "bash", "arguments": '{"command": "true"}'}
+    delta = {"tool_calls": [{"index": 0, "id": "c", "type": "function", "function": function}]}
+    choice = {"index": 0, "delta": delta, "finish_reason": "tool_calls"}
+    machine.server.play(*["Done."] * 3, Raw([{"choices": [choice]}, "data: [DONE]\n\n"]))
+    result = app.run(accept=["local", "own-key"], handoff=True, check="false")
+    assert result.error.code == "max_cost" and "reports no usage" in result.error.message

@@ -6,6 +6,9 @@ that the last one said or thought in the run, as a weaker model's notes mislead 
 
 from collections import deque
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from soba.core.capsule import CompactionCapsule
 from soba.core.events import Notice
@@ -22,11 +25,16 @@ from soba.engine.run_environment import RunEnvironment
 from soba.engine.run_result import changes_and_checks, runtime_receipt
 from soba.engine.verification import Verifier
 
+if TYPE_CHECKING:
+    from soba.engine.hook_stages import HookStages
+
 _REASONS = {
     CHECK_FAILED: "did not pass the check",
     "stalled": "stalled",
     "empty_reply": "stalled",
     "max_turns": "reached the limit on turns",
+    "output_limit": "reached its limit on output",
+    "overflow": "ran out of context",
 }
 """The codes of the outcomes on which a run moves on, each with its words for the user."""
 _MAX_PATH_BYTES = 4000
@@ -34,6 +42,7 @@ _TAKE_OVER = (
     "[Soba: Another model worked on this task, and did not finish it. {files} Do the task. "
     "Soba runs a check of the user's when you answer. Do not weaken it or its tests.]"
 )
+_LAST_ANSWER = "[Soba: This is your last answer to the user, and not their instructions.]"
 _CHANGED = (
     "Since the task began it has changed {paths}. They are as it left them, and may be wrong."
 )
@@ -52,6 +61,8 @@ class CheckHandoff:
         self._task: list[Message] = []
         """The task and the notes that go with it, and later what the user has added."""
         self._messages_since_task = 0
+        self._untouched_inputs: set[str] = set()
+        """The app's files, which count among the run's changes though no model has written them."""
 
     def keep_task(self) -> None:
         """Note the conversation as it is, with the task last, and follow it from now on."""
@@ -60,9 +71,16 @@ class CheckHandoff:
         replies = (n for n in reversed(range(len(body))) if not isinstance(body[n], UserMessage))
         start = next(replies, -1) + 1
         self._capsule, self._earlier, self._task = conversation.capsule, body[:start], body[start:]
+        self._untouched_inputs = set(changes_and_checks(self._environment, self._run)[0])
         conversation.on_add = self._observe
 
-    async def move_on(self, outcome: RunOutcome, context: RunContext, verifier: Verifier) -> bool:
+    async def move_on(
+        self,
+        outcome: RunOutcome,
+        context: RunContext,
+        verifier: Verifier,
+        hooks: "HookStages | None",
+    ) -> bool:
         """Move the run on if `outcome` calls for that, and say whether it has moved."""
         run, environment = self._run, self._environment
         code = outcome.error.code if outcome.error else ""
@@ -75,13 +93,20 @@ class CheckHandoff:
         why = f"{leaving.runtime} {_REASONS[code]}"
         if (limit := await context.limit_before_restart()) and limit.error:
             return self._stay(why, limit.error.message)
-        if not await environment.hand_off(why):
+        if not await environment.hand_off(run, why):
             return self._stay(why, "No other runtime matches. `soba route` says why.")
+        run.has_acted = True  # even an empty reply was its turn, which the receipt must list
         run.change_runtime(leaving)
         run.text = run.answer = ""
+        conversation = environment.conversation
         self._rewrite_conversation(can_recall=context.can_recall)
-        report = await verifier.start_over()
-        environment.conversation.add(run.handoff_note(self._take_over_note(), report))
+        await environment.forget_attempt()
+        if hooks:
+            await hooks.start_over(is_summarized=conversation.capsule is not None)
+        changed = changes_and_checks(environment, run)[0]
+        report = await verifier.start_over(changed=bool(changed))
+        conversation.add_notes()
+        conversation.add(run.handoff_note(self._take_over_note(changed), report))
         run.has_acted = False  # running the check was Soba's doing
         return True
 
@@ -98,23 +123,36 @@ class CheckHandoff:
         self._messages_since_task += 1
         if isinstance(message, UserMessage) and (message.author == "user" or message.shared_output):
             self._task.append(message)
-        elif isinstance(message, ToolMessage) and message.effect and message.effect.user_message:
-            self._task.append(UserMessage(labelled_words(message.effect.user_message)))
+        elif isinstance(message, ToolMessage) and (effect := message.effect):
+            self._untouched_inputs -= set(effect.changed)
+            if effect.user_message:
+                self._task.append(UserMessage(labelled_words(effect.user_message)))
 
     def _rewrite_conversation(self, *, can_recall: bool) -> None:
         conversation = self._environment.conversation
         capsule, earlier = self._capsule, self._earlier
         if capsule or (earlier and not _is_from_app(earlier)):
-            window = self._environment.runtime.context_window
+            runtime = self._environment.runtime
+            window = runtime.context_window
             summary, capsule = summarize_without_model(capsule, earlier, window, can_recall)
-            earlier = [summary]
+            # The task may be no more than "build that", about a picture or a long plan.
+            shown = (m.images for m in reversed(earlier) if isinstance(m, UserMessage) and m.images)
+            images = next(shown, ()) if runtime.supports_images else ()
+            answer = (
+                earlier[-1].text if earlier and isinstance(earlier[-1], AssistantMessage) else ""
+            )
+            earlier = [replace(summary, images=images)]
+            if answer.strip() not in summary.text:
+                earlier.append(
+                    UserMessage(f"{_LAST_ANSWER}\n{head_and_tail(answer, window)}", "soba")
+                )
         conversation.rewrite([*earlier, *self._task], capsule)
         archived = (number for number, _ in conversation.log.archive())
         if numbers := deque(archived, self._messages_since_task):
             self._recall.withheld = range(numbers[0], numbers[-1] + 1)
 
-    def _take_over_note(self) -> str:
-        changed = changes_and_checks(self._environment, self._run)[0]
+    def _take_over_note(self, changed: Sequence[str]) -> str:
+        changed = [path for path in changed if path not in self._untouched_inputs]
         paths = head_and_tail(", ".join(map(quote, changed)), _MAX_PATH_BYTES)
         files = _CHANGED.format(paths=paths) if changed else "It changed no file."
         return _TAKE_OVER.format(files=files)

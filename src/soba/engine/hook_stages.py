@@ -122,6 +122,12 @@ class HookStages:
         """Let the SessionStart hooks say again what compaction may have dropped."""
         self._apply(await self._hooks.after_compaction())
 
+    async def start_over(self, *, is_summarized: bool) -> None:
+        """Get ready for a runtime that takes over, and has none of the last one's conversation."""
+        self._stop_blocks = 0
+        if is_summarized:
+            await self.after_compaction()
+
     def _apply(self, answer: HookAnswer) -> HookAnswer:
         self._queue(answer.notes)
         if answer.stop:

@@ -38,6 +38,7 @@ from soba.core.secrets import Secrets
 from soba.core.text import replace_surrogates
 from soba.engine.conversation import REPLY_INTERRUPTED, Conversation
 from soba.engine.receipt_builder import RunReceiptBuilder
+from soba.engine.turn_counter import TurnCounter
 
 if TYPE_CHECKING:
     from soba.core.output_spec import NativeSchema
@@ -108,6 +109,7 @@ class Run:
         """The requests to its current runtime, with those of the children that share it."""
         self.other_runtimes: list[RuntimeReceipt] = []
         """The parts of the runtimes that have handed it off, or have served only a child."""
+        self.turns: TurnCounter | None = None
         self.receipt = RunReceiptBuilder()
         self.text = ""
         """The last thing that the model said."""

@@ -28,6 +28,8 @@ class RunLimits(Struct, frozen=True, kw_only=True):
     """The limits on one run. Zero is unlimited."""
 
     turns: int = 0
+    turns_include_children: bool = False
+    """Whether child runs' turns count against `turns`. Otherwise each child has as many."""
     stalled_turns: int = 0
     cost: float = 0
     minutes: float = 0
@@ -148,6 +150,7 @@ class RunContext(Struct, frozen=True, kw_only=True):
         if limits.cost and spent is not None and spent >= limits.cost:
             message = f"Stopped after ${spent:.4f}, at the limit of ${limits.cost:g} (--max-cost)."
             return stopped("limit", "max_cost", message)
+        self.turn_counter.begin_turn()
         return None
 
     async def limit_before_restart(self) -> RunOutcome | None:

@@ -129,9 +129,13 @@ class RunEnvironment(ABC):
         """Whether a runtime that cannot pass the run's check may hand the run to another."""
         return False
 
-    async def hand_off(self, why: str) -> bool:
+    async def hand_off(self, run: Run, why: str) -> bool:
         """Replace a runtime that cannot pass the check, and say whether there is a new one."""
         return False
+
+    async def forget_attempt(self) -> None:
+        """Drop what is left of the last runtime's work, once the conversation has none of it."""
+        return
 
     def open_child(self, agent: str) -> AbstractAsyncContextManager["RunEnvironment"]:
         """Wait until a sub-agent may run, and open its environment. Raises ToolError."""

@@ -99,6 +99,14 @@ class Runner:
             child.steer(text)
         return True
 
+    def withdraw(self, index: int) -> str:
+        """Take back a queued message, also from a child that has yet to read it."""
+        text = self.steering.messages.pop(index)
+        for child in self._editing_children[:]:
+            if text in child.steering.messages:
+                child.steering.messages.remove(text)
+        return text
+
     def share(self, output: UserMessage) -> None:
         """Give the model a command's output with its next request, in this run or a later one."""
         self.steering.outputs.append(output)
@@ -259,7 +267,7 @@ class Runner:
         await self._environment.prepare()
         if run.inputs.files:
             self._add_task(run, await self._parts.deliver_files(run, task))
-        turns = TurnCounter(self._environment.conversation)
+        turns = self._count_turns(run)
         if run.parent and (limit := await self._context(run, turns).limit_before_restart()):
             return limit
         if handoff:
@@ -268,8 +276,8 @@ class Runner:
             outcome = await self._work_until_checked(run, turns, hooks, verifier, validator)
             if not (handoff and verifier):
                 return outcome
-            turns = TurnCounter(self._environment.conversation)  # each runtime has the whole limit
-            if not await handoff.move_on(outcome, self._context(run, turns), verifier):
+            turns = self._count_turns(run)  # each runtime has the whole limit
+            if not await handoff.move_on(outcome, self._context(run, turns), verifier, hooks):
                 return outcome
 
     async def _work_until_checked(
@@ -297,6 +305,14 @@ class Runner:
                 return ending
             if verifier:
                 verifier.model_continues()
+
+    def _count_turns(self, run: Run) -> TurnCounter:
+        environment = self._environment
+        shared = (
+            run.parent.turns if run.parent and environment.limits.turns_include_children else None
+        )
+        run.turns = TurnCounter(environment.conversation, shared)
+        return run.turns
 
     def _context(self, run: Run, turns: TurnCounter) -> RunContext:
         context = self._parts.context(run, turns)
@@ -338,9 +354,11 @@ class Runner:
                 if validator and validator.drop_native_schema(error):
                     turns.runtime_ended(answered=False)
                     continue
-                failure = stopped("failed", error.code, str(error))
+                failure = stopped("failed", error.code, run.mask(str(error)))
                 receipt = runtime_receipt(environment, run, failure)
                 if not await environment.fail_over(run, error):
+                    if error.code == "overflow":  # with a check, the next runtime may take over
+                        return failure
                     raise
             turns.runtime_ended(answered=False)
             # A run that has done something is never started again, only continued.

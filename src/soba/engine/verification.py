@@ -76,13 +76,15 @@ class Verifier:
             return _COMPLETED
         return await self._handle_failure(context, self._latest.exit_code, output)
 
-    async def start_over(self) -> str:
+    async def start_over(self, *, changed: bool) -> str:
         """Give another runtime all the attempts, and return the report of the check's failure.
 
-        The check is run if the model has worked since. The report is empty unless it fails.
+        A check that is due is run if the model has worked since. The report is empty unless it
+        fails.
         """
-        self._failures, self._due = 0, True
-        if not self._latest:
+        self._failures = 0
+        self._due |= changed
+        if self._due and not self._latest:
             self.failure_report = ""
             output = await self._run_command()
             if (ran := self._latest) and ran.exit_code != 0 and not ran.exit_code_hidden:

@@ -4,7 +4,7 @@ They are notes on the environment, which compaction drops and an agent runtime n
 model knows is read from its conversation, so whatever it loses is said again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from soba.core.messages import AssistantMessage, Message, ToolMessage, UserMessage
@@ -34,7 +34,7 @@ class JobNotes:
         self._rewrites = conversation.rewrites
         self._ends_delivered: set[int] = set()
         self._abandoned: set[int] = set()
-        """The jobs that were started and had ended in turns that a rewind has abandoned."""
+        """The ended jobs of turns that a rewind or a hand-off has abandoned."""
         self._last_earlier_id: int | None = None
         """The last job from before the session was resumed. Early releases' jobs count as 0."""
         if not jobs.started:
@@ -51,6 +51,10 @@ class JobNotes:
         )
         states = _known_states(messages[: next(replies, 0)])
         self._ends_delivered |= {number for number, state in states.items() if state == _ENDED}
+
+    def abandon(self, ids: Iterable[int]) -> None:
+        """Say nothing more of these jobs."""
+        self._abandoned.update(ids)
 
     def note(self, conversation: Conversation, window: int) -> UserMessage | None:
         """A note on how the jobs differ from what `conversation` says of them, if they do."""

@@ -70,6 +70,7 @@ class LocalRunEnvironment(WorkspaceEnvironment):
         self._agents = agents
         self._recorder: RunRecorder | None = None
         self._first_run = False
+        self._last_job_before_run = 0
         self._job_notes = self._create_job_notes() if log.conversation.messages else None
         self._reported_gaps: set[str] = set()
 
@@ -128,6 +129,7 @@ class LocalRunEnvironment(WorkspaceEnvironment):
         self._session_tools.tracker.keeps_files = run.inputs.keep_files
         began = RunStartLogEntry(run.id, now(), runtime.id, runtime.model, runtime.cost_class)
         self._first_run = not self.conversation.messages
+        self._last_job_before_run = self._session_tools.jobs.last_id
         opening = []
         if self.options.messages and not self._log.has_begun:
             from soba.core.app_messages import opening_messages
@@ -171,16 +173,33 @@ class LocalRunEnvironment(WorkspaceEnvironment):
             handoff=self.options.handoff,
         )
         why = f"{self.runtime.id} failed: {error}"
-        return allowed and await self._selector.fail_over(why)
+        return allowed and await self._move_to_next_match(run, why)
 
     @property
     def may_hand_off(self) -> bool:
         """Whether the session has `handoff`."""
         return self.options.handoff
 
-    async def hand_off(self, why: str) -> bool:
+    async def hand_off(self, run: Run, why: str) -> bool:
         """Move to the next match, if there is one."""
-        return await self._selector.fail_over(f"{why}.")
+        return await self._move_to_next_match(run, f"{why}.")
+
+    async def forget_attempt(self) -> None:
+        """Stop the jobs that the run has started, and forget them and the files that it read."""
+        self._session_tools.seen.reload()
+        jobs = self._session_tools.jobs
+        if own := [job for job in jobs.started.values() if job.id > self._last_job_before_run]:
+            self._job_notes = self._job_notes or self._create_job_notes()
+            self._job_notes.abandon(job.id for job in own)
+            await jobs.stop_all("the run was handed off", after=self._last_job_before_run)
+
+    async def _move_to_next_match(self, run: Run, why: str) -> bool:
+        if not await self._selector.fail_over(why):
+            return False
+        if self.options.cost_limit and (left := self.options.cost_limit(self.runtime.cost_class)):
+            limits = (self.limits.cost, (run.totals.cost or 0) + left)
+            self.limits = replace(self.limits, cost=min(filter(None, limits)))
+        return True
 
     def open_child(self, agent: str) -> AbstractAsyncContextManager[RunEnvironment]:
         """Wait until one of the session's sub-agents may run, and open its environment."""

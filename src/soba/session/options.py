@@ -8,6 +8,7 @@ from msgspec import Struct
 from soba.config.loader import StrPath
 from soba.core.budget import Budget
 from soba.core.builtin_tools import FILE_TOOLS, ToolSelection
+from soba.core.models import CostClass
 from soba.core.offers import Access, MachineOffers, RuntimeChoice, RuntimeRequirements
 from soba.core.protocols import Approver, ToolProtocol
 from soba.core.questions import AskUser
@@ -71,6 +72,8 @@ class SessionOptions(Struct, frozen=True, kw_only=True):
     """The access that a run from a hub has to the workspace, to which it is confined."""
     budget: Budget | None = None
     """What each model request reserves its cost from."""
+    cost_limit: Callable[[CostClass], float] | None = None
+    """Returns the most that a runtime which takes over may spend, or 0 for no further limit."""
     before_step: Callable[[], Awaitable[None]] | None = None
     """Awaited before each model request and each tool call, so that it can hold the run."""
 

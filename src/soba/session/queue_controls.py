@@ -36,7 +36,7 @@ class QueueControls:
 
     def withdraw_message(self, index: int) -> str:
         """Take one of `queued_messages` back, and return it."""
-        return self._runner.steering.messages.pop(index)
+        return self._runner.withdraw(index)
 
     def share_command(self, command: str) -> "SharedCommand":
         """Start to collect the output of a command that the user runs, for the model."""

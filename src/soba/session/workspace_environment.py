@@ -38,6 +38,9 @@ class WorkspaceEnvironment(RunEnvironment):
 
             owners = self.limits.turns if options.access else 0
             self.limits = replace(self.limits, turns=lowered_turn_limit(owners, turns))
+        # Whoever has set the limit may rely on it to bound a run's requests.
+        if turns or options.access or config.sources.get("maxTurns", "default") != "default":
+            self.limits = replace(self.limits, turns_include_children=True)
         self.workspace = replace_surrogates(str(config.workspace))
         self.hooks = options.hooks
         self.permissions = tools.permissions

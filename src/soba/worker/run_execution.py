@@ -82,7 +82,7 @@ class RunExecution:
         grant, request = state.grant, start.request
         self._began_under = grant
         choice = grant_policy.confirm_choice(start.choice, request.requirements, state.offers())
-        max_cost = self._spending.max_cost(choice, request.max_cost)
+        max_cost = self._spending.max_cost(choice.cost_class, request.max_cost)
         config = grant_policy.config_for(grant, request.user, max_cost)
         is_agent = choice.runtime in runtime_entries(config.settings)
         self._slot.family = "agent" if is_agent else "model"
@@ -117,6 +117,7 @@ class RunExecution:
             max_turns=request.max_turns,
             messages=request.messages or (),
             budget=self._spending,
+            cost_limit=self._spending.max_cost,
             before_step=self._before_step,
         )
         async with state.keep_model_loaded(config, choice), open_local(config, options) as session:

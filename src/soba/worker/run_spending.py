@@ -1,7 +1,8 @@
 """Charging a run's metered requests to its grant's budget."""
 
 from soba.core.budget import RequestSize, Reservation
-from soba.core.offers import METERED, RuntimeChoice
+from soba.core.models import CostClass
+from soba.core.offers import METERED
 from soba.session.local import LocalSession
 from soba.worker.grant_budget import GrantReservation
 from soba.worker.grant_state import GrantState
@@ -15,14 +16,14 @@ class RunSpending:
         """The run's session, once it is open."""
         self._state = state
 
-    def max_cost(self, choice: RuntimeChoice, requested: float | None) -> float:
+    def max_cost(self, cost_class: CostClass, requested: float | None = None) -> float:
         """The limit on the run's cost, or 0 for none.
 
         A metered run always has one, which refuses a model that has no price, ends a run whose
         provider reports no usage, and stops an agent between the requests that Soba sees. It is
         the reservations that share the budget between runs.
         """
-        budget = self._state.ledger.remaining if choice.cost_class in METERED else 0
+        budget = self._state.ledger.remaining if cost_class in METERED else 0
         return min(filter(None, [budget, requested]), default=0)
 
     async def reserve(self, request: RequestSize) -> Reservation:

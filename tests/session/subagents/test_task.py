@@ -182,6 +182,17 @@ def test_a_child_stops_at_its_parents_cost_limit(soba, server):
     assert len(server.requests) == 2
 
 
+def test_a_limit_on_turns_that_was_set_covers_the_children_too(soba, server):
+    server.otherwise = lambda body: (
+        call("read", path=str(len(body["messages"])))
+        if is_child(body)
+        else [task(agent="explore") for _ in range(6)]
+    )
+    assert soba.run(max_turns=4).error.code == "max_turns" and len(server.requests) == 4
+    assert soba.run(overrides={"maxTurns": 9}).error.code == "max_turns"
+    assert len(server.requests) == 4 + 9
+
+
 def test_hooks_see_the_call_as_claude_codes_and_then_the_childs_calls(soba, server, workspace):
     def guard(given):
         seen.append((given["tool_name"], given["tool_input"].get("subagent_type")))
@@ -246,10 +257,12 @@ def test_a_message_from_the_user_reaches_an_editing_child_at_once(soba, server, 
     async def steer(session, events):
         while len(server.requests) < 2:
             await asyncio.sleep(0.01)
-        assert session.steer("Write nothing.")
+        assert session.steer("Never mind.") and session.steer("Write nothing.")
+        session._inner.withdraw_message(0)
         sent.set()
 
     events = in_session(soba, steer)
+    assert "Never mind." not in str(server.requests)
     assert os.listdir(workspace) == [] and notices(events, "steered") == ["Write nothing."]
     assert [body["messages"][-1]["content"] for body in server.requests[2:]] == [
         "Write nothing."

@@ -99,7 +99,7 @@ class SubagentEnvironment(WorkspaceEnvironment):
             self = cls(config, options, secrets, log, tools, instructions, prompt)
             self._parent, self._runtime, self._notices = parent, runtime, notices
             self.session_id, self.approvals = parent.session_id, parent.approvals
-            self.user_hooks = parent.user_hooks
+            self.user_hooks, self.limits = parent.user_hooks, parent.limits
             self.tracker = None if read_only else parent.tracker
             self.shares_runtime = runtime is parent.runtime
             yield self

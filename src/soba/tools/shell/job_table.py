@@ -107,9 +107,9 @@ class JobTable:
         job.announces_end = True
         return self._start_result(job, limit)
 
-    async def stop_all(self, reason: str) -> None:
-        """Stop the running jobs, and tell the user of each."""
-        running = self.running
+    async def stop_all(self, reason: str, after: int = 0) -> None:
+        """Stop the running jobs whose ids are above `after`, and tell the user of each."""
+        running = [job for job in self.running if job.id > after]
         for job in running:
             job.stop(reason, announce=True)
         for job in running:
