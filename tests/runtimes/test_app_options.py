@@ -9,6 +9,7 @@ import pytest
 import soba
 from support import codex
 from support.every_runtime import agent as agent
+from support.every_runtime import also_acp
 from support.script import call
 
 # Words from each runtime's own prompt.
@@ -101,6 +102,7 @@ def test_no_tools_and_an_earlier_conversation(agent, workspace):
 
 
 @pytest.mark.slow
+@also_acp
 def test_max_turns(agent):
     agent.server.otherwise = agent.shell("true")
     overrides = {"runtime": agent.runtime, "permissions": "full", "maxTurns": 1}

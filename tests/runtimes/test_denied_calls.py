@@ -8,6 +8,7 @@ import soba
 from support import own_loop
 from support.command import of_type
 from support.every_runtime import agent as agent
+from support.every_runtime import also_acp
 from support.hooks import edit, group, run, write
 from support.hosts import site
 from support.script import call
@@ -28,6 +29,7 @@ def outcomes(events):
 DENIED, FAILED = "is_error denied", "is_error"
 
 
+@also_acp
 def test_the_users_no_is_a_denial_and_a_commands_failure_is_not(agent):
     script = [agent.shell(command) for command in ("touch yes", "touch no", "touch yes; exit 3")]
     script += [write(agent, "no.txt", "text\n"), "Done."]
@@ -39,6 +41,7 @@ def test_a_question_that_nobody_is_there_to_answer(agent):
     assert outcomes(run(agent, agent.shell("touch no"), "Done.", mode="ask")) == [DENIED]
 
 
+@also_acp
 def test_read_only_mode(agent):
     events = run(agent, write(agent, "new.txt", "text\n"), "Done.", mode="read-only")
     assert outcomes(events) == [DENIED]
@@ -60,6 +63,7 @@ def test_denied_commands_denied_paths_and_a_path_outside_the_folder(agent, works
     assert outcomes(events) == [DENIED] * len(script)
 
 
+@also_acp
 def test_a_hook_denies_the_agents_tools_and_the_apps(agent):
     def lookup(order: int):
         """Find an order."""
@@ -79,6 +83,7 @@ def test_an_app_tools_error_is_a_failure_whatever_it_says(agent):
 
 
 @pytest.mark.parametrize(("act", "outcome"), [("cancel", FAILED), ("steer", "is_error skipped")])
+@also_acp
 def test_a_call_that_is_cancelled_or_skipped_at_its_question(agent, act, outcome):
     events = []
 

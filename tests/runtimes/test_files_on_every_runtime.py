@@ -9,7 +9,10 @@ import pytest
 import soba
 from support import pdf
 from support.command import cli, of_type
-from support.every_runtime import agent  # noqa: F401
+from support.every_runtime import (
+    agent,  # noqa: F401
+    also_acp,
+)
 from support.pictures import picture
 
 # ruff: noqa: F811
@@ -22,6 +25,7 @@ def run(agent, mode="auto", **options):
     return events, soba.run("Triage it", overrides=overrides, on_event=events.append, **options)
 
 
+@also_acp
 def test_files_are_approved_written_read_and_undone(agent, workspace):
     (workspace / "note.txt").write_text("The owner's own.\n")
     asked, files = [], {"in/a.csv": b"TOTAL,42\r\n", "note.txt": b"The app's."}

@@ -121,9 +121,9 @@ def test_a_plans_limit(agent):
 
 def test_signed_out(agent):
     agent.sign_out()
-    with pytest.raises(soba.ConfigError, match="login|sign in"):
+    with pytest.raises(soba.ConfigError, match=r"login|sign in"):
         run(agent)
-    with pytest.raises(soba.NoRuntime, match="login|sign in"):
+    with pytest.raises(soba.NoRuntime, match=r"login|sign in"):
         soba.run("task", runtimes=[agent.runtime], accept=["subscription", "own-key", "local"])
     assert not agent.server.requests
 

@@ -11,6 +11,7 @@ import soba
 from support import claude_code, codex, hooks
 from support.command import notices, of_type
 from support.every_runtime import agent as agent
+from support.every_runtime import also_acp
 from support.script import call, check
 
 
@@ -106,6 +107,7 @@ def test_a_correction_is_a_turn_and_an_answer_in_the_last_turn_counts(agent):
 
 
 @pytest.mark.slow
+@also_acp
 def test_the_output_is_the_answer_after_a_failed_check_and_a_stop_hook(agent):
     block_once = "test -e hooked || { touch hooked; echo 'Look again' >&2; exit 2; }"
     agent.play(
@@ -120,6 +122,7 @@ def test_the_output_is_the_answer_after_a_failed_check_and_a_stop_hook(agent):
     assert len(agent.server.requests) == 4
 
 
+@also_acp
 def test_the_output_is_the_answer_after_steering(agent):
     async def converse():
         async with soba.open_session(**options(agent)) as session:

@@ -11,7 +11,7 @@ from soba.core.errors import ConfigError
 from soba.session.local import open_local
 from soba.session.options import SessionOptions
 from support.command import configure, defining
-from support.every_runtime import agent
+from support.every_runtime import agent, also_acp
 from support.script import bash, call
 from support.worktrees import git
 
@@ -81,6 +81,7 @@ def test_tools_reach_it_with_the_same_guards_and_the_prefix_stays(
 
 
 @pytest.mark.slow
+@also_acp
 def test_every_runtime_can_edit_there_and_is_told(agent, library):
     async def steps(session):
         agent.play("Done.")

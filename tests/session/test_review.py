@@ -17,7 +17,10 @@ from soba.session.review_prompt import review_prompt
 from soba.session.review_target import ReviewTarget
 from soba.store.sessions import read_header
 from support import local_session
-from support.every_runtime import agent  # noqa: F401
+from support.every_runtime import (
+    agent,  # noqa: F401
+    also_acp,
+)
 from support.private_files import SECRET, write_files
 from support.prompt_commands import prompt_server
 from support.prompts import git, in_session, repository
@@ -168,6 +171,7 @@ def test_the_request_extends_the_last_and_is_shown_as_typed(soba, workspace):
     assert last["messages"][: len(first["messages"])] == first["messages"]
 
 
+@also_acp
 def test_a_review_changes_nothing_and_the_next_run_can(agent, workspace):  # noqa: F811
     repository(workspace)
     write_files({"a.txt": "two\n"})

@@ -9,6 +9,12 @@ from support.script import Fail, call
 from support.server import ModelServer
 
 
+def skip_install(folder):
+    """Keep opencode from asking npm for its plugin library, in a folder of its settings."""
+    lock = {"packages": {"": {"dependencies": {"@opencode-ai/plugin": "*"}}}}
+    (write_json(f"{folder}/package-lock.json", lock).parent / "node_modules").mkdir()
+
+
 class Harness:
     runtime = "opencode"
 
@@ -26,7 +32,7 @@ class Harness:
         for name in ("MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS"):
             self._monkeypatch.setenv(f"OPENCODE_DISABLE_{name}", "1")
         self._monkeypatch.setenv("NO_PROXY", "127.0.0.1,localhost")
-        self._monkeypatch.setenv("npm_config_offline", "true")
+        skip_install("~/.config/opencode")
         return self
 
     def __exit__(self, *exception):

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 from soba.core.questions import MAX_OPTIONS, UserQuestion
 from soba.engine.app_tools import adapt_app_tool
 from support import claude_code
-from support.every_runtime import agent  # noqa: F401
+from support.every_runtime import (
+    agent,  # noqa: F401
+    also_acp,
+)
 from support.local_session import in_session, running
 from support.script import call
 
@@ -30,6 +33,7 @@ def settings(soba, **more):
     return soba.options(more)["overrides"]
 
 
+@also_acp
 def test_it_is_answered_or_declined_and_a_resumed_session_does_without(agent):  # noqa: F811
     person, overrides = Person("SQLite", None), {"runtime": agent.runtime}
     agent.play(*(agent.app_tool("ask_user", **QUESTION) for _ in range(2)), "Done.")
@@ -129,6 +133,7 @@ def test_the_answer_outlives_compaction_as_the_users_words_without_secrets(
     assert "] MariaDB, with " in capsule and capsule.count("</user>") == 2
 
 
+@also_acp
 def test_a_cancel_withdraws_the_question(agent):  # noqa: F811
     withdrawn = []
 

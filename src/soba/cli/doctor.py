@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from soba.cli.arguments import CommandParser, add_setting_flags, load_config
+from soba.cli.doctor_acp_agents import AcpAgentReport, find_acp_agents, format_acp_agents
 from soba.cli.doctor_environment import format_withheld_variables
 from soba.cli.doctor_language_servers import (
     ServerReport,
@@ -53,6 +54,7 @@ class _Report(msgspec.Struct):
     language_servers: list[ServerReport]
     withheld_variables: WithheldVariables
     setup: SetupReport
+    acp_agents: list[AcpAgentReport]
 
 
 def main(arguments: list[str]) -> int:
@@ -110,6 +112,7 @@ def _build_report(config: Config) -> _Report:
         language_servers=find_language_servers(config),
         withheld_variables=find_withheld_variables(config),
         setup=check_setup(config),
+        acp_agents=find_acp_agents(config.settings),
     )
 
 
@@ -152,4 +155,5 @@ def _format_report(report: _Report) -> str:
     lines += ["", *format_setup(report.setup)]
     can_start = report.backend != "none" or not restricted
     lines += ["", *format_language_servers(report.language_servers, can_start=can_start)]
+    lines += format_acp_agents(report.acp_agents)
     return strip_control_characters("\n".join(lines))

@@ -29,6 +29,7 @@ async def try_agent(
     """Give the agent one prompt, in an empty folder, and stop it at its first call or retry."""
     settings = Settings(
         default_models=config.settings.default_models,
+        acp_agents=config.settings.acp_agents,
         reasoning=config.settings.reasoning,
         registry=config.settings.registry,  # it names keys that the agent must not be given
         max_cost=config.settings.max_cost,

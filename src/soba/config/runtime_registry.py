@@ -37,8 +37,17 @@ RUNTIMES: dict[str, RuntimeEntry] = {}
 """The entries by id. Add to it with `register_runtime`."""
 
 
-ACP_PRESETS = {"opencode": "opencode", "gemini-cli": "Gemini CLI"}
-"""The names, by id, of the agents that need no `command` in `acpAgents`."""
+class AcpPreset(Struct, frozen=True):
+    """An ACP agent that Soba knows how to set up, and so needs no `command` in `acpAgents`."""
+
+    name: str
+    command: str
+
+
+ACP_PRESETS = {
+    "opencode": AcpPreset("opencode", "opencode"),
+    "gemini-cli": AcpPreset("Gemini CLI", "gemini"),
+}
 
 
 def runtime_entries(settings: Settings) -> Mapping[str, RuntimeEntry]:
@@ -53,7 +62,7 @@ def agent_ids(*written: Mapping[str, Any]) -> set[str]:
 
 
 def _acp_entry(agent_id: str) -> RuntimeEntry:
-    name = ACP_PRESETS.get(agent_id)
+    name = ACP_PRESETS[agent_id].name if agent_id in ACP_PRESETS else None
     warning = (
         f"{name} can read only the folder, and gets no shell. It uses your sign-in."
         if name

@@ -141,6 +141,10 @@ class ToolPipeline:
         """Whether an unfinished call has begun to execute, and is not waiting for approval."""
         return call_id in self._calls and self._calls[call_id].may_have_acted
 
+    def user_message(self, call_id: str) -> str:
+        """What the user has written in refusing an unfinished call, if anything."""
+        return self._calls[call_id].user_message if call_id in self._calls else ""
+
     def announce(self, call: ToolCall, arguments: dict[str, Any]) -> None:
         """Emit `tool_started`. `arguments` are those of `call`, decoded and normalized."""
         state = self._state(call.id)

@@ -36,10 +36,10 @@ BACKEND_GAPS = {
 
 def acp_agent_gap(agent_id: str) -> str:
     """The gap under one of the agents in `acpAgents`."""
-    if name := ACP_PRESETS.get(agent_id):
+    if preset := ACP_PRESETS.get(agent_id):
         return (
-            f"{name} runs commands with no sandbox, so those that you allow can read and change "
-            "private files. Its file tools refuse them."
+            f"{preset.name} runs commands with no sandbox, so those that you allow can read and "
+            "change private files. Its file tools refuse them."
         )
     return f"{agent_id} can read and change private files in any call that it does not ask about."
 

@@ -198,12 +198,18 @@ def _authority(config: Config, confined: bool) -> tuple[_NamedPaths, _NamedPaths
             secret |= dict.fromkeys(_links_among(folder, secrets), "none")
             public |= dict.fromkeys(_links_among(folder, agent_settings), "none")
 
+    if "opencode" in settings.acp_agents:
+        for base in filter(None, ("~/.config", os.environ.get("XDG_CONFIG_HOME"))):
+            public[f"{base}/opencode"] = "folder"
+        public["~/.opencode"] = "folder"
+
     own_file, *given_files = map(str, config.files)
     secret[own_file] = "none"
     if config.given_file:
         given_files.append(str(config.given_file))
-    in_entries = any(one.api_key or one.mcp_servers for one in config.unmerged_settings)
-    may_hold_secret = config.given_keys or settings.mcp_servers or in_entries or confined
+    every = (settings, *config.unmerged_settings)
+    in_entries = any(one.api_key or one.mcp_servers or one.acp_agents for one in every)
+    may_hold_secret = config.given_keys or in_entries or confined
     (secret if may_hold_secret else public).update(dict.fromkeys(given_files, "none"))
 
     # An app's test reads nothing in the developer's home. Its calls are the developer's own.

@@ -137,6 +137,10 @@ class AgentBridge:
         """Apply the policy to a call that the agent is holding. Raises ActionDenied."""
         await self._pipeline.authorize(call_id, action)
 
+    def user_has_written(self, call_id: str) -> bool:
+        """Whether the model has yet to read the user: on this call, or in a waiting message."""
+        return bool(self._pipeline.user_message(call_id)) or self._context.steering.is_unread()
+
     def call_stopped(self, call_id: str, error: Exception) -> None:
         """Report the error for which the agent does not run a call. Its end is still to come."""
         self._pipeline.note_error(call_id, error)

@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from soba.config.loader import Config
-from soba.config.runtime_registry import runtime_entries
+from soba.config.runtime_registry import ACP_PRESETS, runtime_entries
 from soba.runtimes.agents.acp.calls import AcpCall
 from soba.runtimes.agents.driver import AgentExecutable
 from soba.runtimes.sign_in_state import sign_in_command
@@ -34,7 +34,6 @@ class Launch(Struct, frozen=True):
 class AcpAgent:
     """One of the agents in `acpAgents`. A preset is a subclass, which knows its agent's ways."""
 
-    default_command = ""
     install_command = ""
     native_tools: tuple[str, ...] = ()
     takes_mcp_servers = True
@@ -47,7 +46,7 @@ class AcpAgent:
         self.id = agent_id
         self.name = runtime_entries(config.settings)[agent_id].name
         self.settings = config.settings.acp_agents[agent_id]
-        self.command = self.settings.command or self.default_command
+        self.command = self.settings.command or ACP_PRESETS[agent_id].command
         self.sign_in_command = sign_in_command(config, agent_id)
         self.idle_seconds = config.settings.idle_timeout_seconds or 600
         self.empty_folder = config.home.state / "acp"

@@ -52,6 +52,8 @@ class AcpCall(Struct):
     arguments: Json = {}
     locations: list[str] = []
     text: str = ""
+    output: str = ""
+    """What has been reported of a running command's output."""
     diffs: list[FileDiff] = []
     exit_code: int | None = None
     is_announced: bool = False

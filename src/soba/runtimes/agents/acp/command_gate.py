@@ -15,10 +15,13 @@ from soba.core.errors import ToolError
 from soba.runtimes.agents.acp.calls import AcpCall
 from soba.system.python import isolated_python
 
+GATE_VARIABLES = {"GEMINI_PROJECT_DIR": ""}
+"""What must be in the agent's environment, so that no inherited value opens the gate."""
 _SHELL = """\
 import json, os, socket, subprocess, sys
 address, bash, *args = sys.argv[1:]
-if "-c" not in args[:-1]:  # a program of the agent's that starts with `#!/usr/bin/env bash`
+# Neither is the model's: a script with `#!/usr/bin/env bash`, and a hook of Gemini CLI's.
+if "-c" not in args[:-1] or os.environ.get("GEMINI_PROJECT_DIR"):
     os.execv(bash, [bash, *args])
 soba = socket.socket(socket.AF_UNIX)
 soba.connect(address)

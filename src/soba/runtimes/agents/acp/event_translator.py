@@ -71,17 +71,16 @@ class AcpEventTranslator:
                     await self._finish(call)
                     return not self.open_calls
                 if call.status == "in_progress":
+                    if call.kind == "execute" and call.is_announced and "content" in update:
+                        self._report_output(call)
                     self.announce(call)
         return False
 
     def note_call(self, fields: Json) -> AcpCall:
         """Find or create the call that `fields` describe, and update it."""
         call = self.open_calls.setdefault(fields["toolCallId"], AcpCall(fields["toolCallId"]))
-        earlier = call.text
         call.update(fields)
         self._agent.complete(call)
-        if call.kind == "execute" and call.is_announced and call.status == "in_progress":
-            self._report_output(call, earlier)
         self._changed.set()
         return call
 
@@ -122,9 +121,10 @@ class AcpEventTranslator:
             self._text.append(text)
             self._bridge.emit(events.TextDelta(text=text))
 
-    def _report_output(self, call: AcpCall, earlier: str) -> None:
+    def _report_output(self, call: AcpCall) -> None:
         """Report what a running command has added. Each update repeats all of its output."""
-        output, known = _unfenced(call.text), _unfenced(earlier)
+        output, known = _unfenced(call.text), call.output
+        call.output = output
         if output != known:
             self._bridge.keep_output(call.soba_id, output)
             if output.startswith(known):

@@ -38,7 +38,6 @@ _WRAPPED_COMMAND = re.compile(
 class GeminiCli(AcpAgent):
     """Gemini CLI, made to distrust the workspace and to ask about every call."""
 
-    default_command = "gemini"
     install_command = "npm install -g @google/gemini-cli"
     native_tools = tuple(name for names in _TOOLS.values() for name in names)
     takes_mcp_servers = False  # it connects to none in a folder that it distrusts

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-from soba.core.approvals import USER_MESSAGE_PREFIX
 from soba.core.errors import ToolError, ToolRefused
-from soba.engine.call_skipping import SKIPPED
 from soba.runtimes.agents.acp.agent import AcpAgent
 from soba.runtimes.agents.acp.calls import AcpCall, Json
 from soba.runtimes.agents.acp.event_translator import AcpEventTranslator
 from soba.runtimes.agents.acp.permissions import CallChecker
+from soba.runtimes.agents.agent_bridge import AgentBridge
 
 CANCELLED: Json = {"outcome": {"outcome": "cancelled"}}
 
@@ -19,6 +18,7 @@ class HeldCalls:
     def __init__(
         self,
         agent: AcpAgent,
+        bridge: AgentBridge,
         translator: AcpEventTranslator,
         checker: CallChecker,
         interrupt: Callable[[str], None],
@@ -27,6 +27,7 @@ class HeldCalls:
         self.is_closed = False
         """Whether the turn is being ended, so that no call may begin."""
         self._agent = agent
+        self._bridge = bridge
         self._translator = translator
         self._checker = checker
         self._interrupt = interrupt
@@ -95,6 +96,6 @@ class HeldCalls:
         try:
             await self._checker.check(call)
         except ToolError as error:
-            if str(error) == SKIPPED or USER_MESSAGE_PREFIX in str(error):
+            if self._bridge.user_has_written(call.soba_id):
                 self._interrupt(f"[Soba: Your last call was stopped. {error}]")
             raise

@@ -20,7 +20,7 @@ _FIXED_VARIABLES = {
 }
 _FIXED_CONFIG = {
     "default_agent": "soba",
-    # Both run programs from the project's `node_modules`.
+    # Both run programs that the project holds, such as `vendor/bin/pint`.
     "formatter": False,
     "lsp": False,
     "snapshot": False,
@@ -49,7 +49,6 @@ _MAX_CONFIG_BYTES = 1_000_000
 class Opencode(AcpAgent):
     """opencode, made to ask about every call, and kept from the project's configuration."""
 
-    default_command = "opencode"
     install_command = "npm install -g opencode-ai"
     native_tools = ("read", "grep", "glob", "edit", "write", "bash", "webfetch", "todowrite")
     uses_command_gate = True
@@ -87,11 +86,9 @@ class Opencode(AcpAgent):
         for folder in (root, *root.parents):
             if folder != Path.home().resolve() and (found := _find_active_file(folder)):
                 return (
-                    f"opencode would load {found}, which can run a program, and it has no switch "
+                    f"opencode may load {found}, which can run a program, and it has no switch "
                     "that stops this. Move the file away, or use another runtime."
                 )
-            if (folder / ".git/HEAD").is_file():  # opencode looks no further
-                break
         return None
 
     def loads(self, path: Path) -> bool:

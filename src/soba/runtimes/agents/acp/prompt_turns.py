@@ -33,7 +33,7 @@ class PromptTurns:
     ) -> None:
         checker = CallChecker(agent, bridge)
         self.translator = AcpEventTranslator(agent, bridge, checker)
-        self.held_calls = HeldCalls(agent, self.translator, checker, self._interrupt)
+        self.held_calls = HeldCalls(agent, bridge, self.translator, checker, self._interrupt)
         self.limit_outcome: RunOutcome | None = None
         self.interruptions: list[str] = []
         """What the model must be told, if Soba has ended the latest prompt in order to tell it."""

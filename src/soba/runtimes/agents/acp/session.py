@@ -6,6 +6,8 @@ import zlib
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from soba.core.errors import ModelError
 from soba.core.events import Notice
 from soba.core.formatting import one_line
@@ -43,6 +45,9 @@ async def run(
         if agent.uses_command_gate:
             search_path = program.environment["PATH"]
             shell = command_gate.write_shell(scratch / "bin", shell_socket, search_path)
+            program = replace(
+                program, environment={**program.environment, **command_gate.GATE_VARIABLES}
+            )
         options = LaunchOptions(scratch, shell, enabled_tools(bridge), task.command_timeout_ms)
         connection = await stack.enter_async_context(connect(agent, program, options))
         session = AcpSession(agent, connection, task, bridge)
