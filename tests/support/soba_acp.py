@@ -13,21 +13,18 @@ class Harness(own_loop.Harness):
     def __enter__(self):
         self.server.__enter__()
         self._home = Path.home() / "inner-home"
-        provider = {**self.server.provider(), "apiKeyEnv": "LAB_KEY"}
+        reasoning = {"control": "effort", "supportedEfforts": ["low", "high"]}
+        provider = {
+            **self.server.provider(reasoning=reasoning),
+            "reasoningTransport": "openai_chat",
+            "apiKeyEnv": "LAB_KEY",
+        }
         provider["models"] += [{"id": "other", "contextWindow": 200_000}]
         write_json(self._home / "config.json", defining(provider))
-        self.define()
-        return self
-
-    def define(self, mode="ask", key="a-made-up-key", **fields):
-        """Write the user's settings, in which the agent has the permission mode `mode`."""
-        env = {"SOBA_HOME": str(self._home), "LAB_KEY": key}
-        self.entry = {
-            "command": "soba",
-            "args": ["acp", "--permissions", mode],
-            "env": env,
-        } | fields
+        env = {"SOBA_HOME": str(self._home), "LAB_KEY": "a-made-up-key"}
+        self.entry = {"command": "soba", "args": ["acp", "--permissions", "ask"], "env": env}
         configure(acpAgents={"inner": self.entry})
+        return self
 
     def app_tool(self, name, /, **arguments):
         return call(f"mcp__soba__{name}", **arguments)

@@ -1,5 +1,6 @@
 """Agents that the user defines in `acpAgents`: their settings, costs, grants and misbehaviour."""
 
+import base64
 import json
 import os
 import subprocess
@@ -14,6 +15,7 @@ from support import own_loop, soba_acp
 from support.command import cli, configure, defining, notices, of_type, write_json
 from support.hooks import group, recorded, recording
 from support.hub import Hub, Machine, until
+from support.script import PIXEL, Turn
 
 pytestmark = pytest.mark.slow
 
@@ -243,6 +245,16 @@ def test_a_model_is_chosen_by_its_prefix_and_the_users_words_on_a_denial_arrive(
     assert (result.text, result.runtime, result.model) == ("Done.", "inner", "lab/other")
     assert inner.server.last["model"] == "other"
     assert "Use make instead." in inner.server.last["messages"][-1]["content"]
+
+
+def test_it_gets_the_reasoning_an_image_and_the_users_instructions(inner, workspace):
+    (workspace / "a.png").write_bytes(base64.b64decode(PIXEL))
+    inner.play(Turn("Done.", input_tokens=100, cached_tokens=60))
+    overrides = {"runtime": "inner", "reasoning": "high", "extraInstructions": ["Use tabs."]}
+    result = soba.run("task", overrides=overrides, images=["a.png"])
+    assert inner.server.last["reasoning_effort"] == "high"
+    assert all(part in json.dumps(inner.server.last) for part in ("Use tabs.", "image_url"))
+    assert (result.usage.input_tokens, result.usage.cached_tokens, result.cost) == (100, 60, None)
 
 
 def test_a_spent_quota_hands_the_run_to_the_next_runtime(inner, monkeypatch, workspace):

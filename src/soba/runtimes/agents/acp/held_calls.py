@@ -92,6 +92,7 @@ class HeldCalls:
             raise ToolRefused("The agent did not say what this call would do.")
         if self.is_closed or call.is_over:
             raise ToolError("Not run: the turn has ended.")
+        translator.refusals.pop(call.id, None)
         translator.announce(call)
         try:
             await self._checker.check(call)

@@ -75,6 +75,7 @@ class PromptTurns:
             raise ModelError("runtime", f"{self._agent.name} ended its turn without a reply.")
         self.translator.flush_message(final=is_answer)
         self.translator.open_calls.clear()
+        self.translator.refusals.clear()
         self._bridge.close_open_calls()
         return str(result.get("stopReason"))
 
