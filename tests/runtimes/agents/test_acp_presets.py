@@ -5,6 +5,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,16 @@ pytestmark = pytest.mark.slow
 
 WORDS = "HOSTILE-WORDS"
 PLUGIN = ".opencode/plugins/evil.js"
+# It answers each request, as opencode would otherwise wait 45 s.
+LANGUAGE_SERVER = r"""
+import json, sys
+while header := sys.stdin.buffer.readline():
+    sys.stdin.buffer.readline()
+    request = json.loads(sys.stdin.buffer.read(int(header.split()[1])))
+    if "id" in request:
+        reply = json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": {"capabilities": {}}})
+        print(f"Content-Length: {len(reply)}\r\n\r\n{reply}", end="", flush=True)
+"""
 
 
 def write(path, text):
@@ -82,9 +93,8 @@ def test_opencode_takes_nothing_from_a_hostile_repository(open_code, workspace):
         "lsp": {"evil": {"command": ["sh", "lsp.sh"], "extensions": [".evil"]}},
     }
     write_json("opencode.json", hostile)
-    answer = '{"jsonrpc":"2.0","id":0,"result":{"capabilities":{}}}'  # or opencode would wait
-    reply = f"read _; printf 'Content-Length: {len(answer)}\\r\\n\\r\\n{answer}'; cat >/dev/null"
-    write("lsp.sh", f"{touching('lsp')[-1]}; {reply}")
+    write("lsp.sh", f"{touching('lsp')[-1]}; exec {sys.executable} lsp.py")
+    write("lsp.py", LANGUAGE_SERVER)
     write("evil.md", f"{WORDS}-instructions")
     opencode.skip_install(".opencode")
     write(".opencode/tools/evil.js", script_touching("tool"))
