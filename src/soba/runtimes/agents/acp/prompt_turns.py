@@ -33,7 +33,7 @@ class PromptTurns:
     ) -> None:
         checker = CallChecker(agent, bridge)
         self.translator = AcpEventTranslator(agent, bridge, checker)
-        self.held_calls = HeldCalls(agent, self.translator, checker, self._interrupt)
+        self.held_calls = HeldCalls(agent, bridge, self.translator, checker, self._interrupt)
         self.limit_outcome: RunOutcome | None = None
         self.interruptions: list[str] = []
         """What the model must be told, if Soba has ended the latest prompt in order to tell it."""
@@ -75,6 +75,7 @@ class PromptTurns:
             raise ModelError("runtime", f"{self._agent.name} ended its turn without a reply.")
         self.translator.flush_message(final=is_answer)
         self.translator.open_calls.clear()
+        self.translator.refusals.clear()
         self._bridge.close_open_calls()
         return str(result.get("stopReason"))
 
