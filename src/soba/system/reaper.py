@@ -1,4 +1,4 @@
-"""A small process that ends a session's commands if Soba dies and so cannot."""
+"""A small process that ends commands and agents if Soba dies and so cannot."""
 
 import os
 import signal
@@ -9,6 +9,9 @@ from soba.system.process import signal_child
 
 # Each line lists the process groups that are running. The input ends when Soba does.
 _SCRIPT = """while read -r line; do groups=$line; done
+if [ "$1" != 0 ] && [ -n "$groups" ]; then
+  for group in $groups; do kill -TERM "-$group"; done; sleep "$1"
+fi
 for group in $groups; do kill -KILL "-$group"; done
 for file in $(grep -lsF "$0" /proc/[0-9]*/environ); do
   file=${file#/proc/}; kill -KILL "${file%/*}"
@@ -18,12 +21,13 @@ done"""
 class OrphanReaper:
     """A helper process that kills the watched process groups if Soba dies."""
 
-    def __init__(self) -> None:
+    def __init__(self, grace_seconds: int = 0) -> None:
+        """With `grace_seconds`, the groups first get TERM, and that long to act on it."""
         self.token = os.urandom(12).hex()
         """Any process with this in its environment is killed too, even outside those groups."""
         self._groups: set[int] = set()
         self._process = subprocess.Popen(
-            ["/bin/sh", "-c", _SCRIPT, self.token],
+            ["/bin/sh", "-c", _SCRIPT, self.token, str(grace_seconds)],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

@@ -7,7 +7,7 @@ import os
 import pytest
 
 import soba as api
-from support import claude_code, codex
+from support import claude_code, codex, opencode, soba_acp
 from support.command import cli, configure, defining
 from support.script import bash, call
 from support.subagents import child_events, define, task
@@ -94,3 +94,36 @@ def test_cancelling_an_agent_ends_its_child_before_the_run(agent, server):
     asyncio.run(main())
     ends = [*child_events(events, "run_finished"), events[-1]]
     assert [end.result.status for end in ends] == ["cancelled"] * 2
+
+
+@pytest.mark.parametrize("module", [soba_acp, opencode], ids=["soba-acp", "opencode"])
+def test_an_acp_agent_takes_over_from_a_local_model_and_has_a_child(
+    module, monkeypatch, server, workspace
+):
+    with module.Harness(monkeypatch) as agent:
+        settings = {"registry": {"customProviders": [server.provider("free")]}, **FULL}
+        define("local", runtime="free")
+        server.play(bash("touch first"), "MISLEADING", bash("touch second"), "The child's.")
+        agent.play(agent.app_tool("task", prompt="Go", agent="local"), agent.shell("touch third"))
+        agent.play("Done.")
+        result = api.run(
+            "Go",
+            overrides=settings | {"checkAttempts": 1},
+            accept=["local", "own-key"],
+            runtimes=["free", agent.runtime],
+            handoff=True,
+            check="test -f third",
+        )
+    assert (result.verified, result.changed) == (True, ("first", "second", "third"))
+    assert [one.runtime for one in result.runtimes] == ["free", "free", agent.runtime]
+    assert "MISLEADING" not in str(agent.server.requests)
+    assert cli("undo").returncode == 0 and os.listdir(workspace) == []
+
+
+def test_an_acp_agent_is_a_read_only_child(monkeypatch, server, workspace):
+    with opencode.Harness(monkeypatch) as agent:
+        define("reviewer", runtime=agent.runtime, readOnly="true")
+        agent.play(agent.shell("touch made"), "I cannot.")
+        server.play(task(agent="reviewer"), "Done.")
+        assert api.run("Go", overrides=defining(server.provider("free"), **FULL)).text == "Done."
+    assert os.listdir(workspace) == [] and "did not finish" not in server.tool_results()[0]

@@ -341,7 +341,9 @@ def is_running(pid):
 
 
 @SLOW
-@pytest.mark.parametrize("agents", [["explore"] * 3, ["general"], ["explore", "claude", "codex"]])
+@pytest.mark.parametrize(
+    "agents", [["explore"] * 3, ["general"], ["explore", "claude", "codex"], ["editor"]]
+)
 def test_killing_soba_leaves_no_process_and_a_session_that_resumes(
     soba, server, agents, monkeypatch
 ):
@@ -349,12 +351,15 @@ def test_killing_soba_leaves_no_process_and_a_session_that_resumes(
         mark = f"sleep 600.{os.getpid()}"
         define("claude", runtime="claude-code", readOnly="true")
         define("codex", runtime="codex", readOnly="true")
-        claude.play(Turn("Partly", ending="hang"))
+        define("editor", runtime="claude-code")
+        claude.play(claude.shell(mark) if "editor" in agents else Turn("Partly", ending="hang"))
         reviewer.play(reviewer.shell(mark))
         server.play([task(agent=agent) for agent in agents])
         server.otherwise = lambda body: bash(mark)
         with subprocess.Popen(
-            ["soba", *soba.flags, "Go"], stdin=subprocess.DEVNULL, start_new_session=True
+            ["soba", *soba.flags, "--permissions", "full", "Go"],
+            stdin=subprocess.DEVNULL,
+            start_new_session=True,
         ) as process:
             sleepers = len(agents) - agents.count("claude")
             until(lambda: len(processes_with(f"^{mark}")) == sleepers)

@@ -13,6 +13,7 @@ import msgspec
 from soba.core.errors import ModelError
 from soba.core.text import strip_control_characters
 from soba.system.process import send_signal, start_process, stop_process
+from soba.system.reaper import OrphanReaper
 
 _MAX_LINE_BYTES = 64 << 20
 _STDERR_TAIL_BYTES = 2000
@@ -23,8 +24,10 @@ _GRACE_SECONDS = 3
 class AgentProcess:
     """A running agent program, which sends and receives one JSON object per line."""
 
-    def __init__(self, process: asyncio.subprocess.Process, name: str) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, name: str, marker: str = "") -> None:
         self.process = process
+        self.marker = marker
+        """The value of the variable by which its descendants are found, if it has one."""
         self._name = name
         self._stderr_tail = b""
         self._unread_tail = b""
@@ -105,32 +108,49 @@ def _decode(line: bytes) -> dict[str, Any]:
 
 @contextlib.asynccontextmanager
 async def start_agent_process(
-    name: str, command: Sequence[str], environment: Mapping[str, str], folder: Path
+    name: str,
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    folder: Path,
+    marker_variable: str = "",
 ) -> AsyncIterator[AgentProcess]:
-    """Run an agent program in its own session until the block ends.
+    """Run an agent program in its own session until the block ends, or Soba is killed.
 
-    Raises ModelError, which calls the program `name`, if it cannot start.
+    With a `marker_variable`, whatever has inherited that variable is killed then too. Raises
+    ModelError, which calls the program `name`, if it cannot start.
     """
-    try:
-        process = await start_process(
-            *command,
-            cwd=folder,
-            env=environment,
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-            limit=_MAX_LINE_BYTES,
-            start_new_session=True,
-        )
-    except (OSError, ValueError) as error:
-        raise ModelError("runtime", f"Cannot start {name}: {error}.") from error
-    child = AgentProcess(process, name)
-    try:
-        yield child
-    finally:
-        # A cancel that comes this late must neither skip the KILL nor leave the pipes open.
-        stopping = asyncio.create_task(child.stop())
+    async with contextlib.AsyncExitStack() as stack:
         try:
-            await asyncio.shield(stopping)
+            # An agent that is waiting for its model does not notice that its input has closed.
+            reaper = OrphanReaper(_GRACE_SECONDS)
+            if marker := marker_variable and reaper.new_marker():
+                environment = {**environment, marker_variable: marker}
+                stack.push_async_callback(
+                    lambda: asyncio.shield(asyncio.to_thread(reaper.kill_all))
+                )
+            else:
+                stack.callback(reaper.close)
+            process = await start_process(
+                *command,
+                cwd=folder,
+                env=environment,
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+                limit=_MAX_LINE_BYTES,
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            raise ModelError("runtime", f"Cannot start {name}: {error}.") from error
+        reaper.watch(process.pid)
+        stack.callback(reaper.forget, process.pid)
+        child = AgentProcess(process, name, marker)
+        try:
+            yield child
         finally:
-            await stopping
+            # A cancel that comes this late must neither skip the KILL nor leave the pipes open.
+            stopping = asyncio.create_task(child.stop())
+            try:
+                await asyncio.shield(stopping)
+            finally:
+                await stopping

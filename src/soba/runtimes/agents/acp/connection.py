@@ -15,7 +15,6 @@ from soba.runtimes.agents.acp.error_mapping import to_model_error
 from soba.runtimes.agents.driver import AgentExecutable
 from soba.runtimes.agents.process import AgentProcess, start_agent_process
 from soba.system.files import make_private_dir
-from soba.system.reaper import OrphanReaper
 
 Json = dict[str, Any]
 
@@ -107,18 +106,14 @@ async def connect(
     try:
         make_private_dir(agent.empty_folder)
         launch = agent.launch(program, options)
-        reaper = OrphanReaper()
     except OSError as error:
         raise ModelError("runtime", f"Cannot start {agent.name}: {error}.") from error
-    marker = reaper.new_marker()
-    own = {NESTED_VARIABLE: marker, "PWD": os.fspath(agent.empty_folder)}
-    command, environment = [program.path, *launch.args], {**program.environment, **launch.variables}
-    pid = None
+    command, folder = [program.path, *launch.args], agent.empty_folder
+    environment = {**program.environment, **launch.variables, "PWD": os.fspath(folder)}
     try:
-        starting = start_agent_process(agent.name, command, environment | own, agent.empty_folder)
+        starting = start_agent_process(agent.name, command, environment, folder, NESTED_VARIABLE)
         async with starting as process:
-            reaper.watch(pid := process.process.pid)
-            connection = AcpConnection(agent, process, marker)
+            connection = AcpConnection(agent, process, process.marker)
             await connection.initialize()
             yield connection
     except (KeyError, TypeError, AttributeError, ValueError) as error:
@@ -126,7 +121,3 @@ async def connect(
             f"{agent.name} sent a message that Soba cannot read ({one_line(repr(error), 200)})."
         )
         raise ModelError("runtime", message) from error
-    finally:
-        if pid:
-            reaper.forget(pid)
-        await asyncio.shield(asyncio.to_thread(reaper.kill_all))
