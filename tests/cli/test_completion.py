@@ -17,6 +17,7 @@ printf '%s\\n' "${COMPREPLY[@]}"
     [
         ("soba sess", "sessions"),
         ("soba --permissions re", "read-only"),
+        ("soba --runtime openc", "opencode"),
         ("soba --debug provider a", "add"),
         ("soba config set limits.readL", "limits.readLines"),
         ("soba --che", "--check"),

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, get_args
 from soba.config.loader import Config, load
 from soba.config.presets import LOCAL_SERVERS, PRESET_IDS
 from soba.config.providers import AUTOMATIC_VENDORS, EMBEDDED, OLLAMA, all_providers
-from soba.config.runtime_registry import RUNTIMES
+from soba.config.runtime_registry import ACP_PRESETS, RUNTIMES
 from soba.config.setting_names import OPTIONS, REASONING_WORDS, assign, parse_setting
 from soba.config.settings import Mode, Settings
 from soba.config.validation import validate_settings
@@ -40,8 +40,8 @@ _FLAG_COMPLETIONS = {
     "builtin_tools": BUILTIN_TOOLS,
     "reasoning": REASONING_WORDS,
     "provider": (*AUTOMATIC_VENDORS, OLLAMA, EMBEDDED, *sorted(PRESET_IDS)),
-    "runtime": (*RUNTIMES, OLLAMA, *LOCAL_SERVERS),
-    "runtimes": (*RUNTIMES, OLLAMA, *LOCAL_SERVERS),
+    "runtime": (*RUNTIMES, *ACP_PRESETS, OLLAMA, *LOCAL_SERVERS),
+    "runtimes": (*RUNTIMES, *ACP_PRESETS, OLLAMA, *LOCAL_SERVERS),
     "accept": ("local", "subscription", "own-key"),
     "lang": get_args(Settings.__annotations__["lang"]),
     "theme": get_args(Settings.__annotations__["theme"]),

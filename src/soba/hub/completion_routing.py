@@ -57,6 +57,11 @@ async def match_name(
         return rank_models(offers, replace(query, runtime=runtime, model=model))
 
     ranking = await look()
+    # Only a machine knows the ids of its ACP agents, and another may have a provider of that id.
+    offered = (offer for machine in ranking.offers.machines for offer in machine.offers)
+    named = (offer for offer in (*offered, *ranking.offers.hosted.offers) if offer.id == prefix)
+    if {offer.family for offer in named} == {"agent"}:
+        raise model_refusals.agent_runtime(prefix)
     if not any(machine.online for machine in ranking.offers.machines):
         return ranking
     runtime = ranking.query.runtime

@@ -284,5 +284,8 @@ def test_a_grant_must_name_it_and_a_metered_one_is_withheld(tmp_path):
         assert "CANNOT CONFINE odd" in changed.stdout
         until(lambda: "odd" in [one["id"] for one in app.machines()[0]["offers"]])
         assert app.run(runtimes=["odd"]).text == "reject_once"
+        body = {"model": "odd/auto", "messages": [{"role": "user", "content": "Hi"}]}
+        refused = app.http.post("/v1/chat/completions", json=body, headers={"Soba-User": "ann"})
+        assert refused.json()["error"]["code"] == "agent_runtime"
         with pytest.raises(soba.NoRuntime, match="cannot hold it to a budget"):
             app.run(runtimes=["dear"], accept=["own-key"])
