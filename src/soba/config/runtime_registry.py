@@ -64,7 +64,8 @@ def agent_ids(*written: Mapping[str, Any]) -> set[str]:
 def _acp_entry(agent_id: str) -> RuntimeEntry:
     name = ACP_PRESETS[agent_id].name if agent_id in ACP_PRESETS else None
     warning = (
-        f"{name} can read only the folder, and gets no shell. It uses your sign-in."
+        f"{name} can read only the folder, and gets no shell. It uses your sign-in and your "
+        "settings for it, so the app can see the instructions that you have given it."
         if name
         else f"Soba CANNOT CONFINE {agent_id}. Whatever it does without asking, it does as you: "
         "it may read and change ANY OF YOUR FILES, and run commands, for the app."

@@ -6,7 +6,7 @@ exists, and whether or not this session reads it, since the next one may.
 """
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -60,6 +60,12 @@ _AGENT_HOMES = {
         ("auth.json", ".env"),
         ("config.toml", "hooks.json", "rules", "AGENTS.md"),
     ),
+}
+_OPENCODE_VARIABLES: dict[str, tuple[str, Placeholder]] = {
+    "XDG_CONFIG_HOME": ("/opencode", "folder"),
+    "XDG_CACHE_HOME": ("/opencode", "folder"),  # it installs the user's plugins there
+    "OPENCODE_CONFIG_DIR": ("", "folder"),
+    "OPENCODE_CONFIG": ("", "json"),
 }
 _MAX_LINKS = 40
 
@@ -198,10 +204,11 @@ def _authority(config: Config, confined: bool) -> tuple[_NamedPaths, _NamedPaths
             secret |= dict.fromkeys(_links_among(folder, secrets), "none")
             public |= dict.fromkeys(_links_among(folder, agent_settings), "none")
 
-    if "opencode" in settings.acp_agents:
-        for base in filter(None, ("~/.config", os.environ.get("XDG_CONFIG_HOME"))):
-            public[f"{base}/opencode"] = "folder"
-        public["~/.opencode"] = "folder"
+    if opencode := settings.acp_agents.get("opencode"):
+        public |= _opencode_settings(os.environ) | _opencode_settings(opencode.env)
+    if gemini := settings.acp_agents.get("gemini-cli"):
+        moved = (variables.get("GEMINI_CLI_HOME") for variables in (os.environ, gemini.env))
+        secret |= {f"{os.path.expandvars(one)}/.gemini": "folder" for one in moved if one}
 
     own_file, *given_files = map(str, config.files)
     secret[own_file] = "none"
@@ -225,6 +232,16 @@ def _authority(config: Config, confined: bool) -> tuple[_NamedPaths, _NamedPaths
     for folder in map(os.path.expanduser, homes):
         public |= _instructions_and_commands(folder)
     return secret, public
+
+
+def _opencode_settings(variables: Mapping[str, str]) -> _NamedPaths:
+    """Where opencode finds the user's settings and plugins, given these variables."""
+    paths: _NamedPaths = dict.fromkeys(("~/opencode.json", "~/opencode.jsonc"), "json")
+    paths |= dict.fromkeys(("~/.opencode", "~/.config/opencode", "~/.cache/opencode"), "folder")
+    for variable, (below, placeholder) in _OPENCODE_VARIABLES.items():
+        if value := variables.get(variable):
+            paths[os.path.expandvars(value) + below] = placeholder
+    return paths
 
 
 def _instructions_and_commands(home: str) -> _NamedPaths:

@@ -1,6 +1,7 @@
 """The presets for the real opencode and the real Gemini CLI, in hostile repositories."""
 
 import asyncio
+import contextlib
 import json
 import os
 import re
@@ -13,8 +14,9 @@ import pytest
 import soba
 from soba.runtimes.agents.acp import opencode as opencode_preset
 from support import gemini_cli, opencode
-from support.command import cli, configure, notices, of_type, write_json
+from support.command import cli, configure, defining, notices, of_type, write_json
 from support.hooks import run, sent
+from support.hub import Hub, Machine, until
 from support.script import call
 
 pytestmark = pytest.mark.slow
@@ -67,6 +69,11 @@ def words_sent(agent):
 
 def ends(events):
     return ["denied" if one.denied else one.text for one in of_type(events, "tool_finished")]
+
+
+def include_in_gemini(folder):
+    settings = json.loads((path := Path.home() / ".gemini/settings.json").read_text())
+    write_json(path, settings | {"context": {"includeDirectories": [str(folder)]}})
 
 
 @pytest.fixture
@@ -253,6 +260,87 @@ def test_gemini_cli_edits_runs_resumes_and_keeps_to_the_rules(gemini, workspace)
     assert sent(gemini).count("First answer.") == 1 and "capsule" not in json.dumps(
         notices(events, "handoff")
     )
+
+
+def test_opencode_adds_no_closed_instructions_to_a_read(open_code, workspace, home):
+    write(home / "notes", "private-text")
+    for folder in ("linked/deep", "private", "open"):
+        write(f"{folder}/a.txt", "public-text")
+    (workspace / "linked/AGENTS.md").symlink_to(home / "notes")
+    write("private/CONTEXT.md", "private-text")
+    write("open/AGENTS.md", "Use tabs.")
+    reads = [call("read", filePath=f"{one}/a.txt") for one in ("linked/deep", "private", "open")]
+    events = run(open_code, *reads, "Done.", mode="auto", overrides={"denyPaths": ["CONTEXT.md"]})
+    assert ends(events) == ["denied", "denied", "public-text"]
+    assert "private-text" not in sent(open_code)
+
+
+def test_gemini_cli_searches_only_the_workspace(gemini, home, tmp_path):
+    write(tmp_path / "other/a.txt", "private-text")
+    include_in_gemini(tmp_path / "other")
+    searches = [
+        call("grep_search", pattern="text", dir_path=str(tmp_path / "other")),
+        call("list_directory", dir_path=str(home / ".gemini/tmp/workspace")),
+        call("grep_search", pattern="old", dir_path="."),
+        call("grep_search", pattern="text"),  # with ripgrep, it keeps to the workspace by itself
+    ]
+    events = run(gemini, *searches, "Done.", mode="auto")
+    assert [end == "denied" for end in ends(events)[:3]] == [True, True, False]
+    assert "old line" in sent(gemini) and "private-text" not in sent(gemini)
+    assert not notices(events, "tools")
+
+
+@contextlib.contextmanager
+def granted(agent, tmp_path):
+    """An app that may use a preset's agent, with write access to a folder."""
+    agents = {agent.runtime: {"costClass": "local", "env": {"GEMINI_API_KEY": "dummy-key"}}}
+    with Hub(tmp_path / "hub") as hub, Machine(Path.home(), acpAgents=agents) as machine:
+        app = hub.start().app()
+        flags = "--access", "write", "--runtime", agent.runtime
+        machine.pair(app, "--dir", tmp_path / "shared", *flags)
+        until(lambda: app.machines()[0]["offers"])
+        yield app
+
+
+def test_an_app_learns_nothing_of_other_folders_through_opencode(open_code, tmp_path):
+    write(outside := tmp_path / "notes", "private-text")
+    guesses = [open_code.edit(outside, guess, "x") for guess in ("private", "wrong")]
+    written = call("write", filePath="made", content="x")
+    open_code.play(*guesses, open_code.shell("touch no"), written, "Done.")
+    with granted(open_code, tmp_path) as app:
+        events = []
+        assert app.run(runtimes=["opencode"], on_event=events.append).changed == ("made",)
+    right, wrong, command, _ = ends(events)
+    assert right == wrong and command == "denied"
+    assert "webfetch" not in [tool["function"]["name"] for tool in open_code.server.last["tools"]]
+
+
+def test_gemini_cli_serves_no_app_while_it_includes_other_folders(gemini, tmp_path, workspace):
+    gemini.play("Done.")
+    with granted(gemini, tmp_path) as app:
+        assert app.run(runtimes=["gemini-cli"]).text == "Done."
+        include_in_gemini(workspace)
+        assert "`includeDirectories`" in app.run(runtimes=["gemini-cli"]).error.message
+    assert len(gemini.server.requests) == 1
+
+
+def test_no_tool_writes_the_settings_that_a_preset_keeps(server, home, monkeypatch):
+    agents = {
+        "opencode": {"env": {"OPENCODE_CONFIG": "${HOME}/own.json"}},
+        "gemini-cli": {"env": {"GEMINI_CLI_HOME": str(home / "moved")}},
+    }
+    configure(**defining(server.provider(), permissions="auto"), acpAgents=agents)
+    monkeypatch.setenv("OPENCODE_CONFIG_DIR", str(home / "own"))
+    folders = (".config/opencode", ".opencode", ".cache/opencode", "own", "moved/.gemini")
+    paths = ["opencode.json", "own.json", *(f"{folder}/a.js" for folder in folders), "free"]
+    server.play(*(call("write", path=path, content="x") for path in paths), "Done.")
+    assert soba.run("Go", workspace=home).changed == ("free",)
+
+
+def test_gemini_cli_runs_a_background_command_whose_call_has_ended(gemini):
+    started = call("run_shell_command", command="touch made", is_background=True, delay_ms=1)
+    waiting = gemini.shell("timeout 20 sh -c 'until [ -e made ]; do sleep 0.1; done'")
+    assert run(gemini, started, waiting, "Done.")[-1].result.changed == ("made",)
 
 
 def test_gemini_cli_signed_out(gemini):

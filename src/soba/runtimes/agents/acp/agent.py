@@ -22,6 +22,8 @@ class LaunchOptions(Struct, frozen=True):
     tools: tuple[str, ...] = ()
     """The kinds of tool that the agent may keep, by the names of Soba's own."""
     command_timeout_ms: int = 0
+    confined: bool = False
+    """Whether the run is an app's, for which nobody can open a path outside the workspace."""
 
 
 class Launch(Struct, frozen=True):
@@ -72,6 +74,13 @@ class AcpAgent:
     def loads(self, path: Path) -> bool:
         """Whether writing to `path` could make the workspace unsafe."""
         return False
+
+    def also_reads(self, call: AcpCall, root: Path) -> list[str]:
+        """The paths that a read or a search may take in, besides those in `call.paths`.
+
+        Raises ToolError if they cannot be known.
+        """
+        return []
 
     def complete(self, call: AcpCall) -> None:
         """Fill in the name and the arguments of a call, where the agent gives them elsewhere."""

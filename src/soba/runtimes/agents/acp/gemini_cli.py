@@ -1,9 +1,12 @@
 """The preset for Gemini CLI."""
 
+import contextlib
 import json
 import os
 import re
+from pathlib import Path
 
+from soba.core.errors import ModelError, ToolRefused
 from soba.core.offers import METERED
 from soba.runtimes.agents.acp.agent import AcpAgent, Launch, LaunchOptions
 from soba.runtimes.agents.acp.calls import AcpCall
@@ -16,6 +19,7 @@ _FIXED_VARIABLES = {
     "GEMINI_CLI_TRUST_WORKSPACE": "false",  # this outranks the folders that the user has trusted
     "GEMINI_CLI_NO_RELAUNCH": "true",
     "GEMINI_SANDBOX": "false",  # commands in its container would not pass the command gate
+    "GEMINI_CLI_IDE_WORKSPACE_PATH": "",  # it would add an editor's other folders
     "NO_BROWSER": "true",
 }
 _TOOLS = {
@@ -50,6 +54,9 @@ class GeminiCli(AcpAgent):
 
     def launch(self, program: AgentExecutable, options: LaunchOptions) -> Launch:
         """Give it a policy that leaves only the tools which Soba can check."""
+        if options.confined and self._includes_other_folders(program):
+            message = "Gemini CLI's `includeDirectories` would show an app your other folders."
+            raise ModelError("config", message)
         rules = _RULE.format('"*"', "deny", 998)
         if names := [name for tool in options.tools for name in _TOOLS.get(tool, ())]:
             rules += _RULE.format(json.dumps(names), "ask_user", 999)
@@ -59,6 +66,19 @@ class GeminiCli(AcpAgent):
             variables["PATH"] = f"{options.shell.parent}{os.pathsep}{program.environment['PATH']}"
         args = self._with_arguments("--acp", "--approval-mode=default", f"--policy={policy}")
         return Launch(args, variables | _FIXED_VARIABLES)
+
+    def also_reads(self, call: AcpCall, root: Path) -> list[str]:
+        """A search's folder, which only its title gives. Gemini CLI lets it be its own history.
+
+        A pattern can imitate those words, so every reading counts, and none narrows the search.
+        """
+        if call.kind != "search":
+            return []
+        if call.name == "list_directory":
+            return [call.title]
+        if call.title.endswith(" across all workspace directories"):
+            raise ToolRefused("This search would include the folders in Gemini CLI's own settings.")
+        return [call.title[found.end() :] for found in re.finditer(" within ", call.title)]
 
     def complete(self, call: AcpCall) -> None:
         """Take the tool's name from the call's id, and a command from its title."""
@@ -74,3 +94,11 @@ class GeminiCli(AcpAgent):
         """Unwrap a command from the lines that collect its background processes."""
         wrapped = _WRAPPED_COMMAND.fullmatch(script.strip())
         return wrapped[1] if wrapped else script
+
+    def _includes_other_folders(self, program: AgentExecutable) -> bool:
+        home = program.environment.get("GEMINI_CLI_HOME") or Path.home()
+        with contextlib.suppress(OSError):
+            settings = Path(home, ".gemini/settings.json").read_bytes()  # it may have comments
+            if re.search(rb'"includeDirectories"\s*:(?!\s*\[\s*\])', settings):
+                return True
+        return any(arg.startswith("--include-directories") for arg in self.settings.args)

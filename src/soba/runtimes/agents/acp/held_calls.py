@@ -31,6 +31,7 @@ class HeldCalls:
         self._translator = translator
         self._checker = checker
         self._interrupt = interrupt
+        self._allowed_commands: list[AcpCall] = []
 
     def note_request(self, params: Json) -> AcpCall:
         """Find the call that a request for permission is about. Call it before any later update."""
@@ -50,6 +51,8 @@ class HeldCalls:
                 )
             if not self._translator.is_hidden(call):
                 await self._check(call)
+                if call.kind == "execute" and self._agent.uses_command_gate:
+                    self._allowed_commands.append(call)
             chosen = allowing
         except ToolError as error:
             self._translator.refusals[call.id] = str(error)
@@ -63,9 +66,11 @@ class HeldCalls:
         command = self._agent.command_in(script).strip()
 
         def find() -> AcpCall | None:
+            # The call of a background command can end before its shell has reached the gate.
+            ended = (call for call in self._allowed_commands if call.status == "completed")
             waiting = (
                 call
-                for call in self._translator.open_calls.values()
+                for call in (*ended, *self._translator.open_calls.values())
                 if call.kind == "execute" and not call.has_shell
                 if (call.command or "").strip() == command
             )

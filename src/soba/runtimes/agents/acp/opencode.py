@@ -9,7 +9,7 @@ from typing import Any
 
 from soba.core.errors import ModelError
 from soba.runtimes.agents.acp.agent import AcpAgent, Launch, LaunchOptions
-from soba.runtimes.agents.acp.calls import MCP_SERVER_NAME
+from soba.runtimes.agents.acp.calls import MCP_SERVER_NAME, AcpCall
 from soba.runtimes.agents.driver import AgentExecutable
 
 _CONFIG_VARIABLE = "OPENCODE_CONFIG_CONTENT"
@@ -40,6 +40,7 @@ _PERMISSIONS = {
     "web_search": ("websearch",),
     "plan": ("todowrite",),
 }
+_INSTRUCTION_FILES = ("AGENTS.md", "CLAUDE.md", "CONTEXT.md")
 _CONFIG_FILES = ("opencode.json", "opencode.jsonc")
 # The keys that import code or clone a repository. An escape could spell one of them.
 _ACTIVE_KEY = rb'"(?:plugins?|references?)"|\\u00[0-7]'
@@ -56,8 +57,11 @@ class Opencode(AcpAgent):
 
     def launch(self, program: AgentExecutable, options: LaunchOptions) -> Launch:
         """Give it an agent of Soba's, whose permissions outrank those in the user's settings."""
-        # The last rule that matches wins. A path outside the workspace is asked about twice.
-        permission = {"*": "deny", "external_directory": "allow", f"{MCP_SERVER_NAME}_*": "ask"}
+        # With "ask", a path outside the workspace is asked about twice. With "allow", an edit
+        # that does not match fails before it is asked about, which shows what a file holds.
+        outside = "deny" if options.confined else "allow"
+        # The last rule that matches wins.
+        permission = {"*": "deny", "external_directory": outside, f"{MCP_SERVER_NAME}_*": "ask"}
         permission |= {name: "ask" for tool in options.tools for name in _PERMISSIONS[tool]}
         agents = {"soba": {"mode": "primary", "permission": permission}, "title": {"disable": True}}
         config = _users_config(program) | _FIXED_CONFIG | {"agent": agents}
@@ -94,6 +98,16 @@ class Opencode(AcpAgent):
     def loads(self, path: Path) -> bool:
         """Whether `path` is among a project's opencode files."""
         return path.name.lower() in _CONFIG_FILES or ".opencode" in map(str.lower, path.parts)
+
+    def also_reads(self, call: AcpCall, root: Path) -> list[str]:
+        """The subfolders' instructions, which it adds to a file's text even if they are links."""
+        named = [root / path for path in call.paths if call.kind == "read"]
+        files = {
+            Path(tidy(path)) for path in named for tidy in (os.path.normpath, os.path.realpath)
+        }
+        folders = {folder for file in files for folder in file.parents if root in folder.parents}
+        found = (str(folder / name) for folder in folders for name in _INSTRUCTION_FILES)
+        return sorted(filter(os.path.exists, found))
 
 
 def _users_config(program: AgentExecutable) -> dict[str, Any]:

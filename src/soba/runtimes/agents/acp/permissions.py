@@ -27,15 +27,20 @@ _SOBA_NAMES = {
     "WebSearch": "web_search",
 }
 _CHANGING_TOOLS = ("edit", "write", "bash")
+_WEB_TOOLS = ("web_fetch", "web_search")
 
 
 def enabled_tools(bridge: AgentBridge) -> tuple[str, ...]:
     """The kinds of tool that are selected, and that the mode allows, by the names of Soba's own."""
-    can_write = bridge.permissions.chosen_level.can_write
+    left_out: list[str] = []
+    if not bridge.permissions.chosen_level.can_write:
+        left_out += _CHANGING_TOOLS
+    if bridge.workspace.confined:
+        left_out += _WEB_TOOLS
     selected = (
         t for t in dict.fromkeys([*_SOBA_NAMES.values(), "plan"]) if t in bridge.tool_selection
     )
-    return tuple(tool for tool in selected if can_write or tool not in _CHANGING_TOOLS)
+    return tuple(tool for tool in selected if tool not in left_out)
 
 
 def diff_of(bridge: AgentBridge, call: AcpCall) -> str:
@@ -145,6 +150,11 @@ class CallChecker:
 
     def _check_read(self, call: AcpCall) -> None:
         paths, workspace = self._spellings(call), self._bridge.workspace
+        for path in self._agent.also_reads(call, self._root):
+            try:
+                self._permissions.readable(path)
+            except ToolError as error:
+                raise ToolRefused(f"This call would also read a closed path. {error}") from None
         if call.kind == "read" and paths:
             for path in paths:
                 self._permissions.readable(path)

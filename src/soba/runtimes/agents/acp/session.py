@@ -48,7 +48,8 @@ async def run(
             program = replace(
                 program, environment={**program.environment, **command_gate.GATE_VARIABLES}
             )
-        options = LaunchOptions(scratch, shell, enabled_tools(bridge), task.command_timeout_ms)
+        tools, confined = enabled_tools(bridge), bridge.workspace.confined
+        options = LaunchOptions(scratch, shell, tools, task.command_timeout_ms, confined)
         connection = await stack.enter_async_context(connect(agent, program, options))
         session = AcpSession(agent, connection, task, bridge)
         turns, servers = session.turns, []
@@ -155,7 +156,7 @@ class AcpSession:
 
     def _warn_of_missing_tools(self) -> None:
         names = [tool.spec.name for tool in self._bridge.tools()]
-        missing = [name for name in names if name not in ("ask_user", "recall")]
+        missing = [name for name in names if name not in ("ask_user", "recall", "task")]
         if missing and not self._agent.takes_mcp_servers:
             message = f"{self._agent.name} cannot be given these tools: {', '.join(missing)}."
             self._bridge.emit(Notice(code="tools", message=message, level="warning"))
