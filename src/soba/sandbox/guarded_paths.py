@@ -22,6 +22,7 @@ from soba.config.home import (
 )
 from soba.config.loader import Config
 from soba.config.providers import all_providers
+from soba.config.settings import AcpAgentSettings
 from soba.config.worktree_records import group_folder, worktrees_of
 from soba.core.errors import ConfigError
 from soba.sandbox.git_layout import find_git_layout
@@ -205,10 +206,9 @@ def _authority(config: Config, confined: bool) -> tuple[_NamedPaths, _NamedPaths
             public |= dict.fromkeys(_links_among(folder, agent_settings), "none")
 
     if opencode := settings.acp_agents.get("opencode"):
-        public |= _opencode_settings(os.environ) | _opencode_settings(opencode.env)
+        public |= _opencode_settings(_path_variables(opencode))
     if gemini := settings.acp_agents.get("gemini-cli"):
-        moved = (variables.get("GEMINI_CLI_HOME") for variables in (os.environ, gemini.env))
-        secret |= {f"{os.path.expandvars(one)}/.gemini": "folder" for one in moved if one}
+        secret[f"{_path_variables(gemini).get('GEMINI_CLI_HOME', '~')}/.gemini"] = "folder"
 
     own_file, *given_files = map(str, config.files)
     secret[own_file] = "none"
@@ -234,13 +234,23 @@ def _authority(config: Config, confined: bool) -> tuple[_NamedPaths, _NamedPaths
     return secret, public
 
 
+def _path_variables(agent: AcpAgentSettings) -> dict[str, str]:
+    """Those of an ACP agent's variables that hold an absolute path."""
+    from soba.config.acp_agents import expand_env
+
+    variables = dict(os.environ)
+    with suppress(ConfigError):  # the agent cannot start
+        variables |= expand_env(agent)
+    return {name: value for name, value in variables.items() if os.path.isabs(value)}
+
+
 def _opencode_settings(variables: Mapping[str, str]) -> _NamedPaths:
     """Where opencode finds the user's settings and plugins, given these variables."""
     paths: _NamedPaths = dict.fromkeys(("~/opencode.json", "~/opencode.jsonc"), "json")
     paths |= dict.fromkeys(("~/.opencode", "~/.config/opencode", "~/.cache/opencode"), "folder")
     for variable, (below, placeholder) in _OPENCODE_VARIABLES.items():
         if value := variables.get(variable):
-            paths[os.path.expandvars(value) + below] = placeholder
+            paths[value + below] = placeholder
     return paths
 
 

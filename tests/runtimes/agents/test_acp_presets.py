@@ -326,15 +326,17 @@ def test_gemini_cli_serves_no_app_while_it_includes_other_folders(gemini, tmp_pa
 
 def test_no_tool_writes_the_settings_that_a_preset_keeps(server, home, monkeypatch):
     agents = {
-        "opencode": {"env": {"OPENCODE_CONFIG": "${HOME}/own.json"}},
+        "opencode": {"env": {"OPENCODE_CONFIG": f"${{UNSET:-{home}}}/own.json"}},
         "gemini-cli": {"env": {"GEMINI_CLI_HOME": str(home / "moved")}},
     }
     configure(**defining(server.provider(), permissions="auto"), acpAgents=agents)
     monkeypatch.setenv("OPENCODE_CONFIG_DIR", str(home / "own"))
     folders = (".config/opencode", ".opencode", ".cache/opencode", "own", "moved/.gemini")
     paths = ["opencode.json", "own.json", *(f"{folder}/a.js" for folder in folders), "free"]
-    server.play(*(call("write", path=path, content="x") for path in paths), "Done.")
+    command = call("bash", command="; ".join(f"echo x > {path}" for path in paths))
+    server.play(*(call("write", path=path, content="x") for path in paths), command, "Done.")
     assert soba.run("Go", workspace=home).changed == ("free",)
+    assert [path for path in paths if (home / path).exists()] == ["free"]
 
 
 def test_gemini_cli_runs_a_background_command_whose_call_has_ended(gemini):
