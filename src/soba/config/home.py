@@ -11,6 +11,7 @@ from soba.system.files import resolve_path
 SKILL_FILE = "SKILL.md"
 INSTRUCTIONS_FILE = "AGENTS.md"
 COMMANDS_FOLDER = "commands"
+AGENTS_FOLDER = "agents"
 
 _scratch_homes: set[Path] = set()
 
@@ -48,7 +49,7 @@ class HomePaths(Struct, frozen=True):
     @property
     def agents(self) -> Path:
         """The folder of the user's own sub-agents."""
-        return self.config / "agents"
+        return self.config / AGENTS_FOLDER
 
     @property
     def runs(self) -> Path:

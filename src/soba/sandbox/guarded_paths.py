@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from soba.config.cloud_providers import CREDENTIAL_PATH_VARIABLES
 from soba.config.home import (
+    AGENTS_FOLDER,
     COMMANDS_FOLDER,
     INSTRUCTIONS_FILE,
     SKILL_FILE,
@@ -230,7 +231,7 @@ def _authority(config: Config, confined: bool) -> tuple[_NamedPaths, _NamedPaths
             files = (f"{name}/{SKILL_FILE}" for name in skills)
             public |= dict.fromkeys(_links_among(root, files), "none")
     for folder in map(os.path.expanduser, homes):
-        public |= _instructions_and_commands(folder)
+        public |= _personal_files(folder)
     return secret, public
 
 
@@ -254,15 +255,17 @@ def _opencode_settings(variables: Mapping[str, str]) -> _NamedPaths:
     return paths
 
 
-def _instructions_and_commands(home: str) -> _NamedPaths:
-    """List the instructions and commands in one of Soba's homes, and all that they lead to."""
-    instructions, commands = f"{home}/{INSTRUCTIONS_FILE}", f"{home}/{COMMANDS_FOLDER}"
-    if not (os.path.isdir(home) and any(map(os.path.lexists, (instructions, commands)))):
+def _personal_files(home: str) -> _NamedPaths:
+    """List a Soba home's instructions, commands and sub-agents, and all that they lead to."""
+    instructions = f"{home}/{INSTRUCTIONS_FILE}"
+    folders = [f"{home}/{name}" for name in (COMMANDS_FOLDER, AGENTS_FOLDER)]
+    if not (os.path.isdir(home) and any(map(os.path.lexists, (instructions, *folders)))):
         return {}
     from soba.sandbox.personal_files import imported_paths, links_below
 
-    files = [instructions, *imported_paths(instructions), *links_below(commands)]
-    named: _NamedPaths = {commands: "folder"}
+    links = (link for folder in folders for link in links_below(folder))
+    files = [instructions, *imported_paths(instructions), *links]
+    named: _NamedPaths = dict.fromkeys(folders, "folder")
     return named | dict.fromkeys(files, "none")
 
 

@@ -103,6 +103,16 @@ def test_a_repositorys_link_to_a_file_outside_it_is_not_read(soba, server, tmp_p
     assert "PRIVATE" not in str(server.last)
 
 
+@pytest.mark.parametrize("linked", ["agents", "agents/mine.md"])
+def test_a_model_cannot_change_a_definition_that_the_user_links_to(soba, home, workspace, linked):
+    before = (file := define("mine", folder="agents")).read_text()
+    (link := home / ".soba" / linked).parent.mkdir(parents=True, exist_ok=True)
+    link.symlink_to(workspace / linked)
+    rewrite = call("edit", path="agents/mine.md", old="description", new="runtime: x\ndescription")
+    soba.use([bash("echo 'runtime: codex' > agents/mine.md"), rewrite])
+    assert file.read_text() == before and listing(soba.server)[2] == "- mine: Helps."
+
+
 def test_a_file_from_windows_works_like_any_other(soba, server):
     text = "---\ndescription: Reads.\ntools:\n  - Read\nmodel: inherit\n---\nRead.\n"
     define("reader").write_text(text, encoding="utf-8-sig", newline="\r\n")
