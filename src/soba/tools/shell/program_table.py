@@ -19,6 +19,7 @@ from soba.policy.read_only_commands import is_read_only
 from soba.sandbox.backend import SET_UP_SECONDS, Sandbox, SandboxBackend
 from soba.sandbox.network_namespace import NetworkNamespace
 from soba.sandbox.profile import SandboxProfile, hide_private_files, profile_for
+from soba.system.timeouts import running_timeout
 from soba.tools.network.proxy import SandboxProxy
 from soba.tools.network.session_ports import RunningCommand, SessionPorts
 from soba.tools.shell.bash_starter import BashStarter
@@ -78,7 +79,7 @@ class ProgramTable:
         """See `BashTool.start_program`."""
         self._starting.add(starting := asyncio.get_running_loop().create_future())
         try:
-            async with asyncio.timeout(SET_UP_SECONDS):
+            async with running_timeout(SET_UP_SECONDS):
                 program = await self._start(argv, variables, folder, name, is_server=is_server)
         except (OSError, UnicodeError, subprocess.SubprocessError) as error:
             cause = str(error) or f"it was not ready after {SET_UP_SECONDS} s"

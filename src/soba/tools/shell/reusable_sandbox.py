@@ -24,6 +24,7 @@ from soba.sandbox.file_identity import file_identities
 from soba.system.process import signal_child
 from soba.system.python import isolated_python
 from soba.system.reaper import OrphanReaper
+from soba.system.timeouts import running_timeout
 from soba.tools.shell.process import CommandProcess
 
 _REPLY = struct.Struct("=h?")
@@ -138,7 +139,7 @@ class ReusableSandbox:
     async def wait_ready(self) -> bool:
         """Wait for the sandbox to be set up, and return whether that succeeded. Call it once."""
         try:
-            async with asyncio.timeout(SET_UP_SECONDS):
+            async with running_timeout(SET_UP_SECONDS):
                 return bool(await asyncio.get_running_loop().sock_recv(self.requests, 1))
         except OSError:
             return False

@@ -14,6 +14,7 @@ from typing import IO
 from soba.sandbox.backend import SET_UP_SECONDS, SandboxLaunchSpec
 from soba.sandbox.file_identity import file_identities
 from soba.system.process import signal_child
+from soba.system.timeouts import running_timeout
 from soba.tools.shell.process_tree import MARKER_VARIABLE
 
 WAITING_SHELL = ("/bin/sh", "-s")
@@ -66,7 +67,7 @@ class WaitingShell:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self.output, readable.set)
         try:
-            async with asyncio.timeout(SET_UP_SECONDS):
+            async with running_timeout(SET_UP_SECONDS):
                 while True:
                     try:
                         chunk = os.read(self.output.fileno(), 4096)
